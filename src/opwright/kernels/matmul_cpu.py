@@ -11,8 +11,6 @@ from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id, last_vector
 from opwright.kernels.sources import At, Sink, Source
 
-#: The most terms that are added one after another. Equal terms all round the same way, and more would pass the bound.
-CHAIN = 64
 #: The depth of a panel, and the most vectors across a task.
 _DEPTH = 192
 _MOST_VECTORS = 16
@@ -24,6 +22,7 @@ _AHEAD = 3
 
 class _Tiling(NamedTuple):
     dtype: DType
+    chain: int
     lanes: int
     #: The register tile is this many rows by this many vectors.
     rows: int
@@ -47,15 +46,15 @@ class _Tiling(NamedTuple):
         return _DEPTH + self.lanes
 
 
-def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, turn: bool) -> None:
-    """Sums are carried in `dtype`. `turn` says that `w` is best read along its last axis."""
+def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, chain: int, turn: bool) -> None:
+    """Sums are carried in `dtype`, in runs of `chain` terms. `turn` says that `w` is best read along its last axis."""
     capabilities, (*batch, columns, depth) = planner.capabilities, w.shape
     rows, lanes = prod(x.shape[len(batch) : -1]), capabilities.vector_lanes * 4 // dtype.itemsize
     # With 32 registers, 6 x 4 loads less for each product than 12 x 2, but wastes more past the last column.
     roomy = capabilities.vector_registers >= 32
     vectors = 4 if roomy and rows > 12 and (columns % (4 * lanes) == 0 or columns > 32 * lanes) else 2
     height = min(24 // vectors if roomy else 6, 2 * ceil_div(rows, 2))
-    tiling = _Tiling(dtype, lanes, height, vectors, turn or columns < lanes, depth >= lanes, columns >= lanes)
+    tiling = _Tiling(dtype, chain, lanes, height, vectors, turn or columns < lanes, depth >= lanes, columns >= lanes)
     bands = ceil_div(rows, tiling.most_rows)
     band, panels = ceil_div(rows, bands * height) * height, ceil_div(columns, tiling.width)
     span = max(1, min(_MOST_VECTORS // vectors, ceil_div(prod(batch) * bands * panels, 2 * capabilities.processors)))
@@ -145,9 +144,9 @@ def _tile(
     tiling: _Tiling, block: Array, row: Value, panel: Array, sums: Array, first: Value, depth: Value, fresh: Value
 ) -> None:
     lanes, top = tiling.lanes, ir.cast(row, ir.i64) * tiling.pitch  # in 64 bits, LLVM walks by pointers
-    for start in ir.loop(ir.cast(0, ir.i64), depth, CHAIN):
+    for start in ir.loop(ir.cast(0, ir.i64), depth, tiling.chain):
         totals = [ir.Variable(ir.cast(0, tiling.dtype), lanes) for _ in range(tiling.vectors * tiling.rows)]
-        for k in ir.loop(start + lanes, ir.minimum(start + CHAIN, depth) + lanes):
+        for k in ir.loop(start + lanes, ir.minimum(start + tiling.chain, depth) + lanes):
             columns = [panel.load(k * tiling.width + half, lanes) for half in range(0, tiling.width, lanes)]
             scalars = [block[top + k + at * tiling.pitch] for at in range(tiling.rows)]
             for number, total in enumerate(totals):
