@@ -17,7 +17,7 @@ from opwright.graph.segments import Segments
 from opwright.graph.signature import NeedsConversion, converted, flatten, leaves, rebuilt
 from opwright.graph.state import State
 from opwright.graph.tensor import Tensor
-from opwright.graph.trace import NoFloat64, Trace, active, tracing
+from opwright.graph.trace import Distinct, NoFloat64, Trace, active, tracing
 from opwright.kernels.launch import Launch
 
 _P = ParamSpec("_P")
@@ -35,6 +35,7 @@ class _Traced(NamedTuple):
     #: As in its `Trace`.
     fallback: bool
     hosted: Mapping[int, str]
+    distinct: list[Distinct]
 
     @property
     def reasons(self) -> list[str]:
@@ -81,6 +82,8 @@ class Compiled(Generic[_P, _R]):
             raise self._unhashable(error) from None
         if traced is None:
             traced = self._remember(key, args, kwargs)
+        for states in traced.distinct:
+            states.check(tensors)
         while True:
             try:
                 results: list[Any] = traced.plan.run(tensors)
@@ -130,6 +133,8 @@ class Compiled(Generic[_P, _R]):
         except TypeError as error:
             raise self._unhashable(error) from None
         traced = self._trace(args, kwargs, known.hosted if known else None, prepare=timed)
+        for states in traced.distinct:
+            states.check(tensors)
         seconds = traced.plan.time_steps(tensors, _PROFILE_REPEATS) if timed else []
         return explain(self.__name__, traced.plan, (*self.fallbacks, *(known or traced).reasons), seconds)
 
@@ -168,7 +173,7 @@ class Compiled(Generic[_P, _R]):
                 hosted = self._hosting(error, trace.fallback, trace.hosted)
             else:
                 shown = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
-                return _Traced(plan, shown, trace.fallback, trace.hosted)
+                return _Traced(plan, shown, trace.fallback, trace.hosted, trace.distinct)
 
     def _record(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         def stand_in(item: Any) -> Any:

@@ -176,6 +176,12 @@ def may_alias(a: Tensor, b: Tensor) -> bool:
     return a._layout.mutable and b._layout.mutable and (a._base is b._base or Node in (type(a._base), type(b._base)))
 
 
+def require_distinct(**states: State) -> None:
+    """Make the call raise, before any kernel runs, if two of these are one state."""
+    if active.trace is not None and len(states) > 1:
+        active.trace.require_distinct({name: state.value for name, state in states.items()})
+
+
 def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
     """Make the call raise `IndexError` unless every index lies in `low..high`. `{}` in the message is the index."""
 

@@ -1,7 +1,7 @@
 """Records what a function does to its tensors, as a list of nodes in the order of the calls."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -65,6 +65,23 @@ class Node:
         return [(at, operand) for at, operand in enumerate(self.operands) if type(operand) is Tensor]
 
 
+@dataclass(frozen=True)
+class Distinct:
+    """States that one operator writes. Each call checks them, since a signature does not say which state it is."""
+
+    operator: str
+    #: Each is its position among the function's tensors, or its value if the function closes over it.
+    states: Mapping[str, int | Tensor]
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        names: dict[object, str] = {}
+        for name, state in self.states.items():
+            x = tensors[state] if isinstance(state, int) else state
+            first = names.setdefault((x._base, x._offset), name)
+            if first != name and x.size:
+                raise ArgumentError(f"{self.operator}: {first} and {name} are the same State, and must be two")
+
+
 class Trace:
     def __init__(self, fallback: bool = False, hosted: Mapping[int, str] | None = None) -> None:
         self.inputs: list[Node] = []
@@ -81,6 +98,7 @@ class Trace:
         self.crosses = False
         self.copies: dict[object, Tensor] = {}
         self.captured: dict[Node, Tensor] = {}
+        self.distinct: list[Distinct] = []
         self._known: dict[object, Node] = {}
         self._token = object()
 
@@ -93,6 +111,12 @@ class Trace:
         node = Node.input(-1, view._layout, self._token)
         self.captured[node] = view
         return Tensor(node, view._layout)
+
+    def require_distinct(self, states: Mapping[str, Tensor]) -> None:
+        def origin(x: Tensor) -> int | Tensor:
+            return self.captured.get(x._base, x._base.options[0]) if type(x._base) is Node else x
+
+        self.distinct.append(Distinct(self.operator, {name: origin(x) for name, x in states.items()}))
 
     def add(self, node: Node) -> Tensor:
         """Record a node, unless an equal one is there already. Returns its value."""
