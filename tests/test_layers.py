@@ -158,6 +158,7 @@ for name in {module: name for name, module in ow.ops._HOMES.items()}.values():  
         os._exit(not callable(getattr(ow, name)))
     assert os.wait()[1] == 0, name
 assert (ow.tensor([1.0], device="cpu") + 1).item() == 2 and "add" in OPERATORS and "conv2d" not in OPERATORS
+assert ow.to_blocks(ow.ones(32, device="cpu"), "q8_0").size == 34 and "conv2d" not in OPERATORS
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

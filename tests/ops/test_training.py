@@ -1,5 +1,7 @@
 """The gradients are those that PyTorch derives from the forward operators, and the optimisers follow its own."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 from torch.nn import functional
 
 import opwright as ow
+from opwright.errors import ArgumentError
 
 RNG = np.random.default_rng(0)
 X, LABELS, INDICES = RNG.normal(size=(3, 2, 8)), RNG.dirichlet(np.ones(8), (3, 2)), np.array([2, 0, 2, -1])
@@ -84,3 +87,20 @@ def test_a_read_of_a_moment_stays_before_the_step():
 def test_a_setting_that_shows_the_weights_is_read_once():
     weights = ow.State(ow.ones(37, device="cpu"))  # whole vectors and a tail, which are written apart
     assert_allclose(ow.opt_step_sgd(weights, ow.ones(37, device="cpu"), lr=weights.value[0]), 0)
+
+
+@pytest.mark.parametrize("how", ["eager", "arguments", "closed over"])
+def test_one_state_in_two_places_is_refused_even_by_a_plan_that_has_run(how):
+    weights, m, v = (ow.State(ow.ones(32, device="cpu")) for _ in range(3))
+    grad = ow.ones(32, device="cpu")
+    step = {
+        "eager": lambda v: ow.opt_step_adamw(weights, grad, m, v, 1),
+        "arguments": partial(ow.compile(lambda m, v: ow.opt_step_adamw(weights, grad, m, v, 1)), m),
+        "closed over": ow.compile(lambda v: ow.opt_step_adamw(weights, grad, m, v, 1)),
+    }[how]
+    step(v)
+    before = weights.value.numpy().copy()
+    for name, state in ("weights", weights), ("m", m):
+        with pytest.raises(ArgumentError, match=f"opt_step_adamw: {name} and v are the same State"):
+            step(state)
+    assert (weights.value.numpy() == before).all()

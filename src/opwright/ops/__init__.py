@@ -13,14 +13,13 @@ from opwright.graph.tensor import METHODS
 _LISTED = re.findall(r"^from (opwright\S+) import (\w+)", Path(__file__).with_suffix(".pyi").read_text(), re.MULTILINE)
 _HOMES = {name: module for module, name in _LISTED}
 NAMES = tuple(sorted(_HOMES))
+#: What the layers below call through `METHODS`, though it is no operator.
+_HELPERS = {"stored_blocks": "opwright.ops.quantization"}
 
 
 def find(name: str) -> Any:
     """A public operator, or a function that an operator's file gives to tensors."""
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    define_all()
-    return dict(METHODS)[name]
+    return getattr(import_module(_HOMES.get(name) or _HELPERS[name]), name)
 
 
 def define_all() -> None:

@@ -10,7 +10,7 @@ from opwright import ir
 from opwright.errors import ArgumentTypeError
 from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
-from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, op, ulps
+from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, float_limits, literal, op, ulps
 from opwright.ops.pointwise import Definer, Formula, binary, floating, promoted, unary
 from opwright.ops.rules import accept, choice, flag, real, require
 
@@ -19,7 +19,7 @@ _FAR = [case(data(1021, within=(-110, 110)))]
 
 def _floor(eps: float, *args: Any, **kwargs: Any) -> float:
     """An exponential that is subnormal may count as zero."""
-    return 2.0**-118 if eps > 2.0**-30 else 2.0**-1010
+    return 2.0**-118 if float_limits(eps).bits == 32 else 2.0**-1010
 
 
 _SMOOTH = Accuracy("6 ULP, or 2^-118", 6, _floor)

@@ -14,11 +14,10 @@ from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.sources import At, Source
 from opwright.ops.casting import dequantize
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, ordinary
 from opwright.ops.products import matmul
 from opwright.ops.rules import accept, as_indices, broadcast_shapes, flag, integer, real, require
-from opwright.ops.softmax import _slopes as alibi_slopes
-from opwright.ops.softmax import softmax
+from opwright.ops.softmax import alibi_slopes, softmax
 from opwright.quant.formats import FORMATS, Format
 
 MAX_DIM = 1024
@@ -68,10 +67,6 @@ def _slack(eps: float, q: Array, k: Array, v: Array, *, sinks: Any = None, **opt
     if sinks is not None:
         largest = np.maximum(largest, np.where(np.isfinite(sinks), np.abs(sinks), 0)[:, None, None])
     return (16 + 2 * np.sqrt(k.shape[-2]) + 8 * largest) * eps * _reference(q, k, np.abs(v), sinks=sinks, **options)
-
-
-def _heads(*shape: int, dtype: str | None = None) -> Data:
-    return data(*shape, dtype=dtype, special=False)
 
 
 def _faint(*shape: int) -> Data:
@@ -138,41 +133,49 @@ def _composed(
     dtypes=FLOATS,
     ggml=("FLASH_ATTN_EXT",),
     cases=[
-        case(_heads(1, 1, 1), _heads(1, 1, 1), _heads(1, 1, 1)),
-        case(_heads(2, 3, 5), _heads(2, 4, 5), _heads(2, 4, 7), scale=0.7),
-        case(_heads(6, 1, 64), _heads(2, 700, 64), _heads(2, 700, 64), causal=True),
-        case(_heads(2, 4, 2, 80), _heads(2, 4, 33, 80), _heads(2, 4, 33, 80), causal=True),
-        case(_heads(6, 70, 32), _heads(2, 150, 32), _heads(2, 150, 32), causal=True),
-        case(_heads(2, 20, 16), _heads(1, 9, 16), _heads(1, 9, 16), causal=True),
-        case(_heads(2, 2, 40, 24), _heads(1, 2, 130, 24), _heads(1, 2, 130, 8)),
+        case(ordinary(1, 1, 1), ordinary(1, 1, 1), ordinary(1, 1, 1)),
+        case(ordinary(2, 3, 5), ordinary(2, 4, 5), ordinary(2, 4, 7), scale=0.7),
+        case(ordinary(6, 1, 64), ordinary(2, 700, 64), ordinary(2, 700, 64), causal=True),
+        case(ordinary(2, 4, 2, 80), ordinary(2, 4, 33, 80), ordinary(2, 4, 33, 80), causal=True),
+        case(ordinary(6, 70, 32), ordinary(2, 150, 32), ordinary(2, 150, 32), causal=True),
+        case(ordinary(2, 20, 16), ordinary(1, 9, 16), ordinary(1, 9, 16), causal=True),
+        case(ordinary(2, 2, 40, 24), ordinary(1, 2, 130, 24), ordinary(1, 2, 130, 8)),
         case(
-            _heads(8, 1, 128, dtype="float32"), _heads(2, 600, 128), _heads(2, 600, 128), length=literal(130, "int32")
+            ordinary(8, 1, 128, dtype="float32"),
+            ordinary(2, 600, 128),
+            ordinary(2, 600, 128),
+            length=literal(130, "int32"),
         ),
-        case(_heads(4, 18, 16), _heads(2, 64, 16), _heads(2, 64, 16), causal=True, length=literal(70, "int64")),
-        case(_heads(4, 1, 16), _heads(2, 300, 16), _heads(2, 300, 16), length=literal(0, "int32")),
-        case(_heads(2, 33, 16), _heads(2, 90, 16), _heads(2, 90, 16), causal=True, window=20),
+        case(ordinary(4, 18, 16), ordinary(2, 64, 16), ordinary(2, 64, 16), causal=True, length=literal(70, "int64")),
+        case(ordinary(4, 1, 16), ordinary(2, 300, 16), ordinary(2, 300, 16), length=literal(0, "int32")),
+        case(ordinary(2, 33, 16), ordinary(2, 90, 16), ordinary(2, 90, 16), causal=True, window=20),
         case(
-            _heads(2, 3, 16), _heads(2, 127, 16), _heads(2, 127, 16), mask=data(3, 127, dtype="float16", values=_hiding)
+            ordinary(2, 3, 16),
+            ordinary(2, 127, 16),
+            ordinary(2, 127, 16),
+            mask=data(3, 127, dtype="float16", values=_hiding),
         ),
         case(
-            _heads(2, 20, 8),
-            _heads(2, 128, 8),
-            _heads(2, 128, 8),
+            ordinary(2, 20, 8),
+            ordinary(2, 128, 8),
+            ordinary(2, 128, 8),
             mask=data(2, 20, 128, dtype="float32", values=_hiding),
         ),
-        case(_heads(2, 20, 8), _heads(1, 30, 8), _heads(1, 30, 8), mask=data(30, dtype="bool")),
+        case(ordinary(2, 20, 8), ordinary(1, 30, 8), ordinary(1, 30, 8), mask=data(30, dtype="bool")),
         case(
-            *(_heads(6, 20, 16), _heads(2, 40, 16), _heads(2, 40, 16)),
+            *(ordinary(6, 20, 16), ordinary(2, 40, 16), ordinary(2, 40, 16)),
             mask=data(20, 40, dtype="float16", values=_hiding),
             max_bias=8.0,
             sinks=literal([0.5, -np.inf, 30, -3, 2, 0], "float32"),
             softcap=1.5,
         ),
-        case(_heads(4, 1, 32), _heads(2, 600, 32), _heads(2, 600, 32), sinks=data(4, within=(0, 9))),
-        case(_faint(4, 1, 64), _heads(2, 70, 64, dtype="q8_0"), _heads(2, 70, 32, dtype="q4_0"), causal=True),
-        case(_faint(2, 2, 20, 32), _heads(2, 1, 25, 32, dtype="q4_0"), _heads(2, 1, 25, 8)).only("float32", "float16"),
-        case(_heads(2, 3, 8), _heads(2, 0, 8), _heads(2, 0, 8)),
-        case(_heads(2, 0, 8), _heads(2, 3, 8), _heads(2, 3, 8)),
+        case(ordinary(4, 1, 32), ordinary(2, 600, 32), ordinary(2, 600, 32), sinks=data(4, within=(0, 9))),
+        case(_faint(4, 1, 64), ordinary(2, 70, 64, dtype="q8_0"), ordinary(2, 70, 32, dtype="q4_0"), causal=True),
+        case(_faint(2, 2, 20, 32), ordinary(2, 1, 25, 32, dtype="q4_0"), ordinary(2, 1, 25, 8)).only(
+            "float32", "float16"
+        ),
+        case(ordinary(2, 3, 8), ordinary(2, 0, 8), ordinary(2, 0, 8)),
+        case(ordinary(2, 0, 8), ordinary(2, 3, 8), ordinary(2, 3, 8)),
     ],
     rejects=[
         case(data(3, 2, 8), data(2, 2, 8), data(2, 2, 8)),

@@ -10,7 +10,6 @@ import numpy as np
 from opwright import ir
 from opwright.errors import ArgumentTypeError
 from opwright.graph import primitives
-from opwright.graph.dtypes import promote
 from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Int, Value
 from opwright.ir.types import arithmetic_type
@@ -22,7 +21,7 @@ from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
 from opwright.ops.padding import pad
 from opwright.ops.products import SUM_TEXT, precisely, sum_slack
-from opwright.ops.rules import accept, integer, require
+from opwright.ops.rules import accept, float_type, integer, require
 from opwright.ops.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
 
 #: A product reads its depth in vectors of up to this many elements, and none may span two taps.
@@ -34,7 +33,7 @@ _SHORT_SUM = 256
 
 def operand_type(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> DType:
     """Check what convolutions and their transposes share."""
-    dtype = promote([accept("x", x, FLOATS), accept("weight", weight, FLOATS)])
+    dtype = float_type(x=x, weight=weight)
     require(x.ndim in (rank + 1, rank + 2), f"x has shape {x.shape}, and must have {rank + 1} or {rank + 2} axes")
     require(weight.ndim == rank + 2, f"weight has shape {weight.shape}, and must have {rank + 2} axes")
     fits = integer("groups", groups) > 0 and len(weight) % groups == 0

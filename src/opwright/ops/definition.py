@@ -52,6 +52,16 @@ def ulps(count: float) -> Accuracy:
     return Accuracy(f"{count:g} ULP", count)
 
 
+def float_limits(eps: float) -> "np.finfo[Any]":
+    """The limits of the type that is computed in, for a `slack`, which is given only its unit roundoff."""
+    return np.finfo(np.float32 if eps > 2.0**-30 else np.float64)
+
+
+def underflow(eps: float) -> float:
+    """What an exponential may lose where it is subnormal and counts as zero: 2^-125 in float32."""
+    return 2 * float(float_limits(eps).tiny)
+
+
 class Dequantized(np.ndarray[Any, Any]):
     """How a reference sees a quantised argument: as its decoded values, in an array of this class."""
 
@@ -90,6 +100,11 @@ def data(
             return rng.integers(int(low), int(high), shape) if whole else rng.uniform(low, high, shape)
 
     return Data(shape, dtype, values, special and values is None, state, within)
+
+
+def ordinary(*shape: int, dtype: str | None = None) -> Data:
+    """A tensor of random elements, in which the runner tries no special values."""
+    return data(*shape, dtype=dtype, special=False)
 
 
 def literal(elements: Any, dtype: str | None = None) -> Data:

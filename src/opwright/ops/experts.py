@@ -14,7 +14,7 @@ from opwright.ir import DType, Int, Value
 from opwright.kernels.launch import ceil_div, floor_power
 from opwright.kernels.sources import At, Source
 from opwright.ops.creation import zeros
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
 from opwright.ops.indexing import gather
 from opwright.ops.products import linear
 from opwright.ops.rules import Indices, accept, as_indices, require
@@ -87,10 +87,6 @@ def _ids(*shape: int, experts: int, dtype: str = "int32") -> Data:
     return data(*shape, dtype=dtype, within=(0, experts))
 
 
-def _tokens(*shape: int) -> Data:
-    return data(*shape, special=False)
-
-
 @op(
     reference=lambda x, w, ids: _each_use(linear.definition.reference, x, w, ids),
     accuracy=Accuracy("that of `linear`", slack=_slack),
@@ -98,9 +94,9 @@ def _tokens(*shape: int) -> Data:
     cases=[
         case(data(1, 40), data(5, 21, 40), _ids(2, experts=5)),
         case(data(45, 2, 24), data(3, 19, 24), _ids(45, 2, experts=3, dtype="int64")),
-        case(_tokens(2, 1, 256), data(6, 32, 256, dtype="q4_k"), _ids(2, 3, experts=6)).only("float32", "float16"),
-        case(_tokens(1, 2, 64), data(3, 21, 64, dtype="q8_0"), _ids(1, 2, experts=3)).only("float32"),
-        case(_tokens(70, 1, 96), data(4, 48, 96, dtype="q4_0"), _ids(70, 2, experts=4)).only("float32", "bfloat16"),
+        case(ordinary(2, 1, 256), data(6, 32, 256, dtype="q4_k"), _ids(2, 3, experts=6)).only("float32", "float16"),
+        case(ordinary(1, 2, 64), data(3, 21, 64, dtype="q8_0"), _ids(1, 2, experts=3)).only("float32"),
+        case(ordinary(70, 1, 96), data(4, 48, 96, dtype="q4_0"), _ids(70, 2, experts=4)).only("float32", "bfloat16"),
         case(data(40, 1, 8), data(4, 5, 8), literal([[2]] * 40, "uint32")).only("float32"),
         case(data(0, 1, 8), data(2, 3, 8), _ids(0, 2, experts=2)).only("float32"),
     ],

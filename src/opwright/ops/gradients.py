@@ -16,7 +16,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels.row import Row, Term
 from opwright.kernels.sources import At, Source
 from opwright.ops.creation import full
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, ordinary, underflow
 from opwright.ops.pointwise import apply, binary, floating
 from opwright.ops.reductions import mean, sum, sum_error
 from opwright.ops.rules import accept, axis_back, axis_last, axis_of, extents, real, require, result_type
@@ -32,15 +32,6 @@ def _alike(**tensors: Tensor) -> DType:
 
 def _widened(x: Source, wide: DType) -> Term:
     return lambda at: ir.cast(x[at], wide)
-
-
-def _tiny(eps: float) -> float:
-    """An exponential that is subnormal may count as zero."""
-    return 2.0**-125 if eps > 2.0**-30 else 2.0**-1021
-
-
-def _plain(*shape: int) -> Data:
-    return data(*shape, special=False)
 
 
 def _silu_terms(x: Array) -> tuple[Any, Any]:
@@ -59,10 +50,10 @@ def _silu_back(grad: Value, x: Value) -> Value:
     lambda grad, x: grad * np.add(*_silu_terms(x)),
     Accuracy(
         "12 eps of the sum of the two terms' magnitudes, or 2^-118 |grad|",
-        slack=lambda eps, grad, x: np.abs(grad) * (12 * eps * np.abs(_silu_terms(x)).sum(0) + 128 * _tiny(eps)),
+        slack=lambda eps, grad, x: np.abs(grad) * (12 * eps * np.abs(_silu_terms(x)).sum(0) + 128 * underflow(eps)),
     ),
     "SILU_BACK",
-    cases=[case(_plain(1021), data(1021, within=(-110, 110)))],
+    cases=[case(ordinary(1021), data(1021, within=(-110, 110)))],
 )
 def silu_back(grad: TensorLike, x: TensorLike) -> Tensor:
     """The gradient of `silu` at `x`: `grad * (s + x * s * (1 - s))`, where `s = sigmoid(x)`."""
@@ -91,9 +82,9 @@ def _shares(*shape: int) -> Data:
     ),
     ggml=("SOFT_MAX_BACK",),
     cases=[
-        case(_plain(2, 3, 67), _shares(2, 3, 67)),
-        case(_plain(5, 8), _shares(5, 8), 0, scale=-0.3),
-        case(_plain(600_001), _shares(600_001)).only("float32"),
+        case(ordinary(2, 3, 67), _shares(2, 3, 67)),
+        case(ordinary(5, 8), _shares(5, 8), 0, scale=-0.3),
+        case(ordinary(600_001), _shares(600_001)).only("float32"),
     ],
     rejects=[
         case(data(2, 3), data(3)),
@@ -137,9 +128,9 @@ def _rms_slack(unit: float, grad: Array, x: Array, eps: float = 1e-6) -> Any:
     accuracy=Accuracy("min(8 + sqrt(n) / 2, 64) eps of (|grad| + 3 |x| mean |x grad| / r^2) / r", slack=_rms_slack),
     ggml=("RMS_NORM_BACK",),
     cases=[
-        case(_plain(2, 3, 67), _plain(2, 3, 67)),
-        case(_plain(5, 8), data(5, 8, within=(-0.1, 0.1)), eps=1e-2),
-        case(_plain(600_001), _plain(600_001)).only("float32"),
+        case(ordinary(2, 3, 67), ordinary(2, 3, 67)),
+        case(ordinary(5, 8), data(5, 8, within=(-0.1, 0.1)), eps=1e-2),
+        case(ordinary(600_001), ordinary(600_001)).only("float32"),
     ],
     rejects=[case(data(), data()), case(data(2, 3), data(3)), case(data(3), data(3), -1.0)],
 )
@@ -188,10 +179,10 @@ def _tile_slack(eps: float, grad: Array, shape: Any) -> Any:
     accuracy=Accuracy("min(8 + sqrt(n) / 2, 64) eps of the sum of the terms' magnitudes", slack=_tile_slack),
     ggml=("REPEAT_BACK",),
     cases=[
-        case(_plain(4, 3, 74), (2, 3, 37)),
-        case(_plain(70, 6, 32), (3, 16)),
-        case(_plain(6, 40), (3, 1)),
-        case(_plain(0, 4), (2, 2)),
+        case(ordinary(4, 3, 74), (2, 3, 37)),
+        case(ordinary(70, 6, 32), (3, 16)),
+        case(ordinary(6, 40), (3, 1)),
+        case(ordinary(0, 4), (2, 2)),
     ],
     rejects=[case(data(4), (3,)), case(data(4), (1, 4)), case(data(4), (0,)), case(data(4), (-2,))],
 )
@@ -316,14 +307,14 @@ def _loss_back_slack(eps: float, grad: Any, logits: Array, labels: Array) -> Any
     shares = np.exp(_log_shares(logits))
     drift = np.where(shares > 0, _largest(logits) - logits, 0)
     factor = 4 + sum_error(logits.shape[-1]) + drift + (shares * drift).sum(-1, keepdims=True)
-    return (eps * (factor * shares + 4 * np.abs(labels)) + _tiny(eps)) * np.abs(grad) / prod(logits.shape[:-1])
+    return (eps * (factor * shares + 4 * np.abs(labels)) + underflow(eps)) * np.abs(grad) / prod(logits.shape[:-1])
 
 
 @op(
     reference=_loss_back_reference,
     accuracy=Accuracy("|grad| / rows times: the bound of softmax, plus 4 eps of each term", slack=_loss_back_slack),
     ggml=("CROSS_ENTROPY_LOSS_BACK",),
-    cases=[each._replace(args=(grad, *each.args)) for grad, each in zip((_plain(), 1.0, -0.3), _LOSSES)],
+    cases=[each._replace(args=(grad, *each.args)) for grad, each in zip((ordinary(), 1.0, -0.3), _LOSSES)],
     rejects=[*(each._replace(args=(1.0, *each.args)) for each in _BAD_LOSSES), case(data(2), data(2), data(2))],
 )
 def cross_entropy_loss_back(grad: TensorLike, logits: Tensor, labels: Tensor) -> Tensor:

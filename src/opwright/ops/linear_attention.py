@@ -7,10 +7,10 @@ import numpy as np
 from opwright.errors import ArgumentTypeError
 from opwright.graph.tensor import Tensor
 from opwright.ir import math
-from opwright.ops.definition import Array, Case, Data, Random, case, data, op
+from opwright.ops.definition import Array, Case, Data, Random, case, data, op, ordinary
 from opwright.ops.pointwise import apply
-from opwright.ops.recurrences import Steps, carry, divides, first_state, floats, judged_by, plain, shaped, working_type
-from opwright.ops.rules import flag, real
+from opwright.ops.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
+from opwright.ops.rules import flag, float_type, real
 
 _BY_KEY, _BY_VALUE = "sequences tokens heads keys", "sequences tokens heads values"
 _KEYS_FIRST, _VALUES_FIRST = "sequences heads keys values", "sequences heads values keys"
@@ -42,9 +42,9 @@ def _unit(*shape: int) -> Data:
 
 
 def _gated(*by_key: int, values: int, state: str | None = None, **options: Any) -> Case:
-    (sequences, _, heads, keys), v = by_key, plain(*by_key[:-1], values)
-    first = plain(sequences, heads, keys, values, dtype=state)
-    return case(plain(*by_key), plain(*by_key), v, _decays(*by_key), state=first, **options)
+    (sequences, _, heads, keys), v = by_key, ordinary(*by_key[:-1], values)
+    first = ordinary(sequences, heads, keys, values, dtype=state)
+    return case(ordinary(*by_key), ordinary(*by_key), v, _decays(*by_key), state=first, **options)
 
 
 def _gated_steps(q: Array, k: Array, v: Array, decay: Array, state: Any = None, *, scale: Any = None) -> Steps:
@@ -57,13 +57,15 @@ def _gated_steps(q: Array, k: Array, v: Array, decay: Array, state: Any = None, 
     cases=[
         _gated(2, 9, 2, 64, values=64),
         _gated(1, 1, 3, 128, values=128, state="float32", scale=0.3),
-        case(plain(3, 2, 1, 5), plain(3, 2, 1, 5), plain(3, 2, 1, 7), _decays(3, 2, 1, 5)),
+        case(ordinary(3, 2, 1, 5), ordinary(3, 2, 1, 5), ordinary(3, 2, 1, 7), _decays(3, 2, 1, 5)),
         _gated(2, 0, 1, 4, values=3),
     ],
     rejects=[
-        case(plain(1, 2, 1, 4), plain(1, 2, 1, 3), plain(1, 2, 1, 4), plain(1, 2, 1, 4)),
-        case(plain(2, 1, 4), plain(2, 1, 4), plain(2, 1, 4), plain(2, 1, 4)),
-        case(plain(1, 2, 1, 4), plain(1, 2, 1, 4), plain(1, 2, 1, 3), plain(1, 2, 1, 4), plain(1, 1, 3, 4)),
+        case(ordinary(1, 2, 1, 4), ordinary(1, 2, 1, 3), ordinary(1, 2, 1, 4), ordinary(1, 2, 1, 4)),
+        case(ordinary(2, 1, 4), ordinary(2, 1, 4), ordinary(2, 1, 4), ordinary(2, 1, 4)),
+        case(
+            ordinary(1, 2, 1, 4), ordinary(1, 2, 1, 4), ordinary(1, 2, 1, 3), ordinary(1, 2, 1, 4), ordinary(1, 1, 3, 4)
+        ),
         _gated(1, 1, 1, 1025, values=1),
         _gated(1, 1, 1, 4, values=4, state="int32").raises(ArgumentTypeError),
     ],
@@ -80,7 +82,7 @@ def gated_linear_attn(
         state = decay[:, None] * state + outer(k, v)
         output = scale * q @ state
     """
-    dtype = floats(q=q, k=k, v=v, decay=decay)
+    dtype = float_type(q=q, k=k, v=v, decay=decay)
     sizes = _sizes(v, q=q, k=k, decay=decay)
     state = first_state(state, _KEYS_FIRST, sizes, dtype, v)
     return carry(state, dtype, scale=_scale(scale, sizes[2]), keys_first=True, q=q, k=k, v=v, decay=decay)
@@ -88,14 +90,17 @@ def gated_linear_attn(
 
 def _wkv6(*by_key: int, values: int) -> Case:
     given = _gated(*by_key, values=values)
-    return case(*given.args, plain(*by_key[2:]), **given.kwargs)
+    return case(*given.args, ordinary(*by_key[2:]), **given.kwargs)
 
 
 @op(
     **judged_by(lambda r, k, v, decay, bonus, state=None: Steps(r, k, v, decay, state, bonus=bonus)),
     ggml=("RWKV_WKV6",),
     cases=[_wkv6(2, 7, 3, 64, values=64), _wkv6(1, 1, 2, 32, values=32)],
-    rejects=[case(*[plain(1, 2, 3, 4)] * 4, plain(4)), case(*[plain(1, 2, 3, 4)] * 4, None).raises(ArgumentTypeError)],
+    rejects=[
+        case(*[ordinary(1, 2, 3, 4)] * 4, ordinary(4)),
+        case(*[ordinary(1, 2, 3, 4)] * 4, None).raises(ArgumentTypeError),
+    ],
 )
 def rwkv_wkv6(
     r: Tensor, k: Tensor, v: Tensor, decay: Tensor, bonus: Tensor, state: Tensor | None = None
@@ -108,7 +113,7 @@ def rwkv_wkv6(
         output = r @ (state + bonus[:, None] * outer(k, v))
         state = decay[:, None] * state + outer(k, v)
     """
-    dtype = floats(r=r, k=k, v=v, decay=decay, bonus=bonus)
+    dtype = float_type(r=r, k=k, v=v, decay=decay, bonus=bonus)
     sizes = _sizes(v, r=r, k=k, decay=decay)
     bonus = bonus.reshape(1, 1, *shaped("bonus", bonus, "heads keys", *sizes[1:3]))
     state = first_state(state, _KEYS_FIRST, sizes, dtype, v)
@@ -116,16 +121,21 @@ def rwkv_wkv6(
 
 
 def _wkv7(*by_key: int, values: int) -> Case:
-    (sequences, _, heads, keys), v = by_key, plain(*by_key[:-1], values)
+    (sequences, _, heads, keys), v = by_key, ordinary(*by_key[:-1], values)
     low_rank = (_unit(*by_key), data(*by_key, within=(-0.5 * keys**-0.5, keys**-0.5)))
-    return case(plain(*by_key), plain(*by_key), v, _decays(*by_key), *low_rank, plain(sequences, heads, values, keys))
+    return case(
+        ordinary(*by_key), ordinary(*by_key), v, _decays(*by_key), *low_rank, ordinary(sequences, heads, values, keys)
+    )
 
 
 @op(
     **judged_by(lambda r, k, v, decay, a, b, state=None: Steps(r, k, v, decay, state, a, b, keys_first=False)),
     ggml=("RWKV_WKV7",),
     cases=[_wkv7(2, 7, 3, 64, values=64), _wkv7(3, 1, 2, 9, values=6)],
-    rejects=[case(*[plain(1, 2, 3, 4)] * 5, plain(1, 2, 3, 5)), case(*[plain(1, 2, 3, 4)] * 6, plain(3, 4, 4))],
+    rejects=[
+        case(*[ordinary(1, 2, 3, 4)] * 5, ordinary(1, 2, 3, 5)),
+        case(*[ordinary(1, 2, 3, 4)] * 6, ordinary(3, 4, 4)),
+    ],
 )
 def rwkv_wkv7(
     r: Tensor, k: Tensor, v: Tensor, decay: Tensor, a: Tensor, b: Tensor, state: Tensor | None = None
@@ -139,7 +149,7 @@ def rwkv_wkv7(
         state = state * decay + outer(v, k) + outer(state @ a, b)
         output = state @ r
     """
-    dtype = floats(r=r, k=k, v=v, decay=decay, a=a, b=b)
+    dtype = float_type(r=r, k=k, v=v, decay=decay, a=a, b=b)
     sequences, heads, keys, values = _sizes(v, r=r, k=k, decay=decay, a=a, b=b)
     state = first_state(state, _VALUES_FIRST, (sequences, heads, values, keys), dtype, v)
     return carry(state, dtype, q=r, k=k, v=v, decay=decay, a=a, b=b)
@@ -169,8 +179,8 @@ def _delta_steps(
 def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = False, **options: Any) -> Case:
     (sequences, tokens, heads, values), keys = by_value, by_key[-1]
     g, beta = data(*by_value[:3], *[keys] * each_key, within=(-1, 0)), data(sequences, tokens, heads, within=(0, 1))
-    state = plain(sequences, heads, values, keys)
-    return case(plain(*by_key), _unit(*by_key), plain(*by_value), g, beta, state, **options)
+    state = ordinary(sequences, heads, values, keys)
+    return case(ordinary(*by_key), _unit(*by_key), ordinary(*by_value), g, beta, state, **options)
 
 
 @op(
@@ -187,7 +197,7 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
         _delta((2, 2, 1, 4), (3, 2, 1, 4)),
         _delta((1, 2, 1, 4), (1, 3, 1, 4)),
         _delta((1, 2, 1, 4), (1, 2, 1, 4), snapshots=0),
-        case(*[plain(1, 2, 3, 4)] * 5),
+        case(*[ordinary(1, 2, 3, 4)] * 5),
         _delta((1, 2, 1, 4), (1, 2, 1, 4), snapshots=1.0).raises(ArgumentTypeError),
     ],
 )
@@ -220,7 +230,7 @@ def gated_delta_net(
     With `snapshots`, the returned state has a first axis of that extent, and element s is the state s tokens before
     the end. Those from before the first token are the state that was given.
     """
-    dtype = floats(q=q, k=k, v=v, g=g, beta=beta)
+    dtype = float_type(q=q, k=k, v=v, g=g, beta=beta)
     sequences, tokens, heads, values = shaped("v", v, _BY_VALUE, None, None, None, None)
     keys = shaped("q", q, _BY_KEY, None, tokens, None, None)[-1]
     shaped("k", k, _BY_KEY, None, tokens, None, keys)

@@ -14,7 +14,7 @@ from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.row import Row, Term
 from opwright.kernels.sources import At, Number, Source
-from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op, ordinary
 from opwright.ops.pointwise import apply
 from opwright.ops.reductions import sum_error
 from opwright.ops.rules import accept, integer, real, require
@@ -73,8 +73,8 @@ def _rms(row: Row, x: Source, weight: Source | None, eps: Source) -> Term:
 _RELATIVE = "min(8 + sqrt(n) / 2, 64) eps, unless the sum of squares overflows"
 _ROWS = [
     *(case(data(*shape)) for shape in ((1,), (3, 5), (2, 3, 67), (0, 4), (4, 0))),
-    case(data(2, 100_003, special=False)).only("float32", "float16"),
-    case(data(600_001, special=False)).only("float32"),
+    case(ordinary(2, 100_003)).only("float32", "float16"),
+    case(ordinary(600_001)).only("float32"),
 ]
 _BAD_ROWS = [case(data()), case(data(3), eps=-1.0), case(data(3, dtype="int32")).raises(ArgumentTypeError)]
 
@@ -85,8 +85,8 @@ _BAD_ROWS = [case(data()), case(data(3), eps=-1.0), case(data(3, dtype="int32"))
     ggml=("RMS_NORM",),
     cases=[
         *_ROWS,
-        case(data(5, 576, special=False), data(576, special=False), 1e-5),
-        case(data(2, 40, within=(-1e-2, 1e-2)), data(40, dtype="float32", special=False), eps=1e-3),
+        case(ordinary(5, 576), ordinary(576), 1e-5),
+        case(data(2, 40, within=(-1e-2, 1e-2)), ordinary(40, dtype="float32"), eps=1e-3),
         case(data(3, 33, within=(-6e4, 6e4))),
     ],
     rejects=[*_BAD_ROWS, case(data(2, 3), data(2))],
@@ -131,9 +131,9 @@ _CENTRED = "min(8 + sqrt(n) / 2, 64) eps of (|x - mean| + mean |x|) / deviation,
     ggml=("NORM",),
     cases=[
         *_ROWS,
-        case(data(5, 768, special=False), data(768, special=False), data(768, special=False)),
-        case(data(2, 40, within=(-1e-2, 1e-2)), None, data(40, dtype="float32", special=False), 1e-3),
-        case(data(3, 100, within=(1000, 1002)), data(100, special=False)).only("float32", "float64"),
+        case(ordinary(5, 768), ordinary(768), ordinary(768)),
+        case(data(2, 40, within=(-1e-2, 1e-2)), None, ordinary(40, dtype="float32"), 1e-3),
+        case(data(3, 100, within=(1000, 1002)), ordinary(100)).only("float32", "float64"),
         case(data(3, 33, within=(-6e4, 6e4))),
     ],
     rejects=[*_BAD_ROWS, case(data(2, 3), data(3), data(2, 3))],
@@ -185,10 +185,10 @@ def _by_groups(function: Any, x: Array, groups: int, weight: Any = None, bias: A
     ggml=("GROUP_NORM",),
     cases=[
         case(data(2, 6, 5, 7), 3),
-        case(data(2, 8, 4, 8, special=False), 2, data(8, special=False), data(8, special=False)),
-        case(data(3, 10, special=False), 2, None, data(10, special=False), eps=0.1),
-        case(data(1, 3, 1, special=False), 3, data(3, dtype="float32", special=False)),
-        case(data(1, 4, 150_001, special=False), 1, data(4, special=False)).only("float32"),
+        case(ordinary(2, 8, 4, 8), 2, ordinary(8), ordinary(8)),
+        case(ordinary(3, 10), 2, None, ordinary(10), eps=0.1),
+        case(ordinary(1, 3, 1), 3, ordinary(3, dtype="float32")),
+        case(ordinary(1, 4, 150_001), 1, ordinary(4)).only("float32"),
         case(data(0, 4, 3), 2),
         case(data(2, 4, 0), 2),
     ],

@@ -14,7 +14,7 @@ from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.sources import At, Number
-from opwright.ops.definition import FLOATS, NUMBERS, Accuracy, Array, Data, case, data, literal, op
+from opwright.ops.definition import FLOATS, NUMBERS, Accuracy, Array, Data, case, data, literal, op, ordinary
 from opwright.ops.pointwise import apply
 from opwright.ops.rules import accept, integer, real, require
 
@@ -26,6 +26,7 @@ def _computed_in(grad: Tensor, **states: State) -> DType:
             raise ArgumentTypeError(f"{name} must be an ow.State, not {type(state).__name__}")
         accept(name, state.value, FLOATS)
         require(state.shape == grad.shape, f"{name} has shape {state.shape}, and grad has {grad.shape}")
+    primitives.require_distinct(**states)
     return arithmetic_type(accept("weights", states["weights"].value))
 
 
@@ -77,10 +78,6 @@ def _state(*shape: int, within: tuple[float, float] | None = None, dtype: str | 
     return data(*shape, dtype=dtype, within=within, special=False, state=True)
 
 
-def _grad(*shape: int) -> Data:
-    return data(*shape, special=False)
-
-
 def _sgd(weight: Value, grad: Value, lr: Value, decay: Value) -> Sequence[Value]:
     return (weight - lr * (grad + decay * weight),)
 
@@ -94,9 +91,9 @@ def _sgd_slack(eps: float, weights: Array, grad: Array, *, lr: Any = 1e-3, weigh
     accuracy=Accuracy("2 ULP, plus 5 eps of the magnitudes of the change's terms", 2, _sgd_slack),
     ggml=("OPT_STEP_SGD",),
     cases=[
-        case(_state(3, 37), _grad(3, 37), lr=0.3, weight_decay=0.2),
-        case(_state(2, 32), _grad(2, 32), lr=literal(0.25, "float32")),
-        case(_state(), _grad()),
+        case(_state(3, 37), ordinary(3, 37), lr=0.3, weight_decay=0.2),
+        case(_state(2, 32), ordinary(2, 32), lr=literal(0.25, "float32")),
+        case(_state(), ordinary()),
     ],
     rejects=[
         case(_state(3), data(2)),
@@ -154,7 +151,7 @@ def _adamw_slack(
 
 
 def _adamw_operands(*shape: int, moments: str | None = None) -> tuple[Data, ...]:
-    return _state(*shape), _grad(*shape), _state(*shape, dtype=moments), _state(*shape, within=(0, 2), dtype=moments)
+    return _state(*shape), ordinary(*shape), _state(*shape, dtype=moments), _state(*shape, within=(0, 2), dtype=moments)
 
 
 @op(

@@ -17,7 +17,7 @@ from opwright.kernels.launch import ceil_div
 from opwright.kernels.sources import At, Source
 from opwright.kernels.views import Shape
 from opwright.ops.creation import zeros
-from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, op
+from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.rules import accept, extents, require
 from opwright.ops.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
 
@@ -125,7 +125,7 @@ def _fold_reference(
 
 def _fold_slack(eps: float, x: Array, *args: Any, **options: Any) -> Any:
     sizes, terms = (_fold_reference(each, *args, **options) for each in (np.abs(x), np.ones_like(x)))
-    return np.where(sizes > np.finfo(np.float32 if eps > 1e-10 else np.float64).max, np.inf, terms * eps * sizes)
+    return np.where(sizes > float_limits(eps).max, np.inf, terms * eps * sizes)
 
 
 @op(

@@ -16,7 +16,7 @@ from opwright.kernels.sources import At
 from opwright.kernels.views import Shape
 from opwright.ops import reductions
 from opwright.ops.creation import zeros
-from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.rules import accept, extents, flag, require
 from opwright.ops.windows import PerAxis, Planes, Window, flattened, slid, window_of
 
@@ -106,7 +106,7 @@ def _mean_reference(
 
 def _mean_slack(rank: int, eps: float, x: Array, kernel_size: Any, *args: Any, **options: Any) -> Any:
     sizes = _mean_reference(rank, np.abs(x), kernel_size, *args, **options)
-    taps, largest = np.broadcast_to(kernel_size, rank).prod(), np.finfo(np.float32 if eps > 1e-10 else np.float64).max
+    taps, largest = np.broadcast_to(kernel_size, rank).prod(), float_limits(eps).max
     return np.where(sizes * taps > largest, np.inf, (2 + taps) * eps * sizes)
 
 

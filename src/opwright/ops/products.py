@@ -13,7 +13,21 @@ from opwright.graph.dtypes import promote
 from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
-from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, Case, Dequantized, Random, case, data, op
+from opwright.ops.definition import (
+    EXACT,
+    FLOATS,
+    NUMBERS,
+    Accuracy,
+    Array,
+    Case,
+    Dequantized,
+    Random,
+    case,
+    data,
+    float_limits,
+    op,
+    ordinary,
+)
 from opwright.ops.rules import accept, broadcast_shapes, require
 from opwright.quant.formats import FORMATS, UNIT, Format
 from opwright.quant.samples import COMMON, exact_blocks
@@ -37,7 +51,7 @@ def precisely(product: Callable[[Any, Any], Any], a: Array, b: Array) -> Any:
 
 def sum_slack(eps: float, sizes: Array, terms: int) -> Any:
     """The bound of a sum of products, given the sum of their magnitudes."""
-    limits = np.finfo(np.float32 if eps > 1e-10 else np.float64)
+    limits = float_limits(eps)
     return np.where(sizes > limits.max, np.inf, (8 + 2 * np.sqrt(terms)) * eps * sizes + terms * float(limits.tiny))
 
 
@@ -120,13 +134,13 @@ def _quantized_cases(form: Format) -> list[Case]:
     if name not in COMMON:  # all formats share their templates, so one case for each template is enough
         w = data(20, depth, dtype=name, values=_whole_blocks(form, None))
         return [
-            case(data(depth, special=False), data(37, depth, dtype=name)).only("float32"),
+            case(ordinary(depth), data(37, depth, dtype=name)).only("float32"),
             case(data(20, depth, dtype="float32", values=_whole_activations), w).judged(_WHOLE),
         ]
     cases = [
-        case(data(depth, special=False), data(37, depth, dtype=name)),
-        case(data(2, 3, 512, special=False), data(48, 512, dtype=name), data(48)),
-        case(data(70, depth, special=False), data(130, depth, dtype=name)),
+        case(ordinary(depth), data(37, depth, dtype=name)),
+        case(ordinary(2, 3, 512), data(48, 512, dtype=name), data(48)),
+        case(ordinary(70, depth), data(130, depth, dtype=name)),
     ]
     for rows, fill in ((1, None), (20, None), (1, 0xFF), (20, 0x80), (1, 0x7F), (20, 0)):
         largest = (lambda rng, shape: np.full(shape, 127)) if fill is not None else _whole_activations
@@ -159,7 +173,7 @@ def _add(total: Value, bias: Value) -> Value:
         case(data(40, 200, dtype="float32"), data(70, 200)),
         case(data(2, 0), data(3, 0), data(3)),
         case(data(0, 32), data(4, 32, dtype="q8_0")).only("float32"),
-        case(data(1, 14336, special=False), data(8, 14336, dtype="q4_k")).only("float32"),
+        case(ordinary(1, 14336), data(8, 14336, dtype="q4_k")).only("float32"),
         *(each for form in FORMATS.values() for each in _quantized_cases(form)),
     ],
     rejects=[

@@ -13,7 +13,7 @@ from opwright.graph import primitives
 from opwright.graph.compiled import Eager
 from opwright.graph.dtypes import DTypeLike, any_dtype
 from opwright.graph.packed import pack
-from opwright.graph.tensor import METHODS, Tensor
+from opwright.graph.tensor import Tensor
 from opwright.ir import Int, Value
 from opwright.kernels.blocks import require_whole
 from opwright.kernels.sources import At, Source, Stored
@@ -53,9 +53,6 @@ def stored_blocks(x: Tensor, dtype: DTypeLike) -> Tensor:
     operands = (x.reshape(rows, width), form)
     blocks = primitives.each(_encode_block, domain, *operands, shape=(*domain, shape[-1]), dtype=ir.u16, once=[0])
     return blocks.reshape(shape)
-
-
-METHODS.update(stored_blocks=stored_blocks)
 
 
 def _half_above(x: Array) -> Any:

@@ -16,18 +16,14 @@ from opwright.kernels.launch import Planner
 from opwright.kernels.recurrence import Recurrence, Rule, output_start
 from opwright.kernels.sources import Source, Stored
 from opwright.ops.creation import zeros
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, data
-from opwright.ops.rules import accept, integer, require
+from opwright.ops.definition import FLOATS, Accuracy, Array
+from opwright.ops.rules import accept, float_type, in_type, integer, require
 
 MAX_KEYS = 1024
 
 
-def floats(**operands: Tensor) -> DType:
-    return promote([accept(name, x, FLOATS) for name, x in operands.items()])
-
-
 def working_type(dtype: DType, state: Tensor) -> DType:
-    return arithmetic_type(promote([dtype, floats(state=state)]))
+    return arithmetic_type(promote([dtype, float_type(state=state)]))
 
 
 def shaped(name: str, x: Tensor, axes: str, *extents: int | None) -> tuple[int, ...]:
@@ -82,11 +78,7 @@ def carry(
     once = [at for at, wanted in enumerate([True, *fused], 3) if wanted]
     packed = primitives.template(_plan, (start + prod(shape),), *operands, dtype=wide, once=once)
     out, new = packed[start:].reshape(shape), packed[: prod(states)].reshape(states)
-    return converted(out, dtype), converted(new, floats(state=state))
-
-
-def converted(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype is dtype else primitives.convert(x, dtype)
+    return in_type(out, dtype), in_type(new, float_type(state=state))
 
 
 class Steps(NamedTuple):
@@ -166,7 +158,3 @@ def judged_by(steps: Callable[..., Steps]) -> dict[str, Any]:
 
     text = "8 eps of the norms of each token's terms, carried on as the state is"
     return {"reference": lambda *args, **kwargs: steps(*args, **kwargs).results(), "accuracy": Accuracy(text, 0, slack)}
-
-
-def plain(*shape: int, dtype: str | None = None) -> Data:
-    return data(*shape, dtype=dtype, special=False)

@@ -20,7 +20,22 @@ from opwright.kernels.row import Row
 from opwright.kernels.sources import Source
 from opwright.ops.columns import Reduction, column_axes, reduce_columns
 from opwright.ops.creation import full
-from opwright.ops.definition import EXACT, FLOATS, PLAIN, Accuracy, Array, Case, Data, Random, case, data, literal, op
+from opwright.ops.definition import (
+    EXACT,
+    FLOATS,
+    PLAIN,
+    Accuracy,
+    Array,
+    Case,
+    Data,
+    Random,
+    case,
+    data,
+    float_limits,
+    literal,
+    op,
+    ordinary,
+)
 from opwright.ops.logic import larger, signed_extreme, smaller
 from opwright.ops.rules import accept, axis_of, flag, integer, integers, require
 
@@ -85,8 +100,8 @@ _ONE_AXIS = [
     case(data(300, 5), 0),
     case(data(3, 1), 1),
     case(data(0, 3), 1),
-    case(data(2, 100_003, special=False), 1).only("float32", "int8"),
-    case(data(600_001, special=False)).only("float32", "float16", "int64"),
+    case(ordinary(2, 100_003), 1).only("float32", "int8"),
+    case(ordinary(600_001)).only("float32", "float16", "int64"),
 ]
 _BAD_AXES = [
     case(data(2, 3), 2),
@@ -156,7 +171,7 @@ def sum_error(count: int) -> float:
 
 def _sum_slack(eps: float, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
     size = np.where(np.isfinite(x), np.abs(x.astype(np.float64)), 0).sum(axis, keepdims=keepdims)
-    overflows = size > np.finfo(np.float32 if eps > 2.0**-30 else np.float64).max
+    overflows = size > float_limits(eps).max
     return np.where(overflows, np.inf, sum_error(_count(x, axis)) * eps * size)
 
 
@@ -229,7 +244,7 @@ def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def _product_slack(eps: float, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
     swing = np.abs(np.log2(np.where(np.isfinite(x) & (x != 0), np.abs(x), 1))).sum(axis, keepdims=keepdims)
     slack = _count(x, axis) * eps * np.abs(x.prod(axis, keepdims=keepdims))
-    return np.where(swing > (126 if eps > 2.0**-30 else 1022), np.inf, slack)
+    return np.where(swing > -float_limits(eps).minexp, np.inf, slack)
 
 
 @op(

@@ -18,7 +18,7 @@ from opwright.kernels import resample, taps
 from opwright.kernels.launch import INDEX_LIMIT, ceil_div
 from opwright.kernels.sources import At, Source
 from opwright.kernels.views import Shape
-from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, op
+from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.rules import accept, choice, extents, flag, require
 
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
@@ -118,7 +118,7 @@ def _reference(
 def _slack(
     eps: float, x: Array, size: Any, mode: str = "nearest", align_corners: bool = False, antialias: bool = False
 ) -> Any:
-    limits = np.finfo(np.float32 if eps > 2.0**-30 else np.float64)
+    limits = float_limits(eps)
     stretches = [max(1, n / max(m, 1)) if antialias else 1 for n, m in zip(x.shape[::-1], np.atleast_1d(size)[:-3:-1])]
     roundings = sum(_TAPS[mode] * stretch + (8 if antialias else 4) for stretch in stretches)
     with np.errstate(all="ignore"):

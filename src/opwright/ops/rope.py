@@ -21,7 +21,7 @@ from opwright.graph.transfer import tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.sources import At, Source
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
 from opwright.ops.rules import Indices, accept, as_indices, choice, extents, flag, integer, real, require
 
 #: The range of a factor, in which the fraction keeps enough bits.
@@ -176,10 +176,6 @@ def _slack(eps: float, x: Array, positions: Array, *, factors: Any = None, **opt
     return sizes
 
 
-def _heads(*shape: int) -> Data:
-    return data(*shape, special=False)
-
-
 def _positions(*shape: int, dtype: str = "int32") -> Data:
     return data(*shape, dtype=dtype, within=(0, 5000))
 
@@ -195,28 +191,28 @@ def _positions(*shape: int, dtype: str = "int32") -> Data:
             each
             for style in ("pairs", "halves")
             for each in (
-                case(_heads(5, 3, 64), _positions(5), style=style),
-                case(_heads(2, 3, 2, 80), _positions(2, 3, dtype="int64"), dims=32, base=5e5, style=style),
-                case(_heads(2, 4, 1, 23), _positions(4, dtype="uint32"), dims=10, style=style),
-                case(_heads(1, 1, 2), _positions(1), style=style),
-                case(_heads(6, 2, 20), literal([0, 1, -7, 10**6, 2**24 + 1, 2**31 - 1], "int32"), style=style),
+                case(ordinary(5, 3, 64), _positions(5), style=style),
+                case(ordinary(2, 3, 2, 80), _positions(2, 3, dtype="int64"), dims=32, base=5e5, style=style),
+                case(ordinary(2, 4, 1, 23), _positions(4, dtype="uint32"), dims=10, style=style),
+                case(ordinary(1, 1, 2), _positions(1), style=style),
+                case(ordinary(6, 2, 20), literal([0, 1, -7, 10**6, 2**24 + 1, 2**31 - 1], "int32"), style=style),
             )
         ),
-        case(_heads(3, 2, 8), literal([3, 70000, 10**6], "int32"), factors=(1.0, 0.3, 8.0, 31.7)),
-        case(_heads(2, 2, 32), literal([3, 10**6], "int32"), factors=data(16, dtype="float32", within=(0.4, 9))),
-        case(_heads(2, 1, 8), literal([3, 10**6], "int32"), factors=literal([0.3, 1, 2**-10, 1e9], "float32")),
-        case(_heads(0, 2, 8), _positions(0)),
-        case(_heads(3, 2, 80), _positions(3), dims=32, offset=16, style="halves", backward=True),
-        case(_heads(3, 2, 23), _positions(3), dims=10, offset=6, scale=1.4, magnitude=0.7),
+        case(ordinary(3, 2, 8), literal([3, 70000, 10**6], "int32"), factors=(1.0, 0.3, 8.0, 31.7)),
+        case(ordinary(2, 2, 32), literal([3, 10**6], "int32"), factors=data(16, dtype="float32", within=(0.4, 9))),
+        case(ordinary(2, 1, 8), literal([3, 10**6], "int32"), factors=literal([0.3, 1, 2**-10, 1e9], "float32")),
+        case(ordinary(0, 2, 8), _positions(0)),
+        case(ordinary(3, 2, 80), _positions(3), dims=32, offset=16, style="halves", backward=True),
+        case(ordinary(3, 2, 23), _positions(3), dims=10, offset=6, scale=1.4, magnitude=0.7),
         case(
-            _heads(3, 2, 64),
+            ordinary(3, 2, 64),
             _positions(3),
             scale=0.25,
             yarn_context=4096,
             factors=data(32, dtype="float32", within=(1, 9)),
         ),
         case(
-            _heads(3, 2, 64),
+            ordinary(3, 2, 64),
             _positions(3),
             scale=1 / 32,
             yarn_context=512,
@@ -226,7 +222,7 @@ def _positions(*shape: int, dtype: str = "int32") -> Data:
             backward=True,
         ),
         *(
-            case(_heads(2, 5, 2, 32), _positions(len(sections), 5), style="halves", sections=sections, sectioning=way)
+            case(ordinary(2, 5, 2, 32), _positions(len(sections), 5), style="halves", sections=sections, sectioning=way)
             for way, sections in (("blocks", (4, 0, 3, 2)), ("interleaved", (7, 4, 5, 0)), ("vision", (8, 8)))
         ),
     ],

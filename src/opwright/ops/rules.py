@@ -7,13 +7,14 @@ import numpy as np
 
 from opwright import ir
 from opwright.errors import ArgumentTypeError, require
+from opwright.graph import primitives
 from opwright.graph.dtypes import promote
 from opwright.graph.layout import axis_of, broadcast_shapes, extents, integer, integers
 from opwright.graph.state import State
 from opwright.graph.tensor import Tensor
 from opwright.graph.transfer import tensor
 from opwright.ir import DType
-from opwright.ops.definition import PLAIN
+from opwright.ops.definition import FLOATS, PLAIN
 
 __all__ = [
     "accept",
@@ -25,13 +26,15 @@ __all__ = [
     "choice",
     "extents",
     "flag",
+    "float_type",
+    "in_type",
     "integer",
     "integers",
     "real",
     "require",
     "result_type",
     "tensor_of",
-]  # fmt: skip
+]
 
 Indices: TypeAlias = Tensor | int | Sequence[Any]
 INDICES = ("int32", "uint32", "int64")
@@ -65,6 +68,16 @@ def result_type(dtypes: Sequence[str], **operands: Any) -> DType:
     numbers = [x for x in operands.values() if type(x) in (bool, int, float)]
     found = [(accept(name, x, dtypes), x.ndim) for name, x in operands.items() if type(x) not in (bool, int, float)]
     return promote([dtype for dtype, rank in found if rank], [dtype for dtype, rank in found if not rank], numbers)
+
+
+def float_type(**operands: Tensor) -> DType:
+    """The promoted dtype of tensors that must be floats."""
+    return promote([accept(name, x, FLOATS) for name, x in operands.items()])
+
+
+def in_type(x: Tensor, dtype: DType) -> Tensor:
+    """`x` itself if it has this dtype, where `primitives.convert` would copy it."""
+    return x if x.dtype is dtype else primitives.convert(x, dtype)
 
 
 def real(name: str, value: Any) -> float:

@@ -13,7 +13,7 @@ from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.launch import ceil_div
 from opwright.kernels.sources import At, Source, Stored
-from opwright.ops.definition import PLAIN, Accuracy, Array, case, data, op
+from opwright.ops.definition import PLAIN, Accuracy, Array, case, data, float_limits, op, ordinary
 from opwright.ops.rules import accept, axis_of
 
 #: Elements in a piece: where lanes take neighbouring columns, and along a row on a CPU and on a GPU.
@@ -67,7 +67,7 @@ def _running_sums(x: Tensor, dtype: DType) -> Tensor:
 
 def _slack(eps: float, x: Array, axis: int | None = None) -> Any:
     magnitudes = np.cumsum(np.abs(x), axis)
-    limit = np.finfo(np.float32 if eps > 2.0**-30 else np.float64).max
+    limit = float_limits(eps).max
     n = x.size if axis is None else x.shape[axis]
     return np.where(magnitudes < limit, (4 + 2 * np.sqrt(min(n, 4096))) * eps * magnitudes, np.inf)
 
@@ -83,7 +83,7 @@ def _slack(eps: float, x: Array, axis: int | None = None) -> Any:
         case(data(70, 2), 0).only("float32"),
         case(data(4, 5)).only("float32"),
         case(data()).only("float32"),
-        case(data(2, 70001, special=False), 1).only("float32", "float16", "int32"),
+        case(ordinary(2, 70001), 1).only("float32", "float16", "int32"),
         case(data(300_000, within=(0, 1))).only("float32"),
         case(data(3, 0), 1),
     ],

@@ -27,6 +27,7 @@ from opwright.ops.definition import (
     Random,
     case,
     data,
+    float_limits,
     literal,
     op,
 )
@@ -246,7 +247,7 @@ def _back_reference(grad: Array, indices: Array, extent: int, axis: int = 0, mod
 
 def _back_slack(eps: float, grad: Array, *args: Any, **kwargs: Any) -> Any:
     counts, sizes = (_back_reference(terms, *args, **kwargs) for terms in (np.ones(grad.shape), np.abs(grad)))
-    largest = np.finfo(np.float32 if eps > 2.0**-30 else np.float64).max
+    largest = float_limits(eps).max
     return np.where(sizes > largest, np.inf, np.clip(counts - 1, 0, 48) * eps * sizes)
 
 

@@ -14,7 +14,7 @@ from opwright.ir import Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.row import Row, Term
 from opwright.kernels.sources import At, Source, is_cheap
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, underflow
 from opwright.ops.reductions import sum_error
 from opwright.ops.rules import accept, axis_back, axis_last, axis_of, real, require
 
@@ -66,7 +66,8 @@ def _fitted(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     return broadcast_to(mask, [n if m == 1 else m for m, n in zip(extents, shape)])
 
 
-def _slopes(heads: int, max_bias: float) -> list[float]:
+def alibi_slopes(heads: int, max_bias: float) -> list[float]:
+    """What each head multiplies the mask by."""
     power = 1 << max(heads.bit_length() - 1, 0)
     return [2 ** (-max_bias * (h + 1 if h < power else h - power + 0.5) / power) for h in range(heads)]
 
@@ -104,7 +105,7 @@ def _slack(eps: float, x: Array, axis: int = -1, *, sinks: Any = None, **options
     rounded = 3 * (np.abs(scaled) + np.abs(bias)) if options else 0
     drift = np.where(y > 0, np.abs(_shifted(x, axis, sinks, **options)[0]) + rounded, 0)
     factor = sum_error(x.shape[axis]) + drift + (y * drift).sum(axis, keepdims=True)
-    return factor * eps * y + (2.0**-125 if eps > 2.0**-30 else 2.0**-1021)
+    return factor * eps * y + underflow(eps)
 
 
 def _logits(*shape: int, dtype: str | None = None) -> Data:
@@ -198,7 +199,7 @@ def softmax(
         require(sinks.shape == (heads,), f"sinks has shape {sinks.shape}, and must have {(heads,)}, one for each head")
         require(axis != x.ndim - 3, f"sinks belong to heads, and axis {axis} runs across the heads")
         sinks = spread(sinks)
-    slopes = spread(tensor(_slopes(heads, max_bias), arithmetic_type(dtype), x.device)) if max_bias else None
+    slopes = spread(tensor(alibi_slopes(heads, max_bias), arithmetic_type(dtype), x.device)) if max_bias else None
     mask = None if mask is None else axis_last(_fitted(mask, x.shape), axis)
     rows = axis_last(x, axis)
     repeats = () if mask is None else tuple(m != n for m, n in zip(mask.shape, rows.shape))

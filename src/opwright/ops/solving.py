@@ -12,11 +12,10 @@ from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.launch import ceil_div
 from opwright.kernels.sources import At, Source, Stored
-from opwright.ops.definition import Accuracy, Array, Data, Random, case, data, op
+from opwright.ops.definition import Accuracy, Array, Data, Random, case, data, op, ordinary
 from opwright.ops.joining import concatenate
 from opwright.ops.products import matmul
-from opwright.ops.recurrences import converted, floats, plain
-from opwright.ops.rules import broadcast_shapes, flag, require
+from opwright.ops.rules import broadcast_shapes, flag, float_type, in_type, require
 
 #: The most rows that one thread solves, and how many it has in registers at a time.
 _LONGEST, _ROWS = 128, 8
@@ -88,18 +87,18 @@ def _system(*shape: int, unread: Any = None) -> Data:
     accuracy=Accuracy("(8 + 2 sqrt(n)) eps of |inverse(a)| |a| |x|", slack=_slack),
     ggml=("SOLVE_TRI",),
     cases=[
-        case(_system(2, 64, 64), plain(2, 64, 37)),
-        case(_system(11, 11, unread=np.greater), plain(3, 11, 1), upper=True),
-        case(_system(2, 1, 5, 5, unread=np.less_equal), plain(3, 4, 5), left=False, unitriangular=True),
-        case(_system(150, 150, unread=np.less), plain(150, 8)).only("float32", "float16"),
-        case(_system(0, 0), plain(0, 2)),
+        case(_system(2, 64, 64), ordinary(2, 64, 37)),
+        case(_system(11, 11, unread=np.greater), ordinary(3, 11, 1), upper=True),
+        case(_system(2, 1, 5, 5, unread=np.less_equal), ordinary(3, 4, 5), left=False, unitriangular=True),
+        case(_system(150, 150, unread=np.less), ordinary(150, 8)).only("float32", "float16"),
+        case(_system(0, 0), ordinary(0, 2)),
     ],
     rejects=[
-        case(plain(3, 4), plain(3, 2)),
-        case(plain(3, 3), plain(2, 3)),
-        case(plain(3, 3), plain(3)),
-        case(plain(2, 3, 3), plain(3, 3, 1)),
-        case(plain(3, 3, dtype="int32"), plain(3, 1)).raises(ArgumentTypeError),
+        case(ordinary(3, 4), ordinary(3, 2)),
+        case(ordinary(3, 3), ordinary(2, 3)),
+        case(ordinary(3, 3), ordinary(3)),
+        case(ordinary(2, 3, 3), ordinary(3, 3, 1)),
+        case(ordinary(3, 3, dtype="int32"), ordinary(3, 1)).raises(ArgumentTypeError),
     ],
 )
 def solve_triangular(
@@ -110,7 +109,7 @@ def solve_triangular(
     Only the lower triangle of `a` is read, or the `upper` one. With `unitriangular` its diagonal is taken as ones.
     A zero on the diagonal gives infinities or NaN, and no error.
     """
-    dtype = floats(a=a, b=b)
+    dtype = float_type(a=a, b=b)
     upper, left, unit = flag("upper", upper), flag("left", left), flag("unitriangular", unitriangular)
     fits = min(a.ndim, b.ndim) >= 2 and a.shape[-2] == a.shape[-1] == b.shape[-2 if left else -1]
     require(fits, f"a of shape {a.shape} must be square, and match the {'rows' if left else 'columns'} of b, {b.shape}")
@@ -125,6 +124,6 @@ def solve_triangular(
         a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
     x = _joined(_lower(a, b, unit, arithmetic_type(dtype)))
     if left and not backward:
-        return converted(x, dtype)
+        return in_type(x, dtype)
     x = x[..., ::-1, :] if backward else x
     return primitives.convert(x if left else x.transpose(*swapped), dtype)

@@ -17,22 +17,11 @@ from opwright.kernels.launch import ceil_div
 from opwright.kernels.map import last_vector
 from opwright.kernels.sources import At, Source, Stored
 from opwright.ops.activations import softplus
-from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op
+from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op, ordinary
 from opwright.ops.indexing import gather
 from opwright.ops.pointwise import apply
-from opwright.ops.recurrences import (
-    Steps,
-    carry,
-    converted,
-    divides,
-    first_state,
-    floats,
-    judged_by,
-    plain,
-    shaped,
-    working_type,
-)
-from opwright.ops.rules import Indices, as_indices, require
+from opwright.ops.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
+from opwright.ops.rules import Indices, as_indices, float_type, in_type, require
 
 _STATE = "sequences heads dim size"
 #: A filter of up to this many taps is unrolled.
@@ -92,18 +81,18 @@ def _conv_slack(eps: float, x: Array, weight: Array) -> Any:
     accuracy=Accuracy("(taps + 1) eps of the sum of the terms' magnitudes", slack=_conv_slack),
     ggml=("SSM_CONV",),
     cases=[
-        case(plain(2, 48, 4), plain(48, 4)),
-        case(plain(2, 24, 40), plain(24, 4)),
-        case(plain(3, 5, 9), plain(5, 3)),
-        case(plain(1, 6, 50), plain(6, 20)),
-        case(plain(1, 6, 2), plain(6, 3)),
+        case(ordinary(2, 48, 4), ordinary(48, 4)),
+        case(ordinary(2, 24, 40), ordinary(24, 4)),
+        case(ordinary(3, 5, 9), ordinary(5, 3)),
+        case(ordinary(1, 6, 50), ordinary(6, 20)),
+        case(ordinary(1, 6, 2), ordinary(6, 3)),
     ],
     rejects=[
-        case(plain(1, 6, 2), plain(6, 4)),
-        case(plain(1, 6, 4), plain(5, 4)),
-        case(plain(6, 4), plain(6, 4)),
-        case(plain(1, 6, 4), plain(6, 0)),
-        case(plain(1, 6, 4, dtype="int32"), plain(6, 4)).raises(ArgumentTypeError),
+        case(ordinary(1, 6, 2), ordinary(6, 4)),
+        case(ordinary(1, 6, 4), ordinary(5, 4)),
+        case(ordinary(6, 4), ordinary(6, 4)),
+        case(ordinary(1, 6, 4), ordinary(6, 0)),
+        case(ordinary(1, 6, 4, dtype="int32"), ordinary(6, 4)).raises(ArgumentTypeError),
     ],
 )
 def ssm_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -112,7 +101,7 @@ def ssm_conv(x: Tensor, weight: Tensor) -> Tensor:
     `weight` is [channels, taps]. `x` is [sequences, channels, taps - 1 + tokens], and so starts with the inputs that
     came before. The result is [sequences, tokens, channels].
     """
-    dtype = floats(x=x, weight=weight)
+    dtype = float_type(x=x, weight=weight)
     sequences, channels, length = shaped("x", x, "sequences channels length", None, None, None)
     taps = shaped("weight", weight, "channels taps", channels, None)[1]
     require(0 < taps <= length + 1, f"weight has {taps} taps, and x of shape {x.shape} allows 1 to {length + 1}")
@@ -146,8 +135,8 @@ def _scan_steps(
 
 def _scan(x: tuple[int, ...], groups: int, size: int, each: bool = False, states: int = 0, **options: Any) -> Case:
     (sequences, tokens, heads, dim), a = x, data(x[2], *[size] * each, within=(-1, 0))
-    b, state = plain(sequences, tokens, groups, size), plain(states or sequences, heads, dim, size)
-    return case(plain(*x), plain(sequences, tokens, heads), a, b, b, state, **options)
+    b, state = ordinary(sequences, tokens, groups, size), ordinary(states or sequences, heads, dim, size)
+    return case(ordinary(*x), ordinary(sequences, tokens, heads), a, b, b, state, **options)
 
 
 @op(
@@ -194,7 +183,7 @@ def ssm_scan(
     With `ids`, sequence s starts from `state[ids[s]]`. An id out of range raises `IndexError`, as in `gather`.
     `snapshots` is as in `gated_delta_net`.
     """
-    dtype = floats(x=x, dt=dt, a=a, b=b, c=c)
+    dtype = float_type(x=x, dt=dt, a=a, b=b, c=c)
     sequences, tokens, heads, dim = shaped("x", x, "sequences tokens heads dim", None, None, None, None)
     shaped("dt", dt, "sequences tokens heads", sequences, tokens, heads)
     groups, size = shaped("b", b, "sequences tokens groups size", sequences, tokens, None, None)[2:]
@@ -205,7 +194,7 @@ def ssm_scan(
         state = _chosen(state, as_indices("ids", ids, x), (sequences, heads, dim, size))
     state = first_state(state, _STATE, (sequences, heads, dim, size), dtype, x)
     wide = working_type(dtype, state)
-    step = softplus(converted(dt, wide))[..., None]
+    step = softplus(in_type(dt, wide))[..., None]
     v = apply(lambda x, step: x * step, wide, x, step)
     if a.ndim == 1:
         decay = apply(lambda step, a: math.exp(step * a), wide, step, a[:, None])
@@ -222,7 +211,7 @@ def ssm_scan(
 def _chosen(states: Tensor | None, ids: Tensor, shape: tuple[int, ...]) -> Tensor:
     require(states is not None, "ids needs a state to choose from")
     assert states is not None
-    floats(state=states)
+    float_type(state=states)
     shaped("state", states, "states heads dim size", None, *shape[1:])
     shaped("ids", ids, "sequences", shape[0])
     return gather(states, ids)

@@ -12,7 +12,7 @@ from opwright.graph.compiled import Eager
 from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.ops.definition import EXACT, FLOATS, Accuracy, Array, Data, case, data, op
+from opwright.ops.definition import EXACT, FLOATS, Accuracy, Array, Data, case, data, op, ordinary
 from opwright.ops.logic import equal
 from opwright.ops.pointwise import apply
 from opwright.ops.reductions import Axes, mean, sum, sum_error
@@ -72,9 +72,9 @@ def _variance_slack(eps: float, x: Array, axis: Any = None, *, ddof: int = 0, ke
     ),
     dtypes=(*FLOATS, "int32"),
     cases=[
-        case(data(3, 67, special=False), -1, ddof=1),
+        case(ordinary(3, 67), -1, ddof=1),
         case(data(40, 2, 9, within=(1000, 1010)), (0, 1), keepdims=True),
-        case(data(5, 4, special=False)),
+        case(ordinary(5, 4)),
     ],
     rejects=[case(data(2, 3), 2), case(data(3), ddof=-1), case([1.0]).raises(ArgumentTypeError)],
 )
