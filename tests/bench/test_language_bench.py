@@ -15,7 +15,7 @@ from opwright import bench
 from opwright.bench import llama_bench, shapes
 from opwright.cli import main
 from opwright.models.context import Context
-from opwright.models.files.stored import stored_bytes
+from opwright.models.files.encodings import stored_bytes
 
 SCRIPT = """#!{python}
 import json, pathlib, sys

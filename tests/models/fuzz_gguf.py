@@ -16,7 +16,7 @@ import atheris
 import numpy as np
 
 from opwright.errors import ModelError
-from opwright.models.files import config, fields, gguf, rope_scaling, stored
+from opwright.models.files import config, fields, gguf, gguf_header, gguf_strings, rope_scaling, stored
 from opwright.models.files.gguf_writer import TensorData, write_gguf
 from opwright.models.text import from_gguf
 
@@ -62,7 +62,7 @@ def examine(path, data):
 
 def main():
     with atheris.instrument_imports():  # these alone, since the whole package takes seconds
-        for module in (stored, gguf, fields, rope_scaling, config, from_gguf):
+        for module in (stored, gguf_strings, gguf_header, gguf, fields, rope_scaling, config, from_gguf):
             reload(module)
     with tempfile.TemporaryDirectory() as folder:
         (corpus := Path(folder, "corpus")).mkdir()

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfRangeError
-from opwright.models.files import gguf as reader
+from opwright.models.files import gguf_header as reader
+from opwright.models.files.encodings import ENCODINGS
 from opwright.models.files.gguf import read_gguf
 from opwright.models.files.gguf_writer import TensorData, write_gguf
-from opwright.models.files.stored import ENCODINGS
 
 MATRIX = np.arange(6 * 64, dtype=np.float32).reshape(6, 64)
 
@@ -165,11 +165,31 @@ def test_refusing_a_huge_header_takes_little_memory(path, last, message):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("odd", ["", "x" * 300, "\0" * 9])
+def test_a_long_array_of_strings_that_defeat_the_quick_search(path, odd):
+    words = [odd if number > 5000 and number % 1000 == 0 else str(number) for number in range(40_000)]
+    write_gguf(path, {"words": words, "after": 1}, [])
+    assert read_gguf(path).metadata == {"words": words, "after": 1}
+    os.truncate(path, path.stat().st_size // 8)
+    with pytest.raises(ModelError, match="cut off"):
+        read_gguf(path)
+
+
 def test_the_limits_are_of_all_parts_together(tmp_path):
     for number in range(2):
         metadata = {"split.no": number, "split.count": 2, "nested": [[1]] * (reader.MAX_ARRAYS // 2)}
         write_gguf(path := tmp_path / f"m-0000{number + 1}-of-00002.gguf", metadata, [])
     with pytest.raises(ModelError, match="number of arrays"):
+        read_gguf(path)
+
+
+def test_the_bytes_of_all_parts_count_together(tmp_path, monkeypatch):
+    for number in range(2):
+        metadata = {"split.no": number, "split.count": 2, "text": "x" * 600}
+        write_gguf(path := tmp_path / f"m-0000{number + 1}-of-00002.gguf", metadata, [])
+    assert read_gguf(path).metadata["split.no"] == 0
+    monkeypatch.setattr(reader, "MAX_HEADER_BYTES", 1000)
+    with pytest.raises(ModelError, match="longer than the limit of 1000"):
         read_gguf(path)
 
 

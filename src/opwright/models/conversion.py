@@ -13,8 +13,9 @@ from opwright import Device
 from opwright.errors import ArgumentTypeError, ModelError, require
 from opwright.models.files.checkpoint import Checkpoint, gguf_names, open_checkpoint
 from opwright.models.files.config import Config
+from opwright.models.files.encodings import ENCODINGS, has_whole_blocks
 from opwright.models.files.gguf_writer import TensorData, check_destination, write_gguf
-from opwright.models.files.stored import ENCODINGS, StoredTensor, has_whole_blocks
+from opwright.models.files.stored import StoredTensor
 from opwright.models.files.to_gguf import gguf_architecture, header_of
 from opwright.models.placing import QUANTIZED
 
@@ -87,7 +88,7 @@ def _wanted(name: str, kind: str, config: Config) -> str:
 def _fitting(dtype: str, shape: tuple[int, ...]) -> str:
     if len(shape) == 1:
         return "float32"
-    narrower = (dtype in QUANTIZED and QUANTIZED[dtype][1]) or dtype
+    narrower = QUANTIZED.get(dtype) or dtype
     return next(each for each in (dtype, narrower, "float16") if has_whole_blocks(each, shape))
 
 
@@ -106,14 +107,14 @@ def _rows(checkpoint: Checkpoint, name: str) -> Iterator[NDArray[Any]]:
 
 
 def _encoded(stored: StoredTensor, data: NDArray[np.uint8], dtype: str, device: Device) -> NDArray[np.uint8]:
-    where, old, new = f"{stored.source.path}: tensor {stored.name!r}", ENCODINGS[stored.dtype], ENCODINGS[dtype]
+    old, new = ENCODINGS[stored.dtype], ENCODINGS[dtype]
     try:
         # One block to a row, so that the same kernels serve every matrix.
         x = ow.from_blocks(data, stored.dtype, (data.size // old.block_bytes, old.block_size), device)
     except ArgumentTypeError as error:
-        raise ModelError(f"{where} cannot be loaded: {error}") from None
+        raise ModelError(f"{stored.where} cannot be loaded: {error}") from None
     x = (ow.dequantize(x) if old.block_size > 1 else x).reshape(-1, new.block_size)
     largest = ow.max(abs(x.reshape(-1))).item()
     if not largest <= (np.finfo(np.float32).max if dtype in (stored.dtype, "float32", "bfloat16") else _LARGEST_HALF):
-        raise ModelError(f"{where} holds {largest}, which cannot be stored as {dtype}")
+        raise ModelError(f"{stored.where} holds {largest}, which cannot be stored as {dtype}")
     return data if dtype == stored.dtype else ow.to_blocks(x, dtype)

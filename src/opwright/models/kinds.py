@@ -4,7 +4,7 @@ import os
 
 from opwright.errors import ArgumentTypeError, ModelError
 from opwright.models.files.hub import locate_config
-from opwright.models.files.stored import read_json
+from opwright.models.files.sources import read_json
 from opwright.models.language import LanguageModel
 from opwright.models.speech import SpeechModel
 from opwright.models.vision import VisionModel

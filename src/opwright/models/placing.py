@@ -10,16 +10,16 @@ import opwright as ow
 from opwright import Device, Tensor
 from opwright.errors import ArgumentTypeError, ModelError, OutOfMemoryError
 from opwright.models.files.checkpoint import Checkpoint, open_checkpoint
+from opwright.models.files.encodings import FLOATS, has_whole_blocks
 from opwright.models.files.stored import StoredTensor
 from opwright.models.language import LanguageModel
 from opwright.models.llama import Llama
 
-#: For each type, its block's length and the type for rows that are not whole blocks of it.
-QUANTIZED: dict[str, tuple[int, str | None]] = {
-    **dict.fromkeys(("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"), (32, None)),
-    **{"q6_k": (256, "q8_0"), "q5_k": (256, "q5_1"), "q4_k": (256, "q5_0")},
+#: The types that weights can be rounded to, each with the type for rows that are not whole blocks of it.
+QUANTIZED: dict[str, str | None] = {
+    **dict.fromkeys(("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")),
+    **{"q6_k": "q8_0", "q5_k": "q5_1", "q4_k": "q5_0"},
 }
-_FLOATS = ("float32", "float16", "bfloat16")
 #: A device keeps room for the KV cache of this many tokens, and for the activations of a call with this many.
 _CACHED_TOKENS = 4096
 _CALL_TOKENS = 512
@@ -89,8 +89,8 @@ def _weight(name: str, stored: StoredTensor, device: Device, quantize: str | Non
         weight = ow.from_blocks(stored.read().reshape(-1).view(np.uint8), stored.dtype, stored.shape, device)
     except ArgumentTypeError as error:
         raise ModelError(f"the weight {name} cannot be loaded: {error}") from None
-    if weight.ndim < 2 or weight.dtype not in _FLOATS:
+    if weight.ndim < 2 or weight.dtype not in FLOATS:
         return weight
-    while quantize and weight.shape[-1] % QUANTIZED[quantize][0]:
-        quantize = QUANTIZED[quantize][1]
+    while quantize and not has_whole_blocks(quantize, weight.shape):
+        quantize = QUANTIZED[quantize]
     return ow.quantize(weight, quantize) if quantize else weight

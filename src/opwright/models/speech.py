@@ -11,7 +11,7 @@ from opwright import Device
 from opwright.errors import ArgumentTypeError, require
 from opwright.models.files.fields import Fields
 from opwright.models.files.hub import CONFIG, locate
-from opwright.models.files.stored import read_json
+from opwright.models.files.sources import read_json
 from opwright.models.media.audio import Audio, open_audio
 from opwright.models.mel import HOP, RATE, LogMel, Spectrogram
 from opwright.models.parameters import Parameters, product_dtype

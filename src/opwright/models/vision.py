@@ -15,7 +15,7 @@ from opwright.errors import ArgumentTypeError, require
 from opwright.models.dinov2 import Dinov2
 from opwright.models.files.fields import Fields
 from opwright.models.files.hub import CONFIG, locate
-from opwright.models.files.stored import read_json
+from opwright.models.files.sources import read_json
 from opwright.models.media import images
 from opwright.models.parameters import Array, Parameters, product_dtype
 

@@ -17,16 +17,15 @@ from typing import NamedTuple
 
 from opwright.errors import ModelError
 from opwright.models.files.config import Config, config_from_gguf, config_from_json
+from opwright.models.files.encodings import ENCODINGS, FLOATS
 from opwright.models.files.gguf import GGUF, read_gguf
 from opwright.models.files.hub import CONFIG, locate
 from opwright.models.files.rope_scaling import ROPE_FACTORS
 from opwright.models.files.safetensors import read_safetensors
-from opwright.models.files.stored import ENCODINGS, StoredTensor
+from opwright.models.files.stored import StoredTensor
 from opwright.models.text.from_gguf import tokenizer_from_gguf
 from opwright.models.text.from_json import OPTIONAL_FILES, TOKENIZER, tokenizer_from_folder
 from opwright.models.text.tokenizer import Tokenizer
-
-_FLOATS = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -134,5 +133,5 @@ def _name_weights(
 def _check_weight(tensor: StoredTensor, shape: tuple[int, ...], path: Path) -> None:
     if tensor.shape != shape:
         raise ModelError(f"{path}: tensor {tensor.name!r} has shape {tensor.shape}, but the settings call for {shape}")
-    if tensor.dtype not in _FLOATS and (len(shape) == 1 or ENCODINGS[tensor.dtype].block_size == 1):
+    if tensor.dtype not in FLOATS and (len(shape) == 1 or ENCODINGS[tensor.dtype].block_size == 1):
         raise ModelError(f"{path}: tensor {tensor.name!r} has dtype {tensor.dtype}, which is not supported there")

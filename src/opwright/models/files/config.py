@@ -8,7 +8,7 @@ from opwright.errors import ModelError
 from opwright.models.files.fields import Fields
 from opwright.models.files.gguf import GGUF
 from opwright.models.files.rope_scaling import Yarn, scaling_from_gguf, scaling_from_json
-from opwright.models.files.stored import read_json
+from opwright.models.files.sources import read_json
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_LAYERS = 1024

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, require
 from opwright.models.files.atomic import replacing
-from opwright.models.files.gguf import ARRAY, DEFAULT_ALIGNMENT, MAGIC, NUMBERS, STRING
-from opwright.models.files.stored import ENCODINGS, has_whole_blocks, stored_bytes
+from opwright.models.files.encodings import ENCODINGS, has_whole_blocks, stored_bytes
+from opwright.models.files.gguf_header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, NUMBERS, STRING
 
 _KINDS = {np.dtype(form): kind for kind, form in NUMBERS.items()}
 _MAX_NAME_BYTES, _MAX_RANK = 63, 4  # what ggml loads

@@ -7,16 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from opwright.errors import ModelError
-from opwright.models.files.stored import (
-    MAX_JSON_BYTES,
-    MAX_RANK,
-    Source,
-    StoredTensor,
-    check_disjoint,
-    open_source,
-    parse_json,
-    read_json,
-)
+from opwright.models.files.sources import MAX_JSON_BYTES, Source, open_source, parse_json, read_json
+from opwright.models.files.stored import MAX_RANK, StoredTensor, check_disjoint
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -78,9 +70,7 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
 def _tensor(name: str, record: Any, source: Source, data_start: int) -> StoredTensor:
     where = f"{source.path}: tensor {name!r}"
     match record:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, stop]} if len(
-            shape
-        ) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, stop)):
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, stop]} if _sound(shape, start, stop):
             if dtype not in _DTYPES:
                 raise ModelError(f"{where} has the unsupported dtype {dtype!r}")
             tensor = StoredTensor(name, _DTYPES[dtype], tuple(shape), source, data_start + start)
@@ -88,3 +78,7 @@ def _tensor(name: str, record: Any, source: Source, data_start: int) -> StoredTe
                 raise ModelError(f"{where} has {stop - start} bytes, but {dtype} {tensor.shape} takes {tensor.nbytes}")
             return tensor
     raise ModelError(f"{where} has a damaged record")
+
+
+def _sound(shape: list[Any], *offsets: Any) -> bool:
+    return len(shape) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, *offsets))

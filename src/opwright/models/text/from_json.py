@@ -9,7 +9,7 @@ import tokenizers
 
 from opwright.errors import ModelError
 from opwright.models.files.fields import Fields
-from opwright.models.files.stored import open_source, read_json, read_small_file
+from opwright.models.files.sources import open_source, read_json, read_small_file
 from opwright.models.text.byte_bpe import byte_level_piece
 from opwright.models.text.sentencepiece import SPACE, sentencepiece_piece
 from opwright.models.text.tokenizer import Tokenizer
