@@ -4,7 +4,7 @@ A position of the domain is (plane, band of output rows, strip of output columns
 the last few input rows, filtered along the strip, so that output rows which read the same input share that work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ _STRIP = 1024
 _THREADS = 1024
 #: Up to this many loads and permutes are faster than one gather.
 _MOST_WINDOWS = 5
+_PREFETCH = True
+_BAND = 16
 
 
 class Tiling(NamedTuple):
@@ -34,7 +36,7 @@ class Tiling(NamedTuple):
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
             return Tiling(lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, _STRIP)))
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
-        lanes, longest = gcd(width, 8 if itemsize < 4 else 4), 16 * taps // min(itemsize, 4)
+        lanes, longest = gcd(width, 8 if itemsize < 4 else 4), _BAND * taps // min(itemsize, 4)
         spare = prod(shape) // (lanes * _THREADS * capabilities.processors)
         return Tiling(lanes, min(max(spare, 2), longest), lanes)
 
@@ -71,6 +73,13 @@ def windows_for(capabilities: Capabilities, n: int, m: int, taps: int, dtype: DT
     spread = max(ceil_div((lanes - 1) * n, m), ceil_div((lanes - 1) * (n - 1), m - 1))
     windows = ceil_div(spread + taps, lanes)
     return windows if windows <= _MOST_WINDOWS and windows * lanes <= n else 0
+
+
+def steps_for(capabilities: Capabilities, n: int, m: int, lanes: int, aligned: bool) -> tuple[int, ...]:
+    """For a GPU that enlarges: how far each lane's first tap lies after the first lane's, or else one further."""
+    if capabilities.is_cpu or lanes == 1 or not 1 < n < m:
+        return ()
+    return tuple(lane * (n - aligned) // (m - aligned) for lane in range(lanes))
 
 
 def _read(x: Source, plane: Value, row: Value, places: Sequence[Value], windows: int) -> list[Value]:
@@ -114,7 +123,9 @@ class _Tile(NamedTuple):
         self.out[ir.ramp(flat, self.lanes)] = _weighted(self.down.weights_at(row), kept)
 
 
-def tile(at: At, out: Stored, x: Source, fixed: tuple[int, ...], band: Int, strip: Int, *tables: Source) -> None:
+def tile(
+    at: At, out: Stored, x: Source, fixed: tuple[int, ...], steps: Sequence[int], band: Int, strip: Int, *tables: Source
+) -> None:
     """`out` is flat. `fixed` holds the lanes, the windows, and the taps down and across."""
     lanes, windows, *taps = fixed
     down, across, top = _Axis(taps[0], *tables[:2]), _Axis(taps[1], *tables[2:]), ir.assume(at[1] * band, 0)
@@ -123,32 +134,69 @@ def tile(at: At, out: Stored, x: Source, fixed: tuple[int, ...], band: Int, stri
         left = ir.assume(ir.minimum(at[2] * strip, across.size - strip), 0)
         _cpu(_Tile(x, out, at[0], rows, left, lanes, down, across), strip, windows)
     else:
-        _gpu(_Tile(x, out, at[0], rows, at[2] * lanes, lanes, down, across))
+        _gpu(_Tile(x, out, at[0], rows, at[2] * lanes, lanes, down, across), steps)
 
 
-def _gpu(tile: _Tile) -> None:
-    """The taps of the strip and the kept rows are in registers."""
-    columns, down = ir.ramp(tile.left, tile.lanes), tile.down
-    places, weights = tile.places(columns), tile.across.weights_at(columns)
-    kept = [ir.Variable(ir.cast(0, tile.x.dtype), tile.lanes) for _ in range(down.taps)]
-    # Without this, each input row would be waited for in turn.
-    for row in ir.loop(*tile.rows, ir.maximum(down.size // tile.x.shape[1], 1), unroll=4):
-        tile.x.prefetch((tile.plane, _inside(down.firsts[row] + down.taps - 1, tile.x.shape[1]), ir.lane(places[0], 0)))
+def _across(tile: _Tile, steps: Sequence[int]) -> tuple[list[Value], Callable[[Sequence[Value]], Value]]:
+    """The columns that a strip reads, and what filters the elements there."""
+    columns, taps = ir.ramp(tile.left, tile.lanes), tile.across.taps
+    weights, firsts = tile.across.weights_at(columns), tile.across.firsts[columns]
+    if not steps:
+        return tile.places(columns), lambda values: _weighted(weights, values)
+    # The lanes share one run of elements. One that is late reads the element after its taps in place of the first.
+    start = ir.lane(firsts, 0)
+    late = ir.pack(
+        [ir.lane(firsts, lane) > start + step if lane else ir.value_of(False) for lane, step in enumerate(steps)]
+    )
+    turned = [ir.where(late, weights[tap - 1], weights[tap]) for tap in range(taps)]
 
-    def fetch(row: Value, missing: Value, most: int) -> None:
+    def filtered(run: Sequence[Value]) -> Value:
+        first, *inner, after = (ir.pack([run[step + tap] for step in steps]) for tap in range(taps + 1))
+        return _weighted(turned, [ir.where(late, after, first), *inner])
+
+    return [_inside(start + at, tile.x.shape[2]) for at in range(steps[-1] + taps + 1)], filtered
+
+
+def _gpu(tile: _Tile, steps: Sequence[int]) -> None:
+    """The taps of the strip and the kept rows are in registers. Each input row is loaded one turn before its use."""
+    down, (places, filtered) = tile.down, _across(tile, steps)
+    kept = [ir.Variable(ir.cast(0, down.weights.dtype), tile.lanes) for _ in range(down.taps)]
+    if _PREFETCH:
+        for row in ir.loop(*tile.rows, ir.maximum(down.size // tile.x.shape[1], 1), unroll=4):
+            tile.x.prefetch(
+                (tile.plane, _inside(down.firsts[row] + down.taps - 1, tile.x.shape[1]), ir.lane(places[0], 0))
+            )
+    first, fetched = (ir.Variable(down.firsts[tile.rows[0]]) for _ in range(2))
+    coming = [ir.Variable(_held(value)) for value in tile.read(first.value, places)]
+
+    def fetch(missing: Value, then: Value, most: int) -> None:
         with ir.when(missing > down.taps - most):
             if most > 1:
-                fetch(row - 1, missing, most - 1)
-            new = _weighted(weights, tile.read(row, places))
-            for older, value in zip(kept, [*(newer.value for newer in kept[1:]), new]):
-                older.value = value
+                fetch(missing, then, most - 1)
+            values = [_widened(each.value, tile.x.dtype) for each in coming]
+            fetched.value = then if most == down.taps else fetched.value + 1
+            _assign(coming, [_held(value) for value in tile.read(fetched.value, places)])
+            _assign(kept, [*(newer.value for newer in kept[1:]), filtered(values)])
 
-    previous = ir.Variable(-2 * down.taps)
     for row in ir.loop(*tile.rows, runs=True):
-        first = down.firsts[row]
-        fetch(first + down.taps - 1, first - previous.value, down.taps)
-        previous.value = first
+        stop = first.value + down.taps
+        first.value = down.firsts[ir.minimum(row + 1, down.size - 1)]
+        fetch(stop - fetched.value, ir.maximum(stop, first.value), down.taps)
         tile.put(row, tile.left, [each.value for each in kept], tile.lanes)
+
+
+def _held(element: Value) -> Value:
+    """A half as a word. To convert it would be to wait for its load."""
+    return ir.cast(ir.bits_of(element), ir.u32) if element.dtype.is_half else element
+
+
+def _widened(held: Value, dtype: DType) -> Value:
+    return ir.cast(ir.bitcast(ir.cast(held, ir.u16), dtype), ir.f32) if dtype.is_half else held
+
+
+def _assign(variables: Sequence[ir.Variable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values):
+        variable.value = value
 
 
 def _cpu(tile: _Tile, strip: Int, windows: int) -> None:

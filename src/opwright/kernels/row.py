@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from math import inf
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from opwright.kernels.sources import At, Rowwise, Source
 
 #: The longest row whose values a CPU thread keeps on its stack.
 KEPT_ELEMENTS = 1 << 14
-_MOST_UNROLLED = 8
+MOST_UNROLLED = 8
 #: A long row is merged in nested blocks of these many rounds. In one chain of additions, the rounding errors
 #: of similar terms would all lean one way.
 _BLOCK_ROUNDS = (1024, 32)
@@ -33,11 +33,13 @@ class Walk(NamedTuple):
     lanes: int
     #: The rounds, if they are few enough to unroll. Values that a formula uses twice then stay in registers.
     rounds: int = 0
+    #: The row goes on after those rounds, in a loop.
+    more: bool = False
 
     @staticmethod
     def of(width: int, team: int, lanes: int) -> "Walk":
         rounds = ceil_div(width, team * lanes)
-        return Walk(team, lanes, (rounds if rounds < 4 else ceil_power(rounds)) if rounds <= _MOST_UNROLLED else 0)
+        return Walk(team, lanes, (rounds if rounds < 4 else ceil_power(rounds)) if rounds <= MOST_UNROLLED else 0)
 
 
 @dataclass
@@ -62,24 +64,25 @@ class Row:
 
     def max(self, term: Term) -> Value:
         """The largest float. Whether a NaN is the largest is unspecified."""
-        return self.reduce(lambda at: (term(at),), lambda a, b: (ir.maximum(a[0], b[0]),), (-inf,))[0]
+        larger = ir.maximum if ir.capabilities().is_cpu else partial(ir.native, "fmax")  # each is one instruction
+        return self.reduce(lambda at: (term(at),), lambda a, b: (larger(a[0], b[0]),), (-inf,))[0]
 
     def reduce(
         self, term: Callable[[At], Sequence[Value]], combine: Combine, identity: Sequence[Operand]
     ) -> Sequence[Value]:
         """Merge tuples of values over the row. `combine` must be commutative, and the order is fixed on a device."""
-        team, lanes, rounds = self._walk
+        team, lanes, *_ = self._walk
         empty = [ir.cast(value, dtype) for value, dtype in zip(identity, self._types(term))]
 
-        def terms(span: Span) -> Iterator[Sequence[Value]]:
-            for chunk in self._chunks(span):
+        def terms(chunks: Iterator[Chunk]) -> Iterator[Sequence[Value]]:
+            for chunk in chunks:
                 yield [ir.where(chunk.fresh, ir.cast(x, e.dtype), e) for x, e in zip(term(chunk.at), empty)]
 
-        if rounds:
-            merged = reduce(combine, terms(self._span))
-        else:
-            blocks = [count * team * lanes for count in _BLOCK_ROUNDS]
-            merged = merge_in_blocks(terms, combine, [ir.splat(e, lanes) for e in empty], self._span, blocks)
+        parts = list(terms(self._unrolled()))
+        if rest := self._rest():
+            blocks, first = [count * team * lanes for count in _BLOCK_ROUNDS], [ir.splat(e, lanes) for e in empty]
+            parts.append(merge_in_blocks(lambda span: terms(self._looped(span)), combine, first, rest, blocks))
+        merged = reduce(combine, parts)
         merged = [ir.splat(value, lanes) for value in merged]
         while (half := merged[0].lanes // 2) >= 1:
             merged = combine(*([ir.shuffle(x, range(at, at + half)) for x in merged] for at in (0, half)))
@@ -101,22 +104,36 @@ class Row:
         with ir.when(False):  # the code is dropped
             return [arithmetic_type(value.dtype) for value in term((*self.index, ir.value_of(0)))]
 
-    def _chunks(self, block: Span | None = None) -> Iterator[Chunk]:
-        (team, lanes, rounds), (start, stop) = self._walk, self._span
-        step, member = team * lanes, ir.thread_id() % team * lanes
-        whole = team == 1 or (isinstance(stop, int) and isinstance(start, int) and (stop - start) % step == 0)
-        start, stop = block or self._span
-        for base in [start + step * at for at in range(rounds)] or ir.loop(start, stop, step, unroll=4, runs=True):
-            wanted = member + base
-            if ir.capabilities().is_cpu:
-                column = ir.ramp(last_vector(wanted, self.size, lanes), lanes)
-                exact = ir.value_of(self.size).multiple % lanes == 0
-                yield Chunk((*self.index, column), ir.value_of(True) if exact else column >= wanted)
-            elif whole and not rounds:
-                yield Chunk((*self.index, ir.ramp(wanted, lanes)), ir.value_of(True))
-            else:
-                column = ir.ramp(ir.assume(ir.minimum(wanted, self.size - lanes), 0), lanes)
-                yield Chunk((*self.index, column), wanted < stop)
+    def _chunks(self) -> Iterator[Chunk]:
+        yield from self._unrolled()
+        if rest := self._rest():
+            yield from self._looped(rest)
+
+    def _rest(self) -> Span | None:
+        """What the unrolled rounds leave."""
+        (team, lanes, rounds, more), (start, stop) = self._walk, self._span
+        return (start + rounds * team * lanes, stop) if more or not rounds else None
+
+    def _unrolled(self) -> Iterator[Chunk]:
+        team, lanes, rounds, more = self._walk
+        return (self._chunk(self._span[0] + at * team * lanes, more) for at in range(rounds))
+
+    def _looped(self, block: Span) -> Iterator[Chunk]:
+        (team, lanes, *_), (start, stop) = self._walk, self._span
+        whole = team == 1 or (isinstance(stop, int) and isinstance(start, int) and (stop - start) % (team * lanes) == 0)
+        return (self._chunk(base, whole) for base in ir.loop(*block, team * lanes, unroll=4, runs=True))
+
+    def _chunk(self, base: Int, whole: bool) -> Chunk:
+        team, lanes, *_ = self._walk
+        wanted = ir.thread_id() % team * lanes + base
+        if ir.capabilities().is_cpu:
+            column = ir.ramp(last_vector(wanted, self.size, lanes), lanes)
+            exact = ir.value_of(self.size).multiple % lanes == 0
+            return Chunk((*self.index, column), ir.value_of(True) if exact else column >= wanted)
+        if whole:
+            return Chunk((*self.index, ir.ramp(wanted, lanes)), ir.value_of(True))
+        column = ir.ramp(ir.assume(ir.minimum(wanted, self.size - lanes), 0), lanes)
+        return Chunk((*self.index, column), wanted < self._span[1])
 
 
 def merge_in_blocks(

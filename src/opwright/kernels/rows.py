@@ -17,13 +17,18 @@ from opwright.ir.types import UNSIGNED
 from opwright.kernels import sources, views
 from opwright.kernels.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lanes_for, plan_copy
-from opwright.kernels.row import Row, Walk, chunks, enter
+from opwright.kernels.row import MOST_UNROLLED, Row, Walk, chunks, enter
 from opwright.kernels.sources import At, Rowwise, Sink, Source, Stored
+from opwright.kernels.views import Shape
 
 #: The most values that one reduction may carry when its row is cut.
 _PARTIAL_VALUES = 4
 #: Vectors of a row that a GPU thread holds, where the row is short enough for one group to hold it.
 _GPU_ROUNDS = 4
+#: Elements that a GPU thread holds of a longer row that is read again. The rest is then likelier to stay in a cache.
+_HELD = 32
+#: A cache that a stream passes through keeps an operand of up to this many bytes until its next use.
+_CACHED_BYTES = 1 << 20
 
 
 class _Pieces(NamedTuple):
@@ -45,6 +50,8 @@ def plan_rows(planner: Planner, source: Source, sink: Sink) -> None:
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
         walk = walk_for(planner, length, width, (source, sink))
+        if not (planner.capabilities.is_cpu or walk.rounds or partials) and reductions + (source.shape == domain) > 1:
+            walk = _holding(walk, source, domain)
         given = Arguments(
             planner.capabilities,
             reach=sources.reach(source, sink),
@@ -57,6 +64,7 @@ def plan_rows(planner: Planner, source: Source, sink: Sink) -> None:
             sink.bind(given) if last else None,
             sources.bind_shape(domain, given),
             walk,
+            () if planner.capabilities.is_cpu else _sharing_axes(source, domain),
         )
         cut = None
         if partials:
@@ -91,6 +99,24 @@ def walk_for(planner: Planner, length: int, width: int, operands: Sequence[objec
     return Walk.of(length, team, lanes)
 
 
+def _holding(walk: Walk, source: Source, domain: Shape) -> Walk:
+    """Unroll the first rounds of a long row, so that they are read once."""
+    streams = {
+        part.buffer
+        for part in sources.parts(source)
+        if isinstance(part, Stored) and part.shape == domain and part.strides[-1]
+    }
+    rounds = min(_HELD // (walk.lanes * max(len(streams), 1)), MOST_UNROLLED)
+    return walk._replace(rounds=rounds, more=rounds > 0)
+
+
+def _sharing_axes(source: Source, domain: Shape) -> tuple[int, ...]:
+    """The leading axes along which a large operand repeats, as a mask does. Rows that share it are taken together."""
+    stored = [part for part in sources.parts(source) if isinstance(part, Stored) and part.shape == domain]
+    large = [part for part in stored if part.nbytes > _CACHED_BYTES]
+    return tuple(axis for axis, n in enumerate(domain[:-1]) if n > 1 and any(not x.strides[axis] for x in large))
+
+
 def _piece_length(capabilities: Capabilities, rows: int, width: int) -> int:
     shortest = 1 << (16 if capabilities.is_cpu else 12)
     if width <= 8 * shortest and (capabilities.is_cpu or width <= 4 * shortest or rows >= capabilities.processors):
@@ -105,6 +131,7 @@ def _kernel(
     sink: Sink | None,
     domain: tuple[Int, ...],
     walk: Walk,
+    sharing: tuple[int, ...],
     cut: _Pieces | None,
     items: Value,
     band: Value,
@@ -113,10 +140,10 @@ def _kernel(
     if ir.capabilities().is_cpu:
         first = flat_id(group * band, items.dtype)
         for item in ir.loop(first, ir.minimum(first + band, items), runs=True):
-            _item(source, sink, domain, walk, cut, item, ir.value_of(True))
+            _item(source, sink, domain, walk, sharing, cut, item, ir.value_of(True))
     else:  # spare teams repeat the last item, because a reduction needs the whole group
         item = flat_id(group * (ir.group_size() // walk.team) + ir.thread_id() // walk.team, items.dtype)
-        _item(source, sink, domain, walk, cut, ir.minimum(item, items - 1), item < items)
+        _item(source, sink, domain, walk, sharing, cut, ir.minimum(item, items - 1), item < items)
 
 
 def _item(
@@ -124,16 +151,17 @@ def _item(
     sink: Sink | None,
     domain: tuple[Int, ...],
     walk: Walk,
+    sharing: tuple[int, ...],
     cut: _Pieces | None,
     item: Value,
     live: Value,
 ) -> None:
     reduced, leader = source.ndim < len(domain), live & (ir.thread_id() % walk.team == 0)
     if cut is None:
-        row = Row(views.unravel(item, domain[:-1]), domain[-1], walk)
+        row = Row(_index(item, domain, sharing), domain[-1], walk)
     else:
         number, piece = (item, ir.value_of(0)) if sink and reduced else (item // cut.pieces, item % cut.pieces)
-        row = _CutRow(views.unravel(number, domain[:-1]), domain[-1], walk, cut, (number, piece), leader)
+        row = _CutRow(_index(number, domain, sharing), domain[-1], walk, cut, (number, piece), leader)
     if sink is None:
         with suppress(_StageOver):
             enter(row, source)
@@ -145,6 +173,12 @@ def _item(
         for chunk, value in chunks(row, source):
             with ir.when(live if ir.capabilities().is_cpu else live & chunk.fresh):
                 sink.put(chunk.at, value)
+
+
+def _index(number: Value, domain: tuple[Int, ...], sharing: tuple[int, ...]) -> At:
+    order = sorted(range(len(domain) - 1), key=sharing.__contains__)
+    places = views.unravel(number, tuple(domain[axis] for axis in order))
+    return tuple(places[order.index(axis)] for axis in range(len(order)))
 
 
 class _StageOver(Exception):

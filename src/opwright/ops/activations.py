@@ -1,7 +1,7 @@
 """Activation functions, and their gated forms. An infinity gives the function's limit."""
 
 from collections.abc import Callable
-from math import erfc, inf, pi, sqrt
+from math import erfc, inf, log, pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from opwright import ir
 from opwright.errors import ArgumentTypeError
 from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
+from opwright.ir.math.coefficients import LOG1P
+from opwright.ir.math.precise import polynomial
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, float_limits, literal, op, ulps
 from opwright.ops.pointwise import Definer, Formula, binary, floating, promoted, unary
 from opwright.ops.rules import accept, choice, flag, real, require
@@ -116,10 +118,20 @@ def hardswish(x: Tensor) -> Tensor:
     return floating(lambda x: _weighted(x, _hardsigmoid(x)), x=x)
 
 
+def _softplus(x: Value) -> Value:
+    small = math.exp_nonpositive(-abs(x))
+    if small.dtype is ir.f64:
+        return ir.maximum(x, 0.0) + math.log1p(small)
+    # Up to 1, `log1p` needs no division and no special value: 1 + small is 1 + f or twice that, with f near 0.
+    doubled = small > sqrt(2) - 1
+    f = ir.where(doubled, ir.mad(small, 0.5, -0.5), small)
+    return ir.maximum(x, 0.0) + (ir.mad(polynomial(f, LOG1P), f * f, f) + ir.where(doubled, log(2), 0.0))
+
+
 @unary(lambda x: np.logaddexp(0, x), _SMOOTH, "SOFTPLUS", cases=_FAR)
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`."""
-    return floating(lambda x: ir.maximum(x, 0.0) + math.log1p(math.exp_nonpositive(-abs(x))), x=x)
+    return floating(_softplus, x=x)
 
 
 #: 1 + tanh(u) is 2 sigmoid(2u), which neither cancels nor overflows.

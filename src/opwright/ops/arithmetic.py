@@ -1,6 +1,7 @@
 """Arithmetic. Operands broadcast, and may be Python numbers. Integers wrap."""
 
 from fractions import Fraction
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from opwright.errors import ArgumentTypeError
 from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
 from opwright.ir.arithmetic import absolute
-from opwright.ir.types import UNSIGNED
+from opwright.ir.types import UNSIGNED, arithmetic_type
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, PLAIN, Accuracy, Array, case, data, literal, op, ulps
 from opwright.ops.pointwise import apply, binary, floating, numeric, promoted, unary
 from opwright.ops.rules import result_type
@@ -56,13 +57,27 @@ def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return ir.where(b == 0, 0, quotient), ir.where(b == 0, 0, a - quotient * b)
 
 
-def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+def _crosses(rest: Value, b: Value) -> Value:
+    return (rest != 0.0) & (math.signbit(rest) ^ math.signbit(b))
+
+
+def _floor_quotient(a: Value, b: Value) -> Value:
     if not a.dtype.is_float:
-        return _integer_divmod(a, b)
-    rest, ratio = math.fmod(a, b), math.divide(a, b)
-    crosses = (rest != 0.0) & (math.signbit(rest) ^ math.signbit(b))
-    quotient = math.copysign(ir.rint(math.divide(a - rest, b)) - ir.cast(crosses, a.dtype), ratio)
-    return ir.where(b == 0.0, ratio, quotient), math.copysign(ir.where(crosses, rest + b, rest), b)
+        return _integer_divmod(a, b)[0]
+    a, b = (ir.cast(x, arithmetic_type(a.dtype)) for x in (a, b))
+    ratio = math.divide(a, b)
+    # The nearest whole number is right or one too large, and the sign of what it leaves says which.
+    near = ir.rint(ratio)
+    rest = ir.where(near == 0.0, a, math.fma(-near, b, a))
+    quotient = math.copysign(near - ir.cast(_crosses(rest, b), a.dtype), ratio)
+    return ir.where(b == 0.0, ratio, ir.where(math.isinf(a), nan, quotient))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    if not a.dtype.is_float:
+        return _integer_divmod(a, b)[1]
+    rest = math.fmod(a, b)
+    return math.copysign(ir.where(_crosses(rest, b), rest + b, rest), b)
 
 
 _DIVISIONS = [
@@ -78,13 +93,13 @@ _DIVISIONS = [
 )
 def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
     """`a // b`, which rounds down. An integer divided by zero gives 0."""
-    return numeric(lambda a, b: _divmod(a, b)[0], a=a, b=b)
+    return numeric(_floor_quotient, a=a, b=b)
 
 
 @binary(np.remainder, EXACT, dtypes=NUMBERS, cases=_DIVISIONS, rejects=[_BOOLS])
 def remainder(a: TensorLike, b: TensorLike) -> Tensor:
     """`a % b`, which has the sign of `b`. An integer divided by zero gives 0."""
-    return numeric(lambda a, b: _divmod(a, b)[1], a=a, b=b)
+    return numeric(_remainder, a=a, b=b)
 
 
 def _power_reference(a: Any, b: Any) -> Any:

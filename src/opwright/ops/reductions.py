@@ -42,13 +42,26 @@ from opwright.ops.rules import accept, axis_of, flag, integer, integers, require
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def _reduce(reduction: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType, empty: float | None) -> Tensor:
-    """`empty` is the result for no elements, if there is one."""
+def reduced_axes(x: Tensor, axis: Axes, keepdims: bool) -> tuple[list[int], list[int], int]:
+    """The axes in order, the shape of the result, and how many elements each result comes from."""
     axes = list(range(x.ndim)) if axis is None else sorted(axis_of(each, x.ndim) for each in integers("axis", axis))
     require(len(set(axes)) == len(axes), f"axis {axis} names an axis twice")
+    keepdims = flag("keepdims", keepdims)
+    shape = [1 if each in axes else n for each, n in enumerate(x.shape) if keepdims or each not in axes]
+    return axes, shape, math.prod(x.shape[each] for each in axes)
+
+
+def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """With these axes joined into the last."""
     kept = [each for each in range(x.ndim) if each not in axes]
-    outer, count = [x.shape[each] for each in kept], math.prod(x.shape[each] for each in axes)
-    shape = [1 if each in axes else n for each, n in enumerate(x.shape)] if flag("keepdims", keepdims) else outer
+    outer = [x.shape[each] for each in kept]
+    merged = [*outer[:-2], math.prod(outer[-2:])] if len(outer) == 8 else outer
+    return x.transpose((*kept, *axes)).reshape(*merged, math.prod(x.shape[each] for each in axes))
+
+
+def _reduce(reduction: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType, empty: float | None) -> Tensor:
+    """`empty` is the result for no elements, if there is one."""
+    axes, shape, count = reduced_axes(x, axis, keepdims)
     if count == 0:
         require(empty is not None, f"x has shape {x.shape}, and axis {axis} holds no element to choose")
         return full(shape, empty or 0, dtype=dtype, device=x.device)
@@ -59,9 +72,7 @@ def _reduce(reduction: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: 
         merged = row.reduce(lambda at: reduction.term(x[at], at[-1]), reduction.combine, reduction.identity)
         return reduction.finish(merged, row.size)
 
-    merged = [*outer[:-2], math.prod(outer[-2:])] if len(outer) == 8 else outer
-    rows = x.transpose((*kept, *axes)).reshape(*merged, count)
-    return primitives.rows(formula, rows, dtype=dtype, reductions=1, keep=False).reshape(shape)
+    return primitives.rows(formula, as_rows(x, axes), dtype=dtype, reductions=1, keep=False).reshape(shape)
 
 
 def _rank(x: Value, least: bool) -> Value:

@@ -46,7 +46,9 @@ def _filtered(x: Tensor, shape: tuple[int, int, int], count: int, aligned: bool,
     lanes, band, strip = resample.Tiling.of(x.device.capabilities, shape, count, dtype.itemsize)
     domain = (shape[0], ceil_div(shape[1], band), ceil_div(shape[2], strip))
     windows = resample.windows_for(x.device.capabilities, x.shape[2], shape[2], counts[1], wide)
-    operands = (_widened(x, wide), (lanes, windows, *counts), band, strip, *tables)
+    steps = resample.steps_for(x.device.capabilities, x.shape[2], shape[2], lanes, aligned)
+    x = _widened(x, wide) if x.device.capabilities.is_cpu else x
+    operands = (x, (lanes, windows, *counts), steps, band, strip, *tables)
     return primitives.each(resample.tile, domain, *operands, shape=(prod(shape),), dtype=dtype, work=band * strip)
 
 

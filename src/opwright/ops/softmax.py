@@ -39,11 +39,11 @@ def _softmax(
     wide = arithmetic_type(x.dtype)
 
     def logit(at: At) -> Value:
-        z = ir.cast(x[at], wide) if scale is None else x[at] * scale[()]
         if mask is None:
-            return z
+            return ir.cast(x[at], wide) if scale is None else x[at] * scale[()]
         bias = mask[[i % n if repeated else i for i, n, repeated in zip(at, mask.shape, repeats)]]
-        return z + (bias if slopes is None else bias * slopes[at])
+        bias = bias if slopes is None else bias * slopes[at]
+        return x[at] + bias if scale is None else ir.mad(x[at], scale[()], bias)
 
     z = logit if is_cheap(x) else row.keep(logit)
     sink = None if sinks is None else ir.cast(sinks[(*row.index, 0)], wide)
@@ -156,6 +156,7 @@ _BAD_ROWS = [case(data()), case(data(2, 3), 2), case(data(3, dtype="int32")).rai
         case(_logits(3, 10, 9), -2, mask=_mask(10, 9), max_bias=2.0, sinks=_logits(3)),
         case(_logits(12, 2, 3), 0, mask=_mask(4, 2, 3), max_bias=2.0),
         case(_logits(2, 1, 600_001), mask=_mask(600_001, dtype="float16"), sinks=_logits(2)).only("float32"),
+        case(_logits(2, 300, 1024), mask=_mask(300, 1024), scale=0.5).only("float32"),
         case(_logits(0, 2, 3), mask=_mask(0, 2, 3), max_bias=1.0, sinks=_logits(0)),
     ],
     rejects=[

@@ -1,6 +1,5 @@
 """Measures that are built on sums."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,14 @@ from opwright.graph.compiled import Eager
 from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.row import Row
+from opwright.kernels.sources import Source
+from opwright.ops.columns import column_axes
 from opwright.ops.definition import EXACT, FLOATS, Accuracy, Array, Data, case, data, op, ordinary
 from opwright.ops.logic import equal
 from opwright.ops.pointwise import apply
-from opwright.ops.reductions import Axes, mean, sum, sum_error
-from opwright.ops.rules import accept, integer, require
+from opwright.ops.reductions import Axes, as_rows, mean, reduced_axes, sum, sum_error
+from opwright.ops.rules import accept, in_type, integer, require
 
 
 def _few(*shape: int) -> Data:
@@ -40,15 +42,23 @@ def _squared_distance(x: Value, centre: Value) -> Value:
     return (x - centre) * (x - centre)
 
 
+def _row_squares(row: Row, x: Source) -> Value:
+    centre = row.sum(x.__getitem__) / row.size
+    return row.sum(lambda at: _squared_distance(x[at], centre))
+
+
 def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> tuple[Tensor, DType]:
     """In 32 bits or more, and the dtype of the result. It takes two passes, since mean(x^2) - mean(x)^2 cancels."""
     dtype = accept("x", x)
     dtype = dtype if dtype.is_float else ir.f32
     require(integer("ddof", ddof) >= 0, f"ddof is {ddof}, and must not be negative")
-    wide = arithmetic_type(dtype)
-    centre = mean(x if x.dtype is wide else primitives.convert(x, wide), axis, keepdims=True)
-    total = sum(apply(_squared_distance, wide, x, centre), axis, keepdims=keepdims)
-    count = prod(n for n, kept in zip(x.shape, centre.shape) if kept == 1)
+    wide, (axes, shape, count) = arithmetic_type(dtype), reduced_axes(x, axis, keepdims)
+    if x.size and not column_axes(x, axes):  # in one kernel, a row is still at hand for the second pass
+        rows = in_type(as_rows(x, axes), wide)
+        total = primitives.rows(_row_squares, rows, dtype=wide, reductions=2, keep=False).reshape(shape)
+    else:
+        centre = mean(in_type(x, wide), axis, keepdims=True)
+        total = sum(apply(_squared_distance, wide, x, centre), axis, keepdims=keepdims)
     return apply(math.divide, wide, total, max(count - ddof, 0)), dtype
 
 
@@ -75,6 +85,8 @@ def _variance_slack(eps: float, x: Array, axis: Any = None, *, ddof: int = 0, ke
         case(ordinary(3, 67), -1, ddof=1),
         case(data(40, 2, 9, within=(1000, 1010)), (0, 1), keepdims=True),
         case(ordinary(5, 4)),
+        case(ordinary(20, 30_004), 1).only("float32"),
+        case(ordinary(600_001)).only("float32"),
     ],
     rejects=[case(data(2, 3), 2), case(data(3), ddof=-1), case([1.0]).raises(ArgumentTypeError)],
 )

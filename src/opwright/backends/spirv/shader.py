@@ -57,7 +57,7 @@ def shader_module(kernel: Kernel, capabilities: Capabilities, dialect: Dialect) 
 
 
 class _ShaderEmitter(Emitter):
-    functions = GLSL_FUNCTIONS
+    functions = GLSL_FUNCTIONS | {"fmax": 80}  # NMax, which passes over a NaN
 
     def __init__(self, kernel: Kernel, capabilities: Capabilities, dialect: Dialect, full_subgroups: bool) -> None:
         # Cooperative matrices need Vulkan's memory model, which other kernels can do without.
