@@ -162,13 +162,13 @@ class Recurrence:
     def _wide(self, value: Value, lanes: int | None = None) -> Value:
         return ir.splat(ir.cast(value, self.out.dtype), lanes or value.lanes)
 
-    def tokens(self, save: Callable[[Int], None]) -> Iterator[Value]:
-        """Loop over the tokens, and call `save(slot)` whenever the state is one that is returned."""
+    def tokens(self, save: Callable[[Int], None], start: Int = 0) -> Iterator[Value]:
+        """Loop over the tokens from `start`, and call `save(slot)` whenever the state is one that is returned."""
         count, slots = self.out.shape[1], self.new.shape[0]
         if not is_one(slots):
             for slot in ir.loop(count, slots):
                 save(slot)
-        for token in ir.loop(count, runs=True):
+        for token in ir.loop(start, count, runs=isinstance(start, int)):
             yield token
             if not is_one(slots):
                 with ir.when(count - 1 - token < slots):

@@ -1,6 +1,6 @@
 """Recurrences on a GPU. A team of threads spans the keys of a few columns, and keeps them in registers.
 
-Each token's terms are loaded while the one before is worked on, since a thread has nothing else to wait with.
+There are too few threads to hide a wait for memory, so the terms of a batch of tokens are loaded a batch ahead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,19 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Int, Value
 from opwright.kernels import views
-from opwright.kernels.launch import Planner, ceil_div, ceil_power
+from opwright.kernels.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.map import flat_id
-from opwright.kernels.recurrence import Chunk, Recurrence, Terms, Tile, is_one
+from opwright.kernels.recurrence import BY_VALUE, Chunk, Recurrence, Terms, Tile
 from opwright.kernels.sources import At
 
 _GROUP_SIZE = 128
 #: Columns share a thread's loads, but only once there are this many threads for each processor.
 _THREADS_PER_PROCESSOR = 256
+#: The most tokens in a batch, and the registers that their terms may take.
+_BATCH, _BATCH_WORDS = 8, 128
+_AHEAD = 3
+_TEAM = 16
+_LONG_THREADS = 96
 
 
 class _Shape(NamedTuple):
@@ -25,28 +30,34 @@ class _Shape(NamedTuple):
     key_lanes: int
     #: Columns that a team takes.
     width: int
+    #: Those are one vector.
+    across: bool
+    batch: int
 
 
 def plan(planner: Planner, problem: Recurrence) -> None:
-    capabilities, keys, (sequences, _, heads, values) = planner.capabilities, problem.keys, problem.out.shape
-    size, columns, key_lanes = planner.group_size(_GROUP_SIZE), sequences * heads * values, gcd(keys, 4)
-    team = min(ceil_power(ceil_div(keys, 4)), 16 if keys <= 256 else 32, size)
-    if problem.rule.keys_first:  # the teams of a subgroup read neighbouring vectors of a row
-        key_lanes, width = 1, gcd(values, 4)
-    else:
-        width = gcd(values, 4 if keys <= 128 else 2)
-        while width > 1 and columns // width * team < _THREADS_PER_PROCESSOR * capabilities.processors:
-            width //= 2
+    capabilities, keys, (sequences, tokens, heads, values) = planner.capabilities, problem.keys, problem.out.shape
+    size, columns = planner.group_size(_GROUP_SIZE), sequences * heads * values
+    team = min(ceil_power(ceil_div(keys, 4)), _TEAM if keys <= 256 else 32, size)
+    long = tokens >= 2 * _BATCH and team <= capabilities.subgroup_size
+    # Over few tokens the state is most of what is read, and the teams of a subgroup take neighbouring vectors of a row.
+    across = problem.rule.keys_first and not long
+    key_lanes, width = 1 if across else gcd(keys, 4), gcd(values, 4 if across or keys <= 128 else 2)
+    threads = (_LONG_THREADS if long else _THREADS_PER_PROCESSOR) * capabilities.processors
+    while not across and width > 1 and columns // width * team < threads:
+        width //= 2
+    words = sum(width if name in BY_VALUE else ceil_div(x.shape[-1], team) for name, x in problem.terms.items())
+    batch = floor_power(min(max(_BATCH_WORDS * 4 // (words * problem.out.dtype.itemsize), 1), _BATCH)) if long else 1
     given, bound = problem.arguments(planner)
-    spec = (bound, _Shape(team, key_lanes, width), given.count(columns // width))
+    spec = (bound, _Shape(team, key_lanes, width, across, batch), given.count(columns // width))
     planner.launch("recurrence", _kernel, spec, given, ceil_div(columns // width, size // team), size)
 
 
 class _Registers(Tile):
     def __init__(self, problem: Recurrence, shape: _Shape, place: At, start: Value) -> None:
-        team, self.key_lanes, width = shape
+        team, self.key_lanes, width, across, _ = shape
         self.problem, self.place, self.team = problem, place, team
-        self.columns = [ir.ramp(start, width)] if problem.rule.keys_first else [start + at for at in range(width)]
+        self.columns = [ir.ramp(start, width)] if across else [start + at for at in range(width)]
         starts = [
             ir.thread_id() % team * self.key_lanes + first for first in range(0, problem.keys, team * self.key_lanes)
         ]
@@ -60,6 +71,11 @@ class _Registers(Tile):
         """A token's terms by value, and then by key for each run of keys."""
         read, place = self.problem.read, self.place
         return [read(place, token, self.values, True), *(read(place, token, key, False) for key in self.keys)]
+
+    def prefetch(self, token: Value) -> None:
+        for index, by_value in ((self.columns[0], True), *((ir.lane(key, 0), False) for key in self.keys)):
+            for _, source, at in self.problem.positions(self.place, token, index, by_value):
+                source.prefetch(at)
 
     def chunks(self) -> Iterator[Chunk]:
         for key, inside, terms, cells in zip(self.keys, self.inside, self.terms, self.state):
@@ -91,13 +107,36 @@ def _kernel(problem: Recurrence, shape: _Shape, items: Value) -> None:
     grid, live = (sequences, heads, ir.maximum(values // shape.width, 1)), item < items
     sequence, head, piece = views.unravel(ir.minimum(item, items - 1), grid)
     tile = _Registers(problem, shape, (sequence, head), piece * shape.width)
-    coming = [{name: ir.Variable(value) for name, value in terms.items()} for terms in tile.read(0)]
-    for token in problem.tokens(lambda slot: tile.save(slot, live)):
-        by_value, *tile.terms = ({name: variable.value for name, variable in terms.items()} for terms in coming)
-        following = [] if is_one(tokens) else tile.read(ir.minimum(token + 1, tokens - 1))
-        result = problem.advance(tile, head, by_value)
+
+    def advance(first: Value, batch: Sequence[Sequence[Terms]]) -> None:
+        results = []
+        for by_value, *tile.terms in batch:
+            results.append(problem.advance(tile, head, by_value))
         with ir.when(live & (ir.thread_id() % team == 0)):
-            problem.out[sequence, token, head, tile.values] = result
-        for variables, terms in zip(coming, following):
-            for name, value in terms.items():
-                variables[name].value = value
+            for at, result in enumerate(results):
+                problem.out[sequence, first + at, head, tile.values] = result
+
+    batched: Int = 0
+    if shape.batch > 1:
+        batched = ir.maximum(tokens + 1 - problem.new.shape[0], 0) // shape.batch * shape.batch  # up to any snapshot
+        coming = [[_variables(terms) for terms in tile.read(at)] for at in range(shape.batch)]
+        for first in ir.loop(0, batched, shape.batch):
+            if _AHEAD:
+                # Between them, the teams of a head ask for every token of a later batch.
+                tile.prefetch(ir.minimum(first + _AHEAD * shape.batch + piece % shape.batch, tokens - 1))
+            following = ir.assume(ir.minimum(first + shape.batch, tokens - shape.batch), 0)
+            advance(first, [list(map(_swapped, held, tile.read(following + at))) for at, held in enumerate(coming)])
+    for token in problem.tokens(lambda slot: tile.save(slot, live), batched):
+        advance(token, [tile.read(token)])
+
+
+def _variables(terms: Terms) -> dict[str, ir.Variable]:
+    return {name: ir.Variable(value) for name, value in terms.items()}
+
+
+def _swapped(held: dict[str, ir.Variable], new: Terms) -> Terms:
+    """What was held, now that the new terms are."""
+    old = {name: variable.value for name, variable in held.items()}
+    for name, value in new.items():
+        held[name].value = value
+    return old

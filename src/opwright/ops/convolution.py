@@ -1,8 +1,8 @@
 """Convolution, as a product whose operand is a view of the padded input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels import views
 from opwright.kernels.formula import addressing
 from opwright.kernels.launch import ceil_div
-from opwright.kernels.sources import At, Source
+from opwright.kernels.sources import At, Source, Stored
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
 from opwright.ops.padding import pad
@@ -29,6 +29,10 @@ _RUN = 16
 #: With fewer outputs in a group, or fewer terms in a sum, a product would spend its time on padding.
 _FEWEST_OUTPUTS, _FEWEST_TERMS = 4, 16
 _SHORT_SUM = 256
+#: On a GPU, a thin kernel of up to this many taps is unrolled.
+_UNROLLED_TAPS = 81
+#: If it is this many strides tall, a thread takes several rows of results. That is worth the loss of an epilogue.
+_TALL, _ROWS = 4, 4
 
 
 def operand_type(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> DType:
@@ -43,11 +47,16 @@ def operand_type(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, grou
     return dtype
 
 
+def _require_bias(bias: Tensor | None, outputs: int) -> None:
+    if bias is not None:
+        require(bias.shape == (outputs,), f"bias has shape {bias.shape}, and must have {(outputs,)}")
+
+
 def with_bias(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
     """Round [batch, outputs, ...] to its dtype, after adding any bias."""
     if bias is None:
         return sums if sums.dtype is dtype else primitives.convert(sums, dtype)
-    require(bias.shape == sums.shape[1:2], f"bias has shape {bias.shape}, and must have {sums.shape[1:2]}")
+    _require_bias(bias, sums.shape[1])
     return primitives.elementwise(
         lambda a, b: a + b, sums, bias.reshape(len(bias), *[1] * (sums.ndim - 2)), dtype=dtype
     )
@@ -66,7 +75,14 @@ def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups:
         sums = zeros(shape, dtype=wide, device=x.device)
     elif _is_thin(outputs // groups, channels * prod(kernel), prod(shape)):
         # The padding is an argument: a driver may fold a product with a constant zero, even of an infinite weight.
-        operands = (weight, x.shape[1], outputs // groups, primitives.number(0, wide), *flattened(x, window))
+        unrolled = not x.device.capabilities.is_cpu and prod(kernel) <= _UNROLLED_TAPS
+        grain = gcd(x.shape[-1], shape[-1], 4) if unrolled else 0
+        operands = (weight, x.shape[1], outputs // groups, primitives.number(0, wide), (grain,), *flattened(x, window))
+        if unrolled and rank == 2 and kernel[0] >= _TALL * window.stride[0] and window.dilation[0] == 1:
+            _require_bias(bias, outputs)
+            domain = (*shape[:2], ceil_div(shape[2], _ROWS), shape[3] // grain)
+            operands = (bias, *shape[1:], *operands)
+            return primitives.each(_block, domain, *operands, shape=(prod(shape),), dtype=dtype).reshape(shape)
         sums = primitives.indexed(_direct, shape, *operands, dtype=wide)
     else:
         sums = _as_product(x, weight, groups, window, wide).reshape(shape)
@@ -78,17 +94,48 @@ def _is_thin(outputs: int, terms: int, results: int) -> bool:
     return terms < _FEWEST_TERMS or (outputs < _FEWEST_OUTPUTS and terms <= max(results, _SHORT_SUM))
 
 
-def _direct(at: At, weight: Source, inputs: Int, share: Int, padding: Source, *planes: Any) -> Value:
-    (image, output, *place), channels, zero = at, weight.shape[1], padding[()]
-    total = ir.Variable(zero, max(i.lanes for i in at))
+def _sums(
+    at: At, rows: int, weight: Source, inputs: Int, share: Int, padding: Source, fixed: tuple[int], *operands: Any
+) -> list[Value]:
+    """The results at `at` and in the rows below. `fixed` holds the grain with which they may be swept, or 0."""
+    (image, output, *place), channels, zero, planes = at, weight.shape[1], padding[()], Planes(*operands)
+    lanes, column = max(i.lanes for i in at), place[-1]
+    # Fused into another kernel, it may be given positions of any pattern.
+    plain = all(i.lanes == 1 for i in at[:-1]) and (
+        lanes == 1 or (column.op == "ramp" and column.attr == tuple(range(lanes)))
+    )
+    totals = [ir.Variable(zero, lanes) for _ in range(rows)]
     for channel in ir.loop(channels):
 
-        def add(total: Value, tap: At, element: Value, channel: Value = channel) -> Value:
+        def add(total: Value, tap: Sequence[Int], element: Value, channel: Value = channel) -> Value:
             return ir.mad(element, ir.cast(weight[(output, channel, *tap)], zero.dtype), total)
 
-        plane = image * inputs + output // share * channels + channel
-        total.value += Planes(*planes).reduce(plane, tuple(place), ir.cast(0, zero.dtype), zero, add)
-    return total.value
+        plane, sums = image * inputs + output // share * channels + channel, [ir.cast(0, zero.dtype)] * rows
+        if fixed[0] and plain:
+            for row, tap, element in planes.sweep(
+                plane, tuple(place), rows, gcd(fixed[0], ir.lane(column, 0).multiple), zero
+            ):
+                sums[row] = add(sums[row], tap, element)
+        else:
+            sums = [planes.reduce(plane, tuple(place), sums[0], zero, add)]
+        for total, value in zip(totals, sums, strict=True):
+            total.value += value
+    return [total.value for total in totals]
+
+
+def _direct(at: At, *operands: Any) -> Value:
+    return _sums(at, 1, *operands)[0]
+
+
+def _block(at: At, out: Stored, bias: Source | None, outputs: Int, height: Int, width: Int, *operands: Any) -> None:
+    """Rows of results that share what they read. `out` is flat."""
+    (image, output, band, strip), (lanes,) = at, operands[4]
+    sums = _sums((image, output, band * _ROWS, ir.ramp(strip * lanes, lanes)), _ROWS, *operands)
+    sums = sums if bias is None else [total + bias[output] for total in sums]
+    for row, total in enumerate(sums):
+        first = ((ir.cast(image, out.index) * outputs + output) * height + band * _ROWS + row) * width + strip * lanes
+        with ir.when(band * _ROWS + row < height):
+            out[ir.ramp(ir.assume(first, 0, None, lanes), lanes)] = total
 
 
 def _as_product(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
@@ -198,6 +245,9 @@ def conv1d(
         case(data(1, 40, 4, 5), data(1, 40, 4, 4)).only("float32"),
         case(data(2, 5, 11, 37), data(5, 1, 3, 3), data(5), 1, 1, groups=5),
         case(data(4, 10, 35), data(4, 2, 2, 9), stride=2, padding="valid", groups=2),
+        case(data(2, 3, 10, 12), data(3, 1, 5, 5), data(3), padding="same", groups=3).only("float16", "float32"),
+        case(data(1, 4, 9, 7), data(2, 2, 4, 2), padding=(0, 1), groups=2).only("float32"),
+        case(data(1, 2, 6, 16), data(2, 1, 3, 3), stride=2, padding=1, groups=2).only("float32"),
     ],
     rejects=[
         case(data(4, 4), data(1, 1, 2, 2)),

@@ -59,6 +59,7 @@ def _gated_steps(q: Array, k: Array, v: Array, decay: Array, state: Any = None, 
         _gated(1, 1, 3, 128, values=128, state="float32", scale=0.3),
         case(ordinary(3, 2, 1, 5), ordinary(3, 2, 1, 5), ordinary(3, 2, 1, 7), _decays(3, 2, 1, 5)),
         _gated(2, 0, 1, 4, values=3),
+        _gated(1, 19, 2, 16, values=6).only("float32"),
     ],
     rejects=[
         case(ordinary(1, 2, 1, 4), ordinary(1, 2, 1, 3), ordinary(1, 2, 1, 4), ordinary(1, 2, 1, 4)),
@@ -191,6 +192,7 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
         _delta((1, 1, 2, 64), (1, 1, 2, 64), each_key=True),
         _delta((2, 3, 2, 16), (4, 3, 2, 16), each_key=True, snapshots=3),
         _delta((2, 2, 2, 20), (2, 2, 6, 3), interleaved=True, scale=0.5, snapshots=4),
+        _delta((1, 18, 1, 12), (1, 18, 2, 4), snapshots=4).only("float32"),
     ],
     rejects=[
         _delta((1, 2, 2, 4), (1, 2, 3, 4)),

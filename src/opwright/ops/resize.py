@@ -14,7 +14,7 @@ from opwright.graph import primitives
 from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels import resample, taps
+from opwright.kernels import resample, shrink, taps
 from opwright.kernels.launch import INDEX_LIMIT, ceil_div
 from opwright.kernels.sources import At, Source
 from opwright.kernels.views import Shape
@@ -52,18 +52,24 @@ def _filtered(x: Tensor, shape: tuple[int, int, int], count: int, aligned: bool,
     return primitives.each(resample.tile, domain, *operands, shape=(prod(shape),), dtype=dtype, work=band * strip)
 
 
+def _smooth_tables(x: Tensor, axis: int, m: int, count: int, wide: DType) -> tuple[Tensor, Tensor]:
+    n = x.shape[axis]
+    ends = primitives.indexed(taps.smooth_ends, (2, m), n, m, (count,), dtype=ir.i32, device=x.device)
+    size = (taps.most_smooth_taps(n, m, count), m)
+    return ends, primitives.indexed(taps.smooth_weight, size, n, m, (count,), wide, dtype=wide, device=x.device)
+
+
 def _smoothed(x: Tensor, shape: tuple[int, int, int], count: int, dtype: DType) -> Tensor:
-    wide = arithmetic_type(dtype)
+    wide, capabilities = arithmetic_type(dtype), x.device.capabilities
     # Filtering across gathers, so it is done when there are fewest rows.
     axes = [axis for axis in ((1, 2) if shape[1] < x.shape[1] else (2, 1)) if shape[axis] != x.shape[axis]]
+    tables = {axis: _smooth_tables(x, axis, shape[axis], count, wide) for axis in axes}
+    if axes == [1, 2] and shrink.can_shrink(capabilities, len(tables[2][1]), wide):
+        return primitives.template(shrink.plan_shrink, shape, x, *tables[1], *tables[2], dtype=dtype)
     for axis in axes:
-        n, m = x.shape[axis], shape[axis]
-        ends = primitives.indexed(taps.smooth_ends, (2, m), n, m, (count,), dtype=ir.i32, device=x.device)
-        size = (taps.most_smooth_taps(n, m, count), m)
-        weights = primitives.indexed(taps.smooth_weight, size, n, m, (count,), wide, dtype=wide, device=x.device)
-        windows = resample.windows_for(x.device.capabilities, n, m, 1, wide) if axis == 2 else 0
-        resized = (*x.shape[:axis], m, *x.shape[axis + 1 :])
-        operands = (_widened(x, wide), ends, weights, (axis, windows))
+        windows = resample.windows_for(capabilities, x.shape[2], shape[2], 1, wide) if axis == 2 else 0
+        resized = (*x.shape[:axis], shape[axis], *x.shape[axis + 1 :])
+        operands = (_widened(x, wide), *tables[axis], (axis, windows))
         x = primitives.indexed(resample.smooth, resized, *operands, dtype=dtype if axis == axes[-1] else wide)
     return x
 
@@ -156,6 +162,8 @@ _FILTERS: list[dict[str, Any]] = [
         *(case(data(4, 1), (8, 2), **options).only("float32") for options in _FILTERS[:3]),
         *(case(data(5, 7), (1, 1), **options).only("float32") for options in _FILTERS),
         case(data(3, 2, 5, 6), (3, 9, 4), "bilinear").only("float32"),
+        case(data(2, 5, 4200), (2, 901), "bilinear", antialias=True).only("float16"),
+        case(data(2, 7, 23), (4, 40), "bicubic").only("float16"),
         case(data(700), (1100,), "bicubic").only("float32"),
         case(data(3, 60, 20), (150, 20), "bilinear").only("float16"),
         case(data(0, 4, 4), (8, 8), "bicubic").only("float32"),

@@ -19,31 +19,44 @@ from opwright.ops.rules import broadcast_shapes, flag, float_type, in_type, requ
 
 #: The most rows that one thread solves, and how many it has in registers at a time.
 _LONGEST, _ROWS = 128, 8
+#: With this many columns for each processor of a GPU, there are threads enough if each takes a vector of them.
+_COLUMNS = 512
+_PREFETCH = True
 
 
 def _substitute(at: At, x: Stored, a: Source, b: Source, unit: bool, rows: tuple[int]) -> None:
     """Solve one column, or a vector of them. Each element is stored once, so a column may come twice."""
     (*batch, column), n = at, a.shape[-1]
+    run = 1 if ir.capabilities().is_cpu else rows[0]  # a GPU reads a row of `a` by vectors
     for start in ir.loop(0, n, rows[0]):
+        if run > 1 and _PREFETCH:
+            for below in (ir.minimum(start + rows[0] + row, n - 1) for row in range(rows[0])):
+                b.prefetch((*batch, below, ir.lane(column, 0)))
+                a.prefetch((*batch, below, ir.minimum(ir.lane(column, 0), below)))
         block = [ir.minimum(start + row, n - 1) for row in range(rows[0])]
         rests = [ir.Variable(ir.cast(b[(*batch, row, column)], x.dtype), column.lanes) for row in block]
-        for known in ir.loop(start, unroll=2):
-            negated = -x[(*batch, known, column)]
-            for row, rest in zip(block, rests):
-                rest.value = ir.mad(a[(*batch, row, known)], negated, rest.value)
+        for first in ir.loop(0, start, run, unroll=2 if run == 1 else 1):
+            factors = [a[(*batch, row, ir.ramp(first, run))] for row in block]
+            for known in range(run):
+                negated = -x[(*batch, first + known, column)]
+                for factor, rest in zip(factors, rests):
+                    rest.value = ir.mad(ir.lane(factor, known), negated, rest.value)
         for number, (row, rest) in enumerate(zip(block, rests)):
-            solved = rest.value if unit else rest.value / a[(*batch, row, row)]
-            with ir.when(start + number < n):
-                x[(*batch, row, column)] = solved
+            solved = rest.value = rest.value if unit else rest.value / a[(*batch, row, row)]
             for below, other in zip(block[number + 1 :], rests[number + 1 :]):
                 other.value = ir.mad(a[(*batch, below, row)], -solved, other.value)
+        for number, (row, rest) in enumerate(zip(block, rests)):
+            with ir.when(start + number < n):
+                x[(*batch, row, column)] = rest.value
 
 
 def _lower(a: Tensor, b: Tensor, unit: bool, wide: DType) -> list[Tensor]:
     """The solution of `a @ x = b`, as blocks of rows."""
     *batch, n, columns = b.shape
     if n <= _LONGEST:
-        options: dict[str, Any] = {"vectors": b.device.capabilities.is_cpu, "work": n * n // 2 + 1, "once": [1]}
+        capabilities = b.device.capabilities
+        vectors = capabilities.is_cpu or b.size // n >= _COLUMNS * capabilities.processors
+        options: dict[str, Any] = {"vectors": vectors, "work": n * n // 2 + 1, "once": [1]}
         rows = (min(n, _ROWS),)
         return [primitives.each(_substitute, (*batch, columns), a, b, unit, rows, shape=b.shape, dtype=wide, **options)]
     half = ceil_div(n, 2 * _ROWS) * _ROWS
@@ -91,6 +104,7 @@ def _system(*shape: int, unread: Any = None) -> Data:
         case(_system(11, 11, unread=np.greater), ordinary(3, 11, 1), upper=True),
         case(_system(2, 1, 5, 5, unread=np.less_equal), ordinary(3, 4, 5), left=False, unitriangular=True),
         case(_system(150, 150, unread=np.less), ordinary(150, 8)).only("float32", "float16"),
+        case(_system(17, 17, unread=np.less), ordinary(17, 68_000)).only("float32"),
         case(_system(0, 0), ordinary(0, 2)),
     ],
     rejects=[

@@ -11,7 +11,7 @@ from opwright import ir
 from opwright.errors import ArgumentTypeError, OutOfRangeError
 from opwright.graph import primitives
 from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.ir import DType, Value, math
+from opwright.ir import DType, Int, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.launch import ceil_div
 from opwright.kernels.map import last_vector
@@ -26,6 +26,7 @@ from opwright.ops.rules import Indices, as_indices, float_type, in_type, require
 _STATE = "sequences heads dim size"
 #: A filter of up to this many taps is unrolled.
 _UNROLLED_TAPS = 16
+_RUN, _ACROSS = 4, 4
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -50,10 +51,12 @@ def _filtered(at: At, x: Source, weight: Source, taps: int | None, wide: DType) 
     return total
 
 
-def _filter_tile(at: At, out: Stored, x: Source, weight: Source, fixed: tuple[int, int, int | None, DType]) -> None:
+def _filter_tile(
+    at: At, out: Stored, x: Source, weight: Source, across: Int, fixed: tuple[int, int, int | None, DType]
+) -> None:
     """Read along the tokens and write along the channels, as each lies in memory."""
-    (tokens, channels, taps, wide), (sequence, row, column) = fixed, at
-    start, first = last_vector(row * tokens, out.shape[1], tokens), column * channels
+    (tokens, channels, taps, wide), (sequence, band, row, column) = fixed, at
+    start, first = last_vector(row * tokens, out.shape[1], tokens), (band * across + column) * channels
     rows = [_filtered((sequence, ir.ramp(start, tokens), first + c), x, weight, taps, wide) for c in range(channels)]
     for token, vector in enumerate(_transposed([ir.splat(vector, tokens) for vector in rows])):
         out[sequence, start + token, ir.ramp(first, channels)] = vector
@@ -110,14 +113,15 @@ def ssm_conv(x: Tensor, weight: Tensor) -> Tensor:
     if capabilities.is_cpu and length == taps in (2, 4, 8) and x._layout.contiguous and weight._layout.contiguous:
         flat = (x.reshape(sequences, channels * taps), weight.reshape(-1))
         return primitives.each(_filter_token, shape, *flat, fixed, shape=shape, dtype=dtype, vectors=True)
-    run = capabilities.vector_lanes if capabilities.is_cpu else 8
+    run = capabilities.vector_lanes if capabilities.is_cpu else _RUN
     width = gcd(channels, run if capabilities.is_cpu else 4)
     if shape[1] < run or width == 1 or abs(x._layout.strides[1]) <= 1:
         return primitives.indexed(_filtered_all, shape, x, weight, fixed, dtype=dtype)
-    domain = (sequences, ceil_div(shape[1], run), channels // width)
-    return primitives.each(
-        _filter_tile, domain, x, weight, (run, width, *fixed), shape=shape, dtype=dtype, work=run * width
-    )
+    # Neighbouring threads of a GPU share lines of both the input and the output.
+    across = channels // width if capabilities.is_cpu else gcd(channels // width, _ACROSS)
+    domain = (sequences, channels // (width * across), ceil_div(shape[1], run), across)
+    operands = (x, weight, across, (run, width, *fixed))
+    return primitives.each(_filter_tile, domain, *operands, shape=shape, dtype=dtype, work=run * width)
 
 
 def _filtered_all(at: At, x: Source, weight: Source, fixed: tuple[int | None, DType]) -> Value:
@@ -147,6 +151,7 @@ def _scan(x: tuple[int, ...], groups: int, size: int, each: bool = False, states
         _scan((2, 5, 40, 1), 1, 16, each=True),
         _scan((1, 1, 3, 8), 1, 96, states=2, ids=literal([-1], "int64")),
         _scan((3, 4, 6, 3), 3, 5, each=True, snapshots=2),
+        _scan((1, 16, 4, 1), 1, 16, each=True).only("float32"),
     ],
     rejects=[
         _scan((1, 2, 3, 4), 2, 4),

@@ -1,6 +1,8 @@
 """The window that convolution and pooling slide over the last axes: its argument rules, and how a formula reads it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -121,6 +123,34 @@ class Planes:
         with ir.otherwise():
             walk((), False)
         return total.value
+
+    def sweep(self, plane: Value, place: At, rows: int, grain: int, fill: Value) -> Iterator[tuple[int, Shape, Value]]:
+        """Each row, tap and element, for `rows` rows of results from `place` on, whose last index is a plain ramp.
+
+        Every input is read once, in aligned vectors. `grain` divides the width and the first column.
+        """
+        (*outer, column), window = place, self.window
+        *corner, left = self.corner((*outer, ir.lane(column, 0)))
+        left = ir.assume(left + window.before[-1], 0, None, grain)
+
+        def vector(position: Sequence[Value], number: int) -> Value:
+            position = (*position, left + number * grain)
+            lasts = (*(n - 1 for n in self.extents[:-1]), self.extents[-1] - grain)
+            start = self._offset(plane, [ir.clamp(i, 0, last) for i, last in zip(position, lasts)])
+            run = self.flat[ir.ramp(ir.assume(start, 0, None, grain), grain)]
+            return ir.where(self._inside(position), ir.cast(run, fill.dtype), fill)
+
+        uses: dict[Shape, list[tuple[int, Shape]]] = {}
+        for row, *tap in product(range(rows), *map(range, window.kernel[:-1])):
+            line = [k * d for k, d in zip(tap, window.dilation)]
+            uses.setdefault((*line[:-1], *(i + row * window.stride[-2] for i in line[-1:])), []).append((row, (*tap,)))
+        for steps in sorted(uses):
+            read = cache(partial(vector, [i + step for i, step in zip(corner, steps)]))
+            for k in range(window.kernel[-1]):
+                first = k * window.dilation[-1] - window.before[-1]
+                columns = (first + lane * window.stride[-1] for lane in range(column.lanes))
+                element = ir.pack([ir.lane(read(i // grain), i % grain) for i in columns])
+                yield from ((row, (*tap, k), element) for row, tap in uses[steps])
 
     def _position(self, corner: Sequence[Value], tap: Sequence[Int]) -> list[Value]:
         return [c + ir.cast(k, self.index) * d for c, k, d in zip(corner, tap, self.window.dilation)]
