@@ -78,7 +78,7 @@ CALLS = {
 @cache
 def stand_in(architecture):
     """A device that plans as that GPU would. Nothing can run on it."""
-    capabilities = compiler.capabilities_of(*GPUS[architecture], 16 << 30)
+    capabilities = compiler.capabilities_of(*GPUS[architecture], 16 << 30, architecture)
     return backends.limited(ow.device("cpu"), **dataclasses.asdict(capabilities))
 
 

@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 
 import opwright as ow
 from opwright import ir, lang
-from opwright.kernels.matmul_tiles import RUN, _decoded
+from opwright.kernels import staging
+from opwright.kernels.staging import RUN
 from opwright.ops.quantization import stored_blocks
 from opwright.quant.formats import FORMATS, UNIT
 from opwright.quant.packing import Packing
@@ -96,7 +97,7 @@ def _as_tiles_decode(at, out, w):
     row, unit = at
     loaded = w.row(row).load(unit)
     for first in range(0, UNIT, RUN):
-        out[row, ir.ramp(unit * UNIT + first, RUN)] = ir.bitcast(_decoded(w.packing, loaded, first), ir.f16)
+        out[row, ir.ramp(unit * UNIT + first, RUN)] = ir.bitcast(staging.decoded(w.packing, loaded, first), ir.f16)
 
 
 @ow.compile

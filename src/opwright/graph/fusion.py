@@ -127,6 +127,8 @@ class _Fuser:
         cheap = node.formula is not None and node.formula.cheap
         if role.paths > _MOST_PATHS or (role.repeated and not cheap):
             return False
+        if role.repeated and self.narrows_a_result(node):
+            return False
         if node.kind == "rows" and not (role.staged and node.shape == node.operands[0].shape):
             return False
         if self.overwritten((tensor for _, tensor in node.tensors()), node.number, kernel.position):
@@ -134,6 +136,15 @@ class _Fuser:
         kernel.inlined.append(node)
         self.home[node], self.roles[node] = kernel, role
         return True
+
+    def narrows_a_result(self, node: Node) -> bool:
+        """Whether it is a cast that can be an epilogue, after which there are fewer bytes to store and read again."""
+        if node.kind != "elementwise" or len(node.operands) != 1 or type(x := node.operands[0]) is not Tensor:
+            return False
+        made = x._base
+        if not isinstance(made, Node) or made.kind not in ("product", "rows") or made in self.outputs:
+            return False
+        return len(self.uses[made]) == 1 and _is_whole(x, made) and node.dtype.itemsize < made.dtype.itemsize
 
     def role(self, node: Node, uses: list[_Use]) -> _Role:
         paths, repeated, aligned, staged = 0, False, True, True

@@ -30,6 +30,9 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | tile_zero, tile_mma | ; sum, a, b | | Declares an f32 tile of zeros; adds a times b to it |
 | tile_load | index | (array, stride, role) | An f16 tile from a shared array of words: see `tiles.py` |
 | tile_store | index, sum | (array, stride) | Writes an f32 tile by rows to a shared array |
+| panel_copy | buffer's index, index, wanted | (buffer, array) | Starts to copy 16 bytes or zeros: see `panels.py` |
+| panel_mma | sums, operands | (array, columns, ...) | Starts to add products to a variable |
+| panel_end_copies, panel_wait_copies, panel_wait, panel_settle | | | Order those two with the other instructions |
 
 Narrow integers, f16 and bf16 appear only in constants, memory, `select`, `cast` and `bitcast`, and a half is its 16
 bits. `scalarize` removes every vector but wide loads and stores, for back ends that have no others.
@@ -49,7 +52,10 @@ if TYPE_CHECKING:
     from opwright.ir.arrays import Array
 
 #: Instructions that are kept although nothing uses their value.
-EFFECTS = frozenset({"store", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_store"})
+EFFECTS = frozenset({
+    "store", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_store",
+    "panel_copy", "panel_end_copies", "panel_wait_copies", "panel_mma", "panel_wait", "panel_settle",
+})  # fmt: skip
 
 
 class Value:
@@ -203,4 +209,4 @@ def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
     if value.op in ("load", "gather", "store", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
-    return value.attr[0] if value.op in ("tile_load", "tile_store") else None
+    return value.attr[0] if value.op in ("tile_load", "tile_store", "panel_copy", "panel_mma") else None

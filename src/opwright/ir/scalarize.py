@@ -81,6 +81,9 @@ class _Scalarizer:
             case "store":
                 self.store(attr, args[0][0], args[1])
                 return []
+        if op.startswith("panel_"):
+            builder.append(op, args=tuple(scalar for arg in args for scalar in arg), attr=attr)
+            return []
         emit = builder.append if op in _ORDERED or op.startswith("tile_") else builder.pure
         return [emit(op, value.dtype, 1, lanes, attr) for lanes in (zip(*args) if args else [()])]
 

@@ -34,6 +34,8 @@ class Capabilities:
     native_lookup: bool = False
     #: Rows, columns and depth of the f16 tile multiply, if there is one.
     tile: tuple[int, int, int] | None = None
+    #: The instructions of `panels.py` exist. Then subgroups have 32 threads.
+    panels: bool = False
 
     @property
     def is_cpu(self) -> bool:

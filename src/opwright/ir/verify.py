@@ -50,8 +50,10 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError(f"exchange with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
     if value.op.startswith("tile_") and capabilities.tile is None:
         raise KernelError("the device has no tile multiply")
+    if value.op.startswith("panel_") and not capabilities.panels:
+        raise KernelError("the device has no panel multiply")
     array = array_of(value)
-    if array is None or value.op == "prefetch":
+    if array is None or value.op in ("prefetch", "panel_mma"):
         return
     if value.op == "store" and not array.writable:
         raise KernelError("it stores to an array that is not writable")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Value, math
-from opwright.kernels import attention_tiles, views
+from opwright.kernels import attention_panels, attention_tiles, views
 from opwright.kernels.attention import Attention, finite, piece_bounds, plan_merge
 from opwright.kernels.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.sources import At, Source
@@ -32,7 +32,7 @@ class _Shape(NamedTuple):
 
 
 def plan(planner: Planner, problem: Attention) -> None:
-    if attention_tiles.plan(planner, problem):
+    if attention_panels.plan(planner, problem) or attention_tiles.plan(planner, problem):
         return
     capabilities, dim, width = planner.capabilities, problem.q.shape[-1], problem.v.shape[-1]
     size, lanes = planner.group_size(_GROUP_SIZE), gcd(dim, width, 8)

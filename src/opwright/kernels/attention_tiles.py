@@ -17,8 +17,8 @@ from opwright.kernels.activations import magnitude_bits
 from opwright.kernels.attention import Attention, finite
 from opwright.kernels.launch import Planner, ceil_div
 from opwright.kernels.map import flat_id
-from opwright.kernels.matmul_tiles import RUN, half_scale
 from opwright.kernels.sources import At, Source
+from opwright.kernels.staging import RUN, half_scale
 
 _SUBGROUPS = 4
 #: Keys in a block: the first that fits is used.
@@ -26,7 +26,7 @@ _KEYS = (64, 32)
 _MOST_DIM = 128
 _PAD = 4
 #: Weights are scaled up by this, so that small ones stay clear of f16's subnormals.
-_WEIGHT_SCALE = 16384.0
+WEIGHT_SCALE = 16384.0
 
 
 class _Memory(NamedTuple):
@@ -95,7 +95,7 @@ class _Thread:
         return combine(total, ir.exchange(total, tile_shape()[0])) if self.sharers > 1 else total
 
 
-def _split(x: Value) -> list[Value]:
+def split(x: Value) -> list[Value]:
     """Words of the halves that hold the leading 11 bits, and of those nearest to the rest."""
     high = ir.bitcast(ir.bits_of(x) & 0xFFFFE000, ir.f32)
     return [ir.bitcast(ir.cast(part, ir.f16), ir.u32) for part in (high, x - high)]
@@ -127,7 +127,7 @@ def _kernel(problem: Attention, memory: _Memory, blocks: Value) -> None:
             total.value = ir.mad(total.value, fade, added)
     with ir.when(first + thread.row <= last):
         for run, total in zip(thread.runs(memory.dim), totals):
-            problem.put(at, 0, ir.ramp(run, RUN), total.value, top.value, weight.value * _WEIGHT_SCALE, _WEIGHT_SCALE)
+            problem.put(at, 0, ir.ramp(run, RUN), total.value, top.value, weight.value * WEIGHT_SCALE, WEIGHT_SCALE)
 
 
 def _query_tiles(q: Source, at: At, thread: _Thread, memory: _Memory, array: Array) -> tuple[list[list[Value]], Value]:
@@ -135,7 +135,7 @@ def _query_tiles(q: Source, at: At, thread: _Thread, memory: _Memory, array: Arr
     runs = thread.runs(memory.dim)
     values = [ir.splat(ir.cast(q[(*at, ir.ramp(run, RUN))], ir.f32), RUN) for run in runs]
     factor, scale = half_scale(thread.across([magnitude_bits(value) for value in values], ir.maximum))
-    parts, tiles = [_split(value * factor) for value in values], []
+    parts, tiles = [split(value * factor) for value in values], []
     for part in range(1 if q.dtype is ir.f16 else 2):
         for run, words in zip(runs, parts):
             array.store(thread.row * memory.stride + run // 2, words[part])
@@ -186,7 +186,7 @@ def _weighted_values(
 ) -> list[Value]:
     (_, width, deep), stride = tile_shape(), memory.sum_stride
     for run, weight in zip(thread.runs(memory.keys), weights):
-        for part, words in enumerate(_split(weight * _WEIGHT_SCALE)):
+        for part, words in enumerate(split(weight * WEIGHT_SCALE)):
             sums.store(thread.row * stride + (part * memory.keys + run) // 2, words)
     ir.barrier()
     keys = range(0, memory.keys, deep)

@@ -9,13 +9,14 @@ from math import prod
 from opwright import ir
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels import matmul_cpu, matmul_gpu, matmul_tiles, quantized_cpu, quantized_gpu, sources, views
+from opwright.kernels import matmul_cpu, matmul_gpu, matmul_units, quantized_cpu, quantized_gpu, sources, views
 from opwright.kernels.formula import Formula
 from opwright.kernels.launch import Planner
 from opwright.kernels.parts import Part
 from opwright.kernels.row import Row
 from opwright.kernels.rows import materialize, plan_rows
 from opwright.kernels.sources import Quantized, Rowwise, Sink, Source, Stored
+from opwright.kernels.staging import RUN
 
 #: The most terms that are added one after another. Equal terms all round the same way, and more would pass the bound.
 CHAIN = 64
@@ -37,21 +38,21 @@ def plan_products(planner: Planner, x: Source, products: Sequence[tuple[Source, 
         products = [
             (readable(planner, w) if _along_depth(w) else materialize(planner, w), sink) for w, sink in products
         ]
-        matmul_tiles.plan(planner, x if parts else readable(planner, x), products, tiling)
+        matmul_units.plan(planner, x if parts else readable(planner, x), products, tiling)
         return
     x = readable(planner, x)
     for w, sink in products:
         _plan_dense(planner, x, readable(planner, w), sink)
 
 
-def _tiling(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]]) -> matmul_tiles.Tiling | None:
+def _tiling(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]]) -> matmul_units.Tiling | None:
     """How the matrix units would take these products, if they can."""
     w = products[0][0]
     rows, columns = prod(x.shape[w.ndim - 2 : -1]), [each.shape[-2] for each, _ in products]
     halves = x.dtype is ir.f16 and w.dtype is ir.f16 and min(rows, *columns) > _GPU_DOT_ROWS
-    if not (isinstance(w, Quantized) or halves) or x.shape[-1] % matmul_tiles.RUN:
+    if not (isinstance(w, Quantized) or halves) or x.shape[-1] % RUN:
         return None
-    return matmul_tiles.choose_tiling(planner.capabilities, prod(w.shape[:-2]), rows, columns)
+    return matmul_units.choose_tiling(planner.capabilities, x, [each for each, _ in products])
 
 
 def readable(planner: Planner, source: Source) -> Source:

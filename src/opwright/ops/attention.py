@@ -176,6 +176,16 @@ def _composed(
         ),
         case(ordinary(2, 3, 8), ordinary(2, 0, 8), ordinary(2, 0, 8)),
         case(ordinary(2, 0, 8), ordinary(2, 3, 8), ordinary(2, 3, 8)),
+        case(
+            *(ordinary(3, 30, 64), ordinary(1, 1070, 64), ordinary(1, 1070, 64)),
+            mask=data(30, 1070, dtype="float16", values=_hiding),
+            sinks=data(3, within=(0, 9)),
+        ).only("float16"),
+        case(
+            *(ordinary(4, 40, 128, dtype="float32"), ordinary(2, 200, 128), ordinary(2, 200, 128)),
+            causal=True,
+            length=literal(150, "int32"),
+        ).only("float16"),
     ],
     rejects=[
         case(data(3, 2, 8), data(2, 2, 8), data(2, 2, 8)),

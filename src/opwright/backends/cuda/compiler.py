@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from cuda.bindings import nvrtc
 
+from opwright.backends.cuda import panels
 from opwright.backends.cuda.printer import PRELUDE, CudaPrinter
 from opwright.errors import DeviceError, KernelError
 from opwright.ir import Capabilities, Kernel
 from opwright.ir.scalarize import scalarize
 
 OLDEST_ARCHITECTURE = 75
+#: Later generations dropped its matrix instructions.
+_HOPPER = 90
 
 
 def can_overlap(architecture: int) -> bool:
@@ -17,7 +20,7 @@ def can_overlap(architecture: int) -> bool:
     return architecture >= 90
 
 
-def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int) -> Capabilities:
+def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int, architecture: int = _HOPPER) -> Capabilities:
     return Capabilities(
         processors=processors,
         max_group_size=1024,
@@ -31,6 +34,7 @@ def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int) -> Ca
         native_dot=True,
         unsigned_dot=True,
         tile=(16, 16, 16),
+        panels=architecture == _HOPPER,
     )
 
 
@@ -48,8 +52,9 @@ def source(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: 
 
 
 def compile_cubin(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int) -> bytes:
-    text = PRELUDE + source(kernels, capabilities, architecture)
-    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--fmad=false", b"--std=c++17", b"-w"]
+    text = PRELUDE + panels.PRELUDE * capabilities.panels + source(kernels, capabilities, architecture)
+    target = f"sm_{architecture}{'a' * capabilities.panels}"
+    options = [f"--gpu-architecture={target}".encode(), b"--fmad=false", b"--std=c++17", b"-w"]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], [])
     try:
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from opwright.backends.c_printer import CPrinter
+from opwright.backends.cuda import panels
 from opwright.backends.device import padded_bytes
 from opwright.ir import Array, DType, Kernel, Value, f16, f32
 from opwright.ir.nodes import array_of, walk
@@ -60,6 +61,8 @@ class CudaPrinter(CPrinter):
     def __init__(self, kernel: Kernel, overlap: bool) -> None:
         """With `overlap` the kernel may start while the one before it runs, and waits only when it has to."""
         super().__init__(kernel)
+        #: The array that holds panels comes first in shared memory, for the alignment.
+        self.panels = next((value.attr[0] for value in walk(kernel.body) if value.op == "panel_mma"), None)
         self.waits: set[Value] = set()
         self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits)
 
@@ -72,12 +75,12 @@ class CudaPrinter(CPrinter):
         parameters = [f"char* {'__restrict__ ' * (array.slot in free)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
         # Without the 1, the assembler saves registers by moving a tile kernel's loads down to their uses.
-        alone = any(value.op == "tile_mma" for value in walk(kernel.body))
+        alone = any(value.op in ("tile_mma", "panel_mma") for value in walk(kernel.body))
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * alone})"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
-        self.line("  extern __shared__ __align__(16) char memory[];")
+        self.line("  extern __shared__ __align__(1024) char memory[];")
         offset = 0
-        for array, name in self.array_names.items():
+        for array, name in sorted(self.array_names.items(), key=lambda item: item[0] is not self.panels):
             kind = self.type(array.stored)
             if array.space == "shared":
                 self.line(f"  {kind}* {name} = ({kind}*)(memory + {offset});")
@@ -140,7 +143,10 @@ class CudaPrinter(CPrinter):
                 return f"tile_mma({', '.join(args)});"
             case "tile_store":
                 return f"tile_store((float*)&{self.element(value.attr[0], args[0])}, {value.attr[1]}, {args[1]});"
-        return None
+            case "panel_copy":
+                source, target = map(self.element, value.attr, args)
+                return f"copy_soon(&{target}, &{source}, {args[2]});"
+        return panels.statement(value, args, self.array_names[self.panels]) if value.op.startswith("panel_") else None
 
     def reinterpret(self, text: str, source: DType, target: DType) -> str:
         if target.is_float:

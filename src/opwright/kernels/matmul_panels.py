@@ -1,0 +1,167 @@
+"""A group's part of a product, from panels in shared memory that each team multiplies while it fetches the next.
+
+The stages form a ring. One is being multiplied, the one before may still be, and the others are being filled.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from opwright import ir
+from opwright.ir import Array, Capabilities, Value, panels
+from opwright.kernels import staging
+from opwright.kernels.matmul_gpu import Matrix
+from opwright.kernels.staging import RUN, Move, Put
+
+#: Words after each row of sums in shared memory, which spread a column over the banks.
+_PAD = 8
+
+#: Emits a piece of the work of filling a stage.
+_Chore = Callable[[], None]
+
+
+class Tiling(NamedTuple):
+    #: What a group computes, and the depth of a stage.
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    #: They share out the rows.
+    teams: int
+    #: A stage's products are started in this many batches, with a share of the fetching after each.
+    batches: int = 4
+
+    @property
+    def subgroups(self) -> int:
+        return 4 * self.teams
+
+    @property
+    def stage_words(self) -> int:
+        return (self.rows + self.columns) * self.depth // 2
+
+    @property
+    def words(self) -> int:
+        return max(self.stages * self.stage_words, self.rows * (self.columns + _PAD))
+
+    def time(self, tiles: int, depth: int) -> float:
+        """What one processor takes over so many tiles, for comparing tilings."""
+        return tiles * _TIMES[self]
+
+    def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
+        sums, stride = _multiply(x, w, first, self, memory), self.columns + _PAD
+        for top, total in zip(_tops(self), sums):
+            for number, pair in enumerate(total.pairs()):
+                row, column = panels.position(number)
+                memory.store((top + row) * stride + column, ir.bitcast(pair, ir.u32))
+        ir.barrier()
+        staging.drain(memory, (1, self.rows, self.columns), stride, lanes, 8, put)
+
+
+#: Each with the nanoseconds that a processor of an H100 takes for a depth of 64.
+_TIMES = {
+    Tiling(128, 256, 64, 4, 2): 760,
+    Tiling(128, 128, 64, 5, 2): 450,
+    Tiling(64, 128, 64, 4, 1): 300,
+    Tiling(64, 64, 64, 7, 1, 1): 230,
+    Tiling(64, 32, 128, 6, 1, 1): 130,
+}
+
+
+def tilings(capabilities: Capabilities) -> list[Tiling]:
+    """Those that fit the device."""
+    return [tiling for tiling in _TIMES if capabilities.panels and 4 * tiling.words <= capabilities.shared_bytes]
+
+
+def _tops(tiling: Tiling) -> list[Value]:
+    """The first row of each of this team's sums."""
+    tall = tiling.rows // tiling.teams
+    return [ir.thread_id() // panels.TEAM * tall + row for row in range(0, tall, panels.ROWS)]
+
+
+class _Ring(Protocol):
+    @property
+    def depth(self) -> int: ...
+    @property
+    def stages(self) -> int: ...
+    @property
+    def stage_words(self) -> int: ...
+
+
+class Feed:
+    """Fills one operand's part of the stages. What cannot be copied goes through registers, one stage ahead."""
+
+    def __init__(self, matrix: Matrix, first: Value, rows: int, base: int, tiling: _Ring, memory: Array) -> None:
+        self._rows, self._base, self._tiling, self._memory = rows, base, tiling, memory
+        moves, zero = staging.moves(matrix, first, rows, tiling.depth), ir.value_of(0)
+        # The loop's depths are multiples of a stage's, which is all that is known of them.
+        later = ir.assume(ir.Variable(0).value, 0, None, tiling.depth)
+        copied = moves[0].runs == 1 and all(panels.can_copy(moves[0].plain(start)) for start in (zero, later))
+        self._copied, self._held = (moves, []) if copied else ([], moves)
+        self.first_stores = self._stores([move.load(zero) for move in self._held], zero)
+        self._words = [[ir.Variable(word) for word in move.load(zero + tiling.depth)] for move in self._held]
+
+    def _place(self, move: Move, run: int, start: Value) -> Value:
+        mine = stage_of(start, self._tiling) + panels.place(move.row, move.first + run * RUN, self._rows)
+        return mine + (self._base + move.below * panels.ROW_WORDS)
+
+    def copies(self, start: Value) -> list[_Chore]:
+        def copy(move: Move) -> None:
+            panels.copy_soon(self._memory, self._place(move, 0, start), move.plain(start), move.inside(start))
+
+        return [partial(copy, move) for move in self._copied]
+
+    def stores(self, start: Value) -> list[_Chore]:
+        """Of the stage that is held. The one after it is fetched at once."""
+        held = [[word.value for word in words] for words in self._words]
+        for move, variables in zip(self._held, self._words):
+            for variable, word in zip(variables, move.load(start + self._tiling.depth)):
+                variable.value = word
+        return self._stores(held, start)
+
+    def _stores(self, loaded: Sequence[Sequence[Value]], start: Value) -> list[_Chore]:
+        def store(move: Move, words: Sequence[Value], run: int) -> None:
+            self._memory.store(self._place(move, run, start), move.halves(words, run, start))
+
+        return [partial(store, move, words, run) for move, words in zip(self._held, loaded) for run in range(move.runs)]
+
+
+def do(chores: Iterable[_Chore]) -> None:
+    for chore in chores:
+        chore()
+
+
+def stage_of(start: Value, tiling: _Ring) -> Value:
+    return start // tiling.depth % tiling.stages * tiling.stage_words
+
+
+def _multiply(x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array) -> list[panels.PanelSum]:
+    right, lead = tiling.rows * tiling.depth // 2, tiling.stages - 2
+    starts = [ir.value_of(stage * tiling.depth) for stage in range(lead)]
+    # Weights come first, since they may be read before the kernel that makes `x` has ended.
+    of_w = Feed(w, first[1], tiling.columns, right, tiling, memory)
+    do(chore for start in starts for chore in of_w.copies(start))
+    of_x = Feed(x, first[0], tiling.rows, 0, tiling, memory)
+    for start in starts:
+        do(of_x.copies(start))
+        panels.end_copies()
+    do(of_w.first_stores + of_x.first_stores)
+    sums, part = [panels.PanelSum(tiling.columns) for _ in _tops(tiling)], tiling.depth // tiling.batches
+    for start in ir.loop(0, x.source.shape[-1], tiling.depth, runs=True):
+        panels.wait_for_copies(lead - 1)
+        ir.barrier()
+        stage, ahead, following = stage_of(start, tiling), start + lead * tiling.depth, start + tiling.depth
+        copies, stores = of_w.copies(ahead) + of_x.copies(ahead), of_w.stores(following) + of_x.stores(following)
+        for batch in range(tiling.batches):
+            steps = range(batch * part, (batch + 1) * part, panels.STEP)
+            columns = [stage + (right + panels.step(0, at, tiling.columns)) for at in steps]
+            for top, total in zip(_tops(tiling), sums):
+                rows = [stage + panels.step(top, at, tiling.rows) for at in steps]
+                total.add_products(memory, list(zip(rows, columns)))
+            do(copies[batch :: tiling.batches] if lead > 1 else copies * (batch == 0))
+            do(stores[batch :: tiling.batches])
+        panels.end_copies()
+        panels.wait_for_products(len(sums) * tiling.batches)
+    panels.wait_for_products(0)
+    panels.wait_for_copies(0)
+    ir.barrier()
+    return sums

@@ -1,0 +1,112 @@
+"""Products on a GPU's matrix units, for f16 operands and for many rows with quantised weights.
+
+A group computes one tile of the result. How it multiplies is in `matmul_tiles.py`, `matmul_panels.py` or
+`matmul_decoding.py`.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from opwright import ir
+from opwright.ir import Capabilities, Value
+from opwright.kernels import matmul_decoding, matmul_panels, matmul_tiles, sources, views
+from opwright.kernels.activations import magnitude_bits
+from opwright.kernels.formula import Formula
+from opwright.kernels.launch import Arguments, Planner, ceil_div
+from opwright.kernels.map import flat_id
+from opwright.kernels.matmul_gpu import Matrix
+from opwright.kernels.parts import dispatch
+from opwright.kernels.row import Row, Term
+from opwright.kernels.rows import plan_rows
+from opwright.kernels.sources import Quantized, Rowwise, Sink, Source, Stored
+from opwright.kernels.staging import RUN, half_scale
+
+Tiling = matmul_tiles.Tiling | matmul_panels.Tiling | matmul_decoding.Tiling
+
+#: Groups go down this many tiles and then across, so that those which run together share their operands in the cache.
+_BAND = 16
+
+
+def choose_tiling(capabilities: Capabilities, x: Source, weights: Sequence[Source]) -> Tiling | None:
+    """The one whose busiest processor finishes first, if any fits the device."""
+    batch, rows = prod(weights[0].shape[:-2]), prod(x.shape[weights[0].ndim - 2 : -1])
+
+    def time(tiling: Tiling) -> float:
+        groups = batch * ceil_div(rows, tiling.rows) * sum(ceil_div(w.shape[-2], tiling.columns) for w in weights)
+        return tiling.time(ceil_div(groups, capabilities.processors), x.shape[-1])
+
+    decodes = isinstance(weights[0], Quantized) and x.shape[-1] % matmul_decoding.SPAN == 0
+    options: Sequence[Tiling] = (matmul_decoding if decodes else matmul_panels).tilings(capabilities)
+    return min(options or matmul_tiles.tilings(capabilities), key=time, default=None)
+
+
+def _fit_to_half(row: Row, x: Source, scales: Stored) -> Term:
+    (largest,) = row.reduce(lambda at: [magnitude_bits(x[at])], lambda a, b: [ir.maximum(a[0], b[0])], [0])
+    factor, scales[row.index] = half_scale(largest)
+    return lambda at: x[at] * factor
+
+
+def _as_halves(planner: Planner, x: Source, woven: bool) -> tuple[Source, Source]:
+    """A copy in which each row is scaled to fit f16, and what undoes that."""
+    (target, halves), (factors, scales) = sources.scratch(ir.f16, x.shape), sources.scratch(ir.f32, x.shape[:-1])
+    target = matmul_decoding.Woven(**vars(target)) if woven else target
+    plan_rows(planner, Rowwise(ir.f16, x.shape, Formula(_fit_to_half), (x, factors)), Sink.into(target))
+    return halves, scales
+
+
+def plan(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]], tiling: Tiling) -> None:
+    """The depth is a multiple of `RUN`. Dense operands are f16, and best read along the depth."""
+    scales, batch = None, products[0][0].shape[:-2]
+    if (woven := isinstance(tiling, matmul_decoding.Tiling)) or x.dtype is not ir.f16 or not sources.is_cheap(x):
+        x, scales = _as_halves(planner, x, woven)
+    rows, reach = prod(x.shape[len(batch) : -1]), sources.reach(x, *(each for pair in products for each in pair))
+    given = Arguments(planner.capabilities, reach=reach, grain=RUN, fixed=isinstance(products[0][0], Quantized))
+    down, counts = ceil_div(rows, tiling.rows), [ceil_div(w.shape[-2], tiling.columns) for w, _ in products]
+    bound = tuple((sources.bind(w, given), sink.bind(given), 4 if w.shape[-2] % 4 == 0 else 1) for w, sink in products)
+    operands = sources.bind_operands((x, scales), given)
+    spec = (*operands, bound, tiling, given.count(rows), given.count(down), tuple(map(given.count, counts)))
+    groups, size = prod(batch) * down * sum(counts), tiling.subgroups * planner.capabilities.subgroup_size
+    planner.launch("tile matmul", _kernel, spec, given, groups, size)
+
+
+def _tile_of(number: Value, down: Value, across: Value) -> tuple[Value, Value]:
+    """Where a tile lies, down and across."""
+    above = number // across // _BAND * _BAND
+    inside, tall = ir.assume(number - above * across, 0), ir.assume(ir.minimum(down - above, _BAND), 1)
+    return above + inside % tall, inside // tall
+
+
+def _kernel(
+    x: Source,
+    scales: Source | None,
+    products: tuple[tuple[Source, Sink, int], ...],
+    tiling: Tiling,
+    rows: Value,
+    down: Value,
+    counts: tuple[Value, ...],
+) -> None:
+    across = ir.assume(sum(counts[1:], counts[0]), 1)
+    grid = (*products[0][0].shape[:-2], ir.assume(down * across, 1))
+    *outer, tile = views.unravel(ir.cast(ir.group_id(), rows.dtype), grid)
+    band, strip = _tile_of(tile, down, across)
+    left, top = Matrix(x, tuple(outer), rows), flat_id(band * tiling.rows, rows.dtype)
+    memory = ir.shared(ir.u32, tiling.words)
+
+    def run(product: tuple[Source, Sink, int], number: Value) -> None:
+        w, sink, lanes = product
+        first = flat_id(number * tiling.columns, rows.dtype)
+
+        def put(items: Sequence[tuple[Value, Value, Value]]) -> None:
+            """All epilogues come before any store, so that their loads are in flight together."""
+            finished = []
+            for row, column, value in items:
+                inside = ir.assume(ir.minimum(first + column, w.shape[-2] - lanes), 0)
+                at = (*left.at(top + row), ir.ramp(inside, lanes))
+                finished.append((at, sink.finish(at, value if scales is None else value * scales[at[:-1]])))
+            for (row, column, _), (at, value) in zip(items, finished):
+                with ir.when((top + row < rows) & (first + column < w.shape[-2])):
+                    sink.target[at] = value
+
+        tiling.multiply(left, Matrix(w, tuple(outer), w.shape[-2]), (top, first), memory, lanes, put)
+
+    dispatch(strip, counts, products, run)

@@ -1,0 +1,130 @@
+"""The templates that multiply panels. Without a GPU that can, a model of the instructions runs on Intel's OpenCL."""
+
+import numpy as np
+import pytest
+
+import opwright as ow
+from opwright import backends, ir
+from opwright.check.api import examine_all
+from opwright.check.on_device import OnDevice
+from opwright.check.runner import Selection, find_operators
+from opwright.ir import panels
+from opwright.kernels import matmul_decoding, matmul_panels
+
+
+def half_at(array, first, row, column):
+    """The hardware finds a run's place from the bits of its address."""
+    index = first + row * panels.ROW_WORDS + column // 2
+    return half_of(array[index ^ (index >> 5 & 7) << 2], column)
+
+
+def half_of(word, column):
+    return ir.cast(ir.bitcast(ir.cast(word >> 16 * (column % 2), ir.u16), ir.f16), ir.f32)
+
+
+class ModelSum:
+    def __init__(self, columns):
+        self.count = columns // 2
+        self.sums = ir.private(ir.f32, self.count)
+        for at in ir.loop(self.count):
+            self.sums[at] = 0.0
+
+    def add_products(self, array, steps, *, by_depth=False, replace=False):
+        """In loops, since the driver takes minutes over long straight code."""
+        thread, in_registers = ir.thread_id() % panels.TEAM, ir.value_of(steps[0][0]).lanes > 1
+        lefts, rights, held = ir.private(ir.u32, 4 * len(steps)), ir.private(ir.i32, len(steps)), ir.private(ir.u32, 16)
+        for number, (left, right) in enumerate(steps):
+            lefts.store(4 * number, left)
+            rights[number] = right
+        for step in ir.loop(len(steps)):
+            for word in ir.loop(4) if in_registers else ():
+                for other in range(4):
+                    bits = ir.exchange(lefts[4 * step + word], other) if other else lefts[4 * step + word]
+                    held[word % 2 * 8 + word // 2 * 4 + (thread % 4 ^ other)] = bits
+            for at in ir.loop(self.count):
+                half, left = at // 2 % 2, ir.cast(lefts[4 * step], ir.i32)
+                row, column = thread // 32 * 16 + thread % 32 // 4 + half * 8, at // 4 * 8 + thread % 4 * 2 + at % 2
+                for k in ir.loop(panels.STEP):
+                    a = half_of(held[half * 8 + k // 2], k) if in_registers else half_at(array, left, row, k)
+                    self.sums[at] += a * half_at(array, rights[step], *((k, column) if by_depth else (column, k)))
+
+    def pairs(self):
+        return [ir.pack([self.sums[at], self.sums[at + 1]]) for at in range(0, self.count, 2)]
+
+
+def copy_at_once(array, index, value, wanted=True):
+    array.store(index, ir.where(wanted, ir.bitcast(value, ir.u32), 0))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if real := [device for device in backends.devices() if device.capabilities.panels]:
+        return backends.limited(real[0])
+    able = (x for x in backends.devices() if x.backend == "opencl" and x.capabilities.subgroup_size > 1)
+    device = next((x for x in able if "intel" in x.driver.lower()), None)
+    if device is None:
+        pytest.skip("left out: no device multiplies panels, and Intel's OpenCL is not installed")
+    monkeypatch.setattr(panels, "PanelSum", ModelSum)
+    monkeypatch.setattr(panels, "copy_soon", copy_at_once)
+    monkeypatch.setattr(panels, "exp2", lambda x: ir.native("exp2", x))
+    for name in ("end_copies", "wait_for_copies", "wait_for_products"):
+        monkeypatch.setattr(panels, name, lambda *_: None)
+    return backends.limited(device, subgroup_size=32, panels=True)
+
+
+def integers(device, *shape):
+    """Sums of their products are exact."""
+    values = np.random.default_rng(shape).integers(-2, 3, shape).astype(np.float16)
+    return values, ow.tensor(values, device=device)
+
+
+def assert_product(x, w, ours_x, ours_w):
+    function = ow.compile(ow.linear)
+    assert function.explain(ours_x, ours_w).kernels[-1].template == "tile matmul"
+    np.testing.assert_array_equal(function(ours_x, ours_w).numpy(), x.astype(np.float32) @ w.astype(np.float32).T)
+
+
+def assert_quantized_product(device, rows, columns, depth):
+    (x, _), (w, _) = integers(device, rows, depth), integers(device, columns, depth)
+    w[:, ::32], x[:, ::32] = 127, np.sign(x[:, ::32]) * (np.arange(0, depth, 32) < 256)  # so that q8_0's scales are 1
+    assert_product(x, w, ow.tensor(x, device=device), ow.quantize(ow.tensor(w, device=device), "q8_0"))
+
+
+def name(tiling):
+    return "-".join(map(str, tiling))
+
+
+@pytest.mark.parametrize("tiling", matmul_panels._TIMES, ids=name)
+def test_each_dense_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
+    monkeypatch.setattr(matmul_panels, "_TIMES", {tiling: 1})
+    depth = (tiling.stages + 1) * tiling.depth + 24
+    (x, ours_x), (w, ours_w) = integers(gpu, tiling.rows + 5, depth), integers(gpu, tiling.columns + 12, depth)
+    assert_product(x, w, ours_x, ours_w)
+
+
+@pytest.mark.parametrize("tiling", matmul_decoding._TIMES, ids=name)
+def test_each_quantized_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
+    monkeypatch.setattr(matmul_decoding, "_TIMES", {tiling: 1})
+    assert_quantized_product(gpu, tiling.rows + 5, tiling.columns + 12, tiling.stages * tiling.depth + 128)
+
+
+def test_quantized_weights_whose_depth_is_no_whole_span(gpu):
+    assert_quantized_product(gpu, 70, 40, 864)
+
+
+def test_operands_that_cannot_be_copied_go_through_registers(gpu):
+    (x, ours_x), (w, ours_w) = integers(gpu, 70, 465), integers(gpu, 33, 928)
+    assert_product(x[:, 1:], w[:, ::2], ours_x[:, 1:], ours_w[:, ::2])
+
+
+def test_more_tiles_down_than_a_band_has(gpu, monkeypatch):
+    monkeypatch.setattr(matmul_panels, "_TIMES", {min(matmul_panels._TIMES): 1})
+    (x, ours_x), (w, ours_w) = integers(gpu, 1200, 16), integers(gpu, 72, 16)
+    assert_product(x, w, ours_x, ours_w)
+
+
+def test_attention(gpu):
+    selection = Selection(pattern=r"/(20/float16/mixed|2[01]/float16/contiguous)$")
+    report = examine_all(OnDevice(gpu), find_operators(["attention"]), selection)
+    assert report.passed and len(report.outcomes) == 3, report
+    assert all(any("attention_panels" in variant for variant in each.variants) for each in report.outcomes)
