@@ -73,6 +73,8 @@ class OpenClDevice(Device):
         #: What the driver claims of its rounding and subnormals.
         self.float_mode = _float_mode(handle)
         self._driver = Driver(handle)
+        #: PoCL has a cache of its own. To give a binary, it compiles every kernel once more, in a form that never runs.
+        self._keeps_text = handle.platform.name.strip() == "Portable Computing Language"
         #: The latest build, by its binary: loading it straight after would otherwise build it again.
         self._built: dict[bytes, Handle] = {}
 
@@ -125,13 +127,18 @@ class OpenClDevice(Device):
         return print_program(kernels, self.capabilities, self.dialect)
 
     def compile(self, kernels: Sequence[Kernel]) -> bytes:
-        program = self._driver.build_source(self.dialect.prelude + self.source(kernels), self.dialect.options)
-        binary = self._driver.binary_of(program)
+        text = self.dialect.prelude + self.source(kernels)
+        program = self._driver.build_source(text, self.dialect.options)
+        binary = text.encode() if self._keeps_text else self._driver.binary_of(program)
         self._built = {binary: program}
         return binary
 
     def load(self, binary: bytes) -> Handle:
-        return self._built.pop(binary, None) or self._driver.build_binary(binary, self.dialect.options)
+        if program := self._built.pop(binary, None):
+            return program
+        if self._keeps_text:
+            return self._driver.build_source(binary.decode(errors="replace"), self.dialect.options)
+        return self._driver.build_binary(binary, self.dialect.options)
 
     def function(self, module: Handle, header: Header) -> Handle:
         self._driver.kernel(module, symbol(header.name))  # only to raise now if it is missing
