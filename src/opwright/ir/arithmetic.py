@@ -39,6 +39,11 @@ def splat(x: Operand, lanes: int) -> Value:
 
 def _common_type(operands: tuple[Operand, ...]) -> DType:
     """As in C, narrow types compute as 32 bits. A Python number widens a value only if it must."""
+    first, last = operands[0], operands[-1]
+    if len(operands) <= 2 and type(first) is nodes.Value:  # most instructions, which need no promotion
+        same = last.dtype is first.dtype if type(last) is nodes.Value else type(last) is int and abs(last) <= i32.max
+        if same or (type(last) is float and first.dtype.is_float):
+            return arithmetic_type(first.dtype)
     dtypes = [arithmetic_type(x.dtype) for x in operands if isinstance(x, nodes.Value)]
     numbers = [x for x in operands if not isinstance(x, nodes.Value)]
     if any(dtype.is_float for dtype in dtypes) or any(isinstance(x, float | np.floating) for x in numbers):
@@ -51,9 +56,15 @@ def _common_type(operands: tuple[Operand, ...]) -> DType:
 
 def emit(op: str, dtype: DType, operands: tuple[Operand, ...], result: DType | None = None, attr: Any = None) -> Value:
     """An instruction on operands that are first converted to `dtype` and to one number of lanes."""
-    values = [cast(x, dtype) for x in operands]
-    lanes = max(value.lanes for value in values)
-    return builder.pure(op, result or dtype, lanes, tuple(splat(value, lanes) for value in values), attr)
+    values, lanes = [], 1
+    for x in operands:
+        value = x if type(x) is nodes.Value and x.dtype is dtype else cast(x, dtype)
+        values.append(value)
+        if value.lanes > lanes:
+            lanes = value.lanes
+    if lanes > 1:
+        values = [splat(value, lanes) for value in values]
+    return builder.pure(op, result or dtype, lanes, tuple(values), attr)
 
 
 def float_type(*operands: Operand) -> DType:
@@ -182,7 +193,7 @@ def cast(x: Operand, dtype: DType) -> Value:
 
     A float becomes an integer by truncation, and an unspecified one if it is out of range.
     """
-    if isinstance(x, int | float) and not dtype.is_half and dtype is not boolean:
+    if isinstance(x, (int, float)) and not dtype.is_half and dtype is not boolean:
         return builder.constant(x, dtype)
     x = value_of(x)
     source = x.dtype

@@ -1,15 +1,17 @@
-"""Collects the instructions that Python code emits while a kernel is built."""
+"""Collects the instructions that Python code emits while a kernel is built.
+
+Every instruction passes through here, so it has plain loops and comparisons where `max` or a generator would be a call.
+"""
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from math import lcm
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from opwright.errors import KernelError
 from opwright.ir import facts, nodes, simplify
@@ -33,16 +35,22 @@ class Builder:
         self.capabilities = capabilities
         self.group_size = group_size
         self.blocks: list[list[Value]] = [[]]
-        #: For each open block, its pure instructions, so that each is computed once.
-        self.known: list[dict[object, Value]] = [{}]
+        #: The pure instructions of the open blocks, so that each is computed once, and the keys of each block's own.
+        self.known: dict[object, Value] = {}
+        self.keys: list[list[object]] = [[]]
         self.releases = [Release.NOTHING]
         self.constants: dict[object, Value] = {}
         self.left_a_loop = False
 
     def outermost(self, op: str, args: tuple[Value, ...]) -> int:
         """The depth of the outermost open block in which a pure instruction may stand."""
+        depth, lowest = len(self.blocks) - 1, 0
+        for arg in args:
+            if arg.depth > lowest:
+                lowest = arg.depth
+        if depth <= lowest:
+            return depth
         needed = Release.LOADS if op in ("load", "gather") else Release.ARITHMETIC
-        depth, lowest = len(self.blocks) - 1, max((arg.depth for arg in args), default=0)
         while depth > lowest and self.releases[depth] >= needed:
             depth -= 1
         return depth
@@ -51,7 +59,7 @@ class Builder:
     def inside(self, block: list[Value], release: Release = Release.NOTHING) -> Iterator[None]:
         self.blocks.append(block)
         self.releases.append(release)
-        self.known.append({})
+        self.keys.append([])
         try:
             yield
         except GeneratorExit:
@@ -60,15 +68,20 @@ class Builder:
         finally:
             self.blocks.pop()
             self.releases.pop()
-            self.known.pop()
+            for key in self.keys.pop():
+                self.known.pop(key, None)
 
 
-_local = threading.local()
+class _Local(threading.local):
+    builder: Builder | None = None
+
+
+_local = _Local()
 
 
 @contextmanager
 def building(capabilities: Capabilities, group_size: int) -> Iterator[Builder]:
-    outer = getattr(_local, "builder", None)
+    outer = _local.builder
     _local.builder = builder = Builder(capabilities, group_size)
     try:
         yield builder
@@ -77,7 +90,7 @@ def building(capabilities: Capabilities, group_size: int) -> Iterator[Builder]:
 
 
 def current() -> Builder:
-    builder: Builder | None = getattr(_local, "builder", None)
+    builder = _local.builder
     if builder is None:
         raise KernelError("the kernel language works only inside a formula or kernel that is being built")
     return builder
@@ -92,9 +105,10 @@ def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
     """A constant. Floats are rounded to the type and integers wrapped; a half is given by its bits."""
     if dtype.is_float and not dtype.is_half:
         number = to_float32(number) if dtype is f32 else float(number)
-        key: object = (dtype.name, np.float64(number).tobytes())
+        key: object = (dtype.name, struct.pack("d", number))
     else:
-        number = dtype.wrap(int(number))
+        if type(number) is not int or not 0 <= number <= dtype.max or dtype.is_half:
+            number = dtype.wrap(int(number))
         key = (dtype.name, number)
     constants = current().constants
     value = constants.get(key)
@@ -118,9 +132,8 @@ def pure(op: str, dtype: DType, lanes: int, args: tuple[Value, ...], attr: Any =
     """Emit an instruction that depends only on its operands, or find a simpler value that equals it."""
     builder = current()
     key = (op, dtype.name, lanes, args, attr)
-    for known in reversed(builder.known):
-        if (found := known.get(key)) is not None:
-            return found
+    if (found := builder.known.get(key)) is not None:
+        return found
     value = simplify.rewrite(op, dtype, lanes, args, attr)
     if not dtype.is_float:
         low, high, multiple = facts.infer(op, dtype, args, attr)
@@ -133,11 +146,19 @@ def pure(op: str, dtype: DType, lanes: int, args: tuple[Value, ...], attr: Any =
         block.insert(len(block) - (block is not builder.blocks[-1]), value)  # before the loop that is still open
     if not dtype.is_float and value.op not in ("const", "param"):
         narrow(value, low, high, multiple)
-    builder.known[min(max(depth, value.depth), len(builder.known) - 1)][key] = value
+    if value.depth > depth:
+        depth = min(value.depth, len(builder.keys) - 1)
+    builder.known[key] = value
+    builder.keys[depth].append(key)
     return value
 
 
 def narrow(value: Value, low: int, high: int, multiple: int = 1) -> Value:
     """Add to what is known of a value. The facts must hold wherever the value can be used."""
-    value.low, value.high, value.multiple = max(value.low, low), min(value.high, high), lcm(value.multiple, multiple)
+    if low > value.low:
+        value.low = low
+    if high < value.high:
+        value.high = high
+    if multiple != 1:
+        value.multiple = lcm(value.multiple, multiple)
     return value

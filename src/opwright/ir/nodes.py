@@ -40,7 +40,6 @@ bits. `scalarize` removes every vector but wide loads and stores, for back ends 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -196,13 +195,14 @@ class Kernel:
     body: list[Value]
 
 
-def walk(block: list[Value]) -> Iterator[Value]:
+def walk(block: list[Value]) -> list[Value]:
     """Every instruction of a block and of the blocks inside it, in order."""
+    values = []
     for value in block:
-        yield value
+        values.append(value)
         if value.op in ("loop", "if"):
-            yield from walk(value.body)
-            yield from walk(value.orelse)
+            values += walk(value.body) + walk(value.orelse)
+    return values
 
 
 def array_of(value: Value) -> Array | None:

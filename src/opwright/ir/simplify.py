@@ -44,7 +44,7 @@ def rewrite(op: str, dtype: DType, lanes: int, args: tuple[Value, ...], attr: An
         found = ramps.rewrite(op, dtype, lanes, args, attr)
         if found is not None:
             return found
-    elif all(arg.op == "const" for arg in args) and (number := _fold(op, dtype, args)) is not None:
+    elif args[0].op == "const" and (number := _fold(op, dtype, args)) is not None:
         return builder.constant(number, dtype)
     if op in ("lt", "le", "eq", "ne") and args[0] is args[1] and not args[0].dtype.is_float:
         return builder.constant(op in ("le", "eq"), dtype, lanes)  # C compilers warn of these
@@ -59,6 +59,8 @@ def rewrite(op: str, dtype: DType, lanes: int, args: tuple[Value, ...], attr: An
 
 def _fold(op: str, dtype: DType, args: tuple[Value, ...]) -> float | None:
     first = args[0]
+    if any(arg.op != "const" for arg in args):
+        return None
     if op in _FOLDS:  # f32 sums and products are safe to round twice, through f64
         return _FOLDS[op](*(arg.attr for arg in args))  # type: ignore[no-any-return]
     if op == "cast" and not (dtype.is_half or first.dtype.is_half):
@@ -100,7 +102,8 @@ def _narrow_comparison(args: tuple[Value, ...]) -> tuple[Value, ...] | None:
 
 
 def _integer(op: str, dtype: DType, lanes: int, a: Value, b: Value) -> Value | None:
-    if op in _COMMUTATIVE and _number(a) is not None and _number(b) is None:
+    number = _number(b)
+    if number is None and a.low == a.high and op in _COMMUTATIVE:
         return builder.pure(op, dtype, lanes, (b, a))
     if op in ("min", "max") and (a.high <= b.low or b.high <= a.low):
         return a if (a.high <= b.low) == (op == "min") else b
@@ -108,7 +111,6 @@ def _integer(op: str, dtype: DType, lanes: int, a: Value, b: Value) -> Value | N
         return a if op == "rem" else builder.constant(0, dtype, lanes)
     if a is b and op in ("sub", "xor", "and", "or", "min", "max"):
         return builder.constant(0, dtype, lanes) if op in ("sub", "xor") else a
-    number = _number(b)
     if number is not None:
         return _with_constant(op, dtype, lanes, a, number)
     if op == "add" and lanes == 1:

@@ -7,6 +7,7 @@ import numpy as np
 
 Kind = Literal["bool", "int", "uint", "float"]
 _LARGEST = {"float16": 65504, "bfloat16": 255 << 120, "float32": (2**24 - 1) << 104, "float64": sys.float_info.max}
+_LARGEST_FLOAT32 = float(_LARGEST["float32"])
 
 
 class DType:
@@ -70,6 +71,8 @@ def named(name: str) -> DType:
 
 
 def to_float32(number: float) -> float:
+    if type(number) is float and abs(number) <= _LARGEST_FLOAT32:  # NumPy's error state costs more than the rounding
+        return float(np.float32(number))
     with np.errstate(over="ignore"):
         return float(np.float32(number))
 

@@ -10,9 +10,10 @@ def verify(kernel: Kernel, capabilities: Capabilities) -> None:
     try:
         _check_limits(kernel, capabilities)
         _check_scopes(kernel.body, set(kernel.scalars))
-        for value in walk(kernel.body):
+        values = walk(kernel.body)
+        for value in values:
             _check_instruction(value, capabilities)
-        if any(value.op == "barrier" for value in walk(kernel.body)):
+        if any(value.op == "barrier" for value in values):
             _check_barriers(kernel.body)
     except KernelError as error:
         raise KernelError(f"{kernel.name}: {error}") from None
@@ -28,8 +29,9 @@ def _check_limits(kernel: Kernel, capabilities: Capabilities) -> None:
 
 def _check_scopes(block: list[Value], visible: set[Value]) -> None:
     for value in block:
-        if any(arg.op != "const" and arg not in visible for arg in value.args):
-            raise KernelError(f"{value.op} uses a value outside the loop or branch that made it: use a Variable")
+        for arg in value.args:
+            if arg.op != "const" and arg not in visible:
+                raise KernelError(f"{value.op} uses a value outside the loop or branch that made it: use a Variable")
         visible.add(value)
         if value.op in ("loop", "if"):
             _check_scopes(value.body, visible)
