@@ -9,7 +9,7 @@ from opwright.check import trials
 from opwright.check.calls import Refused
 from opwright.check.layouts import LAYOUTS, View
 from opwright.check.on_device import OnDevice
-from opwright.check.runner import Selection
+from opwright.check.selection import Selection
 from opwright.check.support import built_in
 from opwright.check.values import FILLINGS, fill
 from opwright.ops.definition import OPERATORS
@@ -32,14 +32,14 @@ def test_a_sample_has_every_case_dtype_and_reject(seed):
 
 
 def test_the_seed_alone_decides_the_sample():
-    first, again, other = (Selection(seed).trials("add", ow.add) for seed in (5, 5, 6))
+    first, again, other = (Selection(seed).trials({"add": ow.add}) for seed in (5, 5, 6))
     assert first == again != other
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "pad_reflect_1d"])
 def test_a_sample_reaches_each_variant_that_a_size_can(name):
     cpu, operator, reachable = backends.find_device("cpu"), OPERATORS[name], set()
-    for trial in Selection(pattern="/float32/contiguous(/.*=.*)?$").trials(name, operator):
+    for trial in Selection(pattern="/float32/contiguous(/.*=.*)?$").trials({name: operator}):
         try:
             reachable |= OnDevice(cpu).variants(trials.call_of(operator, trial, 0), trial.resized)
         except Refused:

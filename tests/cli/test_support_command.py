@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import opwright as ow
-from opwright.check import records, runner, support
+from opwright.check import records, selection, support
 from opwright.check.fingerprint import fingerprint
 from opwright.check.support import definitions, ggml_rows
 from opwright.cli import main
@@ -72,7 +72,7 @@ def recorded(tmp_path, monkeypatch, capsys):
     """A folder with a real record of two operators, and its page. Gives the cell of an operator on the CPU."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "docs").mkdir()
-    monkeypatch.setattr(runner, "OPERATORS", {"copy": ow.copy, "pad_reflect_1d": ow.pad_reflect_1d})
+    monkeypatch.setattr(selection, "OPERATORS", {"copy": ow.copy, "pad_reflect_1d": ow.pad_reflect_1d})
     assert main(["check", "--device", "cpu", "--jobs", "0", "--record", "records"]) == 0
 
     def cell(name):

@@ -8,7 +8,8 @@ from opwright.backends.device import Device
 from opwright.check.on_device import OnDevice
 from opwright.check.on_host import Adapter, OnHost
 from opwright.check.report import Report
-from opwright.check.runner import Examiner, Selection, find_operators, run_trials
+from opwright.check.runner import Examiner, run_trials
+from opwright.check.selection import Selection, find_operators
 from opwright.check.subject import About, Difference, Subject
 from opwright.check.trials import AnyOperator
 from opwright.errors import ArgumentTypeError, require

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -21,7 +22,7 @@ class Operand:
     layout: str = "contiguous"
     stored: Array | None = None
 
-    @property
+    @cached_property
     def view(self) -> View:
         return View(self.data.shape, self.layout)
 
@@ -52,7 +53,13 @@ class Call:
     #: It is compiled together with an operator before each tensor and one after each result.
     fused: bool = False
 
-    @property
+    @cached_property
+    def signature(self) -> str:
+        """It is the same for calls that differ only in their elements."""
+        arguments = self.arguments(lambda x: (Operand, x.data.shape, x.dtype, x.layout, x.data.state))
+        return f"{id(self.operator)} {self.fused} {arguments}"
+
+    @cached_property
     def operands(self) -> list[Operand]:
         return [item for item in leaves((self.args, self.kwargs)) if isinstance(item, Operand)]
 
@@ -69,7 +76,7 @@ class Call:
         return replace(self, args=args, kwargs=kwargs)
 
     def filled(self, filling: str, rng: np.random.Generator) -> "Call":
-        return self.changed(lambda x: replace(x, stored=values.fill(x.data, x.dtype, filling, rng)))
+        return self.changed(lambda x: Operand(x.data, x.dtype, x.layout, values.fill(x.data, x.dtype, filling, rng)))
 
     def __repr__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]

@@ -83,9 +83,8 @@ class _Walk:
         if module in _SHARED:
             return
         yield from self.words((function.__defaults__, function.__kwdefaults__))
-        for node in _nodes(function):
-            yield re.sub(r"[\s'\"]", "", ast.unparse(node))  # which is all that differs between Python's versions
-            names = sorted({name.id for name in ast.walk(node) if isinstance(name, ast.Name)})
+        for text, names in map(_text_and_names, _nodes(function)):
+            yield text
             yield from self.words([function.__globals__[name] for name in names if name in function.__globals__])
 
 
@@ -104,8 +103,16 @@ def _functions_in(source: str) -> dict[tuple[int, str], list[ast.AST]]:
             found.setdefault((node.lineno, "<lambda>"), []).append(node)
         elif isinstance(node, ast.FunctionDef):
             first = min([node.lineno, *(part.lineno for part in node.decorator_list)])
-            found.setdefault((first, node.name), []).append(_Bare().visit(copy.deepcopy(node)))
+            found.setdefault((first, node.name), []).append(node)
     return found
+
+
+@cache
+def _text_and_names(node: ast.AST) -> tuple[str, list[str]]:
+    if isinstance(node, ast.FunctionDef):
+        node = _Bare().visit(copy.deepcopy(node))
+    text = re.sub(r"[\s'\"]", "", ast.unparse(node))  # which is all that differs between Python's versions
+    return text, sorted({name.id for name in ast.walk(node) if isinstance(name, ast.Name)})
 
 
 class _Bare(ast.NodeTransformer):

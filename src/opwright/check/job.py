@@ -9,7 +9,8 @@ from pathlib import Path
 
 from opwright.backends import find_device
 from opwright.check.on_device import OnDevice
-from opwright.check.runner import Examiner, find_operators
+from opwright.check.runner import Examiner
+from opwright.check.selection import find_operators
 from opwright.check.subject import Subject
 from opwright.errors import ArgumentError, require
 from opwright.ops.definition import OPERATORS

@@ -23,14 +23,15 @@ class View(NamedTuple):
     @property
     def repeated_axis(self) -> int | None:
         """The axis with a stride of zero."""
-        axes = [axis for axis, extent in enumerate(self.shape) if extent > 1]
-        if not axes or not self.layout.startswith("broadcast"):
+        if not self.layout.startswith("broadcast"):
             return None
-        return axes[0] if self.layout == "broadcast-first" else axes[-1]
+        axes = [axis for axis, extent in enumerate(self.shape) if extent > 1]
+        return (min if self.layout == "broadcast-first" else max)(axes, default=None)
 
     @property
     def distinct(self) -> Shape:
-        return tuple(1 if axis == self.repeated_axis else extent for axis, extent in enumerate(self.shape))
+        axis = self.repeated_axis
+        return self.shape if axis is None else (*self.shape[:axis], 1, *self.shape[axis + 1 :])
 
     @property
     def block(self) -> Shape:
@@ -81,8 +82,8 @@ def poisoned(nbytes: int, poison: int) -> Array:
 
 def overrun(memory: Array, poison: int) -> str:
     """Where something was written to the guards of these bytes, if anywhere."""
+    if memory[:GUARD_BYTES].tobytes() == memory[-GUARD_BYTES:].tobytes() == bytes([poison]) * GUARD_BYTES:
+        return ""
     if (past := np.flatnonzero(memory[-GUARD_BYTES:] != poison)).size:
         return f"{past[-1] + 1} bytes past the end"
-    if (before := np.flatnonzero(memory[:GUARD_BYTES] != poison)).size:
-        return f"{GUARD_BYTES - before[0]} bytes before the start"
-    return ""
+    return f"{GUARD_BYTES - np.flatnonzero(memory[:GUARD_BYTES] != poison)[0]} bytes before the start"

@@ -10,26 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright import ir
 from opwright.backends.device import Device
-from opwright.check import values
 from opwright.check.calls import Call, Fault, Operand, Refused, Result, Unsupported
+from opwright.check.flips import between_flips, flipped
 from opwright.check.layouts import GUARD_BYTES, POISONS, overrun, poisoned
 from opwright.check.subject import About, Subject
 from opwright.check.trials import MOST_ELEMENTS
+from opwright.check.variants import variant
 from opwright.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
-from opwright.graph import primitives
 from opwright.graph.compiled import Compiled, Eager
 from opwright.graph.dtypes import any_dtype
 from opwright.graph.kernel_cache import kernel_cache_of
 from opwright.graph.layout import Layout
 from opwright.graph.packed import from_blocks
 from opwright.graph.plan import Plan
-from opwright.graph.signature import leaves, rebuilt
+from opwright.graph.signature import leaves
 from opwright.graph.state import State
 from opwright.graph.storage import Storage, allocator_of
 from opwright.graph.tensor import Tensor
-from opwright.ir import DType, Value
+from opwright.ir import DType
 from opwright.kernels.launch import Launch
 from opwright.ops.definition import Array
 
@@ -68,15 +67,17 @@ class OnDevice(Subject):
             raise Refused("its result would be too large")
         return frozenset(map(variant, plan.launches))
 
+    def traffic(self, call: Call) -> int:
+        return sum(launch.arguments.traffic for launch in self._plan(call).launches)
+
     def _callable(self, call: Call) -> Callable[..., Any]:
         function = self._function or call.operator
-        takes_device = "device" in inspect.signature(call.operator._function).parameters
-        if takes_device and "device" not in call.kwargs and not call.operands:
+        if not call.operands and "device" not in call.kwargs and _takes_device(call.operator._function):
             function = partial(function, device=self.device)
-        return partial(_between_flips, function) if call.fused else function
+        return partial(between_flips, function) if call.fused else function
 
     def _plan(self, call: Call) -> Plan:
-        key = f"{id(call.operator)} {call.fused} {call.changed(lambda x: replace(x, stored=None))}"
+        key = call.signature
         if key not in self._plans:
             function = self._callable(call)
             with self._limits(call):
@@ -133,7 +134,7 @@ class OnDevice(Subject):
 
         def upload(operand: Operand) -> Tensor | State:
             if call.fused and not operand.quantized and not operand.data.state:
-                operand = replace(operand, stored=_flipped(operand.elements, operand.dtype))
+                operand = replace(operand, stored=flipped(operand.elements, operand.dtype))
             buffers.append(self._buffer(self._image(operand, poison), f"input {len(buffers)}", operand.data.state))
             return self._tensor(operand, buffers[-1].storage)
 
@@ -180,7 +181,7 @@ class OnDevice(Subject):
             dtype = tensor.dtype
             if isinstance(dtype, DType):
                 stored = self._read(tensor, dtype)
-                results.append(Result(_flipped(stored, dtype.name) if call.fused else stored, dtype.name))
+                results.append(Result(flipped(stored, dtype.name) if call.fused else stored, dtype.name))
             else:
                 results.append(Result(tensor.numpy(), "float32"))
         return results
@@ -201,42 +202,5 @@ def _tensors(nest: Any) -> list[Tensor]:
     return [item.value if type(item) is State else item for item in leaves(nest) if type(item) in (Tensor, State)]
 
 
-def _flipped(stored: Array, dtype: str) -> Array:
-    """What `_flip` does, on the host. Doing it twice changes nothing."""
-    if not values.is_float(dtype):
-        return np.asarray(~stored)
-    return np.asarray(values.bits(stored) ^ (1 << (8 * stored.itemsize - 1))).view(stored.dtype)
-
-
-def _flip(x: Value, kind: str) -> Value:
-    return -x if kind == "float" else ~x
-
-
-def _between_flips(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    def flip(x: Any) -> Any:
-        x = x.value if type(x) is State and returning else x
-        if type(x) is not Tensor or not isinstance(x.dtype, ir.DType):
-            return x
-        return primitives.elementwise(_flip, x, x.dtype.kind, dtype=x.dtype)
-
-    returning = False
-    args, kwargs = rebuilt((args, kwargs), flip)
-    returning = True
-    return rebuilt(function(*args, **kwargs), flip)
-
-
-def variant(launch: Launch) -> str:
-    """The path that a launch takes through its template: its body, and each choice as off, one or many."""
-    module = launch.body.__module__.rpartition(".")[2]
-    choices = "".join(map(_choice, launch.spec))
-    return f"{module}.{launch.body.__name__.lstrip('_')}:{choices}{'f' * launch.arguments.fixed}"
-
-
-def _choice(item: Any) -> str:
-    if item is None or isinstance(item, int):
-        return "-" if item is None else "01n"[min(abs(item), 2)]
-    return f"({''.join(map(_choice, item))})" if hasattr(item, "_fields") and _is_tuning(item) else ""
-
-
-def _is_tuning(item: Any) -> bool:
-    return type(item).__module__.startswith("opwright.kernels.")
+def _takes_device(function: Callable[..., Any]) -> bool:
+    return "device" in inspect.signature(function).parameters

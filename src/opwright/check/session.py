@@ -8,7 +8,8 @@ from opwright import backends
 from opwright.backends.cpu.host import usable_cores
 from opwright.check.job import Job, load_operators
 from opwright.check.report import Report
-from opwright.check.runner import Progress, Selection, find_operators, run_trials
+from opwright.check.runner import Progress, run_trials
+from opwright.check.selection import Selection, find_operators
 from opwright.check.workers import Workers
 from opwright.errors import require
 

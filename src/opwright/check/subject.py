@@ -36,6 +36,10 @@ class Subject(ABC):
         """The variants of templates that a call runs. Raises `Refused` or `Unsupported`."""
         return frozenset()
 
+    def traffic(self, call: Call) -> int:
+        """The bytes that a call's kernels move, as a measure of what it costs."""
+        return 0
+
     def differences(self, call: Call) -> Sequence[Difference]:
         return ()
 

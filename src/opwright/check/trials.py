@@ -4,7 +4,7 @@ import random
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, islice
 from math import prod
 from typing import Any, NamedTuple
 
@@ -163,14 +163,15 @@ def sample(name: str, operator: AnyOperator, seed: int) -> list[Trial]:
         covered = {trial.dtype for trial in chosen if trial.case not in empty}
         options = [trial for trial in pairs if trial.case == number]
         chosen.append(min(options, key=lambda trial: trial.dtype in covered))
-    for trial in sorted(pairs, key=lambda trial: (trial.case in empty, _is_large(cases[trial.case]))):
+    large = list(map(_is_large, cases))
+    for trial in sorted(pairs, key=lambda trial: (trial.case in empty, large[trial.case])):
         if all(other.dtype != trial.dtype or other.case in empty for other in chosen):
             chosen.append(trial)
     layouts = cycle(["contiguous", *rng.sample([*_VIEWS, "contiguous"], len(_VIEWS) + 1)])
     chosen = [trial._replace(layout=next(layouts)) if _has_views(cases[trial.case]) else trial for trial in chosen]
     extra = [trial._replace(fused=True) for trial in chosen if trial.case not in empty][:1]
     for size in ("last=0", "first=0", rng.choice(EDGE_SIZES[2:]), "last=1031"):
-        extra += [trial._replace(size=size) for trial in pairs if sizes_of(cases[trial.case], [size])][:1]
+        extra += islice((trial._replace(size=size) for trial in pairs if sizes_of(cases[trial.case], [size])), 1)
     return list(dict.fromkeys(chosen + extra + rejects(name, operator)))
 
 

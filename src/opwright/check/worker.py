@@ -1,5 +1,6 @@
 """The program of a worker process. It answers once when it is ready, once for a batch, and once for each trial."""
 
+import gc
 import os
 import resource
 import signal
@@ -18,6 +19,8 @@ def serve(connection: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     examiner = connection.recv().examiner()
+    gc.freeze()  # building kernels makes many objects, and would have the collector search the old ones again and again
+    gc.set_threshold(20_000)
     connection.send(None)
     while True:
         task = connection.recv()

@@ -77,7 +77,8 @@ class Workers:
 
     def work(self, batches: Sequence[Sequence[Trial]], survey: dict[str, Trial] | None) -> Iterator[Outcome | None]:
         queue: deque[_Task] = deque([self._unplannable] * (survey is not None))
-        queue += [(batch, True) for batch in batches]
+        ways = max(1, len(self._workers) // max(1, len(batches)))  # so that those that are already there all have work
+        queue += [(batch[at::ways], True) for batch in batches for at in range(min(ways, len(batch)))]
         while queue or any(worker.state not in ("idle", "starting") for worker in self._workers):
             self._assign(queue)
             busy = [worker for worker in self._workers if worker.state != "idle"]

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from opwright.check import session
 from opwright.check.report import FORMAT, STATUSES, Report
-from opwright.check.runner import Selection
+from opwright.check.selection import Selection
 from opwright.cli.display import save, table
 from opwright.errors import require
 
