@@ -1,5 +1,6 @@
 """A test that takes `device` runs on every usable device, or on those that OPWRIGHT_TEST_DEVICES lists."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -38,6 +39,8 @@ def _missing_drivers():
 def pytest_configure(config):
     ops.define_all()
     os.environ["OPWRIGHT_NO_FALLBACK"] = "1"
+    # PoCL would otherwise spend most of each build on vectorising the loop over a group's threads.
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
     if not os.environ.get("OPWRIGHT_CACHE"):
         os.environ["OPWRIGHT_CACHE"] = folder = tempfile.mkdtemp(prefix="opwright-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -56,6 +59,17 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames and not any("device" in names for names in given):
         metafunc.parametrize("device", _devices(), ids=str, indirect=True, scope="session")
         metafunc.config.stash[_used_devices] = True
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would search all that the tests have imported, PyTorch included
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ The device's memory is a file, which this process and the executable both map.
 """
 
 import mmap
+import os
 import subprocess
 from itertools import count
 
@@ -15,9 +16,10 @@ from opwright.backends.cpu.host import Processor
 from opwright.backends.device import ALIGNMENT, Memory, Program, Slot
 
 ASSEMBLER, LINKER, EMULATOR = "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64"
-#: Where the executable maps the file, which is its standard input.
+#: Where the executable maps the file, which is its standard input. It maps up to the file's position, since qemu
+#: takes time for every page.
 BASE, SIZE = 1 << 36, 1 << 32
-_MMAP, _EXIT, _MAP_FIXED = 222, 93, 0x10
+_LSEEK, _MMAP, _EXIT, _MAP_FIXED = 62, 222, 93, 0x10
 
 _START = f"""
 .macro launch kernel, arguments, groups
@@ -32,8 +34,13 @@ _START = f"""
 .endm
 .global _start
 _start:
+    mov x0, 0
+    mov x1, 0
+    mov x2, {os.SEEK_CUR}
+    mov x8, {_LSEEK}
+    svc 0
+    mov x1, x0
     mov x0, {BASE}
-    mov x1, {SIZE}
     mov x2, {mmap.PROT_READ | mmap.PROT_WRITE}
     mov x3, {mmap.MAP_SHARED | _MAP_FIXED}
     mov x4, 0
@@ -103,5 +110,6 @@ class _Executable(Program):
                 for at in step.buffers
             ]
             self.device.write((words, 0), np.frombuffer(step._replace(buffers=regions).words(), np.uint8))
-        with self.device.file.open("r+b") as file:
+        with self.device.file.open("r+b", buffering=0) as file:
+            file.seek(self.device.used)
             subprocess.run([EMULATOR, "-cpu", self.device.processor.model, self.path], stdin=file, check=True)

@@ -12,7 +12,7 @@ import opwright as ow
 from opwright.backends.cpu import jit
 from opwright.check.api import examine_all
 from opwright.check.on_device import OnDevice
-from opwright.check.runner import Selection
+from opwright.check.selection import Selection
 from opwright.ops.definition import OPERATORS
 from opwright.ops.quantization import stored_blocks
 from opwright.quant.samples import COMMON

@@ -10,8 +10,10 @@ from opwright.backends.cpu.host import Processor, host_processor
 from opwright.check import records
 from opwright.check.api import examine_all
 from opwright.check.on_device import OnDevice
-from opwright.check.runner import Selection, find_operators
+from opwright.check.selection import Selection, find_operators
 from opwright.check.support import built_in
+
+pytestmark = pytest.mark.long
 
 RECORDS = Path(__file__).parents[2] / "records"
 #: A software driver takes 0.1 to 0.3 s to build a kernel, so each gets a share of the sample, with a seed of its own.

@@ -38,6 +38,7 @@ def relative_difference(found, expected):
     return abs(found - expected).max() / abs(expected).max()
 
 
+@pytest.mark.long
 def test_smollm2_says_the_same_on_every_device(smol, device):
     model = ow.models.load(smol.path, device)
     assert model.device is device
@@ -49,6 +50,7 @@ def test_smollm2_answers_and_stops_when_quantised(smol):
     assert "Paris" in "".join(reply) and len(reply.tokens) < 64
 
 
+@pytest.mark.long
 def test_every_device_agrees_with_the_cpu_past_the_first_cache(folder, model, device):
     other, prompt = ow.models.load(folder, device), prose(508)
     tokens = answer(other, prompt, 8)
