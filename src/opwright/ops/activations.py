@@ -12,6 +12,7 @@ from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
 from opwright.ir.math.coefficients import LOG1P
 from opwright.ir.math.precise import polynomial
+from opwright.ir.math.special import normal_distribution
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, float_limits, literal, op, ulps
 from opwright.ops.pointwise import Definer, Formula, binary, floating, promoted, unary
 from opwright.ops.rules import accept, choice, flag, real, require
@@ -136,7 +137,7 @@ def softplus(x: Tensor) -> Tensor:
 
 #: 1 + tanh(u) is 2 sigmoid(2u), which neither cancels nor overflows.
 _GELUS: dict[str, Formula] = {
-    "none": lambda x: _weighted(x, math.erfc(x * -sqrt(0.5)) * 0.5),
+    "none": lambda x: _weighted(x, normal_distribution(x)),
     "tanh": lambda x: _weighted(x, _sigmoid(x * ir.mad(x * x, 0.044715 * sqrt(8 / pi), sqrt(8 / pi)))),
     "quick": lambda x: _weighted(x, _sigmoid(x * 1.702)),
 }

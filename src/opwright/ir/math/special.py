@@ -2,18 +2,20 @@
 
 import math
 
-from opwright.ir import Value, mad, minimum, rint, value_of, where
+from opwright.ir import Value, f64, mad, minimum, native, rint, value_of, where
 from opwright.ir.math.arithmetic import divide
 from opwright.ir.math.bits import flip_sign
 from opwright.ir.math.coefficients import ERF_ABOVE, ERF_BELOW, ERFC_ABOVE, ERFC_BELOW, GAMMA
-from opwright.ir.math.exponential import exp_parts, scale
+from opwright.ir.math.exponential import exp_nonpositive, exp_parts, scale
 from opwright.ir.math.logarithm import log_pair
-from opwright.ir.math.operands import unary
+from opwright.ir.math.operands import real, unary
 from opwright.ir.math.precise import Pair, exact_product, exact_sum, polynomial, upper_half
 from opwright.ir.math.trigonometric import sinpi
 
 #: Stirling's series takes over from the recurrence here.
 _STIRLING_FROM = 5
+#: This many deviations out, the normal distribution's tail is under 2^-122.
+_TAIL_END = 12.75
 
 
 @unary
@@ -30,6 +32,17 @@ def erfc(x: Value) -> Value:
     value, word = exp_parts(-high * high, (high - size) * (high + size))
     tail = scale(value * (polynomial(size, ERFC_ABOVE) / polynomial(size, ERFC_BELOW)), word)
     return where(x < 0.0, 2.0 - tail, tail)
+
+
+def normal_distribution(x: Value) -> Value:
+    """erfc(-x / sqrt(2)) / 2, with an error that grows as x^2 does. It is never subnormal, which would slow a CPU."""
+    x = real(x)
+    if x.dtype is f64:
+        return native("erfc", x * -math.sqrt(0.5)) * 0.5
+    size = minimum(_TAIL_END, abs(x))
+    scaled, halved = size * math.sqrt(0.5), tuple(each / 2 for each in ERFC_ABOVE)
+    tail = exp_nonpositive(size * size * -0.5) * (polynomial(scaled, halved) / polynomial(scaled, ERFC_BELOW))
+    return where(x < -_TAIL_END, 0.0, where(x < 0.0, tail, 1.0 - tail))
 
 
 def _gamma_by_recurrence(x: Value) -> Value:
