@@ -15,7 +15,7 @@ from opwright.kernels.launch import Planner
 from opwright.kernels.parts import Part
 from opwright.kernels.row import Row
 from opwright.kernels.rows import materialize, plan_rows
-from opwright.kernels.sources import Quantized, Rowwise, Sink, Source, Stored
+from opwright.kernels.sources import LINE_BYTES, STREAM_AHEAD, At, Quantized, Rowwise, Sink, Source, Stored
 from opwright.kernels.staging import RUN
 
 #: The most terms that are added one after another. Equal terms all round the same way, and more would pass the bound.
@@ -78,7 +78,14 @@ def _plan_dense(planner: Planner, x: Source, w: Source, sink: Sink) -> None:
 
 
 def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:
-    return row.sum(lambda at: ir.cast(x[at], dtype) * ir.cast(w[at], dtype))
+    def term(at: At) -> Value:
+        if ir.capabilities().is_cpu:
+            size = w.dtype.itemsize
+            for lane in range(0, at[-1].lanes, LINE_BYTES // size):
+                w.prefetch((*at[:-1], ir.lane(at[-1], 0) + lane + STREAM_AHEAD // size))
+        return ir.cast(x[at], dtype) * ir.cast(w[at], dtype)
+
+    return row.sum(term)
 
 
 def _as_dot_products(x: Source, w: Source, dtype: DType) -> Source:

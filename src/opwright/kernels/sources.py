@@ -27,6 +27,9 @@ At: TypeAlias = tuple[Value, ...]
 _Source = TypeVar("_Source", bound="Source")
 #: A CPU must read a line before it writes to it. Asking this many bytes early makes a large fill a third quicker.
 _AHEAD = 2048
+#: A CPU's own prefetching stops at the end of each page, so a read of much memory asks this many bytes early.
+STREAM_AHEAD = 4096
+LINE_BYTES = 64
 
 
 @dataclass(eq=False)
