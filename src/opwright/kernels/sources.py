@@ -390,6 +390,21 @@ def parts(*sources: Any) -> Iterator[Source]:
             yield from parts(*source._children())
 
 
+def layouts(source: Source) -> Iterator[tuple[Stored, Shape]]:
+    """What a source reads from memory, with the stride that each of the source's axes has there.
+
+    It is only a guess that a formula reads an operand of its own rank axis by axis.
+    """
+    if isinstance(source, Stored):
+        yield source, source.strides
+    elif isinstance(source, Strided):
+        for part, inner in layouts(source.source) if source.first else ():
+            yield part, tuple(inner[axis] * step for axis, step in zip(source.axes, source.steps))
+    elif isinstance(source, Computed):
+        for child in source._children():
+            yield from layouts(child) if child.ndim == source.ndim else ()
+
+
 def reach(*sources: Any) -> int:
     """A bound on every offset and flat position that reading these sources computes."""
     most = 0

@@ -174,7 +174,13 @@ def dequantize(q: Tensor) -> Tensor:
     accuracy=COPY,
     dtypes=PLAIN,
     ggml=("CONT", "DUP"),
-    cases=[case(data()), case(data(2, 3, 37)), case(data(3, 0)), case(data(100_003)).only("float16")],
+    cases=[
+        case(data()),
+        case(data(2, 3, 37)),
+        case(data(3, 0)),
+        case(data(100_003)).only("float16"),
+        *(case(data(*shape)).only("float32", "int8") for shape in ((516, 520), (37, 3, 2371))),
+    ],
     rejects=[case(1.0).raises(ArgumentTypeError)],
 )
 def copy(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.ops.convolution import operand_type, sum_accuracy, with_bias
 from opwright.ops.creation import zeros
 from opwright.ops.definition import Array, case, data, op
+from opwright.ops.padding import pad
 from opwright.ops.patches import added_back, overlap
 from opwright.ops.products import precisely
 from opwright.ops.rules import extents, require
@@ -36,6 +37,8 @@ def _spread(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: i
     if x.size == 0 or outputs == 0:
         return with_bias(zeros(shape, dtype=wide, device=x.device), bias, dtype)
     filters = weight.reshape(groups, channels // groups, -1).transpose(0, 2, 1)
+    if batch > 1 and not x.device.capabilities.is_cpu:
+        filters = pad(filters, 0)  # stored once, or else the product would turn them for each image
     pixels = x.reshape(batch, groups, channels // groups, -1).transpose(0, 1, 3, 2)
     patches = primitives.product(broadcast_to(filters, (batch, *filters.shape)), pixels, wide)
     return with_bias(

@@ -1,6 +1,7 @@
 """The operators that NumPy has too, and the activations."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from opwright.bench.catalogue.describing import Scale, distinct, size_of, timed
 from opwright.bench.workloads import Workload
@@ -69,6 +70,9 @@ def _movement(s: Scale) -> Iterator[Workload]:
     yield timed("arange", case(0.0, float(min(x.shape[0] * x.shape[1], 1 << 24))))
     yield timed("linspace", case(0.0, 1.0, x.shape[0] * x.shape[1]))
     yield timed("copy", case(x))
+    for dtype in ("float32", "float16"):
+        turned = timed("copy", case(s.rows(dtype=dtype)), split=())
+        yield replace(turned, detail=f"{turned.detail}, transposed", call=lambda function, x: function(x.T))
     yield timed("cast", case(x, "float16"), tolerance=1e-3)
     yield timed("cast", case(s.rows(dtype="float16"), "float32"))
     yield timed("concatenate", case([x, x], -1))
