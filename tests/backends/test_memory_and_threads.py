@@ -50,6 +50,19 @@ def test_a_buffer_read_as_another_type_shows_earlier_stores(targets):
         assert got.tolist() == [0, 0x40000000, 7, 0x40000000]
 
 
+def test_threads_raise_one_element_together(targets):
+    x = RANDOM.integers(-(1 << 31), 1 << 20, 1024, np.int32)
+
+    def body(x, out):
+        out.store_max(position() % 4, x[position()])
+
+    for target in targets:
+        size, first = threads_of(target), np.int32([-(1 << 31), -5, 0, 1 << 30])
+        wanted = np.maximum(first, x.reshape(-1, 4).max(0))
+        (got,) = run_kernel(target, body, [x], [first], groups=len(x) // size, group_size=size)
+        assert got.tolist() == wanted.tolist()
+
+
 def test_moves_between_lanes(targets):
     for target in targets:
         lanes = max(4, target.capabilities.vector_lanes)

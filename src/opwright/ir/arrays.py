@@ -10,7 +10,7 @@ from opwright.errors import KernelError
 from opwright.ir import builder, ramps
 from opwright.ir.arithmetic import cast, splat, value_of
 from opwright.ir.nodes import Int, Operand, Value
-from opwright.ir.types import DType, arithmetic_type, boolean, u8
+from opwright.ir.types import DType, arithmetic_type, boolean, i32, u8
 from opwright.ir.vectors import lane, pack, shuffle
 
 Space = Literal["buffer", "shared", "private", "table"]
@@ -61,6 +61,13 @@ class Array:
         """Write the lanes of a value to consecutive elements."""
         value = cast(cast(value, self.dtype), self.stored)
         builder.append("store", self.stored, value.lanes, (_index(start), value), self)
+
+    def store_max(self, index: Int, value: Int) -> None:
+        """Raise one element to at least a value. Any threads may do so at once, and the order changes nothing."""
+        args = (_index(index), cast(value, i32))
+        if self.space != "buffer" or self.dtype is not i32 or any(arg.lanes > 1 for arg in args):
+            raise KernelError("store_max takes one element of an int32 buffer")
+        builder.append("store_max", i32, 1, args, self)
 
     def prefetch(self, index: Int) -> None:
         """Hint that an element will be read soon. The index may be out of bounds."""

@@ -22,6 +22,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | permute, all | a, lanes; a | | Pick lanes by a vector of positions; whether every lane is true |
 | load, gather | index | array | `lanes` elements from a scalar index; one element for each lane of the index |
 | store, prefetch | index, value; index | array | A prefetch is a hint, and its index may be out of bounds. |
+| store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
 | variable, get, set | first value; variable; variable, value | | |
 | loop | start, stop, step | unroll hint | Runs `body`, in which it is the counter. The step is positive. |
 | if | condition | | Runs `body` or `orelse` |
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
 
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
-    "store", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_store",
+    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_store",
     "panel_copy", "panel_end_copies", "panel_wait_copies", "panel_mma", "panel_wait", "panel_settle",
 })  # fmt: skip
 
@@ -207,6 +208,6 @@ def walk(block: list[Value]) -> list[Value]:
 
 def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
-    if value.op in ("load", "gather", "store", "prefetch"):
+    if value.op in ("load", "gather", "store", "store_max", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
     return value.attr[0] if value.op in ("tile_load", "tile_store", "panel_copy", "panel_mma") else None

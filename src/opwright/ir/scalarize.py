@@ -17,7 +17,7 @@ from opwright.ir.target import Capabilities
 from opwright.ir.types import UNSIGNED, DType, u32, u64
 from opwright.ir.vectors import lane, pack
 
-_ORDERED = frozenset({"variable", "get", "set", "barrier", "exchange", "prefetch", "assume"})
+_ORDERED = frozenset({"variable", "get", "set", "barrier", "exchange", "prefetch", "store_max", "assume"})
 
 
 def scalarize(kernel: Kernel, capabilities: Capabilities) -> Kernel:

@@ -57,7 +57,7 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
     array = array_of(value)
     if array is None or value.op in ("prefetch", "panel_mma"):
         return
-    if value.op == "store" and not array.writable:
+    if value.op in ("store", "store_max") and not array.writable:
         raise KernelError("it stores to an array that is not writable")
     index, reach = value.args[0], 1 if value.op == "gather" else value.lanes
     if array.space != "buffer" and (index.high < 0 or index.low + reach > array.size):

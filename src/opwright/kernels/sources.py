@@ -134,6 +134,9 @@ class Stored(Source):
             self.buffer.prefetch(ir.lane(offset, 0) + _AHEAD // self.dtype.itemsize)
         self.buffer[offset] = value
 
+    def store_max(self, at: Sequence[Int], value: Int) -> None:
+        self.buffer.store_max(self._offset(self._position(at)), value)
+
     def _bound_fields(self, given: Arguments) -> dict[str, Any]:
         array = given.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
         strides, streamed = tuple(map(given.size, self.strides)), self.writable and given.streams

@@ -137,6 +137,7 @@ def _write_reference(state: Array, rows: Array, positions: Array, axis: int = 0,
         case(data(3, state=True), data(5), literal(_WILD["uint32"], "uint32"), mode="drop"),
         case(data(0, 4, state=True), data(1, 4), literal([0], "int32"), mode="drop"),
         case(data(3, 4, state=True), data(0, 4), _indices(0, high=3)),
+        case(data(700, 2, state=True), data(1100, 2), _indices(1100, high=700)).only("float32"),
         case(data(4, 24, state=True), data(2, 24, dtype="float32"), literal([3, 1], "int32")),
     ],
     rejects=[

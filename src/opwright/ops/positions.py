@@ -1,10 +1,14 @@
 """Positions that come from data: making them safe, and finding those that come twice."""
 
+from math import prod
+
 from opwright import ir
 from opwright.graph import primitives
 from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Int, Value
-from opwright.kernels.launch import INDEX_LIMIT
+from opwright.kernels.formula import Formula
+from opwright.kernels.launch import INDEX_LIMIT, Planner
+from opwright.kernels.map import plan_each
 from opwright.kernels.row import Row
 from opwright.kernels.sources import At, Source, Stored
 from opwright.ops.ordering import LONGEST_ROW, first_positions, position
@@ -14,6 +18,8 @@ from opwright.ops.rules import require
 _CPU_PAIRS, _GPU_PAIRS = 1 << 16, 1 << 20
 #: And so it does for lines of up to this length, however many there are.
 _SHORT_LINE = 64
+#: On a GPU, a table of every place takes at most one part in this many of the largest allocation.
+_TABLE_SHARE = 64
 
 
 def located(index: Value, extent: Int, wraps: bool) -> tuple[Value, Value]:
@@ -68,6 +74,20 @@ def _sign(at: At, out: Stored, lines: Source, wraps: bool) -> None:
         out[at[0], _place(lines[at[0], number], out.shape[1] - 1, wraps)] = number
 
 
+def _clear(at: At, out: Stored, lines: Source, wraps: bool) -> None:
+    out[at[0], _place(lines[at], out.shape[1] - 1, wraps)] = 0
+
+
+def _outbid(at: At, out: Stored, lines: Source, wraps: bool) -> None:
+    out.store_max((at[0], _place(lines[at], out.shape[1] - 1, wraps)), at[1])
+
+
+def _plan_signing(planner: Planner, out: Stored, lines: Source, wraps: bool) -> None:
+    """What `_sign` leaves, with a thread for each index."""
+    for formula in (_clear, _outbid):
+        plan_each(planner, Formula(formula), lines.shape, (out, lines, wraps), vectors=False)
+
+
 def _unless_overwritten(at: At, signed: Source, lines: Source, wraps: bool) -> Value:
     place = _place(lines[at], signed.shape[1] - 1, wraps)
     return ir.where(signed[at[0], place] == at[1], place, -1)
@@ -75,11 +95,18 @@ def _unless_overwritten(at: At, signed: Source, lines: Source, wraps: bool) -> V
 
 def last_places(lines: Tensor, extent: int, wraps: bool) -> Tensor:
     """The places that a matrix of indices names. One that comes again later in its line is put out of range."""
-    (count, n), dtype = lines.shape, _place_type(extent)
-    if lines.device.capabilities.is_cpu and _SHORT_LINE < n <= LONGEST_ROW and extent <= n * n:
-        signed = primitives.each(_sign, (count,), lines, wraps, shape=(count, extent + 1), dtype=ir.i32, work=n)
-        return primitives.indexed(_unless_overwritten, lines.shape, signed, lines, wraps, dtype=dtype)
-    if n <= _SHORT_LINE or count * n * n <= (_CPU_PAIRS if lines.device.capabilities.is_cpu else _GPU_PAIRS):
+    (count, n), dtype, capabilities = lines.shape, _place_type(extent), lines.device.capabilities
+    few = n <= _SHORT_LINE or count * n * n <= (_CPU_PAIRS if capabilities.is_cpu else _GPU_PAIRS)
+    table = (count, extent + 1)
+    signs = _SHORT_LINE < n <= LONGEST_ROW and extent <= n * n
+    if signs and capabilities.is_cpu:
+        signed = primitives.each(_sign, (count,), lines, wraps, shape=table, dtype=ir.i32, work=n)
+    elif few:
         operands = (broadcast_to(lines[:, None], (count, n, n)), lines, primitives.number(extent, dtype), wraps)
         return primitives.rows(_unless_later, *operands, dtype=dtype, reductions=1, keep=False)
-    return primitives.each(_unless_next, lines.shape, *in_order(lines, extent, wraps), shape=lines.shape, dtype=dtype)
+    elif signs and prod(table) * ir.i32.itemsize <= capabilities.max_allocation // _TABLE_SHARE:
+        signed = primitives.template(_plan_signing, table, lines, wraps, dtype=ir.i32)
+    else:
+        ordered = in_order(lines, extent, wraps)
+        return primitives.each(_unless_next, lines.shape, *ordered, shape=lines.shape, dtype=dtype)
+    return primitives.indexed(_unless_overwritten, lines.shape, signed, lines, wraps, dtype=dtype)

@@ -119,6 +119,8 @@ class _Printer(Function):
                 return self.emit(f"load {kind}, ptr {self.address(value.attr, args[0])}, align {size}")
             case "store":
                 self.line(f"store {self.typed(args[1])}, ptr {self.address(value.attr, args[0])}, align {size}")
+            case "store_max":
+                self.emit(f"atomicrmw max ptr {self.address(value.attr, args[0])}, {self.typed(args[1])} monotonic")
             case "gather":
                 pointers = f"{vector('ptr', value.lanes)} {self.address(value.attr, args[0])}"
                 mask = f"{vector('i1', value.lanes)} splat (i1 true)"

@@ -131,6 +131,8 @@ class CudaPrinter(CPrinter):
         match value.op:
             case "barrier":
                 return "__syncthreads();"
+            case "store_max":
+                return f"atomicMax(&{self.element(value.attr, args[0])}, {args[1]});"
             case "prefetch":
                 return f'asm volatile("prefetch.global.L2 [%0];" :: "l"(&{self.element(value.attr, args[0])}));'
             case "tile_zero":

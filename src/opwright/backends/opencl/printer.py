@@ -104,6 +104,9 @@ class OpenClPrinter(CPrinter):
             case "barrier":
                 self.line("barrier(CLK_LOCAL_MEM_FENCE);")
                 return ""
+            case "store_max":
+                self.line(f"atomic_max(&{self.element(value.attr, args[0])}, {args[1]});")
+                return ""
             case "prefetch":
                 if "prefetch" in features and value.attr.space == "buffer":
                     self.line(f"fetch(&{self.element(value.attr, args[0])});")

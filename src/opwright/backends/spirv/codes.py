@@ -16,8 +16,9 @@ OPCODES = {
     "Select": 169, "IEqual": 170, "INotEqual": 171, "ULessThan": 176, "SLessThan": 177, "ULessThanEqual": 178,
     "SLessThanEqual": 179, "FOrdEqual": 180, "FUnordNotEqual": 183, "FOrdLessThan": 184, "FOrdLessThanEqual": 188,
     "ShiftRightLogical": 194, "ShiftRightArithmetic": 195, "ShiftLeftLogical": 196, "BitwiseOr": 197,
-    "BitwiseXor": 198, "BitwiseAnd": 199, "ControlBarrier": 224, "Phi": 245, "LoopMerge": 246, "SelectionMerge": 247,
-    "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253, "GroupNonUniformShuffleXor": 346,
+    "BitwiseXor": 198, "BitwiseAnd": 199, "ControlBarrier": 224, "AtomicSMax": 238, "Phi": 245, "LoopMerge": 246,
+    "SelectionMerge": 247, "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253,
+    "GroupNonUniformShuffleXor": 346,
     "SDot": 4450, "SUDot": 4452, "TypeCooperativeMatrixKHR": 4456, "CooperativeMatrixLoadKHR": 4457,
     "CooperativeMatrixStoreKHR": 4458, "CooperativeMatrixMulAddKHR": 4459, "SubgroupShuffleXorINTEL": 5574,
 }
@@ -48,7 +49,7 @@ Decoration = IntEnum("Decoration", {
 BuiltIn = IntEnum("BuiltIn", {
     "NumWorkgroups": 24, "WorkgroupId": 26, "LocalInvocationId": 27, "SubgroupId": 40, "SubgroupLocalInvocationId": 41,
 })
-Scope = IntEnum("Scope", {"Workgroup": 2, "Subgroup": 3})
+Scope = IntEnum("Scope", {"Device": 1, "Workgroup": 2, "Subgroup": 3})
 MemorySemantics = IntEnum("MemorySemantics", {"AcquireRelease": 8, "WorkgroupMemory": 256})
 MemoryAccess = IntEnum("MemoryAccess", {
     "Aligned": 2, "MakePointerAvailable": 8, "MakePointerVisible": 16, "NonPrivatePointer": 32,

@@ -72,6 +72,10 @@ class Emitter(ABC):
     @abstractmethod
     def store(self, array: Array, index: Value, stored: Value) -> None: ...
 
+    @abstractmethod
+    def pointer(self, array: Array, index: Value, lanes: int) -> Id:
+        """To elements of a buffer."""
+
     def exact(self, result: Id) -> Id:
         """Forbid the driver to merge the float instruction that gave this result with another."""
         return result
@@ -132,6 +136,11 @@ class Emitter(ABC):
                     self.branch(value, *args)
                 case "store":
                     self.store(value.attr, *value.args)
+                case "store_max":
+                    scope, relaxed = self.module.constant(Scope.Device), self.module.constant(0)
+                    self.op(
+                        "AtomicSMax", value.dtype, self.pointer(value.attr, value.args[0], 1), scope, relaxed, args[1]
+                    )
                 case "set":
                     self.code.append(("Store", args[0], self.assigned(*value.args)))
                 case "barrier":

@@ -251,7 +251,7 @@ class _ShaderEmitter(Emitter):
     def pointers(self, array: Array, index: Value, lanes: int) -> list[Id]:
         """One pointer to all the lanes if the array's type allows, else one to each."""
         if array.space == "buffer":
-            return [self.buffer_pointer(array, index, lanes)]
+            return [self.pointer(array, index, lanes)]
         first = self.convert(index, u32)
         if lanes == self.widths.get(array, 1):
             return [self.element(array, first, lanes)]
@@ -267,7 +267,7 @@ class _ShaderEmitter(Emitter):
         kind = module.pointer(_STORAGE[array.space], module.type(array.stored, lanes))
         return self.op("AccessChain", kind, self.arrays[array], *path)
 
-    def buffer_pointer(self, array: Array, index: Value, lanes: int) -> Id:
+    def pointer(self, array: Array, index: Value, lanes: int) -> Id:
         """The address is worked out in integers, since an access chain takes no negative index."""
         module, size, extra = self.module, array.stored.itemsize, 0
         if size in _NARROW_ACCESS:
