@@ -24,7 +24,7 @@ LESSER = {
     "no native arithmetic": {"native_half": False, "native_fma": False, "native_dot": False, "float64": False},
     "few groups": {"max_groups": 7},
 }
-ON_TEMPLATES = ["add", "argmax", "attention", "cast", "linear", "matmul", "rms_norm", "softmax", "sort"]
+ON_TEMPLATES = ["add", "argmax", "attention", "cast", "cumsum", "linear", "matmul", "rms_norm", "softmax", "sort"]
 
 
 def test_every_operator(device):

@@ -12,12 +12,13 @@ from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.launch import ceil_div
+from opwright.kernels.scan import plan_scan
 from opwright.kernels.sources import At, Source, Stored
 from opwright.ops.definition import PLAIN, Accuracy, Array, case, data, float_limits, op, ordinary
 from opwright.ops.rules import accept, axis_of
 
-#: Elements in a piece: where lanes take neighbouring columns, and along a row on a CPU and on a GPU.
-_COLUMN_PIECE, _CPU_PIECE, _GPU_PIECE = 64, 2048, 16
+#: Elements in a piece: where lanes take neighbouring columns, and along a row on a CPU.
+_COLUMN_PIECE, _ROW_PIECE = 64, 2048
 
 
 def _lane_sums(x: Value) -> Value:
@@ -53,10 +54,9 @@ def _piece(at: At, out: Stored, x: Source, sums: Source | None, fixed: tuple[int
 def _running_sums(x: Tensor, dtype: DType) -> Tensor:
     """Along the middle of three axes."""
     (outer, n, inner), capabilities, wide = x.shape, x.device.capabilities, arithmetic_type(dtype)
-    if inner > 1:
-        length, lanes = _COLUMN_PIECE, 1
-    else:
-        length, lanes = (_CPU_PIECE, capabilities.vector_lanes) if capabilities.is_cpu else (_GPU_PIECE, 4)
+    if inner == 1 and not capabilities.is_cpu:
+        return primitives.template(plan_scan, (outer, n), x.reshape(outer, n), dtype=dtype, once=[0])
+    length, lanes = (_COLUMN_PIECE, 1) if inner > 1 else (_ROW_PIECE, capabilities.vector_lanes)
     domain, fixed, sums = (outer, ceil_div(n, length), inner), (length, lanes, wide), None
     options: dict[str, Any] = {"vectors": inner > 1, "work": min(n, length), "once": [0]}
     if n > length:
@@ -85,6 +85,7 @@ def _slack(eps: float, x: Array, axis: int | None = None) -> Any:
         case(data()).only("float32"),
         case(ordinary(2, 70001), 1).only("float32", "float16", "int32"),
         case(data(300_000, within=(0, 1))).only("float32"),
+        case(ordinary(2, 4500), 1).only("float32"),
         case(data(3, 0), 1),
     ],
     rejects=[case(data(2, 3), 2), case(data(2, 3), 1.0).raises(ArgumentTypeError)],
