@@ -1,27 +1,32 @@
 """Puts rows in order, for the operators that sort or select.
 
 An element becomes a key of 64 bits: 32 that order as its value does, above its position. Keys are all different, so
-any way of sorting them is stable. Short runs are sorted by counting, and then merged in pairs, one launch for each
-doubling. Lengths are run-time numbers there, so that all shapes share those kernels.
+any way of sorting them is stable. Short runs are sorted first, and then merged: in pairs, one launch for each
+doubling, or many at once where a GPU has threads to spare. Lengths are run-time numbers there, so that all shapes
+share those kernels.
 """
 
-from math import isqrt
+from math import ceil, isqrt, log
 
 from opwright import ir
 from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
+from opwright.graph.tensor import Tensor
 from opwright.ir import Value
 from opwright.ir.types import UNSIGNED
-from opwright.kernels.launch import INDEX_LIMIT, ceil_div
-from opwright.kernels.row import Row
+from opwright.kernels import sort
+from opwright.kernels.launch import INDEX_LIMIT, ceil_div, ceil_power
 from opwright.kernels.sources import At, Source, Stored
 
 #: Positions, padding included, must fit an int32.
 LONGEST_ROW = INDEX_LIMIT
-#: The length of the first runs. Every row of keys is a multiple of it.
+#: The length of a CPU's first runs. Every row of keys is a multiple of it.
 _RUN = 32
-#: The pairs of keys that one processor of a GPU compares in about the time of a few launches.
-_PAIRS = 1 << 18
+#: What one processor of a GPU does in about the time of a few launches: keys sorted in blocks, and searches of a run.
+_KEYS, _SEARCHES = 1 << 12, 1 << 13
+#: Fewer keys than this are stored before a GPU sorts them, so that all small sorts share their kernels.
+_FUSED_KEYS = 1 << 16
+#: Up to this many keys, a CPU goes through the row once for each.
+_FEW = 16
 _INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
 
 
@@ -29,12 +34,14 @@ def first_positions(x: Tensor, count: int, descending: bool) -> Tensor:
     """For rows of `x`, which is a matrix and not empty, keys whose `position`s are those of the first `count`."""
     if x.dtype.itemsize == 8:  # type: ignore[union-attr]
         return _wide_positions(x, count, descending)
-    rows, n = x.shape
-    if n < max(16 * count, 8 * _RUN):
+    (rows, n), capabilities = x.shape, x.device.capabilities
+    if n < max(16 * count, 8 * _RUN) or (not capabilities.is_cpu and x.size <= _KEYS * capabilities.processors):
         return _smallest(primitives.indexed(_key, (rows, _whole(n)), x, descending, dtype=ir.u64), count)
     # Deal the row out to piles. The first `count` elements lie in the `count` piles whose own first come first.
-    piles = _whole(isqrt(n * count))
-    leaders = _smallest(primitives.indexed(_leader, (rows, piles), x, piles, descending, dtype=ir.u64), count)
+    filling = 0 if capabilities.is_cpu else _KEYS * capabilities.processors // (8 * rows)  # a thread takes each
+    piles = _whole(max(isqrt(n * count), filling))
+    leaders = primitives.indexed(_leader, (rows, piles), x, piles, descending, dtype=ir.u64)
+    leaders = _smallest(leaders, count, fused=False)
     shape = (rows, _whole(count * ceil_div(n, piles)))
     return _smallest(primitives.indexed(_dealt, shape, x, leaders, piles, descending, dtype=ir.u64), count)
 
@@ -104,33 +111,59 @@ def _wide_positions(x: Tensor, count: int, descending: bool) -> Tensor:
     return primitives.indexed(composed, second.shape, first, second, dtype=ir.u64)
 
 
-def _smallest(keys: Tensor, count: int) -> Tensor:
-    """The `count` smallest of each row, in order."""
-    (rows, length), capabilities = keys.shape, keys.device.capabilities
-    if not capabilities.is_cpu and length > _RUN and rows * length**2 <= _PAIRS * capabilities.processors:
-        others = broadcast_to(keys[:, None], (rows, length, length))
-        ranks = primitives.rows(_rank, others, keys, dtype=ir.i32, reductions=1, keep=False)
-        return primitives.each(_place, keys.shape, keys, ranks, shape=keys.shape, dtype=ir.u64)[:, :count]
-    flat, run = (keys.size,), _RUN
-    keys = primitives.each(_sort_run, flat, keys.reshape(-1), shape=flat, dtype=ir.u64, vectors=capabilities.is_cpu)
-    step, index = _RUN if capabilities.is_cpu else 4, ir.i32 if keys.size < INDEX_LIMIT else ir.i64
+def _smallest(keys: Tensor, count: int, fused: bool = True) -> Tensor:
+    """The `count` smallest of each row, in order. With `fused`, a GPU may compute the keys where it sorts them."""
+    (rows, length), cpu = keys.shape, keys.device.capabilities.is_cpu
+    if cpu and count <= _FEW:
+        return primitives.each(_select, (rows,), keys, shape=(rows, count), dtype=ir.u64, work=length * count // 4)
+    if cpu:
+        flat, run, step = (keys.size,), _RUN, _RUN
+        keys = primitives.each(_sort_run, flat, keys.reshape(-1), shape=flat, dtype=ir.u64, vectors=True)
+    else:
+        (keys, run), step = _runs_on_gpu(keys, count, fused and keys.size >= _FUSED_KEYS), sort.HELD
+        length = keys.shape[1]
+    index = ir.i32 if keys.size < INDEX_LIMIT else ir.i64
     while run < length:
-        merged = min(2 * run, _whole(count))
-        kept = length // (2 * run) * merged + min(length % (2 * run), merged)
+        merged, kept = _cut(length, 2 * run, count, step)
         sizes = [primitives.number(size, index) for size in (length, run, kept, merged, run.bit_length())]
         domain = (rows * kept // step,)
-        keys = primitives.each(_merge, domain, keys, (step,), *sizes, shape=(rows * kept,), dtype=ir.u64)
+        keys = primitives.each(_merge, domain, keys.reshape(-1), (step,), *sizes, shape=(rows * kept,), dtype=ir.u64)
         length, run = kept, merged
     return keys.reshape(rows, length)[:, :count]
 
 
-def _rank(row: Row, others: Source, keys: Source) -> Value:
-    own = keys[row.index]
-    return row.sum(lambda at: ir.cast(others[at] < own, ir.i32))
+def _cut(length: int, span: int, count: int, step: int) -> tuple[int, int]:
+    """The lengths of a run and of a row, once each `span` keys are one run that keeps `count` in whole steps."""
+    run = min(span, ceil_div(count, step) * step)
+    return run, length // span * run + min(length % span, run)
 
 
-def _place(at: At, out: Stored, keys: Source, ranks: Source) -> None:
-    out[at[0], ranks[at]] = keys[at]
+def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
+    """Rows of sorted runs, and the length of one. They are merged for as long as launches cost more than work."""
+    (rows, length), capabilities = keys.shape, keys.device.capabilities
+    block = min(ceil_power(length), sort.longest_block(capabilities))
+    run, length = _cut(length, block, count, sort.HELD)
+    keys = primitives.template(sort.plan_blocks, (rows, length), keys, block, run, dtype=ir.u64, once=[0] * fused)
+    while run < length:
+        most = min(_SEARCHES * capabilities.processors // keys.size, sort.most_ways(capabilities))
+        if most < 3:
+            break
+        runs = ceil_div(length, run)
+        ways = ceil(runs ** (1 / ceil(log(runs - 0.5, most))) - 1e-9)  # the same in each of the fewest launches
+        merged, length = _cut(length, ways * run, count, sort.HELD)
+        keys, run = primitives.template(sort.plan_merge, (rows, length), keys, run, ways, merged, dtype=ir.u64), merged
+    return keys, run
+
+
+def _select(at: At, out: Stored, keys: Source) -> None:
+    """Less the floor, the keys that are already taken wrap round to the largest numbers."""
+    floor, lanes = ir.Variable(ir.cast(0, ir.u64)), ir.capabilities().vector_lanes
+    for rank in ir.loop(out.shape[1]):
+        least = ir.Variable(ir.cast(ir.u64.max, ir.u64), lanes)
+        for column in ir.loop(0, keys.shape[1], lanes, unroll=2):
+            least.value = ir.minimum(least.value, keys[at[0], ir.ramp(column, lanes)] - floor.value)
+        key = floor.value + ir.reduce_lanes(least.value, ir.minimum)
+        out[at[0], rank], floor.value = key, key + 1
 
 
 def _sort_run(at: At, out: Stored, keys: Source) -> None:

@@ -17,7 +17,7 @@ from opwright.graph.tensor import Tensor
 from opwright.ir import Value, math
 from opwright.ir.math.logarithm import log_complement
 from opwright.kernels.launch import ceil_power
-from opwright.kernels.row import Row
+from opwright.kernels.row import Row, Term
 from opwright.kernels.sources import At, Source
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op
 from opwright.ops.ordering import LONGEST_ROW, first_positions, position
@@ -40,17 +40,23 @@ def _scrambled(word: Value) -> Value:
     return word ^ (word >> 16)
 
 
-def _weight(at: At, x: Source, peaks: Source, sharpness: Value, count: Source) -> Value:
-    logit, peak = _logit(x[at]), _logit(peaks[at[0]])
+def _weight(logit: Value, peak: Value, sharpness: Value) -> Value:
     weight = ir.where(logit == peak, 1.0, math.exp_nonpositive((logit - peak) * sharpness))
-    return ir.where((at[1] < count[()]) & (logit > -inf), weight, 0.0)
+    return ir.where(logit > -inf, weight, 0.0)
 
 
-def _score(at: At, weights: Source, random: Source, keys: Source | None) -> Value:
-    token = ir.cast(at[1] if keys is None else position(keys[at]), ir.u32)
-    word = _scrambled(_scrambled(random[at[0]]) + (token + 1) * ir.cast(0x9E3779B9, ir.u32))
+def _score(weight: Value, random: Value, token: Value) -> Value:
+    word = _scrambled(_scrambled(random) + (ir.cast(token, ir.u32) + 1) * ir.cast(0x9E3779B9, ir.u32))
     uniform = ir.minimum(ir.mad(ir.cast(ir.cast(word >> 1, ir.i32), ir.f32), 2.0**-31, 2.0**-32), 1 - 2.0**-24)
-    return weights[at] / -log_complement(uniform)
+    return weight / -log_complement(uniform)
+
+
+def _weights(at: At, x: Source, peaks: Source, sharpness: Value) -> Value:
+    return _weight(_logit(x[at]), _logit(peaks[at[0]]), sharpness)
+
+
+def _scores(at: At, weights: Source, random: Source) -> Value:
+    return _score(weights[at], random[at[0]], at[1])
 
 
 def _better(a: Sequence[Value], b: Sequence[Value]) -> Sequence[Value]:
@@ -67,16 +73,17 @@ def _largest(row: Row, x: Source) -> Value:
     return row.max(lambda at: _logit(x[at]))
 
 
-def _nucleus_winner(row: Row, x: Source, weights: Source, scores: Source, first: Source, top_p: Value) -> Value:
-    winner, running = ir.Variable(first[row.index]), ir.Variable(True)
+def _in_nucleus(row: Row, first: Value, top_p: Value, logits: Term, weights: Term, scores: Term) -> Value:
+    """The place of the winner once `top_p` has had its say, given that of the first race."""
+    winner, running = ir.Variable(first), ir.Variable(True)
     for _ in ir.loop(_MOST_RACES):
         with ir.when(running.value):
             place = winner.value
-            logit = _logit(x[row.index[0], place])
+            logit = logits((*row.index, place))
 
             def term(at: At, place: Value = place, logit: Value = logit) -> Sequence[Value]:
-                ahead = (_logit(x[at]) > logit) | ((_logit(x[at]) == logit) & (at[1] < place))
-                score, weight = ir.where(ahead, scores[at], -1.0), weights[at]
+                ahead = (logits(at) > logit) | ((logits(at) == logit) & (at[1] < place))
+                score, weight = ir.where(ahead, scores(at), -1.0), weights(at)
                 return score, ir.cast(at[1], ir.i32), ir.where(ahead, weight, 0.0), weight
 
             _, following, ahead, total = row.reduce(term, _better, (-inf, ir.i32.max, 0.0, 0.0))
@@ -86,28 +93,43 @@ def _nucleus_winner(row: Row, x: Source, weights: Source, scores: Source, first:
     return winner.value
 
 
-def _listed(at: At, x: Source, keys: Source) -> Value:
-    return x[at[0], position(keys[at])]
+def _nucleus_winner(row: Row, x: Source, weights: Source, scores: Source, first: Source, top_p: Value) -> Value:
+    return _in_nucleus(row, first[row.index], top_p, lambda at: _logit(x[at]), weights.__getitem__, scores.__getitem__)
 
 
-def _token(at: At, places: Source, keys: Source, peaks: Source) -> Value:
-    return ir.where(_logit(peaks[at]) > -inf, position(keys[at[0], places[at]]), 0)
+def _listed_winner(
+    row: Row, keys: Source, x: Source, random: Source, count: Source, sharpness: Value, top_p: Value | None
+) -> Value:
+    """The whole draw from a shortlist, which is too short to be worth a launch for each step."""
+
+    def logits(at: At) -> Value:
+        return _logit(x[at[0], position(keys[at])])
+
+    def weights(at: At) -> Value:
+        return ir.where(at[1] < count[()], _weight(logits(at), peak, sharpness), 0.0)
+
+    def scores(at: At) -> Value:
+        return _score(weights(at), random[at[0]], position(keys[at]))
+
+    peak = logits((*row.index, ir.value_of(0)))
+    place = row.reduce(lambda at: (scores(at), ir.cast(at[1], ir.i32)), _better, (-inf, ir.i32.max))[1]
+    place = place if top_p is None else _in_nucleus(row, place, top_p, logits, weights, scores)
+    return ir.where(peak > -inf, position(keys[(*row.index, place)]), 0)
 
 
 def _draw(x: Tensor, random: Tensor, temperature: float, count: int, top_p: float) -> Tensor:
-    keys = None
+    sharpness = min(max(1 / temperature, 2.0**-126), 2.0**127)
     if count < x.shape[1]:
         keys = first_positions(x, min(max(_SHORTLIST, ceil_power(count)), x.shape[1]), descending=True)
-        x = primitives.indexed(_listed, keys.shape, x, keys, dtype=ir.f32)
-    peaks = primitives.rows(_largest, x, dtype=ir.f32, reductions=1, keep=False) if keys is None else x[:, 0]
-    sharpness = min(max(1 / temperature, 2.0**-126), 2.0**127)
-    weights = primitives.indexed(_weight, x.shape, x, peaks, sharpness, primitives.number(count, ir.i32), dtype=ir.f32)
-    scores = primitives.indexed(_score, x.shape, weights, random, keys, dtype=ir.f32, once=[0])
+        operands = (x, random, primitives.number(count, ir.i32), sharpness, top_p if top_p < 1 else None)
+        return primitives.rows(_listed_winner, keys, *operands, dtype=ir.i32, reductions=0, keep=False)
+    peaks = primitives.rows(_largest, x, dtype=ir.f32, reductions=1, keep=False)
+    weights = primitives.indexed(_weights, x.shape, x, peaks, sharpness, dtype=ir.f32)
+    scores = primitives.indexed(_scores, x.shape, weights, random, dtype=ir.f32, once=[0])
     places = primitives.rows(_first_largest, scores, dtype=ir.i32, reductions=1, keep=False)
-    if top_p < 1:
-        operands = (weights, scores, places, top_p)
-        places = primitives.rows(_nucleus_winner, x, *operands, dtype=ir.i32, reductions=0, keep=False)
-    return places if keys is None else primitives.indexed(_token, places.shape, places, keys, peaks, dtype=ir.i32)
+    if top_p == 1:
+        return places
+    return primitives.rows(_nucleus_winner, x, weights, scores, places, top_p, dtype=ir.i32, reductions=0, keep=False)
 
 
 def _variates(seed: int, n: int) -> Any:

@@ -103,6 +103,7 @@ def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
         case(data(50021), 40).only("float32", "float16"),
         case(data(2, 3000), 1).only("float32"),
         case(data(40, 700), 70).only("float32"),
+        case(data(70, 2100), 40).only("float32"),
         case(data(2, 5), 0),
         case(_ODD_VALUES, 8).only("float32"),
     ],
