@@ -1,4 +1,4 @@
-"""Scatters, and the gather that goes with one. None uses atomics, so each gives the same bits on every run."""
+"""Scatters, and the gather that goes with one. None adds atomically, so each gives the same bits on every run."""
 
 from math import prod
 from typing import Any
@@ -176,6 +176,8 @@ def put_along_axis(state: State, indices: Indices, values: Tensor, axis: int = -
 #: The rows that share an index are neighbours once sorted. Blocks of this many are summed first, then blocks of
 #: those, and so on. So no thread adds many rows, however often one index comes.
 _BLOCK = 16
+#: A thread of a GPU takes a vector from each of this many parts of a wide row, since it waits for two indices first.
+_PARTS = 4
 
 
 def _start(at: At, places: Source, keys: Source, halvings: Source) -> Value:
@@ -204,21 +206,26 @@ def _block(at: At, out: Stored, rows: Source, places: Source, keys: Source, span
     out[at] = total.value
 
 
-def _total(at: At, out: Stored, starts: Source, keys: Source, *levels: Source) -> None:
+def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int], *levels: Source) -> None:
     """Each level gives the two ends of the run, and leaves its whole blocks to the next."""
-    wide = arithmetic_type(out.dtype)
-    total = ir.Variable(ir.cast(0, wide), at[2].lanes)
+    wide, (parts,) = arithmetic_type(out.dtype), spread
+    places = [(*at[:2], at[2] + part * (out.shape[2] // parts)) for part in range(parts)]
+    totals = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
     low, high = (ir.assume(starts[at[1] + end], 0) for end in (0, 1))
     with ir.when(low < high):
         for rows in levels:
             first = (low + _BLOCK - 1) // _BLOCK
             last = first if rows is levels[-1] else ir.maximum(high // _BLOCK, first)
-            skipped, part = (last - first) * _BLOCK, ir.Variable(ir.cast(0, wide), at[2].lanes)
+            skipped, sums = (last - first) * _BLOCK, [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
             for i in ir.loop(low, high - skipped):
                 rank = ir.where(i < first * _BLOCK, i, i + skipped)
-                part.value = part.value + _term(at, rank, rows, keys if rows is levels[0] else None, wide)
-            total.value, low, high = total.value + part.value, first, last
-    out[at] = total.value
+                for place, each in zip(places, sums):
+                    each.value += _term(place, rank, rows, keys if rows is levels[0] else None, wide)
+            for total, each in zip(totals, sums):
+                total.value += each.value
+            low, high = first, last
+    for place, total in zip(places, totals):
+        out[place] = total.value
 
 
 def _summed_by_place(rows: Tensor, indices: Tensor, extent: int, wraps: bool) -> Tensor:
@@ -232,8 +239,10 @@ def _summed_by_place(rows: Tensor, indices: Tensor, extent: int, wraps: bool) ->
         shape, span = (outer, levels[-1].shape[1] // _BLOCK, inner), primitives.number(_BLOCK ** len(levels), ir.i32)
         operands = (levels[-1], places, keys, span, len(levels) == 1)
         levels.append(primitives.each(_block, shape, *operands, shape=shape, dtype=wide, vectors=True, work=_BLOCK))
+    parts = _PARTS if inner % (_PARTS * 128) == 0 and not rows.device.capabilities.is_cpu else 1
+    domain, given = (outer, extent, inner // parts), (starts, keys, (parts,), *levels)
     shape, work = (outer, extent, inner), 1 + n // extent
-    return primitives.each(_total, shape, starts, keys, *levels, shape=shape, dtype=rows.dtype, vectors=True, work=work)
+    return primitives.each(_total, domain, *given, shape=shape, dtype=rows.dtype, vectors=True, work=work)
 
 
 def _back_reference(grad: Array, indices: Array, extent: int, axis: int = 0, mode: str = "raise") -> Any:
@@ -278,6 +287,7 @@ _WHOLE = Accuracy("exact", slack=lambda eps, *args, **kwargs: 0.0)
         )
         .judged(_WHOLE)
         .only("float32"),
+        case(data(40, 512), _indices(40, high=3), 4).only("float32", "float16"),
         case(data(0, 3), _indices(0, high=2), 2),
     ],
     rejects=[
