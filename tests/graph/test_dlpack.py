@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 import numpy as np
@@ -205,7 +206,7 @@ def test_the_driver_calls_that_order_two_streams(monkeypatch, stream, handle):
     calls = []
     for name in ("cuEventCreate", "cuEventRecord", "cuStreamWaitEvent", "cuEventDestroy"):
         monkeypatch.setattr(cu, name, lambda *args, name=name: calls.append((name, *map(int, args))) or (0, 55))
-    sharing = CudaSharing(lambda: cu.CUstream(99), lambda: None)
+    sharing = CudaSharing(nullcontext(cu.CUstream(99)))
     sharing.publish(stream)
     ordered = [("cuEventRecord", 55, 99), ("cuStreamWaitEvent", handle, 55, 0), ("cuEventDestroy", 55)]
     assert calls[1:] == (ordered if handle else []) and sharing.stream() == 99
@@ -216,9 +217,9 @@ def test_the_driver_calls_that_order_two_streams(monkeypatch, stream, handle):
 @pytest.mark.skipif(not find_spec("cuda"), reason="left out: the extra [cuda] is not installed")
 def test_letting_go_never_waits_for_the_context_amid_a_capture(monkeypatch):
     """CUDA would refuse the wait and spoil the capture."""
-    from opwright.backends.cuda.device import CudaProgram, _Context, cu
+    from opwright.backends.cuda.device import Context, CudaProgram, cu
 
-    calls, context = [], _Context(0)
+    calls, context = [], Context(0)
     other = threading.Thread(target=context.wait_for_all)
 
     def launch(*_):
@@ -229,16 +230,29 @@ def test_letting_go_never_waits_for_the_context_amid_a_capture(monkeypatch):
         return (0,)
 
     for name in (
-        *("cuDevicePrimaryCtxRetain", "cuCtxSetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuCtxSynchronize"),
+        *("cuDevicePrimaryCtxRetain", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuCtxSynchronize"),
         *("cuStreamCreate", "cuStreamDestroy", "cuStreamBeginCapture", "cuStreamEndCapture"),
         *("cuGraphInstantiate", "cuGraphLaunch", "cuGraphExecDestroy", "cuGraphDestroy"),
     ):
         monkeypatch.setattr(cu, name, lambda *_, name=name: calls.append(name) or (0, 55))
     monkeypatch.setattr(cu, "cuLaunchKernel", launch)
-    CudaProgram([Step(0, Header("k", 0, "i", 32, 0), 1, (), (1,), True)] * 3, context.enter, False).run([])
+    CudaProgram([Step(0, Header("k", 0, "i", 32, 0), 1, (), (1,), True)] * 3, context, False).run([])
     other.join()
     assert calls.index("cuStreamEndCapture") < calls.index("cuCtxSynchronize")
     assert "collecting: False" in calls and gc.isenabled()
+
+
+def test_on_cuda_the_thread_keeps_its_own_context():
+    if not ow.backends.status("cuda")[0]:
+        pytest.skip("left out: there is no CUDA device")
+    from opwright.backends.cuda.driver import check, cu
+
+    theirs = check(cu.cuCtxCreate(None, 0, check(cu.cuDeviceGet(0))))
+    try:
+        assert (ow.tensor(GRID, device="cuda:0") + 1).numpy()[0, 0] == GRID[0, 0] + 1
+        assert int(check(cu.cuCtxGetCurrent())) == int(theirs)
+    finally:
+        cu.cuCtxDestroy(theirs)
 
 
 @pytest.mark.parametrize("side_stream", [False, True])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from opwright.graph.primitives import may_alias
 from opwright.graph.tensor import Tensor
 from opwright.graph.trace import Node
+from opwright.ir import bf16, f16, f32
 from opwright.quant.formats import Format
 
 #: Limits on one kernel, which bound its arguments and the time to build it.
@@ -144,7 +145,7 @@ class _Fuser:
         made = x._base
         if not isinstance(made, Node) or made.kind not in ("product", "rows") or made in self.outputs:
             return False
-        return len(self.uses[made]) == 1 and _is_whole(x, made) and node.dtype.itemsize < made.dtype.itemsize
+        return len(self.uses[made]) == 1 and _is_whole(x, made) and node.dtype in (f16, bf16) and made.dtype is f32
 
     def role(self, node: Node, uses: list[_Use]) -> _Role:
         paths, repeated, aligned, staged = 0, False, True, True

@@ -46,7 +46,7 @@ class Move(NamedTuple):
         return UNIT // RUN if isinstance(self.source, Quantized) else 1
 
     def inside(self, start: Value) -> Value:
-        return start + self.first < self.source.shape[-1]
+        return start + self.first < ir.value_of(self.source.shape[-1])
 
     def plain(self, start: Value) -> Value:
         along = ir.assume(ir.minimum(start + self.first, self.source.shape[-1] - RUN), 0)

@@ -1,12 +1,11 @@
 """A CUDA device: its context, memory and modules."""
 
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opwright.backends.cuda import compiler
-from opwright.backends.cuda.driver import check, cu, undisturbed
+from opwright.backends.cuda.context import Context
+from opwright.backends.cuda.driver import check, cu
 from opwright.backends.cuda.program import CudaProgram
 from opwright.backends.cuda.sharing import CudaSharing
 from opwright.backends.device import Bytes, Device, Header, Memory, Program, Region, Step
@@ -31,38 +30,6 @@ def find_devices() -> Iterator["CudaDevice"]:
             yield device
 
 
-class _Context:
-    """The primary context and our stream, made on first use because they take device memory."""
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        self._process = os.getpid()
-        self._lock = threading.Lock()
-        self._context = self._stream = None
-
-    def enter(self) -> Any:
-        if os.getpid() != self._process:
-            raise DeviceError("CUDA does not work in a forked child: start processes with the spawn method")
-        if self._stream is None:
-            with self._lock:
-                if self._stream is None:
-                    self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
-                    check(cu.cuCtxSetCurrent(self._context))
-                    self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        cu.cuCtxSetCurrent(self._context)
-        return self._stream
-
-    def wait_for_all(self) -> None:
-        """Wait for every library's streams. A finaliser may interrupt any code, so the thread keeps its context."""
-        if self._context is not None and os.getpid() == self._process:
-            check(cu.cuCtxPushCurrent(self._context))
-            try:
-                with undisturbed():
-                    check(cu.cuCtxSynchronize())
-            finally:
-                cu.cuCtxPopCurrent()
-
-
 class CudaDevice(Device):
     backend = "cuda"
 
@@ -82,30 +49,31 @@ class CudaDevice(Device):
         processors, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.capabilities = compiler.capabilities_of(processors, shared_bytes, self.memory_bytes, self.architecture)
         self.target = f"sm_{self.architecture} {driver}"
-        context = _Context(handle)
-        self._enter = context.enter
-        self.sharing = CudaSharing(context.enter, context.wait_for_all)
+        self._context = Context(handle)
+        self.sharing = CudaSharing(self._context)
 
     def allocate(self, size: int) -> Memory:
-        self._enter()
-        try:
-            return Memory(size, int(check(cu.cuMemAlloc(size))))
-        except OutOfMemoryError:
-            free = cu.cuMemGetInfo()[1]
-            raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes: {free:,} are free") from None
+        with self._context:
+            try:
+                return Memory(size, int(check(cu.cuMemAlloc(size))))
+            except OutOfMemoryError:
+                free = cu.cuMemGetInfo()[1]
+                raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes: {free:,} are free") from None
 
     def free(self, memory: Memory) -> None:
-        self.synchronize()
-        check(cu.cuMemFree(memory.address))
+        with self._context as stream:
+            check(cu.cuStreamSynchronize(stream))
+            check(cu.cuMemFree(memory.address))
 
     def write(self, region: Region, data: Bytes) -> None:
-        # From pageable memory the driver has staged the data by the time this returns.
-        check(cu.cuMemcpyHtoDAsync(region[0].address + region[1], data.ctypes.data, data.size, self._enter()))
+        with self._context as stream:
+            # From pageable memory the driver has staged the data by the time this returns.
+            check(cu.cuMemcpyHtoDAsync(region[0].address + region[1], data.ctypes.data, data.size, stream))
 
     def read(self, region: Region, data: Bytes) -> None:
-        stream = self._enter()
-        check(cu.cuMemcpyDtoHAsync(data.ctypes.data, region[0].address + region[1], data.size, stream))
-        check(cu.cuStreamSynchronize(stream))
+        with self._context as stream:
+            check(cu.cuMemcpyDtoHAsync(data.ctypes.data, region[0].address + region[1], data.size, stream))
+            check(cu.cuStreamSynchronize(stream))
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return compiler.source(kernels, self.capabilities, self.architecture)
@@ -114,32 +82,33 @@ class CudaDevice(Device):
         return compiler.compile_cubin(kernels, self.capabilities, self.architecture)
 
     def load(self, binary: bytes) -> Any:
-        self._enter()
-        return check(cu.cuModuleLoadData(binary))
+        with self._context:
+            return check(cu.cuModuleLoadData(binary))
 
     def function(self, module: Any, header: Header) -> Any:
-        self._enter()
-        function = check(cu.cuModuleGetFunction(module, header.name.encode()))
-        if header.shared_bytes > _STATIC_SHARED_BYTES:
-            key = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(function, key, header.shared_bytes))
+        with self._context:
+            function = check(cu.cuModuleGetFunction(module, header.name.encode()))
+            if header.shared_bytes > _STATIC_SHARED_BYTES:
+                key = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(cu.cuFuncSetAttribute(function, key, header.shared_bytes))
         return function
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
-        return CudaProgram(steps, self._enter, compiler.can_overlap(self.architecture))
+        return CudaProgram(steps, self._context, compiler.can_overlap(self.architecture))
 
     def synchronize(self) -> None:
-        check(cu.cuStreamSynchronize(self._enter()))
+        with self._context as stream:
+            check(cu.cuStreamSynchronize(stream))
 
     def time(self, work: Callable[[], object]) -> float:
-        stream = self._enter()
-        start, stop = check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
-        try:
-            check(cu.cuEventRecord(start, stream))
-            work()
-            check(cu.cuEventRecord(stop, stream))
-            check(cu.cuEventSynchronize(stop))
-            return float(check(cu.cuEventElapsedTime(start, stop))) / 1000
-        finally:
-            cu.cuEventDestroy(start)
-            cu.cuEventDestroy(stop)
+        with self._context as stream:
+            start, stop = check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
+            try:
+                check(cu.cuEventRecord(start, stream))
+                work()
+                check(cu.cuEventRecord(stop, stream))
+                check(cu.cuEventSynchronize(stop))
+                return float(check(cu.cuEventElapsedTime(start, stop))) / 1000
+            finally:
+                cu.cuEventDestroy(start)
+                cu.cuEventDestroy(stop)

@@ -148,7 +148,9 @@ class CudaPrinter(CPrinter):
             case "panel_copy":
                 source, target = map(self.element, value.attr, args)
                 return f"copy_soon(&{target}, &{source}, {args[2]});"
-        return panels.statement(value, args, self.array_names[self.panels]) if value.op.startswith("panel_") else None
+        if self.panels is not None and value.op.startswith("panel_"):
+            return panels.statement(value, args, self.array_names[self.panels])
+        return None
 
     def reinterpret(self, text: str, source: DType, target: DType) -> str:
         if target.is_float:

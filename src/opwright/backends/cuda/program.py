@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu, undisturbed
 from opwright.backends.device import Program, Region, Slot, Step
 
@@ -48,19 +49,20 @@ class _Launch:
 
 
 class CudaProgram(Program):
-    def __init__(self, steps: Sequence[Step], enter: Callable[[], Any], overlap: bool) -> None:
-        """`enter` makes the device current in this thread and returns its stream."""
+    def __init__(self, steps: Sequence[Step], context: Context, overlap: bool) -> None:
         self._graph = self._executable = None
         self._launches = [_Launch(step) for step in steps]
-        self._enter = enter
+        self._context = context
         self._overlap = overlap
         self._addresses: list[int] = []
         #: For each slot, the launches that use it, each with its graph node and that node's parameters.
         self._users: dict[int, list[tuple[_Launch, Any, Any]]] = {}
 
     def run(self, slots: Sequence[Region]) -> None:
-        stream = self._enter()
-        addresses = [memory.address + offset for memory, offset in slots]
+        with self._context as stream:
+            self._run(stream, [memory.address + offset for memory, offset in slots])
+
+    def _run(self, stream: Any, addresses: list[int]) -> None:
         if len(self._launches) < _GRAPH_STEPS:
             for launch in self._launches:
                 launch.bind(addresses)

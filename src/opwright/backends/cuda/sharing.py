@@ -1,8 +1,6 @@
 """Orders our stream with those of other libraries, which use the same primary context."""
 
-from collections.abc import Callable
-from typing import Any
-
+from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu
 from opwright.backends.sharing import Sharing
 from opwright.errors import require
@@ -12,12 +10,12 @@ _UNORDERED, _LEGACY = -1, 1
 
 
 class CudaSharing(Sharing):
-    def __init__(self, enter: Callable[[], Any], wait_for_all: Callable[[], None]) -> None:
-        self._enter = enter
-        self._wait_for_all = wait_for_all
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     def stream(self) -> int:
-        return int(self._enter())
+        with self._context as stream:
+            return int(stream)
 
     def publish(self, stream: int | None) -> None:
         stream = _LEGACY if stream is None else stream
@@ -25,14 +23,14 @@ class CudaSharing(Sharing):
         require(valid, f"stream must be None, -1 or a CUDA stream's handle, with 1 for the default, not {stream!r}")
         if stream == _UNORDERED:
             return
-        ours = self._enter()
-        event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        try:
-            check(cu.cuEventRecord(event, ours))
-            check(cu.cuStreamWaitEvent(cu.CUstream(stream), event, 0))
-        finally:
-            cu.cuEventDestroy(event)  # the driver keeps it until the wait is over
+        with self._context as ours:
+            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            try:
+                check(cu.cuEventRecord(event, ours))
+                check(cu.cuStreamWaitEvent(cu.CUstream(stream), event, 0))
+            finally:
+                cu.cuEventDestroy(event)  # the driver keeps it until the wait is over
 
     def settle(self) -> None:
         # A borrower may have used any of its streams, and may have destroyed the one that it named.
-        self._wait_for_all()
+        self._context.wait_for_all()
