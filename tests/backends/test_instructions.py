@@ -214,13 +214,22 @@ def test_dot_is_exact_at_the_extreme_codes(device, targets):
         check_cases(target, unsigned + ((whole if has.unsigned_dot else signed) if one_sign else whole + signed))
 
 
+def one_of_a_pair(table, which, *words):
+    return ir.lookup_pair(table, *words)[which]
+
+
 def test_bytes_are_looked_up_in_a_table(targets):
     random, cases = np.random.default_rng(0), []
     for size in (8, 16):
         table, positions = random.integers(0, 256, size, "u1"), random.integers(0, size, 1024, "u1")
         words, entries = positions.view("u4"), tuple(table.tolist())
+        pair = (words, positions[::-1].copy().view("u4"))
         cases += [
             Case(f"lookup in {size}", partial(ir.lookup, entries), (words,), table[positions].view("u4")),
+            *(
+                Case(f"word {n} of a pair in {size}", partial(one_of_a_pair, entries, n), pair, expected.view("u4"))
+                for n, expected in enumerate((table[positions], table[positions[::-1]]))
+            ),
             Case(f"pick in {size}", partial(ir.pick, entries), (words & 0xFF,), table[words & 0xFF].astype("u4")),
         ]
     check_everywhere(targets, cases)

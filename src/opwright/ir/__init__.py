@@ -16,7 +16,7 @@ from opwright.ir.arithmetic import (
 from opwright.ir.arrays import Array, private, shared, table
 from opwright.ir.builder import capabilities
 from opwright.ir.control import Variable, choose, loop, otherwise, sum_over, when
-from opwright.ir.instructions import ceil, dot, floor, lookup, mad, native, pick, rint, sqrt, trunc
+from opwright.ir.instructions import ceil, dot, floor, lookup, lookup_pair, mad, native, pick, rint, sqrt, trunc
 from opwright.ir.nodes import Int, Kernel, Operand, Value
 from opwright.ir.target import Capabilities
 from opwright.ir.threads import any_thread, barrier, exchange, group_id, group_size, reduce_team, thread_id
@@ -63,6 +63,7 @@ __all__ = [
     "lane",
     "load_tile",
     "lookup",
+    "lookup_pair",
     "loop",
     "mad",
     "maximum",

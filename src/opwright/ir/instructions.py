@@ -72,9 +72,32 @@ def lookup(table: Sequence[int], word: Value) -> Value:
     return options[0]
 
 
+def lookup_pair(table: Sequence[int], first: Value, second: Value) -> tuple[Value, Value]:
+    """`lookup` of two words in a table of 8 or 16 bytes. Some devices do both for little more than the cost of one."""
+    if not builder.capabilities().picks_bytes:
+        return lookup(table, first), lookup(table, second)
+    words, nibbles = _words(table), cast(first | (second << 4), u32)
+    within, side = nibbles & 0x77777777, ((nibbles >> 1) & 0x44444444) | 0x32103210
+
+    def four(by: int) -> Value:
+        low, *high = (_pick_bytes(a, b, within >> by) for a, b in zip(words[::2], words[1::2]))
+        return _pick_bytes(low, high[0], side >> by) if high else low
+
+    mixed = four(0), four(16)
+    return _pick_bytes(*mixed, 0x6420), _pick_bytes(*mixed, 0x7531)
+
+
+def _pick_bytes(a: Value, b: Value, selector: Operand) -> Value:
+    return emit("pick_bytes", u32, (a, b, selector))
+
+
+def _words(table: Sequence[int]) -> list[Value]:
+    return [cast(int.from_bytes(table[at : at + 4], "little"), u32) for at in range(0, len(table), 4)]
+
+
 def pick(table: Sequence[int], position: Value) -> Value:
     """One entry of a table of 4, 8 or 16 bytes, with no access to memory."""
-    words = [cast(int.from_bytes(table[at : at + 4], "little"), u32) for at in range(0, len(table), 4)]
+    words = _words(table)
     for bit in range(2, len(table).bit_length() - 1):
         words = [where(position & (1 << bit) != 0, high, low) for low, high in zip(words[::2], words[1::2])]
     return (words[0] >> (8 * (position & 3))) & 0xFF

@@ -17,6 +17,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | native | operands | name | The device's own function of that C name, of unknown accuracy |
 | dot | sum, n words, n words | (low, high) | Adds products of bytes: those in low..high by signed ones above -128 |
 | lookup | word | table | Replaces each byte by that entry of a table of up to 16 bytes |
+| pick_bytes | a, b, selector | | Four of the eight bytes of a then b, by the selector's low nibbles, each below 8 |
 | splat, ramp | scalar | ramp: offsets | A vector of the scalar, plus a constant in each lane for `ramp` |
 | pack, lane, shuffle | scalars; a; a, b | ; lane; lanes | Make a vector, take one lane, pick lanes from a then b |
 | permute, all | a, lanes; a | | Pick lanes by a vector of positions; whether every lane is true |

@@ -32,6 +32,8 @@ class Capabilities:
     unsigned_dot: bool = False
     #: The `lookup` instruction exists for a whole vector. If not, it is written out with masks.
     native_lookup: bool = False
+    #: The `pick_bytes` instruction exists, which stands in for `lookup`.
+    picks_bytes: bool = False
     #: Rows, columns and depth of the f16 tile multiply, if there is one.
     tile: tuple[int, int, int] | None = None
     #: The instructions of `panels.py` exist. Then subgroups have 32 threads.

@@ -107,7 +107,9 @@ class Packing:
         if form.raised:
             raised = (loaded[-1] & (1 << (self._small_bits + i * 4 // RUN)) != 0 for i in range(_WORDS))
             return [(word << 2) | ir.where(bit, BYTE_ONES, 0) for word, bit in zip(words, raised)]
-        return [ir.lookup(form.table, word) for word in words] if form.table else words
+        if form.table:
+            return [word for pair in zip(words[::2], words[1::2]) for word in ir.lookup_pair(form.table, *pair)]
+        return words
 
     def code(self, bits: Value, column: Value, small: Value) -> Value:
         """One element's code, given its bits and the last word of its unit."""

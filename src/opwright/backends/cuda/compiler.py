@@ -33,6 +33,7 @@ def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int, archi
         native_fma=True,
         native_dot=True,
         unsigned_dot=True,
+        picks_bytes=True,
         tile=(16, 16, 16),
         panels=architecture == _HOPPER,
     )

@@ -14,6 +14,7 @@ INLINE float widen(unsigned short h) { float f; asm("cvt.f32.f16 %0, %1;" : "=f"
 INLINE unsigned short narrow(float f) { unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 INLINE int dot_s(int a, int b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
+INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 struct Sums { float v[8]; };
 // Each thread of the warp gives the address of one row of the four 8 x 8 quarters.
 template <bool ACROSS, bool TURN> INLINE uint4 tile_load(const unsigned* tile, int stride) {
@@ -116,6 +117,8 @@ class CudaPrinter(CPrinter):
                 return f"narrow({args[0]})"
             case "cast" if value.args[0].dtype is f16:
                 return f"widen({args[0]})"
+            case "pick_bytes":
+                return f"(unsigned)pick_bytes({', '.join(args)})"
             case "dot":
                 total, count = args[0], len(args) // 2
                 for code, word in zip(args[1 : 1 + count], args[1 + count :]):
