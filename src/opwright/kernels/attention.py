@@ -14,7 +14,7 @@ from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import plan_each
 from opwright.kernels.sources import At, Source, Stored
 
-_MOST_PIECES = 16
+MOST_PIECES = 16
 
 
 @dataclass
@@ -79,9 +79,9 @@ class Attention:
         """How many of the query heads that share a key head one group takes."""
         return max(count for count in range(1, max(most, 1) + 1) if self.share % count == 0)
 
-    def cut(self, items: int, wanted: int, shortest: int) -> tuple[int, Sequence[Stored]]:
+    def cut(self, items: int, wanted: int, shortest: int, most: int = MOST_PIECES) -> tuple[int, Sequence[Stored]]:
         """Cut the keys so that there are about `wanted` groups. Returns the pieces and what `plan_merge` reads."""
-        pieces = max(1, min(_MOST_PIECES, ceil_div(wanted, items), self.k.shape[-2] // shortest))
+        pieces = max(1, min(most, ceil_div(wanted, items), self.k.shape[-2] // shortest))
         if pieces == 1:
             return 1, ()
         totals, notes = (sources.scratch(ir.f32, (*self.out.shape[:-1], pieces, n)) for n in (self.v.shape[-1], 2))

@@ -1,16 +1,19 @@
 """Attention on any GPU. A group takes one query of a few heads over a piece of the keys, with a running softmax.
 
-A team of its threads spans the head's dimension, and each team takes different keys.
+A team of its threads spans the head's dimension, and each team takes different keys. Every thread sums its columns for
+all the heads, but does the softmax of only one. It lists the heads by their xor with that one, so that what it
+hands to another thread has a fixed place in both their lists.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from math import gcd, inf
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Value, math
+from opwright.ir import Int, Value, math
 from opwright.kernels import attention_panels, attention_tiles, views
-from opwright.kernels.attention import Attention, finite, piece_bounds, plan_merge
+from opwright.kernels.attention import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
 from opwright.kernels.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.sources import At, Source
 
@@ -21,6 +24,8 @@ _KEYS = 4
 _HEADS = 4
 #: Up to this many keys, the launch that merges pieces costs more than it saves.
 _UNCUT_KEYS = 512
+#: A query is worth a group for each run of this many keys.
+_GROUP_KEYS = 128
 
 
 class _Shape(NamedTuple):
@@ -40,10 +45,13 @@ def plan(planner: Planner, problem: Attention) -> None:
     size = max(team, min(size, floor_power(capabilities.shared_bytes // 8 // (width + 1)) * team))
     room = (capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size) // (size // team * (width + 1))
     # Heads share what they load, but one group for each is quicker until there are enough groups anyway.
-    wanted = _GROUPS_PER_PROCESSOR * capabilities.processors
-    heads = problem.heads_together(min(_HEADS, room, 512 // max(dim, width), problem.rows * 8 // wanted))
-    items = problem.rows // heads
-    pieces, partial = problem.cut(items, wanted if problem.k.shape[-2] > _UNCUT_KEYS else 1, size // team * _KEYS)
+    wanted, keys = _GROUPS_PER_PROCESSOR * capabilities.processors, problem.k.shape[-2]
+    spare = problem.rows * max(8, keys // _GROUP_KEYS) // wanted
+    most = min(_HEADS, ceil_power(problem.share), team, room, 512 // max(dim, width), spare)
+    heads = floor_power(max(1, most)) if team <= capabilities.subgroup_size else 1
+    items = problem.rows // problem.share * ceil_div(problem.share, heads)
+    most = MOST_PIECES * min(heads, 2)
+    pieces, partial = problem.cut(items, wanted if keys > _UNCUT_KEYS else 1, size // team * _KEYS, most)
     given, bound = problem.arguments(planner)
     planner.launch(
         "attention", _kernel, (bound, _Shape(team, lanes, heads, _KEYS, pieces)), given, items * pieces, size
@@ -73,70 +81,93 @@ def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
     return total
 
 
+def _own_head(shape: _Shape) -> Value:
+    return ir.thread_id() // (shape.team // shape.heads) % shape.heads
+
+
+def _of_each_head(own: Value, shape: _Shape) -> list[Value]:
+    """Given a value of this thread's head, those of all the heads in its list."""
+    return [own, *(ir.exchange(own, place * (shape.team // shape.heads)) for place in range(1, shape.heads))]
+
+
+def _own_share(sums: Sequence[Value], team: int) -> Value:
+    """Hand the other heads' sums to their threads and take this head's from them, in half the list at a time."""
+    while half := len(sums) // 2:
+        team //= 2
+        sums = [kept + ir.exchange(given, team) for kept, given in zip(sums[:half], sums[half:])]
+    return sums[0]
+
+
 def _kernel(problem: Attention, shape: _Shape) -> None:
     q, k, v, teams = problem.q, problem.k, problem.v, ir.group_size() // shape.team
-    grid = (*k.shape[:-2], q.shape[-2], problem.share // shape.heads, shape.pieces)
+    grid = (*k.shape[:-2], q.shape[-2], ceil_div(problem.share, shape.heads), shape.pieces)
     *batch, key_head, query, chunk, piece = views.unravel(ir.group_id(), grid)
     first = key_head * problem.share + chunk * shape.heads
-    places = [(*batch, first + head, query) for head in range(shape.heads)]
+    # The last group of a key head may have too few heads, and then repeats one.
+    heads = ir.minimum(problem.share - chunk * shape.heads, shape.heads) if problem.share % shape.heads else shape.heads
+    places = [(*batch, first + ir.minimum(_own_head(shape) ^ at, heads - 1), query) for at in range(shape.heads)]
     queries = [_row(q, at, shape) for at in places]
     start, stop = piece_bounds(problem.visible(query), piece, shape.pieces, teams * shape.keys)
-    tops, sums = ([ir.Variable(empty) for _ in places] for empty in (-inf, 0.0))
+    top, weight_sum = ir.Variable(-inf), ir.Variable(0.0)
     totals = [[ir.Variable(0.0, shape.lanes) for _ in _starts(v.shape[-1], shape)] for _ in places]
     for base in ir.loop(start, stop, teams * shape.keys):
         keys = [base + teams * at + ir.thread_id() // shape.team for at in range(shape.keys)]
         rows = [(*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys]
         key_rows, value_rows = ([_row(source, at, shape) for at in rows] for source in (k, v))
-        for at, mine, top, weight_sum, parts in zip(places, queries, tops, sums, totals):
-            products = [_dot(mine, row) for row in key_rows]
-            products = list(ir.reduce_team(products, lambda a, b: [x + y for x, y in zip(a, b)], shape.team))
-            logits = [problem.logit((*at, key), product, stop) for key, product in zip(keys, products)]
-            _absorb(logits, value_rows, top, weight_sum, parts)
-    _merge_teams(problem, shape, (*batch, first, query), piece, tops, sums, totals)
+        shares = [_own_share([_dot(mine, row) for mine in queries], shape.team) for row in key_rows]
+        products = ir.reduce_team(shares, lambda a, b: [x + y for x, y in zip(a, b)], shape.team // shape.heads)
+        logits = [problem.logit((*places[0], key), product, stop) for key, product in zip(keys, products)]
+        factors = [_of_each_head(factor, shape) for factor in _absorb(logits, top, weight_sum)]
+        for parts, (fade, *weights) in zip(totals, zip(*factors)):
+            for number, part in enumerate(parts):
+                part.value *= fade
+                for weight, row in zip(weights, value_rows):
+                    part.value = ir.mad(weight, row[number], part.value)
+    _merge_teams(problem, shape, (*batch, first, query), heads, piece, top.value, weight_sum.value, totals)
 
 
-def _absorb(
-    logits: list[Value], values: list[list[Value]], top: ir.Variable, weight_sum: ir.Variable, parts: list[ir.Variable]
-) -> None:
+def _absorb(logits: list[Value], top: ir.Variable, weight_sum: ir.Variable) -> list[Value]:
+    """Take logits into a running softmax. Returns the factor for the sums so far, and then the logits' weights."""
     before = top.value
     for logit in logits:
         top.value = ir.maximum(logit, top.value)
     shift = finite(top.value)
     fade, weights = math.exp_nonpositive(before - shift), [math.exp_nonpositive(logit - shift) for logit in logits]
     weight_sum.value = ir.mad(weight_sum.value, fade, sum(weights[1:], weights[0]))
-    for number, part in enumerate(parts):
-        part.value *= fade
-        for weight, row in zip(weights, values):
-            part.value = ir.mad(weight, row[number], part.value)
+    return [fade, *weights]
 
 
 def _merge_teams(
     problem: Attention,
     shape: _Shape,
     first: At,
+    live_heads: Int,
     piece: Value,
-    tops: list[ir.Variable],
-    sums: list[ir.Variable],
+    top: Value,
+    weight_sum: Value,
     totals: list[list[ir.Variable]],
 ) -> None:
-    width, size, heads = problem.v.shape[-1], ir.group_size(), shape.heads
+    width, size, heads, own = problem.v.shape[-1], ir.group_size(), shape.heads, _own_head(shape)
     teams, team = size // shape.team, ir.thread_id() // shape.team
-    largest = ir.reduce_team([top.value for top in tops], lambda a, b: list(map(ir.maximum, a, b)), size)
+    tops = [ir.where(own == head, top, -inf) for head in range(heads)]
+    largest = ir.reduce_team(tops, lambda a, b: list(map(ir.maximum, a, b)), size)
+
+    def largest_of(head: Value) -> Value:
+        return reduce(lambda found, at: ir.where(head == at, largest[at], found), range(1, heads), largest[0])
+
     values, weights = ir.shared(ir.f32, teams * heads * width), ir.shared(ir.f32, teams * heads)
-    for head in range(heads):
-        fade = math.exp_nonpositive(tops[head].value - finite(largest[head]))
-        with ir.when(ir.thread_id() % shape.team == 0):
-            weights[team * heads + head] = sums[head].value * fade
-        for start, part in zip(_starts(width, shape), totals[head]):
+    fades = _of_each_head(math.exp_nonpositive(top - finite(largest_of(own))), shape)
+    with ir.when(ir.thread_id() % (shape.team // heads) == 0):
+        weights[team * heads + own] = weight_sum * fades[0]
+    for place, (fade, parts) in enumerate(zip(fades, totals)):
+        for start, part in zip(_starts(width, shape), parts):
             with ir.when(start < width):
-                values.store((team * heads + head) * width + start, part.value * fade)
+                values.store((team * heads + (own ^ place)) * width + start, part.value * fade)
     ir.barrier()
-    for item in ir.loop(ir.thread_id(), heads * width, size):
-        mine, top = item // width, largest[0]
-        for head in range(1, heads):
-            top = ir.where(mine == head, largest[head], top)
-        total, weight = ir.Variable(0.0), ir.Variable(0.0)
+    for item in ir.loop(ir.thread_id(), live_heads * width, size):
+        head, total, weight = item // width, ir.Variable(0.0), ir.Variable(0.0)
         for other in ir.loop(teams, unroll=16):
             total.value += values[other * heads * width + item]
-            weight.value += weights[other * heads + mine]
-        problem.put((*first[:-2], first[-2] + mine, first[-1]), piece, item % width, total.value, top, weight.value)
+            weight.value += weights[other * heads + head]
+        at = (*first[:-2], first[-2] + head, first[-1])
+        problem.put(at, piece, item % width, total.value, largest_of(head), weight.value)
