@@ -1,11 +1,23 @@
-"""Repacks stored quantised blocks for a device."""
+"""Runs the encoders of quantised blocks, and repacks stored blocks for a device."""
+
+from collections.abc import Callable
+from math import prod
 
 from opwright import ir
-from opwright.errors import require
-from opwright.kernels.sources import At, Quantized, Source
+from opwright.errors import KernelError, require
+from opwright.ir import Int, Value
+from opwright.kernels import sources, views
+from opwright.kernels.formula import Formula
+from opwright.kernels.launch import Arguments, Planner, ceil_div
+from opwright.kernels.map import flat_id, plan_each
+from opwright.kernels.sources import At, Quantized, Source, Stored
 from opwright.kernels.views import Shape
+from opwright.quant import encode, encode_iq, encode_k
 from opwright.quant.formats import UNIT, Format
 from opwright.quant.readers import Block
+
+ENCODERS = {"q4_0": encode.q4_0, "q4_1": encode.q4_1, "q5_0": encode.q5_0, "q5_1": encode.q5_1, "q8_0": encode.q8_0}
+ENCODERS |= {"q4_k": encode_k.q4_k, "q5_k": encode_k.q5_k, "q6_k": encode_k.q6_k, "iq4_nl": encode_iq.iq4_nl}
 
 
 def require_whole(form: Format, shape: Shape, prefix: str = "") -> None:
@@ -28,3 +40,52 @@ def pack_unit(at: At, out: Quantized, stored: Source, *grid: Source) -> None:
     out.row(row).store(
         Block(lambda item: stored[(*place, item)], stored.dtype.itemsize, lambda point: grid[0][point]), unit
     )
+
+
+def no_grid(point: Int) -> Value:
+    raise KernelError("a format with a grid has no encoder")
+
+
+def _encode(at: At, x: Source, form: Format, store: Callable[[Value, Value], None]) -> None:
+    """Encode the block at [row, block] of `x`. `store` is given positions of half words in it, and their values."""
+    row, block = at
+
+    def write(offset: Int, value: Value) -> None:
+        halves = ir.bitcast(value if value.dtype is ir.f16 else ir.cast(value, ir.u8), ir.u16)
+        store(ir.ramp(offset // 2, halves.lanes), halves)
+
+    ENCODERS[form.name](lambda i: ir.splat(ir.cast(x[row, block * form.block + i], ir.f32), i.lanes), write)
+
+
+def quantize_unit(at: At, out: Quantized, x: Source) -> None:
+    """Encode and repack at once, for a format whose block is a unit. Rows that only fill up repeat the last."""
+    (row, unit), form = at, out.packing.format
+    stored = ir.private(ir.u16, form.bytes // 2)
+    _encode((ir.minimum(row, x.shape[0] - 1), unit), x, form, stored.__setitem__)
+    out.row(row).store(Block(stored.__getitem__, 2, no_grid), unit)
+
+
+def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> None:
+    """`x` is [rows, columns], and `out` [rows, blocks, half words]."""
+    team, count = 1 if form.block == UNIT else encode_k.team_size(planner.capabilities), prod(out.shape[:-1])
+    if team == 1 or count == 0:
+        plan_each(planner, Formula(_store_block), out.shape[:-1], (out, x, form), vectors=False)
+        return
+    given, size = Arguments(planner.capabilities, reach=sources.reach(out, x), grain=8), planner.group_size(128)
+    spec = (*sources.bind_operands((out, x, form), given), team, given.count(count))
+    planner.launch("encode", _encode_in_teams, spec, given, ceil_div(count * team, size), size)
+
+
+def _store_block(at: At, out: Stored, x: Source, form: Format, live: Value | bool = True) -> None:
+    def store(items: Value, halves: Value) -> None:
+        with ir.when(live):
+            out[(*at, items)] = halves
+
+    _encode(at, x, form, store)
+
+
+def _encode_in_teams(out: Stored, x: Source, form: Format, team: int, count: Value) -> None:
+    """Spare teams repeat the last block, because a barrier needs the whole group."""
+    block = ir.cast(ir.group_id(), count.dtype) * (ir.group_size() // team) + ir.thread_id() // team
+    at = views.unravel(ir.minimum(flat_id(block, count.dtype), count - 1), out.shape[:-1])
+    _store_block(at, out, x, form, block < count)

@@ -12,47 +12,35 @@ from opwright.errors import ArgumentTypeError
 from opwright.graph import primitives
 from opwright.graph.compiled import Eager
 from opwright.graph.dtypes import DTypeLike, any_dtype
+from opwright.graph.layout import packing_of
 from opwright.graph.packed import pack
 from opwright.graph.tensor import Tensor
-from opwright.ir import Int, Value
-from opwright.kernels.blocks import require_whole
-from opwright.kernels.sources import At, Source, Stored
+from opwright.kernels.blocks import ENCODERS, plan_encoding, quantize_unit, require_whole
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
 from opwright.ops.rules import accept
-from opwright.quant import encode, encode_iq, encode_k
-from opwright.quant.formats import Format
+from opwright.quant.formats import UNIT, Format
 from opwright.quant.samples import COMMON
 
 _SOURCES = ("float32", "float16", "bfloat16")
-_ENCODERS = {"q4_0": encode.q4_0, "q4_1": encode.q4_1, "q5_0": encode.q5_0, "q5_1": encode.q5_1, "q8_0": encode.q8_0}
-_ENCODERS |= {"q4_k": encode_k.q4_k, "q5_k": encode_k.q5_k, "q6_k": encode_k.q6_k, "iq4_nl": encode_iq.iq4_nl}
 
 
-def _encode_block(at: At, out: Stored, x: Source, form: Format) -> None:
-    *row, block = at
-
-    def write(offset: Int, value: Value) -> None:
-        halves = ir.bitcast(value if value.dtype is ir.f16 else ir.cast(value, ir.u8), ir.u16)
-        out[(*at, ir.ramp(offset // 2, halves.lanes))] = halves
-
-    _ENCODERS[form.name](lambda i: ir.splat(ir.cast(x[(*row, block * form.block + i)], ir.f32), i.lanes), write)
+def _as_rows(x: Tensor, dtype: DTypeLike) -> tuple[Tensor, Format]:
+    if accept("x", x, (*_SOURCES, "float64")) is ir.f64:
+        x = primitives.convert(x, ir.f32)
+    form = any_dtype(dtype)
+    if not isinstance(form, Format) or form.name not in ENCODERS:
+        raise ArgumentTypeError(f"dtype is {form}, and must be one of {', '.join(ENCODERS)}")
+    require_whole(form, x.shape)
+    return x.reshape(prod(x.shape[:-1]), x.shape[-1]), form
 
 
 @Eager
 def stored_blocks(x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` quantised, as a GGUF file holds it: uint16 [rows..., blocks, half words]."""
-    if accept("x", x, (*_SOURCES, "float64")) is ir.f64:
-        x = primitives.convert(x, ir.f32)
-    form = any_dtype(dtype)
-    if not isinstance(form, Format) or form.name not in _ENCODERS:
-        raise ArgumentTypeError(f"dtype is {form}, and must be one of {', '.join(_ENCODERS)}")
-    require_whole(form, x.shape)
-    rows, width = prod(x.shape[:-1]), x.shape[-1]
-    domain = (rows, width // form.block)
-    shape = (*x.shape[:-1], domain[1], form.bytes // 2)
-    operands = (x.reshape(rows, width), form)
-    blocks = primitives.each(_encode_block, domain, *operands, shape=(*domain, shape[-1]), dtype=ir.u16, once=[0])
-    return blocks.reshape(shape)
+    rows, form = _as_rows(x, dtype)
+    inner = (x.shape[-1] // form.block, form.bytes // 2)
+    blocks = primitives.template(plan_encoding, (len(rows), *inner), rows, form, dtype=ir.u16, once=[0])
+    return blocks.reshape(*x.shape[:-1], *inner)
 
 
 def _half_above(x: Array) -> Any:
@@ -132,7 +120,7 @@ def _uneven(rng: Random, shape: tuple[int, ...]) -> Any:
     ggml=("CPY",),
     cases=[
         *(case(data(2, 3, 512), name) for name in COMMON),
-        *(case(data(37, 256, values=_uneven), name) for name in _ENCODERS),
+        *(case(data(37, 256, values=_uneven), name) for name in ENCODERS),
         *(
             case(literal(np.outer([0, 1e-30, 1e-20, 1e-11], np.ones(256))), name).judged(
                 Accuracy("decodes to zero", slack=lambda eps, x, dtype: 1.001 * x)
@@ -160,4 +148,8 @@ def quantize(x: Tensor, dtype: DTypeLike) -> Tensor:
     only be read. A block that holds a NaN or an infinity, or whose scale overflows float16, decodes to unspecified
     values.
     """
-    return pack(stored_blocks(x, dtype), any_dtype(dtype))  # type: ignore[arg-type]
+    rows, form = _as_rows(x, dtype)
+    if form.block > UNIT:
+        return pack(stored_blocks(x, form), form)
+    domain = (packing_of(form, x.shape, x.device).padded_rows(len(rows)), x.shape[-1] // UNIT)
+    return primitives.each(quantize_unit, domain, rows, shape=x.shape, dtype=form, once=[0])

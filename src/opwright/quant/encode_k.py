@@ -2,18 +2,47 @@
 
 The block's f16 factors are fixed first, so that every group has small factors which clip nothing. The search then
 tries the integers near those, by the squared error of what would really be decoded. A trial that puts any element
-further off than one step of the first is passed over, which bounds the worst error. Each lane works on one group.
+further off than one step of the first is passed over, which bounds the worst error. Each lane works on one group,
+and on a GPU the lanes are spread over a team of threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Int, Value
+from opwright.ir import Capabilities, Int, Value
 from opwright.ir.math.bits import magnitude_bits
 from opwright.quant.encode import Read, Write, inverse, limited
 from opwright.quant.formats import Q4_K, Q5_K, Q6_K, UNIT, Format
+
+
+def team_size(capabilities: Capabilities) -> int:
+    """The neighbouring threads that must encode a block together. On a GPU each holds 32 elements in registers."""
+    return 1 if capabilities.is_cpu else 8
+
+
+def _member() -> Value:
+    return ir.thread_id() % team_size(ir.capabilities())
+
+
+def _share(count: int) -> tuple[Value, int]:
+    """The first of this thread's share of some items, and how many it has."""
+    each = count // team_size(ir.capabilities())
+    return _member() * each, each
+
+
+def _block_maximum(x: Value) -> Value:
+    own = ir.reduce_lanes(x, ir.maximum)
+    return ir.reduce_team([own], lambda a, b: [ir.maximum(a[0], b[0])], team_size(ir.capabilities()))[0]
+
+
+def _by_group(x: Value) -> Callable[[Int], Value]:
+    """Make every group's value known to the whole team."""
+    array = (ir.private if ir.capabilities().is_cpu else ir.shared)(x.dtype, ir.group_size() * x.lanes)
+    array.store(ir.thread_id() * x.lanes, x)
+    ir.barrier()
+    return lambda group: array[(ir.thread_id() - _member()) * x.lanes + group]
 
 
 class _Errors(NamedTuple):
@@ -23,27 +52,34 @@ class _Errors(NamedTuple):
 
 
 class _Groups:
-    """A block, kept so that one load gives an element of every group."""
+    """A thread's groups, kept so that one vector holds an element of each."""
 
     def __init__(self, form: Format, read: Read) -> None:
-        self.form, self.count = form, form.block // form.group
-        self._kept = ir.private(ir.f32, form.block)
+        self.form, (self.first, self.count) = form, _share(form.block // form.group)
+        self._elements = self._keep(read)
         low, high, largest = (ir.Variable(first, self.count) for first in (inf, -inf, 0))
-        for i in ir.loop(form.group):
-            x = read(ir.ramp(0, self.count) * form.group + i)
-            self._kept.store(i * self.count, x)
+        for x in self._elements():
             low.value, high.value = ir.minimum(x, low.value), ir.maximum(x, high.value)
             largest.value = ir.maximum(magnitude_bits(x), largest.value)
         self.low, self.high = low.value, high.value
         #: NaN if any element is.
-        self.largest = ir.bitcast(ir.reduce_lanes(largest.value, ir.maximum), ir.f32)
+        self.largest = ir.bitcast(_block_maximum(largest.value), ir.f32)
+
+    def _keep(self, read: Read) -> Callable[[], Iterator[Value]]:
+        size, count = self.form.group, self.count
+        if not ir.capabilities().is_cpu:
+            whole = read(ir.ramp(self.first * size, count * size))
+            return lambda: (ir.shuffle(whole, range(i, whole.lanes, size)) for i in range(size))
+        kept = ir.private(ir.f32, count * size)
+        for i in ir.loop(size):
+            kept.store(i * count, read(ir.ramp(0, count) * size + i))
+        return lambda: (kept.load(i * count, count) for i in ir.loop(size, unroll=4))
 
     def errors(self, step: Value, minimum: Value | None = None) -> _Errors:
         squared, worst, total = (ir.Variable(0.0, self.count) for _ in range(3))
         per_step = inverse(step)
-        for i in ir.loop(self.form.group, unroll=4):
-            x = self._kept.load(i * self.count, self.count)
-            x = x if minimum is None else x + minimum
+        for element in self._elements():
+            x = element if minimum is None else element + minimum
             error = ir.mad(_level(self.form, x, per_step), step, -x)
             squared.value, total.value = ir.mad(error, error, squared.value), total.value + error
             worst.value = ir.maximum(abs(error), worst.value)
@@ -70,24 +106,19 @@ def _level(form: Format, x: Value, per_step: Value) -> Value:
 def _stored_factor(write: Write, at: int, least: Value) -> Value:
     """Store an f16 that is just above a number, and return it."""
     half = ir.cast(least * (1 + 2.0**-11) + 2.0**-25, ir.f16)
-    write(at, half)
+    with ir.when(_member() == 0):
+        write(at, half)
     return ir.cast(half, ir.f32)
 
 
-def _indexable(vector: Value) -> ir.Array:
-    array = ir.private(vector.dtype, vector.lanes)
-    array.store(0, vector)
-    return array
-
-
 def _with_minimums(form: Format, read: Read, write: Write) -> Callable[[Int], Value]:
-    """Store the factors, and return what gives a group's codes."""
+    """Store the factors, and return what gives this thread's share of a group's codes."""
     groups = _Groups(form, read)
     depth = ir.maximum(-groups.low, 0.0)
-    dmin = _stored_factor(write, 2, ir.reduce_lanes(depth, ir.maximum) * (1 / 63))
+    dmin = _stored_factor(write, 2, _block_maximum(depth) * (1 / 63))
     first_minimum = limited(ir.ceil(depth * inverse(dmin)), 0, 63)
     reach = groups.high + first_minimum * dmin
-    widest = ir.where(groups.largest < inf, ir.reduce_lanes(reach, ir.maximum), groups.largest)
+    widest = ir.where(groups.largest < inf, _block_maximum(reach), groups.largest)
     d = _stored_factor(write, 0, widest * (1 / (form.top * 63)))
     first = limited(ir.ceil(reach * inverse(d) * (1 / form.top)), 0, 63)
     best = _Best((first, first_minimum), groups.errors(first * d, first_minimum * dmin), first * d)
@@ -100,28 +131,32 @@ def _with_minimums(form: Format, read: Read, write: Write) -> Callable[[Int], Va
             best.offer((scale, minimum), errors)
             offset.value = minimum * dmin + 2.0 * errors.mean  # twice, since codes that change take back a part
     scale, minimum = (factor.value for factor in best.factors)
-    _write_six_bits(write, ir.cast(scale, ir.i32), ir.cast(minimum, ir.i32))
-    per_step, offsets = _indexable(inverse(scale * d)), _indexable(minimum * dmin)
+    small = [_by_group(ir.cast(factor, ir.i32))(ir.ramp(0, 8)) for factor in (scale, minimum)]
+    with ir.when(_member() == 0):
+        _write_six_bits(write, *small)
+    per_step, offsets, (column, lanes) = _by_group(inverse(scale * d)), _by_group(minimum * dmin), _share(UNIT)
 
     def codes(group: Int) -> Value:
-        return ir.cast(_level(form, read(ir.ramp(group * UNIT, UNIT)) + offsets[group], per_step[group]), ir.i32)
+        x = read(ir.ramp(group * UNIT + column, lanes))
+        return ir.cast(_level(form, x + offsets(group), per_step(group)), ir.i32)
 
     return codes
 
 
 def q4_k(read: Read, write: Write) -> None:
-    codes = _with_minimums(Q4_K, read, write)
+    codes, (column, _) = _with_minimums(Q4_K, read, write), _share(UNIT)
     for pair in ir.loop(4):
-        write(16 + UNIT * pair, codes(2 * pair) | (codes(2 * pair + 1) << 4))
+        write(16 + UNIT * pair + column, codes(2 * pair) | (codes(2 * pair + 1) << 4))
 
 
 def q5_k(read: Read, write: Write) -> None:
-    codes, fifth_bits = _with_minimums(Q5_K, read, write), ir.Variable(0, UNIT)
+    codes, (column, lanes) = _with_minimums(Q5_K, read, write), _share(UNIT)
+    fifth_bits = ir.Variable(0, lanes)
     for pair in ir.loop(4):
         low, high = codes(2 * pair), codes(2 * pair + 1)
-        write(48 + UNIT * pair, (low & 0xF) | (high << 4))
+        write(48 + UNIT * pair + column, (low & 0xF) | (high << 4))
         fifth_bits.value = fifth_bits.value | (((low >> 4) | (high >> 4 << 1)) << (2 * pair))
-    write(16, fifth_bits.value)
+    write(16 + column, fifth_bits.value)
 
 
 def _write_six_bits(write: Write, scales: Value, minimums: Value) -> None:
@@ -141,14 +176,14 @@ def q6_k(read: Read, write: Write) -> None:
         scale = sign * limited(first - less, 0, 127)
         best.offer((scale,), groups.errors(scale * d))
     scale = best.factors[0].value
-    write(192, ir.cast(scale, ir.i32))
-    per_step, size = _indexable(inverse(scale * d)), Q6_K.group
+    write(192 + groups.first, ir.cast(scale, ir.i32))
+    per_step, size, (column, lanes) = _by_group(inverse(scale * d)), Q6_K.group, _share(Q6_K.group)
 
     def codes(group: Int) -> Value:
-        return ir.cast(_level(Q6_K, read(ir.ramp(group * size, size)), per_step[group]), ir.i32) + Q6_K.zero
+        return ir.cast(_level(Q6_K, read(ir.ramp(group * size + column, lanes)), per_step(group)), ir.i32) + Q6_K.zero
 
     for part in ir.loop(4):
-        half, at = part // 2, part % 2 * size
+        half, at = part // 2, part % 2 * size + column
         quarters = [codes(8 * half + 2 * quarter + part % 2) for quarter in range(4)]
         for low in range(2):
             write(64 * half + 32 * low + at, (quarters[low] & 0xF) | (quarters[low + 2] << 4))

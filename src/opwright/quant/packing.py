@@ -214,13 +214,13 @@ class PackedRow:
         codes, below = [form.codes(block, inner, i) for i in range(_WORDS)], 0
         for width, plane in zip(self.packing.widths, planes):
             parts, share = [(word >> below) & (((1 << width) - 1) * BYTE_ONES) for word in codes], 8 // width
-            for at in range(width):
-                self._write(plane, unit * width + at, [(part, width) for part in parts[at * share : (at + 1) * share]])
+            words = [_joined([(part, width) for part in parts[at : at + share]]) for at in range(0, _WORDS, share)]
+            self._write(plane, ir.ramp(unit * width, width), ir.pack(words))
             below += width
         if form.d_at is not None:
             with ir.when(inner == 0):
                 halves = form.halves(block)
-                self._write(next(planes), unit // (form.block // UNIT), [(half, 16) for half in halves])
+                self._write(next(planes), unit // (form.block // UNIT), _joined([(half, 16) for half in halves]))
         groups, fields = UNIT // form.group, [field for field in (form.scale, form.minimum) if field is not None]
         small = [
             (field.read(block, inner * groups + group) & ((1 << field.bits) - 1), field.bits)
@@ -230,13 +230,16 @@ class PackedRow:
         if form.raised:
             small += [(form.raised(block, inner * (UNIT // RUN) + run), 1) for run in range(UNIT // RUN)]
         if small:
-            self._write(next(planes), unit, small)
+            self._write(next(planes), unit, _joined(small))
 
-    def _write(self, plane: Plane, item: Int, fields: Sequence[tuple[Value, int]]) -> None:
-        """Each field comes with its width."""
-        starts = accumulate((width for _, width in fields), initial=0)
-        joined = reduce(Value.__or__, (ir.cast(field, ir.u32) << at for (field, _), at in zip(fields, starts)))
-        self.array.view(plane.item)[self._index(plane, item)] = joined
+    def _write(self, plane: Plane, item: Int, value: Value) -> None:
+        self.array.view(plane.item)[self._index(plane, item)] = value
+
+
+def _joined(fields: Sequence[tuple[Value, int]]) -> Value:
+    """Each field comes with its width."""
+    starts = accumulate((width for _, width in fields), initial=0)
+    return reduce(Value.__or__, (ir.cast(field, ir.u32) << at for (field, _), at in zip(fields, starts)))
 
 
 def decode(form: Format, code: Value, factors: Factors) -> Value:
