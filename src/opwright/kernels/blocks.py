@@ -58,9 +58,12 @@ def _encode(at: At, x: Source, form: Format, store: Callable[[Value, Value], Non
 
 
 def quantize_unit(at: At, out: Quantized, x: Source) -> None:
-    """Encode and repack at once, for a format whose block is a unit. Rows that only fill up repeat the last."""
-    (row, unit), form = at, out.packing.format
-    stored = ir.private(ir.u16, form.bytes // 2)
+    """Encode and repack at once, for a format whose block is a unit. Rows that only fill up repeat the last.
+
+    `at` is [set of interleaved rows, unit, row in the set], which is the order of the result's memory.
+    """
+    (rows, unit, way), form = at, out.packing.format
+    row, stored = rows * out.packing.interleave + way, ir.private(ir.u16, form.bytes // 2)
     _encode((ir.minimum(row, x.shape[0] - 1), unit), x, form, stored.__setitem__)
     out.row(row).store(Block(stored.__getitem__, 2, no_grid), unit)
 

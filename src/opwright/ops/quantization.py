@@ -16,6 +16,7 @@ from opwright.graph.layout import packing_of
 from opwright.graph.packed import pack
 from opwright.graph.tensor import Tensor
 from opwright.kernels.blocks import ENCODERS, plan_encoding, quantize_unit, require_whole
+from opwright.kernels.launch import ceil_div
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
 from opwright.ops.rules import accept
 from opwright.quant.formats import UNIT, Format
@@ -151,5 +152,6 @@ def quantize(x: Tensor, dtype: DTypeLike) -> Tensor:
     rows, form = _as_rows(x, dtype)
     if form.block > UNIT:
         return pack(stored_blocks(x, form), form)
-    domain = (packing_of(form, x.shape, x.device).padded_rows(len(rows)), x.shape[-1] // UNIT)
+    packing = packing_of(form, x.shape, x.device)
+    domain = (ceil_div(len(rows), packing.interleave), packing.units, packing.interleave)
     return primitives.each(quantize_unit, domain, rows, shape=x.shape, dtype=form, once=[0])

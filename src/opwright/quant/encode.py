@@ -12,6 +12,8 @@ from opwright.quant.formats import UNIT
 Read = Callable[[Value], Value]
 #: Stores a vector of bytes, or an f16, at an even offset in the block.
 Write = Callable[[Int, Value], None]
+#: Adding this and truncating rounds ties away from zero. A whole half would also lift the float just below it to 1.
+_UNDER_HALF = 0.5 - 2.0**-25
 
 
 def inverse(scale: Value) -> Value:
@@ -87,4 +89,5 @@ def q8_0(read: Read, write: Write) -> None:
     x = read(ir.ramp(0, UNIT))
     scale = ir.bitcast(_largest_magnitude(x), ir.f32) / 127.0
     write(0, ir.cast(scale, ir.f16))
-    write(2, ir.cast(limited(math.round(x * inverse(scale)), -127, 127), ir.i32))
+    scaled = x * inverse(scale)
+    write(2, ir.cast(limited(scaled + math.copysign(_UNDER_HALF, scaled), -127, 127), ir.i32))
