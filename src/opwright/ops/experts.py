@@ -36,10 +36,11 @@ def _grouped(x: Tensor, w: Tensor, picks: Tensor, height: int, dtype: DType) -> 
     ranks = cumsum(chosen, 1)
     ends = cumsum(primitives.elementwise(lambda n: (n + height - 1) // height, ranks[:, -1], dtype=ir.i32))
     tiles = min(uses, (uses + experts * (height - 1)) // height)  # however the uses fall
+    # None of these three reads another, so a GPU runs them as one launch.
     owners = primitives.indexed(_owner, (tiles,), ends, dtype=ir.i32)
-    members = primitives.indexed(_member, (tiles, height), owners, ends, ranks, height, dtype=ir.i32)
-    sums = primitives.product(gather(x, members, mode="zero"), w, dtype, owners)
+    members = primitives.indexed(_member, (tiles, height), ends, ranks, height, dtype=ir.i32)
     seats = primitives.indexed(_seat, (uses,), picks, ends, ranks, height, dtype=ir.i32)
+    sums = primitives.product(gather(x, members, mode="zero"), w, dtype, owners)
     return gather(sums.reshape(tiles * height, -1), seats, mode="zero")
 
 
@@ -62,9 +63,9 @@ def _owner(at: At, ends: Source) -> Value:
     return ir.minimum(_count_below(ends, (), at[0] + 1), ends.shape[0] - 1)
 
 
-def _member(at: At, owners: Source, ends: Source, ranks: Source, height: Int) -> Value:
+def _member(at: At, ends: Source, ranks: Source, height: Int) -> Value:
     """A seat that no use takes gets one past the last, which reads as zeros."""
-    expert = owners[at[0]]
+    expert = _owner(at, ends)
     return _count_below(ranks, (expert,), (at[0] - _first_tile(ends, expert)) * height + at[1] + 1)
 
 
