@@ -1,6 +1,5 @@
 """Runs the encoders of quantised blocks, and repacks stored blocks for a device."""
 
-from collections.abc import Callable
 from math import prod
 
 from opwright import ir
@@ -10,14 +9,16 @@ from opwright.kernels import sources, views
 from opwright.kernels.formula import Formula
 from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id, plan_each
+from opwright.kernels.matmul_cpu import transpose
 from opwright.kernels.sources import At, Quantized, Source, Stored
 from opwright.kernels.views import Shape
 from opwright.quant import encode, encode_iq, encode_k
 from opwright.quant.formats import UNIT, Format
 from opwright.quant.readers import Block
 
-ENCODERS = {"q4_0": encode.q4_0, "q4_1": encode.q4_1, "q5_0": encode.q5_0, "q5_1": encode.q5_1, "q8_0": encode.q8_0}
-ENCODERS |= {"q4_k": encode_k.q4_k, "q5_k": encode_k.q5_k, "q6_k": encode_k.q6_k, "iq4_nl": encode_iq.iq4_nl}
+ROUNDED = {"q4_0": encode.q4_0, "q4_1": encode.q4_1, "q5_0": encode.q5_0, "q5_1": encode.q5_1, "q8_0": encode.q8_0}
+_SEARCHED = {"q4_k": encode_k.q4_k, "q5_k": encode_k.q5_k, "q6_k": encode_k.q6_k, "iq4_nl": encode_iq.iq4_nl}
+ENCODERS = ROUNDED | _SEARCHED
 
 
 def require_whole(form: Format, shape: Shape, prefix: str = "") -> None:
@@ -46,26 +47,33 @@ def no_grid(point: Int) -> Value:
     raise KernelError("a format with a grid has no encoder")
 
 
-def _encode(at: At, x: Source, form: Format, store: Callable[[Value, Value], None]) -> None:
-    """Encode the block at [row, block] of `x`. `store` is given positions of half words in it, and their values."""
-    row, block = at
-
-    def write(offset: Int, value: Value) -> None:
-        halves = ir.bitcast(value if value.dtype is ir.f16 else ir.cast(value, ir.u8), ir.u16)
-        store(ir.ramp(offset // 2, halves.lanes), halves)
-
-    ENCODERS[form.name](lambda i: ir.splat(ir.cast(x[row, block * form.block + i], ir.f32), i.lanes), write)
+def _elements(x: Source, row: Value, columns: Value) -> Value:
+    return ir.splat(ir.cast(x[row, columns], ir.f32), columns.lanes)
 
 
 def quantize_unit(at: At, out: Quantized, x: Source) -> None:
-    """Encode and repack at once, for a format whose block is a unit. Rows that only fill up repeat the last.
+    """Encode and repack a unit of a set of interleaved rows, in one of `ROUNDED`. The last row fills up its set."""
+    form, ways, unit = out.packing.format, out.packing.interleave, at[1]
+    stored: dict[int, Value] = {}
 
-    `at` is [set of interleaved rows, unit, row in the set], which is the order of the result's memory.
-    """
-    (rows, unit, way), form = at, out.packing.format
-    row, stored = rows * out.packing.interleave + way, ir.private(ir.u16, form.bytes // 2)
-    _encode((ir.minimum(row, x.shape[0] - 1), unit), x, form, stored.__setitem__)
-    out.row(row).store(Block(stored.__getitem__, 2, no_grid), unit)
+    def read(places: Value) -> Value:
+        rows = [
+            _elements(x, ir.minimum(at[0] * ways + way, x.shape[0] - 1), unit * UNIT + places) for way in range(ways)
+        ]
+        squares = zip(*(_cut(row, ways) for row in rows))
+        return ir.concatenate([each for square in squares for each in transpose(list(square))]) if rows[1:] else rows[0]
+
+    def write(offset: Int, value: Value) -> None:
+        parts = [ir.bits_of(value), ir.bits_of(value) >> 8] if value.dtype is ir.f16 else _cut(value, ways)
+        stored.update(enumerate((part & 0xFF for part in parts), ir.value_of(offset).attr))
+
+    ROUNDED[form.name](read, write)
+    block = Block(lambda item: stored[ir.value_of(item).attr], 1, no_grid)
+    out.row(ir.ramp(at[0] * ways, ways)).store(block, unit)
+
+
+def _cut(vector: Value, lanes: int) -> list[Value]:
+    return [ir.shuffle(vector, range(at, at + lanes)) for at in range(0, vector.lanes, lanes)]
 
 
 def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> None:
@@ -80,11 +88,12 @@ def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> Non
 
 
 def _store_block(at: At, out: Stored, x: Source, form: Format, live: Value | bool = True) -> None:
-    def store(items: Value, halves: Value) -> None:
+    def write(offset: Int, value: Value) -> None:
+        halves = ir.bitcast(value if value.dtype is ir.f16 else ir.cast(value, ir.u8), ir.u16)
         with ir.when(live):
-            out[(*at, items)] = halves
+            out[(*at, ir.ramp(offset // 2, halves.lanes))] = halves
 
-    _encode(at, x, form, store)
+    ENCODERS[form.name](lambda places: _elements(x, at[0], at[1] * form.block + places), write)
 
 
 def _encode_in_teams(out: Stored, x: Source, form: Format, team: int, count: Value) -> None:

@@ -205,11 +205,11 @@ def _pack(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, star
             continue
         for place, along in _runs(tiling, depth, start, stop):
             read = (w[(*outer, ir.minimum(first + at, columns - 1), along)] for at in range(lanes))
-            for at, vector in enumerate(_transpose([ir.splat(ir.cast(each, tiling.dtype), lanes) for each in read])):
+            for at, vector in enumerate(transpose([ir.splat(ir.cast(each, tiling.dtype), lanes) for each in read])):
                 panel.store((place + at) * tiling.width + half, vector)
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
+def transpose(vectors: list[Value]) -> list[Value]:
     """Swap ever smaller off-diagonal blocks."""
     lanes = block = len(vectors)
     while (block := block // 2) >= 1:

@@ -15,11 +15,11 @@ from opwright.graph.dtypes import DTypeLike, any_dtype
 from opwright.graph.layout import packing_of
 from opwright.graph.packed import pack
 from opwright.graph.tensor import Tensor
-from opwright.kernels.blocks import ENCODERS, plan_encoding, quantize_unit, require_whole
+from opwright.kernels.blocks import ENCODERS, ROUNDED, plan_encoding, quantize_unit, require_whole
 from opwright.kernels.launch import ceil_div
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
 from opwright.ops.rules import accept
-from opwright.quant.formats import UNIT, Format
+from opwright.quant.formats import Format
 from opwright.quant.samples import COMMON
 
 _SOURCES = ("float32", "float16", "bfloat16")
@@ -150,8 +150,10 @@ def quantize(x: Tensor, dtype: DTypeLike) -> Tensor:
     values.
     """
     rows, form = _as_rows(x, dtype)
-    if form.block > UNIT:
+    if form.name not in ROUNDED:
         return pack(stored_blocks(x, form), form)
     packing = packing_of(form, x.shape, x.device)
-    domain = (ceil_div(len(rows), packing.interleave), packing.units, packing.interleave)
-    return primitives.each(quantize_unit, domain, rows, shape=x.shape, dtype=form, once=[0])
+    domain = (ceil_div(len(rows), packing.interleave), packing.units)
+    return primitives.each(
+        quantize_unit, domain, rows, shape=x.shape, dtype=form, once=[0], work=packing.interleave * form.block
+    )

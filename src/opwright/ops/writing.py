@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from opwright import ir
-from opwright.errors import KernelError
 from opwright.graph import primitives
 from opwright.graph.state import State
 from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.ir import Int, Value
+from opwright.ir import Value
+from opwright.kernels.blocks import no_grid
 from opwright.kernels.sources import At, Quantized, Source, Stored
 from opwright.kernels.views import Shape
 from opwright.ops.casting import cast
@@ -42,7 +42,7 @@ def write_at(target: Target, state: State, values: Tensor, indices: Tensor, whol
         (*row, unit), inside = target(at, out.shape, indices)
         block = (_row_number(at[:-1], extents), unit // (out.packing.format.block // UNIT))
         with ir.when(inside):
-            read = Block(lambda item: blocks[(*block, item)], blocks.dtype.itemsize, _no_grid)
+            read = Block(lambda item: blocks[(*block, item)], blocks.dtype.itemsize, no_grid)
             out.row(_row_number(tuple(row), out.shape)).store(read, unit)
 
     if not isinstance(state.dtype, Format):
@@ -52,10 +52,6 @@ def write_at(target: Target, state: State, values: Tensor, indices: Tensor, whol
     blocks = stored_blocks(values.reshape(-1, values.shape[-1]), state.dtype)
     units = (*values.shape[:-1], values.shape[-1] // UNIT)
     return primitives.write(store_unit, units, state, blocks, indices, *units[:-1])
-
-
-def _no_grid(point: Int) -> Value:
-    raise KernelError("a format with a grid has no encoder")
 
 
 def _row_number(row: At, shape: At) -> Value:

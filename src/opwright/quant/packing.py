@@ -215,7 +215,7 @@ class PackedRow:
         for width, plane in zip(self.packing.widths, planes):
             parts, share = [(word >> below) & (((1 << width) - 1) * BYTE_ONES) for word in codes], 8 // width
             words = [_joined([(part, width) for part in parts[at : at + share]]) for at in range(0, _WORDS, share)]
-            self._write(plane, ir.ramp(unit * width, width), ir.pack(words))
+            self._write_words(plane, unit * width, words)
             below += width
         if form.d_at is not None:
             with ir.when(inner == 0):
@@ -231,6 +231,13 @@ class PackedRow:
             small += [(form.raised(block, inner * (UNIT // RUN) + run), 1) for run in range(UNIT // RUN)]
         if small:
             self._write(next(planes), unit, _joined(small))
+
+    def _write_words(self, plane: Plane, first: Value, words: Sequence[Value]) -> None:
+        if self.packing.interleave == 1:
+            self.array.view(ir.u32).store(self._index(plane, first), ir.pack(words))
+            return
+        for at, word in enumerate(words):
+            self._write(plane, first + at, word)
 
     def _write(self, plane: Plane, item: Int, value: Value) -> None:
         self.array.view(plane.item)[self._index(plane, item)] = value
