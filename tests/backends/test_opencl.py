@@ -95,6 +95,15 @@ def test_nvidias_dialect_compiles_to_its_instructions():
         assert name in result.stdout.partition("ow_all(")[2].partition("probe")[0]
 
 
+def test_a_program_loads_from_what_another_device_object_compiled(device):
+    """For PoCL that is the program's text."""
+    if device.backend != "opencl":
+        pytest.skip("it is not an OpenCL device")
+    compiler, loader = OpenClDevice(device._driver.device), OpenClDevice(device._driver.device)
+    loader.compile = compiler.compile
+    assert works(loader)
+
+
 def test_failed_builds_are_kernel_errors(opencl):
     with pytest.raises(KernelError, match="no_such_function"):
         run_kernel(opencl, lambda out: out.store(0, ir.native("no_such_function", out[0])), [], [np.zeros(1, "f4")])
@@ -137,7 +146,8 @@ def test_a_forked_child_is_told_to_spawn(opencl, monkeypatch):
 def test_oclgrind_finds_no_bad_access_or_race():
     if not shutil.which("oclgrind"):
         pytest.skip("Oclgrind is not installed")
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("instructions", "memory_and_threads", "programs")]
+    names = ("instructions", "one_thread", "cooperation", "programs")
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     # Oclgrind cannot run all that its optimiser emits, is not thread-safe, and takes minutes over every half pattern.
     command = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", sys.executable, "-m", "pytest", "-qs"]
     command += ["-k", "not every_pattern and not share_a_device", *files]

@@ -24,7 +24,7 @@ from opwright.backends.vulkan import adapter, pipelines, program, queue
 from opwright.backends.vulkan.device import find_devices
 from opwright.backends.vulkan.driver import lib
 
-ALSO_VALIDATED = ("spirv", "instructions", "memory_and_threads", "programs")
+ALSO_VALIDATED = ("spirv", "instructions", "one_thread", "cooperation", "programs")
 VALIDATION = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",

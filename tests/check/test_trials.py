@@ -9,6 +9,7 @@ from opwright.check import trials
 from opwright.check.calls import Refused
 from opwright.check.layouts import LAYOUTS, View
 from opwright.check.on_device import OnDevice
+from opwright.check.runner import Examiner
 from opwright.check.selection import Selection
 from opwright.check.support import built_in
 from opwright.check.values import FILLINGS, fill
@@ -34,6 +35,22 @@ def test_a_sample_has_every_case_dtype_and_reject(seed):
 def test_the_seed_alone_decides_the_sample():
     first, again, other = (Selection(seed).trials({"add": ow.add}) for seed in (5, 5, 6))
     assert first == again != other
+
+
+def test_a_large_run_leaves_out_only_fusions_and_long_rows():
+    operators = {name: OPERATORS[name] for name in built_in()}
+    whole = {trial for name, operator in operators.items() for trial in Selection().trials({name: operator})}
+    shared = {trial for trial in whole if trial.fused or trial.size in trials.TEMPLATE_SIZES}
+    kept = set(Selection().trials(operators))
+    assert whole - shared < kept < whole
+    assert 0.2 < len(kept & shared) / len(shared) < 0.5
+
+
+def test_a_cheap_trial_stands_for_a_variant_though_a_dear_one_comes_first():
+    cases = [ow.case(ow.data(size)) for size in (1 << 20, 1 << 19)]
+    operator = ow.op(reference=np.copy, accuracy=ow.EXACT, dtypes=("float32",), cases=cases)(ow.copy)
+    survey = Examiner(OnDevice(backends.find_device("cpu")), {"copy": operator}, 0).survey()
+    assert survey and not [trial for trial in survey.values() if trial.case == 0 and not trial.resized]
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "pad_reflect_1d"])

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
+from opwright import backends
 
 
 def test_a_kernel_is_not_flipped(device):
@@ -59,3 +60,10 @@ def test_random_options_mean_what_they_do_in_pytorch(seed):
     arrays = [np.random.default_rng(seed).standard_normal(shape, np.float32) for shape in shapes]
     expected = getattr(torch.nn.functional, name)(*map(torch.tensor, arrays), **options)
     assert_allclose(getattr(ow, name)(*(ow.tensor(x, device="cpu") for x in arrays), **options), expected, atol=1e-4)
+
+
+def test_a_convolution_with_more_outputs_than_one_axis_of_a_grid_holds(device):
+    """A group takes many outputs, so the limit is lowered too, to make the grid fold."""
+    device = backends.limited(device, max_groups=63)
+    y = ow.conv1d(*(ow.tensor(np.ones((1, 1, n), np.float32), device=device) for n in (65538, 3)))
+    assert_array_equal(y.numpy(), np.full((1, 1, 65536), 3, np.float32), strict=True)
