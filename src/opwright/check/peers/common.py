@@ -68,5 +68,12 @@ def each_axis(option: int | Sequence[int], count: int) -> tuple[int, ...]:
     return (option,) * count if isinstance(option, int) else tuple(option)
 
 
+def in_range(indices: Any, count: int, from_end: bool) -> Array:
+    needs(isinstance(indices, np.ndarray), "its indices are a tensor")
+    indices = np.where(indices < 0, indices.astype(np.int64) + count * from_end, indices)
+    needs(np.all((indices >= 0) & (indices < count)), "its indices lie in [0, n)")
+    return np.array(indices, np.int32)
+
+
 def last_axis(x: Any, axis: Any) -> None:
     needs(x.ndim and axis in (-1, x.ndim - 1, (-1,), (x.ndim - 1,)), "it works along the last axis alone")

@@ -8,16 +8,8 @@ from typing import Any
 import numpy as np
 
 from opwright.check.on_host import Blocks
-from opwright.check.peers.common import each_axis, needs
-from opwright.check.peers.ggml.movement import in_range
-from opwright.check.peers.ggml_library import (
-    FLOATS,
-    SINGLE,
-    WEIGHTS,
-    Graph,
-    dtype_of,
-    extents,
-)
+from opwright.check.peers.common import each_axis, in_range, needs
+from opwright.check.peers.ggml_library import FLOATS, SINGLE, WEIGHTS, Graph, dtype_of, extents
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 from opwright.quant.formats import FORMATS

@@ -9,12 +9,7 @@ import numpy as np
 
 from opwright.check.on_host import Blocks
 from opwright.check.peers.common import needs
-from opwright.check.peers.ggml_library import (
-    HALF_TOO,
-    WEIGHTS,
-    Graph,
-    dtype_of,
-)
+from opwright.check.peers.ggml_library import HALF_TOO, WEIGHTS, Graph, dtype_of
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 

@@ -9,15 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright.check.peers.common import each_axis, needs
-from opwright.check.peers.ggml_library import (
-    FLOATS,
-    HALF_TOO,
-    SINGLE,
-    Graph,
-    Node,
-    dtype_of,
-    type_number,
-)
+from opwright.check.peers.ggml_library import FLOATS, HALF_TOO, SINGLE, Graph, Node, dtype_of, type_number
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 

@@ -8,14 +8,7 @@ from typing import Any
 import numpy as np
 
 from opwright.check.peers.common import NAN_LOST, needs
-from opwright.check.peers.ggml_library import (
-    FLOATS,
-    HALF_TOO,
-    SINGLE,
-    Graph,
-    dtype_of,
-    extents,
-)
+from opwright.check.peers.ggml_library import FLOATS, HALF_TOO, SINGLE, Graph, dtype_of, extents
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 

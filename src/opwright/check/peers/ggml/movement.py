@@ -8,16 +8,8 @@ from typing import Any
 import numpy as np
 
 from opwright.check.on_host import Blocks
-from opwright.check.peers.common import NO_SUCH_INTEGER, each_axis, needs
-from opwright.check.peers.ggml_library import (
-    FLOATS,
-    SINGLE,
-    WEIGHTS,
-    Graph,
-    dtype_of,
-    extents,
-    type_number,
-)
+from opwright.check.peers.common import NO_SUCH_INTEGER, each_axis, in_range, needs
+from opwright.check.peers.ggml_library import FLOATS, SINGLE, WEIGHTS, Graph, dtype_of, extents, type_number
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 from opwright.quant.formats import FORMATS
@@ -65,13 +57,6 @@ def _copy(graph: Graph, x: Array) -> Any:
     else:
         node = graph.node("dup", graph.input(x, dtypes))
     return graph.output(node, x.shape, dtype_of(x))
-
-
-def in_range(indices: Any, count: int, from_end: bool) -> Array:
-    needs(isinstance(indices, np.ndarray), "its indices are a tensor")
-    indices = np.where(indices < 0, indices.astype(np.int64) + count * from_end, indices)
-    needs(np.all((indices >= 0) & (indices < count)), "its indices lie in [0, n)")
-    return np.array(indices, np.int32)
 
 
 def _gather(graph: Graph, x: Array | Blocks, indices: Array, axis: int = 0, mode: str = "raise") -> Any:

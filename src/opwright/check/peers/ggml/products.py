@@ -7,13 +7,8 @@ from typing import Any
 import numpy as np
 
 from opwright.check.on_host import Blocks
-from opwright.check.peers.common import needs
-from opwright.check.peers.ggml.movement import in_range
-from opwright.check.peers.ggml_library import (
-    FLOATS,
-    SINGLE,
-    Graph,
-)
+from opwright.check.peers.common import in_range, needs
+from opwright.check.peers.ggml_library import FLOATS, SINGLE, Graph
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 from opwright.quant.formats import FORMATS

@@ -7,12 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opwright.check.peers.common import needs
-from opwright.check.peers.ggml.movement import in_range
-from opwright.check.peers.ggml_library import (
-    Graph,
-    Node,
-)
+from opwright.check.peers.common import in_range, needs
+from opwright.check.peers.ggml_library import Graph, Node
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 

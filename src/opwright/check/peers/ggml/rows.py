@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 
 from opwright.check.peers.common import HIDDEN_ROWS, last_axis, needs, ties
-from opwright.check.peers.ggml_library import (
-    HALF_TOO,
-    Graph,
-    four_axes,
-)
+from opwright.check.peers.ggml_library import HALF_TOO, Graph, four_axes
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 

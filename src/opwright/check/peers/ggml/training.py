@@ -6,12 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opwright.check.peers.common import HIDDEN_LABELS, HIDDEN_LOGITS, each_axis, last_axis, needs
-from opwright.check.peers.ggml.movement import in_range
-from opwright.check.peers.ggml_library import (
-    Graph,
-    Node,
-)
+from opwright.check.peers.common import HIDDEN_LABELS, HIDDEN_LOGITS, each_axis, in_range, last_axis, needs
+from opwright.check.peers.ggml_library import Graph, Node
 from opwright.check.subject import Difference
 from opwright.ops.definition import Array
 

@@ -18,7 +18,7 @@ _POOLS = ("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d")
 def _interpolate(
     x: Any, size: Sequence[int] | int, mode: str = "nearest", align_corners: bool = False, antialias: bool = False
 ) -> Any:
-    size = (size,) if isinstance(size, int) else tuple(size)
+    size = each_axis(size, 1)
     needs(1 <= len(size) <= 2, "it filters two axes, and resizes no others")
     planes = x[..., None, :] if len(size) == 1 else x
     images = planes.reshape(planes.shape[:-2].numel(), 1, *planes.shape[-2:])
