@@ -1,5 +1,8 @@
 """The errors that opwright raises. Each is an `Error` and also the built-in exception that matches it."""
 
+from contextlib import suppress
+from pathlib import Path
+
 
 class Error(Exception):
     """Base of every error that opwright raises."""
@@ -49,3 +52,17 @@ def require(condition: object, message: str) -> None:
     """Raise an `ArgumentError` unless the condition holds."""
     if not condition:
         raise ArgumentError(message)
+
+
+def how_to_install(extra: str) -> str:
+    """The command that adds an extra from where opwright itself came, as its installer recorded that."""
+    import json
+
+    for record in Path(__file__).parents[1].glob("opwright-*.dist-info/direct_url.json"):
+        with suppress(OSError, ValueError):
+            match json.loads(record.read_bytes()):
+                case {"url": url, "vcs_info": {"vcs": vcs, "commit_id": commit}}:
+                    return f'run: pip install "opwright[{extra}] @ {vcs}+{url}@{commit}"'
+                case {"url": url, "archive_info": _}:
+                    return f'run: pip install "opwright[{extra}] @ {url}"'
+    return f'in your clone of opwright, run: pip install ".[{extra}]"'

@@ -1,7 +1,9 @@
 """Each file gives what its clean twin gives, or a message that names the cause."""
 
 import io
+import json
 import os
+import socket
 import sys
 import threading
 
@@ -13,6 +15,7 @@ from PIL import Image, ImageCms
 from tiny_media import photo, sound
 
 import opwright as ow
+from opwright import errors
 from opwright.cli import main
 from opwright.models.media.audio import open_audio
 from opwright.models.media.images import read_image
@@ -80,6 +83,12 @@ def encoded(image, kind):
     return file.getvalue()
 
 
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_damaged_exif_data_is_ignored(tmp_path, kind):
+    Image.fromarray(CLEAN).save(path := tmp_path / "photo", kind, lossless=True, exif=b"Exif\0\0" + b"junk" * 4)
+    assert np.array_equal(read_image(path), CLEAN)
+
+
 def test_bad_images(tmp_path):
     clean, path = Image.fromarray(CLEAN), tmp_path / "bad.png"
     for data, cause in [
@@ -131,6 +140,45 @@ def test_audio_formats(tmp_path, kind, subtype, rate, channels):
     assert np.corrcoef(found, sound(6.5))[0, 1] > 0.99
 
 
+def recorded(samples, kind, rate=44_100):
+    soundfile.write(file := io.BytesIO(), samples, rate, format=kind)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [("OGG", b"", b""), ("MP3", b"", b""), ("MP3", b"ID3\3\0\0\0\0\1\0" + bytes(128 + 50), b"TAG" + b"x" * 125)],
+    ids=["ogg", "mp3", "mp3 with tags and padding"],
+)
+def test_joined_files_are_heard_to_the_end(tmp_path, kind, before, after):
+    parts, alone, path = [recorded(sound(2, rate), kind, rate) for rate in (44_100, 22_050)], [], tmp_path / "audio"
+    for part in parts:
+        path.write_bytes(part)
+        alone.append(samples_of(path))
+    path.write_bytes(b"".join(before + part + after for part in parts))
+    assert np.array_equal(samples_of(path), np.concatenate(alone))
+
+
+def test_an_mp3_without_its_length_is_heard_to_the_end(tmp_path):
+    """It starts with noise, whose frames are large, so a guess from the first falls far short."""
+    data = recorded(np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 44_100), sound(5, 44_100)]), "MP3")
+    (path := tmp_path / "audio").write_bytes(data[data.index(data[:2], 200) :])
+    assert soundfile.info(path).duration < 5
+    assert abs(len(samples_of(path)) / 16_000 - 6) < 0.1
+
+
+def test_audio_from_a_socket_as_standard_input():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, open(os.dup(0), "rb") as usual:
+        ours.sendall(recorded(sound(0.5), "WAV", 16_000))
+        ours.close()
+        os.dup2(theirs.fileno(), 0)
+        try:
+            assert len(samples_of("/dev/stdin")) == 8000
+        finally:
+            os.dup2(usual.fileno(), 0)
+
+
 def test_audio_from_a_pipe(tmp_path):
     soundfile.write(file := io.BytesIO(), sound(3), 16_000, "FLOAT", format="WAV")
     os.mkfifo(pipe := tmp_path / "pipe")
@@ -146,6 +194,7 @@ def test_bad_audio(tmp_path):
         (b"Dear Sir" * 99, "none of WAV, FLAC, MP3 and Ogg"),
         (flac.getvalue()[:9000], "cut off"),
         (nan.getvalue(), "NaN"),
+        (recorded(sound(1), "WAV")[:40] + bytes(40_000), "header says that it holds no samples"),
     ]:
         (path := tmp_path / "bad.wav").write_bytes(data)
         with pytest.raises(ow.Error, match=f"bad.wav .*{cause}"):
@@ -167,3 +216,21 @@ def test_a_missing_library_names_its_extra(monkeypatch, capsys, module, extra):
     assert isinstance(caught.value, ow.Error)
     assert main(["embed" if extra == "images" else "transcribe", __file__, "--model", "absent.gguf"]) == 2
     assert f".[{extra}]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        (
+            {"url": "file:///clone", "vcs_info": {"vcs": "git", "commit_id": "c0"}},
+            "opwright[audio] @ git+file:///clone@c0",
+        ),
+        ({"url": "file:///built.whl", "archive_info": {}}, "opwright[audio] @ file:///built.whl"),
+        ({"url": "file:///clone", "dir_info": {}}, ".[audio]"),
+    ],
+)
+def test_an_extra_comes_from_where_opwright_came(tmp_path, monkeypatch, origin, source):
+    (folder := tmp_path / "opwright-1.0.dist-info").mkdir()
+    (folder / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(errors, "__file__", str(tmp_path / "opwright" / "errors.py"))
+    assert errors.how_to_install("audio").endswith(f'pip install "{source}"')

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from opwright.backends.device import Device
-from opwright.errors import ArgumentError, ArgumentTypeError, DeviceError
+from opwright.errors import ArgumentError, ArgumentTypeError, DeviceError, how_to_install
 
 #: In order of preference, where two back ends serve one device.
 BACKENDS = ("cuda", "vulkan", "sycl", "opencl", "cpu")
@@ -59,8 +59,7 @@ def _discover(backend: str) -> Status:
     try:
         found = tuple(import_module(f"{__name__}.{backend}").discover())
     except ModuleNotFoundError as error:
-        cure = f'in your clone of opwright, run: pip install ".[{backend}]"'
-        return Status((), f"the package {error.name} is missing; {cure}")
+        return Status((), f"the package {error.name} is missing; {how_to_install(backend)}")
     except Exception as error:  # a broken driver can raise anything, and must disable only its own back end
         return Status((), " ".join(str(error).split()) or type(error).__name__)
     return Status(found, "" if found else "its driver lists no usable device")

@@ -6,7 +6,7 @@ from cuda.bindings import nvrtc
 
 from opwright.backends.cuda import panels
 from opwright.backends.cuda.printer import PRELUDE, CudaPrinter
-from opwright.errors import DeviceError, KernelError
+from opwright.errors import DeviceError, KernelError, how_to_install
 from opwright.ir import Capabilities, Kernel
 from opwright.ir.scalarize import scalarize
 
@@ -43,7 +43,7 @@ def version() -> str:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception as error:  # the bindings raise their loader's own types
-        raise DeviceError('NVRTC is missing; in your clone of opwright, run: pip install ".[cuda]"') from error
+        raise DeviceError(f"NVRTC is missing; {how_to_install('cuda')}") from error
     return f"{major}.{minor}"
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, ArgumentTypeError, require
 from opwright.models.media.opening import library, open_media
+from opwright.models.media.streams import streams
 
 Samples = NDArray[np.float32]
 Audio = str | os.PathLike[str] | NDArray[Any]
@@ -38,31 +39,24 @@ def audio_libraries() -> tuple[Any, Any]:
 
 def _blocks(file: IO[bytes], name: str, rate: int) -> Iterator[Samples]:
     soundfile, soxr = audio_libraries()
-    file.seek(0)
-    try:
-        sound = soundfile.SoundFile(_Nameless(file))
-    except soundfile.LibsndfileError as error:
-        raise ArgumentError(f"{name} is damaged, or is none of WAV, FLAC, MP3 and Ogg: {error.error_string}") from None
-    with sound:
-        # Otherwise soundfile seeks after each read, and an MP3 decoder loses the bits that a frame left for the next.
-        sound.seekable = lambda: False
-        resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
-        frames, ended = max(1, min(_BLOCK // sound.channels, _BLOCK * sound.samplerate // rate)), False
-        while not ended:
-            try:
-                block = sound.read(frames, "float32", always_2d=True)
-            except soundfile.LibsndfileError as error:
-                raise ArgumentError(f"{name} is damaged or cut off: {error.error_string}") from None
-            mono = _checked(block, name) @ np.full(sound.channels, 1 / sound.channels, np.float32)
-            ended = not len(block)
-            yield resampler.resample_chunk(mono, last=ended) if resampler else mono
+    for sound in streams(soundfile, file, name):
+        yield from _stream_blocks(soundfile, soxr, sound, name, rate)
 
 
-class _Nameless:
-    """A file whose format must be told from its content: soundfile would trust the end of its name."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell
+def _stream_blocks(soundfile: Any, soxr: Any, sound: Any, name: str, rate: int) -> Iterator[Samples]:
+    # Otherwise soundfile seeks after each read, and an MP3 decoder loses the bits that a frame left for the next.
+    sound.seekable = lambda: False
+    resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
+    frames = max(1, min(_BLOCK // sound.channels, _BLOCK * sound.samplerate // rate))
+    left, ended = sound.frames, False
+    while not ended:
+        try:
+            block = sound.read(min(frames, left), "float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise ArgumentError(f"{name} is damaged or cut off: {error.error_string}") from None
+        mono = _checked(block, name) @ np.full(sound.channels, 1 / sound.channels, np.float32)
+        left, ended = left - len(block), not len(block)
+        yield resampler.resample_chunk(mono, last=ended) if resampler else mono
 
 
 def _checked(samples: NDArray[Any], name: str) -> Samples:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def read_image(path: str | os.PathLike[str]) -> Any:
             image = images.open(file, formats=formats)
             image.load()
             require(image.mode != "F", f"{path} holds floats, whose white level is unknown; save it with 8 or 16 bits")
-            turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+            turn = _turn(image)
             image = _in_srgb(_in_8_bits(image, path))
             return image.transpose(images.Transpose[turn]) if turn else image
         except Error:
@@ -56,6 +57,13 @@ def resized(image: Any, shape: tuple[int, int]) -> NDArray[np.uint8]:
 
 def enlarged(levels: NDArray[np.uint8], shape: tuple[int, int]) -> Any:
     return pillow().fromarray(levels).resize(shape[::-1], pillow().Resampling.BILINEAR)
+
+
+def _turn(image: Any) -> str | None:
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION))
+    except (SyntaxError, ValueError, struct.error):  # viewers too ignore damaged EXIF data
+        return None
 
 
 def _in_8_bits(image: Any, path: str | os.PathLike[str]) -> Any:

@@ -8,14 +8,16 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import IO, Any
 
-from opwright.errors import ArgumentError, ArgumentTypeError, MissingLibraryError, require
+from opwright.errors import ArgumentError, ArgumentTypeError, MissingLibraryError, how_to_install, require
+
+STDIN = "/dev/stdin"
 
 
 def library(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except (ImportError, OSError) as error:  # OSError: the package is there, and its shared library is not
-        raise MissingLibraryError(f'{error}; in your clone of opwright, run: pip install ".[{extra}]"') from error
+        raise MissingLibraryError(f"{error}; {how_to_install(extra)}") from error
 
 
 @contextmanager
@@ -25,7 +27,8 @@ def open_media(argument: str, path: str | os.PathLike[str]) -> Iterator[IO[bytes
         raise ArgumentTypeError(f"{argument} must be a path, not {type(path).__name__}")
     require("\0" not in os.fsdecode(path), f"{argument} must be a path, not {path!r:.80}")
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        # Standard input may be a socket, which cannot be opened by name.
+        with open(0 if path == STDIN else os.path.expanduser(path), "rb", closefd=path != STDIN) as file:
             require(file.peek(1), f"{path} is empty")
             if file.seekable():
                 yield file
