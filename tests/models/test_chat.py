@@ -32,6 +32,10 @@ def test_what_templates_rely_on():
     assert render_chat(template, {"xs": [{"b": "<é>", "a": 1}, 2]}) == '  {"b": "<é>", "a": 1}\n4'
 
 
+def test_marks_for_training_change_no_text():
+    assert render_chat("a {%- generation %}{{ text }}{% endgeneration -%} c", {"text": "b"}) == "abc"
+
+
 def test_a_long_conversation_fits():
     assert render_chat("{{ text }}", {"text": "x" * 5_000_000}) == "x" * 5_000_000
 

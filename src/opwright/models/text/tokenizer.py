@@ -46,13 +46,13 @@ class Tokenizer:
         """Decode one id at a time. With `continues` the ids follow earlier text, so a leading space is real."""
         return StreamDecoder(self, self.adds_space and not continues, show_special)
 
-    def chat_text(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True) -> str:
+    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
         """Lay out messages, each with a role and a content, by the model's chat template."""
         if not self.chat_template:
             raise ModelError("the model has no chat template; give it plain text with chat=False, or --raw")
         variables = {
             "messages": [dict(message) for message in messages],
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": True,
             "bos_token": "" if self.bos_id is None else self.piece(self.bos_id).decode(errors="replace"),
             "eos_token": "" if self.eos_id is None else self.piece(self.eos_id).decode(errors="replace"),
             "tools": None,
@@ -60,9 +60,9 @@ class Tokenizer:
         }
         return render_chat(self.chat_template, variables)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The ids of `chat_text`, with BOS added only if the model wants it and the template left it out."""
-        ids = self.encode(self.chat_text(messages, add_generation_prompt=add_generation_prompt), add_special=False)
+        ids = self.encode(self.chat_text(messages), add_special=False)
         if self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
