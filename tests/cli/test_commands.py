@@ -67,6 +67,21 @@ def test_a_closed_pipe_is_quiet():
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
+@pytest.mark.parametrize(
+    ("redirection", "status", "message"),
+    [(">&-", 0, ""), (">/dev/full", 2, "opwright: [Errno 28] No space left on device\n")],
+)
+def test_output_that_cannot_be_written(redirection, status, message):
+    command = ["sh", "-c", f'"$0" -m opwright devices --device cpu {redirection}', sys.executable]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (status, message)
+
+
+def test_a_message_keeps_the_spaces_of_a_path(capsys):
+    assert main(["check", "--html", "two  spaces/page.html"]) == 2
+    assert "'two  spaces'" in capsys.readouterr().err
+
+
 def test_ctrl_c_stops_a_native_call(tmp_path):
     (tmp_path / "stuck.py").write_text(
         "import hashlib\nprint(flush=True)\nhashlib.pbkdf2_hmac('sha1', b'', b'', 2**31 - 1)"

@@ -9,10 +9,10 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NoReturn
 
 import opwright
+from opwright.cli.display import complain
 from opwright.errors import ArgumentError, Error
 
 #: The summaries are here so that only the command that is called need be imported.
@@ -36,31 +36,40 @@ class _Parser(ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0 for good, 1 if a check failed, and 2 for bad usage or input."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         with _interruptible():
             try:
                 return _dispatch(list(sys.argv[1:] if argv is None else argv))
             finally:
-                sys.stdout.flush()
-    except Error as error:
-        print("opwright:", *str(error).split(), file=sys.stderr)
-        return 2
+                _flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:  # an OSError is the machine's, such as a full disk under the output
+        complain(error)
+        return 2
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        raise
 
 
 def _dispatch(words: list[str]) -> int:
-    present = [name for name in _COMMANDS if find_spec(f"{__name__}.{name}")]
     called = words[0] if words else ""
-    if called and not called.startswith("-") and called not in present:
-        hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(called, present, 1))
-        raise ArgumentError(f"unknown command {called!r}{hint}; the commands are {', '.join(present)}")
+    if called and not called.startswith("-") and called not in _COMMANDS:
+        hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(called, _COMMANDS, 1))
+        raise ArgumentError(f"unknown command {called!r}{hint}; the commands are {', '.join(_COMMANDS)}")
     parser = _Parser(prog="opwright", description=opwright.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"opwright {opwright.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for name in present:
-        command = commands.add_parser(name, help=_COMMANDS[name], allow_abbrev=False)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if name == called:
             module = import_module(f"{__name__}.{name}")
             command.description = module.__doc__

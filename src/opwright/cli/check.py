@@ -6,12 +6,10 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
 
-from tqdm import tqdm
-
 from opwright.check import session
 from opwright.check.report import FORMAT, STATUSES, Report
 from opwright.check.selection import Selection
-from opwright.cli.display import save, table
+from opwright.cli.display import progress_bar, require_place, save, table
 from opwright.errors import require
 
 #: Failures of one operator that are shown in full. The files that a run writes hold them all.
@@ -41,12 +39,7 @@ def run(args: Namespace) -> int:
     names = [name.strip() for names in args.op for name in names.split(",")]
     reports: list[Report] = []
     for job in session.jobs(args.device, args.against, names, args.load, args.seed):
-        with tqdm(desc=job.device or args.against, unit=" trials", leave=False, disable=None) as bar:
-
-            def progress(done: int, total: int, bar: tqdm = bar) -> None:  # type: ignore[type-arg]
-                bar.total = total
-                bar.update(done - bar.n)
-
+        with progress_bar(desc=job.device or args.against, unit=" trials") as progress:
             report = session.run_job(job, selection, args.jobs, args.timeout, progress)
         if args.record:
             from opwright.check import records
@@ -66,9 +59,9 @@ def run(args: Namespace) -> int:
 def _require_sensible(args: Namespace) -> None:
     require(args.jobs is None or 0 <= args.jobs <= 256, f"--jobs must be from 0 to 256, not {args.jobs}")
     require(args.timeout > 0, f"--timeout must be positive, not {args.timeout:g}")
-    for option, path in (("--junit", args.junit), ("--html", args.html)):  # before the run, which may be long
-        require(path is None or path.parent.is_dir(), f"{option}: there is no folder {str(path and path.parent)!r}")
-        require(path is None or not path.is_dir(), f"{option}: {str(path)!r} is a folder")
+    for option, path in (("--junit", args.junit), ("--html", args.html)):
+        if path is not None:
+            require_place(option, path)
     if args.record:
         partial = args.op or args.load or args.case is not None or args.against is not None
         require(not partial, "--record needs every operator on a device: leave out --op, --case, --load and --against")

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tqdm import tqdm
-
 from opwright import models
+from opwright.cli.display import progress_bar
 from opwright.models.conversion import FILE_TYPES
 
 
@@ -23,12 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with _unwinding(), tqdm(unit="B", unit_scale=True, leave=False, disable=None, delay=1) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
+    with _unwinding(), progress_bar(unit="B", unit_scale=True, delay=1) as show:
         models.convert(args.model, args.output, args.quantize, args.device, progress=show)
     print(f"wrote {args.output}: {Path(args.output).expanduser().stat().st_size / 1e6:,.1f} MB", file=sys.stderr)
     return 0

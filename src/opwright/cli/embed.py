@@ -11,6 +11,8 @@ from typing import IO
 import numpy as np
 
 from opwright import models
+from opwright.cli.display import complain
+from opwright.cli.model_options import add_model_options, load_model
 from opwright.errors import ArgumentError, require
 from opwright.models.files.atomic import replacing
 from opwright.models.media.images import pillow
@@ -21,14 +23,10 @@ DEFAULT_MODEL = "facebook/dinov2-small"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("photos", nargs="+", metavar="PHOTO", type=Path)
-    add("--model", default=DEFAULT_MODEL, help="a safetensors folder or a hub id (default: %(default)s)")
-    add("--device", help="default: the fastest")
     add("--size", type=int, default=518, help="the most pixels on the longer side (default: %(default)s)")
     add("--map", action="store_true", help="also write NAME.map.png, a picture of the patches' features")
     add("--output", type=Path, default=Path(), metavar="FOLDER", help="where to write (default: the current folder)")
-    add("--dtype", choices=("float32", "float16"), default="float32", help="of the products (default: %(default)s)")
-    add("--threads", type=int, help="CPU threads (default: one for each usable core)")
-    add("--no-fallback", action="store_true", help="fail if the device cannot hold it all, instead of using the CPU")
+    add_model_options(parser, models.VisionModel, DEFAULT_MODEL)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,8 +34,7 @@ def run(args: argparse.Namespace) -> int:
     photos = list(dict.fromkeys(args.photos))
     _check_names(photos, args.output, args.map)
     pillow()  # so that a missing extra is named before a model is downloaded
-    options = {"threads": args.threads, "fallback": not args.no_fallback, "dtype": args.dtype}
-    model = models.load(args.model, args.device, kind=models.VisionModel, **options)
+    model = load_model(args, models.VisionModel)
     require(args.size >= model.patch_size, f"--size must be at least {model.patch_size}, and is {args.size}")
     status = 0
     for photo in photos:
@@ -46,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
                 warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and a phone's 108 megapixels
                 embedding = model.embed(photo, args.size)
         except ArgumentError as error:
-            print("opwright:", *str(error).split(), file=sys.stderr)
+            complain(error)
             status = 2
         else:
             _save(embedding, args.output / photo.stem, args.map)

@@ -10,6 +10,8 @@ from itertools import chain
 from typing import Any
 
 from opwright import models
+from opwright.cli.display import complain
+from opwright.cli.model_options import add_model_options, load_model
 from opwright.cli.prompt import piped_lines, read_prompt, typed_lines
 from opwright.errors import ArgumentError, require
 
@@ -23,23 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--file", metavar="PATH", help="read the prompt from a file")
     add("--system", metavar="TEXT", help="a system message")
     add("--interactive", action="store_true", help="chat: each line of standard input is a further message")
-    add("--model", default=DEFAULT_MODEL, help="a GGUF file, a safetensors folder or a hub id (default: %(default)s)")
-    add("--device", help="default: the fastest")
-    add(
-        "--quantize",
-        default="auto",
-        metavar="TYPE",
-        help="q8_0 (default for safetensors), q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl or none",
-    )
-    add("--threads", type=int, help="CPU threads (default: one for each usable core)")
     add("--max-tokens", type=int, help=f"default: {_MAX_TOKENS}, and no limit in a chat")
     add("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
     add("--top-k", type=int, default=0, help="sample from the K likeliest tokens (default: all)")
     add("--top-p", type=float, default=1.0, help="sample from the likeliest tokens with this much probability")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--raw", action="store_true", help="continue the prompt, with no chat template")
-    add("--no-fallback", action="store_true", help="fail if the device cannot hold it all, instead of using the CPU")
     add("--ignore-eos", action="store_true", help="go on past the model's end of text")
+    add_model_options(parser, models.LanguageModel, DEFAULT_MODEL)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,10 +45,7 @@ def run(args: argparse.Namespace) -> int:
     prompt = args.prompt
     if prompt == "-" or args.file is not None or not (given or chatting):
         prompt = read_prompt("-" if args.file is None else args.file)
-    quantize = None if args.quantize.lower() == "none" else args.quantize
-    model = models.load(
-        args.model, args.device, quantize, args.threads, fallback=not args.no_fallback, kind=models.LanguageModel
-    )
+    model = load_model(args, models.LanguageModel)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say what the terminal's encoding lacks
     options = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p, "seed": args.seed}
@@ -100,7 +90,7 @@ def _converse(
             except ArgumentError as error:
                 if not at_terminal:
                     raise
-                print(f"opwright: {error}", file=sys.stderr)
+                complain(error)
                 continue
             with _noting_ctrl_c() if at_terminal else nullcontext(bool) as stopped:
                 _show(model, answer, stopped)

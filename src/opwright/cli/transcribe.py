@@ -7,7 +7,9 @@ import sys
 from collections.abc import Iterator
 
 from opwright import models
+from opwright.cli.model_options import add_model_options, load_model
 from opwright.models.media.audio import audio_libraries
+from opwright.models.media.opening import STDIN
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 
@@ -15,24 +17,19 @@ DEFAULT_MODEL = "openai/whisper-tiny"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("audio", metavar="AUDIO", help="a WAV, FLAC, MP3 or Ogg file, or - for standard input")
-    add("--model", default=DEFAULT_MODEL, help="a safetensors folder or a hub id (default: %(default)s)")
-    add("--device", help="default: the fastest")
     add("--language", metavar="CODE", help="such as en or de (default: detected from the first 30 s)")
     add("--format", choices=_FORMATS, default="text", help="default: %(default)s")
     add("--json", dest="format", action="store_const", const="json", help="the same as --format json")
-    add("--dtype", choices=("float32", "float16"), default="float32", help="of the products (default: %(default)s)")
-    add("--threads", type=int, help="CPU threads (default: one for each usable core)")
-    add("--no-fallback", action="store_true", help="fail if the device cannot hold it all, instead of using the CPU")
+    add_model_options(parser, models.SpeechModel, DEFAULT_MODEL)
 
 
 def run(args: argparse.Namespace) -> int:
     audio_libraries()  # so that a missing extra is named before a model is downloaded
-    options = {"threads": args.threads, "fallback": not args.no_fallback, "dtype": args.dtype}
-    model = models.load(args.model, args.device, kind=models.SpeechModel, **options)
+    model = load_model(args, models.SpeechModel)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file is UTF-8 everywhere, and a terminal may lack what is said.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
-    audio = "/dev/stdin" if args.audio == "-" else args.audio
+    audio = STDIN if args.audio == "-" else args.audio
     for text in _FORMATS[args.format](model.segments(audio, args.language, timed=args.format != "text")):
         print(text, end="", flush=True)
     return 0

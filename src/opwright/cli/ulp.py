@@ -1,16 +1,13 @@
 """Measure the worst error of each math function on a device, in ULPs."""
 
-from __future__ import annotations
-
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from opwright.errors import ArgumentError, require
-
-if TYPE_CHECKING:
-    from opwright.check.ulp import Report, Result
+from opwright.check import ulp
+from opwright.check.ulp import STATUSES, Report, Result
+from opwright.cli.display import progress_bar, require_place, save, table
+from opwright.errors import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,35 +24,24 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from tqdm import tqdm
-
-    from opwright.check import ulp
-
-    if args.plot:  # before a sweep that may take hours
+    if args.plot:
         require(args.plot.suffix.lower() == ".svg", f"--plot takes a file that ends in .svg, not {str(args.plot)!r}")
-        require(args.plot.parent.is_dir(), f"--plot: there is no folder {str(args.plot.parent)!r}")
-    with tqdm(unit="", unit_scale=True, leave=False, disable=None) as bar:
+        require_place("--plot", args.plot)
+    with progress_bar(unit="", unit_scale=True) as show:
 
         def progress(label: str, done: int, total: int) -> None:
-            bar.total = total
-            bar.set_description(label, refresh=False)
-            bar.update(done - bar.n)
+            show(done, total, label)
 
         dtypes = [] if args.dtype is None else [args.dtype]
         options = {"full": args.full, "native": args.native, "seed": args.seed}
         report = ulp.sweep(args.functions, dtypes, args.device, progress=progress, **options)
     print(json.dumps(report.to_json(), indent=2) if args.json else _text(report))
     if args.plot:
-        try:
-            args.plot.write_text(ulp.plot(report), encoding="utf-8")
-        except OSError as error:
-            raise ArgumentError(f"--plot: cannot write {str(args.plot)!r}: {error.strerror}") from None
+        save("--plot", args.plot, ulp.plot(report))
     return 0 if report.passed else 1
 
 
 def _text(report: Report) -> str:
-    from opwright.check.ulp import STATUSES
-
     whose = "The built-in functions of" if report.native else "opwright's functions on"
     modes = [["arithmetic", "rounding", "claimed", "subnormals", "claimed", ""]]
     for probe in report.probes:
@@ -63,7 +49,7 @@ def _text(report: Report) -> str:
         modes.append([probe.dtype, *pairs, "FAILED: contradicts its claim" if probe.contradicts else ""])
     rows = [["function", "dtype", "ULP", "limit", "inputs", "status", "worst input"]]
     rows += [_row(result) for result in report.results if result.tested]
-    parts = [f"{whose} {report.device}: {report.description} ({report.driver})", _table(modes), _table(rows)]
+    parts = [f"{whose} {report.device}: {report.description} ({report.driver})", table(modes), table(rows)]
     parts.append("\n".join(_failure(result) for result in report.results if result.failures))
     parts.append(", ".join(f"{report.count(status)} {status}" for status in STATUSES))
     return "\n\n".join(filter(None, parts))
@@ -92,8 +78,3 @@ def _failure(result: Result) -> str:
         f"{result.function}({_numbers(operands)}) in {_dtype(result)}, bits {' '.join(bits)}: "
         f"got {_numbers(got)}, expected {_numbers(expected)} ({result.failures:,} wrong in all)"
     )
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,32 @@
+"""The flags of every command that runs a model, and the loading that they ask for."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any, TypeVar
+
+from opwright import models
+from opwright.models.kinds import Model
+
+_Kind = TypeVar("_Kind", bound=Model)
+
+
+def add_model_options(parser: ArgumentParser, kind: type[Model], default: str) -> None:
+    add, is_language = parser.add_argument_group("the model").add_argument, kind is models.LanguageModel
+    forms = "a GGUF file, " * is_language + "a safetensors folder or a hub id"
+    add("--model", default=default, help=f"{forms} (default: %(default)s)")
+    add("--device", help="default: the fastest")
+    if is_language:
+        types = "q8_0 (default for safetensors), q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl or none"
+        add("--quantize", default="auto", metavar="TYPE", help=types)
+    else:
+        add("--dtype", choices=("float32", "float16"), default="float32", help="of the products (default: %(default)s)")
+    add("--threads", type=int, help="CPU threads (default: one for each usable core)")
+    add("--no-fallback", action="store_true", help="fail if the device cannot hold it all, instead of using the CPU")
+
+
+def load_model(args: Namespace, kind: type[_Kind]) -> _Kind:
+    options: dict[str, Any] = {"threads": args.threads, "fallback": not args.no_fallback}
+    if kind is models.LanguageModel:
+        options["quantize"] = None if args.quantize.lower() == "none" else args.quantize
+    else:
+        options["dtype"] = args.dtype
+    return models.load(args.model, args.device, kind=kind, **options)
