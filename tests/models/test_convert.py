@@ -9,6 +9,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 from families import FAMILIES, TEXT, write_family
 from safetensors.numpy import load_file, save_file
 from tiny import LLAMA3, YARN, write_model
@@ -37,6 +38,21 @@ def test_the_file_is_the_same_model(tmp_path, monkeypatch, family):
     assert read_gguf(path).metadata.get("tokenizer.ggml.pre") == FAMILIES[family][0]
     expected, found = (ow.models.load(each, "cpu").logits(tokens[:300]) for each in (tmp_path, path))
     assert (found - expected).std() < 5e-3 * expected.std()  # the cache is float16 now
+
+
+def test_a_special_token_without_an_embedding_is_refused_only_when_it_is_used(tmp_path):
+    path = str(write_model(tmp_path) / "tokenizer.json")
+    engine = tokenizers.Tokenizer.from_file(path)
+    engine.add_special_tokens(["<pad>"])
+    engine.save(path)
+    model = ow.models.load(tmp_path, "cpu")
+    assert open_checkpoint(converted(tmp_path, tmp_path / "m.gguf")).tokenizer.encode("a b") == model.tokenize("a b")
+    with pytest.raises(IndexError, match="257 is outside the vocabulary"):
+        model.generate("<pad>")
+    engine.add_tokens(["word"])
+    engine.save(path)
+    with pytest.raises(ow.Error, match="259 tokens but only 257 embeddings"):
+        open_checkpoint(tmp_path).tokenizer.encode("a")
 
 
 def test_smollm2s_vocabulary_is_as_llama_cpp_writes_it(smol, smol_vocabulary):

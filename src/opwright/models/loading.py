@@ -64,7 +64,8 @@ def load(
     if not isinstance(fallback, bool):
         raise ArgumentTypeError(f"fallback must be True or False, not {fallback!r}")
     quantize = quantize.lower() if isinstance(quantize, str) else quantize
-    require(quantize in (None, "auto", *QUANTIZED), f"quantize must be one of {', '.join(QUANTIZED)}, not {quantize!r}")
+    known = quantize in (None, "auto", *QUANTIZED)
+    require(known, f"quantize must be one of {', '.join(QUANTIZED)}, auto or None, not {quantize!r}")
     place = ow.device(device)
     if threads is not None:
         ow.set_threads(threads)

@@ -43,7 +43,8 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         """Built on first use, so a model without a vocabulary still runs on token ids."""
         tokenizer = tokenizer_from_gguf(self.gguf) if self.gguf else tokenizer_from_folder(self.path)
-        if tokenizer.size > self.config.vocabulary:
+        # People add a padding token and leave the embeddings as they were. Only a text that holds it is refused.
+        if not all(number in tokenizer.control_ids for number in range(self.config.vocabulary, tokenizer.size)):
             raise ModelError(f"{self.path} has {tokenizer.size} tokens but only {self.config.vocabulary} embeddings")
         return tokenizer
 

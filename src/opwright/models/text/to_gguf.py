@@ -25,7 +25,8 @@ def vocabulary_metadata(folder: Path, tokenizer: Tokenizer, size: int) -> dict[s
     """It is padded to `size` tokens, since llama.cpp wants one for each embedding."""
     path = folder / TOKENIZER
     engine = load_engine(path)
-    model, added = json.loads(engine.to_str())["model"], engine.get_added_tokens_decoder()
+    model = json.loads(engine.to_str())["model"]
+    added = {number: token for number, token in engine.get_added_tokens_decoder().items() if number < size}
     if model["type"] != "BPE":
         raise ModelError(f"{path}: a {model['type']} vocabulary cannot be converted, only BPE")
     known = [engine.id_to_token(number) for number in range(size)]
