@@ -62,6 +62,7 @@ def how_to_install(extra: str) -> str:
         with suppress(OSError, ValueError):
             match json.loads(record.read_bytes()):
                 case {"url": url, "vcs_info": {"vcs": vcs, "commit_id": commit}}:
+                    url = url.replace("file:///", "file://localhost/")  # pip 23 refuses a git URL without a host
                     return f'run: pip install "opwright[{extra}] @ {vcs}+{url}@{commit}"'
                 case {"url": url, "archive_info": _}:
                     return f'run: pip install "opwright[{extra}] @ {url}"'

@@ -223,7 +223,7 @@ def test_a_missing_library_names_its_extra(monkeypatch, capsys, module, extra):
     [
         (
             {"url": "file:///clone", "vcs_info": {"vcs": "git", "commit_id": "c0"}},
-            "opwright[audio] @ git+file:///clone@c0",
+            "opwright[audio] @ git+file://localhost/clone@c0",
         ),
         ({"url": "file:///built.whl", "archive_info": {}}, "opwright[audio] @ file:///built.whl"),
         ({"url": "file:///clone", "dir_info": {}}, ".[audio]"),
