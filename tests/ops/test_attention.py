@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
+from opwright import backends
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9), (3, 9), (40, 70)])
@@ -37,3 +38,17 @@ def test_a_query_that_sees_nothing_gives_zeros(device, queries, keys):
     q, k = (ow.ones((2, n, 8), device=device) for n in (queries, keys))
     for hidden in (-np.inf, False):
         assert_array_equal(ow.attention(q, k, k, mask=ow.full(keys, hidden, device=device)), np.zeros(q.shape))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_cpu_gives_the_same_bits_however_it_shares_out_the_queries(causal):
+    rng, cpu = np.random.default_rng(0), backends.find_device("cpu")
+    q, k, v = (rng.standard_normal(shape, np.float32) for shape in ((4, 700, 20), (2, 701, 20), (2, 701, 27)))
+    weights = np.exp(q.astype(np.float64) @ k.repeat(2, 0).swapaxes(1, 2) / np.sqrt(20))
+    weights *= np.tri(700, 701, 1) if causal else 1
+    few, many = (
+        ow.attention(*(ow.tensor(x, device=device) for x in (q, k, v)), causal=causal).numpy()
+        for device in (backends.limited(cpu, processors=count) for count in (1, 64))
+    )
+    assert_allclose(few, weights @ v.repeat(2, 0) / weights.sum(-1, keepdims=True), atol=1e-5)
+    assert_array_equal(few, many)

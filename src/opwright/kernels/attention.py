@@ -54,10 +54,11 @@ class Attention:
         keys = capacity if self.length is None else ir.cast(ir.clamp(self.length[()], 0, 1 << 30), ir.i32)
         return ir.clamp(keys - self.q.shape[-2] + query + 1 if self.causal else keys, 0, capacity)
 
-    def logit(self, at: At, product: Value, visible: Value) -> Value:
-        """The logit, or -inf if the key is hidden. The key may lie past the end."""
-        inside = (*at[:-1], ir.minimum(at[-1], self.k.shape[-2] - 1))
-        return ir.where(at[-1] < visible, self.score.function(inside, product, *self.operands), -inf)
+    def logit(self, at: At, product: Value, visible: Value | None) -> Value:
+        """The logit, or -inf if the key is hidden. If `visible` is given, the key may lie past the end."""
+        inside = at if visible is None else (*at[:-1], ir.minimum(at[-1], self.k.shape[-2] - 1))
+        logit: Value = self.score.function(inside, product, *self.operands)
+        return logit if visible is None else ir.where(at[-1] < visible, logit, -inf)
 
     def put(
         self, at: At, piece: Int, column: Value, total: Value, largest: Value, weight: Value, unit: float = 1.0

@@ -9,8 +9,8 @@ from opwright.kernels import sources, views
 from opwright.kernels.formula import Formula
 from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id, plan_each
-from opwright.kernels.matmul_cpu import transpose
 from opwright.kernels.sources import At, Quantized, Source, Stored
+from opwright.kernels.squares import transpose
 from opwright.kernels.views import Shape
 from opwright.quant import encode, encode_iq, encode_k
 from opwright.quant.formats import UNIT, Format

@@ -17,6 +17,7 @@ from opwright.kernels import sources, views
 from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id, last_vector
 from opwright.kernels.sources import LINE_BYTES, At, Sink, Source, Stored
+from opwright.kernels.squares import transpose
 
 #: A task takes rows of `x` of up to this many bytes whole. It takes longer ones in slices of half as many, between
 #: which it keeps the sums of all its panels.
@@ -207,17 +208,6 @@ def _pack(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, star
             read = (w[(*outer, ir.minimum(first + at, columns - 1), along)] for at in range(lanes))
             for at, vector in enumerate(transpose([ir.splat(ir.cast(each, tiling.dtype), lanes) for each in read])):
                 panel.store((place + at) * tiling.width + half, vector)
-
-
-def transpose(vectors: list[Value]) -> list[Value]:
-    """Swap ever smaller off-diagonal blocks."""
-    lanes = block = len(vectors)
-    while (block := block // 2) >= 1:
-        lower = [lanes + at - block if at & block else at for at in range(lanes)]
-        upper = [lanes + at if at & block else at + block for at in range(lanes)]
-        pairs = ((vectors[row & ~block], vectors[row | block], upper if row & block else lower) for row in range(lanes))
-        vectors = [ir.shuffle(first, positions, second) for first, second, positions in pairs]
-    return vectors
 
 
 def _tile(tiling: _Tiling, element: _Element, row: Value, panel: Array, start: Value, stop: Value) -> list[ir.Variable]:
