@@ -7,7 +7,7 @@ import opwright as ow
 from opwright import backends, ir
 from opwright.check.api import examine_all
 from opwright.check.on_device import OnDevice
-from opwright.check.runner import Selection, find_operators
+from opwright.check.selection import Selection, find_operators
 from opwright.ir import panels
 from opwright.kernels import matmul_decoding, matmul_panels
 
@@ -22,29 +22,33 @@ def half_of(word, column):
     return ir.cast(ir.bitcast(ir.cast(word >> 16 * (column % 2), ir.u16), ir.f16), ir.f32)
 
 
+def rolled(count):
+    """A loop whose length the driver cannot see. It would take minutes to build it unrolled."""
+    return ir.loop(count - (ir.group_id() >> 29))
+
+
 class ModelSum:
     def __init__(self, columns):
         self.count = columns // 2
         self.sums = ir.private(ir.f32, self.count)
-        for at in ir.loop(self.count):
+        for at in rolled(self.count):
             self.sums[at] = 0.0
 
     def add_products(self, array, steps, *, by_depth=False, replace=False):
-        """In loops, since the driver takes minutes over long straight code."""
         thread, in_registers = ir.thread_id() % panels.TEAM, ir.value_of(steps[0][0]).lanes > 1
         lefts, rights, held = ir.private(ir.u32, 4 * len(steps)), ir.private(ir.i32, len(steps)), ir.private(ir.u32, 16)
         for number, (left, right) in enumerate(steps):
             lefts.store(4 * number, left)
             rights[number] = right
-        for step in ir.loop(len(steps)):
-            for word in ir.loop(4) if in_registers else ():
+        for step in rolled(len(steps)):
+            for word in rolled(4) if in_registers else ():
                 for other in range(4):
                     bits = ir.exchange(lefts[4 * step + word], other) if other else lefts[4 * step + word]
                     held[word % 2 * 8 + word // 2 * 4 + (thread % 4 ^ other)] = bits
-            for at in ir.loop(self.count):
+            for at in rolled(self.count):
                 half, left = at // 2 % 2, ir.cast(lefts[4 * step], ir.i32)
                 row, column = thread // 32 * 16 + thread % 32 // 4 + half * 8, at // 4 * 8 + thread % 4 * 2 + at % 2
-                for k in ir.loop(panels.STEP):
+                for k in rolled(panels.STEP):
                     a = half_of(held[half * 8 + k // 2], k) if in_registers else half_at(array, left, row, k)
                     self.sums[at] += a * half_at(array, rights[step], *((k, column) if by_depth else (column, k)))
 
@@ -69,7 +73,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(panels, "exp2", lambda x: ir.native("exp2", x))
     for name in ("end_copies", "wait_for_copies", "wait_for_products"):
         monkeypatch.setattr(panels, name, lambda *_: None)
-    return backends.limited(device, subgroup_size=32, panels=True)
+    return backends.limited(device, subgroup_size=4, panels=True)
 
 
 def integers(device, *shape):

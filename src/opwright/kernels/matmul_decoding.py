@@ -20,8 +20,6 @@ from opwright.quant.formats import UNIT
 SPAN = 4 * UNIT
 #: Words after each row of sums in shared memory, which spread a column over the banks.
 _PAD = 4
-#: Weights are asked for this many stages ahead, since a stage takes less time than a load from memory.
-_AHEAD = 4
 
 
 class Tiling(NamedTuple):
@@ -36,9 +34,8 @@ class Tiling(NamedTuple):
     def depth(self) -> int:
         return self.parts * SPAN
 
-    @property
-    def subgroups(self) -> int:
-        return 4 * self.parts * self.columns // panels.ROWS
+    def threads(self, capabilities: Capabilities) -> int:
+        return self.parts * self.columns // panels.ROWS * panels.TEAM
 
     @property
     def stage_words(self) -> int:
@@ -47,10 +44,6 @@ class Tiling(NamedTuple):
     @property
     def words(self) -> int:
         return max(self.stages * self.stage_words, self.parts * self.rows * (self.columns + _PAD))
-
-    def time(self, tiles: int, depth: int) -> float:
-        """What one processor takes over so many tiles, for comparing tilings."""
-        return tiles * _TIMES[self]
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
         team, stride = ir.thread_id() // panels.TEAM, self.columns + _PAD
@@ -65,17 +58,19 @@ class Tiling(NamedTuple):
 
 #: Each with the nanoseconds that a processor of an H100 takes for a depth of 128.
 _TIMES = {
-    Tiling(256, 128, 1, 3): 1500,
-    Tiling(128, 128, 1, 3): 850,
-    Tiling(128, 64, 2, 3): 500,
-    Tiling(64, 64, 2, 4): 380,
-    Tiling(32, 64, 4, 4): 280,
+    Tiling(256, 128, 1, 3): 1750,
+    Tiling(128, 128, 1, 4): 1130,
+    Tiling(64, 128, 1, 4): 870,
+    Tiling(128, 64, 2, 3): 700,
+    Tiling(64, 64, 2, 4): 500,
+    Tiling(32, 64, 4, 4): 340,
 }
 
 
-def tilings(capabilities: Capabilities) -> list[Tiling]:
-    """Those that fit the device."""
-    return [tiling for tiling in _TIMES if capabilities.panels and 4 * tiling.words <= capabilities.shared_bytes]
+def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
+    """Those that fit the device, each with the time of a tile."""
+    room = capabilities.shared_bytes if capabilities.panels else 0
+    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.words <= room}
 
 
 class Woven(Stored):
@@ -98,15 +93,10 @@ class _Weights:
         self._rows = [w.source.row(w.source.number(w.at(first + panels.position(half)[0]))) for half in range(2)]
         self._unit = part * 4 + ir.thread_id() % 4
         self._held = [[ir.Variable(word) for word in words] for words in self._load(0)]
-        self._prefetch(0)
 
     def _load(self, start: Int) -> list[list[Value]]:
         """Past the end this repeats the last unit, which meets zeros in the other operand."""
         return [row.load(ir.minimum(start // UNIT + self._unit, self._packing.units - 1)) for row in self._rows]
-
-    def _prefetch(self, start: Int) -> None:
-        for row in self._rows:
-            row.prefetch(start // UNIT + self._unit * _AHEAD)
 
     def take(self, start: Value) -> list[list[Value]]:
         """The words of this stage. Those of the next are fetched."""
@@ -115,10 +105,6 @@ class _Weights:
             for variable, word in zip(variables, words):
                 variable.value = word
         return taken
-
-    def look_ahead(self, start: Value) -> None:
-        with ir.when(start % (_AHEAD * self._depth) == 0):
-            self._prefetch(start + _AHEAD * self._depth)
 
     def operands(self, taken: Sequence[Sequence[Value]], run: int) -> list[Value]:
         """A run of both rows serves two steps."""
@@ -145,7 +131,6 @@ def _multiply(x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Til
             do(copies[run::runs] if lead > 1 else copies[run::2] * (run < 2))
             panels.wait_for_products(1)  # which frees the registers of the run before
         panels.end_copies()
-        weights.look_ahead(start)
     panels.wait_for_products(0)
     panels.wait_for_copies(0)
     ir.barrier()

@@ -29,11 +29,10 @@ class Tiling(NamedTuple):
     #: They share out the rows.
     teams: int
     #: A stage's products are started in this many batches, with a share of the fetching after each.
-    batches: int = 4
+    batches: int
 
-    @property
-    def subgroups(self) -> int:
-        return 4 * self.teams
+    def threads(self, capabilities: Capabilities) -> int:
+        return self.teams * panels.TEAM
 
     @property
     def stage_words(self) -> int:
@@ -42,10 +41,6 @@ class Tiling(NamedTuple):
     @property
     def words(self) -> int:
         return max(self.stages * self.stage_words, self.rows * (self.columns + _PAD))
-
-    def time(self, tiles: int, depth: int) -> float:
-        """What one processor takes over so many tiles, for comparing tilings."""
-        return tiles * _TIMES[self]
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
         sums, stride = _multiply(x, w, first, self, memory), self.columns + _PAD
@@ -59,17 +54,18 @@ class Tiling(NamedTuple):
 
 #: Each with the nanoseconds that a processor of an H100 takes for a depth of 64.
 _TIMES = {
-    Tiling(128, 256, 64, 4, 2): 760,
-    Tiling(128, 128, 64, 5, 2): 450,
-    Tiling(64, 128, 64, 4, 1): 300,
-    Tiling(64, 64, 64, 7, 1, 1): 230,
-    Tiling(64, 32, 128, 6, 1, 1): 130,
+    Tiling(128, 256, 64, 4, 2, 4): 770,
+    Tiling(128, 128, 64, 5, 2, 2): 420,
+    Tiling(64, 128, 64, 4, 1, 4): 260,
+    Tiling(64, 64, 64, 7, 1, 2): 215,
+    Tiling(64, 32, 128, 6, 1, 2): 150,
 }
 
 
-def tilings(capabilities: Capabilities) -> list[Tiling]:
-    """Those that fit the device."""
-    return [tiling for tiling in _TIMES if capabilities.panels and 4 * tiling.words <= capabilities.shared_bytes]
+def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
+    """Those that fit the device, each with the time of a tile."""
+    room = capabilities.shared_bytes if capabilities.panels else 0
+    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.words <= room}
 
 
 def _tops(tiling: Tiling) -> list[Value]:
@@ -93,6 +89,7 @@ class Feed:
     def __init__(self, matrix: Matrix, first: Value, rows: int, base: int, tiling: _Ring, memory: Array) -> None:
         self._rows, self._base, self._tiling, self._memory = rows, base, tiling, memory
         moves, zero = staging.moves(matrix, first, rows, tiling.depth), ir.value_of(0)
+        assert all(move.below % 8 == 0 for move in moves), "rows that far apart have their runs in the same order"
         # The loop's depths are multiples of a stage's, which is all that is known of them.
         later = ir.assume(ir.Variable(0).value, 0, None, tiling.depth)
         copied = moves[0].runs == 1 and all(panels.can_copy(moves[0].plain(start)) for start in (zero, later))

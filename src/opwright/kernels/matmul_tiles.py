@@ -26,9 +26,8 @@ class Tiling(NamedTuple):
     down: int
     across: int
 
-    @property
-    def subgroups(self) -> int:
-        return self.down * self.across
+    def threads(self, capabilities: Capabilities) -> int:
+        return self.down * self.across * capabilities.subgroup_size
 
     @property
     def stride(self) -> int:
@@ -37,10 +36,6 @@ class Tiling(NamedTuple):
     @property
     def words(self) -> int:
         return 2 * (self.rows + self.columns) * self.stride
-
-    def time(self, tiles: int, depth: int) -> float:
-        """What one processor takes over so many tiles, for comparing tilings."""
-        return tiles * self.rows * self.columns / _SPEEDS[self]
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
         _drain(_multiply(x, w, first, self, memory), self, memory, lanes, put)
@@ -58,15 +53,17 @@ _SPEEDS = {
 }
 
 
-def tilings(capabilities: Capabilities) -> list[Tiling]:
-    """Those that fit the device."""
+def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
+    """Those that fit the device, each with the time of a tile."""
+    if capabilities.tile is None or max(capabilities.tile) > 16:
+        return {}
 
     def fits(tiling: Tiling) -> bool:
-        threads = tiling.subgroups * capabilities.subgroup_size
+        threads = tiling.threads(capabilities)
         sums = tiling.rows * tiling.columns // threads  # in each thread's registers
         return 4 * tiling.words <= capabilities.shared_bytes and threads <= capabilities.max_group_size and sums <= 128
 
-    return [] if capabilities.tile is None or max(capabilities.tile) > 16 else list(filter(fits, _SPEEDS))
+    return {tiling: tiling.rows * tiling.columns / speed for tiling, speed in _SPEEDS.items() if fits(tiling)}
 
 
 def _corner(tiling: Tiling) -> tuple[Value, Value]:

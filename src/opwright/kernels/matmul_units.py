@@ -6,6 +6,7 @@ A group computes one tile of the result. How it multiplies is in `matmul_tiles.p
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from opwright import ir
 from opwright.ir import Capabilities, Value
@@ -30,14 +31,15 @@ _BAND = 16
 def choose_tiling(capabilities: Capabilities, x: Source, weights: Sequence[Source]) -> Tiling | None:
     """The one whose busiest processor finishes first, if any fits the device."""
     batch, rows = prod(weights[0].shape[:-2]), prod(x.shape[weights[0].ndim - 2 : -1])
+    decodes = isinstance(weights[0], Quantized) and x.shape[-1] % matmul_decoding.SPAN == 0
+    times: dict[Any, float] = (matmul_decoding if decodes else matmul_panels).tilings(capabilities)
+    times = times or matmul_tiles.tilings(capabilities)
 
     def time(tiling: Tiling) -> float:
         groups = batch * ceil_div(rows, tiling.rows) * sum(ceil_div(w.shape[-2], tiling.columns) for w in weights)
-        return tiling.time(ceil_div(groups, capabilities.processors), x.shape[-1])
+        return ceil_div(groups, capabilities.processors) * times[tiling]
 
-    decodes = isinstance(weights[0], Quantized) and x.shape[-1] % matmul_decoding.SPAN == 0
-    options: Sequence[Tiling] = (matmul_decoding if decodes else matmul_panels).tilings(capabilities)
-    return min(options or matmul_tiles.tilings(capabilities), key=time, default=None)
+    return min(times, key=time, default=None)
 
 
 def _fit_to_half(row: Row, x: Source, scales: Stored) -> Term:
@@ -65,7 +67,7 @@ def plan(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]], t
     bound = tuple((sources.bind(w, given), sink.bind(given), 4 if w.shape[-2] % 4 == 0 else 1) for w, sink in products)
     operands = sources.bind_operands((x, scales), given)
     spec = (*operands, bound, tiling, given.count(rows), given.count(down), tuple(map(given.count, counts)))
-    groups, size = prod(batch) * down * sum(counts), tiling.subgroups * planner.capabilities.subgroup_size
+    groups, size = prod(batch) * down * sum(counts), tiling.threads(planner.capabilities)
     planner.launch("tile matmul", _kernel, spec, given, groups, size)
 
 

@@ -7,7 +7,6 @@ interleaved item by item, so that each lane works on a row of its own and no sum
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property, reduce
 from itertools import accumulate
 from typing import NamedTuple
@@ -186,12 +185,6 @@ class PackedRow:
         planes = zip(self.packing.planes, self.packing.widths)
         codes = [word for plane, width in planes for word in self._unit_words(plane, width, unit)]
         return codes + self._factor_words(unit, block)
-
-    def prefetch(self, unit: Int) -> None:
-        """Hint that a unit will be read soon."""
-        for plane in self.packing.planes:
-            each, share = Fraction(plane.items, self.packing.units).as_integer_ratio()
-            self.array.view(plane.item).prefetch(self._index(plane, unit * each // share))
 
     def element(self, column: Value) -> Value:
         """The decoded float32 at a column, or at a vector of them."""
