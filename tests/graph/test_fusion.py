@@ -159,3 +159,14 @@ def test_an_activation_between_dense_products_is_the_first_one_s_epilogue():
     block = ow.compile(lambda x, w: ow.linear(ow.gelu(ow.linear(x, w)), w))
     launches = block._launches(ow.ones((20, 32), device="cpu"), ow.ones((32, 32), device="cpu"))
     assert [launch.operators for launch in launches] == [("linear", "gelu"), ("linear",)]
+
+
+def test_a_cast_to_halves_before_a_product_is_an_epilogue_where_it_can_be():
+    x, w = normal(8, 8), normal(8, 8).astype(np.float16)
+
+    def product(x, w):
+        return ow.linear(x.astype("float16"), w)
+
+    assert kernels(lambda x, w: product(ow.rms_norm(x), w), x, w) == [("rms_norm", "cast"), ("linear",)]
+    assert kernels(lambda x, w: (y := ow.rms_norm(x), product(y, w)), x, w) == [("rms_norm",), ("cast", "linear")]
+    assert kernels(product, x, w) == [("cast", "linear")]
