@@ -78,6 +78,7 @@ class Woven(Stored):
 
     def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
         *outer, depths = self._position(at)
+        assert depths.lanes % 2 == 0
         for lane in range(0, depths.lanes, 2):
             k = ir.lane(depths, lane)
             place = k // SPAN * SPAN + k % UNIT // 2 * 8 + k // UNIT % 4 * 2
