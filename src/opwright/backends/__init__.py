@@ -1,7 +1,6 @@
 """Finds devices. A back end is a package here whose `discover()` lists its devices, imported only when needed."""
 
 import dataclasses
-import difflib
 import glob
 import os
 import sys
@@ -116,6 +115,8 @@ def find_device(device: Device | str | None) -> Device:
         for candidate in sorted(found, key=_rank):
             if device in (backend, candidate.name):
                 return candidate
+    import difflib
+
     names = [candidate.name for candidate in devices()]
     hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(device, [*names, *BACKENDS], 1))
     raise ArgumentError(f"unknown device {device!r}{hint}; the devices here are {', '.join(names)}")

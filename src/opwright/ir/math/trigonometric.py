@@ -1,7 +1,6 @@
 """Sine, cosine and tangent. Each takes whole quarter turns from the angle, and leaves about pi/4 at most."""
 
 import math
-from fractions import Fraction
 from itertools import pairwise
 from math import inf
 
@@ -20,11 +19,12 @@ TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
 
 def _half_pi_in_parts(*places: int) -> list[float]:
     """Numbers that add up to pi/2. Each but the last ends at one of these binary places."""
-    rest, parts = Fraction(1 << 224, TWO_OVER_PI), []
-    for place in places:
-        parts.append(Fraction(round(rest * 2**place), 2**place))
+    one = 1 << 192
+    rest, parts = (one << 224) // TWO_OVER_PI, []
+    for unit in (one >> place for place in places):
+        parts.append((rest + unit // 2) // unit * unit)
         rest -= parts[-1]
-    return [float(part) for part in (*parts, rest)]
+    return [part / one for part in (*parts, rest)]
 
 
 _FUSED_PARTS, _FUSED_REACH = _half_pi_in_parts(23, 48), 2.0**17
