@@ -16,13 +16,12 @@ from opwright.kernels.recurrence import BY_VALUE, Chunk, Recurrence, Terms, Tile
 from opwright.kernels.sources import At
 
 _GROUP_SIZE = 128
-#: Columns share a thread's loads, but only once there are this many threads for each processor.
-_THREADS_PER_PROCESSOR = 256
+#: Columns share a thread's loads, but only once there are this many threads for each processor. Batches need fewer.
+_THREADS, _BATCHED_THREADS = 256, 96
 #: The most tokens in a batch, and the registers that their terms may take.
 _BATCH, _BATCH_WORDS = 8, 128
+#: How many batches early a prefetch is.
 _AHEAD = 3
-_TEAM = 16
-_LONG_THREADS = 96
 
 
 class _Shape(NamedTuple):
@@ -38,12 +37,12 @@ class _Shape(NamedTuple):
 def plan(planner: Planner, problem: Recurrence) -> None:
     capabilities, keys, (sequences, tokens, heads, values) = planner.capabilities, problem.keys, problem.out.shape
     size, columns = planner.group_size(_GROUP_SIZE), sequences * heads * values
-    team = min(ceil_power(ceil_div(keys, 4)), _TEAM if keys <= 256 else 32, size)
+    team = min(ceil_power(ceil_div(keys, 4)), 16 if keys <= 256 else 32, size)
     long = tokens >= 2 * _BATCH and team <= capabilities.subgroup_size
     # Over few tokens the state is most of what is read, and the teams of a subgroup take neighbouring vectors of a row.
     across = problem.rule.keys_first and not long
     key_lanes, width = 1 if across else gcd(keys, 4), gcd(values, 4 if across or keys <= 128 else 2)
-    threads = (_LONG_THREADS if long else _THREADS_PER_PROCESSOR) * capabilities.processors
+    threads = (_BATCHED_THREADS if long else _THREADS) * capabilities.processors
     while not across and width > 1 and columns // width * team < threads:
         width //= 2
     words = sum(width if name in BY_VALUE else ceil_div(x.shape[-1], team) for name, x in problem.terms.items())
@@ -121,9 +120,8 @@ def _kernel(problem: Recurrence, shape: _Shape, items: Value) -> None:
         batched = ir.maximum(tokens + 1 - problem.new.shape[0], 0) // shape.batch * shape.batch  # up to any snapshot
         coming = [[_variables(terms) for terms in tile.read(at)] for at in range(shape.batch)]
         for first in ir.loop(0, batched, shape.batch):
-            if _AHEAD:
-                # Between them, the teams of a head ask for every token of a later batch.
-                tile.prefetch(ir.minimum(first + _AHEAD * shape.batch + piece % shape.batch, tokens - 1))
+            # Between them, the teams of a head ask for every token of a later batch.
+            tile.prefetch(ir.minimum(first + _AHEAD * shape.batch + piece % shape.batch, tokens - 1))
             following = ir.assume(ir.minimum(first + shape.batch, tokens - shape.batch), 0)
             advance(first, [list(map(_swapped, held, tile.read(following + at))) for at, held in enumerate(coming)])
     for token in problem.tokens(lambda slot: tile.save(slot, live), batched):

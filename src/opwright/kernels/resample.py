@@ -20,8 +20,9 @@ _STRIP = 1024
 _THREADS = 1024
 #: Up to this many loads and permutes are faster than one gather.
 _MOST_WINDOWS = 5
-_PREFETCH = True
+#: Bytes of each output column that a GPU thread writes at the most, for each tap.
 _BAND = 16
+_HALF_LANES = 8
 
 
 class Tiling(NamedTuple):
@@ -36,7 +37,7 @@ class Tiling(NamedTuple):
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
             return Tiling(lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, _STRIP)))
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
-        lanes, longest = gcd(width, 8 if itemsize < 4 else 4), _BAND * taps // min(itemsize, 4)
+        lanes, longest = gcd(width, _HALF_LANES if itemsize < 4 else 4), _BAND * taps // min(itemsize, 4)
         spare = prod(shape) // (lanes * _THREADS * capabilities.processors)
         return Tiling(lanes, min(max(spare, 2), longest), lanes)
 
@@ -55,7 +56,7 @@ class _Axis(NamedTuple):
 
 
 def _weighted(weights: Sequence[Value], values: Sequence[Value]) -> Value:
-    total = weights[0] * values[0] if len(weights) > 1 else values[0]
+    total = weights[0] * values[0] if len(weights) > 1 else ir.cast(values[0], weights[0].dtype)
     for weight, value in zip(weights[1:], values[1:]):
         total = ir.mad(weight, value, total)
     return total
@@ -151,6 +152,7 @@ def _across(tile: _Tile, steps: Sequence[int]) -> tuple[list[Value], Callable[[S
     turned = [ir.where(late, weights[tap - 1], weights[tap]) for tap in range(taps)]
 
     def filtered(run: Sequence[Value]) -> Value:
+        run = [ir.cast(element, weights[0].dtype) for element in run]
         first, *inner, after = (ir.pack([run[step + tap] for step in steps]) for tap in range(taps + 1))
         return _weighted(turned, [ir.where(late, after, first), *inner])
 
@@ -160,20 +162,19 @@ def _across(tile: _Tile, steps: Sequence[int]) -> tuple[list[Value], Callable[[S
 def _gpu(tile: _Tile, steps: Sequence[int]) -> None:
     """The taps of the strip and the kept rows are in registers. Each input row is loaded one turn before its use."""
     down, (places, filtered) = tile.down, _across(tile, steps)
-    kept = [ir.Variable(ir.cast(0, down.weights.dtype), tile.lanes) for _ in range(down.taps)]
-    if _PREFETCH:
-        for row in ir.loop(*tile.rows, ir.maximum(down.size // tile.x.shape[1], 1), unroll=4):
-            tile.x.prefetch(
-                (tile.plane, _inside(down.firsts[row] + down.taps - 1, tile.x.shape[1]), ir.lane(places[0], 0))
-            )
-    first, fetched = (ir.Variable(down.firsts[tile.rows[0]]) for _ in range(2))
-    coming = [ir.Variable(_held(value)) for value in tile.read(first.value, places)]
+    # Where there is such a hint, the whole band is on its way at once.
+    for row in ir.loop(*tile.rows, ir.maximum(down.size // tile.x.shape[1], 1), unroll=4):
+        tile.x.prefetch((tile.plane, _inside(down.firsts[row] + down.taps - 1, tile.x.shape[1]), ir.lane(places[0], 0)))
+    top = down.firsts[tile.rows[0]]
+    *above, last = (tile.read(top + tap, places) for tap in range(down.taps))
+    kept = [ir.Variable(value, tile.lanes) for value in (ir.cast(0, down.weights.dtype), *map(filtered, above))]
+    first, fetched, coming = ir.Variable(top), ir.Variable(top + down.taps - 1), [ir.Variable(_held(x)) for x in last]
 
     def fetch(missing: Value, then: Value, most: int) -> None:
         with ir.when(missing > down.taps - most):
             if most > 1:
                 fetch(missing, then, most - 1)
-            values = [_widened(each.value, tile.x.dtype) for each in coming]
+            values = [_element(each.value, tile.x.dtype) for each in coming]
             fetched.value = then if most == down.taps else fetched.value + 1
             _assign(coming, [_held(value) for value in tile.read(fetched.value, places)])
             _assign(kept, [*(newer.value for newer in kept[1:]), filtered(values)])
@@ -190,8 +191,8 @@ def _held(element: Value) -> Value:
     return ir.cast(ir.bits_of(element), ir.u32) if element.dtype.is_half else element
 
 
-def _widened(held: Value, dtype: DType) -> Value:
-    return ir.cast(ir.bitcast(ir.cast(held, ir.u16), dtype), ir.f32) if dtype.is_half else held
+def _element(held: Value, dtype: DType) -> Value:
+    return ir.bitcast(ir.cast(held, ir.u16), dtype) if dtype.is_half else held
 
 
 def _assign(variables: Sequence[ir.Variable], values: Sequence[Value]) -> None:

@@ -99,21 +99,20 @@ def walk_for(planner: Planner, length: int, width: int, operands: Sequence[objec
     return Walk.of(length, team, lanes)
 
 
+def _by_element(source: Source, domain: Shape) -> list[Stored]:
+    return [part for part in sources.parts(source) if isinstance(part, Stored) and part.shape == domain]
+
+
 def _holding(walk: Walk, source: Source, domain: Shape) -> Walk:
     """Unroll the first rounds of a long row, so that they are read once."""
-    streams = {
-        part.buffer
-        for part in sources.parts(source)
-        if isinstance(part, Stored) and part.shape == domain and part.strides[-1]
-    }
+    streams = {part.buffer for part in _by_element(source, domain) if part.strides[-1]}
     rounds = min(_HELD // (walk.lanes * max(len(streams), 1)), MOST_UNROLLED)
     return walk._replace(rounds=rounds, more=rounds > 0)
 
 
 def _sharing_axes(source: Source, domain: Shape) -> tuple[int, ...]:
     """The leading axes along which a large operand repeats, as a mask does. Rows that share it are taken together."""
-    stored = [part for part in sources.parts(source) if isinstance(part, Stored) and part.shape == domain]
-    large = [part for part in stored if part.nbytes > _CACHED_BYTES]
+    large = [part for part in _by_element(source, domain) if part.nbytes > _CACHED_BYTES]
     return tuple(axis for axis, n in enumerate(domain[:-1]) if n > 1 and any(not x.strides[axis] for x in large))
 
 

@@ -17,7 +17,6 @@ from opwright.kernels.sources import Source, Stored
 #: The most input columns that a group holds.
 _SPAN = 2048
 _GROUP_SIZE = 256
-_UNROLL = 4
 
 
 def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:
@@ -46,7 +45,7 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
 def _average(element: Callable[[Value], Value], ends: Source, weights: Source, i: Value, lanes: int) -> Value:
     start, end = ends[0, i], ends[1, i]
     total, norm = (ir.Variable(ir.cast(0, weights.dtype), count) for count in (lanes, 1))
-    for tap in ir.loop(weights.shape[0], unroll=_UNROLL, runs=True):
+    for tap in ir.loop(weights.shape[0], unroll=4, runs=True):
         weight = weights[tap, i]
         total.value = ir.mad(weight, element(ir.assume(ir.minimum(start + tap, end), 0)), total.value)
         norm.value += weight

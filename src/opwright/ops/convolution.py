@@ -81,7 +81,7 @@ def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups:
         if unrolled and rank == 2 and kernel[0] >= _TALL * window.stride[0] and window.dilation[0] == 1:
             _require_bias(bias, outputs)
             domain = (*shape[:2], ceil_div(shape[2], _ROWS), shape[3] // grain)
-            operands = (bias, *shape[1:], *operands)
+            operands = (bias, (grain,), *shape[1:], *operands)
             return primitives.each(_block, domain, *operands, shape=(prod(shape),), dtype=dtype).reshape(shape)
         sums = primitives.indexed(_direct, shape, *operands, dtype=wide)
     else:
@@ -101,9 +101,8 @@ def _sums(
     (image, output, *place), channels, zero, planes = at, weight.shape[1], padding[()], Planes(*operands)
     lanes, column = max(i.lanes for i in at), place[-1]
     # Fused into another kernel, it may be given positions of any pattern.
-    plain = all(i.lanes == 1 for i in at[:-1]) and (
-        lanes == 1 or (column.op == "ramp" and column.attr == tuple(range(lanes)))
-    )
+    run = lanes == 1 or (column.op == "ramp" and column.attr == tuple(range(lanes)))
+    grain = gcd(fixed[0], ir.lane(column, 0).multiple) if fixed[0] and run and all(i.lanes == 1 for i in at[:-1]) else 0
     totals = [ir.Variable(zero, lanes) for _ in range(rows)]
     for channel in ir.loop(channels):
 
@@ -111,10 +110,8 @@ def _sums(
             return ir.mad(element, ir.cast(weight[(output, channel, *tap)], zero.dtype), total)
 
         plane, sums = image * inputs + output // share * channels + channel, [ir.cast(0, zero.dtype)] * rows
-        if fixed[0] and plain:
-            for row, tap, element in planes.sweep(
-                plane, tuple(place), rows, gcd(fixed[0], ir.lane(column, 0).multiple), zero
-            ):
+        if grain:
+            for row, tap, element in planes.sweep(plane, tuple(place), rows, grain, zero):
                 sums[row] = add(sums[row], tap, element)
         else:
             sums = [planes.reduce(plane, tuple(place), sums[0], zero, add)]
@@ -127,10 +124,10 @@ def _direct(at: At, *operands: Any) -> Value:
     return _sums(at, 1, *operands)[0]
 
 
-def _block(at: At, out: Stored, bias: Source | None, outputs: Int, height: Int, width: Int, *operands: Any) -> None:
+def _block(at: At, out: Stored, bias: Source | None, fixed: tuple[int], *operands: Any) -> None:
     """Rows of results that share what they read. `out` is flat."""
-    (image, output, band, strip), (lanes,) = at, operands[4]
-    sums = _sums((image, output, band * _ROWS, ir.ramp(strip * lanes, lanes)), _ROWS, *operands)
+    (image, output, band, strip), (lanes,), (outputs, height, width, *rest) = at, fixed, operands
+    sums = _sums((image, output, band * _ROWS, ir.ramp(strip * lanes, lanes)), _ROWS, *rest)
     sums = sums if bias is None else [total + bias[output] for total in sums]
     for row, total in enumerate(sums):
         first = ((ir.cast(image, out.index) * outputs + output) * height + band * _ROWS + row) * width + strip * lanes

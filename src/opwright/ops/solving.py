@@ -21,7 +21,6 @@ from opwright.ops.rules import broadcast_shapes, flag, float_type, in_type, requ
 _LONGEST, _ROWS = 128, 8
 #: With this many columns for each processor of a GPU, there are threads enough if each takes a vector of them.
 _COLUMNS = 512
-_PREFETCH = True
 
 
 def _substitute(at: At, x: Stored, a: Source, b: Source, unit: bool, rows: tuple[int]) -> None:
@@ -29,7 +28,7 @@ def _substitute(at: At, x: Stored, a: Source, b: Source, unit: bool, rows: tuple
     (*batch, column), n = at, a.shape[-1]
     run = 1 if ir.capabilities().is_cpu else rows[0]  # a GPU reads a row of `a` by vectors
     for start in ir.loop(0, n, rows[0]):
-        if run > 1 and _PREFETCH:
+        if run > 1:
             for below in (ir.minimum(start + rows[0] + row, n - 1) for row in range(rows[0])):
                 b.prefetch((*batch, below, ir.lane(column, 0)))
                 a.prefetch((*batch, below, ir.minimum(ir.lane(column, 0), below)))

@@ -26,6 +26,7 @@ from opwright.ops.rules import Indices, as_indices, float_type, in_type, require
 _STATE = "sequences heads dim size"
 #: A filter of up to this many taps is unrolled.
 _UNROLLED_TAPS = 16
+#: On a GPU, the tokens of a thread, and the threads side by side along the channels.
 _RUN, _ACROSS = 4, 4
 
 
