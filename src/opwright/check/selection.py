@@ -55,15 +55,16 @@ class Selection:
         sample = trials.sample(name, operator, self.seed)
         if self.foreign:
             return dict.fromkeys(trials.given(name, operator) + sample)
-        return self._thinned(sample, shared_part)
+        return self._thinned(name, sample, shared_part)
 
-    def _thinned(self, sample: list[Trial], shared_part: float) -> Iterator[Trial]:
+    def _thinned(self, name: str, sample: list[Trial], shared_part: float) -> Iterator[Trial]:
         """The first trial stays, and so do those that compile nothing."""
+        rng = random.Random(trials.seed_of(self.seed, name))
         first = next((trial for trial in sample if trial.dtype != "float64"), None)
         for trial in sample:
-            chance = self.share * (shared_part if trial.fused or trial.size in trials.TEMPLATE_SIZES else 1)
-            drawn = chance == 1 or random.Random(trials.seed_of(self.seed, trial.name)).random() < chance
-            if drawn or trial is first or trial.size in ("reject", "last=0", "first=0"):
+            stays = rng.random() < self.share or trial is first or trial.size in ("reject", "last=0", "first=0")
+            shared = trial.fused or trial.size in trials.TEMPLATE_SIZES
+            if stays and (not shared or random.Random(trials.seed_of(self.seed, trial.name)).random() < shared_part):
                 yield trial
 
 
