@@ -56,8 +56,10 @@ class LogMel:
     @ow.compile(fallback=False)
     def _transform(self, samples: Tensor) -> Tensor:
         hops = samples.reshape(-1, HOP)
-        frames = ow.concatenate([hops[at : at + self.frames] for at in range(_SPAN)], axis=1)[:, :_LENGTH]
-        real, imaginary = ow.split(ow.linear(frames, self._waves), 2, axis=1)
+        frames = ow.concatenate([hops[at : at + self.frames] for at in range(_SPAN)], axis=1)
+        # About a frame's middle, cosines are even and sines odd, which halves the product.
+        after, before = frames[:, _MARGIN:_LENGTH], frames[:, _MARGIN:0:-1]
+        real, imaginary = ow.linear(after + before, self._waves[0]), ow.linear(after - before, self._waves[1])
         power = ow.linear(real * real + imaginary * imaginary, self._filters)
         return ow.log(ow.maximum(power, 1e-10)) * float(1 / np.log(10))
 
@@ -98,10 +100,11 @@ class Spectrogram:
 
 
 def _waves() -> Array:
-    """The Fourier transform under a Hann window, as a matrix: all the cosines, then all the sines."""
-    turns = 2 * np.pi * np.arange(_LENGTH) / _LENGTH
+    """The Fourier transform under a Hann window, from a frame's middle on: the cosines, then the sines."""
+    turns = 2 * np.pi * np.arange(_MARGIN) / _LENGTH
     angles = np.outer(np.arange(_LENGTH // 2 + 1), turns)
-    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)]) * (1 - np.cos(turns)) / 2)
+    window = np.where(turns == 0, 0.5, (1 + np.cos(turns)) / 2)  # both halves hold the middle sample
+    return np.asarray(np.stack([np.cos(angles), np.sin(angles)]) * window)
 
 
 def _filters(bands: int) -> Array:
