@@ -64,8 +64,7 @@ _TIMES = {
 
 def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
     """Those that fit the device, each with the time of a tile."""
-    room = capabilities.shared_bytes if capabilities.panels else 0
-    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.words <= room}
+    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.words <= capabilities.shared_bytes}
 
 
 def _tops(tiling: Tiling) -> list[Value]:

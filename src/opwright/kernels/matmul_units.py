@@ -32,8 +32,8 @@ def choose_tiling(capabilities: Capabilities, x: Source, weights: Sequence[Sourc
     """The one whose busiest processor finishes first, if any fits the device."""
     batch, rows = prod(weights[0].shape[:-2]), prod(x.shape[weights[0].ndim - 2 : -1])
     decodes = isinstance(weights[0], Quantized) and x.shape[-1] % matmul_decoding.SPAN == 0
-    times: dict[Any, float] = (matmul_decoding if decodes else matmul_panels).tilings(capabilities)
-    times = times or matmul_tiles.tilings(capabilities)
+    way = matmul_tiles if not capabilities.panels else matmul_decoding if decodes else matmul_panels
+    times: dict[Any, float] = way.tilings(capabilities)
 
     def time(tiling: Tiling) -> float:
         groups = batch * ceil_div(rows, tiling.rows) * sum(ceil_div(w.shape[-2], tiling.columns) for w in weights)
