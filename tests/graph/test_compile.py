@@ -242,3 +242,32 @@ def test_a_forked_child_works_or_raises_on_each_device(python, device):
     out, err = python(script, OPWRIGHT_DEVICE=device.name).communicate(timeout=600)
     child, parent = out.splitlines()
     assert parent == "0 2.0" and (child == "2.0" if device.backend == "cpu" else "fork" in child), err
+
+
+def test_compiled_functions_pass_through_multiprocessing(python):
+    script = """
+        import multiprocessing
+
+        @ow.compile
+        def decorated(x):
+            return x + 1
+
+        def plain(x):
+            return x + 2
+
+        class Layer:
+            def __init__(self):
+                self.bias, self.held = ow.tensor(3), ow.compile(self.twice)
+
+            @ow.compile
+            def method(self, x):
+                return x + self.bias
+
+            def twice(self, x):
+                return x + self.bias + self.bias
+
+        functions, x = [decorated, ow.compile(plain), Layer().method, Layer().held], ow.tensor(10)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print([(each(x).item(), pool.map(each, [x])[0].item()) for each in functions])
+    """
+    assert python(script).communicate(timeout=60) == ("[(11, 11), (12, 12), (13, 13), (16, 16)]\n", "")

@@ -1,5 +1,7 @@
 """The kernel cache costs time at worst. A new twin of the CPU has loaded nothing, as a new process has."""
 
+import os
+
 import pytest
 
 import opwright as ow
@@ -54,6 +56,20 @@ def test_the_size_is_capped(compilations, tmp_path, monkeypatch):
         (old / f"{number}.bin").write_bytes(bytes(10_000))
     assert (compilations(), compilations()) == (1, 0)
     assert len(list(old.iterdir())) == 5 and (foreign / "image.bin").exists()
+
+
+def test_kernels_in_use_outlast_newer_ones(compilations, tmp_path, monkeypatch):
+    assert compilations() == 1
+    for path in tmp_path.glob("kernels/*/*"):
+        os.utime(path, (1, 1))
+    (unused := tmp_path / "kernels" / ("0" * 32)).mkdir()
+    for number in range(20):
+        (unused / f"{number}.bin").write_bytes(bytes(10_000))
+        os.utime(unused / f"{number}.bin", (2, 2))
+    assert compilations() == 0
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 100_000)
+    disk_cache._prune()
+    assert compilations() == 0 and len(list(unused.iterdir())) < 5
 
 
 def test_a_full_disk_and_a_file_in_the_folders_place(python, tmp_path):

@@ -62,6 +62,31 @@ def test_tensor_keeps_or_takes_a_dtype(data, dtype, expected):
     np.testing.assert_array_equal(x, data)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint64", "int64", "float16", "bfloat16"])
+def test_every_way_in_converts_as_cast_does(dtype):
+    a = np.array([1e20, -1e20, np.nan, 300, -1.5, 2.0**31, 2.0**63, 1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40])
+    expected = ow.cast(a, dtype).numpy()
+    for found in (ow.tensor(a, dtype), ow.tensor([a], dtype)[0], ow.State(ow.zeros(9, dtype=dtype)).assign(a)):
+        np.testing.assert_array_equal(found.numpy(), expected, strict=True)
+    assert ow.tensor(a[0], dtype).item() == expected[0]
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype", "expected"),
+    [
+        (1 + 2**-11 + 2**-40, "float16", 1 + 2**-10),
+        (-1 - 2**-8 - 2**-40, "bfloat16", -1 - 2**-7),
+        (2**60 + 2**52 + 1, "bfloat16", 2**60 + 2**53),
+        (-(2**60) - 2**36 - 1, "float32", -(2**60) - 2**37),
+        (2**64 - 2, "uint64", 2**64 - 2),
+    ],
+)
+def test_a_python_number_is_rounded_once(number, dtype, expected):
+    state = ow.State(ow.zeros((), dtype=dtype))
+    for found in (ow.tensor([number, 1], dtype)[0], ow.full((), number, dtype=dtype), state.assign(number)):
+        assert found.item() == expected
+
+
 def test_tensor_and_numpy_copy():
     a = np.ones(3, np.float32)
     x = ow.tensor(a)
@@ -120,6 +145,13 @@ def test_float64_is_narrowed_before_it_moves(twin):
         (lambda x: x + x.T, ValueError, r"add: shapes \(2, 3\) and \(3, 2\)"),
         (lambda x: x + "one", TypeError, "add: b must be a Tensor or a NumPy array, not str"),
         (lambda x: x + 10**400, ValueError, "out of range for float32"),
+        (lambda x: ow.full(2, 10**400, dtype="float16"), ValueError, "out of range for float16"),
+        (lambda x: ow.linspace(0, 1, 10**400), ValueError, "num"),
+        (lambda x: ow.compile(lambda: ow.lang.indexed(min, (1,), 2**63, dtype="int64"))(), ValueError, "int64"),
+        (lambda x: ow.op(reference=abs, accuracy=4, cases=[]), TypeError, "op: accuracy .* not 4"),
+        (lambda x: ow.op(reference=4, accuracy=ow.EXACT, cases=[]), TypeError, "op: reference"),
+        (lambda x: ow.op(reference=abs, accuracy=ow.EXACT, cases=ow.case(1)), TypeError, "op: cases"),
+        (lambda x: ow.op(reference=abs, accuracy=ow.EXACT, cases=[], dtypes="int8"), TypeError, "op: dtypes"),
         (lambda x: ow.add(x), TypeError, "missing"),
         (lambda x: ow.add(x, {1}), TypeError, "hashable"),
         (lambda x: ow.sum(x, axis=2), ValueError, "axis 2 is out of range"),

@@ -61,3 +61,8 @@ def test_python_protocols(x):
 def test_mistakes_get_a_hint(x, call, hint):
     with pytest.raises(ow.Error, match=hint):
         call(x)
+
+
+def test_a_window_may_be_of_any_size(x):
+    q = x[None] / 8
+    assert np.array_equal(ow.attention(q, q, q, causal=True, window=2**70), ow.attention(q, q, q, causal=True))

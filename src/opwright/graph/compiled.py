@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
@@ -117,6 +118,14 @@ class Compiled(Generic[_P, _R]):
         bound._function = bound.__dict__["__wrapped__"] = self._function.__get__(instance, owner)
         bound._plans = self._instance_plans.setdefault(id(instance), {})
         return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it has taken its function's place, and else as that function. Plans stay behind."""
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Compiled, (self._function, self._fallback), {"fallbacks": self.fallbacks})
 
     def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
         """The kernels that this call would run, what each fuses, where it runs and why. Nothing runs."""

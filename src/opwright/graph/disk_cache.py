@@ -50,20 +50,14 @@ class DiskCache:
         self._unchecked_bytes = MOST_BYTES
 
     def entry(self, name: str) -> tuple[str, Header] | None:
-        try:
-            checksum, _, text = (self._folder / f"{name}.json").read_text().partition("\n")
-        except (OSError, ValueError):
-            return None
+        checksum, _, text = self._read(f"{name}.json").decode(errors="replace").partition("\n")
         if checksum != digest(text):
             return None
         unit, header = json.loads(text)
         return unit, Header(*header)
 
     def binary(self, unit: str) -> bytes | None:
-        try:
-            data = (self._folder / f"{unit}.bin").read_bytes()
-        except OSError:
-            return None
+        data = self._read(f"{unit}.bin")
         return data if digest(data) == unit else None
 
     def store(self, binary: bytes, headers: Mapping[str, Header]) -> None:
@@ -79,6 +73,14 @@ class DiskCache:
                 text = json.dumps([unit, header])
                 self._write(f"{name}.json", f"{digest(text)}\n{text}".encode())
 
+    def _read(self, name: str) -> bytes:
+        """A file's time is that of its last use, which many file systems do not keep by themselves."""
+        data = b""
+        with suppress(OSError):
+            data = (self._folder / name).read_bytes()
+            os.utime(self._folder / name)
+        return data
+
     def _write(self, name: str, data: bytes) -> None:
         import tempfile
 
@@ -93,7 +95,7 @@ class DiskCache:
 
 
 def _prune() -> None:
-    """Once the cache is over its size, delete the oldest files until it is at half."""
+    """Once the cache is over its size, delete the files that were used longest ago until it is at half."""
     files = []
     for path in root().glob("*/*"):
         if not _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):

@@ -170,8 +170,7 @@ class _Lowering:
                 Stored(ir.i64, (2,), Ref(node), (1,), True) if node.kind == "check" else _target(node),
                 *operands,
             )
-        domain, vectors = node.options[:2]
-        work = node.options[2] if node.kind == "each" else 0
+        domain, vectors, work = node.options.domain, node.options.vectors, node.options.work
         plan_each(self.planner, node.formula, domain, operands, vectors, work, scatters=node.kind != "each")
 
     def plan_attention(self, node: Node) -> None:
@@ -180,7 +179,7 @@ class _Lowering:
         *batch, tokens, heads, width = contiguous_strides(node.shape)
         out = replace(_target(node), shape=(*q.shape[:-1], v.shape[-1]), strides=(*batch, heads, tokens, width))
         problem = Attention(
-            q, k, v, out, node.options[0], length, node.formula, tuple(operands), q.shape[-3] // k.shape[-3], sinks
+            q, k, v, out, node.options.causal, length, node.formula, tuple(operands), q.shape[-3] // k.shape[-3], sinks
         )
         (attention_cpu if self.planner.capabilities.is_cpu else attention_gpu).plan(self.planner, problem)
 
@@ -199,7 +198,7 @@ class _Lowering:
     def formula(self, node: Node) -> Source:
         assert node.formula is not None and isinstance(node.dtype, ir.DType)
         if node.kind == "rows":
-            return Rowwise(node.dtype, node.shape, node.formula, self.operands(node), node.options[0])
+            return Rowwise(node.dtype, node.shape, node.formula, self.operands(node), node.options.reductions)
         kind = Elementwise if node.kind == "elementwise" else Indexed
         return kind(node.dtype, node.shape, node.formula, self.operands(node))
 

@@ -165,7 +165,7 @@ class Plan(Guarded):
         for node, (raised, index) in zip(self._checks, records.tolist()):
             if raised:
                 self._clear_faults()
-                raise OutOfRangeError(node.options[2].format(index))
+                raise OutOfRangeError(node.options.message.format(index))
 
     def _clear_faults(self) -> None:
         assert self._faults is not None

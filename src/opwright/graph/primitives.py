@@ -21,7 +21,7 @@ from opwright.graph.dtypes import DTypeLike, any_dtype, plain_dtype
 from opwright.graph.layout import broadcast_shapes, extents
 from opwright.graph.state import State
 from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.graph.trace import Kind, Node, active
+from opwright.graph.trace import NO_OPTIONS, Kind, Node, Options, active
 from opwright.ir import DType
 from opwright.kernels import sources
 from opwright.kernels.sources import Number
@@ -38,7 +38,7 @@ def _record(
     function: Function | None,
     operands: Sequence[Any],
     once: Sequence[int] = (),
-    options: tuple[Any, ...] = (),
+    options: Options = NO_OPTIONS,
     device: Device | str | None = None,
 ) -> Tensor:
     trace = active.trace
@@ -48,6 +48,8 @@ def _record(
         arguments = (kind, dtype, shape, function, operands, once, options, device)
         result: Tensor = placement.call(trace, kind, _record, arguments, {})
         return result
+    if any(type(x) is int and not ir.i64.min <= x <= ir.i64.max for x in operands):
+        raise ArgumentError("an integer operand is out of range for int64")
     given = tuple([x if type(x) is Tensor or type(x) is Number else constant(x) for x in operands])
     place = find_device(device or next((x.device for x in given if type(x) is Tensor), None))
     if trace.away is not None:
@@ -117,7 +119,7 @@ def rows(formula: Function, x: Tensor, *operands: Any, dtype: DTypeLike, reducti
     """
     shape = x.shape if keep else x.shape[:-1]
     require(x.ndim > 0 and (x.shape[-1] > 0 or 0 in shape), f"shape {x.shape} has no last axis to reduce")
-    return _record("rows", plain_dtype(dtype), shape, formula, (x, *operands), (0,), (reductions,))
+    return _record("rows", plain_dtype(dtype), shape, formula, (x, *operands), (0,), Options(reductions=reductions))
 
 
 def each(
@@ -135,7 +137,7 @@ def each(
     With `vectors` the last index may be a vector, and a position may come twice. `work` says about how many
     elements a position computes, so that a few heavy positions are still shared between threads.
     """
-    options = (extents("domain", domain), vectors, work)
+    options = Options(domain=extents("domain", domain), vectors=vectors, work=work)
     return _record("each", any_dtype(dtype), extents("shape", shape), formula, operands, once, options)
 
 
@@ -167,7 +169,7 @@ def write_views(
         convert(x, x.dtype) if type(x) is Tensor and any(may_alias(x, target) for target in targets) else x
         for x in operands
     ]
-    options = (extents("domain", domain), vectors, len(targets))
+    options = Options(domain=extents("domain", domain), vectors=vectors, targets=len(targets))
     _record("write", ir.u8, (0,), formula, (*targets, *apart), [at + len(targets) for at in once], options)
 
 
@@ -195,7 +197,7 @@ def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
     bounds = (number(low, ir.i64), number(high, ir.i64))
     if active.trace is not None and active.trace.operator:  # it is raised after the operator has returned
         message = f"{active.trace.operator}: {message}"
-    _record("check", ir.u8, (0,), test, (indices, *bounds), options=(indices.shape, False, message))
+    _record("check", ir.u8, (0,), test, (indices, *bounds), options=Options(domain=indices.shape, message=message))
 
 
 def template(
@@ -230,5 +232,5 @@ def attend(
     *batch, heads, queries, _ = q.shape
     # Stored token by token, so that joining the heads, which nearly always comes next, is a view.
     shape, operands = (*batch, queries, heads, v.shape[-1]), (q, k, v, length, sinks, *operands)
-    out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), (causal,))
+    out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), Options(causal=causal))
     return out.transpose(*range(len(batch)), -2, -3, -1)

@@ -56,7 +56,7 @@ class State:
         return self._tensor.device
 
     def assign(self, value: TensorLike) -> Tensor:
-        """Overwrite it with a value, which is broadcast and converted. Returns `self.value`.
+        """Overwrite it with a value, which is broadcast, and converted as by `cast` or `full`. Returns `self.value`.
 
         A quantised state takes only a tensor of its own shape and dtype.
         """

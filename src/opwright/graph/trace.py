@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from opwright.backends.device import Device
 from opwright.errors import ArgumentError, ArgumentTypeError
@@ -18,6 +18,30 @@ from opwright.kernels.views import Shape
 from opwright.quant.formats import Format
 
 Kind = Literal["input", "elementwise", "indexed", "rows", "each", "write", "check", "product", "attention", "template"]
+
+
+class Options(NamedTuple):
+    """What only some kinds of node have."""
+
+    #: input: its place among the function's tensors, and the caller's layout.
+    position: int = 0
+    layout: Layout | None = None
+    #: each, write and check: the positions that the formula runs at, and whether the last index may be a vector.
+    domain: Shape = ()
+    vectors: bool = False
+    #: each: about how many elements a position computes.
+    work: int = 0
+    #: write: how many operands are targets.
+    targets: int = 0
+    #: check: the error's text.
+    message: str = ""
+    #: rows: how often the formula reduces a row.
+    reductions: int = 0
+    #: attention: whether a query sees no later key.
+    causal: bool = False
+
+
+NO_OPTIONS = Options()
 
 
 @dataclass(eq=False)
@@ -33,8 +57,7 @@ class Node:
     formula: Formula | None = None
     #: The positions of operands whose elements are each read about once, so that computing them in place is free.
     once: tuple[int, ...] = ()
-    #: Whatever else the kind needs.
-    options: tuple[Any, ...] = ()
+    options: Options = NO_OPTIONS
     #: The operator that made it.
     operator: str = ""
     number: int = 0
@@ -45,7 +68,7 @@ class Node:
 
     @staticmethod
     def input(position: int, layout: Layout, owner: object = None) -> "Node":
-        return Node("input", layout.dtype, layout.shape, layout.device, options=(position, layout), owner=owner)
+        return Node("input", layout.dtype, layout.shape, layout.device, options=Options(position, layout), owner=owner)
 
     @property
     def size(self) -> int:
@@ -53,13 +76,12 @@ class Node:
 
     @property
     def layout(self) -> Layout:
-        given: Layout | None = self.options[1] if self.kind == "input" else None
-        return given or Layout.of(self.dtype, self.shape, self.device)
+        return self.options.layout or Layout.of(self.dtype, self.shape, self.device)
 
     @property
     def targets(self) -> tuple[Tensor, ...]:
         """The states that it changes."""
-        return self.operands[: self.options[2]] if self.kind == "write" else ()
+        return self.operands[: self.options.targets]
 
     def tensors(self) -> list[tuple[int, Tensor]]:
         return [(at, operand) for at, operand in enumerate(self.operands) if type(operand) is Tensor]
@@ -114,7 +136,7 @@ class Trace:
 
     def require_distinct(self, states: Mapping[str, Tensor]) -> None:
         def origin(x: Tensor) -> int | Tensor:
-            return self.captured.get(x._base, x._base.options[0]) if type(x._base) is Node else x
+            return self.captured.get(x._base, x._base.options.position) if type(x._base) is Node else x
 
         self.distinct.append(Distinct(self.operator, {name: origin(x) for name, x in states.items()}))
 

@@ -26,7 +26,10 @@ from opwright.quant.formats import Format
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: Device | str | None = None) -> Tensor:
-    """A copy of an array, a nested list, a number or a tensor. An array keeps its dtype; Python floats are float32."""
+    """A copy of an array, a nested list, a number or a tensor. An array keeps its dtype; Python floats are float32.
+
+    `dtype` converts as `cast` does, but a Python number that an integer dtype cannot hold is an error.
+    """
     wanted = None if dtype is None else any_dtype(dtype)
     if isinstance(data, Tensor):
         own, place = copy(data), find_device(device or data.device)
@@ -69,14 +72,27 @@ def _host_array(data: Any, dtype: DType | Format | None) -> NDArray[Any]:
             )
         if isinstance(dtype, DType) and dtype is not ir.bf16:
             target: Any = dtype.storage
+        elif array.dtype.kind == "f" and not typed and dtype is not ir.bf16:
+            target = np.float32
         else:
-            target = np.float32 if not typed and array.dtype.kind == "f" else array.dtype.newbyteorder("=")
+            target = array.dtype.newbyteorder("=")
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.asarray(array if typed else data, target, order="C")
+            if not (isinstance(dtype, DType) and dtype.is_integer):
+                return np.asarray(array, target, order="C")
+            whole = np.asarray(array if typed else data, target, order="C")
+            return whole if array.dtype.kind in "biu" else _saturated(array, whole)
     except (ValueError, OverflowError) as error:
         raise ArgumentError(f"tensor: data is not an array of that dtype: {error}") from None
     except MemoryError:
         raise OutOfMemoryError("tensor: the host has no room for a contiguous copy of data") from None
+
+
+def _saturated(floats: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
+    """Mend what NumPy made of the floats that an integer dtype cannot hold."""
+    limits, wrong = np.iinfo(whole.dtype), whole != np.trunc(floats)
+    whole[wrong] = 0
+    whole[wrong & (floats > 0)], whole[wrong & (floats < 0)] = limits.max, limits.min
+    return whole
 
 
 def upload(array: NDArray[Any], dtype: DType | Format, shape: Shape, device: Device) -> Tensor:
@@ -152,14 +168,13 @@ def assign(state: State, value: TensorLike) -> Tensor:
         if not isinstance(value, Tensor) or (value.dtype, value.shape) != (state.dtype, state.shape):
             raise ArgumentTypeError(f"value must be a {state.dtype} tensor of shape {state.shape}, as the state is")
         return primitives.write(blocks.copy_word, (value.nbytes // 4,), state, copy(value), vectors=True)
-    if not isinstance(value, Tensor):
-        if type(value) not in (bool, int, float):
-            raise ArgumentTypeError(f"value must be a tensor, an array or a number, not {type(value).__name__}")
-        number = primitives.number(value, state.dtype)  # type: ignore[arg-type]
-        value = primitives.elementwise(sources.copy, number, dtype=state.dtype, device=state.device)
-    return primitives.write(
-        sources.assign, state.shape, state, broadcast_to(value, state.shape), vectors=True, once=[0]
-    )
+    if isinstance(value, Tensor):
+        values = broadcast_to(converted(value, state.dtype), state.shape)
+    elif type(value) in (bool, int, float):
+        values = METHODS["full"](state.shape, value, dtype=state.dtype, device=state.device)
+    else:
+        raise ArgumentTypeError(f"value must be a tensor, an array or a number, not {type(value).__name__}")
+    return primitives.write(sources.assign, state.shape, state, values, vectors=True, once=[0])
 
 
 def synchronize(device: Device | str | None = None) -> None:

@@ -252,6 +252,7 @@ def attention(
     own = None
     if window is not None:
         require(causal and integer("window", window) > 0, f"window {window} must be positive, and needs causal=True")
+        window = min(window, 1 << 31)  # no position lies further
         own = primitives.indexed(_own_key, (queries,), length, keys, queries, dtype=ir.i32, device=q.device)
     slopes, cap = _slopes(max_bias, mask, q, arithmetic_type(dtype)), None
     if softcap is not None:

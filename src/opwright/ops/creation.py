@@ -1,7 +1,7 @@
 """Tensors that are made from numbers alone."""
 
 from collections.abc import Sequence
-from math import ceil, copysign, frexp, isfinite, ldexp
+from math import ceil, isfinite
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,17 @@ def filler(name: str, value: Any, dtype: DType) -> Number:
     """A Python number that elements of this dtype are to be set to."""
     if type(value) not in (bool, int, float):
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
-    if dtype.is_half and isfinite(value):
-        # It travels as float32. An odd last bit stands for what that loses, so that it is rounded only once.
-        fraction, exponent = frexp(value)
-        whole = int(abs(fraction) * 2**24)
-        value = copysign(ldexp(whole | (whole != abs(fraction) * 2**24), exponent - 24), value)
+    if dtype.is_float and dtype is not ir.f64 and 0 < abs(value) < 1 << 1023:
+        value = _rounded_to_odd(value, 24 if dtype.is_half else 53)  # a half travels as float32, an int as float64
     return primitives.number(bool(value) if dtype is ir.boolean else value, dtype)
+
+
+def _rounded_to_odd(value: float, bits: int) -> float:
+    """An odd last bit stands for all that is lost, so that a later, coarser rounding is as good as the only one."""
+    top, bottom = value.as_integer_ratio()
+    lost = max(top.bit_length() - bits, 0)
+    kept, rest = divmod(top, 1 << lost)
+    return ((kept | bool(rest)) << lost) / bottom
 
 
 def _filled(shape: Any, value: float, dtype: Any = None, device: Any = None) -> Any:
@@ -218,7 +223,7 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced floats from `start` to `stop`, or without `endpoint` to one step before it."""
     start, stop, num, dtype = real("start", start), real("stop", stop), integer("num", num), plain_dtype(dtype)
-    require(num >= 0, f"num is {num}, and must not be negative")
+    require(0 <= num < 2**62, f"num is {num}, and must not be negative or reach 2^62")
     if not dtype.is_float:
         raise ArgumentTypeError(f"dtype is {dtype}, and must be a float")
     fits = all(isfinite(primitives.number(number, dtype).value) for number in (start, stop, stop - start))

@@ -1,14 +1,15 @@
 """The record of an operator: its function, and all that is needed to check it on any device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import ArgumentError, Error
+from opwright.errors import ArgumentError, ArgumentTypeError, Error
 from opwright.graph.compiled import Eager
+from opwright.graph.dtypes import any_dtype
 from opwright.graph.tensor import METHODS
 
 _P = ParamSpec("_P")
@@ -157,6 +158,15 @@ class Operator(Eager[_P, _R]):
 OPERATORS: dict[str, Operator[..., Any]] = {}
 
 
+def _listed(name: str, items: Any, kind: type) -> list[Any]:
+    if isinstance(items, Iterable) and not isinstance(items, str):
+        found = list(items)
+        if all(isinstance(item, kind) for item in found):
+            return found
+    what = "a list of ow.case(...)" if kind is Case else "a tuple of names"
+    raise ArgumentTypeError(f"op: {name} must be {what}, not {items!r:.80}")
+
+
 def op(
     *,
     reference: Callable[..., Any],
@@ -167,6 +177,13 @@ def op(
     ggml: tuple[str, ...] = (),
 ) -> Callable[[Callable[_P, _R]], Operator[_P, _R]]:
     """Define an operator from a function of tensors. It then runs, fuses and is checked on every back end."""
+    cases, rejects = _listed("cases", cases, Case), _listed("rejects", rejects, Case)
+    if not callable(reference):
+        raise ArgumentTypeError(f"op: reference must be a function, not {reference!r}")
+    if not isinstance(accuracy, Accuracy):
+        raise ArgumentTypeError(f"op: accuracy must be an ow.Accuracy, such as ow.ulps(4), not {accuracy!r}")
+    for dtype in _listed("dtypes", dtypes, object):
+        any_dtype(dtype)
 
     def define(function: Callable[_P, _R]) -> Operator[_P, _R]:
         operator = Operator(function)

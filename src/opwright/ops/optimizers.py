@@ -119,7 +119,7 @@ def _adamw(weight: Value, m: Value, v: Value, grad: Value, *settings: Value) -> 
 
 
 def _unbiasing(step: Value, log_beta: Value) -> Value:
-    return -1.0 / math.expm1(step * log_beta)
+    return -1.0 / math.expm1(ir.where(step < 1.0, 1.0, step) * log_beta)
 
 
 def _moments(
@@ -127,7 +127,7 @@ def _moments(
 ) -> tuple[Any, Any, Any]:
     """The direction of the step, and the new moments."""
     m, v = betas[0] * m + (1 - betas[0]) * grad, betas[1] * v + (1 - betas[1]) * grad**2
-    first, second = (-np.expm1(step * np.log(beta)) for beta in betas)
+    first, second = (-np.expm1(np.maximum(step, 1) * np.log(beta)) for beta in betas)
     return m / first / (np.sqrt(v / second) + eps), m, v
 
 
@@ -165,6 +165,7 @@ def _adamw_operands(*shape: int, moments: str | None = None) -> tuple[Data, ...]
         case(*_adamw_operands(2, 32, moments="float32"), literal(1, "int32"), lr=literal(0.5, "float32")).only(
             "float32", "bfloat16"
         ),
+        case(*_adamw_operands(3), literal(0, "int32")).only("float32"),
         case(*_adamw_operands(), 10**6, betas=(0.0, 0.999)).only("float32"),
     ],
     rejects=[
@@ -191,6 +192,7 @@ def opt_step_adamw(
 
     `m` and `v` are the running means of `grad` and of its square, and start as zeros. `step` counts from 1.
     Give it, and an `lr` that changes, as tensors with no axes, so that each step replays the same plan.
+    Such a `step` is not checked, and below 1 it counts as 1.
     """
     wide = _computed_in(grad, weights=weights, m=m, v=v)
     require(isinstance(step, Tensor) or integer("step", step) >= 1, f"step is {step}, and must be at least 1")
