@@ -26,7 +26,7 @@ _KEYS, _SEARCHES = 1 << 12, 1 << 13
 #: Fewer keys than this are stored before a GPU sorts them, so that all small sorts share their kernels.
 _FUSED_KEYS = 1 << 16
 #: Up to this many keys, a CPU goes through the row once for each.
-_FEW = 16
+_FEW = 32
 _INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
 
 
