@@ -9,30 +9,28 @@ from opwright.ir import Capabilities, DType, Int, Value
 from opwright.kernels import sources, views
 from opwright.kernels.formula import Formula
 from opwright.kernels.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
-from opwright.kernels.sources import At, Elementwise, Number, Source, Stored
+from opwright.kernels.sources import Elementwise, Number, Source, Stored
 from opwright.kernels.views import Shape
 
 #: From this many elements on, compiling for the inner sizes pays.
 FIXED_ELEMENTS = 1 << 18
 #: Elements in one task of the CPU pool, at the least. Fewer would cost more to hand over than to compute.
 TASK_ELEMENTS = 1 << 14
-#: Where a GPU reads a transposed operand: the most rows that a thread takes, and the threads side by side in a row.
-_TILE_ROWS, _STRIP_THREADS = 4, 4
-#: The fewest bytes that a GPU moves at once.
-_SECTOR = 32
+#: Where a GPU reads a transposed operand, the fewest threads side by side in a row, and the fewest bytes they write.
+_STRIP_THREADS, _STRIP_BYTES = 4, 32
 
 
 def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
     """Compute every element of a source into memory."""
     parts = list(sources.parts(source, target))
-    if plain := all(isinstance(part, Elementwise | Stored | Number) for part in parts):
+    if all(isinstance(part, Elementwise | Stored | Number) for part in parts):
         shape = views.merged_shape(target.shape, *(part.strides for part in parts if isinstance(part, Stored)))
         merged = sources.reshape(target, shape)
         assert isinstance(merged, Stored)
         target, source = merged, sources.reshape(source, shape)
     large = not planner.capabilities.is_cpu and prod(target.shape) >= FIXED_ELEMENTS
     if large and (axis := _turned_axis(source)) is not None:
-        _plan_turned(planner, target, source, axis, gcd(target.shape[axis], _TILE_ROWS) if plain else 1)
+        _plan_turned(planner, target, source, axis)
     else:
         plan_each(planner, sources.ASSIGN, target.shape, (target, source))
 
@@ -48,14 +46,14 @@ def _turned_axis(source: Source) -> int | None:
     return None
 
 
-def _plan_turned(planner: Planner, target: Stored, source: Source, axis: int, rows: int) -> None:
+def _plan_turned(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     """Threads go down narrow strips of the result, so that neighbours both read and write whole runs of memory."""
     width, size = target.shape[-1], planner.group_size(256)
     lanes = lanes_for(planner.capabilities, width, (target, source))
-    strip = min(width // lanes, max(_STRIP_THREADS, _SECTOR // (lanes * target.dtype.itemsize)))
-    count = prod(target.shape[:-1]) // rows * ceil_div(width, strip * lanes) * strip
+    strip = min(width // lanes, max(_STRIP_THREADS, _STRIP_BYTES // (lanes * target.dtype.itemsize)))
+    count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
     given = Arguments(planner.capabilities, reach=max(count, sources.reach(target, source)), grain=lanes, fixed=True)
-    spec = (*sources.bind_operands((target, source), given), (axis, strip), rows, lanes, given.count(count))
+    spec = (*sources.bind_operands((target, source), given), (axis, strip), lanes, given.count(count))
     planner.launch("transpose", _turned, spec, given, ceil_div(count, size), size)
 
 
@@ -136,24 +134,15 @@ def gpu_group(
         formula.function(at, *operands)
 
 
-def _turned(out: Stored, source: Source, order: tuple[int, int], rows: int, lanes: int, count: Value) -> None:
-    """Each thread writes a tile. It reads one of several rows by columns."""
+def _turned(out: Stored, source: Source, order: tuple[int, int], lanes: int, count: Value) -> None:
     (axis, strip), (*outer, width) = order, out.shape
-    height = ir.value_of(outer.pop(axis))
+    height = outer.pop(axis)
     item = flat_id(ir.cast(ir.group_id(), count.dtype) * ir.group_size() + ir.thread_id(), count.dtype)
-    tiles = (*outer, ceil_div(width, strip * lanes), ir.maximum(height // rows, 1), strip)
-    *others, across, down, member = views.unravel(item, tiles)
-    left = (across * strip + member) * lanes
-    with ir.when((item < count) & (left < width)):
-        top, left = ir.assume(down * rows, 0, height.high - rows), ir.assume(left, 0, width - lanes)
-
-        def at(row: Value, column: Value) -> At:
-            return (*others[:axis], row, *others[axis:], column)
-
-        columns = [source[at(ir.ramp(top, rows), left + j)] for j in range(lanes if rows > 1 else 0)]
-        for i in range(rows):
-            place = at(top + i, ir.ramp(left, lanes))
-            out[place] = ir.pack([ir.lane(column, i) for column in columns]) if columns else source[place]
+    *others, across, row, member = views.unravel(item, (*outer, ceil_div(width, strip * lanes), height, strip))
+    column = (across * strip + member) * lanes
+    with ir.when((item < count) & (column < width)):
+        at = (*others[:axis], row, *others[axis:], ir.ramp(ir.assume(column, 0, width - lanes), lanes))
+        out[at] = source[at]
 
 
 def _cpu(
