@@ -131,8 +131,8 @@ class CPrinter(ABC):
             if text:
                 self.line(f"{kind} {name} = {text};")
         elif value.op == "loop":
-            if value.attr > 1:
-                self.line(f"#pragma unroll {value.attr}")
+            if value.attr != 1:
+                self.line(f"#pragma unroll {max(value.attr, 1)}")
             self.line(f"for ({kind} {name} = {args[0]}; {name} < {args[1]}; {name} += {args[2]}) {{")
             self.block(value.body)
             self.line("}")

@@ -33,6 +33,7 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1, *, unroll: int = 1,
     """A loop in the kernel, used like `range`: the Python body runs once, to record it. Do not `break` out of it.
 
     `runs` promises at least one round, so that loads which do not depend on the counter may be done before it.
+    `unroll` is a hint: 1 leaves it to the compiler, and 0 asks for none.
     """
     given = [value_of(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
     if any(x.lanes > 1 or x.dtype.is_float for x in given) or given[2].low < 1:

@@ -72,7 +72,7 @@ def _network(keys: Sequence[Value], team: int, shares: bool) -> list[Value]:
 
     for level in ir.loop(team.bit_length() - 1):
         falls = member & (2 << level) != 0
-        for step in ir.loop(near, level + 1) if shares else ():
+        for step in ir.loop(near, level + 1, unroll=0) if shares else ():
             array, mask = ir.shared(keys[0].dtype, HELD * ir.group_size()), 1 << (level + near - step)
             for at, own in enumerate(held):
                 array[at * ir.group_size() + thread] = own.value
@@ -117,11 +117,15 @@ def _merge(out: Stored, keys: Source, search: _Search, *sizes: Value) -> None:
     others = [helper * search.each + turn for turn in range(search.each)]
     others = [other + ir.cast(other >= mine, ir.i32) for other in others]
     starts = [ir.where(other < ways, ir.minimum((merged * ways + other) * run, length), length) for other in others]
-    places = [ir.Variable(start) for start in starts]
-    for halving in ir.loop(halvings):
-        for start, place in zip(starts, places):
-            trial = ir.minimum(place.value + (1 << (halvings - 1 - halving)), ir.minimum(start + run, length))
-            place.value = ir.where(keys[row, trial - 1] < own, trial, place.value)
+    stops, places = [ir.minimum(start + run, length) for start in starts], [ir.Variable(start) for start in starts]
+    # A key is used only in the round after its load. Within one, CUDA has the searches wait for one another.
+    found = [ir.Variable(own) for _ in starts]
+    for halving in ir.loop(halvings + 1, unroll=0):
+        step = 1 << (halvings - halving)
+        for place, stop, key in zip(places, stops, found):
+            place.value = ir.where(key.value < own, ir.minimum(place.value + step, stop), place.value)
+        for place, stop, key in zip(places, stops, found):
+            key.value = keys[row, ir.minimum(place.value + ((step + 1) >> 1), stop) - 1]
     smaller = [sum((place.value - start for start, place in zip(starts, places)), ir.value_of(0))]
     if search.helpers > 1:
         array = ir.shared(smaller[0].dtype, ir.group_size())

@@ -36,7 +36,7 @@ def first_positions(x: Tensor, count: int, descending: bool) -> Tensor:
         return _wide_positions(x, count, descending)
     (rows, n), capabilities = x.shape, x.device.capabilities
     if n < max(16 * count, 8 * _RUN) or (not capabilities.is_cpu and x.size <= _KEYS * capabilities.processors):
-        return _smallest(primitives.indexed(_key, (rows, _whole(n)), x, descending, dtype=ir.u64), count)
+        return _smallest(primitives.indexed(_key, (rows, _whole(n)), x, descending, dtype=ir.u64, once=[0]), count)
     # Deal the row out to piles. The first `count` elements lie in the `count` piles whose own first come first.
     filling = 0 if capabilities.is_cpu else _KEYS * capabilities.processors // (8 * rows)  # a thread takes each
     piles = _whole(max(isqrt(n * count), filling))
@@ -48,6 +48,11 @@ def first_positions(x: Tensor, count: int, descending: bool) -> Tensor:
 
 def position(key: Value) -> Value:
     return ir.assume(ir.cast(key, ir.i32), 0)
+
+
+def int32_of(key: Value) -> Value:
+    """The element, if it is an int32 in rising order."""
+    return ir.cast(key >> 32, ir.i32) ^ ir.i32.min
 
 
 def _whole(length: int) -> int:

@@ -11,7 +11,7 @@ from opwright.kernels.launch import INDEX_LIMIT, Planner
 from opwright.kernels.map import plan_each
 from opwright.kernels.row import Row
 from opwright.kernels.sources import At, Source, Stored
-from opwright.ops.ordering import LONGEST_ROW, first_positions, position
+from opwright.ops.ordering import LONGEST_ROW, first_positions, int32_of, position
 from opwright.ops.rules import require
 
 #: Up to this many pairs, comparing them all costs less than a sort: on a CPU, and on a GPU.
@@ -48,11 +48,17 @@ def _place_type(extent: int) -> DType:
     return ir.i32 if extent < INDEX_LIMIT else ir.i64
 
 
-def in_order(lines: Tensor, extent: int, wraps: bool) -> tuple[Tensor, Tensor]:
-    """For a matrix of indices that is not empty, their places, and keys whose `position`s sort each line stably."""
+def in_order(lines: Tensor, extent: int, wraps: bool) -> tuple[Tensor | None, Tensor]:
+    """Keys whose `position`s sort each line of a matrix of indices stably, after the places if no key can hold one."""
     require(lines.shape[1] <= LONGEST_ROW, f"there are {lines.shape[1]} indices, and may be at most {LONGEST_ROW}")
     places = primitives.elementwise(_place, lines, extent, wraps, dtype=_place_type(extent))
-    return places, first_positions(places, lines.shape[1], False)
+    return None if places.dtype is ir.i32 else places, first_positions(places, lines.shape[1], False)
+
+
+def place_at(places: Source | None, keys: Source, line: Int, rank: Int) -> Value:
+    """Of what `in_order` gives, the place that has this rank in its line."""
+    key = keys[line, rank]
+    return int32_of(key) if places is None else places[line, position(key)]
 
 
 def _unless_later(row: Row, others: Source, lines: Source, extent: Source, wraps: bool) -> Value:
@@ -61,11 +67,10 @@ def _unless_later(row: Row, others: Source, lines: Source, extent: Source, wraps
     return ir.where(later > 0, -1, own)
 
 
-def _unless_next(at: At, out: Stored, places: Source, keys: Source) -> None:
+def _unless_next(at: At, out: Stored, places: Source | None, keys: Source) -> None:
     (line, rank), last = at, keys.shape[1] - 1
-    own, following = (position(keys[line, each]) for each in (rank, ir.minimum(rank + 1, last)))
-    place = places[line, own]
-    out[line, own] = ir.where((rank < last) & (places[line, following] == place), -1, place)
+    place, following = (place_at(places, keys, line, each) for each in (rank, ir.minimum(rank + 1, last)))
+    out[line, position(keys[at])] = ir.where((rank < last) & (following == place), -1, place)
 
 
 def _sign(at: At, out: Stored, lines: Source, wraps: bool) -> None:

@@ -32,7 +32,7 @@ from opwright.ops.definition import (
     op,
 )
 from opwright.ops.ordering import position
-from opwright.ops.positions import check_range, in_order, last_places, located
+from opwright.ops.positions import check_range, in_order, last_places, located, place_at
 from opwright.ops.rules import (
     Indices,
     accept,
@@ -180,13 +180,13 @@ _BLOCK = 16
 _PARTS = 4
 
 
-def _start(at: At, places: Source, keys: Source, halvings: Source) -> Value:
+def _start(at: At, places: Source | None, keys: Source, halvings: Source) -> Value:
     """How many of the places lie below this one."""
     n = keys.shape[1]
     below = ir.Variable(0, at[0].lanes)
     for halving in ir.loop(halvings[()]):
         trial = below.value + (1 << (halvings[()] - 1 - halving))
-        less = places[0, position(keys[0, ir.assume(ir.minimum(trial, n) - 1, 0)])] < at[0]
+        less = place_at(places, keys, 0, ir.assume(ir.minimum(trial, n) - 1, 0)) < at[0]
         below.value = ir.where((trial <= n) & less, trial, below.value)
     return below.value
 
@@ -197,13 +197,13 @@ def _term(at: At, rank: Value, rows: Source, keys: Source | None, wide: DType) -
     return ir.cast(rows[at[0], rank if keys is None else position(keys[0, rank]), at[2]], wide)
 
 
-def _block(at: At, out: Stored, rows: Source, places: Source, keys: Source, span: Source, sorts: bool) -> None:
-    """A block is only ever used if all its `span` rows share a place."""
+def _block(at: At, out: Stored, rows: Source, places: Source | None, keys: Source, span: Source, sorts: bool) -> None:
+    """A block is only ever used if all its `span` rows share a place, so the others stay unwritten."""
     total, first = ir.Variable(ir.cast(0, out.dtype), at[2].lanes), at[1] * span[()]
-    with ir.when(places[0, position(keys[0, first])] == places[0, position(keys[0, first + span[()] - 1])]):
+    with ir.when(place_at(places, keys, 0, first) == place_at(places, keys, 0, first + span[()] - 1)):
         for i in ir.loop(_BLOCK, unroll=4):
             total.value = total.value + _term(at, at[1] * _BLOCK + i, rows, keys if sorts else None, out.dtype)
-    out[at] = total.value
+        out[at] = total.value
 
 
 def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int], *levels: Source) -> None:
@@ -217,7 +217,7 @@ def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int]
             first = (low + _BLOCK - 1) // _BLOCK
             last = first if rows is levels[-1] else ir.maximum(high // _BLOCK, first)
             skipped, sums = (last - first) * _BLOCK, [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
-            for i in ir.loop(low, high - skipped):
+            for i in ir.loop(low, high - skipped, unroll=int(parts == 1)):
                 rank = ir.where(i < first * _BLOCK, i, i + skipped)
                 for place, each in zip(places, sums):
                     each.value += _term(place, rank, rows, keys if rows is levels[0] else None, wide)
