@@ -3,7 +3,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opwright as ow
-from opwright import backends
+from opwright import backends, ir
+from opwright.graph.layout import Layout
 
 
 def normal(*shape, seed=0):
@@ -58,6 +59,14 @@ def test_a_long_axis_is_shared_between_the_threads_of_a_gpu(function, shape):
     launches = ow.compile(function)._launches(ow.tensor(np.zeros(shape, np.float32), device=as_a_gpu()))
     assert max(launch.groups * launch.group_size for launch in launches) >= 4096
     assert len(launches) <= 25
+
+
+@pytest.mark.parametrize(("count", "most"), [(1, 1), (512, 2), (8192, 4)])
+def test_a_cache_write_takes_few_launches_on_a_gpu(count, most):
+    device = as_a_gpu()
+    state = ow.State._showing(ow.Tensor(None, Layout.of(ir.f32, (8192, 4), device, mutable=True)))
+    rows, positions = (ow.tensor(x, device=device) for x in (normal(count, 4), np.arange(count, dtype=np.int32)))
+    assert len(ow.compile(lambda *given: ow.write_rows(*given, mode="drop"))._launches(state, rows, positions)) <= most
 
 
 def written(before, rows, dtype):
