@@ -52,3 +52,15 @@ def test_a_cpu_gives_the_same_bits_however_it_shares_out_the_queries(causal):
     )
     assert_allclose(few, weights @ v.repeat(2, 0) / weights.sum(-1, keepdims=True), atol=1e-5)
     assert_array_equal(few, many)
+
+
+def test_seven_heads_share_a_long_cache(device):
+    """Long enough for a large GPU to take four heads at once, so that the second four are one short."""
+    rng, length = np.random.default_rng(0), 9001
+    q, k, v = (rng.normal(size=shape).astype("f4") for shape in ((28, 1, 32), (4, 10000, 32), (4, 10000, 32)))
+    values = ow.quantize(ow.tensor(v, device="cpu"), "q8_0")
+    queries, keys, count = (ow.tensor(x, device=device) for x in (q, k, np.int32(length)))
+    got = ow.attention(queries, keys, values.to(device), length=count)
+    weights = np.exp(q.reshape(4, 7, 32).astype("f8") @ k[:, :length].transpose(0, 2, 1) / np.sqrt(32))
+    expected = weights / weights.sum(-1, keepdims=True) @ values.numpy()[:, :length]
+    assert_allclose(got.numpy().reshape(4, 7, 32), expected, atol=2e-6)

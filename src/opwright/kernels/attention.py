@@ -80,9 +80,9 @@ class Attention:
         """How many of the query heads that share a key head one group takes."""
         return max(count for count in range(1, max(most, 1) + 1) if self.share % count == 0)
 
-    def cut(self, items: int, wanted: int, shortest: int, most: int = MOST_PIECES) -> tuple[int, Sequence[Stored]]:
+    def cut(self, items: int, wanted: int, shortest: int) -> tuple[int, Sequence[Stored]]:
         """Cut the keys so that there are about `wanted` groups. Returns the pieces and what `plan_merge` reads."""
-        pieces = max(1, min(most, ceil_div(wanted, items), self.k.shape[-2] // shortest))
+        pieces = max(1, min(MOST_PIECES, ceil_div(wanted, items), self.k.shape[-2] // shortest))
         if pieces == 1:
             return 1, ()
         totals, notes = (sources.scratch(ir.f32, (*self.out.shape[:-1], pieces, n)) for n in (self.v.shape[-1], 2))

@@ -15,7 +15,8 @@ from opwright.ir import Int, Value, math
 from opwright.kernels import attention_panels, attention_tiles, views
 from opwright.kernels.attention import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
 from opwright.kernels.launch import Planner, ceil_div, ceil_power, floor_power
-from opwright.kernels.sources import At, Source
+from opwright.kernels.sources import At, Quantized, Source
+from opwright.quant.formats import UNIT
 
 _GROUP_SIZE = 256
 _GROUPS_PER_PROCESSOR = 4
@@ -26,6 +27,8 @@ _HEADS = 4
 _UNCUT_KEYS = 512
 #: A query is worth a group for each run of this many keys.
 _GROUP_KEYS = 128
+#: Rounds by which keys and values are asked for early.
+_AHEAD = (1, 1)
 
 
 class _Shape(NamedTuple):
@@ -50,8 +53,9 @@ def plan(planner: Planner, problem: Attention) -> None:
     most = min(_HEADS, ceil_power(problem.share), team, room, 512 // max(dim, width), spare)
     heads = floor_power(max(1, most)) if team <= capabilities.subgroup_size else 1
     items = problem.rows // problem.share * ceil_div(problem.share, heads)
-    most = MOST_PIECES * min(heads, 2)
-    pieces, partial = problem.cut(items, wanted if keys > _UNCUT_KEYS else 1, size // team * _KEYS, most)
+    if heads > 1 and room >= 2 * heads and keys > _UNCUT_KEYS and items * MOST_PIECES <= capabilities.processors:
+        size = planner.group_size(2 * size)  # more pieces would fill the device too, but take longer to merge
+    pieces, partial = problem.cut(items, wanted if keys > _UNCUT_KEYS else 1, size // team * _KEYS)
     given, bound = problem.arguments(planner)
     planner.launch(
         "attention", _kernel, (bound, _Shape(team, lanes, heads, _KEYS, pieces)), given, items * pieces, size
@@ -71,6 +75,15 @@ def _row(source: Source, at: At, shape: _Shape) -> list[Value]:
         run = ir.cast(source[(*at, ir.ramp(ir.minimum(start, width - shape.lanes), shape.lanes))], ir.f32)
         runs.append(ir.splat(ir.where(start < width, run, 0.0), shape.lanes))
     return runs
+
+
+def _prefetch(source: Source, rows: Sequence[At], shape: _Shape) -> None:
+    for at in rows:
+        for start in _starts(source.shape[-1], shape):
+            if isinstance(source, Quantized):
+                source.row(source.number(at)).prefetch(start // UNIT)
+            else:
+                source.prefetch((*at, start))
 
 
 def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
@@ -110,13 +123,24 @@ def _kernel(problem: Attention, shape: _Shape) -> None:
     start, stop = piece_bounds(problem.visible(query), piece, shape.pieces, teams * shape.keys)
     top, weight_sum = ir.Variable(-inf), ir.Variable(0.0)
     totals = [[ir.Variable(0.0, shape.lanes) for _ in _starts(v.shape[-1], shape)] for _ in places]
-    for base in ir.loop(start, stop, teams * shape.keys):
-        keys = [base + teams * at + ir.thread_id() // shape.team for at in range(shape.keys)]
-        rows = [(*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys]
-        key_rows, value_rows = ([_row(source, at, shape) for at in rows] for source in (k, v))
+
+    def keys_from(base: Value) -> list[Value]:
+        return [base + teams * at + ir.thread_id() // shape.team for at in range(shape.keys)]
+
+    def rows_from(base: Value) -> list[At]:
+        return [(*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys_from(base)]
+
+    # Few threads that sum several heads fit on a processor, too few to hide the wait for memory.
+    early, step = shape.heads > 1 and shape.pieces > 1, teams * shape.keys
+    with ir.when(early & (start < stop)):
+        _prefetch(v, rows_from(start), shape)
+    for base in ir.loop(start, stop, step):
+        for source, rounds in zip((k, v), _AHEAD) if early else ():
+            _prefetch(source, rows_from(base + rounds * step), shape)
+        key_rows, value_rows = ([_row(source, at, shape) for at in rows_from(base)] for source in (k, v))
         shares = [_own_share([_dot(mine, row) for mine in queries], shape.team) for row in key_rows]
         products = ir.reduce_team(shares, lambda a, b: [x + y for x, y in zip(a, b)], shape.team // shape.heads)
-        logits = [problem.logit((*places[0], key), product, stop) for key, product in zip(keys, products)]
+        logits = [problem.logit((*places[0], key), product, stop) for key, product in zip(keys_from(base), products)]
         factors = [_of_each_head(factor, shape) for factor in _absorb(logits, top, weight_sum)]
         for parts, (fade, *weights) in zip(totals, zip(*factors)):
             for number, part in enumerate(parts):
