@@ -21,7 +21,7 @@ from opwright.quant.formats import UNIT
 
 #: One full group on each processor stages the activations the fewest times. It was the fastest on an H200.
 _GROUP_SIZE = 1024
-#: Units of weights that a thread loads at once, one round ahead of their use.
+#: Units of weights that a thread loads at once, one round ahead of their use. Twice that of codes under 4 bits.
 _IN_FLIGHT = 2
 
 
@@ -61,8 +61,9 @@ def _choose(planner: Planner, units: int, parts: Sequence[Part]) -> tuple[int, _
     bands = [ceil_div(part.rows, max(1, groups * cost // sum(costs))) for part, cost in zip(parts, costs)]
     size = planner.group_size(min(ceil_power(max(64, max(bands) * team, units * UNIT // GPU_LANES)), _GROUP_SIZE))
     rounds = ceil_div(units, team)
-    depth = next(depth for depth in range(min(rounds, _IN_FLIGHT + 1), 0, -1) if -rounds % depth <= rounds // 8)
-    rows = floor_power(max(1, min(_IN_FLIGHT // depth, ceil_div(max(bands), size // team), team)))
+    loaded = _IN_FLIGHT * (2 if max(part.weights.packing.format.bits for part in parts) < 4 else 1)
+    depth = next(depth for depth in range(min(rounds, loaded + 1), 0, -1) if -rounds % depth <= rounds // 8)
+    rows = floor_power(max(1, min(loaded // depth, ceil_div(max(bands), size // team), team)))
     counts = tuple(ceil_div(part.rows, band) for part, band in zip(parts, bands))
     return size, _Shape(team, rows, depth, counts, tuple(bands))
 
