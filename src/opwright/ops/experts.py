@@ -48,10 +48,11 @@ def _count_below(rising: Source, outer: At, limit: Value) -> Value:
     """How many of a rising row's elements lie below a limit."""
     size, count = rising.shape[-1], ir.Variable(0, limit.lanes)
     for bit in ir.loop(ir.value_of(size).high.bit_length()):
-        more = count.value + (1 << (ir.value_of(size).high.bit_length() - 1) >> bit)
-        count.value = ir.where(
-            (more <= size) & (rising[(*outer, ir.clamp(more, 1, size) - 1)] < limit), more, count.value
-        )
+        step = 1 << (ir.value_of(size).high.bit_length() - 1) >> bit
+        with ir.when(step <= size):  # each round waits for a load
+            more = count.value + step
+            below = (more <= size) & (rising[(*outer, ir.clamp(more, 1, size) - 1)] < limit)
+            count.value = ir.where(below, more, count.value)
     return count.value
 
 
