@@ -146,7 +146,7 @@ class Packing:
             by_row = source.reshape(-1, count, self.interleave).transpose(0, 2, 1).reshape(-1, count)[:rows]
             by_row = np.pad(by_row, [(0, other.padded_rows(rows) - rows), (0, 0)])
             target[:] = by_row.reshape(-1, other.interleave, count).transpose(0, 2, 1).reshape(target.shape)
-        return new
+        return new.reshape(-1)
 
 
 class PackedRow:
