@@ -132,6 +132,20 @@ def test_tables_and_private_arrays(targets):
         np.testing.assert_array_equal(got, wanted)
 
 
+def test_a_table_converts_its_numbers(targets):
+    numbers = [1.5, -2.25, 2.0**-20, 1e40]
+    tables = [ir.table(dtype, numbers) for dtype in (ir.f16, ir.bf16, ir.f32)]
+
+    def body(out):
+        for row, table in enumerate(tables):
+            out[row * 64 + position()] = table[position() & 3]
+
+    for target in targets:
+        threads = threads_of(target)
+        (got,) = run_kernel(target, body, [], [np.zeros((3, 64), "f4")], groups=64 // threads, group_size=threads)
+        assert got.tolist() == [[*numbers[:3], np.inf] * 16] * 3
+
+
 def test_loops_branches_variables_and_scalar_arguments(targets):
     numbers = {ir.i32: -5, ir.i64: -(1 << 40), ir.f32: 2.5, ir.u32: (1 << 32) - 1, ir.u64: 1 << 62}
 

@@ -106,7 +106,7 @@ def test_devices_lists_each_device_and_each_problem(capsys, monkeypatch):
     assert main(["devices", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [device["name"] for device in report["devices"]] == [device.name for device in ow.devices()]
-    assert [x["float_mode"] for x in report["devices"]] == [getattr(x, "float_mode", None) for x in ow.devices()]
+    assert [x["float_mode"] for x in report["devices"]] == [x.float_mode or None for x in ow.devices()]
     assert report["unavailable"]["cuda"] == "install a driver"
     assert main(["devices"]) == 0
     text = capsys.readouterr().out

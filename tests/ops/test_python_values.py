@@ -66,3 +66,19 @@ def test_mistakes_get_a_hint(x, call, hint):
 def test_a_window_may_be_of_any_size(x):
     q = x[None] / 8
     assert np.array_equal(ow.attention(q, q, q, causal=True, window=2**70), ow.attention(q, q, q, causal=True))
+
+
+def test_a_thread_count_may_come_from_numpy(x):
+    count = x.device.threads
+    ow.set_threads(np.int64(count))
+    assert x.device.threads == count and type(x.device.threads) is int
+
+
+def test_bytes_may_be_a_strided_memoryview():
+    assert ow.from_blocks(memoryview(bytes(range(4)))[::2], "uint8", (2,), "cpu").numpy().tolist() == [0, 2]
+
+
+def test_a_wrong_default_device_names_its_source(monkeypatch):
+    monkeypatch.setenv("OPWRIGHT_DEVICE", "tpu")
+    with pytest.raises(ValueError, match=r"unknown device 'tpu'.*OPWRIGHT_DEVICE"):
+        ow.ones(1)

@@ -88,7 +88,10 @@ def _may_have_gpu() -> bool:
 def default_device() -> Device:
     """The device that OPWRIGHT_DEVICE names, else the fastest real one."""
     if name := os.environ.get("OPWRIGHT_DEVICE"):
-        return find_device(name)
+        try:
+            return find_device(name)
+        except (ArgumentError, DeviceError) as error:
+            raise type(error)(f"{error} (OPWRIGHT_DEVICE names it)") from None
     found: list[Device] = []
     for backend in BACKENDS if _may_have_gpu() or not status("cpu").devices else ("cpu",):
         found += status(backend).devices

@@ -5,10 +5,11 @@ A device has one in-order queue: writes, reads and programs take effect in the o
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from time import perf_counter
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -64,6 +65,11 @@ class Header(NamedTuple):
         return Header(kernel.name, len(kernel.buffers), codes, kernel.group_size, shared)
 
 
+def symbol(name: str) -> str:
+    """A kernel's name in a binary, where it must not be that of a built-in function."""
+    return f"ow_{name}"
+
+
 def padded_bytes(count: int, dtype: DType) -> int:
     """The room that an array takes when the next must be aligned for a wide access."""
     return -(-count * dtype.itemsize // 16) * 16
@@ -110,6 +116,8 @@ class Device(ABC):
     capabilities: Capabilities
     #: All that a binary depends on besides its kernels and the capabilities.
     target: str
+    #: What the driver claims of its rounding and subnormals, if they may differ from IEEE 754's defaults.
+    float_mode: Mapping[str, str] = MappingProxyType({})
     #: None if other libraries cannot use its memory.
     sharing: Sharing | None = None
 

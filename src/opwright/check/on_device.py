@@ -46,7 +46,7 @@ class OnDevice(Subject):
 
     def __init__(self, device: Device, function: Callable[..., Any] | None = None) -> None:
         self.device, self._function = device, function
-        self.may_flush = getattr(device, "float_mode", {}).get("f32 subnormals", "kept") != "kept"
+        self.may_flush = device.float_mode.get("f32 subnormals", "kept") != "kept"
         self._plans: dict[str, Plan] = {}
 
     def about(self) -> About:

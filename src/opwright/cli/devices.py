@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
     for device in devices:
         name = device.name + " (default)" * (device.name == default)
         rows.append([name, device.kind, f"{device.memory_bytes / 2**30:.1f} GiB", device.description, device.driver])
-    modes = [[device.name, _mode_text(device)] for device in devices if _float_mode(device)]
+    modes = [[device.name, _mode_text(device)] for device in devices if device.float_mode]
     parts = [table(rows), table([["device", "float mode, as its driver claims"], *modes]) if modes else ""]
     if one:
         parts.append(table([[name, str(value)] for name, value in asdict(devices[0].capabilities).items()]))
@@ -38,14 +38,10 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _float_mode(device: Device) -> dict[str, str]:
-    return getattr(device, "float_mode", {})
-
-
 def _mode_text(device: Device) -> str:
-    return ", ".join(f"{name} {value}" for name, value in _float_mode(device).items())
+    return ", ".join(f"{name} {value}" for name, value in device.float_mode.items())
 
 
 def _facts(device: Device) -> dict[str, Any]:
     facts = {key: getattr(device, key) for key in ("name", "backend", "kind", "description", "driver", "memory_bytes")}
-    return {**facts, "float_mode": _float_mode(device) or None, "capabilities": asdict(device.capabilities)}
+    return {**facts, "float_mode": device.float_mode or None, "capabilities": asdict(device.capabilities)}

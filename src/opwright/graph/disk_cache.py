@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from opwright.backends.cache_files import cache_folder, write_whole
 from opwright.backends.device import Device, Header
 
 MOST_BYTES = 512 << 20
@@ -33,11 +34,7 @@ def _generator_digest() -> str:
 
 
 def root() -> Path:
-    if folder := os.environ.get("OPWRIGHT_CACHE"):
-        return Path(folder) / "kernels"
-    import platformdirs
-
-    return platformdirs.user_cache_path("opwright") / "kernels"
+    return cache_folder() / "kernels"
 
 
 class DiskCache:
@@ -68,10 +65,10 @@ class DiskCache:
                 _prune()
             self._unchecked_bytes += len(binary) + 4096 * len(headers)
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._write(f"{unit}.bin", binary)
+            write_whole(self._folder / f"{unit}.bin", binary)
             for name, header in headers.items():
                 text = json.dumps([unit, header])
-                self._write(f"{name}.json", f"{digest(text)}\n{text}".encode())
+                write_whole(self._folder / f"{name}.json", f"{digest(text)}\n{text}".encode())
 
     def _read(self, name: str) -> bytes:
         """A file's time is that of its last use, which many file systems do not keep by themselves."""
@@ -80,18 +77,6 @@ class DiskCache:
             data = (self._folder / name).read_bytes()
             os.utime(self._folder / name)
         return data
-
-    def _write(self, name: str, data: bytes) -> None:
-        import tempfile
-
-        handle, temporary = tempfile.mkstemp(dir=self._folder, suffix=".part")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(data)
-            os.replace(temporary, self._folder / name)
-        except BaseException:
-            os.unlink(temporary)
-            raise
 
 
 def _prune() -> None:

@@ -30,6 +30,8 @@ _KEPT_STAGING_BYTES = 32 << 20
 def from_blocks(data: Any, dtype: DTypeLike, shape: Sequence[int], device: Device | str | None = None) -> Tensor:
     """A tensor from bytes as a GGUF or safetensors file holds them. Quantised blocks are repacked on the device."""
     form, shape, place = any_dtype(dtype), extents("from_blocks: shape", shape), find_device(device)
+    if isinstance(data, memoryview) and not data.c_contiguous:
+        data = data.tobytes()
     array = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray | memoryview) else data
     if not isinstance(array, np.ndarray) or array.dtype != np.uint8:
         raise ArgumentTypeError(f"from_blocks: data must be a uint8 array, not {getattr(data, 'dtype', type(data))}")

@@ -7,10 +7,11 @@ from copy import copy
 from typing import Literal
 
 from opwright.errors import KernelError
-from opwright.ir import builder, ramps
+from opwright.ir import builder, half, ramps
 from opwright.ir.arithmetic import cast, splat, value_of
 from opwright.ir.nodes import Int, Operand, Value
-from opwright.ir.types import DType, arithmetic_type, boolean, i32, u8
+from opwright.ir.target import Capabilities
+from opwright.ir.types import DType, arithmetic_type, boolean, f32, i32, u8
 from opwright.ir.vectors import lane, pack, shuffle
 
 Space = Literal["buffer", "shared", "private", "table"]
@@ -121,7 +122,17 @@ def private(dtype: DType, size: int) -> Array:
 
 
 def table(dtype: DType, numbers: Sequence[float]) -> Array:
-    """A constant array."""
+    """A constant array of these numbers, each converted as by `cast`."""
+    if not len(numbers):
+        raise KernelError("a table needs at least one number")
     array = Array("table", dtype, size=len(numbers), writable=False)
-    array.data = tuple(numbers if dtype.is_float else map(int, numbers))
+    with builder.building(Capabilities(), 1):  # only to fold constants: a table may be made outside any kernel
+        array.data = tuple(_as_stored(number, dtype) for number in numbers)
     return array
+
+
+def _as_stored(number: float, dtype: DType) -> float:
+    """Printers take a half by its bits."""
+    if not dtype.is_half:
+        return builder.constant(bool(number) if dtype is boolean else number, dtype).attr  # type: ignore[no-any-return]
+    return half.narrow(builder.constant(number, f32), dtype).attr  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import llvmlite
@@ -41,9 +42,10 @@ class CpuDevice(Device):
     @threads.setter
     def threads(self, count: int) -> None:
         require(
-            isinstance(count, int) and 1 <= count <= MAX_THREADS, f"threads must be 1 to {MAX_THREADS}, not {count}"
+            isinstance(count, Integral) and 1 <= count <= MAX_THREADS,
+            f"threads must be 1 to {MAX_THREADS}, not {count!r}",
         )
-        self._threads[0] = count
+        self._threads[0] = int(count)
 
     def allocate(self, size: int) -> Memory:
         try:

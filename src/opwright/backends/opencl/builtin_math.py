@@ -6,9 +6,8 @@ import numpy as np
 import pyopencl as cl
 
 from opwright.backends.builtin_math import Builtins, Call, FloatMode, Launch, Limit, Reals, opencl_limit
-from opwright.backends.device import Header
+from opwright.backends.device import Header, symbol
 from opwright.backends.opencl.device import OpenClDevice
-from opwright.backends.opencl.printer import symbol
 from opwright.ir import DType, f16, f32, i32
 
 _TYPES = {"float16": "half", "float32": "float", "int32": "int"}

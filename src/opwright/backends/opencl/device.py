@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Program, Region, Step
+from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Program, Region, Step, symbol
 from opwright.backends.opencl.dialect import (
     Dialect,
     find_dialect,
@@ -16,7 +16,7 @@ from opwright.backends.opencl.dialect import (
     rounds_division,
 )
 from opwright.backends.opencl.driver import Driver, Handle
-from opwright.backends.opencl.printer import print_program, symbol
+from opwright.backends.opencl.printer import print_program
 from opwright.backends.opencl.program import OpenClProgram
 from opwright.errors import OutOfMemoryError
 from opwright.ir import Capabilities, Kernel
@@ -70,7 +70,6 @@ class OpenClDevice(Device):
         self.driver = f"{handle.platform.name.strip()} {handle.driver_version.strip()}"
         self.kind = kind_of(handle) or "gpu"
         self.memory_bytes = int(handle.global_mem_size)
-        #: What the driver claims of its rounding and subnormals.
         self.float_mode = _float_mode(handle)
         self._driver = Driver(handle)
         #: PoCL has a cache of its own. To give a binary, it compiles every kernel once more, in a form that never runs.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from opwright.backends.c_printer import CPrinter
+from opwright.backends.device import symbol
 from opwright.backends.opencl.dialect import Dialect
 from opwright.errors import KernelError
 from opwright.ir import Array, Capabilities, DType, Kernel, Value, f16
@@ -16,11 +17,6 @@ _ALIGNED = "__attribute__((aligned(16)))"
 
 #: The name of each table, by its type and its items. Kernels share them, because constant memory is small.
 Tables = dict[tuple[str, str], str]
-
-
-def symbol(name: str) -> str:
-    """A kernel's name in its program, where it must not be that of a built-in function."""
-    return f"ow_{name}"
 
 
 def print_program(kernels: Sequence[Kernel], capabilities: Capabilities, dialect: Dialect) -> str:

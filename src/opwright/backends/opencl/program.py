@@ -4,10 +4,9 @@ import ctypes
 import struct
 from collections.abc import Sequence
 
-from opwright.backends.device import Program, Region, Slot, Step
+from opwright.backends.device import Program, Region, Slot, Step, symbol
 from opwright.backends.native_calls import Call, CallTable, Word
 from opwright.backends.opencl.driver import Driver, Handle, entry
-from opwright.backends.opencl.printer import symbol
 
 #: A slot is three words: its memory object, its offset, and its allocation's serial number.
 _OBJECT, _OFFSET, _SERIAL, _SLOT_WORDS = range(4)

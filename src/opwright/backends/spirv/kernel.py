@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from opwright.backends.device import symbol
 from opwright.backends.spirv.codes import (
     OPENCL_FUNCTIONS,
     AddressingModel,
@@ -27,11 +28,6 @@ _STORAGE = {
     "table": StorageClass.UniformConstant,
 }
 _IMPORT = 1
-
-
-def symbol(name: str) -> str:
-    """A kernel's name in the module, where it must not be that of a built-in function."""
-    return f"ow_{name}"
 
 
 def kernel_module(kernels: Sequence[Kernel], capabilities: Capabilities, subgroup_size: int) -> Module:

@@ -7,8 +7,8 @@ import dpctl
 import dpctl.program
 import dpctl.utils
 
-from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Program, Region, Step
-from opwright.backends.spirv.kernel import kernel_module, symbol
+from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Program, Region, Step, symbol
+from opwright.backends.spirv.kernel import kernel_module
 from opwright.backends.spirv.module import Module
 from opwright.backends.sycl.program import SyclProgram
 from opwright.backends.sycl.queue import Queue
@@ -70,8 +70,8 @@ class SyclDevice(Device):
             native_fma=True,
         )
         self.target = f"SPIR-V Kernel, subgroups {self.subgroup_sizes}"
-        #: SYCL requires the rounding. dpctl cannot ask about subnormals.
-        self.float_mode: dict[str, str] = {
+        # SYCL requires the rounding. dpctl cannot ask about subnormals.
+        self.float_mode = {
             "f32 rounding": "nearest",
             "f32 subnormals": "unspecified",
             "f16 rounding": "nearest",

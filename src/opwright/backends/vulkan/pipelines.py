@@ -2,13 +2,10 @@
 
 import contextlib
 import hashlib
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
+from opwright.backends.cache_files import cache_folder, write_whole
 from opwright.backends.vulkan.adapter import Adapter
 from opwright.backends.vulkan.driver import NULL, check, create, ffi, lib, pointer, vk
 from opwright.backends.vulkan.memory import Block
@@ -39,8 +36,7 @@ class Pipelines:
             "DescriptorSetLayout", device, vk.VkDescriptorSetLayoutCreateInfo(pBindings=[binding])
         )
         self.layout = create("PipelineLayout", device, vk.VkPipelineLayoutCreateInfo(pSetLayouts=[self._set_layout]))
-        folder = os.environ.get("OPWRIGHT_CACHE") or platformdirs.user_cache_dir("opwright")
-        self._path = Path(folder, "vulkan-1", adapter.cache_name)
+        self._path = cache_folder() / "vulkan-1" / adapter.cache_name
         saved = read_cache(self._path)
         start = ffi.from_buffer(saved) if saved else None
         info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=start)
@@ -112,7 +108,4 @@ def read_cache(path: Path) -> bytes:
 def write_cache(path: Path, data: bytes) -> None:
     with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(data).digest() + data)
-            draft.replace(path)
+        write_whole(path, hashlib.sha256(data).digest() + data)
