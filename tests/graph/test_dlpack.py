@@ -255,6 +255,17 @@ def test_on_cuda_the_thread_keeps_its_own_context():
         cu.cuCtxDestroy(theirs)
 
 
+def test_on_cuda_pinned_memory_may_change_once_it_is_copied(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("left out: PyTorch has no CUDA device")
+    pinned, large = torch.zeros(1 << 20).pin_memory().numpy(), ow.zeros((8192, 8192), device="cuda:0")
+    for turn in range(3):  # the first compiles, which is itself a wait
+        pinned[:] = turn
+        busy, copied = large @ large, ow.tensor(pinned, device="cuda:0")
+        pinned[:] = -1
+        assert (copied.numpy() == turn).all() and busy.size
+
+
 @pytest.mark.parametrize("side_stream", [False, True])
 def test_on_cuda_with_pytorch(torch, side_stream):
     """Each side has long work queued when it hands over or lets go, so that a missing wait shows."""

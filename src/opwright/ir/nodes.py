@@ -29,7 +29,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | if | condition | | Runs `body` or `orelse` |
 | barrier | | | Joins the group's threads, and orders their use of shared arrays |
 | exchange | a | mask | `a` from the thread of the subgroup whose number differs by xor with the mask |
-| tile_zero, tile_mma | ; sum, a, b | | Declares an f32 tile of zeros; adds a times b to it |
+| tile_zero, tile_mma, tile_add | ; sum, a, b; sum, other | | Declares an f32 tile of zeros; adds a b, or another |
 | tile_load | index | (array, stride, role) | An f16 tile from a shared array of words: see `tiles.py` |
 | tile_store | index, sum | (array, stride) | Writes an f32 tile by rows to a shared array |
 | panel_copy | buffer's index, index, wanted | (buffer, array) | Starts to copy 16 bytes or zeros: see `panels.py` |
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
-    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_store",
+    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_add", "tile_store",
     "panel_copy", "panel_end_copies", "panel_wait_copies", "panel_mma", "panel_wait", "panel_settle",
 })  # fmt: skip
 

@@ -45,6 +45,7 @@ def can_copy(value: Value) -> bool:
 
 def copy_soon(array: Array, index: Value, value: Value, wanted: Operand = True) -> None:
     """Start to copy the value to shared words, or zeros if it is not wanted."""
+    assert can_copy(value)
     builder.append("panel_copy", args=(value.args[0], index, cast(wanted, boolean)), attr=(value.attr, array))
 
 

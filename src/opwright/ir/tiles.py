@@ -37,6 +37,10 @@ class TileSum:
     def add_product(self, a: Value, b: Value) -> None:
         builder.append("tile_mma", f32, 1, (self._tile, a, b))
 
+    def add(self, other: "TileSum") -> None:
+        """Element by element, rounded to nearest."""
+        builder.append("tile_add", f32, 1, (self._tile, other._tile))
+
     def store(self, array: Array, index: Int, stride: int) -> None:
         """Write the tile, as [row][column], to a shared array of 32-bit elements."""
         builder.append("tile_store", f32, 1, (value_of(index), self._tile), (array, stride))

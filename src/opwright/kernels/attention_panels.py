@@ -49,6 +49,8 @@ def plan(planner: Planner, problem: Attention) -> bool:
     if not (planner.capabilities.panels and halves and dim in _KEYS and dim == problem.v.shape[-1] and queries >= 16):
         return False
     memory = _Memory(_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
+    if 4 * memory.queries(memory.parts) > planner.capabilities.shared_bytes:
+        return False
     blocks = ceil_div(queries * problem.share, panels.ROWS)
     items = prod(problem.k.shape[:-2]) * blocks
     # A processor needs two teams, so that one multiplies while the other finds its weights.

@@ -114,6 +114,7 @@ class _Weights:
 
 def _multiply(x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Tiling, memory: Array) -> panels.PanelSum:
     feed, lead, runs = Feed(x, top, tiling.rows, 0, tiling, memory), tiling.stages - 2, UNIT // RUN
+    assert feed.is_copied
     for stage in range(lead):
         do(feed.copies(ir.value_of(stage * tiling.depth)))
         panels.end_copies()

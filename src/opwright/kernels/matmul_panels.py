@@ -45,16 +45,16 @@ class Tiling(NamedTuple):
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
         sums, stride = _multiply(x, w, first, self, memory), self.columns + _PAD
         for top, total in zip(_tops(self), sums):
-            for number, pair in enumerate(total.pairs()):
+            for number, pair in enumerate(total):
                 row, column = panels.position(number)
-                memory.store((top + row) * stride + column, ir.bitcast(pair, ir.u32))
+                memory.store((top + row) * stride + column, ir.bitcast(pair.value, ir.u32))
         ir.barrier()
         staging.drain(memory, (1, self.rows, self.columns), stride, lanes, 8, put)
 
 
 #: Each with the nanoseconds that a processor of an H100 takes for a depth of 64.
 _TIMES = {
-    Tiling(128, 256, 64, 4, 2, 4): 770,
+    Tiling(128, 192, 64, 5, 2, 4): 610,
     Tiling(128, 128, 64, 5, 2, 2): 420,
     Tiling(64, 128, 64, 4, 1, 4): 260,
     Tiling(64, 64, 64, 7, 1, 2): 215,
@@ -91,8 +91,8 @@ class Feed:
         assert all(move.below % 8 == 0 for move in moves), "rows that far apart have their runs in the same order"
         # The loop's depths are multiples of a stage's, which is all that is known of them.
         later = ir.assume(ir.Variable(0).value, 0, None, tiling.depth)
-        copied = moves[0].runs == 1 and all(panels.can_copy(moves[0].plain(start)) for start in (zero, later))
-        self._copied, self._held = (moves, []) if copied else ([], moves)
+        self.is_copied = moves[0].runs == 1 and all(panels.can_copy(moves[0].plain(at)) for at in (zero, later))
+        self._copied, self._held = (moves, []) if self.is_copied else ([], moves)
         self.first_stores = self._stores([move.load(zero) for move in self._held], zero)
         self._words = [[ir.Variable(word) for word in move.load(zero + tiling.depth)] for move in self._held]
 
@@ -130,34 +130,47 @@ def stage_of(start: Value, tiling: _Ring) -> Value:
     return start // tiling.depth % tiling.stages * tiling.stage_words
 
 
-def _multiply(x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array) -> list[panels.PanelSum]:
-    right, lead = tiling.rows * tiling.depth // 2, tiling.stages - 2
-    starts = [ir.value_of(stage * tiling.depth) for stage in range(lead)]
+def _multiply(
+    x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array
+) -> list[list[ir.Variable]]:
+    """For each of this team's `_tops`, the thread's pairs of sums."""
+    depth, starts = x.source.shape[-1], [ir.value_of(stage * tiling.depth) for stage in range(tiling.stages - 2)]
     # Weights come first, since they may be read before the kernel that makes `x` has ended.
-    of_w = Feed(w, first[1], tiling.columns, right, tiling, memory)
+    of_w = Feed(w, first[1], tiling.columns, tiling.rows * tiling.depth // 2, tiling, memory)
     do(chore for start in starts for chore in of_w.copies(start))
     of_x = Feed(x, first[0], tiling.rows, 0, tiling, memory)
     for start in starts:
         do(of_x.copies(start))
         panels.end_copies()
     do(of_w.first_stores + of_x.first_stores)
-    sums, part = [panels.PanelSum(tiling.columns) for _ in _tops(tiling)], tiling.depth // tiling.batches
-    for start in ir.loop(0, x.source.shape[-1], tiling.depth, runs=True):
-        panels.wait_for_copies(lead - 1)
-        ir.barrier()
-        stage, ahead, following = stage_of(start, tiling), start + lead * tiling.depth, start + tiling.depth
-        copies, stores = of_w.copies(ahead) + of_x.copies(ahead), of_w.stores(following) + of_x.stores(following)
-        for batch in range(tiling.batches):
-            steps = range(batch * part, (batch + 1) * part, panels.STEP)
-            columns = [stage + (right + panels.step(0, at, tiling.columns)) for at in steps]
-            for top, total in zip(_tops(tiling), sums):
-                rows = [stage + panels.step(top, at, tiling.rows) for at in steps]
-                total.add_products(memory, list(zip(rows, columns)))
-            do(copies[batch :: tiling.batches] if lead > 1 else copies * (batch == 0))
-            do(stores[batch :: tiling.batches])
-        panels.end_copies()
-        panels.wait_for_products(len(sums) * tiling.batches)
-    panels.wait_for_products(0)
+    totals = [[ir.Variable(0.0, 2) for _ in range(tiling.columns // 4)] for _ in _tops(tiling)]
+    for base in ir.loop(0, depth, chain := staging.chain(depth), runs=True):
+        sums = [panels.PanelSum(tiling.columns) for _ in totals]
+        for start in ir.loop(base, ir.minimum(base + chain, depth), tiling.depth, runs=True):
+            _run_stage(start, (of_w, of_x), sums, tiling, memory)
+        panels.wait_for_products(0)
+        for variables, part in zip(totals, sums):
+            for total, pair in zip(variables, part.pairs()):
+                total.value += pair
     panels.wait_for_copies(0)
     ir.barrier()
-    return sums
+    return totals
+
+
+def _run_stage(
+    start: Value, feeds: Sequence[Feed], sums: Sequence[panels.PanelSum], tiling: Tiling, memory: Array
+) -> None:
+    lead, part, stage = tiling.stages - 2, tiling.depth // tiling.batches, stage_of(start, tiling)
+    panels.wait_for_copies(lead - 1)
+    ir.barrier()
+    chores = [chore for feed in feeds for chore in feed.copies(start + lead * tiling.depth)]
+    chores += [chore for feed in feeds for chore in feed.stores(start + tiling.depth)]
+    for batch in range(tiling.batches):
+        steps = range(batch * part, (batch + 1) * part, panels.STEP)
+        columns = [stage + (tiling.rows * tiling.depth // 2 + panels.step(0, at, tiling.columns)) for at in steps]
+        for top, total in zip(_tops(tiling), sums):
+            rows = [stage + panels.step(top, at, tiling.rows) for at in steps]
+            total.add_products(memory, list(zip(rows, columns)))
+        do(chores[batch :: tiling.batches])
+    panels.end_copies()
+    panels.wait_for_products(len(sums) * tiling.batches)

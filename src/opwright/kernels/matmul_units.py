@@ -31,9 +31,10 @@ _BAND = 16
 def choose_tiling(capabilities: Capabilities, x: Source, weights: Sequence[Source]) -> Tiling | None:
     """The one whose busiest processor finishes first, if any fits the device."""
     batch, rows = prod(weights[0].shape[:-2]), prod(x.shape[weights[0].ndim - 2 : -1])
-    decodes = isinstance(weights[0], Quantized) and x.shape[-1] % matmul_decoding.SPAN == 0
-    way = matmul_tiles if not capabilities.panels else matmul_decoding if decodes else matmul_panels
-    times: dict[Any, float] = way.tilings(capabilities)
+    quantized = isinstance(weights[0], Quantized)
+    way = matmul_decoding if quantized and x.shape[-1] % matmul_decoding.SPAN == 0 else matmul_panels
+    times: dict[Any, float] = way.tilings(capabilities) if capabilities.panels else {}
+    times |= {} if times else matmul_tiles.tilings(capabilities, quantized)
 
     def time(tiling: Tiling) -> float:
         groups = batch * ceil_div(rows, tiling.rows) * sum(ceil_div(w.shape[-2], tiling.columns) for w in weights)

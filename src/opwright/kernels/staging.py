@@ -6,7 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Value
+from opwright.ir import Array, Int, Value
 from opwright.kernels.matmul_gpu import Matrix
 from opwright.kernels.sources import At, Quantized, Source
 from opwright.quant.formats import UNIT
@@ -17,6 +17,14 @@ RUN = 8
 
 #: Takes sums from a group's tile, each with its row and first column there.
 Put = Callable[[Sequence[tuple[Value, Value, Value]]], None]
+
+
+def chain(depth: Int) -> Value:
+    """How much of a dense product's depth the matrix units may sum at a time.
+
+    They round towards zero, so a sum of one sign drifts with its length, while its bound grows with the square root.
+    """
+    return reduce(Value.__mul__, (ir.where(ir.value_of(depth) >= 1024 << step, 2, 1) for step in (0, 2, 4))) * 128
 
 
 def half_scale(largest_bits: Value) -> tuple[Value, Value]:

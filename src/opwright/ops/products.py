@@ -77,6 +77,7 @@ SUM_TEXT = "(8 + 2 sqrt(terms)) eps of the sum of the terms' magnitudes, unless 
         case(data(6, 32, dtype="float16"), data(32, 8, dtype="float32")),
         case(data(3, 0), data(0, 4)),
         case(data(0, 3), data(3, 4)),
+        case(data(32, 8192, within=(0, 1)), data(8192, 32, within=(0, 1))).only("float16"),  # no rounding cancels
     ],
     rejects=[
         case(data(2, 3), data(4, 5)),

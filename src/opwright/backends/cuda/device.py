@@ -67,8 +67,10 @@ class CudaDevice(Device):
 
     def write(self, region: Region, data: Bytes) -> None:
         with self._context as stream:
-            # From pageable memory the driver has staged the data by the time this returns.
-            check(cu.cuMemcpyHtoDAsync(region[0].address + region[1], data.ctypes.data, data.size, stream))
+            check(cu.cuMemcpyHtoDAsync(region[0].address + region[1], host := data.ctypes.data, data.size, stream))
+            # By now the driver has staged pageable memory. Pinned memory, which it knows, it reads when it copies.
+            if not cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, host)[0]:
+                check(cu.cuStreamSynchronize(stream))
 
     def read(self, region: Region, data: Bytes) -> None:
         with self._context as stream:

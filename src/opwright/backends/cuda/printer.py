@@ -39,6 +39,7 @@ INLINE void mma_half(float* d, uint4 a, unsigned b0, unsigned b1) {
 #endif
 }
 INLINE void tile_mma(Sums& s, uint4 a, uint4 b) { mma_half(s.v, a, b.x, b.y); mma_half(s.v + 4, a, b.z, b.w); }
+INLINE void tile_add(Sums& s, const Sums& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
 INLINE void tile_store(float* tile, int stride, const Sums& s) {
   int lane = threadIdx.x & 31;
   float* at = tile + (lane >> 2) * stride + 2 * (lane & 3);
@@ -144,8 +145,8 @@ class CudaPrinter(CPrinter):
                 array, stride, role = value.attr
                 address = f"(const unsigned*)&{self.element(array, args[0])}"
                 return f"uint4 {self.names[value]} = tile_load<{_TILE_ROLES[role]}>({address}, {stride});"
-            case "tile_mma":
-                return f"tile_mma({', '.join(args)});"
+            case "tile_mma" | "tile_add":
+                return f"{value.op}({', '.join(args)});"
             case "tile_store":
                 return f"tile_store((float*)&{self.element(value.attr[0], args[0])}, {value.attr[1]}, {args[1]});"
             case "panel_copy":

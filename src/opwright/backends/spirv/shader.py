@@ -215,6 +215,10 @@ class _ShaderEmitter(Emitter):
             total = self.op("CooperativeMatrixMulAddKHR", sums, args[1], args[2], self.op("Load", sums, args[0]))
             self.code.append(("Store", args[0], total))
             return total
+        if value.op == "tile_add":
+            total = self.op("FAdd", sums, *(self.op("Load", sums, arg) for arg in args))
+            self.code.append(("Store", args[0], total))
+            return total
         array, width = value.attr[0], self.widths[value.attr[0]]
         pointer, stride = self.element(array, args[0], width), module.constant(value.attr[1] // width)
         if value.op == "tile_load":
