@@ -15,8 +15,7 @@ from opwright.ir import Int, Value, math
 from opwright.kernels import attention_panels, attention_tiles, views
 from opwright.kernels.attention import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
 from opwright.kernels.launch import Planner, ceil_div, ceil_power, floor_power
-from opwright.kernels.sources import At, Quantized, Source
-from opwright.quant.formats import UNIT
+from opwright.kernels.sources import At, Source
 
 _GROUP_SIZE = 256
 _GROUPS_PER_PROCESSOR = 4
@@ -27,8 +26,6 @@ _HEADS = 4
 _UNCUT_KEYS = 512
 #: A query is worth a group for each run of this many keys.
 _GROUP_KEYS = 128
-#: Rounds by which keys and values are asked for early.
-_AHEAD = (1, 1)
 
 
 class _Shape(NamedTuple):
@@ -80,10 +77,7 @@ def _row(source: Source, at: At, shape: _Shape) -> list[Value]:
 def _prefetch(source: Source, rows: Sequence[At], shape: _Shape) -> None:
     for at in rows:
         for start in _starts(source.shape[-1], shape):
-            if isinstance(source, Quantized):
-                source.row(source.number(at)).prefetch(start // UNIT)
-            else:
-                source.prefetch((*at, start))
+            source.prefetch((*at, start))
 
 
 def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
@@ -130,13 +124,10 @@ def _kernel(problem: Attention, shape: _Shape) -> None:
     def rows_from(base: Value) -> list[At]:
         return [(*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys_from(base)]
 
-    # Few threads that sum several heads fit on a processor, too few to hide the wait for memory.
-    early, step = shape.heads > 1 and shape.pieces > 1, teams * shape.keys
-    with ir.when(early & (start < stop)):
-        _prefetch(v, rows_from(start), shape)
-    for base in ir.loop(start, stop, step):
-        for source, rounds in zip((k, v), _AHEAD) if early else ():
-            _prefetch(source, rows_from(base + rounds * step), shape)
+    for base in ir.loop(start, stop, teams * shape.keys):
+        if shape.heads > 1 and shape.pieces > 1:  # too few such threads fit on a processor to hide the wait for memory
+            _prefetch(k, rows_from(base + teams * shape.keys), shape)
+            _prefetch(v, rows_from(base), shape)
         key_rows, value_rows = ([_row(source, at, shape) for at in rows_from(base)] for source in (k, v))
         shares = [_own_share([_dot(mine, row) for mine in queries], shape.team) for row in key_rows]
         products = ir.reduce_team(shares, lambda a, b: [x + y for x, y in zip(a, b)], shape.team // shape.heads)

@@ -19,7 +19,7 @@ _GROUP_SIZE = 128
 #: Columns share a thread's loads, but only once there are this many threads for each processor. Batches need fewer.
 _THREADS, _BATCHED_THREADS = 256, 96
 #: The most tokens in a batch, and the registers that their terms may take.
-_BATCH, _BATCH_WORDS = 8, 128
+_BATCH, _BATCH_WORDS = 8, 176
 #: How many batches early a prefetch is.
 _AHEAD = 3
 

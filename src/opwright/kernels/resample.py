@@ -22,7 +22,6 @@ _THREADS = 1024
 _MOST_WINDOWS = 5
 #: Bytes of each output column that a GPU thread writes at the most, for each tap.
 _BAND = 16
-_HALF_LANES = 8
 
 
 class Tiling(NamedTuple):
@@ -37,7 +36,7 @@ class Tiling(NamedTuple):
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
             return Tiling(lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, _STRIP)))
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
-        lanes, longest = gcd(width, _HALF_LANES if itemsize < 4 else 4), _BAND * taps // min(itemsize, 4)
+        lanes, longest = gcd(width, 8 if itemsize < 4 else 4), _BAND * taps // min(itemsize, 4)
         spare = prod(shape) // (lanes * _THREADS * capabilities.processors)
         return Tiling(lanes, min(max(spare, 2), longest), lanes)
 

@@ -186,11 +186,6 @@ class PackedRow:
         codes = [word for plane, width in planes for word in self._unit_words(plane, width, unit)]
         return codes + self._factor_words(unit, block)
 
-    def prefetch(self, unit: Int) -> None:
-        """Hint that a unit's codes will be read soon."""
-        for plane, width in zip(self.packing.planes, self.packing.widths):
-            self.array.view(plane.item).prefetch(self._index(plane, unit * width))
-
     def element(self, column: Value) -> Value:
         """The decoded float32 at a column, or at a vector of them."""
         form, unit, word = self.packing.format, column // UNIT, column // 4 % _WORDS
