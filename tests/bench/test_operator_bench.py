@@ -10,6 +10,7 @@ import pytest
 import opwright as ow
 from opwright import bench
 from opwright.bench import catalogue, contenders, operators, runner, timing, workloads
+from opwright.bench.catalogue.central import CEILINGS, CENTRAL
 from opwright.bench.workloads import Entry
 from opwright.cli import bench as cli_bench
 from opwright.cli import main
@@ -34,11 +35,11 @@ def small_tables(monkeypatch):
     def shrink(table, name, small):
         monkeypatch.setitem(table, name, Entry(*[[SMALL[each]("float32") for each in small]] * 2))
 
-    for name in workloads.CENTRAL:
+    for name in CENTRAL:
         shrink(catalogue.OPERATORS, name, [name])
-    monkeypatch.setattr(runner, "NAMES", (*workloads.CEILINGS, "all", *workloads.CENTRAL, "import"))
+    monkeypatch.setattr(runner, "NAMES", (*CEILINGS, "all", *CENTRAL, "import"))
     for name, small in {"copy": ["copy"], "read": ["matvec", "row_sums"], "matrix": ["matmul"]}.items():
-        shrink(workloads.CEILINGS, name, small)
+        shrink(CEILINGS, name, small)
     monkeypatch.setattr(timing, "_BATCH_SECONDS", 1e-4)
     monkeypatch.setattr(timing, "_MOST_NAPS", 1)
     monkeypatch.setattr(contenders, "_keep_freed_memory", lambda: None)  # it would outlast these tests
@@ -113,7 +114,7 @@ def test_the_command_reports_everything_against_the_best_ceiling(capsys):
     report = json.loads(out)
     rows = report["rows"]
     assert report["passed"] and report["format"] == 1
-    assert [row["name"] for row in rows] == ["copy", "read", "read", "matrix", *workloads.CENTRAL, "import"]
+    assert [row["name"] for row in rows] == ["copy", "read", "read", "matrix", *CENTRAL, "import"]
     assert all(f"{row['name']}: {row['detail']}" in err for row in rows)
     best = max(each["rate"] for each in rows[0]["timings"].values())
     ours = rows[4]["timings"]["opwright"]

@@ -249,7 +249,7 @@ def test_on_cuda_the_thread_keeps_its_own_context():
 
     theirs = check(cu.cuCtxCreate(None, 0, check(cu.cuDeviceGet(0))))
     try:
-        assert (ow.tensor(GRID, device="cuda:0") + 1).numpy()[0, 0] == GRID[0, 0] + 1
+        np.testing.assert_array_equal((ow.tensor(GRID, device="cuda:0") + 1).numpy(), GRID + 1)
         assert int(check(cu.cuCtxGetCurrent())) == int(theirs)
     finally:
         cu.cuCtxDestroy(theirs)

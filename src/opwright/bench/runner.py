@@ -15,9 +15,10 @@ from opwright.backends.cpu.host import usable_cores
 from opwright.backends.device import Device
 from opwright.bench import ggml, operators
 from opwright.bench.catalogue import OPERATORS
+from opwright.bench.catalogue.central import CEILINGS
 from opwright.bench.results import Row, Settings, Summary, summarized
 from opwright.bench.timing import on_gpu
-from opwright.bench.workloads import CEILINGS, Entry
+from opwright.bench.workloads import Entry
 from opwright.errors import ArgumentError, require
 from opwright.graph.storage import allocator_of
 

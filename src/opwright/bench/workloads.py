@@ -1,8 +1,8 @@
-"""What a workload is, the ceilings, and the central operators, which are written out for more peers than the rest."""
+"""What a workload is, and those that are written out for more peers than the rest."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -216,29 +216,3 @@ def row_sums(dtype: str, shape: Extents) -> Workload:
 class Entry(NamedTuple):
     cpu: Sequence[Workload]
     gpu: Sequence[Workload]
-
-
-def _sized(describe: Callable[..., Workload], cpu: tuple[Any, ...], gpu: tuple[Any, ...]) -> Entry:
-    return Entry([describe("float32", *cpu)], [describe(dtype, *gpu) for dtype in ("float32", "float16")])
-
-
-_IMAGES = ((1, 64, 256, 256), (512, 512)), ((8, 64, 256, 256), (512, 512))
-_STREAMS = (8192, 4096), (65536, 4096)
-
-#: A ceiling is the best rate that any contender reaches on any of its workloads.
-CEILINGS = {
-    "copy": Entry(*([copy("float32", shape)] for shape in _STREAMS)),
-    "read": Entry(*([matvec("float32", shape), row_sums("float32", shape)] for shape in _STREAMS)),
-    "matrix": Entry([matmul("float32", 2048)], [matmul("float16", 8192)]),
-}
-CENTRAL = {
-    "bilinear": _sized(partial(interpolate, "bilinear"), *_IMAGES),
-    "bicubic": _sized(partial(interpolate, "bicubic"), *_IMAGES),
-    "softmax": _sized(softmax, ((32, 512, 512),), ((32, 2048, 2048),)),
-    "pad_reflect_1d": _sized(pad_reflect_1d, ((64, 80, 3000), 200), ((512, 80, 3000), 200)),
-    # To raise, the host must wait for each call, which no peer on a GPU does.
-    "gather": _sized(gather, ((50000, 768), 8192, "raise"), ((200000, 768), 131072, "zero")),
-    # A GPU's matrix ceiling is that of float16, which says nothing of float32.
-    "matmul": Entry([matmul("float32", 1024)], [matmul("float32", 4096, ceiling=""), matmul("float16", 4096)]),
-    "overhead": Entry([overhead("float32")], [overhead("float32")]),
-}

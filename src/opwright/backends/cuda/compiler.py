@@ -20,7 +20,7 @@ def can_overlap(architecture: int) -> bool:
     return architecture >= 90
 
 
-def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int, architecture: int = _HOPPER) -> Capabilities:
+def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int, architecture: int) -> Capabilities:
     return Capabilities(
         processors=processors,
         max_group_size=1024,

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opwright.bench import workloads
-from opwright.bench.catalogue import general, models, training, vision
+from opwright.bench.catalogue import central, general, models, training, vision
 from opwright.bench.catalogue.describing import Scale
 from opwright.bench.workloads import Entry, Workload
 
@@ -28,7 +27,7 @@ def _with_ceiling(workload: Workload, gpu: bool) -> Workload:
 
 
 def _entries() -> dict[str, Entry]:
-    found = {name: (list(entry.cpu), list(entry.gpu)) for name, entry in workloads.CENTRAL.items()}
+    found = {name: (list(entry.cpu), list(entry.gpu)) for name, entry in central.CENTRAL.items()}
     for scale in (CPU, GPU):
         for name, workload in listed(scale):
             # The ceiling has the name "copy".
