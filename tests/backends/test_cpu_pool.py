@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from functools import cache
@@ -127,3 +129,15 @@ def test_cores_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, all
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host.usable_cores(tmp_path) == cores
+
+
+def test_workers_have_room_whatever_stack_the_program_chose():
+    code = """if True:
+        import threading, opwright as ow
+        threading.stack_size(128 << 10)
+        ow.set_threads(2)
+        x = ow.ones((1024, 1024), device="cpu")
+        print(all((x @ x).numpy()[-1, -1] == 1024 for _ in range(3)), threading.stack_size() >> 10)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "True 128\n"), done.stderr

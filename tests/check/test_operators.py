@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import opwright as ow
 from opwright import backends
 from opwright.backends.cpu.device import CpuDevice
 from opwright.backends.cpu.host import Processor, host_processor
@@ -52,6 +53,13 @@ def check_templates(device):
 @pytest.mark.parametrize("limits", LESSER.values(), ids=LESSER)
 def test_a_lesser_gpu(limits):
     check_templates(backends.limited(gpu_style(), **limits))
+
+
+def test_products_that_share_an_input_fit_a_gpu_without_subgroups():
+    device = backends.limited(gpu_style(), **LESSER["no subgroups"])
+    weights = [ow.quantize(ow.full((8, 4096), n, device="cpu"), "q8_0").to(device) for n in (127.0, 254.0, 508.0)]
+    results = ow.compile(lambda x: [ow.linear(ow.rms_norm(x), w) for w in weights])(ow.ones(4096, device=device))
+    assert [y.numpy()[-1] for y in results] == pytest.approx([4096 * n for n in (127, 254, 508)], rel=1e-4)
 
 
 @pytest.mark.parametrize("size", [8, 32])

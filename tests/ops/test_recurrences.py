@@ -48,6 +48,20 @@ def test_token_by_token_in_a_state_gives_the_snapshots():
     assert not snapshots[3:].numpy().any()
 
 
+def test_the_gpu_form_saves_every_snapshot_after_whole_batches():
+    gpu = next((x for x in ow.backends.devices() if x.capabilities.subgroup_size > 1), None)
+    if gpu is None:
+        pytest.skip("left out: no device has subgroups")
+    rng = np.random.default_rng(0)
+    for tokens in range(17, 25):
+        term, gate = rng.uniform(-0.3, 0.3, (1, tokens, 1, 8)), rng.uniform(0, 1, (1, tokens, 1))
+        operands = (term, term, term, -gate, gate)
+        got, expected = (
+            ow.gated_delta_net(*(ow.tensor(x, "float32", on) for x in operands), snapshots=2)[1] for on in (gpu, "cpu")
+        )
+        assert_allclose(got.numpy(), expected.numpy(), atol=1e-5)
+
+
 def check_wild_ids(device):
     operands, states = scan_operands(device), ow.tensor(np.ones((2, 2, 4, 8), np.float32), device=device)
     for wild in (2, -3, 2**40, -(2**63)):

@@ -41,6 +41,8 @@ class Builder:
         self.releases = [Release.NOTHING]
         self.constants: dict[object, Value] = {}
         self.left_a_loop = False
+        #: Shared arrays that no thread reads any more, by their dtype and size.
+        self.spare: dict[tuple[DType, int], list[Any]] = {}
 
     def outermost(self, op: str, args: tuple[Value, ...]) -> int:
         """The depth of the outermost open block in which a pure instruction may stand."""

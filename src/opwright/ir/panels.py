@@ -1,7 +1,7 @@
 """Products from shared memory, and copies into it, that run while the threads go on. They need `Capabilities.panels`.
 
 A panel has rows of 64 halves. It lies in a shared array of uint32, of which a kernel has one, from a multiple of
-`GRAIN` words on. A team, which is four subgroups of 32 threads, multiplies together, and passes the same indices.
+8 rows on. A team, which is four subgroups of 32 threads, multiplies together, and passes the same indices.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,6 @@ TEAM = 128
 ROWS, STEP = 64, 16
 #: A row of a panel, in halves and in words.
 WIDTH, ROW_WORDS = 64, 32
-GRAIN = 8 * ROW_WORDS
 
 
 def place(row: Value, column: Int, rows: int) -> Value:

@@ -57,6 +57,11 @@ def reduce_team(values: Sequence[Value], combine: Combine, size: int) -> Sequenc
     return values
 
 
+def sum_team(values: Sequence[Value], size: int) -> Sequence[Value]:
+    """The sum of each value over the team."""
+    return reduce_team(values, lambda a, b: [x + y for x, y in zip(a, b)], size)
+
+
 def any_thread(condition: Value) -> Value:
     """Whether the condition holds in some thread of the group, which must all call this. It may guard a barrier."""
     if group_size() == 1:
@@ -83,8 +88,9 @@ def _across_parts(values: Sequence[Value], combine: Combine, part: int, size: in
     """Given one result in each run of `part` threads, merge neighbouring runs. Returns the new length of a run."""
     thread, subgroup = thread_id(), min(builder.capabilities().subgroup_size, part)
     count = min(size // part, max(subgroup, 16))
-    slots = builder.current().group_size // part
-    arrays = [shared(arithmetic_type(value.dtype), slots * value.lanes) for value in values]
+    kinds = [(arithmetic_type(value.dtype), group_size() // part * value.lanes) for value in values]
+    spare = builder.current().spare
+    arrays = [spare[kind].pop() if spare.get(kind) else shared(*kind) for kind in kinds]
     with when(thread % part == 0):
         for array, value in zip(arrays, values):
             array.store(thread // part * value.lanes, value)
@@ -100,6 +106,9 @@ def _across_parts(values: Sequence[Value], combine: Combine, part: int, size: in
         merged = read(first)
         for slot in range(1, count):
             merged = combine(merged, read(first + slot))
-    if len(builder.current().blocks) > 1:
-        barrier()  # a loop may come round and write the arrays again
+    # A loop may come round and write the arrays again. With small subgroups they are large, and worth reusing.
+    if len(builder.current().blocks) > 1 or builder.capabilities().subgroup_size < 8:
+        barrier()
+        for kind, array in zip(kinds, arrays):
+            spare.setdefault(kind, []).append(array)
     return merged, part * count

@@ -37,7 +37,7 @@ def magnitude_bits(x: Value) -> Value:
     return ir.bits_of(ir.cast(x, ir.f32)) & 0x7FFFFFFF
 
 
-def stage(row: Row, source: Source, array: Array, place: Place, live: Value | bool = True) -> None:
+def stage(row: Row, source: Source, array: Array, place: Place) -> None:
     for chunk, value in chunks(row, source):
         value = ir.cast(value, ir.f32)
         team, column = UNIT // value.lanes, ir.lane(chunk.at[-1], 0)
@@ -54,11 +54,11 @@ def stage(row: Row, source: Source, array: Array, place: Place, live: Value | bo
             continue
         own, member = ir.reduce_lanes(codes, Value.__add__), column // GPU_LANES % team
         both = own << (16 * (member // 2))  # each half's sum in 16 bits of one word, to be merged at once
-        (both,) = ir.reduce_team([both], lambda a, b: [a[0] + b[0]], team)
+        (both,) = ir.sum_team([both], team)
         first = both << 16 >> 16
         second = (both - first) >> 16
         total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
-        with ir.when(chunk.fresh & live):
+        with ir.when(chunk.fresh):
             array.store(place(unit, member // 2) + member % 2 * 2, words)
             array[place(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
 

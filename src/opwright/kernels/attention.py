@@ -76,10 +76,6 @@ class Attention:
             self.partial[1][(*at, piece, 0)] = largest
             self.partial[1][(*at, piece, 1)] = weight
 
-    def heads_together(self, most: int) -> int:
-        """How many of the query heads that share a key head one group takes."""
-        return max(count for count in range(1, max(most, 1) + 1) if self.share % count == 0)
-
     def cut(self, items: int, wanted: int, shortest: int) -> tuple[int, Sequence[Stored]]:
         """Cut the keys so that there are about `wanted` groups. Returns the pieces and what `plan_merge` reads."""
         pieces = max(1, min(MOST_PIECES, ceil_div(wanted, items), self.k.shape[-2] // shortest))

@@ -18,6 +18,8 @@ from opwright.kernels.sources import LINE_BYTES, At, Source
 from opwright.kernels.squares import sum_each, transpose
 
 _KEYS = 64
+#: The most heads of one query that share what a task loads.
+_HEADS = 4
 #: Vectors of queries in a strip.
 _VECTORS = 3
 #: The most columns of queries and results in all the strips of a task, which then fit the second-level cache.
@@ -35,7 +37,7 @@ def plan(planner: Planner, problem: Attention) -> None:
         counts = (given.count(tasks), given.count(ceil_div(strips, tasks)))
         planner.launch("attention", _many, (bound, *counts), given, items * tasks)
         return
-    heads = problem.heads_together(4)
+    heads = max(count for count in range(1, _HEADS + 1) if problem.share % count == 0)
     pieces, partial = problem.cut(problem.rows // heads, 2 * capabilities.processors, 128)
     given, bound = problem.arguments(planner)
     planner.launch("attention", _few, (bound, heads, lanes, pieces), given, problem.rows // heads * pieces)

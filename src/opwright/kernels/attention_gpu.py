@@ -32,7 +32,6 @@ class _Shape(NamedTuple):
     team: int
     lanes: int
     heads: int
-    keys: int
     pieces: int
 
 
@@ -54,9 +53,7 @@ def plan(planner: Planner, problem: Attention) -> None:
         size = planner.group_size(2 * size)  # more pieces would fill the device too, but take longer to merge
     pieces, partial = problem.cut(items, wanted if keys > _UNCUT_KEYS else 1, size // team * _KEYS)
     given, bound = problem.arguments(planner)
-    planner.launch(
-        "attention", _kernel, (bound, _Shape(team, lanes, heads, _KEYS, pieces)), given, items * pieces, size
-    )
+    planner.launch("attention", _kernel, (bound, _Shape(team, lanes, heads, pieces)), given, items * pieces, size)
     plan_merge(planner, problem, partial)
 
 
@@ -114,23 +111,23 @@ def _kernel(problem: Attention, shape: _Shape) -> None:
     heads = ir.minimum(problem.share - chunk * shape.heads, shape.heads) if problem.share % shape.heads else shape.heads
     places = [(*batch, first + ir.minimum(_own_head(shape) ^ at, heads - 1), query) for at in range(shape.heads)]
     queries = [_row(q, at, shape) for at in places]
-    start, stop = piece_bounds(problem.visible(query), piece, shape.pieces, teams * shape.keys)
+    start, stop = piece_bounds(problem.visible(query), piece, shape.pieces, teams * _KEYS)
     top, weight_sum = ir.Variable(-inf), ir.Variable(0.0)
     totals = [[ir.Variable(0.0, shape.lanes) for _ in _starts(v.shape[-1], shape)] for _ in places]
 
     def keys_from(base: Value) -> list[Value]:
-        return [base + teams * at + ir.thread_id() // shape.team for at in range(shape.keys)]
+        return [base + teams * at + ir.thread_id() // shape.team for at in range(_KEYS)]
 
     def rows_from(base: Value) -> list[At]:
         return [(*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys_from(base)]
 
-    for base in ir.loop(start, stop, teams * shape.keys):
+    for base in ir.loop(start, stop, teams * _KEYS):
         if shape.heads > 1 and shape.pieces > 1:  # too few such threads fit on a processor to hide the wait for memory
-            _prefetch(k, rows_from(base + teams * shape.keys), shape)
+            _prefetch(k, rows_from(base + teams * _KEYS), shape)
             _prefetch(v, rows_from(base), shape)
         key_rows, value_rows = ([_row(source, at, shape) for at in rows_from(base)] for source in (k, v))
         shares = [_own_share([_dot(mine, row) for mine in queries], shape.team) for row in key_rows]
-        products = ir.reduce_team(shares, lambda a, b: [x + y for x, y in zip(a, b)], shape.team // shape.heads)
+        products = ir.sum_team(shares, shape.team // shape.heads)
         logits = [problem.logit((*places[0], key), product, stop) for key, product in zip(keys_from(base), products)]
         factors = [_of_each_head(factor, shape) for factor in _absorb(logits, top, weight_sum)]
         for parts, (fade, *weights) in zip(totals, zip(*factors)):

@@ -8,7 +8,7 @@ from opwright.ir import Int, Value
 from opwright.kernels import sources, views
 from opwright.kernels.formula import Formula
 from opwright.kernels.launch import Arguments, Planner, ceil_div
-from opwright.kernels.map import flat_id, plan_each
+from opwright.kernels.map import plan_each, team_item
 from opwright.kernels.sources import At, Quantized, Source, Stored
 from opwright.kernels.squares import transpose
 from opwright.kernels.views import Shape
@@ -97,7 +97,5 @@ def _store_block(at: At, out: Stored, x: Source, form: Format, live: Value | boo
 
 
 def _encode_in_teams(out: Stored, x: Source, form: Format, team: int, count: Value) -> None:
-    """Spare teams repeat the last block, because a barrier needs the whole group."""
-    block = ir.cast(ir.group_id(), count.dtype) * (ir.group_size() // team) + ir.thread_id() // team
-    at = views.unravel(ir.minimum(flat_id(block, count.dtype), count - 1), out.shape[:-1])
-    _store_block(at, out, x, form, block < count)
+    block, live = team_item(team, count)
+    _store_block(views.unravel(block, out.shape[:-1]), out, x, form, live)

@@ -112,6 +112,13 @@ def flat_id(number: Value, index: DType) -> Value:
     return ir.assume(number, 0, INDEX_LIMIT + (1 << 20) if index is ir.i32 else 1 << 62)
 
 
+def team_item(team: int, items: Value) -> tuple[Value, Value]:
+    """The item of this thread's team, and whether it is its own. Spare teams repeat the last, to reach the barriers."""
+    number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // team) + ir.thread_id() // team
+    wanted = flat_id(number, items.dtype)
+    return ir.minimum(wanted, items - 1), wanted < items
+
+
 def last_vector(start: Value, width: Int, lanes: int) -> Value:
     """Move a vector that would pass the end of its row back, so that it overlaps the one before."""
     if ir.value_of(width).multiple % lanes == 0:

@@ -16,6 +16,7 @@ from opwright.ir import Array, DType, Int, Value
 from opwright.kernels import sources, views
 from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id, last_vector
+from opwright.kernels.matrix import CHAIN
 from opwright.kernels.sources import LINE_BYTES, At, Sink, Source, Stored
 from opwright.kernels.squares import transpose
 
@@ -38,7 +39,6 @@ _AHEAD = 3
 
 class _Tiling(NamedTuple):
     dtype: DType
-    chain: int
     lanes: int
     #: The register tile is this many rows by this many vectors.
     rows: int
@@ -62,11 +62,11 @@ class _Tiling(NamedTuple):
 
     @property
     def slice(self) -> int:
-        return ceil_div(_WHOLE_BYTES // (self.dtype.itemsize << self.sliced), self.chain) * self.chain
+        return ceil_div(_WHOLE_BYTES // (self.dtype.itemsize << self.sliced), CHAIN) * CHAIN
 
 
-def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, chain: int, turn: bool) -> None:
-    """Sums are carried in `dtype`, in runs of `chain` terms. `turn` says that `w` is best read along its last axis."""
+def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, turn: bool) -> None:
+    """Sums are carried in `dtype`, in runs of `CHAIN` terms. `turn` says that `w` is best read along its last axis."""
     capabilities, (*batch, columns, depth) = planner.capabilities, w.shape
     rows, lanes = prod(x.shape[len(batch) : -1]), capabilities.vector_lanes * 4 // dtype.itemsize
     # With 32 registers, 6 x 4 loads less for each product than 12 x 2, but wastes more past the last column.
@@ -77,7 +77,7 @@ def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, chain
     in_place = height <= 6 and _is_plain(flat, dtype)  # each row takes an address register
     turn, sliced = turn or columns < lanes, depth * dtype.itemsize > _WHOLE_BYTES
     stored = 1 if columns < lanes else lanes if columns % (2 * lanes) else 2 * lanes
-    tiling = _Tiling(dtype, chain, lanes, height, vectors, turn, in_place, depth >= lanes, sliced, stored)
+    tiling = _Tiling(dtype, lanes, height, vectors, turn, in_place, depth >= lanes, sliced, stored)
     band, span = _task_shape(tiling, prod(batch), rows, columns, capabilities.processors)
     bands, spans = ceil_div(rows, band), ceil_div(columns, span)
     given = Arguments(capabilities, reach=sources.reach(x, w, sink), grain=lanes)
@@ -131,7 +131,7 @@ def _kernel(
     top, left = flat_id(band_number * tall, rows.dtype), flat_id(span_number * span, rows.dtype)
     band, right = _Band(tuple(outer), top, ir.minimum(tall, rows - top)), ir.minimum(left + span, columns)
     tiles = ir.assume((band.height + tiling.rows - 1) // tiling.rows, 1, tiling.most_rows)
-    panel = ir.private(tiling.dtype, (tiling.chain + tiling.lanes) * width)
+    panel = ir.private(tiling.dtype, (CHAIN + tiling.lanes) * width)
     sums = ir.private(tiling.dtype, tiling.most_rows * (_MOST_VECTORS * tiling.lanes if tiling.sliced else width))
     for start in ir.loop(0, depth, tiling.slice):
         stop = ir.minimum(start + tiling.slice, depth)
@@ -141,8 +141,8 @@ def _kernel(
             last = column + width >= right
             after = ir.where(last & (stop < depth), left, column + width)
             again = ir.where(last, ir.where(stop < depth, stop, 0), start)
-            for k in ir.loop(start, stop, tiling.chain):
-                end = ir.minimum(k + tiling.chain, depth)
+            for k in ir.loop(start, stop, CHAIN):
+                end = ir.minimum(k + CHAIN, depth)
                 _pack(w, band.outer, tiling, panel, column, k, end)
                 coming = ir.where(end < stop, column, after), ir.where(end < stop, end, again)
                 for tile in ir.loop(tiles):
@@ -187,7 +187,7 @@ def _runs(tiling: _Tiling, depth: Int, start: Value, stop: Value) -> Iterator[tu
 
 def _prefetch(w: Source, outer: At, tiling: _Tiling, left: Value, start: Value, tile: Value, tiles: Value) -> None:
     """One tile's share of a panel. So many short runs defeat the processor's own prefetching."""
-    runs, length = (tiling.width, tiling.chain) if tiling.turn else (tiling.chain, tiling.width)
+    runs, length = (tiling.width, CHAIN) if tiling.turn else (CHAIN, tiling.width)
     for run in ir.loop(tile, runs, tiles):
         for at in range(0, length, LINE_BYTES // w.dtype.itemsize):
             w.prefetch((*outer, left + run, start + at) if tiling.turn else (*outer, left + at, start + run))

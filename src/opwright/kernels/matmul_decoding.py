@@ -10,8 +10,8 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Operand, Value, panels
 from opwright.kernels import staging
-from opwright.kernels.matmul_gpu import Matrix
 from opwright.kernels.matmul_panels import Feed, do, stage_of
+from opwright.kernels.matrix import Matrix
 from opwright.kernels.sources import Quantized, Stored
 from opwright.kernels.staging import RUN, Put
 from opwright.quant.formats import UNIT

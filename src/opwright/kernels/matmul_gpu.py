@@ -4,32 +4,19 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, DType, Int, Value
+from opwright.ir import Array, DType, Value
 from opwright.kernels import sources, views
 from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id
-from opwright.kernels.sources import At, Sink, Source
+from opwright.kernels.matrix import CHAIN, Matrix
+from opwright.kernels.sources import Sink, Source
 
 _COLUMNS = 64
 _BLOCK = 4
 
 
-class Matrix(NamedTuple):
-    """An operand as `rows` rows of its last axis, after `outer` has picked one of the batch."""
-
-    source: Source
-    outer: At
-    rows: Int
-
-    def at(self, row: Value) -> At:
-        """The position of a row. One past the end stands for the last, so that it is safe to read."""
-        inner = self.source.shape[len(self.outer) : -1]
-        return (*self.outer, *views.unravel(ir.assume(ir.minimum(row, self.rows - 1), 0), inner))
-
-
 class _Tiling(NamedTuple):
     dtype: DType
-    chain: int
     rows: int
     depth: int
     #: For `x` and for `w`, the elements along the depth that a thread loads at once, or 0 to go along the rows.
@@ -38,13 +25,11 @@ class _Tiling(NamedTuple):
     lanes: int
 
 
-def plan(
-    planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, chain: int, along_depth: tuple[bool, bool]
-) -> None:
+def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, along_depth: tuple[bool, bool]) -> None:
     *batch, columns, depth = w.shape
     rows, size = prod(x.shape[len(batch) : -1]), planner.group_size(256)
     runs = (gcd(depth, 4) * along_depth[0], gcd(depth, 4) * along_depth[1])
-    tiling = _Tiling(dtype, chain, size * _BLOCK * _BLOCK // _COLUMNS, 64 // dtype.itemsize, runs, gcd(columns, _BLOCK))
+    tiling = _Tiling(dtype, size * _BLOCK * _BLOCK // _COLUMNS, 64 // dtype.itemsize, runs, gcd(columns, _BLOCK))
     given = Arguments(planner.capabilities, reach=sources.reach(x, w, sink), grain=4)
     grid = (ceil_div(columns, _COLUMNS), ceil_div(rows, tiling.rows))
     spec = (sources.bind(x, given), sources.bind(w, given), sink.bind(given), tiling, *map(given.count, (rows, *grid)))
@@ -59,9 +44,9 @@ def _kernel(x: Source, w: Source, sink: Sink, tiling: _Tiling, rows: Value, acro
     tiles = [ir.shared(tiling.dtype, tiling.depth * (height + _BLOCK)) for height in heights]
     mine = (ir.thread_id() // (_COLUMNS // _BLOCK) * _BLOCK, ir.thread_id() % (_COLUMNS // _BLOCK) * _BLOCK)
     totals = [ir.Variable(ir.cast(0, tiling.dtype), _BLOCK) for _ in range(_BLOCK)]
-    for base in ir.loop(0, depth, tiling.chain):
+    for base in ir.loop(0, depth, CHAIN):
         parts = [ir.Variable(ir.cast(0, tiling.dtype), _BLOCK) for _ in range(_BLOCK)]
-        for start in ir.loop(base, ir.minimum(base + tiling.chain, depth), tiling.depth):
+        for start in ir.loop(base, ir.minimum(base + CHAIN, depth), tiling.depth):
             for matrix, tile, first, height, run in zip(matrices, tiles, (top, left), heights, tiling.runs):
                 _fill(matrix, tile, first, height, start, tiling.depth, run)
             ir.barrier()

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from opwright import ir
 from opwright.ir import Array, Capabilities, Value, panels
 from opwright.kernels import staging
-from opwright.kernels.matmul_gpu import Matrix
+from opwright.kernels.matrix import Matrix
 from opwright.kernels.staging import RUN, Move, Put
 
 #: Words after each row of sums in shared memory, which spread a column over the banks.
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
         staging.drain(memory, (1, self.rows, self.columns), stride, lanes, 8, put)
 
 
-#: Each with the nanoseconds that a processor of an H100 takes for a depth of 64.
+#: Each with the nanoseconds that a processor of an H100 takes for each 64 of the depth.
 _TIMES = {
     Tiling(128, 192, 64, 5, 2, 4): 610,
     Tiling(128, 128, 64, 5, 2, 2): 420,

@@ -11,7 +11,7 @@ from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value
 from opwright.ir.tiles import tile_shape
 from opwright.kernels import staging
-from opwright.kernels.matmul_gpu import Matrix
+from opwright.kernels.matrix import Matrix
 from opwright.kernels.sources import Quantized
 from opwright.kernels.staging import RUN, Move, Put
 

@@ -15,7 +15,7 @@ from opwright.kernels.activations import magnitude_bits
 from opwright.kernels.formula import Formula
 from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import flat_id
-from opwright.kernels.matmul_gpu import Matrix
+from opwright.kernels.matrix import Matrix
 from opwright.kernels.parts import dispatch
 from opwright.kernels.row import Row, Term
 from opwright.kernels.rows import plan_rows

@@ -18,8 +18,6 @@ from opwright.kernels.rows import materialize, plan_rows
 from opwright.kernels.sources import LINE_BYTES, STREAM_AHEAD, At, Quantized, Rowwise, Sink, Source, Stored
 from opwright.kernels.staging import RUN
 
-#: The most terms that are added one after another. Equal terms all round the same way, and more would pass the bound.
-CHAIN = 64
 #: Up to this many rows, a GPU reads quantised weights once for each, which beats any tile.
 _GPU_MATVEC_ROWS = 8
 #: The same for dense weights.
@@ -72,9 +70,9 @@ def _plan_dense(planner: Planner, x: Source, w: Source, sink: Sink) -> None:
     if (rows <= few and _along_depth(w)) or (columns <= few and _along_depth(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), sink)
     elif cpu:
-        matmul_cpu.plan(planner, x, w, sink, dtype, CHAIN, _along_depth(w))
+        matmul_cpu.plan(planner, x, w, sink, dtype, _along_depth(w))
     else:
-        matmul_gpu.plan(planner, x, w, sink, dtype, CHAIN, (_along_depth(x), _along_depth(w)))
+        matmul_gpu.plan(planner, x, w, sink, dtype, (_along_depth(x), _along_depth(w)))
 
 
 def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:

@@ -11,14 +11,13 @@ from opwright.kernels.launch import Arguments, Planner, ceil_div
 from opwright.kernels.map import TASK_ELEMENTS, flat_id
 from opwright.kernels.parts import Part, dispatch
 from opwright.kernels.row import Row, Walk
-from opwright.kernels.sources import Source
+from opwright.kernels.sources import LINE_BYTES, Source
 from opwright.quant.formats import UNIT
 
 #: Rows of activations that each unpacked unit of weights is used for.
 _TOKENS = 64
 #: Bytes of weights in a task with one row of activations, at the least.
 _TASK_BYTES = 1 << 15
-_LINE = 64
 #: Streams that are much nearer than a page to one another gain nothing.
 _STREAM_BYTES = 3000
 
@@ -59,7 +58,7 @@ def _stage(x: Source, staged: Array, tile: int, tokens: Value, band: int) -> Non
 
 
 def _product(
-    staged: Array, parts: tuple[Part, ...], tile: int, tokens: Value, band: Value, counts: tuple[Value]
+    staged: Array, parts: tuple[Part, ...], tile: int, tokens: Value, band: Value, counts: tuple[Value, ...]
 ) -> None:
     lanes, per_tile = ir.capabilities().vector_lanes, ir.assume(sum(counts[1:], counts[0]), 1)
     number = ir.group_id() // per_tile if tile > 1 or parts[0].weights.ndim > 2 else 0
@@ -94,13 +93,13 @@ def _units(part: Part, item: Int, block: Value) -> Iterator[tuple[Value, list[Va
         numbers = ir.minimum(numbers, part.rows - 1)
     rows, block_bytes, block = part.weights.row(numbers + origin), packing.row_bytes * lanes, block + origin // lanes
     # Memory serves several streams faster than one, so a large block is fetched from a few places at once.
-    streams = max(1, min(ceil_div(block_bytes, packing.units * _LINE), block_bytes // _STREAM_BYTES))
+    streams = max(1, min(ceil_div(block_bytes, packing.units * LINE_BYTES), block_bytes // _STREAM_BYTES))
     share = ceil_div(block_bytes, packing.units * streams)
     for outer in ir.loop(packing.units // inner):
         for position in ir.loop(inner):
             unit = outer * inner + position
             for stream in range(streams):
-                for line in range(0, share, _LINE):
+                for line in range(0, share, LINE_BYTES):
                     ahead = stream * packing.units * share + line
                     part.weights.buffer.prefetch((block + 1) * block_bytes + unit * share + ahead)
             yield unit, rows.load(unit, outer)

@@ -132,7 +132,7 @@ class _Band:
             idle = self.first + base + ir.thread_id() // subgroup * (subgroup // shape.team * shape.rows) >= self.stop
             with ir.when(subgroup < shape.team or ~idle):
                 totals = self._sums(base, held, activation)
-                totals = ir.reduce_team(totals, lambda a, b: [x + y for x, y in zip(a, b)], shape.team)
+                totals = ir.sum_team(totals, shape.team)
                 member, mine = ir.thread_id() % shape.team, totals[0]
                 for row in range(1, shape.rows):
                     mine = ir.where(member == row, totals[row], mine)

@@ -162,6 +162,11 @@ class Recurrence:
     def _wide(self, value: Value, lanes: int | None = None) -> Value:
         return ir.splat(ir.cast(value, self.out.dtype), lanes or value.lanes)
 
+    @property
+    def saving_tokens(self) -> Int:
+        """How many of the last tokens must go through `tokens`, for the snapshot after each."""
+        return 0 if is_one(self.new.shape[0]) else self.new.shape[0]
+
     def tokens(self, save: Callable[[Int], None], start: Int = 0) -> Iterator[Value]:
         """Loop over the tokens from `start`, and call `save(slot)` whenever the state is one that is returned."""
         count, slots = self.out.shape[1], self.new.shape[0]

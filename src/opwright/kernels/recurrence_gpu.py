@@ -11,7 +11,7 @@ from opwright import ir
 from opwright.ir import Int, Value
 from opwright.kernels import views
 from opwright.kernels.launch import Planner, ceil_div, ceil_power, floor_power
-from opwright.kernels.map import flat_id
+from opwright.kernels.map import team_item
 from opwright.kernels.recurrence import BY_VALUE, Chunk, Recurrence, Terms, Tile
 from opwright.kernels.sources import At
 
@@ -89,7 +89,7 @@ class _Registers(Tile):
     def total(self, sums: Sequence[Value]) -> Value:
         if self.key_lanes > 1:
             sums = [ir.reduce_lanes(vector, lambda a, b: a + b) for vector in sums]
-        return ir.pack(ir.reduce_team(sums, lambda a, b: [x + y for x, y in zip(a, b)], self.team))
+        return ir.pack(ir.sum_team(sums, self.team))
 
     def save(self, slot: Int, live: Value) -> None:
         for key, inside, cells in zip(self.keys, self.inside, self.state):
@@ -100,11 +100,8 @@ class _Registers(Tile):
 
 def _kernel(problem: Recurrence, shape: _Shape, items: Value) -> None:
     (sequences, tokens, heads, values), team = problem.out.shape, shape.team
-    group = ir.cast(ir.group_id(), items.dtype)
-    item = flat_id(group * (ir.group_size() // team) + ir.thread_id() // team, items.dtype)
-    # Spare teams repeat the last item, because a sum needs the whole group.
-    grid, live = (sequences, heads, ir.maximum(values // shape.width, 1)), item < items
-    sequence, head, piece = views.unravel(ir.minimum(item, items - 1), grid)
+    item, live = team_item(team, items)
+    sequence, head, piece = views.unravel(item, (sequences, heads, ir.maximum(values // shape.width, 1)))
     tile = _Registers(problem, shape, (sequence, head), piece * shape.width)
 
     def advance(first: Value, batch: Sequence[Sequence[Terms]]) -> None:
@@ -117,7 +114,7 @@ def _kernel(problem: Recurrence, shape: _Shape, items: Value) -> None:
 
     batched: Int = 0
     if shape.batch > 1:
-        batched = ir.maximum(tokens + 1 - problem.new.shape[0], 0) // shape.batch * shape.batch  # up to any snapshot
+        batched = ir.maximum(tokens - problem.saving_tokens, 0) // shape.batch * shape.batch
         coming = [[_variables(terms) for terms in tile.read(at)] for at in range(shape.batch)]
         for first in ir.loop(0, batched, shape.batch):
             # Between them, the teams of a head ask for every token of a later batch.

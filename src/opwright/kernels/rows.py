@@ -16,7 +16,7 @@ from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
 from opwright.kernels import sources, views
 from opwright.kernels.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lanes_for, plan_copy
+from opwright.kernels.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lanes_for, plan_copy, team_item
 from opwright.kernels.row import MOST_UNROLLED, Row, Walk, chunks, enter
 from opwright.kernels.sources import At, Rowwise, Sink, Source, Stored
 from opwright.kernels.views import Shape
@@ -135,14 +135,12 @@ def _kernel(
     items: Value,
     band: Value,
 ) -> None:
-    group = ir.cast(ir.group_id(), items.dtype)
     if ir.capabilities().is_cpu:
-        first = flat_id(group * band, items.dtype)
+        first = flat_id(ir.cast(ir.group_id(), items.dtype) * band, items.dtype)
         for item in ir.loop(first, ir.minimum(first + band, items), runs=True):
             _item(source, sink, domain, walk, sharing, cut, item, ir.value_of(True))
-    else:  # spare teams repeat the last item, because a reduction needs the whole group
-        item = flat_id(group * (ir.group_size() // walk.team) + ir.thread_id() // walk.team, items.dtype)
-        _item(source, sink, domain, walk, sharing, cut, ir.minimum(item, items - 1), item < items)
+    else:
+        _item(source, sink, domain, walk, sharing, cut, *team_item(walk.team, items))
 
 
 def _item(

@@ -12,7 +12,7 @@ from opwright.ir import Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import sources
 from opwright.kernels.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.map import flat_id, lanes_for
+from opwright.kernels.map import flat_id, lanes_for, team_item
 from opwright.kernels.sources import Source, Stored
 
 #: The vectors of a tile that one thread holds, and the most threads in a team.
@@ -60,8 +60,7 @@ def _kernel(
     out: Stored, x: Source, sums: Source | None, walk: _Walk, items: Value, pieces: Value, length: Value
 ) -> None:
     (team, lanes, loops, running), thread, width = walk, ir.thread_id(), x.shape[1]
-    wanted = flat_id(ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // team) + thread // team, items.dtype)
-    item, live = ir.minimum(wanted, items - 1), wanted < items  # spare teams must reach the barriers too
+    item, live = team_item(team, items)
     row, piece = (item, ir.value_of(0)) if running and sums is None else (item // pieces, item % pieces)
     zero = ir.cast(0, arithmetic_type(out.dtype))
     carry = ir.Variable(zero if sums is None else ir.where(piece > 0, sums[row, ir.maximum(piece - 1, 0)], zero))

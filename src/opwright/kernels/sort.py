@@ -10,7 +10,7 @@ from opwright import ir
 from opwright.ir import Capabilities, Value
 from opwright.kernels import sources
 from opwright.kernels.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.map import flat_id
+from opwright.kernels.map import flat_id, team_item
 from opwright.kernels.sources import Source, Stored
 
 #: The keys that a thread holds. Rows and runs are multiples of it.
@@ -46,15 +46,13 @@ def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: i
 
 
 def _blocks(out: Stored, keys: Source, team: int, shares: bool, items: Value, blocks: Value, kept: Value) -> None:
-    thread, member, length = ir.thread_id(), ir.thread_id() % team, keys.shape[1]
-    wanted = flat_id(ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // team) + thread // team, items.dtype)
-    item = ir.minimum(wanted, items - 1)  # spare teams must reach the barriers too
+    (item, live), member, length = team_item(team, items), ir.thread_id() % team, keys.shape[1]
     row, block, last = item // blocks, item % blocks, ir.cast(keys.dtype.max, keys.dtype)
     columns = [flat_id(block * team * HELD, items.dtype) + member + turn * team for turn in range(HELD)]
     first = [ir.where(column < length, keys[row, ir.minimum(column, length - 1)], last) for column in columns]
     ordered = _network(first, team, shares)
     column = flat_id(block * kept, items.dtype) + member * HELD
-    with ir.when((wanted < items) & (member * HELD < kept) & (column < out.shape[1])):
+    with ir.when(live & (member * HELD < kept) & (column < out.shape[1])):
         out[row, ir.ramp(column, HELD)] = ir.pack(ordered)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value
-from opwright.kernels.matmul_gpu import Matrix
+from opwright.kernels.matrix import Matrix
 from opwright.kernels.sources import At, Quantized, Source
 from opwright.quant.formats import UNIT
 from opwright.quant.packing import Packing

@@ -192,7 +192,7 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
         _delta((1, 1, 2, 64), (1, 1, 2, 64), each_key=True),
         _delta((2, 3, 2, 16), (4, 3, 2, 16), each_key=True, snapshots=3),
         _delta((2, 2, 2, 20), (2, 2, 6, 3), interleaved=True, scale=0.5, snapshots=4),
-        _delta((1, 18, 1, 12), (1, 18, 2, 4), snapshots=4).only("float32"),
+        _delta((1, 19, 1, 12), (1, 19, 2, 4), snapshots=4).only("float32"),
     ],
     rejects=[
         _delta((1, 2, 2, 4), (1, 2, 3, 4)),

@@ -18,6 +18,8 @@ MAX_THREADS = 1024
 #: Rounds of spinning before an idle worker sleeps: about a millisecond, which spans the gap between two tokens.
 _PATIENCE = 20000
 _LINE_WORDS = 16
+#: A kernel keeps up to a megabyte of arrays on the stack, and the program may have chosen less for its own threads.
+_STACK_BYTES = 4 << 20
 
 
 class Pool:
@@ -47,8 +49,15 @@ class Pool:
                 for number in [number for number in list(self._sleeping) if number < threads]:
                     self._sleeping.pop(number).release()
                 for number in range(self._started, threads):
-                    threading.Thread(target=self._serve, args=(number,), name="opwright worker", daemon=True).start()
+                    self._start(number)
                     self._started = number + 1
+
+    def _start(self, number: int) -> None:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=self._serve, args=(number,), name="opwright worker", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
 
     def _serve(self, number: int) -> None:
         alarm = threading.Lock()
