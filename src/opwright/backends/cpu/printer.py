@@ -126,9 +126,9 @@ class _Printer(Function):
                 mask = f"{vector('i1', value.lanes)} splat (i1 true)"
                 name = f"llvm.masked.gather.{_suffix(value.dtype, value.lanes)}.v{value.lanes}p0"
                 return self.call(kind, name, pointers, f"i32 {size}", mask, f"{kind} poison")
-            case "prefetch":
+            case "prefetch":  # into the second-level cache, which keeps more misses in flight than the first
                 pointer = f"ptr {self.address(value.attr, args[0])}"
-                self.call("void", "llvm.prefetch.p0", pointer, "i32 0", "i32 3", "i32 1")
+                self.call("void", "llvm.prefetch.p0", pointer, "i32 0", "i32 2", "i32 1")
             case "variable":
                 cell = self.local(kind)
                 self.line(f"store {self.typed(args[0])}, ptr {cell}")
