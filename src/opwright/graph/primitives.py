@@ -191,13 +191,16 @@ def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
         at: sources.At, fault: sources.Stored, indices: sources.Source, low: sources.Source, high: sources.Source
     ) -> None:
         index = ir.cast(indices[at], ir.i64)
-        with ir.when((index < low[()]) | (index > high[()])):
-            fault[0], fault[1] = 1, index
+        wrong = (index < low[()]) | (index > high[()])
+        with ir.when(ir.any_lane(wrong)):
+            fault[0], fault[1] = 1, ir.reduce_lanes(ir.where(wrong, index, -ir.i64.max - 1), ir.maximum)
 
     bounds = (number(low, ir.i64), number(high, ir.i64))
     if active.trace is not None and active.trace.operator:  # it is raised after the operator has returned
         message = f"{active.trace.operator}: {message}"
-    _record("check", ir.u8, (0,), test, (indices, *bounds), options=Options(domain=indices.shape, message=message))
+    indices = indices.reshape([extent for extent in indices.shape if extent != 1])  # so that vectors can run along it
+    options = Options(domain=indices.shape, vectors=True, message=message)
+    _record("check", ir.u8, (0,), test, (indices, *bounds), options=options)
 
 
 def template(
