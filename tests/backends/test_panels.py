@@ -132,3 +132,16 @@ def test_attention(gpu):
     report = examine_all(OnDevice(gpu), find_operators(["attention"]), selection)
     assert report.passed and len(report.outcomes) == 3, report
     assert all(any("attention_panels" in variant for variant in each.variants) for each in report.outcomes)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_one_query_over_a_long_cache(gpu, dim):
+    rng, function = np.random.default_rng(0), ow.compile(lambda q, k, v, n: ow.attention(q, k, v, length=n))
+    q, (k, v) = rng.normal(size=(10, 1, dim)).astype("f4"), rng.normal(size=(2, 2, 4096, dim)).astype("f2")
+    k[:, 3001:] = v[:, 3001:] = np.nan
+    for length in (1, 300, 3001):
+        given = [ow.tensor(x, device=gpu) for x in (q, k, v, np.int32(length))]
+        weights = np.exp(q.reshape(2, 5, dim).astype("f8") @ k[:, :length].transpose(0, 2, 1) / np.sqrt(dim))
+        expected = weights / weights.sum(-1, keepdims=True) @ v[:, :length]
+        np.testing.assert_allclose(function(*given).numpy().reshape(2, 5, dim), expected, atol=2e-6)
+    assert function.explain(*given).kernels[0].template == "tile attention"

@@ -1,4 +1,4 @@
-"""Attention for many queries, with f16 keys and values, on a GPU that multiplies panels.
+"""Attention for many queries or a long cache, with f16 keys and values, on a GPU that multiplies panels.
 
 A team takes rows that are (query, head) pairs of one key head. Their logits and weights never leave its registers.
 As in `attention_tiles.py`, queries and weights are each split into two halves.
@@ -23,6 +23,8 @@ from opwright.kernels.staging import RUN, half_scale
 #: For each dimension that is served, the keys in a block.
 _KEYS = {64: 128, 128: 64}
 _SHORTEST_PIECE = 512
+#: With few queries most of a team's rows are idle. From these rows and keys on, its copies still outrun other loads.
+_FEW_ROWS, _LONG_CACHE = 4, 4096
 
 
 class _Memory(NamedTuple):
@@ -46,7 +48,10 @@ class _Memory(NamedTuple):
 def plan(planner: Planner, problem: Attention) -> bool:
     """Returns whether the device and the problem suit this template."""
     (queries, dim), halves = problem.q.shape[-2:], problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
-    if not (planner.capabilities.panels and halves and dim in _KEYS and dim == problem.v.shape[-1] and queries >= 16):
+    if not (planner.capabilities.panels and halves and dim in _KEYS and dim == problem.v.shape[-1]):
+        return False
+    few = queries < 16
+    if few and (queries * problem.share < _FEW_ROWS or problem.k.shape[-2] < _LONG_CACHE):
         return False
     memory = _Memory(_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
     if 4 * memory.queries(memory.parts) > planner.capabilities.shared_bytes:
@@ -54,7 +59,7 @@ def plan(planner: Planner, problem: Attention) -> bool:
     blocks = ceil_div(queries * problem.share, panels.ROWS)
     items = prod(problem.k.shape[:-2]) * blocks
     # A processor needs two teams, so that one multiplies while the other finds its weights.
-    pieces, partial = problem.cut(items, 3 * planner.capabilities.processors // 2, _SHORTEST_PIECE)
+    pieces, partial = problem.cut(items, 3 * planner.capabilities.processors // 2, _SHORTEST_PIECE >> few)
     given, bound = problem.arguments(planner)
     spec = (bound, memory, given.count(blocks), given.size(pieces))
     planner.launch("tile attention", _kernel, spec, given, items * pieces, panels.TEAM)
