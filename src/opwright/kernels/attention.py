@@ -76,9 +76,9 @@ class Attention:
             self.partial[1][(*at, piece, 0)] = largest
             self.partial[1][(*at, piece, 1)] = weight
 
-    def cut(self, items: int, wanted: int, shortest: int) -> tuple[int, Sequence[Stored]]:
+    def cut(self, items: int, wanted: int, shortest: int, most: int = MOST_PIECES) -> tuple[int, Sequence[Stored]]:
         """Cut the keys so that there are about `wanted` groups. Returns the pieces and what `plan_merge` reads."""
-        pieces = max(1, min(MOST_PIECES, ceil_div(wanted, items), self.k.shape[-2] // shortest))
+        pieces = max(1, min(most, ceil_div(wanted, items), self.k.shape[-2] // shortest))
         if pieces == 1:
             return 1, ()
         totals, notes = (sources.scratch(ir.f32, (*self.out.shape[:-1], pieces, n)) for n in (self.v.shape[-1], 2))

@@ -13,7 +13,7 @@ from opwright import ir
 from opwright.ir import Array, Int, Value, panels
 from opwright.kernels import views
 from opwright.kernels.activations import magnitude_bits
-from opwright.kernels.attention import Attention, finite, piece_bounds, plan_merge
+from opwright.kernels.attention import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
 from opwright.kernels.attention_tiles import WEIGHT_SCALE, split
 from opwright.kernels.launch import Planner, ceil_div
 from opwright.kernels.map import flat_id
@@ -22,9 +22,10 @@ from opwright.kernels.staging import RUN, half_scale
 
 #: For each dimension that is served, the keys in a block.
 _KEYS = {64: 128, 128: 64}
-_SHORTEST_PIECE = 512
+#: The shortest piece of the keys and the most pieces, for many queries and for few.
+_PIECES, _FEW_PIECES = (512, MOST_PIECES), (128, 2 * MOST_PIECES)
 #: With few queries most of a team's rows are idle. From these rows and keys on, its copies still outrun other loads.
-_FEW_ROWS, _LONG_CACHE = 4, 4096
+_FEW_ROWS, _LONG_CACHE = 4, 1024
 
 
 class _Memory(NamedTuple):
@@ -59,7 +60,7 @@ def plan(planner: Planner, problem: Attention) -> bool:
     blocks = ceil_div(queries * problem.share, panels.ROWS)
     items = prod(problem.k.shape[:-2]) * blocks
     # A processor needs two teams, so that one multiplies while the other finds its weights.
-    pieces, partial = problem.cut(items, 3 * planner.capabilities.processors // 2, _SHORTEST_PIECE >> few)
+    pieces, partial = problem.cut(items, 3 * planner.capabilities.processors // 2, *(_FEW_PIECES if few else _PIECES))
     given, bound = problem.arguments(planner)
     spec = (bound, memory, given.count(blocks), given.size(pieces))
     planner.launch("tile attention", _kernel, spec, given, items * pieces, panels.TEAM)

@@ -14,7 +14,8 @@ def workloads(s: Scale) -> Iterator[Workload]:
     yield from (timed(name, case(x, x)) for name in ("silu_back", "rms_norm_back"))
     yield timed("softmax_back", case(x, chances))
     yield timed("tile_back", case(x, (1, x.shape[1])), split=())
-    yield timed("gather_back", case(x, data(s.tokens, dtype="int32", within=(0, s.tokens)), s.tokens), split=())
+    rows = data(s.tokens, dtype="int32", within=(0, s.tokens))
+    yield timed("gather_back", case(x, rows, s.tokens, mode="zero" if s.gpu else "raise"), split=())
     logits = data(s.tokens // 4, s.width(16384))
     labels = data(
         *logits.shape, values=lambda rng, shape: rng.integers(shape[1], size=(shape[0], 1)) == range(shape[1])
