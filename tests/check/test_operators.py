@@ -75,6 +75,16 @@ def test_a_lesser_processor():
     check_templates(backends.limited(backends.find_device("cpu"), **limits))
 
 
+def test_without_float64_every_case_still_runs():
+    device = backends.limited(backends.find_device("cpu"), float64=False)
+    report = examine_all(OnDevice(device), find_operators(["pad"]), Selection())
+    passed, skipped = (
+        {each.trial.case for each in report.outcomes if each.status == status and each.trial.size == "given"}
+        for status in ("passed", "unsupported")
+    )
+    assert report.passed and skipped and skipped <= passed
+
+
 def test_avx2_alone():
     host = host_processor()
     if "avx512f" not in host.features:

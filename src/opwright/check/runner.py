@@ -1,7 +1,7 @@
 """Has the trials of a run examined in batches, and then each variant of a template that they missed."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -102,7 +102,17 @@ def run_trials(
     work(chosen, survey)
     seen, tried = {variant for result in results if result for variant in result.variants}, set(chosen)
     missed = {trial for variant, trial in (survey or {}).items() if variant not in seen and trial not in tried}
+    if selection.covers_variants:
+        missed |= set(_stand_ins(filter(None, results), operators)) - tried
     chosen += sorted(missed)
     work(sorted(missed), None)
     order = {name: number for number, name in enumerate(operators)}
     return sorted(filter(None, results), key=lambda outcome: (order[outcome.trial.operator], outcome.trial))
+
+
+def _stand_ins(outcomes: Iterable[Outcome], operators: Mapping[str, AnyOperator]) -> Iterator[Trial]:
+    """A float64 trial may be its case's only one, so on a device without float64 it runs in another dtype."""
+    for trial in (each.trial for each in outcomes if each.status == "unsupported" and each.trial.dtype == "float64"):
+        operator = operators[trial.operator]
+        dtypes = trials.dtypes_of(operator, operator.definition.cases[trial.case])
+        yield from [trial._replace(dtype=dtype) for dtype in dtypes if dtype != "float64"][:1]
