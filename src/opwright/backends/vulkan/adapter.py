@@ -18,7 +18,7 @@ _FEATURES = {
     "Vulkan11Features": (("storageBuffer16BitAccess",), ()),
     "Vulkan12Features": (
         ("bufferDeviceAddress", "timelineSemaphore", "shaderInt8", "storageBuffer8BitAccess"),
-        ("shaderFloat16", "vulkanMemoryModel"),
+        ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     ),
     "Vulkan13Features": ((), ("subgroupSizeControl", "computeFullSubgroups", "shaderIntegerDotProduct")),
     "CooperativeMatrixFeaturesKHR": ((), ("cooperativeMatrix",)),
