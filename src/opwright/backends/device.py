@@ -120,6 +120,8 @@ class Device(ABC):
     float_mode: Mapping[str, str] = MappingProxyType({})
     #: None if other libraries cannot use its memory.
     sharing: Sharing | None = None
+    #: Whether `compile` is best called from several threads at once.
+    _compiles_in_parallel = True
 
     def __repr__(self) -> str:
         return self.name

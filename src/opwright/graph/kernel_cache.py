@@ -76,7 +76,7 @@ class KernelCache(Guarded):
 
     def _compile(self, kernels: list[Kernel]) -> None:
         device, started = self._device, perf_counter()
-        workers = 1 if device.capabilities.is_cpu else min(os.cpu_count() or 1, -(-len(kernels) // 2))
+        workers = min(os.cpu_count() or 1, -(-len(kernels) // 2)) if device._compiles_in_parallel else 1
         count = max(workers, -(-len(kernels) // _UNIT_KERNELS))
         units = [kernels[at::count] for at in range(count)]
         if workers > 1:

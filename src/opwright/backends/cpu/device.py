@@ -23,6 +23,7 @@ class CpuDevice(Device):
     backend = name = "cpu"
     kind = "cpu"
     sharing = Sharing()
+    _compiles_in_parallel = False
 
     def __init__(self, processor: host.Processor | None = None) -> None:
         """`processor` is the host's by default. Tests pass one with fewer features."""

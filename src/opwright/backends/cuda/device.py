@@ -69,9 +69,8 @@ class CudaDevice(Device):
         with self._context as stream:
             check(cu.cuMemcpyHtoDAsync(region[0].address + region[1], host := data.ctypes.data, data.size, stream))
             # By now the driver has staged pageable memory. Pinned memory, which it knows, it reads when it copies.
-            if int(
-                check(cu.cuPointerGetAttributes(1, [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE], host))[0]
-            ):
+            wanted = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
+            if int(check(cu.cuPointerGetAttributes(1, wanted, host))[0]):
                 check(cu.cuStreamSynchronize(stream))
 
     def read(self, region: Region, data: Bytes) -> None:

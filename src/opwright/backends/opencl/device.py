@@ -74,6 +74,8 @@ class OpenClDevice(Device):
         self._driver = Driver(handle)
         #: PoCL has a cache of its own. To give a binary, it compiles every kernel once more, in a form that never runs.
         self._keeps_text = handle.platform.name.strip() == "Portable Computing Language"
+        # Built in several threads, some kernels hang Intel's CPU runtime, and Oclgrind aborts.
+        self._compiles_in_parallel = self._keeps_text or (self.kind != "software" and "Oclgrind" not in self.driver)
         #: The latest build, by its binary: loading it straight after would otherwise build it again.
         self._built: dict[bytes, Handle] = {}
 
