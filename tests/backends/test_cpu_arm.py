@@ -51,5 +51,7 @@ def test_quantised_products(arm, name):
 
 @pytest.mark.parametrize("name", ["cast", "silu", "rms_norm", "argmax", "rope", "matmul", "attention"])
 def test_operator(arm, name):
+    if name in ("silu", "rope", "attention"):  # float64 takes their math from the C library, which is not linked
+        arm = ow.backends.limited(arm, float64=False)
     report = examine_all(OnDevice(arm), {name: OPERATORS[name]}, Selection(share=0.05))
     assert report.passed, report

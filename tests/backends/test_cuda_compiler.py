@@ -67,8 +67,13 @@ CALLS = {
     ),
     "decode attention": (
         decode_attention,
-        [((32, 1, 128), F32), ((8, 4096, 128), F16), ((8, 4096, 128), F16), ((), "uint32")],
+        [((32, 1, 128), F32), ((8, 4096, 128), "q8_0"), ((8, 4096, 128), F16), ((), "uint32")],
         {"attention"},
+    ),
+    "decode attention over halves": (
+        decode_attention,
+        [((32, 1, 128), F32), ((8, 4096, 128), F16), ((8, 4096, 128), F16), ((), "uint32")],
+        {"map"},  # which merges the pieces. Their template depends on the architecture
     ),
     "prefill attention": (
         lambda q, k, v: ow.attention(q, k, v, causal=True),

@@ -69,7 +69,8 @@ MORE = {
             softcap=2.0,
         )
         for dtype in ("float32", "q8_0")
-    ],
+    ]
+    + [case(f32(4, 40, 128), f32(2, 200, 128), f32(2, 200, 128), causal=True, length=literal(150, "int32"))],
     "avg_pool1d": [case(f32(2, 20), 3, 2, 1, count_include_pad=False)],
     "avg_pool2d": [case(f32(2, 9, 20), (3, 4), (2, 3), (1, 2), count_include_pad=True)],
     "conv1d": [case(f32(2, 6, 20), f32(6, 1, 3), f32(6), 2, 1, 2, 6)],
@@ -128,7 +129,10 @@ def _rounds_a_ratio(x, size, mode="nearest", **_):
 #: Calls on which a library's rounding leaves nothing to compare. `opwright check --against` reports them as failed.
 BEYOND_GGML = {
     "expm1": lambda x: x.data.values is not None,  # it is exp(x) - 1, and these reach far below its rounding
-    "interpolate": lambda x, size, mode="nearest", *_, **__: _rounds_a_ratio(x, size, mode),
+    "attention": lambda q, k, v, **_: (q.dtype, v.dtype, v.data.shape[-1]) == ("float32", "float16", 128),  # f16 sums
+    "interpolate": lambda x, size, mode="nearest", *_, **__: (
+        _rounds_a_ratio(x, size, mode) or (mode == "bicubic" and max(x.data.shape) > 512)  # float32 coordinates
+    ),
     "quantize": lambda x, dtype: dtype.endswith("_k") and x.data.values is not None,  # it clips outliers further
     "rope": lambda x, positions, **_: np.abs(positions.elements.astype(float)).max(initial=0) > 5000,
 }

@@ -78,7 +78,7 @@ def _adamw(
     eps: float = 1e-8,
     weight_decay: float = 0.01,
 ) -> Any:
-    corrections = (1 / (1 - beta ** int(step)) for beta in betas)
+    corrections = (1 / (1 - beta ** max(int(step), 1)) for beta in betas)
     return _step("opt_step_adamw", graph, (weights, grad, m, v), (lr, *betas, eps, weight_decay, *corrections))
 
 

@@ -73,7 +73,7 @@ def _adamw(
     weight_decay: float = 0.01,
 ) -> Any:
     options = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "amsgrad": False, "maximize": False}
-    taken = [torch.tensor(float(step) - 1)]
+    taken = [torch.tensor(max(float(step), 1.0) - 1)]
     adamw([weights], [grad], [m], [v], [], taken, lr=float(lr), weight_decay=weight_decay, **options)
     return weights, m, v
 
