@@ -10,8 +10,8 @@ import opwright as ow
 from opwright.check import values
 from opwright.check.calls import Call, Operand, Result
 from opwright.check.judge import Expectation
+from opwright.compiler.signature import leaves, rebuilt
 from opwright.errors import ArgumentError, ArgumentTypeError
-from opwright.graph.signature import leaves, rebuilt
 from opwright.ops.definition import Data
 
 FLOATS = ("float32", "float32", "float32", "float16", "bfloat16")

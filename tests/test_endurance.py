@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="left out: it re
 PRELUDE = """
 import gc, json, mmap, sys, time
 import numpy as np, opwright as ow
-from opwright.graph.storage import allocator_of
+from opwright.tensors.storage import allocator_of
 
 def memory():
     ow.synchronize()

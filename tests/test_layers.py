@@ -18,7 +18,10 @@ from opwright.ops.definition import OPERATORS
 
 ROOT = Path(opwright.__file__).parent
 #: Each may import itself and those before it.
-LAYERS = ("errors", "ir", "quant", "backends", "kernels", "graph", "lang", "ops", "check", "models", "bench", "cli")
+LAYERS = (
+    *("errors", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang", "ops"),
+    *("interchange", "graph", "check", "models", "bench", "cli"),
+)
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"
 FRAMEWORKS = {"torch", "triton", "cupy"}
@@ -118,7 +121,7 @@ def test_models_use_only_the_public_interface():
 @pytest.mark.parametrize(
     ("rule", "code"),
     [
-        (lambda tree: upward_imports(tree, "kernels"), "def f():\n from opwright.graph.tensor import Tensor"),
+        (lambda tree: upward_imports(tree, "kernels"), "def f():\n from opwright.tensors.tensor import Tensor"),
         (lambda tree: upward_imports(tree, "kernels"), "from opwright import ir, ops"),
         (lambda tree: upward_imports(tree, "ops"), "import opwright as ow"),
         (lambda tree: upward_imports(tree, "ir"), "from ..ops import add"),
@@ -127,7 +130,7 @@ def test_models_use_only_the_public_interface():
         (uses_of_back_ends, "fast = name == 'cuda:0'"),
         (uses_of_back_ends, "table[x.device.backend]"),
         (lambda tree: named_operators(tree, {"rope"}), "special = kernel.name.startswith('rope')"),
-        (private_uses, "from opwright.graph.trace import Node"),
+        (private_uses, "from opwright.compiler.trace import Node"),
         (private_uses, "ow.graph.trace"),
         (private_uses, "weight._layout"),
     ],

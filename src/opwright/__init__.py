@@ -9,13 +9,13 @@ from opwright.backends import find_device as device
 from opwright.backends.device import Device
 from opwright.errors import Error, FallbackWarning, require
 from opwright.graph import pickling as _pickling  # noqa: F401
-from opwright.graph.compiled import compile
-from opwright.graph.dlpack import from_dlpack
-from opwright.graph.packed import from_blocks, to_blocks
-from opwright.graph.state import State
-from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.graph.transfer import synchronize, tensor
+from opwright.interchange.dlpack import from_dlpack
+from opwright.interchange.packed import from_blocks, to_blocks
+from opwright.interchange.transfer import synchronize, tensor
 from opwright.ops.definition import COPY, EXACT, Accuracy, case, data, literal, op, ulps
+from opwright.runtime.compiled import compile
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 if TYPE_CHECKING:
     from opwright import check, models

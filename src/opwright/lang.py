@@ -1,6 +1,6 @@
 """The kernel language, and the primitives that turn a formula written in it into an operator."""
 
-from opwright.graph.primitives import each, elementwise, indexed, number, rows, write
+from opwright.compiler.primitives import each, elementwise, indexed, number, rows, write
 from opwright.ir import (
     DType,
     Value,
@@ -37,8 +37,8 @@ from opwright.ir import (
     where,
     wide_product,
 )  # fmt: skip
-from opwright.kernels.row import Row
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
+from opwright.kernels.reduce.row import Row
 
 __all__ = [
     "At", "DType", "Row", "Source", "Value", "Variable", "all_lanes", "any_lane", "bf16", "bitcast", "boolean", "cast",

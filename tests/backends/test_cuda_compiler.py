@@ -10,10 +10,10 @@ import opwright as ow
 from opwright import backends
 from opwright.backends.device import Header
 from opwright.errors import KernelError
-from opwright.graph.dtypes import any_dtype
-from opwright.graph.layout import Layout, stored_bytes
-from opwright.graph.storage import allocator_of
 from opwright.quant.samples import COMMON
+from opwright.tensors.dtypes import any_dtype
+from opwright.tensors.layout import Layout, stored_bytes
+from opwright.tensors.storage import allocator_of
 
 if os.environ.get("CI") != "true":
     pytest.importorskip("cuda.bindings")

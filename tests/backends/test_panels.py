@@ -9,7 +9,7 @@ from opwright.check.api import examine_all
 from opwright.check.on_device import OnDevice
 from opwright.check.selection import Selection, find_operators
 from opwright.ir import panels
-from opwright.kernels import matmul_decoding, matmul_panels
+from opwright.kernels.matmul import gemm_wgmma, gemm_wgmma_dequant
 
 
 def half_at(array, first, row, column):
@@ -98,17 +98,17 @@ def name(tiling):
     return "-".join(map(str, tiling))
 
 
-@pytest.mark.parametrize("tiling", matmul_panels._TIMES, ids=name)
+@pytest.mark.parametrize("tiling", gemm_wgmma._TIMES, ids=name)
 def test_each_dense_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
-    monkeypatch.setattr(matmul_panels, "_TIMES", {tiling: 1})
+    monkeypatch.setattr(gemm_wgmma, "_TIMES", {tiling: 1})
     depth = (tiling.stages + 1) * tiling.depth + 24
     (x, ours_x), (w, ours_w) = integers(gpu, tiling.rows + 5, depth), integers(gpu, tiling.columns + 12, depth)
     assert_product(x, w, ours_x, ours_w)
 
 
-@pytest.mark.parametrize("tiling", matmul_decoding._TIMES, ids=name)
+@pytest.mark.parametrize("tiling", gemm_wgmma_dequant._TIMES, ids=name)
 def test_each_quantized_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
-    monkeypatch.setattr(matmul_decoding, "_TIMES", {tiling: 1})
+    monkeypatch.setattr(gemm_wgmma_dequant, "_TIMES", {tiling: 1})
     assert_quantized_product(gpu, tiling.rows + 5, tiling.columns + 12, tiling.stages * tiling.depth + 128)
 
 
@@ -122,7 +122,7 @@ def test_operands_that_cannot_be_copied_go_through_registers(gpu):
 
 
 def test_more_tiles_down_than_a_band_has(gpu, monkeypatch):
-    monkeypatch.setattr(matmul_panels, "_TIMES", {min(matmul_panels._TIMES): 1})
+    monkeypatch.setattr(gemm_wgmma, "_TIMES", {min(gemm_wgmma._TIMES): 1})
     (x, ours_x), (w, ours_w) = integers(gpu, 1200, 16), integers(gpu, 72, 16)
     assert_product(x, w, ours_x, ours_w)
 

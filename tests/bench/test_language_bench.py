@@ -14,8 +14,8 @@ import opwright as ow
 from opwright import bench
 from opwright.bench import llama_bench, shapes
 from opwright.cli import main
-from opwright.models.context import Context
-from opwright.models.files.encodings import stored_bytes
+from opwright.models.formats.encodings import stored_bytes
+from opwright.models.llm.runner import Context
 
 SCRIPT = """#!{python}
 import json, pathlib, sys

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from opwright.models.files.checkpoint import open_checkpoint
+from opwright.models.llm.checkpoint import open_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,10 @@ import atheris
 import numpy as np
 
 from opwright.errors import ModelError
-from opwright.models.files import config, fields, gguf, gguf_header, gguf_strings, rope_scaling, stored
-from opwright.models.files.gguf_writer import TensorData, write_gguf
-from opwright.models.text import from_gguf
+from opwright.models.formats import fields, gguf, gguf_header, gguf_strings, stored
+from opwright.models.formats.gguf_writer import TensorData, write_gguf
+from opwright.models.llm import config, rope_scaling
+from opwright.models.tokenizers import from_gguf
 
 SETTINGS = {
     "block_count": 1,

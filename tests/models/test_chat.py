@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from opwright.errors import ModelError
-from opwright.models.text.chat import render_chat
+from opwright.models.tokenizers.chat import render_chat
 
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why {{ é }}?"}]
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a memory limit")

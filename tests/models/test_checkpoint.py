@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from opwright.errors import ModelError
-from opwright.models.files.checkpoint import open_checkpoint
-from opwright.models.files.gguf_writer import TensorData, write_gguf
-from opwright.models.files.safetensors import INDEX, SINGLE, read_safetensors
+from opwright.models.formats.gguf_writer import TensorData, write_gguf
+from opwright.models.formats.safetensors import INDEX, SINGLE, read_safetensors
+from opwright.models.llm.checkpoint import open_checkpoint
 
 CONFIG = {
     "model_type": "llama",

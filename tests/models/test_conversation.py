@@ -4,7 +4,7 @@ import pytest
 from tiny import finished, prose, write_model
 
 import opwright as ow
-from opwright.models.context import Context
+from opwright.models.llm.runner import Context
 
 
 @pytest.fixture(scope="module")

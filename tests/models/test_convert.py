@@ -16,10 +16,10 @@ from tiny import LLAMA3, YARN, write_model
 
 import opwright as ow
 from opwright.cli import main
-from opwright.models import conversion
-from opwright.models.files.checkpoint import open_checkpoint
-from opwright.models.files.gguf import read_gguf
-from opwright.models.files.gguf_writer import TensorData, write_gguf
+from opwright.models.formats.gguf import read_gguf
+from opwright.models.formats.gguf_writer import TensorData, write_gguf
+from opwright.models.llm import convert
+from opwright.models.llm.checkpoint import open_checkpoint
 
 
 def converted(source, path, kind="float32"):
@@ -29,7 +29,7 @@ def converted(source, path, kind="float32"):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_file_is_the_same_model(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(conversion, "_CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(convert, "_CHUNK_ELEMENTS", 1500)
     path = converted(write_family(tmp_path, family), tmp_path / "mon modèle.gguf")
     old, new = (open_checkpoint(each).tokenizer for each in (tmp_path, path))
     tokens = old.encode(TEXT)
@@ -56,7 +56,7 @@ def test_a_special_token_without_an_embedding_is_refused_only_when_it_is_used(tm
 
 
 def test_smollm2s_vocabulary_is_as_llama_cpp_writes_it(smol, smol_vocabulary):
-    metadata = conversion.header_of(smol)[0]
+    metadata = convert.header_of(smol)[0]
     assert [key for key, value in smol_vocabulary.items() if not np.array_equal(metadata[key], value)] == []
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfRangeError
-from opwright.models.files import gguf_header as reader
-from opwright.models.files.encodings import ENCODINGS
-from opwright.models.files.gguf import read_gguf
-from opwright.models.files.gguf_writer import TensorData, write_gguf
+from opwright.models.formats import gguf_header as reader
+from opwright.models.formats.encodings import ENCODINGS
+from opwright.models.formats.gguf import read_gguf
+from opwright.models.formats.gguf_writer import TensorData, write_gguf
 
 MATRIX = np.arange(6 * 64, dtype=np.float32).reshape(6, 64)
 

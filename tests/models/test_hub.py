@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from opwright.errors import ArgumentTypeError, ModelError
-from opwright.models.files.hub import locate
+from opwright.models.formats.hub import locate
 
 COMMIT = "a" * 40
 INDEX = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).encode()
@@ -26,7 +26,7 @@ REPOS = {
 CLIENT = """
 import sys
 from opwright.errors import ModelError
-from opwright.models.files.hub import locate
+from opwright.models.formats.hub import locate
 for name in sys.argv[1:]:
     try:
         print(locate(name, ["tokenizer.json"], ["extra.json", "absent.json"]))
@@ -135,5 +135,5 @@ def test_local_names(tmp_path):
 
 
 def test_local_models_do_not_import_the_hub_client():
-    code = "import sys, opwright.models.files.checkpoint; print({'huggingface_hub', 'jinja2'} & set(sys.modules))"
+    code = "import sys, opwright.models.llm.checkpoint; print({'huggingface_hub', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

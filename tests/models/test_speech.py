@@ -11,7 +11,7 @@ from tiny_media import END_ID, PLACES, UNTIMED, quickest_to_build, sound, write_
 
 import opwright as ow
 from opwright.cli import main, transcribe
-from opwright.models.mel import LogMel, Spectrogram
+from opwright.models.whisper.mel import LogMel, Spectrogram
 
 #: Readings from LibriVox, in Debian's pocketsphinx-testdata.
 READINGS = sorted(Path("/usr/share/pocketsphinx/test/data/librivox").glob("*.wav"))

@@ -8,10 +8,10 @@ import tokenizers
 from tokenizers import decoders, normalizers, processors
 
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfRangeError
-from opwright.models.files.gguf import read_gguf
-from opwright.models.files.gguf_writer import write_gguf
-from opwright.models.text.from_gguf import tokenizer_from_gguf
-from opwright.models.text.from_json import tokenizer_from_folder
+from opwright.models.formats.gguf import read_gguf
+from opwright.models.formats.gguf_writer import write_gguf
+from opwright.models.tokenizers.from_gguf import tokenizer_from_gguf
+from opwright.models.tokenizers.from_json import tokenizer_from_folder
 
 UNICODE = "空は青い 🌍👍🏽 cafe\u0301 ٣½\u00a0\u3000x\u2028"
 # fmt: off

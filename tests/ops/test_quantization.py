@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import opwright as ow
 from opwright import ir, lang
-from opwright.kernels import staging
-from opwright.kernels.staging import RUN
+from opwright.kernels.matmul import tile_loaders
+from opwright.kernels.matmul.tile_loaders import RUN
 from opwright.ops.quantization import stored_blocks
 from opwright.quant.formats import FORMATS, UNIT
 from opwright.quant.packing import Packing
@@ -97,7 +97,7 @@ def _as_tiles_decode(at, out, w):
     row, unit = at
     loaded = w.row(row).load(unit)
     for first in range(0, UNIT, RUN):
-        out[row, ir.ramp(unit * UNIT + first, RUN)] = ir.bitcast(staging.decoded(w.packing, loaded, first), ir.f16)
+        out[row, ir.ramp(unit * UNIT + first, RUN)] = ir.bitcast(tile_loaders.decoded(w.packing, loaded, first), ir.f16)
 
 
 @ow.compile

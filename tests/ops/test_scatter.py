@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 import opwright as ow
 from opwright import backends, ir
-from opwright.graph.layout import Layout
+from opwright.tensors.layout import Layout
 
 
 def normal(*shape, seed=0):

@@ -15,7 +15,7 @@ from opwright.bench.results import OURS, KernelSum, Row, Settings, WrongResult
 from opwright.bench.timing import on_gpu, settle, wall_clock
 from opwright.errors import require
 from opwright.models import LanguageModel
-from opwright.models.context import Context, Sampling
+from opwright.models.llm.runner import Context, Sampling
 
 _GREEDY = Sampling()
 _CHECKED_TOKENS = 4

@@ -17,7 +17,7 @@ from opwright.bench.results import OURS, Row, Settings
 from opwright.bench.timing import Sampler, batched, interleave, on_gpu, warm_up
 from opwright.bench.verify import Check
 from opwright.bench.workloads import Workload
-from opwright.graph.signature import leaves
+from opwright.compiler.signature import leaves
 
 #: One pass over all the sets of inputs moves at least this much, which is twice any GPU's cache.
 _LEAST_FOOTPRINT = 256 << 20

@@ -20,7 +20,7 @@ from opwright.bench.results import Row, Settings, Summary, summarized
 from opwright.bench.timing import on_gpu
 from opwright.bench.workloads import Entry
 from opwright.errors import ArgumentError, require
-from opwright.graph.storage import allocator_of
+from opwright.tensors.storage import allocator_of
 
 #: What can be asked for besides models. "all" stands for all that follow it.
 NAMES = (*CEILINGS, "all", *OPERATORS, "import")
@@ -75,7 +75,7 @@ def _expanded(names: Sequence[str]) -> list[str]:
 
 def _require_model(model: str) -> None:
     from opwright.bench import shapes  # the models' libraries are slow to import
-    from opwright.models.files.checkpoint import open_checkpoint
+    from opwright.models.llm.checkpoint import open_checkpoint
 
     if shapes.is_named(model):
         shapes.parse(model)

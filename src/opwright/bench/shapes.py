@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import require
-from opwright.models.files.encodings import ENCODINGS
-from opwright.models.files.gguf_writer import TensorData, write_gguf
-from opwright.models.files.rope_scaling import ROPE_FACTORS
+from opwright.models.formats.encodings import ENCODINGS
+from opwright.models.formats.gguf_writer import TensorData, write_gguf
+from opwright.models.llm.rope_scaling import ROPE_FACTORS
 
 #: In each file's name. Raise it when the contents change, so that old files are not reused.
 _VERSION = 1

@@ -10,7 +10,7 @@ from opwright.bench.results import WrongResult
 from opwright.bench.workloads import Array, Workload
 from opwright.check import values
 from opwright.check.on_host import Blocks
-from opwright.graph.signature import leaves
+from opwright.compiler.signature import leaves
 from opwright.ops.definition import OPERATORS
 from opwright.quant.formats import FORMATS
 

@@ -13,8 +13,8 @@ from opwright.check.selection import Selection, find_operators
 from opwright.check.subject import About, Difference, Subject
 from opwright.check.trials import AnyOperator
 from opwright.errors import ArgumentTypeError, require
-from opwright.graph.compiled import Compiled
 from opwright.ops.definition import OPERATORS, Operator
+from opwright.runtime.compiled import Compiled
 
 
 def run(

@@ -10,7 +10,7 @@ import numpy as np
 
 from opwright.check import values
 from opwright.check.layouts import View
-from opwright.graph.signature import leaves, rebuilt
+from opwright.compiler.signature import leaves, rebuilt
 from opwright.ops.definition import Accuracy, Array, Data, Operator
 from opwright.quant.formats import FORMATS
 

@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from opwright.graph.compiled import Compiled
 from opwright.ir import DType
 from opwright.ops.definition import Accuracy, Definition, Operator
 from opwright.quant.formats import Format
+from opwright.runtime.compiled import Compiled
 
-_SHARED = ("opwright.ops.definition", "opwright.ops.rules")
+_SHARED = ("opwright.ops.definition", "opwright.ops.helpers.rules")
 
 
 def fingerprint(operator: Operator[..., Any]) -> str:

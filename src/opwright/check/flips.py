@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from opwright.check import values
-from opwright.graph import primitives
-from opwright.graph.signature import rebuilt
-from opwright.graph.state import State
-from opwright.graph.tensor import Tensor
+from opwright.compiler import primitives
+from opwright.compiler.signature import rebuilt
 from opwright.ir import DType, Value
 from opwright.ops.definition import Array
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor
 
 
 def flipped(stored: Array, dtype: str) -> Array:

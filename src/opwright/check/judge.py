@@ -9,7 +9,7 @@ import numpy as np
 from opwright.check import values
 from opwright.check.calls import Call, Fault, Operand, Result
 from opwright.check.ulp.formats import FORMATS, Format
-from opwright.graph.signature import leaves
+from opwright.compiler.signature import leaves
 from opwright.ir import f64
 from opwright.ops.definition import Array
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.check.values import Shape
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ops.definition import Array
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 LAYOUTS = ("contiguous", "transposed", "sliced", "offset", "reversed", "broadcast-first", "broadcast-last")
 #: Bytes on each side of every buffer. It is a multiple of every alignment, and more than any vector.

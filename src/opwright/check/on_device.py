@@ -17,20 +17,20 @@ from opwright.check.layouts import GUARD_BYTES, POISONS, overrun, poisoned
 from opwright.check.subject import About, Subject
 from opwright.check.trials import MOST_ELEMENTS
 from opwright.check.variants import variant
+from opwright.compiler.signature import leaves
 from opwright.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
-from opwright.graph.compiled import Compiled, Eager
-from opwright.graph.dtypes import any_dtype
-from opwright.graph.kernel_cache import kernel_cache_of
-from opwright.graph.layout import Layout
-from opwright.graph.packed import from_blocks
-from opwright.graph.plan import Plan
-from opwright.graph.signature import leaves
-from opwright.graph.state import State
-from opwright.graph.storage import Storage, allocator_of
-from opwright.graph.tensor import Tensor
+from opwright.interchange.packed import from_blocks
 from opwright.ir import DType
-from opwright.kernels.launch import Launch
+from opwright.kernels.core.launch import Launch
 from opwright.ops.definition import Array
+from opwright.runtime.compiled import Compiled, Eager
+from opwright.runtime.kernel_cache import kernel_cache_of
+from opwright.runtime.plan import Plan
+from opwright.tensors.dtypes import any_dtype
+from opwright.tensors.layout import Layout
+from opwright.tensors.state import State
+from opwright.tensors.storage import Storage, allocator_of
+from opwright.tensors.tensor import Tensor
 
 
 class _Buffer(NamedTuple):

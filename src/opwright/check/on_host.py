@@ -10,7 +10,7 @@ from opwright.check import values
 from opwright.check.calls import Call, Fault, Missing, Operand, Result, Unsupported
 from opwright.check.layouts import POISONS, overrun, poisoned
 from opwright.check.subject import About, Difference, Subject
-from opwright.graph.signature import leaves
+from opwright.compiler.signature import leaves
 from opwright.ir.types import DTYPES
 from opwright.ops.definition import Array
 

@@ -13,7 +13,7 @@ import numpy as np
 from opwright.check.calls import Call, Operand
 from opwright.check.layouts import LAYOUTS
 from opwright.check.values import Shape
-from opwright.graph.signature import leaves, rebuilt
+from opwright.compiler.signature import leaves, rebuilt
 from opwright.ir.types import DTYPES
 from opwright.ops.definition import Case, Data, Operator, literal
 from opwright.quant.formats import FORMATS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opwright.kernels.launch import Launch
+from opwright.kernels.core.launch import Launch
 
 
 def variant(launch: Launch) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opwright import models
 from opwright.cli.display import progress_bar
-from opwright.models.conversion import FILE_TYPES
+from opwright.models.llm.convert import FILE_TYPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

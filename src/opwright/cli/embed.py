@@ -14,7 +14,7 @@ from opwright import models
 from opwright.cli.display import complain
 from opwright.cli.model_options import add_model_options, load_model
 from opwright.errors import ArgumentError, require
-from opwright.models.files.atomic import replacing
+from opwright.models.formats.atomic import replacing
 from opwright.models.media.images import pillow
 
 DEFAULT_MODEL = "facebook/dinov2-small"

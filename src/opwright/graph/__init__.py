@@ -1,1 +1,1 @@
-"""Tensors, and the way from a Python function on them to a program on a device: trace, fuse, plan, replay."""
+"""The paths that stored pickles name. They must never move."""

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.backends import find_device
+from opwright.compiler.trace import escaped
 from opwright.errors import require
-from opwright.graph.dtypes import any_dtype
-from opwright.graph.layout import packing_of
-from opwright.graph.tensor import METHODS, Tensor
-from opwright.graph.trace import escaped
-from opwright.graph.transfer import download, upload
-from opwright.kernels.views import Shape
+from opwright.interchange.transfer import download, upload
+from opwright.kernels.core.views import Shape
 from opwright.quant.formats import Format
 from opwright.quant.packing import Packing
+from opwright.tensors.dtypes import any_dtype
+from opwright.tensors.layout import packing_of
+from opwright.tensors.tensor import METHODS, Tensor
 
 _PICKLE_FORMAT = 1
 

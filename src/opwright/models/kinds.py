@@ -3,11 +3,11 @@
 import os
 
 from opwright.errors import ArgumentTypeError, ModelError
-from opwright.models.files.hub import locate_config
-from opwright.models.files.sources import read_json
-from opwright.models.language import LanguageModel
-from opwright.models.speech import SpeechModel
-from opwright.models.vision import VisionModel
+from opwright.models.dinov2.model import VisionModel
+from opwright.models.formats.hub import locate_config
+from opwright.models.formats.sources import read_json
+from opwright.models.llm.model import LanguageModel
+from opwright.models.whisper.model import SpeechModel
 
 Model = LanguageModel | VisionModel | SpeechModel
 _WORDS = {LanguageModel: "language", VisionModel: "vision", SpeechModel: "speech"}

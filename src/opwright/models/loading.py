@@ -8,10 +8,10 @@ from numpy.typing import DTypeLike
 import opwright as ow
 from opwright import Device
 from opwright.errors import ArgumentTypeError, require
+from opwright.models.dinov2.model import VisionModel
 from opwright.models.kinds import Model, kind_of
-from opwright.models.placing import QUANTIZED, load_language
-from opwright.models.speech import SpeechModel
-from opwright.models.vision import VisionModel
+from opwright.models.llm.placing import QUANTIZED, load_language
+from opwright.models.whisper.model import SpeechModel
 
 _Kind = TypeVar("_Kind", bound=Model)
 

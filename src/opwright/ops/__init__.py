@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from opwright.graph.tensor import METHODS
+from opwright.tensors.tensor import METHODS
 
 _LISTED = re.findall(r"^from (opwright\S+) import (\w+)", Path(__file__).with_suffix(".pyi").read_text(), re.MULTILINE)
 _HOMES = {name: module for module, name in _LISTED}

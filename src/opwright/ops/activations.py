@@ -8,14 +8,14 @@ import numpy as np
 
 from opwright import ir
 from opwright.errors import ArgumentTypeError
-from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
 from opwright.ir.math.coefficients import LOG1P
 from opwright.ir.math.precise import polynomial
 from opwright.ir.math.special import normal_distribution
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, float_limits, literal, op, ulps
-from opwright.ops.pointwise import Definer, Formula, binary, floating, promoted, unary
-from opwright.ops.rules import accept, choice, flag, real, require
+from opwright.ops.helpers.pointwise import Definer, Formula, binary, floating, promoted, unary
+from opwright.ops.helpers.rules import accept, choice, flag, real, require
+from opwright.tensors.tensor import Tensor, TensorLike
 
 _FAR = [case(data(1021, within=(-110, 110)))]
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from opwright import ir
 from opwright.errors import ArgumentTypeError
-from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
 from opwright.ir.arithmetic import absolute
 from opwright.ir.types import UNSIGNED, arithmetic_type
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, PLAIN, Accuracy, Array, case, data, literal, op, ulps
-from opwright.ops.pointwise import apply, binary, floating, numeric, promoted, unary
-from opwright.ops.rules import result_type
+from opwright.ops.helpers.pointwise import apply, binary, floating, numeric, promoted, unary
+from opwright.ops.helpers.rules import result_type
+from opwright.tensors.tensor import Tensor, TensorLike
 
 _MIXED = [
     case(data(3, 21, dtype="float16"), data(21, dtype="float32")).only("float32"),

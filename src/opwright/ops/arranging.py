@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.compiled import Eager
-from opwright.graph.layout import MAX_RANK
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import Value
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import COPY, EVERY_WIDTH, case, data, op
-from opwright.ops.rules import accept, axis_of, extents, integer, integers, require
+from opwright.ops.helpers.rules import accept, axis_of, extents, integer, integers, require
+from opwright.runtime.compiled import Eager
+from opwright.tensors.layout import MAX_RANK
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: A run of fewer elements does not fill a vector.
 _SHORTEST_RUN = 16

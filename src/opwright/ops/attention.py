@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.graph.transfer import tensor
+from opwright.interchange.transfer import tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import dequantize
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, ordinary
+from opwright.ops.helpers.rules import accept, as_indices, broadcast_shapes, flag, integer, real, require
 from opwright.ops.products import matmul
-from opwright.ops.rules import accept, as_indices, broadcast_shapes, flag, integer, real, require
 from opwright.ops.softmax import alibi_slopes, softmax
 from opwright.quant.formats import FORMATS, Format
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 MAX_DIM = 1024
 

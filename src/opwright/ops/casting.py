@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives, transfer
-from opwright.graph.dtypes import DTypeLike, plain_dtype
-from opwright.graph.tensor import Tensor
+from opwright.interchange import transfer
 from opwright.ir import DType, Value, half
 from opwright.ir.math.operands import real
 from opwright.ir.types import UNSIGNED, arithmetic_type
 from opwright.ops.definition import COPY, EXACT, FLOATS, PLAIN, Array, case, data, literal, op
-from opwright.ops.rules import accept, choice
+from opwright.ops.helpers.rules import accept, choice
 from opwright.quant.formats import FORMATS
 from opwright.quant.samples import COMMON
+from opwright.tensors.dtypes import DTypeLike, plain_dtype
+from opwright.tensors.tensor import Tensor
 
 #: Significant bits, and the largest exponent.
 _PRECISION = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127), "float64": (53, 1023)}

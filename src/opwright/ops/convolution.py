@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Int, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels import views
-from opwright.kernels.formula import addressing
-from opwright.kernels.launch import ceil_div
-from opwright.kernels.sources import At, Source, Stored
+from opwright.kernels.core import views
+from opwright.kernels.core.formula import addressing
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
+from opwright.ops.helpers.rules import accept, float_type, integer, require
+from opwright.ops.helpers.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
 from opwright.ops.padding import pad
 from opwright.ops.products import SUM_TEXT, precisely, sum_slack
-from opwright.ops.rules import accept, float_type, integer, require
-from opwright.ops.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: A product reads its depth in vectors of up to this many elements, and none may span two taps.
 _RUN = 16

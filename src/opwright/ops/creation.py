@@ -8,17 +8,17 @@ import numpy as np
 
 from opwright import ir
 from opwright.backends.device import Device
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.compiled import Eager
-from opwright.graph.dtypes import DTypeLike, plain_dtype
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels import sources
-from opwright.kernels.sources import At, Number, Source
+from opwright.kernels.core import sources
+from opwright.kernels.core.sources import At, Number, Source
 from opwright.ops.definition import EXACT, FLOATS, PLAIN, Accuracy, case, op
-from opwright.ops.rules import accept, extents, flag, integer, real, require
+from opwright.ops.helpers.rules import accept, extents, flag, integer, real, require
+from opwright.runtime.compiled import Eager
+from opwright.tensors.dtypes import DTypeLike, plain_dtype
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def filler(name: str, value: Any, dtype: DType) -> Number:

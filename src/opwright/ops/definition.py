@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, ArgumentTypeError, Error
-from opwright.graph.compiled import Eager
-from opwright.graph.dtypes import any_dtype
-from opwright.graph.tensor import METHODS
+from opwright.runtime.compiled import Eager
+from opwright.tensors.dtypes import any_dtype
+from opwright.tensors.tensor import METHODS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

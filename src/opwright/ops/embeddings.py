@@ -8,17 +8,17 @@ import numpy as np
 
 from opwright import ir
 from opwright.backends.device import Device
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.graph.transfer import tensor
+from opwright.interchange.transfer import tensor
 from opwright.ir import DType, Value, math
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, op
+from opwright.ops.helpers.positions import located
+from opwright.ops.helpers.rules import Indices, accept, as_indices, integer, real, require
 from opwright.ops.padding import pad
-from opwright.ops.positions import located
-from opwright.ops.rules import Indices, accept, as_indices, integer, real, require
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def _add_id_reference(x: Array, table: Array, ids: Array) -> Any:

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
-from opwright.graph import primitives
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Int, Value
-from opwright.kernels.launch import ceil_div, floor_power
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.launch import ceil_div, floor_power
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
+from opwright.ops.helpers.rules import Indices, accept, as_indices, require
 from opwright.ops.indexing import gather
 from opwright.ops.products import linear
-from opwright.ops.rules import Indices, accept, as_indices, require
 from opwright.ops.scan import cumsum
 from opwright.quant.formats import FORMATS, Format
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: Uses of the average expert from which it pays to bring its tokens together.
 _GROUPED_USES = 4

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opwright.graph.tensor import Tensor
 from opwright.ir import math
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Array, case, data, literal, ulps
-from opwright.ops.pointwise import Formula, floating, promoted, unary
-from opwright.ops.rules import choice
+from opwright.ops.helpers.pointwise import Formula, floating, promoted, unary
+from opwright.ops.helpers.rules import choice
+from opwright.tensors.tensor import Tensor
 
 #: Positive numbers of every size.
 _WIDE = [

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.row import Row, Term
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
+from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.creation import full
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, ordinary, underflow
-from opwright.ops.pointwise import apply, binary, floating
+from opwright.ops.helpers.pointwise import apply, binary, floating
+from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, extents, real, require, result_type
 from opwright.ops.reductions import mean, sum, sum_error
-from opwright.ops.rules import accept, axis_back, axis_last, axis_of, extents, real, require, result_type
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor, TensorLike
 
 
 def _alike(**tensors: Tensor) -> DType:

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
-from opwright.graph import primitives
-from opwright.graph.state import State
-from opwright.graph.tensor import Tensor
 from opwright.ir import Value
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import cast_reference
 from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, EXACT, PLAIN, Array, case, data, literal, op
-from opwright.ops.positions import check_range, last_places, located
-from opwright.ops.rules import Indices, accept, as_indices, axis_of, choice
-from opwright.ops.writing import fitted, write_at
+from opwright.ops.helpers.positions import check_range, last_places, located
+from opwright.ops.helpers.rules import Indices, accept, as_indices, axis_of, choice
+from opwright.ops.helpers.writing import fitted, write_at
 from opwright.quant.formats import FORMATS
 from opwright.quant.samples import COMMON
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor
 
 
 def _gather_reference(x: Array, indices: Array, axis: int = 0, mode: str = "raise") -> Any:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import cast
 from opwright.ops.definition import COPY, EXACT, PLAIN, case, data, op
-from opwright.ops.rules import accept, axis_of, integer, integers, require
+from opwright.ops.helpers.rules import accept, axis_of, integer, integers, require
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor
 
 #: The tensors that one kernel joins, which bounds its arguments. More are joined in rounds.
 _MOST_PARTS = 6

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from opwright.errors import ArgumentTypeError
-from opwright.graph.tensor import Tensor
 from opwright.ir import math
 from opwright.ops.definition import Array, Case, Data, Random, case, data, op, ordinary
-from opwright.ops.pointwise import apply
-from opwright.ops.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
-from opwright.ops.rules import flag, float_type, real
+from opwright.ops.helpers.pointwise import apply
+from opwright.ops.helpers.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
+from opwright.ops.helpers.rules import flag, float_type, real
+from opwright.tensors.tensor import Tensor
 
 _BY_KEY, _BY_VALUE = "sequences tokens heads keys", "sequences tokens heads values"
 _KEYS_FIRST, _VALUES_FIRST = "sequences heads keys values", "sequences heads values keys"

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.compiled import Eager
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.ops.casting import cast
 from opwright.ops.creation import filler
 from opwright.ops.definition import COPY, EXACT, FLOATS, INTEGERS, NUMBERS, PLAIN, case, data, literal, op
-from opwright.ops.pointwise import Definer, Formula, apply, binary, promoted, unary
-from opwright.ops.rules import accept, result_type
+from opwright.ops.helpers.pointwise import Definer, Formula, apply, binary, promoted, unary
+from opwright.ops.helpers.rules import accept, result_type
+from opwright.runtime.compiled import Eager
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor, TensorLike
 
 _BITS = (*INTEGERS, "bool")
 

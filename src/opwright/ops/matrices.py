@@ -8,22 +8,22 @@ import numpy as np
 
 from opwright import ir
 from opwright.backends.device import Device
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.compiled import Eager
-from opwright.graph.dtypes import DTypeLike
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import Value
-from opwright.kernels.sources import At, Number, Source
+from opwright.kernels.core.sources import At, Number, Source
 from opwright.ops.arithmetic import multiply
 from opwright.ops.arranging import repeat
 from opwright.ops.casting import dequantize
 from opwright.ops.creation import ones, zeros
 from opwright.ops.definition import COPY, EVERY_WIDTH, FLOATS, Accuracy, Array, case, data, op
-from opwright.ops.pointwise import Definer
+from opwright.ops.helpers.pointwise import Definer
+from opwright.ops.helpers.rules import accept, extents, integer, require
 from opwright.ops.products import SUM_TEXT, matmul, precisely, sum_slack
-from opwright.ops.rules import accept, extents, integer, require
 from opwright.quant.formats import FORMATS
+from opwright.runtime.compiled import Eager
+from opwright.tensors.dtypes import DTypeLike
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def _diagonal(k: int, *sides: int) -> Number:

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.row import Row, Term
-from opwright.kernels.sources import At, Number, Source
+from opwright.kernels.core.sources import At, Number, Source
+from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op, ordinary
-from opwright.ops.pointwise import apply
+from opwright.ops.helpers.pointwise import apply
+from opwright.ops.helpers.rules import accept, integer, real, require
 from opwright.ops.reductions import sum_error
-from opwright.ops.rules import accept, integer, real, require
+from opwright.tensors.tensor import Tensor
 
 
 def _epsilon(eps: float, dtype: DType) -> Number:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.state import State
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.sources import At, Number
+from opwright.kernels.core.sources import At, Number
 from opwright.ops.definition import FLOATS, NUMBERS, Accuracy, Array, Data, case, data, literal, op, ordinary
-from opwright.ops.pointwise import apply
-from opwright.ops.rules import accept, integer, real, require
+from opwright.ops.helpers.pointwise import apply
+from opwright.ops.helpers.rules import accept, integer, real, require
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor
 
 
 def _computed_in(grad: Tensor, **states: State) -> DType:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import Int, Value
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.creation import filler, full
 from opwright.ops.definition import COPY, EXACT, PLAIN, case, data, op
-from opwright.ops.rules import accept, choice, extents, integer, require
+from opwright.ops.helpers.rules import accept, choice, extents, integer, require
+from opwright.tensors.tensor import Tensor
 
 
 @op(

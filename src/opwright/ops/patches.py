@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Int, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels import views
-from opwright.kernels.launch import ceil_div
-from opwright.kernels.sources import At, Source
-from opwright.kernels.views import Shape
+from opwright.kernels.core import views
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.sources import At, Source
+from opwright.kernels.core.views import Shape
 from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
-from opwright.ops.rules import accept, extents, require
-from opwright.ops.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
+from opwright.ops.helpers.rules import accept, extents, require
+from opwright.ops.helpers.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
+from opwright.tensors.tensor import Tensor
 
 
 def _unfold_reference(x: Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.sources import At
-from opwright.kernels.views import Shape
+from opwright.kernels.core.sources import At
+from opwright.kernels.core.views import Shape
 from opwright.ops import reductions
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, float_limits, op
-from opwright.ops.rules import accept, extents, flag, require
-from opwright.ops.windows import PerAxis, Planes, Window, flattened, slid, window_of
+from opwright.ops.helpers.rules import accept, extents, flag, require
+from opwright.ops.helpers.windows import PerAxis, Planes, Window, flattened, slid, window_of
+from opwright.tensors.tensor import Tensor
 
 
 def _pool(rank: int, x: Tensor, counted: bool | None, ceil_mode: bool, kernel: Any, stride: Any, *rest: Any) -> Tensor:

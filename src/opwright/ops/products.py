@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.dtypes import promote
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.ops.definition import (
@@ -28,9 +26,11 @@ from opwright.ops.definition import (
     op,
     ordinary,
 )
-from opwright.ops.rules import accept, broadcast_shapes, require
+from opwright.ops.helpers.rules import accept, broadcast_shapes, require
 from opwright.quant.formats import FORMATS, UNIT, Format
 from opwright.quant.samples import COMMON, exact_blocks
+from opwright.tensors.dtypes import promote
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 _NARROW_FLOATS = ("float32", "float16", "bfloat16")
 

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.compiled import Eager
-from opwright.graph.dtypes import DTypeLike, any_dtype
-from opwright.graph.layout import packing_of
-from opwright.graph.packed import pack
-from opwright.graph.tensor import Tensor
-from opwright.kernels.blocks import ENCODERS, ROUNDED, plan_encoding, quantize_unit, require_whole
-from opwright.kernels.launch import ceil_div
+from opwright.interchange.packed import pack
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.quantize.blocks import ENCODERS, ROUNDED, plan_encoding, quantize_unit, require_whole
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
-from opwright.ops.rules import accept
+from opwright.ops.helpers.rules import accept
 from opwright.quant.formats import Format
 from opwright.quant.samples import COMMON
+from opwright.runtime.compiled import Eager
+from opwright.tensors.dtypes import DTypeLike, any_dtype
+from opwright.tensors.layout import packing_of
+from opwright.tensors.tensor import Tensor
 
 _SOURCES = ("float32", "float16", "bfloat16")
 

@@ -9,16 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value
 from opwright.ir.math import isnan
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.launch import INDEX_LIMIT
-from opwright.kernels.row import Row
-from opwright.kernels.sources import Source
-from opwright.ops.columns import Reduction, column_axes, reduce_columns
+from opwright.kernels.core.launch import INDEX_LIMIT
+from opwright.kernels.core.sources import Source
+from opwright.kernels.reduce.row import Row
 from opwright.ops.creation import full
 from opwright.ops.definition import (
     EXACT,
@@ -36,8 +34,10 @@ from opwright.ops.definition import (
     op,
     ordinary,
 )
+from opwright.ops.helpers.columns import Reduction, column_axes, reduce_columns
+from opwright.ops.helpers.rules import accept, axis_of, flag, integer, integers, require
 from opwright.ops.logic import larger, signed_extreme, smaller
-from opwright.ops.rules import accept, axis_of, flag, integer, integers, require
+from opwright.tensors.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int] | None
 

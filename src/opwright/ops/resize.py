@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels import resample, shrink, taps
-from opwright.kernels.launch import INDEX_LIMIT, ceil_div
-from opwright.kernels.sources import At, Source
-from opwright.kernels.views import Shape
+from opwright.kernels.core.launch import INDEX_LIMIT, ceil_div
+from opwright.kernels.core.sources import At, Source
+from opwright.kernels.core.views import Shape
+from opwright.kernels.resize import antialias_gpu, separable, taps
 from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
-from opwright.ops.rules import accept, choice, extents, flag, require
+from opwright.ops.helpers.rules import accept, choice, extents, flag, require
+from opwright.tensors.tensor import Tensor
 
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 
@@ -43,13 +43,13 @@ def _filtered(x: Tensor, shape: tuple[int, int, int], count: int, aligned: bool,
         axis = (n, m, (counts[-1],), aligned)
         tables.append(primitives.indexed(taps.first, (m,), *axis, dtype=ir.i32, device=x.device))
         tables.append(primitives.indexed(taps.weight, (counts[-1], m), *axis, wide, dtype=wide, device=x.device))
-    lanes, band, strip = resample.Tiling.of(x.device.capabilities, shape, count, dtype.itemsize)
+    lanes, band, strip = separable.Tiling.of(x.device.capabilities, shape, count, dtype.itemsize)
     domain = (shape[0], ceil_div(shape[1], band), ceil_div(shape[2], strip))
-    windows = resample.windows_for(x.device.capabilities, x.shape[2], shape[2], counts[1], wide)
-    steps = resample.steps_for(x.device.capabilities, x.shape[2], shape[2], lanes, aligned)
+    windows = separable.windows_for(x.device.capabilities, x.shape[2], shape[2], counts[1], wide)
+    steps = separable.steps_for(x.device.capabilities, x.shape[2], shape[2], lanes, aligned)
     x = _widened(x, wide) if x.device.capabilities.is_cpu else x
     operands = (x, (lanes, windows, *counts), steps, band, strip, *tables)
-    return primitives.each(resample.tile, domain, *operands, shape=(prod(shape),), dtype=dtype, work=band * strip)
+    return primitives.each(separable.tile, domain, *operands, shape=(prod(shape),), dtype=dtype, work=band * strip)
 
 
 def _smooth_tables(x: Tensor, axis: int, m: int, count: int, wide: DType) -> tuple[Tensor, Tensor]:
@@ -64,13 +64,13 @@ def _smoothed(x: Tensor, shape: tuple[int, int, int], count: int, dtype: DType) 
     # Filtering across gathers, so it is done when there are fewest rows.
     axes = [axis for axis in ((1, 2) if shape[1] < x.shape[1] else (2, 1)) if shape[axis] != x.shape[axis]]
     tables = {axis: _smooth_tables(x, axis, shape[axis], count, wide) for axis in axes}
-    if axes == [1, 2] and shrink.can_shrink(capabilities, len(tables[2][1]), wide):
-        return primitives.template(shrink.plan_shrink, shape, x, *tables[1], *tables[2], dtype=dtype)
+    if axes == [1, 2] and antialias_gpu.can_shrink(capabilities, len(tables[2][1]), wide):
+        return primitives.template(antialias_gpu.plan_shrink, shape, x, *tables[1], *tables[2], dtype=dtype)
     for axis in axes:
-        windows = resample.windows_for(capabilities, x.shape[2], shape[2], 1, wide) if axis == 2 else 0
+        windows = separable.windows_for(capabilities, x.shape[2], shape[2], 1, wide) if axis == 2 else 0
         resized = (*x.shape[:axis], shape[axis], *x.shape[axis + 1 :])
         operands = (_widened(x, wide), *tables[axis], (axis, windows))
-        x = primitives.indexed(resample.smooth, resized, *operands, dtype=dtype if axis == axes[-1] else wide)
+        x = primitives.indexed(separable.smooth, resized, *operands, dtype=dtype if axis == axes[-1] else wide)
     return x
 
 

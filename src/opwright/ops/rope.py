@@ -14,15 +14,15 @@ import numpy as np
 
 from opwright import ir
 from opwright.backends.device import Device
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.graph.transfer import tensor
+from opwright.interchange.transfer import tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
-from opwright.ops.rules import Indices, accept, as_indices, choice, extents, flag, integer, real, require
+from opwright.ops.helpers.rules import Indices, accept, as_indices, choice, extents, flag, integer, real, require
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: The range of a factor, in which the fraction keeps enough bits.
 _LEAST_FACTOR, _MOST_FACTOR = 2.0**-10, 2.0**60

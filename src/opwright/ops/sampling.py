@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import Value, math
 from opwright.ir.math.logarithm import log_complement
-from opwright.kernels.launch import ceil_power
-from opwright.kernels.row import Row, Term
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.launch import ceil_power
+from opwright.kernels.core.sources import At, Source
+from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op
-from opwright.ops.ordering import LONGEST_ROW, first_positions, position
-from opwright.ops.rules import accept, integer, real, require
+from opwright.ops.helpers.ordering import LONGEST_ROW, first_positions, position
+from opwright.ops.helpers.rules import accept, integer, real, require
+from opwright.tensors.tensor import Tensor
 
 _LOGITS = ("float32", "float16", "bfloat16")
 #: Every `top_k` up to this one selects as many tokens, and so runs the same kernels.

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.launch import ceil_div
-from opwright.kernels.scan import plan_scan
-from opwright.kernels.sources import At, Source, Stored
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.sources import At, Source, Stored
+from opwright.kernels.reduce.scan_gpu import plan_scan
 from opwright.ops.definition import PLAIN, Accuracy, Array, case, data, float_limits, op, ordinary
-from opwright.ops.rules import accept, axis_of
+from opwright.ops.helpers.rules import accept, axis_of
+from opwright.tensors.tensor import Tensor
 
 #: Elements in a piece: where lanes take neighbouring columns, and along a row on a CPU.
 _COLUMN_PIECE, _ROW_PIECE = 64, 2048

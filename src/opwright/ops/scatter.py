@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
-from opwright.graph import primitives
-from opwright.graph.state import State
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Int, Value
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.sources import At, Source, Stored
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.ops.casting import cast_reference
 from opwright.ops.creation import zeros
 from opwright.ops.definition import (
@@ -31,9 +29,9 @@ from opwright.ops.definition import (
     literal,
     op,
 )
-from opwright.ops.ordering import position
-from opwright.ops.positions import check_range, in_order, last_places, located, place_at
-from opwright.ops.rules import (
+from opwright.ops.helpers.ordering import position
+from opwright.ops.helpers.positions import check_range, in_order, last_places, located, place_at
+from opwright.ops.helpers.rules import (
     Indices,
     accept,
     as_indices,
@@ -45,8 +43,10 @@ from opwright.ops.rules import (
     integer,
     require,
 )
-from opwright.ops.writing import fitted, write_at
+from opwright.ops.helpers.writing import fitted, write_at
 from opwright.quant.formats import FORMATS
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def _indices(*shape: int, low: int = 0, high: int, dtype: str = "int32") -> Data:

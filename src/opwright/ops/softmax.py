@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
-from opwright.graph.transfer import tensor
+from opwright.interchange.transfer import tensor
 from opwright.ir import Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.row import Row, Term
-from opwright.kernels.sources import At, Source, is_cheap
+from opwright.kernels.core.sources import At, Source, is_cheap
+from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, underflow
+from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, real, require
 from opwright.ops.reductions import sum_error
-from opwright.ops.rules import accept, axis_back, axis_last, axis_of, real, require
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 _MASKS = ("float16", "bfloat16", "float32")
 

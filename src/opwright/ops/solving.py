@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.launch import ceil_div
-from opwright.kernels.sources import At, Source, Stored
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.ops.definition import Accuracy, Array, Data, Random, case, data, op, ordinary
+from opwright.ops.helpers.rules import broadcast_shapes, flag, float_type, in_type, require
 from opwright.ops.joining import concatenate
 from opwright.ops.products import matmul
-from opwright.ops.rules import broadcast_shapes, flag, float_type, in_type, require
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: The most rows that one thread solves, and how many it has in registers at a time.
 _LONGEST, _ROWS = 128, 8

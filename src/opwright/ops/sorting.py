@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor
 from opwright.ir import Value
-from opwright.kernels.sources import At, Source
+from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import PLAIN, Accuracy, Array, Random, case, data, literal, op
-from opwright.ops.ordering import LONGEST_ROW, first_positions, position
-from opwright.ops.rules import accept, axis_back, axis_last, axis_of, flag, integer, require
+from opwright.ops.helpers.ordering import LONGEST_ROW, first_positions, position
+from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, flag, integer, require
+from opwright.tensors.tensor import Tensor
 
 
 def _value(at: At, x: Source, keys: Source) -> Value:

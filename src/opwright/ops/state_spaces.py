@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
 from opwright.ir import DType, Int, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.launch import ceil_div
-from opwright.kernels.map import last_vector
-from opwright.kernels.sources import At, Source, Stored
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.map import last_vector
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.ops.activations import softplus
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op, ordinary
+from opwright.ops.helpers.pointwise import apply
+from opwright.ops.helpers.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
+from opwright.ops.helpers.rules import Indices, as_indices, float_type, in_type, require
 from opwright.ops.indexing import gather
-from opwright.ops.pointwise import apply
-from opwright.ops.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
-from opwright.ops.rules import Indices, as_indices, float_type, in_type, require
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 _STATE = "sequences heads dim size"
 #: A filter of up to this many taps is unrolled.

@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.compiled import Eager
-from opwright.graph.tensor import Tensor, TensorLike
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.row import Row
-from opwright.kernels.sources import Source
-from opwright.ops.columns import column_axes
+from opwright.kernels.core.sources import Source
+from opwright.kernels.reduce.row import Row
 from opwright.ops.definition import EXACT, FLOATS, Accuracy, Array, Data, case, data, op, ordinary
+from opwright.ops.helpers.columns import column_axes
+from opwright.ops.helpers.pointwise import apply
+from opwright.ops.helpers.rules import accept, in_type, integer, require
 from opwright.ops.logic import equal
-from opwright.ops.pointwise import apply
 from opwright.ops.reductions import Axes, as_rows, mean, reduced_axes, sum, sum_error
-from opwright.ops.rules import accept, in_type, integer, require
+from opwright.runtime.compiled import Eager
+from opwright.tensors.tensor import Tensor, TensorLike
 
 
 def _few(*shape: int) -> Data:

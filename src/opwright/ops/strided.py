@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.graph import primitives
-from opwright.graph.state import State
-from opwright.graph.tensor import Tensor
 from opwright.ir import Value
-from opwright.kernels import sources
-from opwright.kernels.launch import INDEX_LIMIT
-from opwright.kernels.sources import At, Source
-from opwright.kernels.views import Shape, contiguous_strides
+from opwright.kernels.core import sources
+from opwright.kernels.core.launch import INDEX_LIMIT
+from opwright.kernels.core.sources import At, Source
+from opwright.kernels.core.views import Shape, contiguous_strides
 from opwright.ops.arithmetic import add
 from opwright.ops.casting import cast
 from opwright.ops.definition import EVERY_WIDTH, EXACT, NUMBERS, Array, case, data, op
-from opwright.ops.rules import accept, extents, flag, integer, require
+from opwright.ops.helpers.rules import accept, extents, flag, integer, require
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor
 
 
 def _nested_axes(shape: Shape, strides: Shape) -> list[tuple[int, int, int]]:

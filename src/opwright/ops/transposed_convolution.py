@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from opwright.graph import primitives
-from opwright.graph.tensor import Tensor, broadcast_to
+from opwright.compiler import primitives
 from opwright.ir.types import arithmetic_type
 from opwright.ops.convolution import operand_type, sum_accuracy, with_bias
 from opwright.ops.creation import zeros
 from opwright.ops.definition import Array, case, data, op
+from opwright.ops.helpers.rules import extents, require
+from opwright.ops.helpers.windows import PerAxis, per_axis, window_of
 from opwright.ops.padding import pad
 from opwright.ops.patches import added_back, overlap
 from opwright.ops.products import precisely
-from opwright.ops.rules import extents, require
-from opwright.ops.windows import PerAxis, per_axis, window_of
+from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def _spread(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:

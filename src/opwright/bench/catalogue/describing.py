@@ -9,7 +9,7 @@ import numpy as np
 from opwright.bench.workloads import Workload, noise
 from opwright.check import values
 from opwright.check.on_host import Blocks
-from opwright.graph.signature import leaves, rebuilt
+from opwright.compiler.signature import leaves, rebuilt
 from opwright.ir.types import DTYPES
 from opwright.ops.definition import Case, Data, Random, data
 from opwright.quant.formats import FORMATS

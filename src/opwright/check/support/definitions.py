@@ -10,7 +10,7 @@ from opwright import ops
 from opwright.check.report import short_name
 from opwright.check.support.markdown import listed, plain, table
 from opwright.check.trials import formats_of
-from opwright.graph.signature import leaves
+from opwright.compiler.signature import leaves
 from opwright.ops.definition import Data, Definition, Operator
 from opwright.quant.formats import FORMATS
 

@@ -12,7 +12,7 @@ from opwright.check.on_host import Adapter, BFloat16, OnHost
 from opwright.check.peers.common import needs, require_fit
 from opwright.check.peers.pytorch import general, layers, training
 from opwright.check.subject import About, Difference
-from opwright.graph.signature import rebuilt
+from opwright.compiler.signature import rebuilt
 
 _SUBJECTS = (general, layers, training)
 FUNCTIONS: dict[str, Callable[..., Any]] = {name: f for each in _SUBJECTS for name, f in each.FUNCTIONS.items()}

@@ -1,0 +1,190 @@
+"""Decides which nodes share a kernel.
+
+1. Products of one input with quantised weights form one kernel.
+2. A formula is computed inside the kernel that reads it, if only one does and would not compute it many times over.
+3. An elementwise kernel that is the only reader of a product or a row formula becomes that one's epilogue.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opwright.compiler.primitives import may_alias
+from opwright.compiler.trace import Node
+from opwright.ir import bf16, f16, f32
+from opwright.quant.formats import Format
+from opwright.tensors.tensor import Tensor
+
+#: Limits on one kernel, which bound its arguments and the time to build it.
+_MOST_NODES = 24
+_MOST_PATHS = 8
+_MOST_PRODUCTS = 4
+
+
+@dataclass(eq=False)
+class Fused:
+    """One call of a template. It runs at the place of its first root in the program."""
+
+    #: One node, or several products.
+    roots: list[Node]
+    #: Nodes that are computed where they are read.
+    inlined: list[Node] = field(default_factory=list)
+    #: For a root that has an epilogue, the node whose value is stored in its stead.
+    epilogues: dict[Node, Node] = field(default_factory=dict)
+
+    @property
+    def position(self) -> int:
+        return self.roots[0].number
+
+    @property
+    def members(self) -> list[Node]:
+        return sorted((*self.roots, *self.inlined), key=lambda node: node.number)
+
+    def reads(self) -> Iterator[Tensor]:
+        return (tensor for node in (*self.roots, *self.inlined) for _, tensor in node.tensors())
+
+
+class _Use(NamedTuple):
+    reader: Node
+    position: int
+    view: Tensor
+
+
+class _Role(NamedTuple):
+    """How a node's value is used in its kernel."""
+
+    #: How many times its code is emitted.
+    paths: int = 1
+    #: Each element may be computed many times.
+    repeated: bool = False
+    #: It is read only at the root's own flat position.
+    aligned: bool = False
+    #: It is read only at the position of a product's input, which is staged a row at a time.
+    staged: bool = False
+
+
+def fuse(nodes: Sequence[Node], outputs: set[Node]) -> list[Fused]:
+    return _Fuser(nodes, outputs).kernels()
+
+
+def live(nodes: Sequence[Node], outputs: set[Node]) -> list[Node]:
+    """The nodes that an output or an effect depends on."""
+    needed: set[object] = set(outputs)
+    for node in reversed(nodes):
+        if node in needed or node.kind in ("write", "check"):
+            needed.add(node)
+            needed.update([tensor._base for _, tensor in node.tensors()])
+    return [node for node in nodes if node in needed]
+
+
+class _Fuser:
+    def __init__(self, nodes: Sequence[Node], outputs: set[Node]) -> None:
+        self.outputs = outputs
+        self.uses: dict[Node, list[_Use]] = defaultdict(list)
+        self.nodes = live(nodes, outputs)
+        for node in reversed(self.nodes):
+            for position, tensor in node.tensors():
+                if isinstance(tensor._base, Node):
+                    self.uses[tensor._base].append(_Use(node, position, tensor))
+        self.writes = [node for node in self.nodes if node.kind == "write"]
+        self.home: dict[Node, Fused] = {}
+        self.roles: dict[Node, _Role] = {}
+
+    def kernels(self) -> list[Fused]:
+        self.group_products()
+        for node in reversed(self.nodes):
+            if node not in self.home and not self.inline(node):
+                self.home[node] = Fused([node])
+            self.roles.setdefault(node, _Role(aligned=node.kind == "elementwise"))
+        for node in self.nodes:
+            if node.kind == "elementwise" and self.home[node].roots[0] is node:
+                self.make_epilogue(self.home[node])
+        return sorted(set(self.home.values()), key=lambda kernel: kernel.position)
+
+    def group_products(self) -> None:
+        groups: dict[object, Fused] = {}
+        for node in self.nodes:
+            if node.kind != "product":
+                continue
+            x, w, *picks = node.operands
+            ready = not isinstance(w._base, Node) or w._base.kind == "input"
+            steady = not (x._layout.mutable or w._layout.mutable)
+            if isinstance(w.dtype, Format) and ready and steady and node.size and not picks:
+                key = (x._base, x._layout, x._offset)
+                if key not in groups or len(groups[key].roots) == _MOST_PRODUCTS:
+                    groups[key] = Fused([])
+                groups[key].roots.append(node)
+                self.home[node] = groups[key]
+
+    def inline(self, node: Node) -> bool:
+        uses = self.uses[node]
+        if node.kind not in ("elementwise", "indexed", "rows") or node in self.outputs or node.size == 0:
+            return False
+        kernel = self.home[uses[0].reader]
+        if any(self.home[use.reader] is not kernel for use in uses) or len(kernel.inlined) >= _MOST_NODES:
+            return False
+        role = self.role(node, [use for use in uses if use.reader not in kernel.roots[1:]])
+        cheap = node.formula is not None and node.formula.cheap
+        if role.paths > _MOST_PATHS or (role.repeated and not cheap):
+            return False
+        if role.repeated and self.narrows_a_result(node):
+            return False
+        if node.kind == "rows" and not (role.staged and node.shape == node.operands[0].shape):
+            return False
+        if self.overwritten((tensor for _, tensor in node.tensors()), node.number, kernel.position):
+            return False
+        kernel.inlined.append(node)
+        self.home[node], self.roles[node] = kernel, role
+        return True
+
+    def narrows_a_result(self, node: Node) -> bool:
+        """Whether it is a cast that can be an epilogue, after which there are fewer bytes to store and read again."""
+        if node.kind != "elementwise" or len(node.operands) != 1 or type(x := node.operands[0]) is not Tensor:
+            return False
+        made = x._base
+        if not isinstance(made, Node) or made.kind not in ("product", "rows") or made in self.outputs:
+            return False
+        return len(self.uses[made]) == 1 and _is_whole(x, made) and node.dtype in (f16, bf16) and made.dtype is f32
+
+    def role(self, node: Node, uses: list[_Use]) -> _Role:
+        paths, repeated, aligned, staged = 0, False, True, True
+        for reader, position, view in uses:
+            outer, whole, direct = self.roles[reader], _is_whole(view, node), reader.kind == "elementwise"
+            paths += outer.paths
+            repeated |= outer.repeated or position not in reader.once or view.size > node.size
+            aligned &= whole and direct and outer.aligned
+            into_product = reader.kind == "product" and position == 0
+            staged &= whole and view.shape == node.shape and (into_product or (direct and outer.staged))
+        return _Role(paths, repeated, aligned, staged)
+
+    def overwritten(self, tensors: Iterator[Tensor], after: int, until: int) -> bool:
+        """Whether a state that these show may be written between two places, so that a read cannot move across."""
+        states = [tensor for tensor in tensors if tensor._layout.mutable]
+        writes = (target for write in self.writes if after < write.number <= until for target in write.targets)
+        return bool(states) and any(may_alias(state, target) for target in writes for state in states)
+
+    def make_epilogue(self, kernel: Fused) -> None:
+        read = {base for tensor in kernel.reads() if isinstance(base := tensor._base, Node) and base in self.home}
+        stored = sorted((node for node in read if self.home[node] is not kernel), key=lambda n: self.home[n].position)
+        if not stored:
+            return
+        # Only the last to be computed can take it, for then everything else that it reads is there.
+        anchor, root = stored[-1], kernel.roots[0]
+        host, uses = self.home[anchor], self.uses[anchor]
+        if anchor.kind not in ("product", "rows") or anchor not in host.roots or anchor in self.outputs:
+            return
+        if any(self.home[node] is host for node in stored[:-1]) or any(
+            self.home[use.reader] is not kernel for use in uses
+        ):
+            return
+        if not self.role(anchor, uses).aligned or self.overwritten(kernel.reads(), host.position, root.number):
+            return
+        if len(host.inlined) + len(kernel.inlined) < 2 * _MOST_NODES:
+            host.epilogues[anchor] = root
+            host.inlined += [root, *kernel.inlined]
+            self.home.update(dict.fromkeys((root, *kernel.inlined), host))
+
+
+def _is_whole(view: Tensor, node: Node) -> bool:
+    return view._offset == 0 and view.size == node.size and view._layout.contiguous

@@ -1,0 +1,218 @@
+"""Hands each fused kernel to its template, with its operands as sources."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from opwright import ir
+from opwright.compiler.fusion import Fused
+from opwright.compiler.trace import Node, identity, signature
+from opwright.ir import Capabilities
+from opwright.kernels.attention import flash_cpu, flash_simt
+from opwright.kernels.attention.problem import Attention
+from opwright.kernels.core import sources
+from opwright.kernels.core.launch import Launch, Planner, Ref, Scratch
+from opwright.kernels.core.map import plan_copy, plan_each
+from opwright.kernels.core.merge import MOST_MERGED, can_merge, merge
+from opwright.kernels.core.sources import Elementwise, Indexed, Quantized, Result, Rowwise, Sink, Source, Stored
+from opwright.kernels.core.views import Shape, contiguous_strides
+from opwright.kernels.matmul import experts
+from opwright.kernels.matmul.dispatch import plan_products
+from opwright.kernels.reduce.rows import plan_rows
+from opwright.quant.formats import Format
+from opwright.tensors.layout import packing_of
+from opwright.tensors.storage import Storage
+from opwright.tensors.tensor import Tensor
+
+
+class _Planned(NamedTuple):
+    launch: Launch
+    #: The first launch that differs from it in its buffers alone.
+    pattern: Launch
+    kernel: Fused
+    #: Its place among the kernel's launches.
+    number: int
+
+
+def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
+    """A launch's buffers are nodes, the storage of captured tensors, and scratch.
+
+    A network repeats a few kernels in every layer, so each structure goes to its template only once.
+    """
+    known: dict[object, tuple[list[Hashable], list[Launch]]] = {}
+    planned = []
+    for kernel in kernels:
+        members = kernel.members
+        structure, buffers = _structure(kernel, members)
+        first, patterns = known.get(structure) or known.setdefault(structure, (buffers, _plan(kernel, capabilities)))
+        renamed = dict(zip(first, buffers))
+        operators = tuple(node.operator for at, node in enumerate(members) if _is_new(members, at))
+        for number, pattern in enumerate(patterns):
+            refs = [_renamed(ref, renamed) for ref in pattern.arguments.refs]
+            planned.append(_Planned(pattern.rebound(refs, operators), pattern, kernel, number))
+    return _merged(planned, capabilities)
+
+
+def _plan(kernel: Fused, capabilities: Capabilities) -> list[Launch]:
+    planner = Planner(capabilities)
+    _Lowering(kernel, planner).plan()
+    return planner.launches
+
+
+def _structure(kernel: Fused, members: list[Node]) -> tuple[object, list[Hashable]]:
+    """All that planning reads of a kernel, with its buffers numbered, and those buffers."""
+    numbers: dict[Hashable, int] = {node: at for at, node in enumerate(members)}
+
+    def described(x: Any) -> object:
+        if type(x) is not Tensor:
+            return identity(x)
+        base = x._base
+        origin = base.layout if isinstance(base, Node) and base.kind == "input" else type(base)
+        return numbers.setdefault(base, len(numbers)), origin, x._layout, x._offset
+
+    nodes = [(signature(node), *map(described, node.operands)) for node in members]
+    roots = [(numbers[root], numbers.get(kernel.epilogues.get(root))) for root in kernel.roots]
+    return (*nodes, *roots), list(numbers)
+
+
+def _renamed(ref: Ref, renamed: dict[Hashable, Hashable]) -> Ref:
+    if isinstance(ref.buffer, Scratch) and ref.buffer not in renamed:
+        renamed[ref.buffer] = Scratch(ref.buffer.size)
+    return Ref(renamed[ref.buffer], *ref[1:])
+
+
+def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]:
+    runs: list[list[_Planned]] = []
+    for each in planned:
+        last = runs[-1] if runs and can_merge(each.launch) and can_merge(runs[-1][0].launch) else []
+        if 0 < len(last) < MOST_MERGED and not any(_conflict(each.launch, other.launch) for other in last):
+            last.append(each)
+        else:
+            runs.append([each])
+    known: dict[tuple[Launch, ...], Launch] = {}
+
+    def joined(run: list[_Planned]) -> Launch:
+        patterns = tuple(each.pattern for each in run)
+        if patterns not in known:  # merging uses its launches up, so it gets new ones
+            known[patterns] = merge([_plan(each.kernel, capabilities)[each.number] for each in run])
+        refs = [ref for each in run for ref in each.launch.arguments.refs]
+        return known[patterns].rebound(refs, sum((each.launch.operators for each in run), ()))
+
+    return [joined(run) if run[1:] else run[0].launch for run in runs]
+
+
+def _conflict(*pair: Launch) -> bool:
+    first, second = (zip(launch.arguments.refs, launch.arguments.arrays) for launch in pair)
+    return any((a.writable or b.writable) and _may_share(x, y) for (x, a), (y, b) in product(first, second))
+
+
+def _may_share(a: Ref, b: Ref) -> bool:
+    """Whether two references may reach one buffer. A state that is an argument may be any state."""
+    states = [ref.buffer for ref in (a, b) if not ref.constant and is_external(ref.buffer)]
+    return a.buffer is b.buffer or (len(states) == 2 and any(isinstance(buffer, Node) for buffer in states))
+
+
+def is_external(buffer: object) -> bool:
+    return isinstance(buffer, Storage) or (isinstance(buffer, Node) and buffer.kind == "input")
+
+
+def _is_new(members: list[Node], at: int) -> bool:
+    return at == 0 or members[at].operator != members[at - 1].operator or members[at].kind == "product"
+
+
+def _in_memory(node: Node | Tensor, ref: Ref, strides: Shape, writable: bool = False) -> Any:
+    if isinstance(node.dtype, Format):
+        return Quantized(ir.f32, node.shape, ref, packing_of(node.dtype, node.shape, node.device), writable)
+    return Stored(node.dtype, node.shape, ref, strides, writable)
+
+
+def _target(node: Node) -> Any:
+    return _in_memory(node, Ref(node), contiguous_strides(node.shape), writable=True)
+
+
+class _Lowering:
+    def __init__(self, kernel: Fused, planner: Planner) -> None:
+        self.kernel = kernel
+        self.planner = planner
+        self.inlined = set(kernel.inlined)
+        self.computed: dict[Node, Source] = {}
+
+    def plan(self) -> None:
+        root, planner = self.kernel.roots[0], self.planner
+        if root.kind in ("each", "write", "check"):
+            self.plan_stores(root)
+        elif root.size == 0:
+            return
+        elif root.kind == "product":
+            products = [(self.weights(node), self.sink(node)) for node in self.kernel.roots]
+            plan_products(planner, self.source(root.operands[0]), products)
+        elif root.kind == "rows":
+            plan_rows(planner, self.formula(root), self.sink(root))
+        elif root.kind == "attention":
+            self.plan_attention(root)
+        elif root.kind == "template":
+            assert root.formula is not None
+            root.formula.function(planner, _target(root), *self.operands(root))
+        else:
+            plan_copy(planner, _target(root), self.formula(root))
+
+    def weights(self, node: Node) -> Source:
+        w, *picks = map(self.source, node.operands[1:])
+        return experts.routed(w, picks[0]) if picks else w
+
+    def plan_stores(self, node: Node) -> None:
+        assert node.formula is not None
+        operands = self.operands(node)
+        if node.kind == "write":
+            count = len(node.targets)
+            operands = (*(replace(target, writable=True) for target in operands[:count]), *operands[count:])
+        else:
+            operands = (
+                Stored(ir.i64, (2,), Ref(node), (1,), True) if node.kind == "check" else _target(node),
+                *operands,
+            )
+        domain, vectors, work = node.options.domain, node.options.vectors, node.options.work
+        plan_each(self.planner, node.formula, domain, operands, vectors, work, scatters=node.kind != "each")
+
+    def plan_attention(self, node: Node) -> None:
+        assert node.formula is not None
+        q, k, v, length, sinks, *operands = self.operands(node)
+        *batch, tokens, heads, width = contiguous_strides(node.shape)
+        out = replace(_target(node), shape=(*q.shape[:-1], v.shape[-1]), strides=(*batch, heads, tokens, width))
+        problem = Attention(
+            q, k, v, out, node.options.causal, length, node.formula, tuple(operands), q.shape[-3] // k.shape[-3], sinks
+        )
+        (flash_cpu if self.planner.capabilities.is_cpu else flash_simt).plan(self.planner, problem)
+
+    def sink(self, node: Node) -> Sink:
+        last = self.kernel.epilogues.get(node)
+        if last is None:
+            return Sink.into(_target(node))
+        assert isinstance(node.dtype, ir.DType)
+        result = self.computed[node] = Result(node.dtype, node.shape)
+        target = replace(_target(last), shape=node.shape, strides=contiguous_strides(node.shape))
+        return Sink(result, sources.reshape(self.formula(last), node.shape), target)
+
+    def operands(self, node: Node) -> tuple[Any, ...]:
+        return tuple(self.source(operand) if type(operand) is Tensor else operand for operand in node.operands)
+
+    def formula(self, node: Node) -> Source:
+        assert node.formula is not None and isinstance(node.dtype, ir.DType)
+        if node.kind == "rows":
+            return Rowwise(node.dtype, node.shape, node.formula, self.operands(node), node.options.reductions)
+        kind = Elementwise if node.kind == "elementwise" else Indexed
+        return kind(node.dtype, node.shape, node.formula, self.operands(node))
+
+    def source(self, tensor: Tensor) -> Source:
+        base, layout = tensor._base, tensor._layout
+        if not isinstance(base, Node):
+            return _in_memory(tensor, Ref(base, tensor._offset, 16, not layout.mutable), layout.strides)  # type: ignore[no-any-return]
+        if base in self.inlined and base not in self.computed:
+            self.computed[base] = self.formula(base)
+        if base in self.computed:
+            whole = self.computed[base]
+            return sources.view(whole, tensor.shape, layout.strides, tensor._offset // whole.dtype.itemsize)
+        given = base.kind == "input"
+        ref = Ref(base, tensor._offset, base.layout.align if given else 16, given and not layout.mutable)
+        return _in_memory(tensor, ref, layout.strides)  # type: ignore[no-any-return]

@@ -1,0 +1,103 @@
+"""Moves operators that a device cannot run or hold to the CPU, while a function is traced.
+
+Operators shape their nodes for a device, so one that must move is traced again for the CPU. Its results still say
+that they are on the first device. Wherever a tensor's device is not that of its node, `segments` inserts a copy.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from math import gcd
+from typing import Any
+
+from opwright.backends import find_device
+from opwright.backends.device import Device
+from opwright.compiler.signature import leaves, rebuilt
+from opwright.compiler.trace import NoFloat64, Trace, two_devices
+from opwright.errors import FallbackWarning, OutOfMemoryError
+from opwright.tensors.mirror import mirror, refusal
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor
+
+
+class NoRoom(OutOfMemoryError):
+    """A device cannot hold what these calls need. None of the function's kernels has run."""
+
+    def __init__(self, message: str, device: Device | None = None, calls: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.device = device
+        self.calls = frozenset(calls)
+
+
+def fallback_allowed(device: Device | None = None) -> bool:
+    """Whether the environment lets work move to the CPU, and this device is another."""
+    if os.environ.get("OPWRIGHT_NO_FALLBACK", "") not in ("", "0"):
+        return False
+    return device is None or device.backend != "cpu" or device is not find_device("cpu")
+
+
+def warn(name: str, reasons: Iterable[str]) -> None:
+    """The warning points at the first caller outside the package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opwright."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"{name}: {'; '.join(reasons)}", FallbackWarning, stacklevel=level)
+
+
+def reasons_of(trace: Trace) -> list[str]:
+    """For each cause, a sentence that names the operators that it moved."""
+    moved: dict[str, dict[str, None]] = {}
+    for node in trace.nodes:
+        if node.call in trace.hosted:
+            moved.setdefault(trace.hosted[node.call], {})[node.operator] = None
+    return [f"{', '.join(names)} moved to cpu: {cause}" for cause, names in moved.items()]
+
+
+def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Record an operator that the user called, on the CPU if it has to be."""
+    trace.operator, trace.calls = name, trace.calls + 1
+    try:
+        if trace.calls not in trace.hosted:
+            recorded = len(trace.nodes)
+            try:
+                return function(*args, **kwargs)
+            except NoFloat64 as error:
+                if not trace.fallback:
+                    raise
+                trace.rewind(recorded)
+                trace.hosted[trace.calls] = str(error).partition(": ")[0]
+        return _call_on_cpu(trace, function, args, kwargs)
+    finally:
+        trace.operator, trace.away = "", None
+
+
+def _call_on_cpu(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    devices = list(dict.fromkeys(item.device for item in leaves((args, kwargs)) if type(item) in (Tensor, State)))
+    if len(devices) > 1:
+        raise two_devices(*devices[:2])
+    trace.away = devices
+    args, kwargs = shown_on(trace, (args, kwargs), find_device("cpu"))
+    result = function(*args, **kwargs)
+    return shown_on(trace, result, devices[0]) if devices else result
+
+
+def shown_on(trace: Trace, items: Any, device: Device) -> Any:
+    """The same nest, with each tensor and state as it will be on a device."""
+
+    def shown(item: Any) -> Any:
+        if type(item) is State:
+            return State._showing(shown(item._tensor))
+        if type(item) is not Tensor or item.device is device:
+            return item
+        trace.crosses = True
+        if item._region is not None and not item._layout.mutable:  # a constant, which is copied once
+            key = (item._base, item._layout, item._offset, device)
+            if key not in trace.copies:
+                trace.copies[key] = item if refusal(item._layout, device) else mirror(item, device)
+            return trace.copies[key]
+        if item._region is not None:
+            item = trace.capture(item)
+        return Tensor(item._base, item._layout.on(device, gcd(16, item._offset)), item._offset)
+
+    return rebuilt(items, shown)

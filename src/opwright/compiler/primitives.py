@@ -1,0 +1,239 @@
+"""What operators are made of. Each of these records one node, and so works only inside `ow.op` or `ow.compile`.
+
+A formula is a Python function that runs when a kernel is built, on values of the kernel language. It is written for
+one element, and may be given vectors. Its operands arrive as follows:
+
+- a tensor, as a `Source` that is indexed by position (for `elementwise`, as the element itself);
+- an int or a float, as a run-time value, so that another number compiles nothing;
+- None, a bool, a string, a dtype, a function or a tuple, as itself. These and its closure are compiled in.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright import ir
+from opwright.backends import find_device
+from opwright.backends.device import Device
+from opwright.compiler import placement
+from opwright.compiler.closures import constant, formula_of
+from opwright.compiler.trace import NO_OPTIONS, Kind, Node, Options, active
+from opwright.errors import ArgumentError, ArgumentTypeError, require
+from opwright.ir import DType
+from opwright.kernels.core import sources
+from opwright.kernels.core.sources import Number
+from opwright.kernels.core.views import Shape
+from opwright.quant.formats import Format
+from opwright.tensors.dtypes import DTypeLike, any_dtype, plain_dtype
+from opwright.tensors.layout import broadcast_shapes, extents
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor, broadcast_to
+
+Function = Callable[..., Any]
+
+
+def _record(
+    kind: Kind,
+    dtype: DType | Format,
+    shape: Shape,
+    function: Function | None,
+    operands: Sequence[Any],
+    once: Sequence[int] = (),
+    options: Options = NO_OPTIONS,
+    device: Device | str | None = None,
+) -> Tensor:
+    trace = active.trace
+    if trace is None:
+        raise ArgumentError(f"{kind} works only inside a function with @ow.op or @ow.compile")
+    if not trace.operator:
+        arguments = (kind, dtype, shape, function, operands, once, options, device)
+        result: Tensor = placement.call(trace, kind, _record, arguments, {})
+        return result
+    if any(type(x) is int and not ir.i64.min <= x <= ir.i64.max for x in operands):
+        raise ArgumentError("an integer operand is out of range for int64")
+    given = tuple([x if type(x) is Tensor or type(x) is Number else constant(x) for x in operands])
+    place = find_device(device or next((x.device for x in given if type(x) is Tensor), None))
+    if trace.away is not None:
+        trace.away.append(place)
+        place = find_device("cpu")
+        given = placement.shown_on(trace, given, place)
+    formula = None if function is None else formula_of(function)
+    return trace.add(Node(kind, dtype, shape, place, given, formula, tuple(once), options))
+
+
+def number(value: float, dtype: DTypeLike) -> Number:
+    """A Python number as an operand of this dtype. A half is passed as float32, which is what it is computed in."""
+    dtype = plain_dtype(dtype)
+    if dtype.is_float:
+        wide = dtype is ir.f64
+        if isinstance(value, int) and value.bit_length() > 1023:
+            raise ArgumentError(f"an integer of {value.bit_length()} bits is out of range for {dtype}")
+        return Number(ir.f64 if wide else ir.f32, (), float(value) if wide else ir.types.to_float32(value))
+    require(dtype.min <= value <= dtype.max, f"{value} is out of range for {dtype}")
+    return Number(dtype, (), int(value))
+
+
+def elementwise(formula: Function, *operands: Any, dtype: DTypeLike, device: Device | str | None = None) -> Tensor:
+    """`formula(*elements)` at each position of the broadcast tensors, rounded to `dtype`.
+
+    A Python float arrives as float32 and an int as int32 or int64; `number` gives another type.
+    """
+    shape = broadcast_shapes(*(x.shape for x in operands if type(x) is Tensor))
+
+    def prepared(x: Any) -> Any:
+        if type(x) is Tensor:
+            return x if x._layout.shape == shape else broadcast_to(x, shape)
+        if type(x) is int:
+            return number(x, ir.i32 if ir.i32.min <= x <= ir.i32.max else ir.i64)
+        return number(x, ir.f32) if type(x) is float else x
+
+    given = [prepared(x) for x in operands]
+    return _record("elementwise", plain_dtype(dtype), shape, formula, given, range(len(given)), device=device)
+
+
+def convert(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """A row-major copy, converted as the kernel language's `cast` does. It fuses into anything that reads it."""
+    return elementwise(sources.copy, x, dtype=dtype)
+
+
+def indexed(
+    formula: Function,
+    shape: Sequence[int],
+    *operands: Any,
+    dtype: DTypeLike,
+    once: Sequence[int] = (),
+    device: Device | str | None = None,
+) -> Tensor:
+    """`formula(at, *operands)` at each position `at` of `shape`. It must read nothing outside its operands.
+
+    `once` lists the positions of operands whose elements are each read about once. What computes those is fused in.
+    """
+    return _record("indexed", plain_dtype(dtype), extents("shape", shape), formula, operands, once, device=device)
+
+
+def rows(formula: Function, x: Tensor, *operands: Any, dtype: DTypeLike, reductions: int, keep: bool) -> Tensor:
+    """`formula(row, x, *operands)` for each `Row` along the last axis of `x`, which must not be empty.
+
+    With `keep` the formula returns a function from a position to its value, and the result has the shape of `x`.
+    Otherwise it returns one value for the row. `reductions` is how often it calls the row's `sum`, `max` or `reduce`;
+    with 0, they may stand in loops and branches, and a long row is then never shared between groups.
+    """
+    shape = x.shape if keep else x.shape[:-1]
+    require(x.ndim > 0 and (x.shape[-1] > 0 or 0 in shape), f"shape {x.shape} has no last axis to reduce")
+    return _record("rows", plain_dtype(dtype), shape, formula, (x, *operands), (0,), Options(reductions=reductions))
+
+
+def each(
+    formula: Function,
+    domain: Sequence[int],
+    *operands: Any,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    vectors: bool = False,
+    once: Sequence[int] = (),
+    work: int = 0,
+) -> Tensor:
+    """Run `formula(at, out, *operands)` at each position of `domain`, in any order. Together they must fill `out`.
+
+    With `vectors` the last index may be a vector, and a position may come twice. `work` says about how many
+    elements a position computes, so that a few heavy positions are still shared between threads.
+    """
+    options = Options(domain=extents("domain", domain), vectors=vectors, work=work)
+    return _record("each", any_dtype(dtype), extents("shape", shape), formula, operands, once, options)
+
+
+def write(
+    formula: Function,
+    domain: Sequence[int],
+    state: State,
+    *operands: Any,
+    vectors: bool = False,
+    once: Sequence[int] = (),
+) -> Tensor:
+    """As `each`, but `out` is a state and keeps the elements that are not assigned. Returns its new value."""
+    if not isinstance(state, State):
+        raise ArgumentTypeError(f"state must be an ow.State, not {type(state).__name__}")
+    write_views(formula, domain, [state.value], *operands, vectors=vectors, once=once)
+    return state.value
+
+
+def write_views(
+    formula: Function,
+    domain: Sequence[int],
+    targets: Sequence[Tensor],
+    *operands: Any,
+    vectors: bool = False,
+    once: Sequence[int] = (),
+) -> None:
+    """As `write`, with `formula(at, *targets, *operands)`. The targets are views of states, and must not overlap."""
+    apart = [
+        convert(x, x.dtype) if type(x) is Tensor and any(may_alias(x, target) for target in targets) else x
+        for x in operands
+    ]
+    options = Options(domain=extents("domain", domain), vectors=vectors, targets=len(targets))
+    _record("write", ir.u8, (0,), formula, (*targets, *apart), [at + len(targets) for at in once], options)
+
+
+def may_alias(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors may show the memory of one state. Of a function's argument it is not known which it is."""
+    return a._layout.mutable and b._layout.mutable and (a._base is b._base or Node in (type(a._base), type(b._base)))
+
+
+def require_distinct(**states: State) -> None:
+    """Make the call raise, before any kernel runs, if two of these are one state."""
+    if active.trace is not None and len(states) > 1:
+        active.trace.require_distinct({name: state.value for name, state in states.items()})
+
+
+def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
+    """Make the call raise `IndexError` unless every index lies in `low..high`. `{}` in the message is the index."""
+
+    def test(
+        at: sources.At, fault: sources.Stored, indices: sources.Source, low: sources.Source, high: sources.Source
+    ) -> None:
+        index = ir.cast(indices[at], ir.i64)
+        wrong = (index < low[()]) | (index > high[()])
+        with ir.when(ir.any_lane(wrong)):
+            fault[0], fault[1] = 1, ir.reduce_lanes(ir.where(wrong, index, -ir.i64.max - 1), ir.maximum)
+
+    bounds = (number(low, ir.i64), number(high, ir.i64))
+    if active.trace is not None and active.trace.operator:  # it is raised after the operator has returned
+        message = f"{active.trace.operator}: {message}"
+    indices = indices.reshape([extent for extent in indices.shape if extent != 1])  # so that vectors can run along it
+    options = Options(domain=indices.shape, vectors=True, message=message)
+    _record("check", ir.u8, (0,), test, (indices, *bounds), options=options)
+
+
+def template(
+    plan: Function, shape: Sequence[int], *operands: Any, dtype: DTypeLike, once: Sequence[int] = ()
+) -> Tensor:
+    """Whatever the launches compute that `plan(planner, out, *operands)` adds. It sees real sizes, and fills `out`."""
+    return _record("template", plain_dtype(dtype), extents("shape", shape), plan, operands, once)
+
+
+def product(x: Tensor, w: Tensor, dtype: DTypeLike, picks: Tensor | None = None) -> Tensor:
+    """[batch..., rows..., depth] times [batch..., columns, depth] gives [batch..., rows..., columns].
+
+    With `picks` there is one batch axis, whose item b takes `w[picks[b]]`. Every pick must be in range.
+    """
+    # Only a quantised product computes its input once. Left out of a dense one, a formula can be an epilogue instead.
+    operands, once = (x, w) if picks is None else (x, w, picks), (0,) if isinstance(w.dtype, Format) else ()
+    return _record("product", plain_dtype(dtype), (*x.shape[:-1], w.shape[-2]), None, operands, once)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    length: Tensor | None,
+    sinks: Tensor | None,
+    causal: bool,
+    score: Function,
+    *operands: Any,
+    dtype: DTypeLike,
+) -> Tensor:
+    """Attention over [batch..., heads, tokens, dim], with logits from `score(at, product, *operands)`."""
+    *batch, heads, queries, _ = q.shape
+    # Stored token by token, so that joining the heads, which nearly always comes next, is a view.
+    shape, operands = (*batch, queries, heads, v.shape[-1]), (q, k, v, length, sinks, *operands)
+    out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), Options(causal=causal))
+    return out.transpose(*range(len(batch)), -2, -3, -1)

@@ -1,0 +1,84 @@
+"""Splits a call's arguments into tensors, which change from call to call, and the key of everything else."""
+
+from collections.abc import Callable, Iterable, Iterator
+from math import copysign
+from typing import Any
+
+import numpy as np
+
+from opwright.compiler.trace import escaped
+from opwright.errors import ArgumentTypeError
+from opwright.tensors.state import State
+from opwright.tensors.tensor import METHODS, Tensor
+
+_NUMPY = (np.ndarray, np.generic)
+_SEQUENCES = (tuple, list)
+_NESTS = (*_SEQUENCES, dict)
+
+
+class NeedsConversion(Exception):
+    """The arguments hold NumPy values."""
+
+
+def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
+    kind = type(item)
+    if kind is Tensor:
+        if item._region is None:
+            raise escaped()
+        key.append(item._layout)
+        tensors.append(item)
+    elif kind is float:
+        key.append((item, copysign(1.0, item)) if item == item else "not a number")
+    elif isinstance(item, _SEQUENCES):
+        key.append((kind, len(item)))
+        for each in item:
+            flatten(each, key, tensors)
+    elif isinstance(item, dict):
+        key.append((kind, *item))
+        for each in item.values():
+            flatten(each, key, tensors)
+    elif kind is State:
+        key.append(State)
+        flatten(item._tensor, key, tensors)
+    elif isinstance(item, _NUMPY):
+        raise NeedsConversion
+    else:
+        key.append((kind, item))  # 1 equals True, but they may trace differently
+
+
+def rebuilt(item: Any, leaf: Callable[[Any], Any]) -> Any:
+    """The same nest of tuples, lists and dicts, with `leaf` applied to all else in the order of `flatten`."""
+    if isinstance(item, dict):
+        return {name: rebuilt(each, leaf) for name, each in item.items()}
+    if isinstance(item, _SEQUENCES):
+        items = [rebuilt(each, leaf) for each in item]
+        return item._make(items) if hasattr(item, "_make") else items if isinstance(item, list) else tuple(items)
+    return leaf(item)
+
+
+def leaves(item: Any) -> Iterator[Any]:
+    if isinstance(item, _NESTS):
+        for each in item.values() if isinstance(item, dict) else item:
+            yield from leaves(each)
+    else:
+        yield item
+
+
+def converted(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """NumPy arrays become tensors beside the other operands, and NumPy scalars become Python's."""
+    if not (_has_numpy(args) or _has_numpy(kwargs.values())):
+        return args, kwargs
+    device = next((x.device for x in leaves((args, kwargs)) if type(x) in (Tensor, State)), kwargs.get("device"))
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            return METHODS["tensor"](item, device=device)
+        if isinstance(item, np.generic) and isinstance(item := item.item(), np.generic):
+            raise ArgumentTypeError(f"a NumPy {item.dtype} has no counterpart in Python: convert it")
+        return item
+
+    return rebuilt(args, convert), rebuilt(kwargs, convert)
+
+
+def _has_numpy(items: Iterable[Any]) -> bool:
+    return any(isinstance(x, _NUMPY) or (isinstance(x, _NESTS) and _has_numpy(leaves(x))) for x in items)

@@ -1,0 +1,218 @@
+"""Records what a function does to its tensors, as a list of nodes in the order of the calls."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+from opwright.backends.device import Device
+from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.ir import DType, f64
+from opwright.kernels.core.formula import Formula
+from opwright.kernels.core.sources import Number
+from opwright.kernels.core.views import Shape
+from opwright.quant.formats import Format
+from opwright.tensors.layout import Layout
+from opwright.tensors.tensor import Tensor
+
+Kind = Literal["input", "elementwise", "indexed", "rows", "each", "write", "check", "product", "attention", "template"]
+
+
+class Options(NamedTuple):
+    """What only some kinds of node have."""
+
+    #: input: its place among the function's tensors, and the caller's layout.
+    position: int = 0
+    layout: Layout | None = None
+    #: each, write and check: the positions that the formula runs at, and whether the last index may be a vector.
+    domain: Shape = ()
+    vectors: bool = False
+    #: each: about how many elements a position computes.
+    work: int = 0
+    #: write: how many operands are targets.
+    targets: int = 0
+    #: check: the error's text.
+    message: str = ""
+    #: rows: how often the formula reduces a row.
+    reductions: int = 0
+    #: attention: whether a query sees no later key.
+    causal: bool = False
+
+
+NO_OPTIONS = Options()
+
+
+@dataclass(eq=False)
+class Node:
+    """One primitive. Its value is row-major, and tensors are views of that; an input's has the caller's strides."""
+
+    kind: Kind
+    dtype: DType | Format
+    shape: Shape
+    device: Device
+    #: Tensors and plain values. A write's first are the states that it changes.
+    operands: tuple[Any, ...] = ()
+    formula: Formula | None = None
+    #: The positions of operands whose elements are each read about once, so that computing them in place is free.
+    once: tuple[int, ...] = ()
+    options: Options = NO_OPTIONS
+    #: The operator that made it.
+    operator: str = ""
+    number: int = 0
+    #: The number of the user's call that made it.
+    call: int = 0
+    #: Stands for its trace. The trace itself would make a cycle, which would keep device memory until a collection.
+    owner: object = None
+
+    @staticmethod
+    def input(position: int, layout: Layout, owner: object = None) -> "Node":
+        return Node("input", layout.dtype, layout.shape, layout.device, options=Options(position, layout), owner=owner)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def layout(self) -> Layout:
+        return self.options.layout or Layout.of(self.dtype, self.shape, self.device)
+
+    @property
+    def targets(self) -> tuple[Tensor, ...]:
+        """The states that it changes."""
+        return self.operands[: self.options.targets]
+
+    def tensors(self) -> list[tuple[int, Tensor]]:
+        return [(at, operand) for at, operand in enumerate(self.operands) if type(operand) is Tensor]
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """States that one operator writes. Each call checks them, since a signature does not say which state it is."""
+
+    operator: str
+    #: Each is its position among the function's tensors, or its value if the function closes over it.
+    states: Mapping[str, int | Tensor]
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        names: dict[object, str] = {}
+        for name, state in self.states.items():
+            x = tensors[state] if isinstance(state, int) else state
+            first = names.setdefault((x._base, x._offset), name)
+            if first != name and x.size:
+                raise ArgumentError(f"{self.operator}: {first} and {name} are the same State, and must be two")
+
+
+class Trace:
+    def __init__(self, fallback: bool = False, hosted: Mapping[int, str] | None = None) -> None:
+        self.inputs: list[Node] = []
+        self.nodes: list[Node] = []
+        #: The operator that the user called, while it runs, and how many such calls there have been.
+        self.operator = ""
+        self.calls = 0
+        #: Whether calls may move to the CPU, and the cause for each that does, by its number.
+        self.fallback = fallback
+        self.hosted = dict(hosted or {})
+        #: While such a call runs, the devices that it was meant for.
+        self.away: list[Device] | None = None
+        #: Whether any tensor is used on another device than its own, and the constants and states that are.
+        self.crosses = False
+        self.copies: dict[object, Tensor] = {}
+        self.captured: dict[Node, Tensor] = {}
+        self.distinct: list[Distinct] = []
+        self._known: dict[object, Node] = {}
+        self._token = object()
+
+    def input(self, layout: Layout) -> Tensor:
+        self.inputs.append(Node.input(len(self.inputs), layout, self._token))
+        return Tensor(self.inputs[-1], layout)
+
+    def capture(self, view: Tensor) -> Tensor:
+        """A stand-in for a view of a state that the function closes over, as if that were an argument."""
+        node = Node.input(-1, view._layout, self._token)
+        self.captured[node] = view
+        return Tensor(node, view._layout)
+
+    def require_distinct(self, states: Mapping[str, Tensor]) -> None:
+        def origin(x: Tensor) -> int | Tensor:
+            return self.captured.get(x._base, x._base.options.position) if type(x._base) is Node else x
+
+        self.distinct.append(Distinct(self.operator, {name: origin(x) for name, x in states.items()}))
+
+    def add(self, node: Node) -> Tensor:
+        """Record a node, unless an equal one is there already. Returns its value."""
+        layout, key = node.layout, self._checked_key(node)
+        known = self._known.setdefault(key, node)
+        if known is node:
+            node.operator, node.number, node.call, node.owner = self.operator, len(self.nodes), self.calls, self._token
+            self.nodes.append(node)
+        return Tensor(known, layout)
+
+    def rewind(self, count: int) -> None:
+        """Forget all nodes but this many."""
+        del self.nodes[count:]
+        self._known = {key: node for key, node in self._known.items() if node.number < count}
+
+    def _checked_key(self, node: Node) -> object:
+        stateful, wide = False, node.dtype is f64
+        for operand in node.operands:
+            if type(operand) is Tensor:
+                self.check_owned(operand)
+                if operand._layout.device is not node.device:
+                    raise two_devices(node.device, operand.device)
+                stateful |= operand._layout.mutable
+            wide |= type(operand) in (Tensor, Number) and operand.dtype is f64
+        if wide:
+            require_float64(node.device)
+        return node if stateful else (signature(node), node.device, tuple(map(identity, node.operands)))
+
+    def check_owned(self, tensor: Tensor) -> None:
+        if type(tensor._base) is Node and tensor._base.owner is not self._token:
+            raise escaped()
+
+
+def signature(node: Node) -> object:
+    """What a node computes, but for its operands."""
+    return node.kind, node.dtype.name, node.shape, node.formula and node.formula.key, node.options
+
+
+def identity(operand: Any) -> object:
+    """Equal only for operands that give the same result, which 1 and True, or 0.0 and -0.0, may not."""
+    if type(operand) is Tensor:
+        return operand._base, operand._layout, operand._offset
+    return (operand.dtype.name, repr(operand.value)) if type(operand) is Number else repr(operand)
+
+
+class NoFloat64(ArgumentTypeError):
+    """A device lacks float64."""
+
+
+def require_float64(device: Device) -> None:
+    if not device.capabilities.float64:
+        raise NoFloat64(f'{device} has no float64: use dtype="float32"')
+
+
+def two_devices(first: Device, second: Device) -> ArgumentError:
+    return ArgumentError(f"operands are on both {first} and {second}: move one with .to()")
+
+
+def escaped() -> ArgumentError:
+    return ArgumentError("a tensor that was made inside ow.compile has no values: return it from the function")
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+active = _Active()
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    """Record into this trace. With None, operators run at once again."""
+    outer, active.trace = active.trace, trace
+    try:
+        yield
+    finally:
+        active.trace = outer

@@ -1,0 +1,1 @@
+"""Tensors from and to NumPy, DLPack, model files and other devices."""

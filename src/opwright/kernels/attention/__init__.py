@@ -1,0 +1,1 @@
+"""FlashAttention, with a file for each kind of hardware."""

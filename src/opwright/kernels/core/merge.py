@@ -1,0 +1,34 @@
+"""Runs independent maps as one launch. On a GPU a small launch costs more than its work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opwright import ir
+from opwright.ir import Value
+from opwright.kernels.core.launch import Arguments, Launch
+from opwright.kernels.core.map import gpu_group
+from opwright.kernels.matmul.siblings import dispatch
+
+MOST_MERGED = 4
+
+
+def can_merge(launch: Launch) -> bool:
+    capabilities = launch.arguments.capabilities
+    small = launch.groups <= 16 * capabilities.processors and len(launch.arguments.refs) <= 8
+    return launch.template == "map" and small and not capabilities.is_cpu
+
+
+def merge(launches: Sequence[Launch]) -> Launch:
+    """The launches' arguments are renumbered, so they must not be used again."""
+    if len(launches) == 1:
+        return launches[0]
+    given = Arguments(launches[0].arguments.capabilities)
+    for launch in launches:
+        given.absorb(launch.arguments)
+    spec = (tuple(launch.spec for launch in launches), tuple(given.count(launch.groups) for launch in launches))
+    groups, operators = sum(launch.groups for launch in launches), sum((launch.operators for launch in launches), ())
+    return Launch("map", _kernel, spec, given, groups, launches[0].group_size, operators)
+
+
+def _kernel(specs: tuple[tuple[Any, ...], ...], counts: tuple[Value, ...]) -> None:
+    dispatch(ir.group_id(), counts, specs, lambda spec, group: gpu_group(group, *spec))

@@ -1,0 +1,427 @@
+"""Where a kernel's operands come from. Fusion is composition: a source may compute its elements from other sources.
+
+While a launch is planned, sizes are numbers and buffers are `Ref`s. `bind` gives the twin that goes into the key,
+whose sizes may be run-time values; indexing that twin emits the code that yields an element.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any, Self, TypeAlias, TypeVar
+
+from opwright import ir
+from opwright.errors import KernelError
+from opwright.ir import DType, Int, Operand, Value
+from opwright.ir.types import to_float32
+from opwright.kernels.core import views
+from opwright.kernels.core.formula import Formula, addressing
+from opwright.kernels.core.launch import Arguments, Ref, Scratch
+from opwright.kernels.core.views import Shape
+from opwright.quant.packing import PackedRow, Packing
+
+#: A position: one integer for each axis. Any of them may be a vector.
+At: TypeAlias = tuple[Value, ...]
+_Source = TypeVar("_Source", bound="Source")
+#: A CPU must read a line before it writes to it. Asking this many bytes early makes a large fill a third quicker.
+_AHEAD = 2048
+#: A CPU's own prefetching stops at the end of each page, so a read of much memory asks this many bytes early.
+STREAM_AHEAD = 4096
+LINE_BYTES = 64
+
+
+@dataclass(eq=False)
+class Source(ABC):
+    """An operand, as a formula sees it: `x[i, j]` is an element. Positions must lie inside `x.shape`."""
+
+    dtype: DType
+    shape: tuple[Any, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, at: Int | Sequence[Int]) -> Value:
+        return self._element(self._position(at))
+
+    def consecutive(self, at: Sequence[Int]) -> Value:
+        """`self[at]`, where the last index mostly runs on by one from lane to lane. That case is one wide load."""
+        *outer, last = self._position(at)
+        if last.lanes < 4 or last.op in ("ramp", "splat"):
+            return self[at]
+        first, grain = ir.lane(last, 0), 1 if ir.capabilities().is_cpu else last.lanes
+        regular = ir.all_lanes(last == ir.ramp(first, last.lanes)) & (first % grain == 0)
+        if ir.capabilities().is_cpu and all(each.lanes == 1 for each in outer):
+            self.prefetch((*outer, first + _AHEAD // self.dtype.itemsize))
+        return ir.choose(
+            regular, lambda: self[(*outer, ir.ramp(ir.assume(first, 0, None, grain), last.lanes))], lambda: self[at]
+        )
+
+    def nearby(self, at: Sequence[Int]) -> Value:
+        """`self[at]`, where the last index mostly rises by at most one from lane to lane. That case needs no gather."""
+        *outer, last = self._position(at)
+        lanes = ir.capabilities().vector_lanes
+        if lanes < 8 or last.lanes != lanes or last.op in ("ramp", "splat") or any(x.lanes > 1 for x in outer):
+            return self[at]
+        first = ir.minimum(ir.lane(last, 0), self.shape[-1] - lanes)
+        regular = ir.all_lanes(ir.bits_of(last - first) < lanes) & (first >= 0)
+
+        def window() -> Value:
+            run = ir.splat(self[(*outer, ir.ramp(ir.assume(first, 0), lanes))], lanes)
+            return ir.permute(run, last - first)
+
+        return ir.choose(regular, window, lambda: ir.splat(self[at], lanes))
+
+    def prefetch(self, at: Sequence[Int]) -> None:
+        """Hint that one element will be read soon."""
+        return
+
+    def _position(self, at: Int | Sequence[Int]) -> At:
+        position = tuple(map(ir.value_of, at)) if isinstance(at, Sequence) else (ir.value_of(at),)
+        if len(position) != len(self.shape):
+            raise KernelError(f"{len(position)} indices were given for an operand of {len(self.shape)} axes")
+        return position
+
+    @abstractmethod
+    def _element(self, at: At) -> Value: ...
+
+    def _children(self) -> Sequence[Source]:
+        return ()
+
+    def _bound(self, given: Arguments) -> Self:
+        return replace(self, shape=bind_shape(self.shape, given), **self._bound_fields(given))
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        return {}
+
+    def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
+        found = views.axis_steps(shape, strides, offset, self.shape) if self.shape else ((), [(0, 0)] * len(shape))
+        if found is None:
+            return Reshaped(self.dtype, shape, self, strides, offset)
+        return Strided(self.dtype, shape, self, found[0], *zip(*found[1]))
+
+
+@dataclass(eq=False)
+class Stored(Source):
+    """Elements in memory. A kernel's output is one too, and is assigned to: `out[at] = value`."""
+
+    buffer: Any
+    strides: tuple[Any, ...]
+    writable: bool = False
+    index: DType = ir.i32
+    streamed: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """Of its distinct elements, while it is planned."""
+        return int(prod(extent for extent, stride in zip(self.shape, self.strides) if stride) * self.dtype.itemsize)
+
+    def _offset(self, at: At) -> Value:
+        terms = [ir.cast(i, self.index) * stride for i, stride in zip(at, self.strides)]
+        return sum(sorted(terms, key=lambda term: term.depth), ir.cast(0, self.index))  # so that loops shed the most
+
+    def _element(self, at: At) -> Value:
+        return self.buffer[self._offset(at)]  # type: ignore[no-any-return]
+
+    def prefetch(self, at: Sequence[Int]) -> None:
+        self.buffer.prefetch(self._offset(self._position(at)))
+
+    def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
+        offset = self._offset(self._position(at))
+        if self.streamed and offset.op == "ramp":
+            self.buffer.prefetch(ir.lane(offset, 0) + _AHEAD // self.dtype.itemsize)
+        self.buffer[offset] = value
+
+    def store_max(self, at: Sequence[Int], value: Int) -> None:
+        self.buffer.store_max(self._offset(self._position(at)), value)
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        array = given.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
+        strides, streamed = tuple(map(given.size, self.strides)), self.writable and given.streams
+        return {"buffer": array, "strides": strides, "index": given.index, "streamed": streamed}
+
+    def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
+        found = views.compose(shape, strides, offset, self.shape, self.strides)
+        if found is None:
+            return super()._viewed(shape, strides, offset)
+        moved = self.buffer._replace(offset=self.buffer.offset + found[1] * self.dtype.itemsize)
+        return replace(self, shape=shape, strides=found[0], buffer=moved)
+
+
+@dataclass(eq=False)
+class Quantized(Source):
+    """Packed weights, which read as float32. A kernel that packs them writes through `row`."""
+
+    buffer: Any
+    packing: Packing
+    writable: bool = False
+    index: DType = ir.i32
+
+    def row(self, number: Int) -> PackedRow:
+        """A row, counted over all the leading axes."""
+        return PackedRow(self.packing, self.buffer, ir.assume(ir.cast(number, self.index), 0))
+
+    def number(self, at: Sequence[Int]) -> Value:
+        """Of the row at a position on the leading axes."""
+        number = ir.cast(at[0] if at else 0, self.index)
+        for position, extent in zip(at[1:], self.shape[1:]):
+            number = number * extent + position
+        return number
+
+    @property
+    def nbytes(self) -> int:
+        """While it is planned."""
+        return self.packing.nbytes(prod(self.shape[:-1]))
+
+    def _element(self, at: At) -> Value:
+        return self.row(self.number(at[:-1])).element(at[-1])
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        return {"buffer": given.buffer(self.buffer, ir.u8, self.nbytes, self.writable), "index": given.index}
+
+
+@dataclass(eq=False)
+class Number(Source):
+    """One number everywhere. It is an argument of the kernel, so a new value compiles nothing."""
+
+    value: Any
+
+    def _element(self, at: At) -> Value:
+        return ir.cast(self.value, self.dtype)
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        return {"value": given.number(self.value, self.dtype if self.dtype.itemsize >= 4 else ir.i32)}
+
+    def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
+        return replace(self, shape=shape)
+
+
+@dataclass(eq=False)
+class Result(Source):
+    """In an epilogue, the value that the template has just computed for this position."""
+
+    value: Any = field(default=None, repr=False)
+
+    def _element(self, at: At) -> Value:
+        return ir.cast(self.value, self.dtype)
+
+    def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
+        return self  # an epilogue only reshapes it, so it is still the value for the position
+
+
+@dataclass(eq=False)
+class Computed(Source, ABC):
+    formula: Formula
+    #: Sources, sizes (int), numbers (float) and constants.
+    operands: tuple[Any, ...]
+
+    def _children(self) -> Sequence[Source]:
+        return [operand for operand in self.operands if isinstance(operand, Source)]
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        return {"operands": bind_operands(self.operands, given)}
+
+
+class Elementwise(Computed):
+    """`formula(*elements)`, of operands that all have its shape."""
+
+    def prefetch(self, at: Sequence[Int]) -> None:
+        for operand in self._children():
+            operand.prefetch(at)
+
+    def _element(self, at: At) -> Value:
+        values = (operand._element(at) if isinstance(operand, Source) else operand for operand in self.operands)
+        return ir.cast(self.formula.function(*values), self.dtype)
+
+    def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
+        operands = (view(x, shape, strides, offset) if isinstance(x, Source) else x for x in self.operands)
+        return replace(self, shape=shape, operands=tuple(operands))
+
+
+class Indexed(Computed):
+    """`formula(at, *operands)`."""
+
+    def _element(self, at: At) -> Value:
+        return ir.cast(self.formula.function(at, *self.operands), self.dtype)
+
+
+@dataclass(eq=False)
+class Rowwise(Computed):
+    """`formula(row, *operands)`, which reduces over a row of the first operand. Only a row's kernel can read it."""
+
+    reductions: int = 1
+    #: What the formula returned for the current row: a value, or a function of the position.
+    outcome: Value | Callable[[At], Value] | None = field(default=None, repr=False)
+
+    def _element(self, at: At) -> Value:
+        assert self.outcome is not None
+        return ir.cast(self.outcome(at) if callable(self.outcome) else self.outcome, self.dtype)
+
+
+@dataclass(eq=False)
+class Strided(Source):
+    """A view of a computed source, each of whose axes steps along one of the source's."""
+
+    source: Source
+    first: tuple[Any, ...]
+    axes: tuple[int, ...] = ()
+    steps: tuple[Any, ...] = ()
+
+    def _children(self) -> Sequence[Source]:
+        return (self.source,)
+
+    def _element(self, at: At) -> Value:
+        inner = [ir.value_of(start) for start in self.first]
+        for position, axis, step in zip(at, self.axes, self.steps) if inner else ():
+            inner[axis] += position * step
+        return self.source._element(tuple(ir.assume(position, 0) for position in inner))
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        first, steps = (tuple(map(given.size, sizes)) for sizes in (self.first, self.steps))
+        return {"source": bind(self.source, given), "first": first, "steps": steps}
+
+
+@dataclass(eq=False)
+class Reshaped(Source):
+    """Any other view of a source, which costs a division for each axis."""
+
+    source: Source
+    strides: tuple[Any, ...]
+    offset: Any
+    index: DType = ir.i32
+
+    def _children(self) -> Sequence[Source]:
+        return (self.source,)
+
+    def _element(self, at: At) -> Value:
+        flat = sum(
+            (ir.cast(i, self.index) * step for i, step in zip(at, self.strides)), ir.cast(self.offset, self.index)
+        )
+        return self.source._element(views.unravel(ir.assume(flat, 0), self.source.shape))
+
+    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+        strides, offset = tuple(map(given.size, self.strides)), given.size(self.offset)
+        return {"source": bind(self.source, given), "strides": strides, "offset": offset, "index": given.index}
+
+
+@dataclass(eq=False)
+class Sink:
+    """Where a template's result goes: through an epilogue, which may be `result` itself, and into memory."""
+
+    result: Result
+    epilogue: Source
+    target: Stored
+
+    @staticmethod
+    def into(target: Stored) -> Sink:
+        result = Result(target.dtype, target.shape)
+        return Sink(result, result, target)
+
+    def finish(self, at: Sequence[Int], value: Value) -> Value:
+        self.result.value = value
+        return self.epilogue[at]
+
+    def put(self, at: Sequence[Int], value: Value) -> None:
+        self.target[at] = self.finish(at, value)
+
+    def bind(self, given: Arguments) -> Sink:
+        return Sink(bind(self.result, given), bind(self.epilogue, given), bind(self.target, given))
+
+
+@addressing
+def copy(value: Value) -> Value:
+    """The formula of a copy or a plain cast, which the result's dtype decides."""
+    return value
+
+
+def assign(at: At, out: Stored, source: Source) -> None:
+    out[at] = source[at]
+
+
+COPY, ASSIGN = Formula(copy), Formula(assign)
+
+
+def is_cheap(source: Source) -> bool:
+    """Whether an element costs little more than a load."""
+    return all(part.formula.cheap for part in parts(source) if isinstance(part, Computed))
+
+
+def view(source: Source, shape: Shape, strides: Shape, offset: int = 0) -> Source:
+    """A view of a source, with strides that take it as row-major."""
+    if shape == source.shape and offset == 0 and strides == views.contiguous_strides(shape):
+        return source
+    return source._viewed(shape, strides, offset)
+
+
+def reshape(source: Source, shape: Shape) -> Source:
+    return view(source, shape, views.contiguous_strides(shape))
+
+
+def bind(source: _Source, given: Arguments) -> _Source:
+    if source not in given.bound:
+        given.bound[source] = source._bound(given)
+    return given.bound[source]  # type: ignore[no-any-return]
+
+
+def bind_shape(shape: Shape, given: Arguments) -> tuple[Int, ...]:
+    if shape not in given.bound:
+        outermost = next((axis for axis, extent in enumerate(shape[:-1]) if extent > 1), -1)
+        given.bound[shape] = tuple(given.size(extent, axis == outermost) for axis, extent in enumerate(shape))
+    return given.bound[shape]  # type: ignore[no-any-return]
+
+
+def bind_operands(operands: Sequence[Any], given: Arguments) -> tuple[Any, ...]:
+    def bound(operand: Any) -> Any:
+        if isinstance(operand, Source):
+            return bind(operand, given)
+        if type(operand) is int:
+            return given.size(operand)
+        return given.number(to_float32(operand), ir.f32) if type(operand) is float else operand
+
+    return tuple(map(bound, operands))
+
+
+def parts(*sources: Any) -> Iterator[Source]:
+    """These sources and all that they read."""
+    for source in sources:
+        if isinstance(source, Sink):
+            yield from parts(source.epilogue, source.target)
+        elif isinstance(source, Source):
+            yield source
+            yield from parts(*source._children())
+
+
+def layouts(source: Source) -> Iterator[tuple[Stored, Shape]]:
+    """What a source reads from memory, with the stride that each of the source's axes has there.
+
+    It is only a guess that a formula reads an operand of its own rank axis by axis.
+    """
+    if isinstance(source, Stored):
+        yield source, source.strides
+    elif isinstance(source, Strided):
+        for part, inner in layouts(source.source) if source.first else ():
+            yield part, tuple(inner[axis] * step for axis, step in zip(source.axes, source.steps))
+    elif isinstance(source, Computed):
+        for child in source._children():
+            yield from layouts(child) if child.ndim == source.ndim else ()
+
+
+def reach(*sources: Any) -> int:
+    """A bound on every offset and flat position that reading these sources computes."""
+    most = 0
+    for part in parts(*sources):
+        most = max(most, prod(part.shape))
+        if isinstance(part, Stored):
+            low, high = views.extremes(part.shape, part.strides)
+            most = max(most, high - low)
+        elif isinstance(part, Quantized):
+            most = max(most, part.nbytes)
+    return most
+
+
+def scratch(dtype: DType, shape: Shape) -> tuple[Stored, Stored]:
+    """A temporary array, for writing and for reading."""
+    source = Stored(dtype, shape, Ref(Scratch(prod(shape) * dtype.itemsize)), views.contiguous_strides(shape))
+    return replace(source, writable=True), source

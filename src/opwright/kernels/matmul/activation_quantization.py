@@ -1,0 +1,92 @@
+"""Rounds rows of activations to 8 bits, for products with quantised weights.
+
+A unit of 32 activations becomes eight words of signed codes and a record of four floats: the scale, which is the
+unit's largest magnitude over 127, and the sums of the codes of its first half, its second half and all of it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Array, Int, Value
+from opwright.kernels.core.sources import Source
+from opwright.kernels.reduce.row import Row, chunks
+from opwright.quant.formats import UNIT
+from opwright.quant.packing import Packing
+
+#: Words that a unit takes.
+UNIT_WORDS = 12
+#: Activations that a GPU thread rounds at once. Four threads share a unit.
+GPU_LANES = 8
+_TINY = 2.0**-120  # a smaller magnitude has no finite reciprocal scale, and counts as zero
+
+
+class Unit(NamedTuple):
+    words: Sequence[Value]
+    scale: Value
+    #: Of the first half, the second half and the whole.
+    sums: Sequence[Value]
+
+
+#: Where the four words of a unit's part (0 and 1 are codes, 2 is the record) lie in an array.
+Place = Callable[[Int, Int], Value]
+
+
+def magnitude_bits(x: Value) -> Value:
+    """The bits of `abs(x)` in float32, unsigned."""
+    return ir.bits_of(ir.cast(x, ir.f32)) & 0x7FFFFFFF
+
+
+def stage(row: Row, source: Source, array: Array, place: Place) -> None:
+    for chunk, value in chunks(row, source):
+        value = ir.cast(value, ir.f32)
+        team, column = UNIT // value.lanes, ir.lane(chunk.at[-1], 0)
+        # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
+        largest = ir.reduce_lanes(magnitude_bits(value), ir.maximum)
+        largest = ir.bitcast(ir.reduce_team([largest], lambda a, b: [ir.maximum(a[0], b[0])], team)[0], ir.f32)
+        codes = ir.cast(ir.rint(value * ir.where(largest > _TINY, 127.0 / largest, 0.0)), ir.i32)
+        words, scale, unit = ir.bitcast(ir.cast(codes, ir.i8), ir.u32), largest * (1 / 127), column // UNIT
+        if team == 1:
+            halves = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
+            array.store(place(unit, 0), words)
+            record = [scale, *(ir.cast(total, ir.f32) for total in (*halves, halves[0] + halves[1]))]
+            array.store(place(unit, 2), ir.bits_of(ir.pack(record)))
+            continue
+        own, member = ir.reduce_lanes(codes, Value.__add__), column // GPU_LANES % team
+        both = own << (16 * (member // 2))  # each half's sum in 16 bits of one word, to be merged at once
+        (both,) = ir.sum_team([both], team)
+        first = both << 16 >> 16
+        second = (both - first) >> 16
+        total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
+        with ir.when(chunk.fresh):
+            array.store(place(unit, member // 2) + member % 2 * 2, words)
+            array[place(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
+
+
+def load_unit(array: Array, place: Place, unit: Int) -> Unit:
+    if ir.capabilities().is_cpu:  # one at a time, since each is broadcast straight from memory
+        items = [array[place(unit, at // 4) + at % 4] for at in range(UNIT_WORDS)]
+    else:
+        wide = [array.load(place(unit, part), 4) for part in range(3)]
+        items = [ir.lane(wide[at // 4], at % 4) for at in range(UNIT_WORDS)]
+    scale, *sums = (ir.bitcast(item, ir.f32) for item in items[8:])
+    return Unit(items[:8], scale, sums)
+
+
+def add_product(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
+    """`total` plus the product of a unit of weights and a unit of activations."""
+    form, codes, factors = packing.format, packing.codes(loaded), packing.factors(loaded)
+    zero, low, high = form.zero, 0, form.top
+    if high > 127 and not ir.capabilities().unsigned_dot:
+        codes, zero, low, high = [word ^ 0x80808080 for word in codes], zero - 128, -128, 127
+    words = len(codes) // len(factors)
+    for group, (scale, minimum) in enumerate(factors):
+        span, activations = slice(group * words, (group + 1) * words), unit.sums[group if factors[1:] else 2]
+        product = ir.cast(ir.dot(0, codes[span], unit.words[span], low, high), ir.f32)
+        if zero:
+            product = ir.mad(activations, float(-zero), product)  # exact: these are small multiples of 1/8
+        if minimum is None:
+            total = ir.mad(product, scale * unit.scale, total)
+        else:
+            total = ir.mad(ir.mad(-minimum, activations, product * scale), unit.scale, total)
+    return total

@@ -1,0 +1,1 @@
+"""Encoding and repacking of quantised blocks."""

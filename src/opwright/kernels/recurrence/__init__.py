@@ -1,0 +1,1 @@
+"""Recurrences over tokens: state spaces and linear attention."""

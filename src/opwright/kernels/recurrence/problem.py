@@ -1,0 +1,197 @@
+"""Recurrences that carry a matrix for each head from token to token: state spaces and linear attention.
+
+Each column of the matrix, that is, all the keys of one value, changes on its own. So a thread, or a team of them,
+keeps a tile of whole columns close at hand and walks the tokens. The forms differ only in how they hold a tile.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Int, Value, math
+from opwright.kernels.core import sources, views
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div
+from opwright.kernels.core.sources import At, Source, Stored
+from opwright.kernels.core.views import Shape
+
+#: The terms that have an element for each value. The others have one for each key, or one for all keys.
+BY_VALUE = ("v", "beta", "step")
+#: A token's terms at some keys or some values, by name.
+Terms = dict[str, Value]
+
+
+class Rule(NamedTuple):
+    """With S[key] one column of the state and v its value, a token does this. Terms that are absent drop out.
+
+        decay = exp(step * rates)
+        v     = beta * (v - sum(k * decay * S))
+        S'    = decay * S + k * v + b * sum(a * S)
+        out   = scale * sum(q * S'), or with a bonus, scale * sum(q * (S + bonus * k * v))
+
+    `rates` is [heads, values, keys], and the other terms are [sequences, tokens, heads, keys or values]. A term
+    may have fewer sequences or heads than `v`, and neighbours then share them.
+    """
+
+    #: The terms that are there, in the order in which they are passed.
+    names: tuple[str, ...]
+    #: The state is [..., keys, values], not [..., values, keys].
+    keys_first: bool = False
+    #: Shared heads repeat as a whole, not one by one.
+    tiled: bool = False
+
+
+class Chunk(NamedTuple):
+    """Some keys of a tile."""
+
+    key: Value
+    terms: Terms
+    #: The state at these keys, for each of the tile's columns, and what replaces it.
+    state: Sequence[Value]
+    keep: Callable[[Sequence[Value]], None]
+
+
+class Tile(ABC):
+    """`columns` are scalars and a chunk's keys a vector, or there is one vector of columns and keys are scalars."""
+
+    columns: Sequence[Value]
+    key_lanes: int
+
+    @property
+    def values(self) -> Value:
+        """All the columns as one vector."""
+        return ir.ramp(self.columns[0], len(self.columns)) if self.columns[1:] else self.columns[0]
+
+    def spread(self, vector: Value) -> list[Value]:
+        """Split a vector over `values` as `columns` is."""
+        return [ir.lane(vector, at) for at in range(len(self.columns))] if self.columns[1:] else [vector]
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Chunk]: ...
+
+    @abstractmethod
+    def total(self, sums: Sequence[Value]) -> Value:
+        """Finish each column's sum over the keys. Returns a vector over `values`."""
+
+
+@dataclass
+class Recurrence:
+    rule: Rule
+    terms: dict[str, Source]
+    scale: Source
+    #: [sequences, heads, ...] as the rule says. `new` has the snapshots before that, the latest first.
+    state: Source
+    new: Stored
+    out: Stored
+
+    @staticmethod
+    def of(rule: Rule, packed: Stored, snapshots: int, scale: Source, state: Source, *terms: Source) -> "Recurrence":
+        named = dict(zip(rule.names, terms))
+        shapes = ((snapshots, *state.shape), named["v"].shape)
+        starts = (0, output_start(shapes[0]))
+        new, out = (sources.view(packed, s, views.contiguous_strides(s), at) for s, at in zip(shapes, starts))
+        assert isinstance(new, Stored) and isinstance(out, Stored)
+        return Recurrence(rule, named, scale, state, new, out)
+
+    @property
+    def keys(self) -> int:
+        return int(self.state.shape[-2 if self.rule.keys_first else -1])
+
+    def arguments(self, planner: Planner) -> tuple[Arguments, "Recurrence"]:
+        """The number of keys is compiled in. So are all inner sizes for one token, since a model has few."""
+        inputs = (self.scale, self.state, self.new, self.out, *self.terms.values())
+        given = Arguments(planner.capabilities, reach=sources.reach(*inputs), grain=4, fixed=self.out.shape[1] == 1)
+        scale, state, new, out, *terms = sources.bind_operands(inputs, given)
+        axis = 2 if self.rule.keys_first else 3
+        state.shape = (*state.shape[:axis], self.keys, *state.shape[axis + 1 :])
+        return given, Recurrence(self.rule, dict(zip(self.terms, terms)), scale, state, new, out)
+
+    def cell(self, key: Value, column: Value) -> At:
+        return (key, column) if self.rule.keys_first else (column, key)
+
+    def first(self, place: At, key: Value, column: Value) -> Value:
+        """The state that a sequence and head start from."""
+        return self._wide(self.state[(*place, *self.cell(key, column))], max(key.lanes, column.lanes))
+
+    def positions(self, place: At, token: Int, index: Int, by_value: bool) -> Iterator[tuple[str, Source, At]]:
+        sequences, _, heads, _ = self.out.shape
+        for name, source in self.terms.items():
+            if name != "rates" and (name in BY_VALUE) == by_value:
+                sequence = _shared(place[0], sequences, source.shape[0], False)
+                head = _shared(place[1], heads, source.shape[2], self.rule.tiled)
+                at = (sequence, 0 if is_one(source.shape[1]) else token, head, 0 if is_one(source.shape[3]) else index)
+                yield name, source, tuple(map(ir.value_of, at))
+
+    def read(self, place: At, token: Int, index: Value, by_value: bool) -> Terms:
+        return {name: self._wide(source[at]) for name, source, at in self.positions(place, token, index, by_value)}
+
+    def advance(self, tile: Tile, head: Value, terms: Terms) -> Value:
+        """Take a tile through one token, given its terms by value. Returns the output."""
+        values, steps = terms["v"], tile.spread(terms["step"]) if "step" in terms else []
+        if "beta" in terms:
+            values = terms["beta"] * (values - self._recall(tile))
+        recalled = tile.spread(self._recall(tile)) if "a" in self.terms else []
+        sums, spread = self._zeros(tile), tile.spread(values)
+        for key, given, state, keep in tile.chunks():
+            kept = []
+            for at, (column, old, value, total) in enumerate(zip(tile.columns, state, spread, sums)):
+                decay = math.exp(steps[at] * self.terms["rates"][head, column, key]) if steps else given["decay"]
+                added = given["k"] * value
+                if recalled:
+                    added = ir.mad(given["b"], recalled[at], added)
+                kept.append(ir.mad(old, decay, added))
+                seen = ir.mad(given["bonus"], added, old) if "bonus" in given else kept[-1]
+                total.value = ir.mad(given["q"], seen, total.value)
+            keep(kept)
+        return tile.total([total.value for total in sums]) * self.scale[()]
+
+    def _recall(self, tile: Tile) -> Value:
+        """What the state holds for this token's key, or along `a`."""
+        sums = self._zeros(tile)
+        for _, given, state, _ in tile.chunks():
+            probe = given["a"] if "a" in given else given["k"] * given["decay"]
+            for old, total in zip(state, sums):
+                total.value = ir.mad(probe, old, total.value)
+        return tile.total([total.value for total in sums])
+
+    def _zeros(self, tile: Tile) -> list[ir.Variable]:
+        return [ir.Variable(self._wide(ir.value_of(0.0)), tile.key_lanes * column.lanes) for column in tile.columns]
+
+    def _wide(self, value: Value, lanes: int | None = None) -> Value:
+        return ir.splat(ir.cast(value, self.out.dtype), lanes or value.lanes)
+
+    @property
+    def saving_tokens(self) -> Int:
+        """How many of the last tokens must go through `tokens`, for the snapshot after each."""
+        return 0 if is_one(self.new.shape[0]) else self.new.shape[0]
+
+    def tokens(self, save: Callable[[Int], None], start: Int = 0) -> Iterator[Value]:
+        """Loop over the tokens from `start`, and call `save(slot)` whenever the state is one that is returned."""
+        count, slots = self.out.shape[1], self.new.shape[0]
+        if not is_one(slots):
+            for slot in ir.loop(count, slots):
+                save(slot)
+        for token in ir.loop(start, count, runs=isinstance(start, int)):
+            yield token
+            if not is_one(slots):
+                with ir.when(count - 1 - token < slots):
+                    save(ir.assume(count - 1 - token, 0))
+        if is_one(slots):
+            save(0)
+
+
+def output_start(states: Shape) -> int:
+    """One buffer holds the new states and then, aligned for any vector, the output."""
+    return ceil_div(prod(states), 16) * 16
+
+
+def is_one(extent: Int) -> bool:
+    return isinstance(extent, int) and extent == 1
+
+
+def _shared(position: Value, count: Int, distinct: Int, tiled: bool) -> Int:
+    if is_one(distinct):
+        return 0
+    return position % distinct if tiled else position // ir.maximum(count // distinct, 1)

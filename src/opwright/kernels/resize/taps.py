@@ -1,0 +1,82 @@
+"""Which inputs an output of a resized axis reads, and their weights. These formulas fill small tables.
+
+An axis goes from `n` elements to `m`. Coordinates are exact fractions, so that no size rounds one to the wrong side.
+"""
+
+from opwright import ir
+from opwright.ir import DType, Int, Value, wide_product
+from opwright.kernels.core.sources import At
+
+#: The slope of the cubic kernel at 1, as PyTorch and OpenCV have it, and as Pillow has it for antialiasing.
+_SLOPE, _SMOOTH_SLOPE = -0.75, -0.5
+
+
+def nearest(at: At, n: Int, m: Int) -> Value:
+    return wide_product(at[0], n) // m
+
+
+def _coordinate(i: Value, n: Int, m: Int, aligned: bool) -> tuple[Value, Value, Value]:
+    """The element at or before an output's place, and the numerator and denominator of the way on from there."""
+    if aligned:
+        numerator, denominator = wide_product(i, n - 1), ir.maximum(m - 1, 1)
+    else:
+        numerator, denominator = wide_product(2 * i + 1, n) - m, ir.value_of(2 * m)
+    shifted = ir.assume(numerator + denominator, 0)
+    return shifted // denominator - 1, shifted % denominator, denominator
+
+
+def first(at: At, n: Int, m: Int, taps: tuple[int], aligned: bool) -> Value:
+    """The first of an output's consecutive taps. A tap outside the axis stands for the element at its end."""
+    if taps[0] == 1:
+        return ir.minimum(at[0], n - 1)
+    return _coordinate(at[0], n, m, aligned)[0] - (taps[0] // 2 - 1)
+
+
+def _cubic(t: Value, u: Value, near: Value, slope: float) -> Value:
+    """The kernel at a distance of t if `near`, else of 1 + t, where u = 1 - t. As products, small weights are exact."""
+    return u * ir.where(near, 1.0 + t * (1.0 - (slope + 2) * t), slope * t * u)
+
+
+def _fractions(part: Value, whole: Value, dtype: DType) -> tuple[Value, Value]:
+    return ir.cast(part, dtype) / ir.cast(whole, dtype), ir.cast(whole - part, dtype) / ir.cast(whole, dtype)
+
+
+def weight(at: At, n: Int, m: Int, taps: tuple[int], aligned: bool, dtype: DType) -> Value:
+    """The weight at [tap, output]."""
+    tap, i = at
+    if taps[0] == 1:
+        return ir.cast(1.0, dtype)
+    k, part, whole = _coordinate(i, n, m, aligned)
+    if taps[0] == 2:
+        t, u = _fractions(ir.where((k < 0) | (k >= n - 1), 0, part), whole, dtype)
+        return ir.where(tap == 0, u, t)
+    return _cubic(*_fractions(ir.where(tap < 2, part, whole - part), whole, dtype), (tap == 1) | (tap == 2), _SLOPE)
+
+
+def most_smooth_taps(n: int, m: int, taps: int) -> int:
+    return min(n, -(-taps * max(n, m) // m))
+
+
+def _smooth_span(i: Value, n: Int, m: Int, taps: int) -> tuple[Value, Value]:
+    centre, radius = ir.cast(2 * i + 1, ir.i64) * n + m, ir.cast(ir.maximum(n, m), ir.i64) * taps
+    start, stop = ir.maximum(centre - radius, 0) // (2 * m), ir.minimum((centre + radius) // (2 * m), n)
+    # Narrowed at once: NVIDIA's Vulkan compiler gets a 64-bit quotient wrong if it is multiplied by its divisor again.
+    return ir.cast(start, ir.i32), ir.cast(stop, ir.i32)
+
+
+def smooth_ends(at: At, n: Int, m: Int, taps: tuple[int]) -> Value:
+    """With antialiasing, the first tap at [0, output] and the last at [1, output]."""
+    start, stop = _smooth_span(at[1], n, m, taps[0])
+    return ir.where(at[0] == 0, start, stop - 1)
+
+
+def smooth_weight(at: At, n: Int, m: Int, taps: tuple[int], dtype: DType) -> Value:
+    """With antialiasing, the weight at [tap, output] before it is normalised. It is 0 after the last tap."""
+    tap, i = at
+    start, stop = _smooth_span(i, n, m, taps[0])
+    place, centre = ir.cast(2 * (start + tap) + 1, ir.i64) * m, ir.cast(2 * i + 1, ir.i64) * n
+    distance, unit = abs(place - centre), 2 * ir.maximum(n, m)
+    near = distance < unit
+    t, u = _fractions(ir.where(near, distance, distance - unit), unit, dtype)
+    value = ir.where(near, u, 0.0) if taps[0] == 2 else _cubic(t, u, near, _SMOOTH_SLOPE)
+    return ir.where(start + tap < stop, value, 0.0)

@@ -1,0 +1,1 @@
+"""DINOv2, from a photo to its features."""

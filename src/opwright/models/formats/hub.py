@@ -1,0 +1,162 @@
+"""Turn what a user calls a model into a local GGUF file or safetensors folder."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from opwright.errors import ArgumentTypeError, Error, ModelError
+from opwright.models.formats.gguf import part_names
+from opwright.models.formats.safetensors import INDEX, SINGLE, read_index
+
+CONFIG = "config.json"
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
+_TIMEOUT_S = 15
+
+
+def locate(
+    model: str | os.PathLike[str],
+    required: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    check_config: Callable[[Path], object] | None = None,
+) -> Path:
+    """Find a model given as a path, as `owner/repo` or as `owner/repo:file.gguf`, and download it if need be.
+
+    From a safetensors repository this fetches config.json, the weights, and the `required` and `optional` files.
+    `check_config` may refuse config.json before the weights are fetched. A cached model never touches the network.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise ArgumentTypeError(f"model must be a path or a hub id, not {model!r}")
+    name = os.fspath(model)
+    if os.path.exists(path := os.path.expanduser(name)):
+        return _local(Path(path))
+    match = _HUB_NAME.fullmatch(name) if isinstance(model, str) else None
+    if not match or (not match["file"] and name.endswith((".gguf", ".safetensors"))):
+        raise ModelError(f"model {name!r} does not exist; give a file, a folder, owner/repo or owner/repo:file.gguf")
+    with _hub_errors(name):
+        if match["file"]:
+            return _fetch_gguf(match["repo"], match["file"])
+        return _cached_folder(name, required) or _fetch_folder(name, required, optional, check_config)
+
+
+def locate_config(model: str | os.PathLike[str]) -> Path | None:
+    """The config.json of a safetensors model, with nothing else downloaded. None for what has none, such as GGUF."""
+    match = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    if match and not os.path.exists(name := match[0]):
+        if match["file"]:
+            return None
+        if not name.endswith((".gguf", ".safetensors")):
+            with _hub_errors(name):
+                return _cached(name, CONFIG) or (_download(name, CONFIG) if CONFIG in _list_files(name) else None)
+    path = locate(model)
+    config = (path.parent if path.suffix == ".safetensors" and not path.is_dir() else path) / CONFIG
+    return config if os.path.exists(config) else None
+
+
+def _local(path: Path) -> Path:
+    if not path.is_dir():
+        is_shard = path.suffix == ".safetensors" and path.with_name(INDEX).exists()
+        return path.parent if is_shard or path.name in (SINGLE, INDEX, CONFIG) else path
+    if (path / SINGLE).exists() or (path / INDEX).exists():
+        return path
+    choices = _gguf_choices(file.name for file in path.glob("*.gguf"))
+    if len(choices) > 1:
+        raise ModelError(f"{path} holds several models; name one of {', '.join(choices)}")
+    return path / choices[0] if choices else path
+
+
+def _gguf_choices(names: Iterable[str]) -> list[str]:
+    return sorted({part_names(name)[0] for name in names if name.endswith(".gguf")})
+
+
+def _cached(repo: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(repo, name)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _download(repo: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repo, name, etag_timeout=_TIMEOUT_S))
+
+
+def _list_files(repo: str) -> set[str]:
+    from huggingface_hub import model_info
+
+    return {file.rfilename for file in model_info(repo, timeout=_TIMEOUT_S).siblings or ()}
+
+
+def _fetch_gguf(repo: str, name: str) -> Path:
+    if not name.endswith(".gguf") or any(step in ("", "..") for step in re.split(r"[/\\]", name)):
+        raise ModelError(f"{name!r} after '{repo}:' must name a .gguf file in that repository")
+    parts = part_names(name)
+    if (first := _cached(repo, parts[0])) and all(_cached(repo, part) for part in parts[1:]):
+        return first
+    files = _list_files(repo)
+    for part in parts:
+        if part not in files:
+            raise ModelError(
+                f"{repo} has no file {part!r}; its GGUF files: {', '.join(_gguf_choices(files)) or 'none'}"
+            )
+    paths = [_download(repo, part) for part in parts]
+    return paths[0]
+
+
+def _cached_folder(repo: str, required: Sequence[str]) -> Path | None:
+    config = _cached(repo, CONFIG)
+    if config is None:
+        return None
+    folder = config.parent
+    sharded = not (folder / SINGLE).exists() and (folder / INDEX).exists()
+    weights = set(read_index(folder / INDEX).values()) if sharded else {SINGLE}
+    return folder if all((folder / name).exists() for name in (*required, *weights)) else None
+
+
+def _fetch_folder(
+    repo: str, required: Sequence[str], optional: Sequence[str], check_config: Callable[[Path], object] | None
+) -> Path:
+    files = _list_files(repo)
+    if not files & {SINGLE, INDEX}:
+        if choices := _gguf_choices(files):
+            raise ModelError(f"{repo} holds GGUF files; name one, as in {repo}:{choices[0]}, from {', '.join(choices)}")
+        raise ModelError(f"{repo} has no {SINGLE}; pickled weights (.bin, .pt) are never loaded")
+    if CONFIG not in files:
+        raise ModelError(f"{repo} has no {CONFIG}")
+    config = _download(repo, CONFIG)
+    if check_config:
+        check_config(config)
+    if missing := [name for name in required if name not in files]:
+        raise ModelError(f"{repo} has no {missing[0]}")
+    # Optional files come first, so that an interrupted download never looks complete.
+    for name in (*(name for name in optional if name in files), *required):
+        _download(repo, name)
+    for name in [SINGLE] if SINGLE in files else sorted(set(read_index(_download(repo, INDEX)).values())):
+        _download(repo, name)
+    return config.parent
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except Error:
+        raise
+    except errors.GatedRepoError as error:
+        raise ModelError(f"model {name!r} is gated: accept its terms on the hub, then set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(f"model {name!r} is neither a local path nor on the hub; if private, set HF_TOKEN") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise ModelError(f"model {name!r} is not in the cache, and HF_HUB_OFFLINE forbids a download") from error
+    except Exception as error:  # the client lets through the errors of whichever HTTP library it is built on
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = (
+            f"the hub answered {status}" if status else str(error).strip().partition("\n")[0] or type(error).__name__
+        )
+        raise ModelError(
+            f"model {name!r} is neither a local path nor cached, and downloading failed: {cause}"
+        ) from error

@@ -1,0 +1,103 @@
+"""Reads the weights of a safetensors folder by name, as layers on a device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import opwright as ow
+from opwright import Device, Tensor
+from opwright.errors import ModelError, require
+from opwright.models.formats.safetensors import read_safetensors
+
+Array = NDArray[Any]
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ow.linear(x.astype(self.bias.dtype), self.weight, self.bias)
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ow.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class Parameters:
+    """Products run in `dtype`, and all else is float32. `prefix` is what a model with a head puts before each name."""
+
+    def __init__(self, folder: Path, prefix: str, device: Device, dtype: str) -> None:
+        self.folder, self.device, self.dtype = folder, device, dtype
+        self._left = {name.removeprefix(prefix): tensor for name, tensor in read_safetensors(folder).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def array(self, name: str, *shape: int) -> Array:
+        if (stored := self._left.pop(name, None)) is None:
+            raise ModelError(f"{self.folder} lacks tensor {name!r}")
+        if stored.shape != shape:
+            raise ModelError(
+                f"{self.folder}: tensor {name!r} has shape {stored.shape}, but the settings call for {shape}"
+            )
+        if stored.dtype not in ("float32", "float16", "bfloat16"):
+            raise ModelError(f"{self.folder}: tensor {name!r} has dtype {stored.dtype}, which is not supported there")
+        data = stored.read()
+        return (
+            (data.astype(np.uint32) << 16).view(np.float32)
+            if stored.dtype == "bfloat16"
+            else data.astype("f4", copy=False)
+        )
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return ow.tensor(self.array(name, *shape), device=self.device)
+
+    def norm(self, name: str, width: int, eps: float = 1e-5) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width), eps)
+
+    def linear(self, names: str | Sequence[str], outputs: int, inputs: int, *, narrow: bool = False) -> Linear:
+        """Several names make one layer, with their outputs side by side. A bias that is not stored is 0."""
+        names = [names] if isinstance(names, str) else names
+        weight = np.concatenate([self.array(f"{name}.weight", outputs, inputs) for name in names])
+        biases = [f"{name}.bias" for name in names]
+        bias = np.concatenate(
+            [self.array(name, outputs) if name in self else np.zeros(outputs, "f4") for name in biases]
+        )
+        return self.layer(weight, bias, narrow=narrow)
+
+    def layer(self, weight: Array, bias: Array, *, narrow: bool = False) -> Linear:
+        return Linear(self.matrix(weight, narrow=narrow), ow.tensor(bias, self.dtype, self.device))
+
+    def matrix(self, values: Array, *, narrow: bool = False) -> Tensor:
+        """With `narrow` it is kept as float16 if that changes no value, which halves the time to read it."""
+        weight = ow.tensor(values, device=self.device)
+        if self.dtype == "float32" and not (narrow and _fits_float16(values)):
+            return weight
+        return weight.astype("float16")
+
+    def finish(self, unused: tuple[str, ...]) -> None:
+        """Running without a tensor that the model needs would give wrong answers in silence."""
+        for name in self._left:
+            if not name.startswith(unused):
+                raise ModelError(f"{self.folder}: tensor {name!r} has no place in the model that config.json describes")
+
+
+def product_dtype(dtype: Any) -> str:
+    name = "float32" if dtype is None else str(getattr(dtype, "__name__", dtype))
+    require(name in ("float32", "float16"), f"dtype must be float32 or float16, not {dtype!r}")
+    return name
+
+
+def _fits_float16(values: Array) -> bool:
+    pieces = np.array_split(values.reshape(-1), 1 + values.size // (1 << 16))  # each fits the processor's cache
+    with np.errstate(over="ignore"):
+        return all(np.array_equal(piece, piece.astype(np.float16)) for piece in pieces)

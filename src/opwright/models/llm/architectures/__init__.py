@@ -1,0 +1,1 @@
+"""The networks of language models, a file for each family."""

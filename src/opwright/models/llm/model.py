@@ -1,0 +1,150 @@
+"""A language model, from text to text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright import Device
+from opwright.errors import ArgumentTypeError, OutOfRangeError, require
+from opwright.models.llm.architectures.llama import Llama
+from opwright.models.llm.chat import Chat
+from opwright.models.llm.checkpoint import Checkpoint
+from opwright.models.llm.generation import Generation, Request, whole
+from opwright.models.llm.runner import Context
+
+
+class LanguageModel:
+    """Get one from `ow.models.load`. Several generations may be under way at once; each has its own cache."""
+
+    def __init__(self, checkpoint: Checkpoint, network: Llama, device: Device, cache_dtype: str) -> None:
+        self.device = device
+        #: The most tokens that a prompt and its answer can have together.
+        self.context_length = network.config.context
+        untouched = set() if network.config.tied_embeddings else {"embedding"}
+        #: The bytes of weights that each generated token reads.
+        self.bytes_per_token = sum(weight.nbytes for name, weight in network.weights.items() if name not in untouched)
+        self._checkpoint = checkpoint
+        self._network = network
+        self._cache_dtype = cache_dtype
+        self._idle: list[Context] = []
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a text, with the start token if the model uses one."""
+        return self._checkpoint.tokenizer.encode(text)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._checkpoint.tokenizer.decode(self._checked(token_ids))
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[Any]:
+        """The float32 logits after each token, as [tokens, vocabulary], from an empty context."""
+        tokens = self._fitting(token_ids, self.context_length)
+        with self._context() as context:
+            return context.logits(tokens)
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, str]],
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        chat: bool = True,
+        ignore_eos: bool = False,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Generation:
+        """Yield the answer as it comes, until the model ends it, `max_tokens` are out or the context is full.
+
+        With `chat` the prompt goes through the model's chat template, and may be a list of messages with a "role"
+        and a "content". A temperature of 0 takes the likeliest token. `top_k=0` and `top_p=1` keep every token.
+        """
+        request = Request.checked(max_tokens, temperature, top_k, top_p, seed, ignore_eos)
+        return self._start(self._prompt_tokens(prompt, chat), request, self._context(), continues=not chat)
+
+    def chat(self, system: str | None = None) -> Chat:
+        """Begin a conversation, which has a cache of its own."""
+        return Chat(self, Context(self._network, self.device, self._cache_dtype), system)
+
+    def _start(
+        self, tokens: list[int], request: Request, context: AbstractContextManager[Context], continues: bool
+    ) -> Generation:
+        result = Generation(len(tokens), [])
+        result._pieces = self._text(self._choose(result, tokens, request, context), continues)
+        return result
+
+    def _prompt_tokens(self, prompt: str | Sequence[Mapping[str, str]], chat: bool) -> list[int]:
+        tokens = self._fitting(self._encode(prompt, chat), self.context_length - 1)
+        require(tokens, "the prompt is empty")
+        return tokens
+
+    def _encode(self, prompt: str | Sequence[Mapping[str, str]], chat: bool) -> list[int]:
+        if isinstance(prompt, str):
+            if not chat:
+                return self.tokenize(prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        listed = isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray)
+        if not chat or not listed or not all(isinstance(item, Mapping) for item in prompt):
+            raise ArgumentTypeError(
+                f"prompt must be a string, or with chat=True a list of messages, not {prompt!r:.80}"
+            )
+        return self._checkpoint.tokenizer.encode_chat(prompt)
+
+    def _choose(
+        self, result: Generation, tokens: list[int], request: Request, lent: AbstractContextManager[Context]
+    ) -> Iterator[int]:
+        """The context may hold the first of the tokens already."""
+        ends = () if request.ignore_eos else self._checkpoint.tokenizer.end_ids
+        sampling, rng = request.sampling, np.random.default_rng(request.seed)
+        count = min(request.max_tokens, self.context_length - len(tokens))
+        randoms = iter(lambda: int(rng.integers(1 << 32)) if sampling.temperature else 0, None)
+        with lent as context:
+            start = perf_counter()
+            for number, token in enumerate(context.continuation(tokens[context.length :], sampling, randoms, count)):
+                if number == 0:
+                    result.prompt_seconds = perf_counter() - start
+                elif number > 1:
+                    result.decode_seconds += perf_counter() - start
+                    result.decoded_tokens += 1
+                if token in ends:
+                    return
+                result.tokens.append(token)
+                yield token
+                start = perf_counter()
+
+    def _text(self, tokens: Iterator[int], continues: bool) -> Iterator[str]:
+        stream = self._checkpoint.tokenizer.stream(continues=continues)
+        yield from filter(None, map(stream.push, tokens))
+        yield from filter(None, [stream.finish()])
+
+    @contextmanager
+    def _context(self) -> Iterator[Context]:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = Context(self._network, self.device, self._cache_dtype)
+        context.length = 0
+        try:
+            yield context
+        finally:
+            self._idle[:] = [context]
+
+    def _checked(self, token_ids: Sequence[int]) -> list[int]:
+        listed = token_ids.ndim > 0 if isinstance(token_ids, np.ndarray) else isinstance(token_ids, Sequence)
+        if not listed or isinstance(token_ids, str):
+            raise ArgumentTypeError(f"token_ids must be a sequence of integers, not {type(token_ids).__name__}")
+        tokens, size = [whole("a token id", token) for token in token_ids], self._network.config.vocabulary
+        for token in tokens:
+            if not 0 <= token < size:
+                raise OutOfRangeError(f"token id {token} is outside the vocabulary of {size}")
+        return tokens
+
+    def _fitting(self, token_ids: Sequence[int], most: int) -> list[int]:
+        tokens = self._checked(token_ids)
+        require(
+            len(tokens) <= most, f"the prompt's {len(tokens)} tokens do not fit the context of {self.context_length}"
+        )
+        return tokens

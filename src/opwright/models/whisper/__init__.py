@@ -1,0 +1,1 @@
+"""Whisper, from a recording to its text."""

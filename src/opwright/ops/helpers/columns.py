@@ -1,0 +1,111 @@
+"""Reductions down columns, where neighbours in memory belong to different results.
+
+Lanes and threads take neighbouring columns, so that every load is contiguous. The rows are dealt out to piles, each
+launch leaves one partial result for each pile, and the next launch takes those as its rows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.compiler import primitives
+from opwright.ir import DType, Int, Value
+from opwright.ir.threads import Combine
+from opwright.ir.types import UNSIGNED
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.sources import At, Source, Stored
+from opwright.kernels.core.views import merged_shape, unravel
+from opwright.kernels.reduce.row import Span, merge_in_blocks
+from opwright.tensors.tensor import Tensor
+
+#: Rows in a pile. On a CPU each is a stream that the prefetcher must follow. A large tensor fills a GPU even with
+#: taller piles, which need fewer launches.
+_PILE, _TALL_PILE, _LARGE = 16, 64, 1 << 22
+
+
+class Reduction(NamedTuple):
+    """How elements become one result, in any grouping."""
+
+    #: Gives values of `dtypes`, from an element and its position among those that are reduced.
+    term: Callable[[Value, Value], Sequence[Value]]
+    combine: Combine
+    identity: tuple[float, ...]
+    dtypes: tuple[DType, ...]
+    #: Gives the result, from the merged values and the number of elements.
+    finish: Callable[[Sequence[Value], Int], Value] = lambda values, count: values[-1]
+
+
+def column_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
+    """The last of the axes that are kept, for as long as they have shorter strides than all that are reduced."""
+    strides = {axis: abs(stride) for axis, stride in enumerate(x._layout.strides) if x.shape[axis] > 1}
+    shortest = min((stride for axis, stride in strides.items() if axis in axes), default=None)
+    kept = [axis for axis in strides if axis not in axes]
+    apart = [axis for axis in kept if shortest is not None and strides[axis] >= shortest]
+    columns = [axis for axis in kept if axis > max(apart, default=-1)]
+    # Too few to fill a CPU's shortest vector. Taking each as a strided row is faster.
+    return [] if x.device.capabilities.is_cpu and prod(x.shape[axis] for axis in columns) < 4 else columns
+
+
+def reduce_columns(
+    reduction: Reduction, x: Tensor, axes: Sequence[int], columns: Sequence[int], dtype: DType
+) -> Tensor:
+    """The results for the axes that are kept, flat. `x` is not empty."""
+    others = [axis for axis in range(x.ndim) if axis not in (*axes, *columns)]
+    outer, rows, inner = (
+        merged_shape(tuple(x.shape[axis] for axis in group), tuple(x._layout.strides[axis] for axis in group))
+        for group in (others, axes, columns)
+    )
+    if len(outer) + len(rows) + len(inner) > 8:
+        outer, rows, inner = ((prod(group),) for group in (outer, rows, inner))
+    x = x.transpose((*others, *axes, *columns)).reshape(*outer, *rows, *inner)
+    ranks, shape = (len(outer), len(rows)), (prod(outer) * prod(inner[:-1]), inner[-1])
+    count = n = prod(rows)
+    pile = _PILE if x.device.capabilities.is_cpu or x.size < _LARGE else _TALL_PILE
+    word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
+
+    def store(at: At, out: Stored, x: Source, ranks: tuple[int, int] | None) -> None:
+        line, number, column = at
+        for slot, value in enumerate(_merged(reduction, x, ranks, (line, column), number, out.shape[2])):
+            out[slot, line, number, column] = ir.bits_of(value)
+
+    def value(at: At, x: Source, ranks: tuple[int, int] | None, count: Source) -> Value:
+        return reduction.finish(_merged(reduction, x, ranks, at, 0, 1), count[()])
+
+    first: tuple[int, int] | None = ranks
+    while n > pile:
+        n = ceil_div(n, pile)
+        domain = (shape[0], n, shape[1])
+        partials = (len(reduction.dtypes), *domain)
+        x = primitives.each(store, domain, x, first, shape=partials, dtype=word, vectors=True, once=[0], work=pile)
+        first = None
+    return primitives.indexed(value, shape, x, first, primitives.number(count, ir.i64), dtype=dtype, once=[0])
+
+
+def _merged(
+    reduction: Reduction, x: Source, ranks: tuple[int, int] | None, at: At, first: Int, step: Int
+) -> Sequence[Value]:
+    """Merge rows `first`, `first + step`, ... of the elements, or without `ranks` those of the partial results."""
+    line, column = at
+    if ranks is None:
+        n = x.shape[2]
+
+        def term(row: Value) -> Sequence[Value]:
+            words = (x[slot, line, row, column] for slot in range(len(reduction.dtypes)))
+            return [ir.bitcast(ir.cast(word, UNSIGNED[t.itemsize]), t) for word, t in zip(words, reduction.dtypes)]
+
+    else:
+        start, stop = ranks[0], sum(ranks)
+        n, place = prod(x.shape[start:stop]), unravel(line, (*x.shape[:start], *x.shape[stop:-1]))
+
+        def term(row: Value) -> Sequence[Value]:
+            return reduction.term(x[(*place[:start], *unravel(row, x.shape[start:stop]), *place[start:], column)], row)
+
+    def terms(span: Span) -> Iterator[Sequence[Value]]:
+        return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=4, runs=True))
+
+    lanes = max(line.lanes, column.lanes)
+    empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
+    most = _PILE if ir.capabilities().is_cpu else _TALL_PILE
+    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, most)
+    return merge_in_blocks(terms, reduction.combine, empty, (0, height), (_PILE,))

@@ -1,0 +1,1 @@
+"""Replays what the compiler made, and caches plans and kernels."""

@@ -1,0 +1,286 @@
+"""Functions that are traced, fused and planned once for each signature. An eager operator is the smallest of them."""
+
+import functools
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+
+from opwright.backends import find_device
+from opwright.compiler import placement
+from opwright.compiler.placement import NoRoom
+from opwright.compiler.signature import NeedsConversion, converted, flatten, leaves, rebuilt
+from opwright.compiler.trace import Distinct, NoFloat64, Trace, active, tracing
+from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError
+from opwright.kernels.core.launch import Launch
+from opwright.runtime.explain import Explanation, explain
+from opwright.runtime.plan import Plan
+from opwright.runtime.segments import Segments
+from opwright.tensors.state import State
+from opwright.tensors.tensor import Tensor
+
+_P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
+_R = TypeVar("_R")
+_Key = tuple[Any, ...]
+#: Stands for a tensor in what a function returned.
+_TENSOR = object()
+_PROFILE_REPEATS = 9
+
+
+class _Traced(NamedTuple):
+    plan: Plan | Segments
+    returned: Any
+    #: As in its `Trace`.
+    fallback: bool
+    hosted: Mapping[int, str]
+    distinct: list[Distinct]
+
+    @property
+    def reasons(self) -> list[str]:
+        return self.plan.reasons if isinstance(self.plan, Segments) else []
+
+
+class Compiled(Generic[_P, _R]):
+    """A function whose calls replay natively.
+
+    A signature is the shapes, strides, dtypes and devices of the tensors among its arguments, and the values of
+    all its other arguments. Tensors that it closes over are taken as they were when it was traced.
+    """
+
+    #: The signatures that it remembers. The oldest goes first.
+    _most_plans = 64
+    _keeps_arena = True
+    #: Set it to the reasons for any fallback that the function makes by itself with `to`, and `explain` shows them.
+    fallbacks: tuple[str, ...] = ()
+    __name__: str
+
+    def __init__(self, function: Callable[_P, _R], fallback: bool = False) -> None:
+        if not callable(function):
+            raise ArgumentTypeError(f"compile: function must be callable, not {type(function).__name__}")
+        self.__name__ = type(function).__name__
+        functools.update_wrapper(self, function, updated=())
+        self._function: Callable[..., Any] = function
+        self._fallback = fallback
+        self._plans: dict[_Key, _Traced] = {}
+        self._instance_plans: dict[int, dict[_Key, _Traced]] = {}
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R
+        if active.trace is not None:
+            result = self._inline(active.trace, *converted(args, kwargs))
+            return result
+        try:
+            key, tensors = _signature(args, kwargs)
+        except NeedsConversion:
+            args, kwargs = converted(args, kwargs)
+            key, tensors = _signature(args, kwargs)
+        try:
+            traced = self._plans.get(key)
+        except TypeError as error:
+            raise self._unhashable(error) from None
+        if traced is None:
+            traced = self._remember(key, args, kwargs)
+        for states in traced.distinct:
+            states.check(tensors)
+        while True:
+            try:
+                results: list[Any] = traced.plan.run(tensors)
+                break
+            except NoRoom as error:
+                hosted, warned = self._hosting(error, traced.fallback, traced.hosted), bool(traced.reasons)
+            self._plans.pop(key, None)
+            del traced  # its arena may be what the next plan needs
+            traced = self._remember(key, args, kwargs, hosted, warned)
+        result = results[0] if traced.returned is _TENSOR else _filled(traced.returned, results)
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Compiled[Concatenate[Any, _Q], _R]", instance: object, owner: type | None = None
+    ) -> "Compiled[_Q, _R]": ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it has plans of its own for each instance, which die with the instance."""
+        if instance is None or not hasattr(self._function, "__get__"):
+            return self
+        if id(instance) not in self._instance_plans:
+            try:
+                weakref.finalize(instance, self._instance_plans.pop, id(instance), None)
+            except TypeError:
+                name = type(instance).__name__
+                raise ArgumentTypeError(f'{self.__name__}: add "__weakref__" to the __slots__ of {name}') from None
+        bound = object.__new__(Compiled)
+        bound.__dict__.update(self.__dict__)
+        bound._function = bound.__dict__["__wrapped__"] = self._function.__get__(instance, owner)
+        bound._plans = self._instance_plans.setdefault(id(instance), {})
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it has taken its function's place, and else as that function. Plans stay behind."""
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Compiled, (self._function, self._fallback), {"fallbacks": self.fallbacks})
+
+    def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
+        """The kernels that this call would run, what each fuses, where it runs and why. Nothing runs."""
+        return self._report(*converted(args, kwargs), timed=False)
+
+    def profile(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
+        """As `explain`, with the time of each kernel. It runs the call several times, writes to states included."""
+        return self._report(*converted(args, kwargs), timed=True)
+
+    def _report(self, args: Any, kwargs: Any, timed: bool) -> Explanation:
+        key, tensors = _signature(args, kwargs)
+        try:
+            known = self._plans.get(key)
+        except TypeError as error:
+            raise self._unhashable(error) from None
+        traced = self._trace(args, kwargs, known.hosted if known else None, prepare=timed)
+        for states in traced.distinct:
+            states.check(tensors)
+        seconds = traced.plan.time_steps(tensors, _PROFILE_REPEATS) if timed else []
+        return explain(self.__name__, traced.plan, (*self.fallbacks, *(known or traced).reasons), seconds)
+
+    def _launches(self, *args: _P.args, **kwargs: _P.kwargs) -> list[Launch]:
+        """So that the kernels of many calls can be compiled together, ahead of the calls."""
+        return self._trace(*converted(args, kwargs)).plan.launches
+
+    def _unhashable(self, error: TypeError) -> ArgumentTypeError:
+        return ArgumentTypeError(f"{self.__name__}: an argument that is not a tensor must be hashable: {error}")
+
+    def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        trace.fallback &= self._fallback  # the caller's plan becomes this function's too
+        return self._function(*args, **kwargs)
+
+    def _remember(
+        self, key: _Key, args: Any, kwargs: Any, hosted: Mapping[int, str] | None = None, warned: bool = False
+    ) -> _Traced:
+        traced = self._trace(args, kwargs, hosted, prepare=True)
+        traced.plan.forget_launches()
+        if traced.reasons and not warned:
+            placement.warn(self.__name__, traced.reasons)
+        if len(self._plans) >= self._most_plans:
+            for old in list(self._plans)[: 1 - self._most_plans or None]:
+                self._plans.pop(old, None)
+        self._plans[key] = traced
+        return traced
+
+    def _trace(self, args: Any, kwargs: Any, hosted: Mapping[int, str] | None = None, prepare: bool = False) -> _Traced:
+        """Trace and plan, and again for as long as more calls have to move to the CPU."""
+        while True:
+            trace = Trace(self._fallback and placement.fallback_allowed(), hosted)
+            returned = self._record(trace, args, kwargs)
+            try:
+                plan = self._plan(trace, [item for item in leaves(returned) if type(item) is Tensor], prepare)
+            except NoRoom as error:
+                hosted = self._hosting(error, trace.fallback, trace.hosted)
+            else:
+                shown = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
+                return _Traced(plan, shown, trace.fallback, trace.hosted, trace.distinct)
+
+    def _record(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        def stand_in(item: Any) -> Any:
+            if type(item) is State:
+                return State._showing(trace.input(item._tensor._layout))
+            return trace.input(item._layout) if type(item) is Tensor else item
+
+        with tracing(trace):
+            returned = self._inline(trace, *rebuilt((args, kwargs), stand_in))
+        if trace.hosted and not trace.fallback:  # a function that it called forbids what has been done
+            raise ArgumentTypeError(f"{self.__name__}: {next(iter(trace.hosted.values()))}, and fallback is off")
+        return rebuilt(returned, lambda item: item.value if type(item) is State else item)
+
+    def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
+        for output in outputs:
+            trace.check_owned(output)
+        devices = list({node.device for node in trace.nodes}) or [outputs[0].device if outputs else find_device("cpu")]
+        plan: Plan | Segments
+        if trace.crosses or trace.hosted or len(devices) > 1:
+            plan = Segments(self.__name__, trace, outputs, self._keeps_arena)
+        else:
+            plan = Plan(devices[0], trace.inputs, trace.nodes, outputs, self._keeps_arena)
+        if prepare:
+            plan.prepare()
+        return plan
+
+    def _hosting(self, error: NoRoom, fallback: bool, hosted: Mapping[int, str]) -> dict[int, str]:
+        """The calls that move to the CPU after this error, if any may."""
+        if not (fallback and placement.fallback_allowed(error.device) and error.calls - hosted.keys()):
+            raise OutOfMemoryError(f"{self.__name__}: {error}") from None
+        return {**dict.fromkeys(error.calls, str(error)), **hosted}
+
+
+def _signature(args: Any, kwargs: Any) -> tuple[_Key, list[Tensor]]:
+    key: list[Any] = []
+    tensors: list[Tensor] = []
+    for item in args:
+        if type(item) is Tensor and item._region is not None:
+            key.append(item._layout)
+            tensors.append(item)
+        else:
+            flatten(item, key, tensors)
+    if kwargs:
+        flatten(kwargs, key, tensors)
+        key.append(len(args))
+    if not tensors:  # it may use the default device
+        key.append(os.environ.get("OPWRIGHT_DEVICE"))
+    return tuple(key), tensors
+
+
+def _filled(returned: Any, results: list[Tensor]) -> Any:
+    remaining = iter(results)
+    return rebuilt(returned, lambda item: next(remaining) if item is _TENSOR else item)
+
+
+@overload
+def compile(function: Callable[_P, _R], *, fallback: bool = True) -> Compiled[_P, _R]: ...
+@overload
+def compile(*, fallback: bool = True) -> Callable[[Callable[_P, _R]], Compiled[_P, _R]]: ...
+def compile(function: Any = ..., *, fallback: bool = True) -> Any:
+    """Trace, fuse and plan a function of tensors once for each signature, and replay it natively after that.
+
+    What a device cannot run or hold moves to the CPU, with an `ow.FallbackWarning`. `fallback=False` raises instead.
+    """
+    if not isinstance(fallback, bool):
+        raise ArgumentTypeError(f"compile: fallback must be True or False, not {fallback!r}")
+    return functools.partial(Compiled, fallback=fallback) if function is ... else Compiled(function, fallback)
+
+
+class Eager(Compiled[_P, _R]):
+    """An operator. It may meet many shapes, so its plans hold no device memory; its errors carry its name."""
+
+    _most_plans = 256
+    _keeps_arena = False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        if trace.operator:
+            return self._function(*args, **kwargs)
+        try:
+            return placement.call(trace, self.__name__, self._function, args, kwargs)
+        except Error as error:
+            kind = ArgumentTypeError if isinstance(error, NoFloat64) else type(error)
+            raise kind(f"{self.__name__}: {error}").with_traceback(error.__traceback__) from None
+        except TypeError as error:
+            if not _accepts(self._function, args, kwargs):
+                raise ArgumentTypeError(str(error)) from None
+            raise
+
+
+def _accepts(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,197 @@
+"""A traced function, ready to replay on its device."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwright.backends.device import Device, Header, Program, Region, Slot, Step
+from opwright.compiler import arena
+from opwright.compiler.arena import Span
+from opwright.compiler.fusion import Fused, fuse
+from opwright.compiler.lowering import is_external, lower
+from opwright.compiler.placement import NoRoom
+from opwright.compiler.trace import Node
+from opwright.errors import OutOfMemoryError, OutOfRangeError
+from opwright.kernels.core.launch import Launch, Ref, Scratch
+from opwright.runtime.kernel_cache import kernel_cache_of
+from opwright.tensors.layout import Layout
+from opwright.tensors.locks import Guarded
+from opwright.tensors.storage import Storage, allocator_of, too_large
+from opwright.tensors.tensor import Tensor
+
+#: A check's record is a flag and the index at fault, as int64.
+_FAULT_BYTES = 16
+
+
+class _Output(NamedTuple):
+    #: A slot, or the storage of a captured tensor.
+    home: int | Storage
+    layout: Layout
+    offset: int
+
+
+class Plan(Guarded):
+    """Slots are the inputs, then the outputs, which are new on each run, then the arenas unless it keeps them."""
+
+    def __init__(
+        self, device: Device, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Tensor], keep: bool
+    ) -> None:
+        """With `keep` it holds on to its arena, whose address then never changes."""
+        super().__init__()
+        self.device = device
+        self._allocator = allocator_of(device)
+        self._slots = {node: at for at, node in enumerate(inputs)}
+        bases = dict.fromkeys(output._base for output in outputs)
+        fresh = [base for base in bases if isinstance(base, Node) and base not in self._slots]
+        self._slots.update({node: at for at, node in enumerate(fresh, len(inputs))})
+        self._outputs = [
+            _Output(self._slots[x._base] if isinstance(x._base, Node) else x._base, x._layout, x._offset)
+            for x in outputs
+        ]
+        self._checks = [node for node in nodes if node.kind == "check"]
+        self._calls = frozenset(node.call for node in nodes)
+        self._any_state = any(node.layout.mutable for node in inputs)
+        kernels = fuse(nodes, set(fresh))
+        self.launches = lower(kernels, device.capabilities)
+        buffers = {ref.buffer for launch in self.launches for ref in launch.arguments.refs}
+        sizes = {buffer: _bytes_of(buffer) for buffer in buffers if not isinstance(buffer, Storage)}
+        if cause := too_large(max(sizes.values(), default=0), device):
+            raise NoRoom(cause, device, _oversized_calls(kernels, device))
+        for buffer in (*self._slots, *self._checks):
+            sizes.pop(buffer, None)
+        self._classes = [self._allocator.size_class(_bytes_of(node)) for node in fresh]
+        self._places, self.arenas = arena.lay_out(self.launches, sizes, device.capabilities.max_allocation)
+        #: The size of each buffer that a run allocates.
+        self.fresh_bytes = [*map(_bytes_of, fresh), *(() if keep else self.arenas)]
+        self._keep = keep
+        self._held = [buffer for buffer in buffers if isinstance(buffer, Storage)]
+        self._program: Program | None = None
+        self._faults: Storage | None = None
+        self._kept: list[Storage] = []
+
+    def steps(self) -> list[Step]:
+        """Compile what is needed, and take the memory that the plan holds."""
+        loaded, waits = kernel_cache_of(self.device).load(self.launches), arena.barriers(self.launches, self._span)
+        try:
+            if self._keep and not self._kept:
+                self._kept = [self._allocator.allocate(size) for size in self.arenas]
+            if self._checks and self._faults is None:
+                self._faults = self._allocator.allocate(_FAULT_BYTES * len(self._checks))
+                self._clear_faults()
+        except OutOfMemoryError as error:
+            raise self.no_room(error) from None
+        return [self._step(launch, *found, wait) for launch, found, wait in zip(self.launches, loaded, waits)]
+
+    def prepare(self) -> None:
+        if not self._keep:
+            self._classes += [self._allocator.size_class(size) for size in self.arenas]
+        if self.launches:
+            slots = len(self._slots) + len(self.arenas) * (not self._keep)
+            self._program = kernel_cache_of(self.device).record(self.steps(), slots)
+
+    def allocate(self) -> list[Storage]:
+        """The memory that is new on each run."""
+        fresh = []
+        try:
+            for size_class in self._classes:
+                fresh.append(size_class.allocate())
+        except OutOfMemoryError as error:
+            fresh.clear()  # the error's traceback holds this frame
+            raise self.no_room(error) from None
+        return fresh
+
+    def no_room(self, error: OutOfMemoryError) -> NoRoom:
+        return NoRoom(str(error), self.device, self._calls)
+
+    def forget_launches(self) -> None:
+        """Drop what only planning and `explain` need, which is most of a plan's memory."""
+        self.launches, self._places, self._slots = [], {}, {}
+        self._checks = [Node("check", node.dtype, (), node.device, options=node.options) for node in self._checks]
+
+    def _step(self, launch: Launch, function: object, header: Header, wait: bool) -> Step:
+        given = launch.arguments
+        return Step(function, header, launch.groups, tuple(map(self._resolve, given.refs)), tuple(given.values), wait)
+
+    def _resolve(self, ref: Ref) -> Region | Slot:
+        buffer = ref.buffer
+        if isinstance(buffer, Storage):
+            return buffer.memory, ref.offset
+        if buffer in self._places:
+            number, start, _ = self._places[buffer]
+            assert isinstance(number, int)
+            if self._keep:
+                return self._kept[number].memory, start + ref.offset
+            return Slot(len(self._slots) + number, start + ref.offset)
+        assert isinstance(buffer, Node)
+        if buffer.kind == "check" and self._faults:
+            return self._faults.memory, _FAULT_BYTES * self._checks.index(buffer)
+        return Slot(self._slots[buffer], ref.offset)
+
+    def _span(self, buffer: Hashable) -> Span:
+        if buffer in self._places:
+            return self._places[buffer]
+        # Which state an argument is cannot be known here, so with such an argument all states count as one.
+        return Span("states" if self._any_state and is_external(buffer) else buffer, 0, 1)
+
+    def run(self, inputs: Sequence[Tensor], fresh: Sequence[Storage] = (), start: int = 0) -> list[Tensor]:
+        """A checker gives storage of its own for each of `fresh_bytes`, to be used from byte `start` on."""
+        # Plain loops, since this is most of a small operator's time and a comprehension is one more call.
+        fresh = fresh or self.allocate()
+        if self._program is not None:
+            regions: list[Any] = []
+            for tensor in inputs:
+                regions.append(tensor._region)
+            for storage in fresh:
+                regions.append((storage.memory, start))
+            with self._lock:
+                self._program.run(regions)
+                if self._faults is not None:
+                    self._raise_faults(self._faults)
+        results, count = [], len(inputs)
+        for home, layout, offset in self._outputs:
+            if not isinstance(home, int):
+                results.append(Tensor(home, layout, offset))
+            elif home >= count:
+                results.append(Tensor(fresh[home - count], layout, start + offset))
+            else:
+                results.append(Tensor(inputs[home]._base, layout, inputs[home]._offset + offset))
+        return results
+
+    def _raise_faults(self, faults: Storage) -> None:
+        records = np.empty((len(self._checks), 2), np.int64)
+        self.device.read((faults.memory, 0), records.reshape(-1).view(np.uint8))
+        for node, (raised, index) in zip(self._checks, records.tolist()):
+            if raised:
+                self._clear_faults()
+                raise OutOfRangeError(node.options.message.format(index))
+
+    def _clear_faults(self) -> None:
+        assert self._faults is not None
+        self.device.write((self._faults.memory, 0), np.zeros(_FAULT_BYTES * len(self._checks), np.uint8))
+
+    def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:
+        """The median seconds of each launch, from running them in order, one at a time."""
+        fresh = self.allocate()
+        regions = [tensor._region for tensor in inputs if tensor._region] + [(each.memory, 0) for each in fresh]
+        programs = [self.device.record([step._replace(barrier=True)], len(regions)) for step in self.steps()]
+        with self._lock:
+            rounds = [[self.device.time(partial(each.run, regions)) for each in programs] for _ in range(repeats + 1)]
+        return [float(np.median(times)) for times in zip(*rounds[1:])]
+
+
+def _bytes_of(buffer: Hashable) -> int:
+    if isinstance(buffer, Node):
+        return buffer.layout.span()[1]
+    return buffer.size if isinstance(buffer, Scratch) else 0
+
+
+def _oversized_calls(kernels: Sequence[Fused], device: Device) -> set[int]:
+    """The calls in each kernel that has a buffer above the device's limit."""
+    calls: set[int] = set()
+    for kernel in kernels:
+        refs = [ref for launch in lower([kernel], device.capabilities) for ref in launch.arguments.refs]
+        if any(too_large(_bytes_of(ref.buffer), device) for ref in refs):
+            calls.update(node.call for node in kernel.members)
+    return calls

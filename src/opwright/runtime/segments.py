@@ -1,0 +1,234 @@
+"""A traced function that spans devices, as plans of one device each with copies between them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import gcd
+from typing import NamedTuple
+
+from opwright.backends import find_device
+from opwright.backends.device import Device
+from opwright.compiler import placement
+from opwright.compiler.fusion import live
+from opwright.compiler.trace import Node, Trace, require_float64
+from opwright.errors import OutOfMemoryError
+from opwright.ir import f64
+from opwright.kernels.core.launch import Launch
+from opwright.quant.formats import Format
+from opwright.runtime.plan import Plan
+from opwright.tensors.layout import Layout
+from opwright.tensors.locks import Guarded
+from opwright.tensors.mirror import copy_bytes, mirror, mirrored, refusal
+from opwright.tensors.storage import Storage, allocator_of
+from opwright.tensors.tensor import Tensor
+
+#: A node's value on each device that has it so far.
+_Values = dict[tuple[Node, Device], Tensor]
+#: Runs a plan on its inputs and the storage for its outputs.
+_Runner = Callable[[Plan, Sequence[Tensor], Sequence[Storage]], list[Tensor]]
+
+
+class Copy(NamedTuple):
+    source: str
+    target: str
+    bytes_moved: int
+
+
+class _Segment(NamedTuple):
+    plan: Plan
+    inputs: list[Node]
+    outputs: list[Node]
+    #: Inputs that it is the first to need on its device.
+    fetched: list[Node]
+    #: States of another device, which are copied in for each run, and whether it writes them.
+    borrowed: dict[Node, bool]
+
+
+class Segments(Guarded):
+    """It is used as a `Plan` is."""
+
+    def __init__(self, name: str, trace: Trace, outputs: Sequence[Tensor], keep: bool) -> None:
+        super().__init__()
+        self._name, self._fallback, self._inputs, self._captured = name, trace.fallback, trace.inputs, trace.captured
+        #: Why work or a result is not where it was asked to be.
+        self.reasons = placement.reasons_of(trace)
+        self._outputs = [(output, self._home(output)) for output in outputs]
+        results = {output._base for output in outputs if isinstance(output._base, Node)}
+        groups = _split(live(trace.nodes, results))
+        needed = results.union(*map(_outside, groups))
+        self._segments: list[_Segment] = []
+        for group in groups:
+            self._add(group, needed, keep)
+
+    def _home(self, output: Tensor) -> Device:
+        """A result that its device cannot hold stays on the CPU."""
+        if not isinstance(output._base, Node) or output._base.device is output.device:
+            return output.device
+        if not (cause := refusal(output._layout, output.device)):
+            return output.device
+        if not self._fallback or not placement.fallback_allowed(output.device):
+            if output.dtype is f64:
+                require_float64(output.device)
+            raise OutOfMemoryError(f"{self._name}: {cause}")
+        self._note(cause)
+        return find_device("cpu")
+
+    def _note(self, cause: str) -> None:
+        if (reason := f"a result is on cpu: {cause}") not in self.reasons:
+            self.reasons.append(reason)
+
+    def _add(self, group: list[Node], needed: set[Node], keep: bool) -> None:
+        device, inputs = group[0].device, _outside(group)
+        local = {node: Node.input(at, _layout_on(node, device)) for at, node in enumerate(inputs)}
+
+        def moved(x: object) -> object:
+            if type(x) is Tensor and isinstance(x._base, Node):
+                return Tensor(local[x._base], x._layout, x._offset)
+            return x
+
+        for node in group:
+            local[node] = replace(node, operands=tuple(map(moved, node.operands)))
+        outputs = [node for node in group if node in needed]
+        values = [Tensor(local[node], node.layout) for node in outputs]
+        plan = Plan(device, [local[node] for node in inputs], [local[node] for node in group], values, keep)
+        there = {node for segment in self._segments if segment.plan.device is device for node in segment.fetched}
+        foreign = [node for node in inputs if node.device is not device and node not in there]
+        written = {target._base for node in group for target in node.targets}
+        borrowed = {node: node in written for node in foreign if node.layout.mutable}
+        self._segments.append(_Segment(plan, inputs, outputs, [x for x in foreign if x not in borrowed], borrowed))
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [segment.plan for segment in self._segments]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for plan in self.plans for launch in plan.launches]
+
+    def copies(self) -> list[Copy]:
+        """What each run copies between devices."""
+        found = []
+        for plan, _, _, fetched, borrowed in self._segments:
+            found += [Copy(x.device.name, plan.device.name, x.layout.span()[1]) for x in (*fetched, *borrowed)]
+            found += [Copy(plan.device.name, x.device.name, x.layout.span()[1]) for x in borrowed if borrowed[x]]
+        for output, home in self._outputs:
+            if isinstance(output._base, Node) and output._base.device is not home:
+                found.append(Copy(output._base.device.name, home.name, output._layout.span()[1]))
+        return found
+
+    def prepare(self) -> None:
+        for plan in self.plans:
+            plan.prepare()
+
+    def forget_launches(self) -> None:
+        for plan in self.plans:
+            plan.forget_launches()
+
+    def run(self, inputs: Sequence[Tensor], runner: _Runner = Plan.run) -> list[Tensor]:
+        # All memory comes first, so that a call that must be planned again has not yet written a state.
+        memory = [_allocate(segment) for segment in self._segments]
+        values: _Values = {(node, node.device): x for node, x in (*zip(self._inputs, inputs), *self._captured.items())}
+        with self._lock:
+            for segment, (landing, fresh) in zip(self._segments, memory):
+                device = segment.plan.device
+                for node, storage in zip(segment.fetched, landing):
+                    values[node, device] = mirror(values[node, node.device], device, storage)
+                loans = _borrow(segment, values)
+                try:
+                    results = runner(segment.plan, [values[node, device] for node in segment.inputs], fresh)
+                finally:
+                    _give_back(segment, values, loans)
+                values.update({(node, device): x for node, x in zip(segment.outputs, results)})
+        return [self._result(output, home, values) for output, home in self._outputs]
+
+    def _result(self, output: Tensor, home: Device, values: _Values) -> Tensor:
+        if not isinstance(output._base, Node):
+            return output
+        whole = values[output._base, output._base.device]
+        offset = whole._offset + output._offset
+        view = Tensor(whole._base, output._layout.on(whole.device, gcd(16, offset)), offset)
+        try:
+            return view if view.device is home else mirror(view, home)
+        except OutOfMemoryError as error:
+            if not self._fallback or not placement.fallback_allowed(home):
+                raise OutOfMemoryError(f"{self._name}: {error}") from None
+            silent = not self.reasons
+            self._note(f"{home} is full")
+            if silent:
+                placement.warn(self._name, self.reasons)
+        return view if view.device is find_device("cpu") else mirror(view, find_device("cpu"))
+
+    def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:
+        seconds: list[float] = []
+
+        def timed(plan: Plan, given: Sequence[Tensor], fresh: Sequence[Storage]) -> list[Tensor]:
+            seconds.extend(plan.time_steps(given, repeats))
+            return plan.run(given, fresh)
+
+        self.run(inputs, timed)
+        return seconds
+
+
+def _split(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Each node joins the latest group of its device, unless it must follow a later one. States keep their order."""
+    groups: list[list[Node]] = []
+    places: dict[object, int] = {}
+    latest: dict[Device, int] = {}
+    last_with_state = 0
+    for node in nodes:
+        tensors = [tensor for _, tensor in node.tensors()]
+        stateful = any(tensor._layout.mutable for tensor in tensors)
+        earliest = max([last_with_state * stateful, *(places.get(tensor._base, 0) for tensor in tensors)])
+        if latest.get(node.device, -1) < earliest:
+            latest[node.device] = len(groups)
+            groups.append([])
+        places[node] = latest[node.device]
+        groups[places[node]].append(node)
+        last_with_state = places[node] if stateful else last_with_state
+    return groups
+
+
+def _outside(group: list[Node]) -> list[Node]:
+    """What a group reads and does not compute."""
+    own = set(group)
+    bases = dict.fromkeys(tensor._base for node in group for _, tensor in node.tensors())
+    return [base for base in bases if isinstance(base, Node) and base not in own]
+
+
+def _layout_on(node: Node, device: Device) -> Layout:
+    return node.layout if node.device is device else mirrored(node.layout, device)
+
+
+def _allocate(segment: _Segment) -> tuple[list[Storage], list[Storage]]:
+    plan = segment.plan
+    try:
+        landing = [allocator_of(plan.device).allocate(_layout_on(x, plan.device).span()[1]) for x in segment.fetched]
+    except OutOfMemoryError as error:
+        raise plan.no_room(error) from None
+    return landing, plan.allocate()
+
+
+def _borrow(segment: _Segment, values: _Values) -> dict[Storage, Storage]:
+    """Copy states whole and once each, so that two arguments that show one state still share their memory."""
+    device, loans = segment.plan.device, dict[Storage, Storage]()
+    for node in segment.borrowed:
+        view = values[node, node.device]
+        state = view._base
+        assert isinstance(state, Storage)
+        if state not in loans and isinstance(view.dtype, Format):  # its rows are laid out for its device
+            loans[state] = allocator_of(device).allocate(_layout_on(node, device).span()[1])
+            mirror(view, device, loans[state])
+        elif state not in loans:
+            loans[state] = allocator_of(device).allocate(state.memory.size)
+            copy_bytes(view.device, (state.memory, 0), device, (loans[state].memory, 0), state.memory.size)
+        values[node, device] = Tensor(loans[state], _layout_on(node, device), view._offset)
+    return loans
+
+
+def _give_back(segment: _Segment, values: _Values, loans: dict[Storage, Storage]) -> None:
+    owners = {values[node, node.device]._base: node for node, written in segment.borrowed.items() if written}
+    for state, loan in loans.items():
+        node, device = owners.get(state), segment.plan.device
+        if node is not None and isinstance(node.dtype, Format):
+            mirror(values[node, device], node.device, state)
+        elif node is not None:
+            copy_bytes(device, (loan.memory, 0), node.device, (state.memory, 0), state.memory.size)

@@ -1,0 +1,1 @@
+"""The tensor: its dtype, its layout and the memory that it owns."""

@@ -1,0 +1,198 @@
+"""All that a plan depends on about a tensor, and how views change it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from opwright.backends.device import Device
+from opwright.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, require
+from opwright.ir import DType
+from opwright.kernels.core.views import Shape, compose, contiguous_strides, extremes
+from opwright.quant.formats import Format
+from opwright.quant.packing import Packing
+
+MAX_RANK = 8
+_MOST_ELEMENTS = 1 << 60
+#: A new shape, its strides, and the elements by which its start moves.
+View = tuple[Shape, Shape, int]
+
+
+class Layout:
+    """Equal layouts are one object, so that a call's signature is quick to hash."""
+
+    __slots__ = ("__weakref__", "align", "contiguous", "device", "dtype", "mutable", "shape", "strides")
+    dtype: DType | Format
+    shape: Shape
+    strides: Shape
+    device: Device
+    #: The first element's address is a multiple of this.
+    align: int
+    #: It shows the memory of a `State`.
+    mutable: bool
+    contiguous: bool
+
+    @staticmethod
+    def of(
+        dtype: DType | Format,
+        shape: Shape,
+        device: Device,
+        strides: Shape | None = None,
+        align: int = 16,
+        mutable: bool = False,
+    ) -> Layout:
+        if strides is None or 0 in shape:
+            strides = contiguous_strides(shape)
+        elif 1 in shape:
+            strides = tuple([0 if extent == 1 else stride for extent, stride in zip(shape, strides)])
+        key = (dtype.name, shape, strides, device, 16 if device.capabilities.is_cpu else align, mutable)
+        layout = _layouts.get(key)
+        if layout is None:
+            require(len(shape) <= MAX_RANK, f"shape {shape} has more than {MAX_RANK} axes")
+            require(prod(filter(None, shape)) <= _MOST_ELEMENTS, f"shape {shape} has more than 2^60 elements")
+            layout = Layout()
+            layout.dtype, (layout.shape, layout.strides, layout.device, layout.align, layout.mutable) = dtype, key[1:]
+            layout.contiguous = strides == contiguous_strides(shape)
+            _layouts[key] = layout  # only now, for other threads may take it at once
+        return layout
+
+    def on(self, device: Device, align: int) -> Layout:
+        return Layout.of(self.dtype, self.shape, device, self.strides, align, self.mutable)
+
+    def span(self) -> tuple[int, int]:
+        """The lowest byte that it shows, counted from its first element, and the bytes from there to its end."""
+        if self.contiguous or isinstance(self.dtype, Format):
+            return 0, stored_bytes(self.dtype, self.shape, self.device)
+        low, high = extremes(self.shape, self.strides)
+        return low * self.dtype.itemsize, (high - low + 1) * self.dtype.itemsize
+
+
+_layouts: WeakValueDictionary[object, Layout] = WeakValueDictionary()
+
+
+_packing = lru_cache(maxsize=256)(Packing)
+
+
+def packing_of(form: Format, shape: Shape, device: Device) -> Packing:
+    return _packing(form, shape[-1], device.capabilities.vector_lanes)
+
+
+def stored_bytes(dtype: DType | Format, shape: Shape, device: Device) -> int:
+    if isinstance(dtype, Format):
+        return packing_of(dtype, shape, device).nbytes(prod(shape[:-1]))
+    return prod(shape) * dtype.itemsize
+
+
+def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    found = "an array: give a Python int, or a tuple of them" if hasattr(value, "shape") else repr(value)
+    raise ArgumentTypeError(f"{name} must be an integer, not {found}")
+
+
+def integers(name: str, values: Any) -> Shape:
+    """One integer or a sequence of them."""
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    several = type(values) is tuple or (isinstance(values, Sequence) and not isinstance(values, str | bytes))
+    return tuple([integer(name, value) for value in values]) if several else (integer(name, values),)
+
+
+def extents(name: str, values: Any) -> Shape:
+    shape = integers(name, values)
+    if shape and min(shape) < 0:
+        raise ArgumentError(f"{name} {shape} has a negative extent")
+    return shape
+
+
+def axis_of(axis: Any, rank: int, name: str = "axis") -> int:
+    """An axis in 0..rank-1, from one that may count from the end."""
+    axis = integer(name, axis)
+    require(-rank <= axis < rank, f"{name} {axis} is out of range for {rank} axes")
+    return int(axis % rank)
+
+
+def indexed(layout: Layout, index: Any) -> View:
+    items = list(index) if isinstance(index, tuple) else [index]
+    taken, ellipses = sum(item is not None and item is not ... for item in items), [x is ... for x in items]
+    if taken > len(layout.shape) or sum(ellipses) > 1:
+        raise OutOfRangeError(f"index {index!r} does not fit shape {layout.shape}")
+    at = ellipses.index(True) if any(ellipses) else len(items)
+    items[at : at + 1] = [slice(None)] * (len(layout.shape) - taken)
+    axes, shape, strides, offset = iter(zip(layout.shape, layout.strides)), [], [], 0
+    for item in items:
+        extent, stride = (1, 0) if item is None else next(axes)
+        if item is None or isinstance(item, slice):
+            picked = _sliced(item or slice(None), extent)
+            shape.append(len(picked))
+            strides.append(stride * picked.step)
+            offset += stride * picked.start
+            continue
+        position = _position(item)
+        if not -extent <= position < extent:
+            raise OutOfRangeError(f"index {position} is out of range for an axis of extent {extent}")
+        offset += stride * (position % extent)
+    return tuple(shape), tuple(strides), offset
+
+
+def _position(item: Any) -> int:
+    try:
+        return integer("an index", item)
+    except ArgumentTypeError:
+        kind = type(item).__name__
+        raise ArgumentTypeError(
+            f"an index must be an integer, a slice, None or ..., not {kind}: use ow.gather"
+        ) from None
+
+
+def _sliced(item: slice, extent: int) -> range:
+    bounds = [None if x is None else integer("a slice's bound", x) for x in (item.start, item.stop, item.step)]
+    require(bounds[2] != 0, "a slice's step must not be 0")
+    return range(extent)[slice(*bounds)]
+
+
+def transposed(layout: Layout, axes: Shape) -> View:
+    rank = len(layout.shape)
+    order = [axis_of(axis, rank) for axis in axes] or list(reversed(range(rank)))
+    require(sorted(order) == list(range(rank)), f"transpose: axes {axes} are not a permutation of {rank} axes")
+    return tuple(layout.shape[axis] for axis in order), tuple(layout.strides[axis] for axis in order), 0
+
+
+def reshaped(layout: Layout, wanted: Shape) -> tuple[Shape, Shape | None]:
+    """The shape with any -1 filled in, and its strides if a view can have it."""
+    size, known = prod(layout.shape), prod(extent for extent in wanted if extent != -1)
+    shape = tuple(size // known if extent == -1 and known > 0 else extent for extent in wanted)
+    if wanted.count(-1) > 1 or min(shape, default=0) < 0 or prod(shape) != size:
+        raise ArgumentError(f"reshape: shape {layout.shape} cannot become {wanted}")
+    strides = contiguous_strides(shape)
+    found = (strides, 0) if layout.contiguous else compose(shape, strides, 0, layout.shape, layout.strides)
+    return shape, found and found[0]
+
+
+def broadcast(layout: Layout, shape: Shape) -> View:
+    extra = len(shape) - len(layout.shape)
+    fits = extra >= 0 and all(old in (1, new) for old, new in zip(layout.shape, shape[extra:]))
+    require(fits, f"shape {layout.shape} does not broadcast to {shape}")
+    return shape, (0,) * extra + layout.strides, 0
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    rank, result = max(map(len, shapes), default=0), []
+    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
+        found = set(column) - {1}
+        if len(found) > 1:
+            raise ArgumentError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
+        result.append(found.pop() if found else 1)
+    return tuple(result)

@@ -1,0 +1,117 @@
+"""Device memory for tensors, through a cache: a driver's allocation costs far more than a small operator."""
+
+import gc
+from collections import defaultdict
+
+from opwright.backends.device import Device, Memory
+from opwright.errors import OutOfMemoryError
+from opwright.tensors.locks import Guarded
+
+_SMALLEST = 256
+#: Idle memory may reach this many times the most that has been in use at once.
+_IDLE_FACTOR = 4
+
+
+class Storage:
+    """An allocation, which goes back to its free list when the last tensor on it is gone.
+
+    Work that is still queued may use it. That is safe, because whoever gets it next queues later.
+    """
+
+    __slots__ = ("_free", "memory")
+
+    def __init__(self, memory: Memory, free: list[Memory]) -> None:
+        self.memory = memory
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self.memory)
+
+
+class SizeClass:
+    __slots__ = ("_allocator", "free", "size")
+
+    def __init__(self, allocator: "Allocator", size: int) -> None:
+        self._allocator = allocator
+        self.size = size
+        self.free = allocator.free_lists[size]
+
+    def allocate(self) -> Storage:
+        try:
+            return Storage(self.free.pop(), self.free)
+        except IndexError:
+            return Storage(self._allocator.fresh(self.size), self.free)
+
+
+class Allocator(Guarded):
+    """Reuse takes no lock: a list's `pop` and `append` are atomic."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+        self.free_lists: defaultdict[int, list[Memory]] = defaultdict(list)
+        #: Bytes that it has from the driver, in use or idle.
+        self.held_bytes = 0
+        self._peak_bytes = (64 if device.kind == "gpu" else 4) << 20
+
+    def size_class(self, nbytes: int) -> SizeClass:
+        if cause := too_large(nbytes, self.device):
+            raise OutOfMemoryError(cause)
+        step = max(_SMALLEST, 1 << max(nbytes.bit_length() - 6, 0))  # wastes at most a 32nd
+        return SizeClass(self, min(self.device.capabilities.max_allocation, max(step, -(-nbytes // step) * step)))
+
+    def allocate(self, nbytes: int) -> Storage:
+        return self.size_class(nbytes).allocate()
+
+    def fresh(self, size: int) -> Memory:
+        with self._lock:
+            idle, most = self.idle_bytes(), self.device.memory_bytes // (8 if self.device.kind == "gpu" else 64)
+            if idle > min(most, _IDLE_FACTOR * self._peak_bytes):
+                self.release()
+            try:
+                memory = self._from_driver(size)
+            except OutOfMemoryError:
+                gc.collect()  # tensors that only a cycle still holds
+                self.release()
+                memory = self._from_driver(size)
+            self._peak_bytes = max(self._peak_bytes, self.held_bytes - self.idle_bytes())
+            return memory
+
+    def _from_driver(self, size: int) -> Memory:
+        # A driver or an operating system may promise more than it has, and end the process when that is touched.
+        if self.held_bytes + size > self.device.memory_bytes:
+            raise OutOfMemoryError(
+                f"{self.device} cannot allocate {size:,} bytes: {self.held_bytes:,} of its"
+                f" {self.device.memory_bytes:,} are in use"
+            )
+        memory = self.device.allocate(size)
+        self.held_bytes += size
+        return memory
+
+    def idle_bytes(self) -> int:
+        return sum([size * len(free) for size, free in self.free_lists.copy().items() if free])
+
+    def release(self) -> None:
+        """Give all idle memory back to the driver."""
+        with self._lock:
+            for size, free in self.free_lists.copy().items():
+                while free:
+                    try:
+                        memory = free.pop()
+                    except IndexError:  # another thread took it
+                        break
+                    self.held_bytes -= size
+                    self.device.free(memory)
+
+
+def too_large(nbytes: int, device: Device) -> str:
+    """Why a device cannot have a buffer of this size, if it cannot."""
+    largest = device.capabilities.max_allocation
+    return f"{nbytes:,} bytes exceed the largest allocation on {device}, {largest:,}" if nbytes > largest else ""
+
+
+_allocators: dict[Device, Allocator] = {}
+
+
+def allocator_of(device: Device) -> Allocator:
+    return _allocators.get(device) or _allocators.setdefault(device, Allocator(device))

@@ -1,0 +1,172 @@
+"""What shares a kernel, and that sharing changes no result."""
+
+import numpy as np
+import pytest
+
+import opwright as ow
+from opwright.compiler import arena
+from opwright.runtime.kernel_cache import kernel_cache_of
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def kernels(function, *args):
+    return [kernel.operators for kernel in ow.compile(function).explain(*args).kernels]
+
+
+def test_a_chain_is_one_kernel_and_dead_code_is_none():
+    report = ow.compile(lambda x: (ow.exp(x), ow.silu(x.T + 1) * 2)[1]).explain(normal(8, 4))
+    assert [kernel.operators for kernel in report.kernels] == [("add", "silu", "multiply")]
+    assert (report.bytes_moved, report.arena_bytes) == (2 * 128, 0)
+    assert "add + silu + multiply" in repr(report)
+
+
+def test_epilogues():
+    x, w = normal(8, 8), normal(8, 8)
+    assert kernels(lambda x, w: ow.silu(x @ w + 1), x, w) == [("matmul", "add", "silu")]
+    assert kernels(lambda x, w: ow.rms_norm(x * 2) + w, x, w) == [("multiply", "rms_norm", "add")]
+    assert kernels(lambda x, w: (x @ w).T + 1, x, w) == [("matmul",), ("add",)]
+    assert kernels(lambda x, w: (y := x @ w, y + 1), x, w) == [("matmul",), ("add",)]
+
+
+def test_products_of_one_input_are_grouped_with_their_norm():
+    weights = [ow.tensor(normal(16, 64, seed=seed), "q8_0") for seed in range(5)]
+
+    def project(x, count):
+        return [ow.linear(ow.rms_norm(x), w) for w in weights[:count]]
+
+    x = ow.tensor(normal(1, 64))
+    assert set(kernels(project, x, 3)) == {("rms_norm", "linear", "linear", "linear")}
+    assert set(kernels(project, x, 5)) == {("rms_norm",), ("linear",) * 4, ("linear",)}
+    np.testing.assert_allclose(ow.compile(project)(x, 3), project(x, 3), atol=1e-5)
+
+
+def test_limits():
+    def chain(x):
+        for _ in range(30):
+            x = ow.exp(x + 1)
+        return x
+
+    def squares(x):
+        for _ in range(12):
+            x = x * x
+        return x
+
+    assert [len(each) for each in kernels(chain, normal(4))] == [10, 25, 25]
+    assert len(kernels(squares, normal(4))) == 3  # inlining all would emit 4096 copies
+    assert kernels(lambda x, y: ow.exp(x) + y, normal(4), normal(9, 4)) == [("exp",), ("add",)]
+
+
+def test_repeated_layers_keep_their_own_buffers_and_numbers(device):
+    def network(x, weights):
+        for number, w in enumerate(weights):
+            a, b = x[:, ::-1] * w, x + (number // 2)
+            x = a @ b + b @ a
+        return x
+
+    x, weights = normal(4, 4) / 4, [normal(4, 4, seed=seed) / 4 for seed in range(4)]
+    np.testing.assert_allclose(ow.compile(network)(ow.tensor(x, device=device), weights), network(x, weights), 1e-4)
+
+
+def random_graph(seed, lib, *inputs):
+    """Integers, so that every order of evaluation gives the same bits."""
+    rng, values = np.random.default_rng(seed), list(inputs)
+
+    def pick():
+        x = values[-1 - min(rng.geometric(0.5) - 1, len(values) - 1)]
+        views = (x, x, x.T, x[::-1], x[:, ::-1].T, x.reshape(4, 9).T.reshape(6, 6), lib.broadcast_to(x[2], (6, 6)))
+        return views[rng.integers(len(views))]
+
+    steps = (
+        lambda a, b: a + b,
+        lambda a, b: a * b - 3,
+        lambda a, b: lib.maximum(a, b[:, 1:2]),
+        lambda a, b: a @ b,
+        lambda a, b: a + lib.max(b, axis=1, keepdims=True),
+        lambda a, b: lib.concatenate([a[1::2], b[:3]]),
+    )
+    for _ in range(8):
+        values.append(steps[rng.integers(len(steps))](pick(), pick()))
+    return pick(), values[rng.integers(len(values))][1:, ::-2]
+
+
+def check_random_graph(seed, device, unfused):
+    inputs = np.random.default_rng(seed).integers(-9, 9, (2, 6, 6), np.int32)
+    expected, tensors = random_graph(seed, np, *inputs), list(ow.tensor(inputs, device=device))
+    for function in (ow.compile(random_graph), random_graph)[: 1 + unfused]:
+        for found, wanted in zip(function(seed, ow, *tensors), expected):
+            np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs(seed):
+    check_random_graph(seed, "cpu", unfused=seed < 6)
+
+
+def test_a_random_graph_on_each_device(device):
+    check_random_graph(100, device, unfused=False)
+
+
+@pytest.mark.parametrize("lanes", [8, 1])
+def test_live_buffers_never_overlap_and_hazards_have_barriers(twin, lanes):
+    x = ow.tensor(np.zeros((6, 6), np.int32), device=twin(vector_lanes=lanes, max_group_size=128 if lanes == 1 else 1))
+    reused = 0
+    for seed in range(30):
+        plan = ow.compile(random_graph)._trace((seed, ow, x, x), {}).plan
+        uses = [list(zip(launch.arguments.refs, launch.arguments.arrays)) for launch in plan.launches]
+        waits, holders = arena.barriers(plan.launches, plan._span), []
+        for at, own in enumerate(uses):
+            for ref, array in (use for use in own if use[0].buffer in plan._places):
+                span = plan._places[ref.buffer]
+                earlier = [holder for holder in holders if holder[0].overlaps(span)]
+                assert array.writable or [x for x in earlier if x[2]][-1][1] is ref.buffer
+                assert all(any(waits[x[3] + 1 : at + 1]) for x in earlier if x[3] < at and (x[2] or array.writable))
+                reused += any(holder[1] is not ref.buffer for holder in earlier)
+                holders.append((span, ref.buffer, array.writable, at))
+    assert reused
+
+
+def test_independent_kernels_need_no_barrier():
+    plan = ow.compile(lambda x: (x + 1, x * 2))._trace((ow.ones(4),), {}).plan
+    assert [step.barrier for step in plan.steps()] == [True, False]
+
+
+def test_new_outer_sizes_and_numbers_compile_nothing(device):
+    function, cache = ow.compile(lambda x, scale: ow.rms_norm(x) * scale + x[0]), kernel_cache_of(device)
+    function(ow.tensor(normal(3, 32), device=device), 2.0)
+    count = len(cache)
+    for rows, scale in ((5, 2.0), (64, -0.5), (101, 7.0)):
+        x = normal(rows, 32)
+        expected = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale + x[0]
+        np.testing.assert_allclose(function(ow.tensor(x, device=device), scale), expected, atol=1e-4)
+    assert len(cache) == count
+
+
+def test_an_empty_output_launches_nothing():
+    function = ow.compile(lambda x, w: ow.rms_norm(x + 1) @ w)
+    assert function.explain(normal(0, 4), normal(4, 3)).kernels == ()
+    assert function(normal(0, 4), normal(4, 3)).numpy().shape == (0, 3)
+
+
+def test_profile_times_each_kernel():
+    report = ow.compile(lambda x: (x @ x).T + 1).profile(normal(8, 8))
+    assert [kernel.seconds > 0 for kernel in report.kernels] == [True, True]
+
+
+def test_an_activation_between_dense_products_is_the_first_one_s_epilogue():
+    block = ow.compile(lambda x, w: ow.linear(ow.gelu(ow.linear(x, w)), w))
+    launches = block._launches(ow.ones((20, 32), device="cpu"), ow.ones((32, 32), device="cpu"))
+    assert [launch.operators for launch in launches] == [("linear", "gelu"), ("linear",)]
+
+
+def test_a_cast_to_halves_before_a_product_is_an_epilogue_where_it_can_be():
+    x, w = normal(8, 8), normal(8, 8).astype(np.float16)
+
+    def product(x, w):
+        return ow.linear(x.astype("float16"), w)
+
+    assert kernels(lambda x, w: product(ow.rms_norm(x), w), x, w) == [("rms_norm", "cast"), ("linear",)]
+    assert kernels(lambda x, w: (y := ow.rms_norm(x), product(y, w)), x, w) == [("rms_norm",), ("cast", "linear")]
+    assert kernels(product, x, w) == [("cast", "linear")]
