@@ -8,7 +8,8 @@ from functools import cache
 
 import pytest
 
-from opwright import backends, ops
+from opwright import backends
+from opwright.ops import everything  # noqa: F401 (importing an operator defines it)
 
 #: The drivers that need no GPU: the back end of each, and words of which its description or driver has one.
 SOFTWARE_DRIVERS = {
@@ -37,7 +38,6 @@ def _missing_drivers():
 
 
 def pytest_configure(config):
-    ops.define_all()
     os.environ["OPWRIGHT_NO_FALLBACK"] = "1"
     # PoCL would otherwise spend most of each build on vectorising the loop over a group's threads.
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")

@@ -14,6 +14,7 @@ import pytest
 
 import opwright
 from opwright.backends import BACKENDS
+from opwright.ops import everything
 from opwright.ops.definition import OPERATORS
 
 ROOT = Path(opwright.__file__).parent
@@ -24,6 +25,12 @@ LAYERS = (
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"
+#: The only ways up. A tensor may stand for a traced node, and its methods are shorthand for operators and transfers.
+UPWARD = {
+    "tensors/tracing.py": {"opwright.compiler.trace.Trace"},
+    "tensors/tensor.py": {"opwright", "opwright.compiler.trace.Node"},
+    "tensors/state.py": {"opwright"},
+}
 FRAMEWORKS = {"torch", "triton", "cupy"}
 DRIVERS = {"llvmlite", "cuda", "vulkan", "pyopencl", "dpctl"}
 CORE_TYPES = (opwright.Tensor, opwright.State, type(opwright.compile(len)))
@@ -99,7 +106,25 @@ def test_every_module_is_in_a_layer():
 
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if sources(layer)])
 def test_a_layer_imports_only_those_before_it(layer):
-    assert not faults(lambda tree: upward_imports(tree, layer), layer)
+    allowed = {path: sorted(names) for path, names in UPWARD.items() if path.startswith(f"{layer}/")}
+    assert faults(lambda tree: upward_imports(tree, layer), layer) == allowed
+
+
+def test_a_tensor_calls_up_only_to_operators_and_interchange():
+    def reached(tree):
+        uses = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        return {node.attr for node in uses if getattr(node.value, "id", "") == "ow"} - set(opwright.ops.NAMES)
+
+    assert faults(reached, "tensors") == {
+        "tensors/tensor.py": ["graph", "interchange"],
+        "tensors/state.py": ["interchange"],
+    }
+
+
+def test_the_lazy_table_of_operators_agrees_with_their_imports():
+    homes = {name: getattr(everything, name) for name in everything.__all__}
+    assert homes == {name: opwright.ops.find(name) for name in opwright.ops.NAMES}
+    assert {name for name, operator in OPERATORS.items() if operator.__module__.startswith("opwright.")} <= set(homes)
 
 
 def test_operators_and_templates_know_no_back_end():

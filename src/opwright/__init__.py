@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from opwright import graph as graph
+from opwright import interchange as interchange
 from opwright import lang, ops
 from opwright.backends import devices, set_threads
 from opwright.backends import find_device as device
@@ -19,7 +21,7 @@ from opwright.tensors.tensor import Tensor, broadcast_to
 
 if TYPE_CHECKING:
     from opwright import check, models
-    from opwright.ops import *  # noqa: F403
+    from opwright.ops.everything import *  # noqa: F403
 
 __version__ = "0.1.0"
 __all__ = [

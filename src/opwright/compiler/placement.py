@@ -14,8 +14,9 @@ from typing import Any
 from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler.signature import leaves, rebuilt
-from opwright.compiler.trace import NoFloat64, Trace, two_devices
+from opwright.compiler.trace import Trace, two_devices
 from opwright.errors import FallbackWarning, OutOfMemoryError
+from opwright.tensors.host import NoFloat64
 from opwright.tensors.mirror import mirror, refusal
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor

@@ -16,17 +16,19 @@ from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler import placement
 from opwright.compiler.closures import constant, formula_of
-from opwright.compiler.trace import NO_OPTIONS, Kind, Node, Options, active
+from opwright.compiler.trace import NO_OPTIONS, Kind, Node, Options
 from opwright.errors import ArgumentError, ArgumentTypeError, require
 from opwright.ir import DType
 from opwright.kernels.core import sources
 from opwright.kernels.core.sources import Number
 from opwright.kernels.core.views import Shape
+from opwright.kernels.quantize import blocks
 from opwright.quant.formats import Format
 from opwright.tensors.dtypes import DTypeLike, any_dtype, plain_dtype
 from opwright.tensors.layout import broadcast_shapes, extents
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, broadcast_to
+from opwright.tensors.tracing import active
 
 Function = Callable[..., Any]
 
@@ -93,6 +95,15 @@ def elementwise(formula: Function, *operands: Any, dtype: DTypeLike, device: Dev
 def convert(x: Tensor, dtype: DTypeLike) -> Tensor:
     """A row-major copy, converted as the kernel language's `cast` does. It fuses into anything that reads it."""
     return elementwise(sources.copy, x, dtype=dtype)
+
+
+def copy(x: Tensor) -> Tensor:
+    """A row-major copy, of any dtype."""
+    if not isinstance(x.dtype, Format):
+        return convert(x, x.dtype)
+    if not x._layout.mutable:
+        return x
+    return each(blocks.copy_word, (x.nbytes // 4,), x, shape=x.shape, dtype=x.dtype, vectors=True)
 
 
 def indexed(

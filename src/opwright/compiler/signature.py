@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opwright.compiler.trace import escaped
 from opwright.errors import ArgumentTypeError
+from opwright.tensors.host import from_host
 from opwright.tensors.state import State
-from opwright.tensors.tensor import METHODS, Tensor
+from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import escaped
 
 _NUMPY = (np.ndarray, np.generic)
 _SEQUENCES = (tuple, list)
@@ -72,7 +73,7 @@ def converted(args: Any, kwargs: Any) -> tuple[Any, Any]:
 
     def convert(item: Any) -> Any:
         if isinstance(item, np.ndarray):
-            return METHODS["tensor"](item, device=device)
+            return from_host(item, device=device)
         if isinstance(item, np.generic) and isinstance(item := item.item(), np.generic):
             raise ArgumentTypeError(f"a NumPy {item.dtype} has no counterpart in Python: convert it")
         return item

@@ -1,21 +1,21 @@
 """Records what a function does to its tensors, as a list of nodes in the order of the calls."""
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal, NamedTuple
 
 from opwright.backends.device import Device
-from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.errors import ArgumentError
 from opwright.ir import DType, f64
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.sources import Number
 from opwright.kernels.core.views import Shape
 from opwright.quant.formats import Format
+from opwright.tensors.host import require_float64
 from opwright.tensors.layout import Layout
 from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import escaped
 
 Kind = Literal["input", "elementwise", "indexed", "rows", "each", "write", "check", "product", "attention", "template"]
 
@@ -184,35 +184,5 @@ def identity(operand: Any) -> object:
     return (operand.dtype.name, repr(operand.value)) if type(operand) is Number else repr(operand)
 
 
-class NoFloat64(ArgumentTypeError):
-    """A device lacks float64."""
-
-
-def require_float64(device: Device) -> None:
-    if not device.capabilities.float64:
-        raise NoFloat64(f'{device} has no float64: use dtype="float32"')
-
-
 def two_devices(first: Device, second: Device) -> ArgumentError:
     return ArgumentError(f"operands are on both {first} and {second}: move one with .to()")
-
-
-def escaped() -> ArgumentError:
-    return ArgumentError("a tensor that was made inside ow.compile has no values: return it from the function")
-
-
-class _Active(threading.local):
-    trace: Trace | None = None
-
-
-active = _Active()
-
-
-@contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
-    """Record into this trace. With None, operators run at once again."""
-    outer, active.trace = active.trace, trace
-    try:
-        yield
-    finally:
-        active.trace = outer

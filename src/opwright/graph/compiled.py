@@ -1,4 +1,4 @@
-"""Pickled compiled functions name `opwright.graph.compiled.Compiled`."""
+"""Compiled functions that 6bd0ce9 pickled name `opwright.graph.compiled.Compiled`."""
 
 from opwright.runtime.compiled import Compiled
 

@@ -7,20 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.backends import find_device
-from opwright.compiler.trace import escaped
 from opwright.errors import require
-from opwright.interchange.transfer import download, upload
+from opwright.interchange.transfer import download
 from opwright.kernels.core.views import Shape
 from opwright.quant.formats import Format
 from opwright.quant.packing import Packing
 from opwright.tensors.dtypes import any_dtype
+from opwright.tensors.host import upload
 from opwright.tensors.layout import packing_of
-from opwright.tensors.tensor import METHODS, Tensor
+from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import escaped
 
 _PICKLE_FORMAT = 1
 
 
-def _reduce(x: Tensor) -> tuple[Any, ...]:
+def reduce(x: Tensor) -> tuple[Any, ...]:
     if x._region is None:
         raise escaped()
     data = download(x)
@@ -39,6 +40,3 @@ def _unpickle(version: int, data: NDArray[np.uint8], name: str, shape: Shape, de
 
 def _portable(form: Format, shape: Shape) -> Packing:
     return Packing(form, shape[-1], 1)
-
-
-METHODS.update(reduce=_reduce)

@@ -1,4 +1,4 @@
-"""Pickled states name `opwright.graph.state.State`."""
+"""States that 6bd0ce9 pickled name `opwright.graph.state.State`."""
 
 from opwright.tensors.state import State
 

@@ -15,16 +15,18 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from opwright import ops
 from opwright.backends import find_device
 from opwright.backends.device import ALIGNMENT, Device, Memory
 from opwright.backends.sharing import DLPACK_TYPES, Sharing
-from opwright.compiler.trace import active, escaped, tracing
 from opwright.errors import ArgumentTypeError, DeviceError, SharingError
 from opwright.ir import DType
 from opwright.ir.types import DTYPES
+from opwright.tensors.host import upload
 from opwright.tensors.layout import MAX_RANK, Layout
 from opwright.tensors.storage import Storage
-from opwright.tensors.tensor import METHODS, Tensor
+from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import active, escaped, tracing
 
 _VERSION = (1, 0)
 _PLAIN, _VERSIONED = b"dltensor", b"dltensor_versioned"
@@ -170,7 +172,7 @@ def _shareable(x: Tensor, place: tuple[int, ...], copy: bool | None) -> Tensor:
         )
     if moves:
         return x.to("cpu")
-    return METHODS["copy"](x) if copy or reversed_ else x
+    return ops.find("copy")(x) if copy or reversed_ else x
 
 
 def from_dlpack(x: Any) -> Tensor:
@@ -216,7 +218,7 @@ def _borrowed(record: _Tensor, device: Device, loan: _Loan) -> Tensor:
         raise SharingError(f"x has {record.ndim} axes, and a tensor has at most {MAX_RANK}")
     shape = tuple(record.shape[: record.ndim]) if record.ndim else ()
     if 0 in shape:  # its address may be null
-        return METHODS["tensor"](np.empty(shape, np.uint8), dtype, device)  # type: ignore[no-any-return]
+        return upload(np.empty(0, np.uint8), dtype, shape, device)
     address = (record.data or 0) + record.byte_offset
     if address % dtype.itemsize or not address:
         raise SharingError(f"{dtype} cannot lie at address {address:#x}: copy it with ow.tensor")
@@ -228,6 +230,3 @@ def _borrowed(record: _Tensor, device: Device, loan: _Loan) -> Tensor:
     low, size = layout.span()
     start = (address + low) // ALIGNMENT * ALIGNMENT
     return Tensor(Storage(Memory(address + low + size - start, start, loan), []), layout, address - start)
-
-
-METHODS.update(dlpack=to_capsule, dlpack_device=device_of)

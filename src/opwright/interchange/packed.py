@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 
 from opwright.backends import find_device
 from opwright.backends.device import Device
-from opwright.compiler import primitives
-from opwright.compiler.trace import tracing
 from opwright.errors import ArgumentTypeError, require
-from opwright.interchange.transfer import converted, download, tensor, upload
+from opwright.interchange.transfer import converted, download, tensor
 from opwright.ir import DType
 from opwright.kernels.quantize import blocks
+from opwright.ops.helpers.packing import pack
 from opwright.quant import grids
-from opwright.quant.formats import UNIT, Format
-from opwright.runtime.compiled import Eager
+from opwright.quant.formats import Format
 from opwright.tensors.dtypes import DTypeLike, any_dtype
-from opwright.tensors.layout import extents, packing_of, stored_bytes
+from opwright.tensors.host import upload
+from opwright.tensors.layout import extents, stored_bytes
 from opwright.tensors.storage import allocator_of
-from opwright.tensors.tensor import METHODS, Tensor
+from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import tracing
 
 #: A staging buffer above this size is not kept for reuse, since loading a model is when memory peaks.
 _KEPT_STAGING_BYTES = 32 << 20
@@ -58,16 +58,8 @@ def to_blocks(x: Tensor, dtype: DTypeLike) -> NDArray[np.uint8]:
         raise ArgumentTypeError(f"to_blocks: x must be a Tensor that is not quantised, not {found}")
     form, (*rows, width) = any_dtype(dtype), x.shape or (1,)
     if isinstance(form, Format):
+        from opwright.ops.quantization import stored_blocks  # an operator's file is imported on first use
+
         blocks.require_whole(form, x.shape, "to_blocks: ")
-        return download(METHODS["stored_blocks"](x, form)).reshape(*rows, width // form.block * form.bytes)
+        return download(stored_blocks(x, form)).reshape(*rows, width // form.block * form.bytes)
     return download(converted(x, form)).reshape(*rows, width * form.itemsize)
-
-
-@Eager
-def pack(stored: Tensor, form: Format, *grid: Tensor) -> Tensor:
-    """A quantised tensor from its stored blocks, given as [rows..., blocks, items] of `form.item`, and any grid."""
-    *outer, count, items = stored.shape
-    shape, rows = (*outer, count * form.block), prod(outer)
-    domain = (packing_of(form, shape, stored.device).padded_rows(rows), shape[-1] // UNIT)
-    operands = (stored.reshape(rows, count, items), *grid)
-    return primitives.each(blocks.pack_unit, domain, *operands, shape=shape, dtype=form)

@@ -5,25 +5,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright import backends, ir
+from opwright import backends, ir, ops
 from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler import placement, primitives
-from opwright.compiler.trace import Node, active, escaped, require_float64, tracing
-from opwright.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from opwright.compiler.trace import Node
+from opwright.errors import ArgumentError, ArgumentTypeError
 from opwright.interchange.dlpack import from_dlpack
 from opwright.ir import DType
 from opwright.kernels.core import sources
-from opwright.kernels.core.views import Shape
 from opwright.kernels.quantize import blocks
 from opwright.quant.formats import Format
 from opwright.runtime.compiled import Eager
 from opwright.tensors.dtypes import DTypeLike, any_dtype, plain_dtype
+from opwright.tensors.host import from_host, host_array, require_float64
 from opwright.tensors.layout import Layout
 from opwright.tensors.mirror import mirror, read
 from opwright.tensors.state import State
-from opwright.tensors.storage import allocator_of
-from opwright.tensors.tensor import METHODS, Tensor, TensorLike, broadcast_to
+from opwright.tensors.tensor import Tensor, TensorLike, broadcast_to
+from opwright.tensors.tracing import active, escaped, tracing
+
+copy = Eager(primitives.copy)
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: Device | str | None = None) -> Tensor:
@@ -39,12 +41,13 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: Device | str | Non
     if _beyond_numpy(data):
         with tracing(None):
             return tensor(from_dlpack(data), wanted, find_device(device))
-    place, array = find_device(device), _host_array(data, wanted)
-    if wanted is ir.bf16 or isinstance(wanted, Format):
-        with tracing(None):
-            staged = tensor(array, device=place if array.dtype != np.float64 else "cpu")
-            return converted(converted(staged, ir.bf16 if wanted is ir.bf16 else ir.f32).to(place), wanted)
-    return upload(array, any_dtype(array.dtype), array.shape, place)
+    place = find_device(device)
+    if wanted is not ir.bf16 and not isinstance(wanted, Format):
+        return from_host(data, wanted, place)
+    array = host_array(data, wanted)
+    with tracing(None):
+        staged = from_host(array, device=place if array.dtype != np.float64 else "cpu")
+        return converted(converted(staged, ir.bf16 if wanted is ir.bf16 else ir.f32).to(place), wanted)
 
 
 def _beyond_numpy(data: Any) -> bool:
@@ -60,49 +63,7 @@ def _beyond_numpy(data: Any) -> bool:
 def converted(x: Tensor, dtype: DType | Format | None) -> Tensor:
     if dtype is None or x.dtype is dtype:
         return x
-    return METHODS["quantize" if isinstance(dtype, Format) else "cast"](x, dtype)  # type: ignore[no-any-return]
-
-
-def _host_array(data: Any, dtype: DType | Format | None) -> NDArray[Any]:
-    typed = hasattr(data, "dtype")
-    try:
-        array = np.asarray(data)
-        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-            raise ArgumentTypeError(
-                f"tensor: data must hold real numbers that fit 64 bits, not {array.dtype} ({type(data).__name__})"
-            )
-        if isinstance(dtype, DType) and dtype is not ir.bf16:
-            target: Any = dtype.storage
-        elif array.dtype.kind == "f" and not typed and dtype is not ir.bf16:
-            target = np.float32
-        else:
-            target = array.dtype.newbyteorder("=")
-        with np.errstate(over="ignore", invalid="ignore"):
-            if not (isinstance(dtype, DType) and dtype.is_integer):
-                return np.asarray(array, target, order="C")
-            whole = np.asarray(array if typed else data, target, order="C")
-            return whole if array.dtype.kind in "biu" else _saturated(array, whole)
-    except (ValueError, OverflowError) as error:
-        raise ArgumentError(f"tensor: data is not an array of that dtype: {error}") from None
-    except MemoryError:
-        raise OutOfMemoryError("tensor: the host has no room for a contiguous copy of data") from None
-
-
-def _saturated(floats: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
-    """Mend what NumPy made of the floats that an integer dtype cannot hold."""
-    limits, wrong = np.iinfo(whole.dtype), whole != np.trunc(floats)
-    whole[wrong] = 0
-    whole[wrong & (floats > 0)], whole[wrong & (floats < 0)] = limits.max, limits.min
-    return whole
-
-
-def upload(array: NDArray[Any], dtype: DType | Format, shape: Shape, device: Device) -> Tensor:
-    if dtype is ir.f64:
-        require_float64(device)
-    layout = Layout.of(dtype, shape, device)
-    result = Tensor(allocator_of(device).allocate(array.nbytes), layout)
-    if array.size and result._region:
-        device.write(result._region, array.reshape(-1).view(np.uint8))
+    result: Tensor = ops.find("quantize" if isinstance(dtype, Format) else "cast")(x, dtype)
     return result
 
 
@@ -117,10 +78,10 @@ def download(x: Tensor) -> NDArray[np.uint8]:
 def to_numpy(x: Tensor) -> NDArray[Any]:
     if x._layout.mutable and active.trace is not None:
         raise ArgumentError("a state's values are not known inside ow.compile: compute with its tensor instead")
-    return _peek(x)
+    return peek(x)
 
 
-def _peek(x: Tensor) -> NDArray[Any]:
+def peek(x: Tensor) -> NDArray[Any]:
     if x._region is not None and (isinstance(x.dtype, Format) or x.dtype is ir.bf16):
         with tracing(None):
             x = _as_float32(x)
@@ -149,16 +110,6 @@ def to_device(x: Tensor, device: Device | str) -> Tensor:
 
 
 @Eager
-def copy(x: Tensor) -> Tensor:
-    """A row-major copy."""
-    if not isinstance(x.dtype, Format):
-        return primitives.convert(x, x.dtype)
-    if not x._layout.mutable:
-        return x
-    return primitives.each(blocks.copy_word, (x.nbytes // 4,), x, shape=x.shape, dtype=x.dtype, vectors=True)
-
-
-@Eager
 def _as_float32(x: Tensor) -> Tensor:
     return primitives.convert(x, ir.f32)
 
@@ -172,7 +123,7 @@ def assign(state: State, value: TensorLike) -> Tensor:
     if isinstance(value, Tensor):
         values = broadcast_to(converted(value, state.dtype), state.shape)
     elif type(value) in (bool, int, float):
-        values = METHODS["full"](state.shape, value, dtype=state.dtype, device=state.device)
+        values = ops.find("full")(state.shape, value, dtype=state.dtype, device=state.device)
     else:
         raise ArgumentTypeError(f"value must be a tensor, an array or a number, not {type(value).__name__}")
     return primitives.write(sources.assign, state.shape, state, values, vectors=True, once=[0])
@@ -182,6 +133,3 @@ def synchronize(device: Device | str | None = None) -> None:
     """Wait until a device, or else every device in use, has finished its queued work."""
     for each in backends.in_use() if device is None else [find_device(device)]:
         each.synchronize()
-
-
-METHODS.update(tensor=tensor, numpy=to_numpy, peek=_peek, to=to_device, copy=copy, assign=assign)

@@ -1,30 +1,61 @@
 """The operators, in files by subject. Each is one block: its function, reference, bound, cases and rejected cases.
 
-To keep start-up short, a file is imported when one of its operators is first used.
+To keep start-up short, a file is imported when one of its operators is first used. `everything` imports them all.
 """
 
-import re
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-from opwright.tensors.tensor import METHODS
-
-_LISTED = re.findall(r"^from (opwright\S+) import (\w+)", Path(__file__).with_suffix(".pyi").read_text(), re.MULTILINE)
-_HOMES = {name: module for module, name in _LISTED}
+#: The public operators in each file.
+FILES = {
+    "activations": (
+        "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu "
+        "softplus swiglu swiglu_oai xielu"
+    ),
+    "arithmetic": "abs add divide fdim floor_divide fma multiply negative pow remainder sign square subtract",
+    "arranging": "expand_dims flip repeat roll squeeze tile",
+    "attention": "attention",
+    "casting": "cast copy dequantize",
+    "convolution": "conv1d conv2d conv3d",
+    "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
+    "embeddings": "add_id timestep_embedding",
+    "experts": "mul_mat_id",
+    "functions": "ceil cos erf exp expm1 floor log log1p log2 reciprocal round rsqrt sin sqrt tan tanh trunc",
+    "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
+    "indexing": "gather write_rows",
+    "joining": "concatenate split stack",
+    "linear_attention": "gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
+    "logic": (
+        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite "
+        "isinf isnan less less_equal logical_and logical_not logical_or maximum minimum "
+        "not_equal where"
+    ),
+    "matrices": "diag diag_embed eye out_prod outer tril triu",
+    "norms": "group_norm l2_norm layer_norm rms_norm",
+    "optimizers": "opt_step_adamw opt_step_sgd",
+    "padding": "pad pad_reflect_1d",
+    "patches": "fold unfold",
+    "pooling": "avg_pool1d avg_pool2d max_pool1d max_pool2d",
+    "products": "linear matmul",
+    "quantization": "quantize",
+    "reductions": "all any argmax argmin max mean min prod sum",
+    "resize": "interpolate",
+    "rope": "rope",
+    "sampling": "sample",
+    "scan": "cumsum",
+    "scatter": "gather_back put_along_axis take_along_axis",
+    "softmax": "log_softmax softmax",
+    "solving": "solve_triangular",
+    "sorting": "argsort sort top_k",
+    "state_spaces": "ssm_conv ssm_scan",
+    "statistics": "count_equal std var",
+    "strided": "as_strided_scatter",
+    "transposed_convolution": "conv_transpose1d conv_transpose2d",
+}
+_HOMES = {name: f"{__name__}.{file}" for file, names in FILES.items() for name in names.split()}
 NAMES = tuple(sorted(_HOMES))
-#: What the layers below call through `METHODS`, though it is no operator.
-_HELPERS = {"stored_blocks": "opwright.ops.quantization"}
 
 
 def find(name: str) -> Any:
-    """A public operator, or a function that an operator's file gives to tensors."""
-    return getattr(import_module(_HOMES.get(name) or _HELPERS[name]), name)
-
-
-def define_all() -> None:
-    for module in dict.fromkeys(_HOMES.values()):
-        import_module(module)
-
-
-METHODS.names, METHODS.find = NAMES, find
+    """A public operator."""
+    return getattr(import_module(_HOMES[name]), name)

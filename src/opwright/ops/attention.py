@@ -7,7 +7,6 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.interchange.transfer import tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import At, Source
@@ -18,6 +17,7 @@ from opwright.ops.products import matmul
 from opwright.ops.softmax import alibi_slopes, softmax
 from opwright.quant.formats import FORMATS, Format
 from opwright.tensors.dtypes import promote
+from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 MAX_DIM = 1024
@@ -276,4 +276,4 @@ def _slopes(max_bias: float, mask: Tensor | None, q: Tensor, dtype: DType) -> Te
     if max_bias == 0:
         return None
     require(mask is not None and mask.dtype is not ir.boolean, f"max_bias {max_bias} needs a float mask")
-    return tensor(alibi_slopes(q.shape[-3], max_bias), dtype, q.device)
+    return from_host(alibi_slopes(q.shape[-3], max_bias), dtype, q.device)

@@ -7,7 +7,6 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.interchange import transfer
 from opwright.ir import DType, Value, half
 from opwright.ir.math.operands import real
 from opwright.ir.types import UNSIGNED, arithmetic_type
@@ -187,4 +186,4 @@ def dequantize(q: Tensor) -> Tensor:
 def copy(x: Tensor) -> Tensor:
     """A row-major copy. A quantised tensor has no views, so unless it shows a state it is its own copy."""
     dtype = accept("x", x, (*PLAIN, *FORMATS))
-    return primitives.convert(x, dtype) if x.dtype is dtype else transfer.copy(x)
+    return primitives.convert(x, dtype) if x.dtype is dtype else primitives.copy(x)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.errors import ArgumentError, ArgumentTypeError, Error
+from opwright.ops import NAMES
 from opwright.runtime.compiled import Eager
 from opwright.tensors.dtypes import any_dtype
-from opwright.tensors.tensor import METHODS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -189,9 +189,7 @@ def op(
         operator = Operator(function)
         operator.definition = Definition(reference, accuracy, cases, rejects, dtypes, ggml)
         name, built_in = function.__name__, function.__module__.startswith("opwright.")
-        OPERATORS[name if built_in or name not in METHODS.names else f"{function.__module__}.{name}"] = operator
-        if built_in:
-            METHODS[name] = operator
+        OPERATORS[name if built_in or name not in NAMES else f"{function.__module__}.{name}"] = operator
         return operator
 
     return define

@@ -10,7 +10,6 @@ from opwright import ir
 from opwright.backends.device import Device
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.interchange.transfer import tensor
 from opwright.ir import DType, Value, math
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, op
@@ -18,6 +17,7 @@ from opwright.ops.helpers.positions import located
 from opwright.ops.helpers.rules import Indices, accept, as_indices, integer, real, require
 from opwright.ops.padding import pad
 from opwright.tensors.dtypes import promote
+from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
@@ -61,7 +61,7 @@ def add_id(x: Tensor, table: Tensor, ids: Indices) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _half_turns(count: int, period: float, dtype: DType, device: Device) -> Tensor:
-    return tensor([period ** (-j / count) / pi for j in range(count)], dtype, device)
+    return from_host([period ** (-j / count) / pi for j in range(count)], dtype, device)
 
 
 def _wave(at: At, timesteps: Source, frequencies: Source) -> Value:

@@ -10,10 +10,10 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.interchange.packed import pack
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.quantize.blocks import ENCODERS, ROUNDED, plan_encoding, quantize_unit, require_whole
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
+from opwright.ops.helpers.packing import pack
 from opwright.ops.helpers.rules import accept
 from opwright.quant.formats import Format
 from opwright.quant.samples import COMMON

@@ -16,12 +16,12 @@ from opwright import ir
 from opwright.backends.device import Device
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.interchange.transfer import tensor
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
 from opwright.ops.helpers.rules import Indices, accept, as_indices, choice, extents, flag, integer, real, require
+from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: The range of a factor, in which the fraction keeps enough bits.
@@ -31,7 +31,7 @@ _LEAST_FACTOR, _MOST_FACTOR = 2.0**-10, 2.0**60
 @lru_cache(maxsize=64)
 def _constants(numbers: tuple[int, ...], dtype: str, device: Device) -> Tensor:
     """Calls share this tensor, so that a trace sees one table for all its layers."""
-    return tensor(np.array(numbers, dtype), device=device)
+    return from_host(np.array(numbers, dtype), device=device)
 
 
 def _divided(frequency: Value, factor: Value) -> Value:

@@ -8,7 +8,6 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.interchange.transfer import tensor
 from opwright.ir import Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import At, Source, is_cheap
@@ -16,6 +15,7 @@ from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, underflow
 from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, real, require
 from opwright.ops.reductions import sum_error
+from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 _MASKS = ("float16", "bfloat16", "float32")
@@ -200,7 +200,7 @@ def softmax(
         require(sinks.shape == (heads,), f"sinks has shape {sinks.shape}, and must have {(heads,)}, one for each head")
         require(axis != x.ndim - 3, f"sinks belong to heads, and axis {axis} runs across the heads")
         sinks = spread(sinks)
-    slopes = spread(tensor(alibi_slopes(heads, max_bias), arithmetic_type(dtype), x.device)) if max_bias else None
+    slopes = spread(from_host(alibi_slopes(heads, max_bias), arithmetic_type(dtype), x.device)) if max_bias else None
     mask = None if mask is None else axis_last(_fitted(mask, x.shape), axis)
     rows = axis_last(x, axis)
     repeats = () if mask is None else tuple(m != n for m, n in zip(mask.shape, rows.shape))

@@ -12,14 +12,16 @@ from opwright.backends import find_device
 from opwright.compiler import placement
 from opwright.compiler.placement import NoRoom
 from opwright.compiler.signature import NeedsConversion, converted, flatten, leaves, rebuilt
-from opwright.compiler.trace import Distinct, NoFloat64, Trace, active, tracing
+from opwright.compiler.trace import Distinct, Trace
 from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError
 from opwright.kernels.core.launch import Launch
 from opwright.runtime.explain import Explanation, explain
 from opwright.runtime.plan import Plan
 from opwright.runtime.segments import Segments
+from opwright.tensors.host import NoFloat64
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import active, tracing
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")

@@ -9,12 +9,13 @@ from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler import placement
 from opwright.compiler.fusion import live
-from opwright.compiler.trace import Node, Trace, require_float64
+from opwright.compiler.trace import Node, Trace
 from opwright.errors import OutOfMemoryError
 from opwright.ir import f64
 from opwright.kernels.core.launch import Launch
 from opwright.quant.formats import Format
 from opwright.runtime.plan import Plan
+from opwright.tensors.host import require_float64
 from opwright.tensors.layout import Layout
 from opwright.tensors.locks import Guarded
 from opwright.tensors.mirror import copy_bytes, mirror, mirrored, refusal

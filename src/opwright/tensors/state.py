@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
+import opwright as ow
 from opwright.backends.device import Device
-from opwright.compiler.trace import active
 from opwright.errors import ArgumentError, ArgumentTypeError
 from opwright.ir import DType
 from opwright.quant.formats import Format
 from opwright.tensors.layout import Layout
 from opwright.tensors.storage import allocator_of
-from opwright.tensors.tensor import METHODS, Tensor, TensorLike
+from opwright.tensors.tensor import Tensor, TensorLike
+from opwright.tensors.tracing import active
 
 
 class State:
@@ -21,6 +22,7 @@ class State:
     """
 
     __slots__ = ("_tensor",)
+    __module__ = "opwright"  # pickles name it, so it is the path that cannot move
 
     def __init__(self, initial: Tensor) -> None:
         """It starts as a copy of `initial`, and keeps that shape, dtype and device. It may be quantised."""
@@ -64,7 +66,7 @@ class State:
         if isinstance(value, np.ndarray) and active.trace is None and region and self._matches(value):
             self.device.write(region, np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return self._tensor
-        return METHODS["assign"](self, value)  # type: ignore[no-any-return]
+        return ow.interchange.assign(self, value)
 
     def _matches(self, array: np.ndarray[Any, Any]) -> bool:
         return array.size > 0 and array.shape == self.shape and array.dtype.isnative and self.dtype == array.dtype

@@ -1,4 +1,8 @@
-"""The tensor: a strided view of device memory, or of a value in a function that is being traced."""
+"""The tensor: a strided view of device memory, or of a value in a function that is being traced.
+
+Its methods are shorthand for functions of the layers that are built on it, so they call up, by way of `ow`. Only
+`Tensor` and `State` may do that, and tests/test_layers.py lists what they reach.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+import opwright as ow
 from opwright.backends.device import Device, Region
 from opwright.errors import ArgumentError, ArgumentTypeError
 from opwright.ir import DType
@@ -22,27 +27,15 @@ if TYPE_CHECKING:
     from opwright.tensors.dtypes import DTypeLike
 
 
-class _Methods(dict[str, Callable[..., Any]]):
-    #: The built-in operators, and what gives one that is not here yet.
-    names: Sequence[str]
-    find: Callable[[str], Callable[..., Any]]
-
-    def __missing__(self, name: str) -> Callable[..., Any]:
-        return self.find(name)
-
-
-#: What a tensor's methods call, by name. The layers above fill it, since they import this one.
-METHODS = _Methods()
-
 TensorLike: TypeAlias = "Tensor | NDArray[Any] | float | int | bool"
 
 
-def _forward(name: str) -> Callable[[Tensor, TensorLike], Tensor]:
-    return lambda self, other: NotImplemented if other is None else METHODS[name](self, other)
+def _forward(operator: str) -> Callable[[Tensor, TensorLike], Tensor]:
+    return lambda self, other: NotImplemented if other is None else getattr(ow, operator)(self, other)
 
 
-def _reflected(name: str) -> Callable[[Tensor, TensorLike], Tensor]:
-    return lambda self, other: METHODS[name](other, self)
+def _reflected(operator: str) -> Callable[[Tensor, TensorLike], Tensor]:
+    return lambda self, other: getattr(ow, operator)(other, self)
 
 
 class Tensor:
@@ -87,7 +80,7 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. bfloat16 and quantised tensors come back as float32."""
-        return METHODS["numpy"](self)  # type: ignore[no-any-return]
+        return ow.interchange.to_numpy(self)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -97,10 +90,10 @@ class Tensor:
 
     def to(self, device: Device | str) -> Tensor:
         """This tensor if it is on that device, else a copy there."""
-        return METHODS["to"](self, device)  # type: ignore[no-any-return]
+        return ow.interchange.to_device(self, device)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        return METHODS["cast"](self, dtype)  # type: ignore[no-any-return]
+        return ow.cast(self, dtype)
 
     def _view(self, view: View) -> Tensor:
         (shape, strides, moved), old = view, self._layout
@@ -132,7 +125,7 @@ class Tensor:
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """A view if the strides allow one, else a copy. One extent may be -1."""
         new, strides = layouts.reshaped(self._layout, layouts.integers("shape", shape[0] if len(shape) == 1 else shape))
-        return METHODS["copy"](self).reshape(new) if strides is None else self._view((new, strides, 0))
+        return ow.interchange.copy(self).reshape(new) if strides is None else self._view((new, strides, 0))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -156,10 +149,10 @@ class Tensor:
         copy: bool | None = None,
     ) -> Any:
         """For another library's `from_dlpack`, which gets this memory itself and must not write to it."""
-        return METHODS["dlpack"](self, stream, max_version, dl_device, copy)
+        return ow.interchange.to_capsule(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return METHODS["dlpack_device"](self)  # type: ignore[no-any-return]
+        return ow.interchange.dlpack_device(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -174,10 +167,10 @@ class Tensor:
         about = f"shape={self.shape}, dtype={self.dtype}, device={self.device}"
         if self._region is None or isinstance(self.dtype, Format) or self.size > 1 << 24:
             return f"Tensor({about})"
-        return f"Tensor({np.array2string(METHODS['peek'](self), separator=', ', prefix='Tensor(')}, {about})"
+        return f"Tensor({np.array2string(ow.interchange.peek(self), separator=', ', prefix='Tensor(')}, {about})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return METHODS["reduce"](self)  # type: ignore[no-any-return]
+        return ow.graph.pickling.reduce(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -186,13 +179,13 @@ class Tensor:
         return self
 
     def __neg__(self) -> Tensor:
-        return METHODS["negative"](self)  # type: ignore[no-any-return]
+        return ow.negative(self)
 
     def __abs__(self) -> Tensor:
-        return METHODS["abs"](self)  # type: ignore[no-any-return]
+        return ow.abs(self)
 
     def __invert__(self) -> Tensor:
-        return METHODS["invert"](self)  # type: ignore[no-any-return]
+        return ow.invert(self)
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")

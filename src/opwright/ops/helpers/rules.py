@@ -8,10 +8,10 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, require
-from opwright.interchange.transfer import tensor
 from opwright.ir import DType
 from opwright.ops.definition import FLOATS, PLAIN
 from opwright.tensors.dtypes import promote
+from opwright.tensors.host import from_host
 from opwright.tensors.layout import axis_of, broadcast_shapes, extents, integer, integers
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
@@ -58,7 +58,7 @@ def accept(name: str, x: Any, dtypes: Sequence[str] = PLAIN, rank: int = 0) -> D
 def as_indices(name: str, x: Any, beside: Tensor | State, rank: int = 0) -> Tensor:
     """A tensor of indices, which may also be given as an int or as nested lists of them."""
     if isinstance(x, int | list | tuple) and not isinstance(x, bool):
-        x = tensor(x, dtype=None if np.size(np.array(x, object)) else "int64", device=beside.device)
+        x = from_host(x, dtype=None if np.size(np.array(x, object)) else "int64", device=beside.device)
     tensor_of(name, x, INDICES, rank)
     return x  # type: ignore[no-any-return]
 

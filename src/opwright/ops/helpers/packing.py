@@ -1,0 +1,20 @@
+"""Repacks quantised blocks, as a file holds them, into the planes that a device's kernels read."""
+
+from math import prod
+
+from opwright.compiler import primitives
+from opwright.kernels.quantize import blocks
+from opwright.quant.formats import UNIT, Format
+from opwright.runtime.compiled import Eager
+from opwright.tensors.layout import packing_of
+from opwright.tensors.tensor import Tensor
+
+
+@Eager
+def pack(stored: Tensor, form: Format, *grid: Tensor) -> Tensor:
+    """A quantised tensor from its stored blocks, given as [rows..., blocks, items] of `form.item`, and any grid."""
+    *outer, count, items = stored.shape
+    shape, rows = (*outer, count * form.block), prod(outer)
+    domain = (packing_of(form, shape, stored.device).padded_rows(rows), shape[-1] // UNIT)
+    operands = (stored.reshape(rows, count, items), *grid)
+    return primitives.each(blocks.pack_unit, domain, *operands, shape=shape, dtype=form)
