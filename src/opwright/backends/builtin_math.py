@@ -123,7 +123,8 @@ def build_calls(
     capabilities: ir.Capabilities, calls: Sequence[Call], formula: Callable[[Call], Formula]
 ) -> tuple[list[ir.Kernel], int]:
     """A kernel for each call, and the elements that one of their groups computes."""
-    threads, lanes = min(64, capabilities.max_group_size), capabilities.vector_lanes
+    threads = min(64, capabilities.max_group_size)
+    lanes = capabilities.vector_lanes
     block = 4096 if capabilities.is_cpu else threads
 
     def build(call: Call) -> ir.Kernel:

@@ -126,7 +126,8 @@ class CPrinter(ABC):
         self.depth -= 1
 
     def statement(self, value: Value, args: list[str]) -> None:
-        name, kind = self.names[value], self.type(value.dtype, value.lanes)
+        name = self.names[value]
+        kind = self.type(value.dtype, value.lanes)
         if (text := self.special(value, args)) is not None:
             if text:
                 self.line(f"{kind} {name} = {text};")

@@ -65,7 +65,8 @@ class CallTable:
         self._pack = struct.Struct(f"{words}q").pack
         self._last: bytes | None = None
         self._rows = np.zeros((len(calls) + 1, _ROW), np.int64)
-        start, patches = self._rows.ctypes.data, list(patches)
+        start = self._rows.ctypes.data
+        patches = list(patches)
         # An argument is read through its address, which is its own cell's unless it is another call's result.
         self._cells = np.zeros((len(calls), MAX_ARGUMENTS), np.uint64)
         first_cell = self._cells.ctypes.data
@@ -88,7 +89,9 @@ class CallTable:
 
     def run(self, words: Sequence[int]) -> Failure | None:
         """Make the calls, up to the first that fails."""
-        packed, last, self._last = self._pack(*words), self._last, None
+        packed = self._pack(*words)
+        last = self._last
+        self._last = None
         failed = self._replay(*self._addresses, packed, last)
         if failed < 0:
             self._last = packed

@@ -48,7 +48,8 @@ class Absent(Exception):
 def lineup(workload: Workload, device: Device, settings: Settings) -> dict[str, Callable[[Inputs], Contender]]:
     """For each contender, what sets it up."""
     found: dict[str, Callable[[Inputs], Contender]] = {}
-    threads, wanted = settings.threads or 1, (settings.only or PEERS) if settings.peers else ()
+    threads = settings.threads or 1
+    wanted = (settings.only or PEERS) if settings.peers else ()
     if "torch" in wanted and find_spec("torch") and _torch_has(workload):
         found["torch"] = partial(_torch, workload, device, threads, False)
         if settings.torch_compile and workload.torch and workload.bytes_moved:  # a product calls the same library
@@ -210,7 +211,8 @@ def _onnxruntime(workload: Workload, threads: int, sets: Inputs) -> Contender:
 
 def _onnx_model(workload: Workload, inputs: tuple[Array, ...]) -> bytes:
     onnx = import_module("onnx")
-    helper, nodes = onnx.helper, []
+    helper = onnx.helper
+    nodes = []
     constants: list[Any] = []
 
     def named(operand: str | Array) -> str:

@@ -22,7 +22,8 @@ def has(workload: Workload) -> bool:
 
 def built(library: Library, workload: Workload, inputs: tuple[Any, ...]) -> Callable[[], Any]:
     """What computes the graph again, and returns the result that it gave the first time."""
-    owner, function = ExitStack(), FUNCTIONS[workload.operator]
+    owner = ExitStack()
+    function = FUNCTIONS[workload.operator]
     graph = Graph(library, owner)
     weakref.finalize(graph, owner.close)
     workload.call(partial(require_fit, function, graph), *inputs)

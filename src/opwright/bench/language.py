@@ -29,10 +29,12 @@ class _Trial:
     """A model's context, filled to a depth with random tokens, and the two tests that start there."""
 
     def __init__(self, model: LanguageModel, depth: int, settings: Settings) -> None:
-        longest, limit = depth + max(settings.prefill_tokens, settings.decode_tokens), model.context_length
+        longest = depth + max(settings.prefill_tokens, settings.decode_tokens)
+        limit = model.context_length
         require(longest <= limit, f"depth {depth} needs a context of {longest}, and the model has {limit}")
         tokens = np.random.default_rng(0).integers(model._network.config.vocabulary, size=longest).tolist()
-        self._prompt, self._steps = tokens[depth:][: settings.prefill_tokens], tokens[depth:][: settings.decode_tokens]
+        self._prompt = tokens[depth:][: settings.prefill_tokens]
+        self._steps = tokens[depth:][: settings.decode_tokens]
         self._depth = depth
         self._context = Context(model._network, model.device, model._cache_dtype)
         self._context.reserve(longest)
@@ -50,7 +52,9 @@ class _Trial:
 
     def check(self) -> float:
         """How far the prompt's last logits lie from those of decoding the same tokens. It also warms both tests up."""
-        context, last, end = self._context, self._prompt[-_CHECKED_TOKENS:], len(self._prompt)
+        context = self._context
+        last = self._prompt[-_CHECKED_TOKENS:]
+        end = len(self._prompt)
         context.length = self._depth
         together = context.step(context.feed(self._prompt), None)[end - len(last) : end].numpy()
         context.length += end - len(last)
@@ -101,7 +105,9 @@ def measure(
 
 
 def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tuple[Row, Row]:
-    config, weights, device = model._network.config, model._network.weights, model.device
+    config = model._network.config
+    weights = model._network.weights
+    device = model.device
     prompt, steps = settings.prefill_tokens, settings.decode_tokens
     inner = sum(weight.size for key, weight in weights.items() if key.startswith("layers.") and weight.ndim == 2)
     attention = 2 * config.layers * config.heads * config.head_dim * (depth + prompt // 2)
@@ -116,7 +122,8 @@ def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tu
 
 
 def _compare(model: LanguageModel, depth: int, settings: Settings, prefill: Row, decode: Row) -> None:
-    gpu, rows = on_gpu(model.device), (prefill, decode)
+    gpu = on_gpu(model.device)
+    rows = (prefill, decode)
     repeats = _GPU_REPEATS if gpu else 1
     with prefill.guard(OURS):
         trial = _Trial(model, depth, settings)
@@ -151,7 +158,8 @@ def _peer(model: LanguageModel, settings: Settings, row: Row) -> Path | None:
 def _peer_round(
     program: Path, model: LanguageModel, depth: int, settings: Settings, repeats: int, prefill: Row, decode: Row
 ) -> None:
-    name, warm_up = llama_bench.NAME, int(on_gpu(model.device))
+    name = llama_bench.NAME
+    warm_up = int(on_gpu(model.device))
     settle()
     with prefill.guard(name):
         samples = llama_bench.measure(

@@ -38,12 +38,14 @@ def measure(name: str, workload: Workload, device: Device, settings: Settings) -
 
 
 def _samplers(row: Row, workload: Workload, device: Device, settings: Settings) -> dict[str, Sampler]:
-    rng, footprint = np.random.default_rng(0), max(_LEAST_FOOTPRINT, 0 if on_gpu(device) else 2 * _cpu_cache_bytes())
+    rng = np.random.default_rng(0)
+    footprint = max(_LEAST_FOOTPRINT, 0 if on_gpu(device) else 2 * _cpu_cache_bytes())
     count = math.ceil(footprint / workload.bytes_moved) if workload.bytes_moved and workload.rotates else 1
     if count > _MOST_SETS:
         row.notes.append("its data may partly stay in this processor's cache")
     sets = [workload.inputs(rng) for _ in range(min(count, _MOST_SETS))]
-    check, samplers = Check(workload, sets[0]), {}
+    check = Check(workload, sets[0])
+    samplers = {}
     for name, set_up in lineup(workload, device, settings).items():
         with row.guard(name):
             try:
@@ -69,7 +71,8 @@ def _rotating(contender: Contender) -> Callable[[], object]:
     calls = contender.calls
     if len(calls) == 1:
         return calls[0]
-    results, turns = [call() for call in calls], itertools.cycle(range(len(calls)))
+    results = [call() for call in calls]
+    turns = itertools.cycle(range(len(calls)))
 
     def call() -> None:
         turn = next(turns)

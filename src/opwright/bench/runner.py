@@ -47,7 +47,8 @@ def resolved(settings: Settings) -> Settings:
 
 def run(devices: Sequence[Device], names: Sequence[str], models: Sequence[str], settings: Settings) -> Iterator[Row]:
     """Yields each row as soon as it is measured. Bad input raises at once; a later failure stays in its row."""
-    settings, names = resolved(settings), _expanded(names)
+    settings = resolved(settings)
+    names = _expanded(names)
     for model in models:
         _require_model(model)
     if settings.folder:

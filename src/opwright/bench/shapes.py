@@ -71,7 +71,8 @@ def file_of(model: str, folder: Path) -> Path:
 def layout(shape: Shape, mix: str) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Each tensor's name, type and extents. The types are those that llama.cpp's quantiser picks."""
     usual, last, _ = MIXES[mix]
-    width, keys = shape.width, shape.width // shape.heads * shape.kv_heads
+    width = shape.width
+    keys = shape.width // shape.heads * shape.kv_heads
 
     def matrix(name: str, dtype: str, rows: int, columns: int) -> tuple[str, str, tuple[int, ...]]:
         fits = columns % ENCODINGS[dtype].block_size == 0

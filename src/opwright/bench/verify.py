@@ -48,11 +48,13 @@ class Check:
         return max(self._error(_rows(result, at, to_host), wanted) for result, wanted in zip(results, expected))
 
     def _error(self, found: Array, expected: Array) -> float:
-        workload, whole = self._workload, expected.dtype.kind != "f"
+        workload = self._workload
+        whole = expected.dtype.kind != "f"
         typed = found.dtype != np.float64 if workload.from_case else found.dtype.name == workload.dtype
         if found.shape != expected.shape or not typed:
             raise WrongResult(f"the part of its result that is checked is {found.dtype} of shape {found.shape}")
-        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        found = found.astype(np.float64)
+        expected = expected.astype(np.float64)
         error = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
         limit = 0 if workload.exact or whole else max(workload.tolerance, _TOLERANCES.get(workload.dtype, 0))
         if not error <= limit:
@@ -60,7 +62,10 @@ class Check:
         return error
 
     def _reference(self, leading: tuple[int, ...]) -> tuple[Any, list[Array]]:
-        workload, rows, at, inputs = self._workload, math.prod(leading), None, self._inputs
+        workload = self._workload
+        rows = math.prod(leading)
+        at = None
+        inputs = self._inputs
         if leading:
             others = np.random.default_rng(0).integers(rows, size=(_CHECKED_ROWS - 2) * (rows >= _MANY_ROWS))
             at = np.unravel_index(sorted({0, rows - 1, *others}), leading)
@@ -71,7 +76,8 @@ class Check:
 
 def _rows(result: Any, at: Any, to_host: Callable[[Any], Array]) -> Array:
     if str(getattr(result, "dtype", "")) in FORMATS:  # it has no views
-        result, to_host = to_host(result), np.asarray
+        result = to_host(result)
+        to_host = np.asarray
     if at is None:
         return to_host(result)
     return np.stack([to_host(result[tuple(map(int, index))]) for index in zip(*at)])

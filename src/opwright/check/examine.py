@@ -140,7 +140,8 @@ def _judged(subject: Subject, call: Call, expectation: Expectation, results: lis
         with np.errstate(all="ignore"):
             where = difference.where(*expectation.args, **expectation.kwargs)
         if any((verdict.wrong & where).any() for verdict in verdicts):
-            verdicts, explained = [_excused(verdict, where) for verdict in verdicts], difference.text
+            verdicts = [_excused(verdict, where) for verdict in verdicts]
+            explained = difference.text
     for number, verdict in enumerate(verdicts):
         if count := int(verdict.wrong.sum()):
             text = f"{count:,} of {verdict.wrong.size:,} elements are wrong (the bound: {call.accuracy.text})"

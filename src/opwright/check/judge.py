@@ -13,7 +13,8 @@ from opwright.compiler.signature import leaves
 from opwright.ir import f64
 from opwright.ops.definition import Array
 
-_SINGLE, _DOUBLE = FORMATS["float32"], Format(f64, 53, -1022)
+_SINGLE = FORMATS["float32"]
+_DOUBLE = Format(f64, 53, -1022)
 
 
 class Element(NamedTuple):
@@ -37,7 +38,9 @@ class Verdict(NamedTuple):
 
     def worst(self, result: int) -> Element:
         at = int(np.argmax(np.where(self.wrong.reshape(-1), np.nan_to_num(self.share, nan=np.inf) + 1, 0)))
-        expected, got, ulps = self.expected[at : at + 1], self.got[at : at + 1], None
+        expected = self.expected[at : at + 1]
+        got = self.got[at : at + 1]
+        ulps = None
         position = tuple(map(int, np.unravel_index(at, self.wrong.shape)))
         texts = [_text(expected), _text(got)]
         if values.is_float(self.dtype) and got.dtype.kind == "u":
@@ -59,7 +62,8 @@ class Expectation:
     """What the reference says of a call. With `flushed`, subnormal inputs act as zero."""
 
     def __init__(self, call: Call, flushed: bool = False) -> None:
-        self.accuracy, self._flushed = call.accuracy, flushed
+        self.accuracy = call.accuracy
+        self._flushed = flushed
         self.args, self.kwargs = call.arguments(self._argument)
         self.results = self._arrays(call.operator.definition.reference)
 
@@ -90,16 +94,20 @@ class Expectation:
 
     def judge(self, results: Sequence[Result], may_flush: bool = False) -> list[Verdict]:
         """With `may_flush`, a subnormal float32 or bfloat16 result may be zero."""
-        found, wanted = [result.stored.shape for result in results], [array.shape for array in self.results]
+        found = [result.stored.shape for result in results]
+        wanted = [array.shape for array in self.results]
         if found != wanted:
             raise Fault(f"it returned shapes {found}, and the reference {wanted}")
         with np.errstate(all="ignore"):
             return [self._judge(number, result, may_flush) for number, result in enumerate(results)]
 
     def _judge(self, number: int, result: Result, may_flush: bool) -> Verdict:
-        expected, got, dtype = self.results[number].reshape(-1), result.stored.reshape(-1), result.dtype
+        expected = self.results[number].reshape(-1)
+        got = result.stored.reshape(-1)
+        dtype = result.dtype
         if values.is_float(dtype) and not (self.accuracy.copies and expected.dtype.kind in "iu"):
-            expected, got = expected.astype(np.float64), values.decode(got, dtype)
+            expected = expected.astype(np.float64)
+            got = values.decode(got, dtype)
             wrong, share = self._judge_reals(number, expected, got, dtype, may_flush)
         else:
             if values.is_float(dtype):
@@ -116,7 +124,9 @@ class Expectation:
     def _judge_reals(
         self, number: int, expected: Array, got: Array, dtype: str, may_flush: bool
     ) -> tuple[Array, Array]:
-        form, computed, accuracy = FORMATS.get(dtype), _DOUBLE if dtype == "float64" else _SINGLE, self.accuracy
+        form = FORMATS.get(dtype)
+        computed = _DOUBLE if dtype == "float64" else _SINGLE
+        accuracy = self.accuracy
         rounded = expected if form is None else form.round(expected)
         right = ((got == rounded) & (np.signbit(got) == np.signbit(rounded))) | (np.isnan(got) & np.isnan(expected))
         if may_flush and dtype in ("float32", "bfloat16"):

@@ -10,7 +10,8 @@ from opwright.check.report import Report
 def junit(reports: Sequence[Report]) -> str:
     root = ElementTree.Element("testsuites")
     for report in reports:
-        tests, failures = len(report.outcomes), report.count("failed")
+        tests = len(report.outcomes)
+        failures = report.count("failed")
         skipped = tests - failures - report.count("passed")
         suite = add(root, "testsuite", name=report.subject, tests=tests, failures=failures, errors=0, skipped=skipped)
         properties = add(suite, "properties")

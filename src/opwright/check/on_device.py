@@ -45,7 +45,8 @@ class OnDevice(Subject):
     """`function` takes the operator's place, if it is given."""
 
     def __init__(self, device: Device, function: Callable[..., Any] | None = None) -> None:
-        self.device, self._function = device, function
+        self.device = device
+        self._function = function
         self.may_flush = device.float_mode.get("f32 subnormals", "kept") != "kept"
         self._plans: dict[str, Plan] = {}
 

@@ -40,7 +40,10 @@ class OnHost(Subject):
         self, about: About, adapters: Mapping[str, Adapter], bfloat16: bool = False, quantized: bool = False
     ) -> None:
         """The adapters are by operator name. The flags say that they take and return `BFloat16` and `Blocks` too."""
-        self._about, self._adapters, self._bfloat16, self._quantized = about, adapters, bfloat16, quantized
+        self._about = about
+        self._adapters = adapters
+        self._bfloat16 = bfloat16
+        self._quantized = quantized
 
     def about(self) -> About:
         return self._about

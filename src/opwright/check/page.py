@@ -56,7 +56,8 @@ def _matrix(table: Element, report: Report) -> None:
     for text in ("operator", *map(short_name, dtypes), "error / bound"):
         add(heading, "th", text)
     for name, outcomes in report.by_operator().items():
-        row, standing = add(rows, "tr"), cells(outcomes)
+        row = add(rows, "tr")
+        standing = cells(outcomes)
         add(row, "th", name)
         for dtype in dtypes:
             if dtype not in standing:

@@ -86,7 +86,8 @@ class Report:
     def details(self, outcome: Outcome) -> list[str]:
         lines = [outcome.message, outcome.call and f"input:  {outcome.call}"]
         if worst := outcome.worst:
-            which, ulps = f" of result {worst.result}" * bool(worst.result), f", {worst.ulps or 0:.3g} ULP apart"
+            which = f" of result {worst.result}" * bool(worst.result)
+            ulps = f", {worst.ulps or 0:.3g} ULP apart"
             lines.append(
                 f"worst:  at {list(worst.position)}{which} expected {worst.expected}, got {worst.got}"
                 + ulps * (worst.ulps is not None)

@@ -62,7 +62,8 @@ class Examiner:
                     announce(trial)
                 with suppress(Exception):  # a size that it lacks, or a fault that its own trials show
                     call = trials.call_of(self.operators[name], trial, self.seed)
-                    variants, cost = self.subject.variants(call, True), max(self.subject.traffic(call), _CHEAP_BYTES)
+                    variants = self.subject.variants(call, True)
+                    cost = max(self.subject.traffic(call), _CHEAP_BYTES)
                     own |= set() if trial.resized else variants
                     for variant in variants:
                         if variant not in found or cost < costs[variant]:
@@ -100,7 +101,8 @@ def run_trials(
                 progress(len(results), len(chosen))
 
     work(chosen, survey)
-    seen, tried = {variant for result in results if result for variant in result.variants}, set(chosen)
+    seen = {variant for result in results if result for variant in result.variants}
+    tried = set(chosen)
     missed = {trial for variant, trial in (survey or {}).items() if variant not in seen and trial not in tried}
     if selection.covers_variants:
         missed |= set(_stand_ins(filter(None, results), operators)) - tried

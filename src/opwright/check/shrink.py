@@ -16,7 +16,8 @@ _Group = list[tuple[int, int]]
 
 
 def shrink(call: Call, finding: _T, fails: Callable[[Call], _T | None]) -> tuple[Call, _T]:
-    groups, attempts = _groups(call), 0
+    groups = _groups(call)
+    attempts = 0
     steps: list[Callable[[Call], Iterator[Call]]] = [_simpler]
     steps += [partial(_cuts, group=group) for group in groups]
     for step in steps:
@@ -24,7 +25,9 @@ def shrink(call: Call, finding: _T, fails: Callable[[Call], _T | None]) -> tuple
         while attempts < _MOST_ATTEMPTS and (candidate := next(candidates, None)):
             attempts += 1
             if (found := fails(candidate)) is not None:
-                call, finding, candidates = candidate, found, step(candidate)
+                call = candidate
+                finding = found
+                candidates = step(candidate)
     return call, finding
 
 
@@ -47,7 +50,8 @@ def _simpler(call: Call) -> Iterator[Call]:
 def _cuts(call: Call, group: _Group) -> Iterator[Call]:
     number, axis = group[0]
     extent = call.operands[number].data.shape[axis]
-    half, most = -(-extent // 2), extent - max(1, extent // 4)
+    half = -(-extent // 2)
+    most = extent - max(1, extent // 4)
     for start, stop in dict.fromkeys([(0, half), (extent - half, extent), (0, most), (extent - most, extent)]):
         if 0 < stop - start < extent:
             yield _cut(call, group, start, stop)
@@ -57,7 +61,8 @@ def _cut(call: Call, group: _Group, start: int, stop: int) -> Call:
     numbers = iter(range(len(call.operands)))
 
     def cut(operand: Operand) -> Operand:
-        number, shape = next(numbers), operand.data.shape
+        number = next(numbers)
+        shape = operand.data.shape
         inside = [(number, axis) in group for axis in range(len(shape))]
         stored = operand.elements[(*(slice(start, stop) if one else slice(None) for one in inside), ...)]
         shape = tuple(stop - start if one else extent for one, extent in zip(inside, shape))

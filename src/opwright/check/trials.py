@@ -88,8 +88,10 @@ def _independent(data: Data) -> bool:
 
 def _resized(case: Case, size: str) -> list[Shape] | None:
     """The shapes of a case's tensors at a size, or None if it has no such size."""
-    tensors, (which, _, number) = _tensors(case), size.partition("=")
-    shapes, new = [data.shape for data in tensors], int(number)
+    tensors = _tensors(case)
+    which, _, number = size.partition("=")
+    shapes = [data.shape for data in tensors]
+    new = int(number)
     leading = next((shape for shape in shapes if shape), ())
     if len(leading) < (2 if which == "first" else 1) or case.accuracy is not None:
         return None
@@ -112,7 +114,8 @@ def _has_views(case: Case) -> bool:
 
 
 def call_of(operator: AnyOperator, trial: Trial, seed: int) -> Call:
-    case, rng = case_of(operator, trial), random.Random(seed_of(seed, trial.name.removesuffix("/fused")))
+    case = case_of(operator, trial)
+    rng = random.Random(seed_of(seed, trial.name.removesuffix("/fused")))
     shapes = iter((_resized(case, trial.size) if trial.resized else None) or [x.shape for x in _tensors(case)])
 
     def operand(item: Any) -> Any:
@@ -120,7 +123,8 @@ def call_of(operator: AnyOperator, trial: Trial, seed: int) -> Call:
             return Operand(literal(item), item.dtype.name)
         if not isinstance(item, Data):
             return item
-        dtype, layout = item.dtype or trial.dtype, rng.choice(LAYOUTS) if trial.layout == "mixed" else trial.layout
+        dtype = item.dtype or trial.dtype
+        layout = rng.choice(LAYOUTS) if trial.layout == "mixed" else trial.layout
         if dtype in FORMATS or item.state or (layout.startswith("broadcast") and not _independent(item)):
             layout = "contiguous"
         return Operand(replace(item, shape=next(shapes)), dtype, layout)
@@ -153,7 +157,8 @@ def given(name: str, operator: AnyOperator) -> list[Trial]:
 
 def sample(name: str, operator: AnyOperator, seed: int) -> list[Trial]:
     """Every case, dtype and reject at least once, in layouts taken in turn; extents of 0 and 1, a tail and a fusion."""
-    rng, cases = random.Random(seed_of(seed, name)), operator.definition.cases
+    rng = random.Random(seed_of(seed, name))
+    cases = operator.definition.cases
     pairs = given(name, operator)
     rng.shuffle(pairs)
     # An empty case computes nothing, so it covers no dtype.

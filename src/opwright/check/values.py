@@ -83,7 +83,8 @@ def _random(count: int, dtype: str, filling: str, rng: np.random.Generator) -> A
         stored = encode(rng.integers(0 if kind == "uint" else -most, most + 1, count), dtype)
     if filling in ("ordinary", "ties") or count == 0:
         return stored
-    pool, wanted = special_values(dtype), count - count // 4 if filling == "special" else min(3, -(-count // 16))
+    pool = special_values(dtype)
+    wanted = count - count // 4 if filling == "special" else min(3, -(-count // 16))
     places = rng.choice(count, wanted, replace=False)
     stored[places] = np.resize(rng.permutation(pool), wanted)
     if filling == "special":  # the rest are of any size

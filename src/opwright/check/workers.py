@@ -67,7 +67,9 @@ class Workers:
     """Processes that take batches from one queue."""
 
     def __init__(self, job: Job, count: int, timeout: float) -> None:
-        self._job, self._count, self._timeout = job, count, timeout
+        self._job = job
+        self._count = count
+        self._timeout = timeout
         self._workers: list[_Worker] = []
         self._unplannable: frozenset[str] = frozenset()
 

@@ -67,7 +67,8 @@ def run(args: Namespace) -> int:
     )
     settings = bench.resolved(settings)
     devices = {device.name: device for device in map(ow.device, args.device or [None])}
-    out, rows = sys.stderr if args.json else sys.stdout, list[Row]()
+    out = sys.stderr if args.json else sys.stdout
+    rows = list[Row]()
     for row in bench.run(list(devices.values()), args.op or ([] if args.model else ["all"]), args.model, settings):
         if row.device in devices and (not rows or row.device != rows[-1].device):
             device = devices[row.device]
@@ -100,7 +101,9 @@ def _text(row: Row) -> str:
 
 
 def _timing(row: Row, name: str) -> str:
-    median, share, ratio = row.median(name), row.share(name), row.ratio(name)
+    median = row.median(name)
+    share = row.share(name)
+    ratio = row.ratio(name)
     return _COLUMNS.format(
         name,
         _duration(median),

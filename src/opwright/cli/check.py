@@ -91,7 +91,8 @@ def _why_nothing(report: Report, pattern: str | None) -> str:
 
 def _text(report: Report) -> str:
     statuses = [status for status in STATUSES if status != "differs" or report.count(status)]
-    rows, lacking = [["operator", *statuses, "error / bound"]], []
+    rows = [["operator", *statuses, "error / bound"]]
+    lacking = []
     notes: list[str] = []
     for name, outcomes in report.by_operator().items():
         counts = Counter(outcome.status for outcome in outcomes)

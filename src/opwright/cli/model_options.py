@@ -10,7 +10,8 @@ _Kind = TypeVar("_Kind", bound=Model)
 
 
 def add_model_options(parser: ArgumentParser, kind: type[Model], default: str) -> None:
-    add, is_language = parser.add_argument_group("the model").add_argument, kind is models.LanguageModel
+    add = parser.add_argument_group("the model").add_argument
+    is_language = kind is models.LanguageModel
     forms = "a GGUF file, " * is_language + "a safetensors folder or a hub id"
     add("--model", default=default, help=f"{forms} (default: %(default)s)")
     add("--device", help="default: the fastest")

@@ -23,7 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    found, reference = records.read_all(args.records), args.page.parent / _REFERENCE
+    found = records.read_all(args.records)
+    reference = args.page.parent / _REFERENCE
     require(args.page != reference, f"--page cannot be named {_REFERENCE}, which is the reference")
     if args.check:
         require(args.device is None and not args.json, "--check judges whole pages: leave out --device and --json")

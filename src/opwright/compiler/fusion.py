@@ -148,9 +148,14 @@ class _Fuser:
         return len(self.uses[made]) == 1 and _is_whole(x, made) and node.dtype in (f16, bf16) and made.dtype is f32
 
     def role(self, node: Node, uses: list[_Use]) -> _Role:
-        paths, repeated, aligned, staged = 0, False, True, True
+        paths = 0
+        repeated = False
+        aligned = True
+        staged = True
         for reader, position, view in uses:
-            outer, whole, direct = self.roles[reader], _is_whole(view, node), reader.kind == "elementwise"
+            outer = self.roles[reader]
+            whole = _is_whole(view, node)
+            direct = reader.kind == "elementwise"
             paths += outer.paths
             repeated |= outer.repeated or position not in reader.once or view.size > node.size
             aligned &= whole and direct and outer.aligned
@@ -170,7 +175,8 @@ class _Fuser:
         if not stored:
             return
         # Only the last to be computed can take it, for then everything else that it reads is there.
-        anchor, root = stored[-1], kernel.roots[0]
+        anchor = stored[-1]
+        root = kernel.roots[0]
         host, uses = self.home[anchor], self.uses[anchor]
         if anchor.kind not in ("product", "rows") or anchor not in host.roots or anchor in self.outputs:
             return

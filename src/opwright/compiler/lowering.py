@@ -139,7 +139,8 @@ class _Lowering:
         self.computed: dict[Node, Source] = {}
 
     def plan(self) -> None:
-        root, planner = self.kernel.roots[0], self.planner
+        root = self.kernel.roots[0]
+        planner = self.planner
         if root.kind in ("each", "write", "check"):
             self.plan_stores(root)
         elif root.size == 0:

@@ -40,9 +40,11 @@ def fallback_allowed(device: Device | None = None) -> bool:
 
 def warn(name: str, reasons: Iterable[str]) -> None:
     """The warning points at the first caller outside the package."""
-    level, frame = 1, sys._getframe()
+    level = 1
+    frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("opwright."):
-        level, frame = level + 1, frame.f_back
+        level = level + 1
+        frame = frame.f_back
     warnings.warn(f"{name}: {'; '.join(reasons)}", FallbackWarning, stacklevel=level)
 
 

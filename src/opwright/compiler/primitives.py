@@ -227,7 +227,8 @@ def product(x: Tensor, w: Tensor, dtype: DTypeLike, picks: Tensor | None = None)
     With `picks` there is one batch axis, whose item b takes `w[picks[b]]`. Every pick must be in range.
     """
     # Only a quantised product computes its input once. Left out of a dense one, a formula can be an epilogue instead.
-    operands, once = (x, w) if picks is None else (x, w, picks), (0,) if isinstance(w.dtype, Format) else ()
+    operands = (x, w) if picks is None else (x, w, picks)
+    once = (0,) if isinstance(w.dtype, Format) else ()
     return _record("product", plain_dtype(dtype), (*x.shape[:-1], w.shape[-2]), None, operands, once)
 
 

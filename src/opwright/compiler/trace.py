@@ -142,7 +142,8 @@ class Trace:
 
     def add(self, node: Node) -> Tensor:
         """Record a node, unless an equal one is there already. Returns its value."""
-        layout, key = node.layout, self._checked_key(node)
+        layout = node.layout
+        key = self._checked_key(node)
         known = self._known.setdefault(key, node)
         if known is node:
             node.operator, node.number, node.call, node.owner = self.operator, len(self.nodes), self.calls, self._token
@@ -155,7 +156,8 @@ class Trace:
         self._known = {key: node for key, node in self._known.items() if node.number < count}
 
     def _checked_key(self, node: Node) -> object:
-        stateful, wide = False, node.dtype is f64
+        stateful = False
+        wide = node.dtype is f64
         for operand in node.operands:
             if type(operand) is Tensor:
                 self.check_owned(operand)

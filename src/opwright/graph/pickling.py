@@ -32,7 +32,8 @@ def reduce(x: Tensor) -> tuple[Any, ...]:
 
 def _unpickle(version: int, data: NDArray[np.uint8], name: str, shape: Shape, device: str) -> Tensor:
     require(version == _PICKLE_FORMAT, f"a pickled tensor has format {version}, and this reads {_PICKLE_FORMAT}")
-    dtype, place = any_dtype(name), find_device(device)
+    dtype = any_dtype(name)
+    place = find_device(device)
     if isinstance(dtype, Format) and data.size:
         data = _portable(dtype, shape).convert(data, prod(shape[:-1]), packing_of(dtype, shape, place))
     return upload(data, dtype, shape, place)

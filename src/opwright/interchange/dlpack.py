@@ -139,7 +139,8 @@ def to_capsule(x: Tensor, stream: int | None, max_version: Any, dl_device: Any, 
         shared = _shareable(x, device_of(x) if dl_device is None else tuple(dl_device), copy)
     assert shared._region and shared.device.sharing
     shared.device.sharing.publish(stream)
-    loan, size = _Loan(shared, shared.device.sharing), x.dtype.itemsize
+    loan = _Loan(shared, shared.device.sharing)
+    size = x.dtype.itemsize
     if shared._layout.mutable:
         with _lent_lock:
             _lent_states[loan] = shared

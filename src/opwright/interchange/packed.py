@@ -29,7 +29,9 @@ _KEPT_STAGING_BYTES = 32 << 20
 
 def from_blocks(data: Any, dtype: DTypeLike, shape: Sequence[int], device: Device | str | None = None) -> Tensor:
     """A tensor from bytes as a GGUF or safetensors file holds them. Quantised blocks are repacked on the device."""
-    form, shape, place = any_dtype(dtype), extents("from_blocks: shape", shape), find_device(device)
+    form = any_dtype(dtype)
+    shape = extents("from_blocks: shape", shape)
+    place = find_device(device)
     if isinstance(data, memoryview) and not data.c_contiguous:
         data = data.tobytes()
     array = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray | memoryview) else data
@@ -56,7 +58,8 @@ def to_blocks(x: Tensor, dtype: DTypeLike) -> NDArray[np.uint8]:
     if not isinstance(x, Tensor) or isinstance(x.dtype, Format):
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise ArgumentTypeError(f"to_blocks: x must be a Tensor that is not quantised, not {found}")
-    form, (*rows, width) = any_dtype(dtype), x.shape or (1,)
+    form = any_dtype(dtype)
+    *rows, width = x.shape or (1,)
     if isinstance(form, Format):
         from opwright.ops.quantization import stored_blocks  # an operator's file is imported on first use
 

@@ -35,7 +35,8 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: Device | str | Non
     """
     wanted = None if dtype is None else any_dtype(dtype)
     if isinstance(data, Tensor):
-        own, place = copy(data), find_device(device or data.device)
+        own = copy(data)
+        place = find_device(device or data.device)
         # Only one of the two devices need have float64.
         return converted(own, wanted).to(place) if data.dtype is ir.f64 else converted(own.to(place), wanted)
     if _beyond_numpy(data):
@@ -89,7 +90,9 @@ def peek(x: Tensor) -> NDArray[Any]:
 
 
 def to_device(x: Tensor, device: Device | str) -> Tensor:
-    place, trace, layout = find_device(device), active.trace, x._layout
+    place = find_device(device)
+    trace = active.trace
+    layout = x._layout
     if place is x.device:
         return x
     if trace is not None and (layout.mutable or x._region is None):

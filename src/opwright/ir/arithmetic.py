@@ -56,7 +56,8 @@ def _common_type(operands: tuple[Operand, ...]) -> DType:
 
 def emit(op: str, dtype: DType, operands: tuple[Operand, ...], result: DType | None = None, attr: Any = None) -> Value:
     """An instruction on operands that are first converted to `dtype` and to one number of lanes."""
-    values, lanes = [], 1
+    values = []
+    lanes = 1
     for x in operands:
         value = x if type(x) is nodes.Value and x.dtype is dtype else cast(x, dtype)
         values.append(value)
@@ -169,7 +170,8 @@ def where(condition: Operand, a: Operand, b: Operand) -> Value:
 def assume(x: Int, low: int | None = None, high: int | None = None, multiple: int = 1) -> Value:
     """`x`, with a promise of its range and of a factor. A false promise makes the kernel wrong."""
     x = value_of(x)
-    low, high = x.low if low is None else max(low, x.low), x.high if high is None else min(high, x.high)
+    low = x.low if low is None else max(low, x.low)
+    high = x.high if high is None else min(high, x.high)
     if x.op == "const" or (low == x.low and high == x.high and x.multiple % multiple == 0):
         return x
     if multiple == 1 and (parts := ramps.split(x)) is not None:

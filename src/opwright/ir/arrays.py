@@ -80,7 +80,8 @@ class Array:
             return self.load(index)
         if (parts := ramps.split(index)) is not None:
             base, offsets = parts
-            first, span = min(offsets), max(offsets) - min(offsets) + 1
+            first = min(offsets)
+            span = max(offsets) - min(offsets) + 1
             if span == 1:
                 return splat(self.load(base + first), index.lanes)
             if span <= 2 * index.lanes:

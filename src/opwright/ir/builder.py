@@ -46,7 +46,8 @@ class Builder:
 
     def outermost(self, op: str, args: tuple[Value, ...]) -> int:
         """The depth of the outermost open block in which a pure instruction may stand."""
-        depth, lowest = len(self.blocks) - 1, 0
+        depth = len(self.blocks) - 1
+        lowest = 0
         for arg in args:
             if arg.depth > lowest:
                 lowest = arg.depth
@@ -124,7 +125,8 @@ def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
 
 def append(op: str, dtype: DType = i32, lanes: int = 1, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
     """Emit an instruction whose place in the order matters."""
-    value, blocks = nodes.Value(op, dtype, lanes, args, attr), current().blocks
+    value = nodes.Value(op, dtype, lanes, args, attr)
+    blocks = current().blocks
     value.depth = len(blocks) - 1
     blocks[-1].append(value)
     return value

@@ -83,6 +83,7 @@ def _binary(op: str, a: Value, b: Value) -> Facts | None:
         case "le":
             return int(a.high <= b.low), int(a.low <= b.high), 1
         case "eq" | "ne":
-            never, always = a.high < b.low or b.high < a.low, a.low == a.high == b.low == b.high
+            never = a.high < b.low or b.high < a.low
+            always = a.low == a.high == b.low == b.high
             return (int(always), int(not never), 1) if op == "eq" else (int(never), int(not always), 1)
     return None

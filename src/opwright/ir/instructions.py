@@ -48,7 +48,8 @@ def dot(total: Operand, codes: Sequence[Value], words: Sequence[Value], low: int
     and above -128. The sum is exact: a back end whose instruction saturates must allow for that from the range.
     """
     operands = [cast(x, i32) for x in (total, *codes, *words)]
-    has, uniform = builder.capabilities(), all(x.lanes == 1 or x.op == "splat" for x in operands)
+    has = builder.capabilities()
+    uniform = all(x.lanes == 1 or x.op == "splat" for x in operands)
     if has.native_dot and not (has.is_cpu and uniform):  # equal lanes become a scalar, for which a CPU has none
         lanes = max(x.lanes for x in operands)
         return builder.pure("dot", i32, lanes, tuple(splat(x, lanes) for x in operands), (low, high))
@@ -76,8 +77,10 @@ def lookup_pair(table: Sequence[int], first: Value, second: Value) -> tuple[Valu
     """`lookup` of two words in a table of 8 or 16 bytes. Some devices do both for little more than the cost of one."""
     if not builder.capabilities().picks_bytes:
         return lookup(table, first), lookup(table, second)
-    words, nibbles = _words(table), cast(first | (second << 4), u32)
-    within, side = nibbles & 0x77777777, ((nibbles >> 1) & 0x44444444) | 0x32103210
+    words = _words(table)
+    nibbles = cast(first | (second << 4), u32)
+    within = nibbles & 0x77777777
+    side = ((nibbles >> 1) & 0x44444444) | 0x32103210
 
     def four(by: int) -> Value:
         low, *high = (_pick_bytes(a, b, within >> by) for a, b in zip(words[::2], words[1::2]))

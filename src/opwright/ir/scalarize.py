@@ -89,7 +89,9 @@ class _Scalarizer:
 
     def pieces(self, array: Array, index: Value, count: int) -> list[tuple[int, int, Array, Value]]:
         """Split an access into the widest aligned ones: the first lane and the lanes of each, its array and index."""
-        size, start, pieces = array.stored.itemsize, 0, []
+        size = array.stored.itemsize
+        start = 0
+        pieces = []
         while start < count:
             width = gcd(16, array.align, gcd(index.multiple, start) * size)
             width = min(width, 1 << (((count - start) * size).bit_length() - 1))
@@ -130,7 +132,8 @@ def _pick(options: list[Value], position: Value) -> Value:
 
 def _regroup(scalars: list[Value], dtype: DType) -> list[Value]:
     """The same bits as scalars of another size."""
-    old, new = scalars[0].dtype.itemsize, dtype.itemsize
+    old = scalars[0].dtype.itemsize
+    new = dtype.itemsize
     if old == new:
         return [bitcast(scalar, dtype) for scalar in scalars]
     word = u64 if 8 in (old, new) else u32

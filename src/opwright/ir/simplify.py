@@ -93,10 +93,12 @@ def _number(value: Value) -> int | None:
 def _narrow_comparison(args: tuple[Value, ...]) -> tuple[Value, ...] | None:
     """A widened signed integer and a small constant, in 32 bits. Mesa 22 compares the wide ones as unsigned."""
     for widened, other in (args, args[::-1]):
-        number, lanes = _number(other), widened.lanes
+        number = _number(other)
+        lanes = widened.lanes
         signed = widened.op == "cast" and widened.args[0].dtype.kind == "int" and widened.low < 0
         if signed and number is not None and i32.min <= number <= i32.max:
-            narrow, constant = builder.pure("cast", i32, lanes, widened.args), builder.constant(number, i32, lanes)
+            narrow = builder.pure("cast", i32, lanes, widened.args)
+            constant = builder.constant(number, i32, lanes)
             return (narrow, constant) if widened is args[0] else (constant, narrow)
     return None
 

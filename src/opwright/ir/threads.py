@@ -86,7 +86,8 @@ def _butterfly(values: Sequence[Value], combine: Combine, size: int) -> Sequence
 
 def _across_parts(values: Sequence[Value], combine: Combine, part: int, size: int) -> tuple[Sequence[Value], int]:
     """Given one result in each run of `part` threads, merge neighbouring runs. Returns the new length of a run."""
-    thread, subgroup = thread_id(), min(builder.capabilities().subgroup_size, part)
+    thread = thread_id()
+    subgroup = min(builder.capabilities().subgroup_size, part)
     count = min(size // part, max(subgroup, 16))
     kinds = [(arithmetic_type(value.dtype), group_size() // part * value.lanes) for value in values]
     spare = builder.current().spare

@@ -59,7 +59,8 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         return
     if value.op in ("store", "store_max") and not array.writable:
         raise KernelError("it stores to an array that is not writable")
-    index, reach = value.args[0], 1 if value.op == "gather" else value.lanes
+    index = value.args[0]
+    reach = 1 if value.op == "gather" else value.lanes
     if array.space != "buffer" and (index.high < 0 or index.low + reach > array.size):
         raise KernelError(f"index {index.low}..{index.high} is outside a {array.space} array of {array.size}")
 

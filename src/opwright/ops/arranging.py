@@ -97,7 +97,8 @@ def tile(x: Tensor, reps: int | Sequence[int]) -> Tensor:
 )
 def repeat(x: Tensor, repeats: int, axis: int | None = None) -> Tensor:
     """Each element `repeats` times in a row, along an axis or in the flattened tensor. ggml's REPEAT is `tile`."""
-    dtype, repeats = accept("x", x), integer("repeats", repeats)
+    dtype = accept("x", x)
+    repeats = integer("repeats", repeats)
     require(repeats >= 0, f"repeats is {repeats}, and must not be negative")
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of(axis, x.ndim))
     shape = (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :])
@@ -132,7 +133,8 @@ def _rolled(at: At, x: Source, axes: tuple[int, ...], *shifts: Source) -> Value:
 )
 def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Tensor:
     """Move elements `shift` places up each axis, wrapping round. With no axis, `x` counts as flat."""
-    dtype, shifts = accept("x", x), integers("shift", shift)
+    dtype = accept("x", x)
+    shifts = integers("shift", shift)
     if axis is None:
         return roll(x.reshape(x.size), shifts, 0).reshape(x.shape)
     axes = [axis_of(each, x.ndim) for each in integers("axis", axis)]

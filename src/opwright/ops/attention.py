@@ -40,17 +40,20 @@ def _logits(
     if softcap is not None:
         z = softcap * np.tanh(z / softcap)
     if mask is not None:
-        heads, power = np.arange(1, q.shape[-3] + 1)[:, None, None], 2 ** int(np.log2(max(q.shape[-3], 1)))
+        heads = np.arange(1, q.shape[-3] + 1)[:, None, None]
+        power = 2 ** int(np.log2(max(q.shape[-3], 1)))
         slopes = np.exp2(-max_bias / power * np.where(heads <= power, heads, heads - power - 0.5))
         z = np.where(mask, z, -np.inf) if mask.dtype == bool else z + slopes * mask
     count = k.shape[-2] if length is None else int(length)
-    key, own = np.arange(k.shape[-2]), count - q.shape[-2] + np.arange(q.shape[-2])[:, None]
+    key = np.arange(k.shape[-2])
+    own = count - q.shape[-2] + np.arange(q.shape[-2])[:, None]
     seen = (key <= own if causal else key < count) & (window is None or key > own - window)
     return np.where(seen, z, -np.inf)
 
 
 def _reference(q: Array, k: Array, v: Array, *, sinks: Any = None, **options: Any) -> Any:
-    z, sink = _logits(q, np.asarray(k), **options), -np.inf if sinks is None else sinks[:, None, None]
+    z = _logits(q, np.asarray(k), **options)
+    sink = -np.inf if sinks is None else sinks[:, None, None]
     top = np.maximum(z.max(-1, keepdims=True, initial=-1e300), sink)
     weights = np.exp(z - top)
     total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
@@ -233,11 +236,14 @@ def attention(
     for name, x in (("k", k), ("v", v)):
         stored = accept(name, x, (*FLOATS, *FORMATS), 3)
         dtype = dtype if isinstance(x.dtype, Format) else promote([dtype, stored])
-    (heads, queries, dim), keys, shapes = q.shape[-3:], k.shape[-2], f"shapes {q.shape}, {k.shape} and {v.shape}"
+    heads, queries, dim = q.shape[-3:]
+    keys = k.shape[-2]
+    shapes = f"shapes {q.shape}, {k.shape} and {v.shape}"
     require(k.shape[-1] == dim and k.shape[-3:-1] == v.shape[-3:-1], f"{shapes} do not fit [..., heads, tokens, dim]")
     require(k.shape[-3] > 0 and heads % k.shape[-3] == 0, f"in {shapes}, the key heads must divide the query heads")
     require(0 < dim <= MAX_DIM and v.shape[-1] <= MAX_DIM, f"in {shapes}, dim must be from 1 to {MAX_DIM}")
-    causal, scale = flag("causal", causal), dim**-0.5 if scale is None else real("scale", scale)
+    causal = flag("causal", causal)
+    scale = dim**-0.5 if scale is None else real("scale", scale)
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     whole = all(x.shape[:-3] == batch for x in (k, v) if isinstance(x.dtype, Format))
     require(whole, f"in {shapes}, a quantised k or v must have the whole batch {batch}")
@@ -254,10 +260,12 @@ def attention(
         require(causal and integer("window", window) > 0, f"window {window} must be positive, and needs causal=True")
         window = min(window, 1 << 31)  # no position lies further
         own = primitives.indexed(_own_key, (queries,), length, keys, queries, dtype=ir.i32, device=q.device)
-    slopes, cap = _slopes(max_bias, mask, q, arithmetic_type(dtype)), None
+    slopes = _slopes(max_bias, mask, q, arithmetic_type(dtype))
+    cap = None
     if softcap is not None:
         require(1e-6 <= real("softcap", softcap) <= 1e30, f"softcap is {softcap}, and must be from 1e-6 to 1e30")
-        scale, cap = scale / softcap, primitives.number(softcap, dtype)
+        scale = scale / softcap
+        cap = primitives.number(softcap, dtype)
     if sinks is not None:
         accept("sinks", sinks, FLOATS)
         require(sinks.shape == (heads,), f"sinks has shape {sinks.shape}, and must have {(heads,)}, one for each head")

@@ -22,8 +22,10 @@ _PRECISION = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127), "
 
 
 def _saturated(x: Value, dtype: DType) -> Value:
-    x, wide = real(x), arithmetic_type(dtype)
-    above, below = x >= float(dtype.max + 1), x < float(dtype.min)
+    x = real(x)
+    wide = arithmetic_type(dtype)
+    above = x >= float(dtype.max + 1)
+    below = x < float(dtype.min)
     inside = ir.cast(ir.where((x >= float(dtype.min)) & ~above, x, 0.0), wide)
     return ir.where(above, ir.cast(dtype.max, wide), ir.where(below, ir.cast(dtype.min, wide), inside))
 
@@ -76,7 +78,9 @@ def _rounded_integer(number: int, bits: int, toward_zero: bool) -> float:
 
 
 def cast_reference(x: Array, dtype: Any, rounding: str = "nearest") -> Any:
-    x, name, toward_zero = np.asarray(x), str(dtype), rounding == "zero"
+    x = np.asarray(x)
+    name = str(dtype)
+    toward_zero = rounding == "zero"
     if name not in FLOATS:
         if name == "bool" or x.dtype.kind != "f":
             return x.astype(name)
@@ -147,7 +151,8 @@ def cast(x: Tensor, dtype: DTypeLike, rounding: str = "nearest") -> Tensor:
 
     A float becomes an integer by truncation. It saturates, and NaN gives 0. Between integers, the low bits are kept.
     """
-    source, dtype = accept("x", x, (*PLAIN, *FORMATS)), plain_dtype(dtype)
+    source = accept("x", x, (*PLAIN, *FORMATS))
+    dtype = plain_dtype(dtype)
     choice("rounding", rounding, ("nearest", "zero"))
     if _is_plain(source, dtype, rounding == "zero"):
         return primitives.convert(x, dtype)

@@ -66,7 +66,8 @@ def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups:
     dtype = operand_type(rank, x, weight, bias, groups)
     if x.ndim == rank + 1:
         return _convolve(rank, x[None], weight, bias, groups, *sliding)[0]
-    (outputs, channels, *kernel), wide = weight.shape, arithmetic_type(dtype)
+    outputs, channels, *kernel = weight.shape
+    wide = arithmetic_type(dtype)
     require(x.shape[1] == channels * groups, f"x has {x.shape[1]} channels, and weight takes {channels * groups}")
     require(0 not in x.shape[2:], f"x has shape {x.shape}, and a convolved axis must not be empty")
     window = window_of(rank, kernel, *sliding)
@@ -98,8 +99,12 @@ def _sums(
     at: At, rows: int, weight: Source, inputs: Int, share: Int, padding: Source, fixed: tuple[int], *operands: Any
 ) -> list[Value]:
     """The results at `at` and in the rows below. `fixed` holds the grain with which they may be swept, or 0."""
-    (image, output, *place), channels, zero, planes = at, weight.shape[1], padding[()], Planes(*operands)
-    lanes, column = max(i.lanes for i in at), place[-1]
+    image, output, *place = at
+    channels = weight.shape[1]
+    zero = padding[()]
+    planes = Planes(*operands)
+    lanes = max(i.lanes for i in at)
+    column = place[-1]
     # Fused into another kernel, it may be given positions of any pattern.
     run = lanes == 1 or (column.op == "ramp" and column.attr == tuple(range(lanes)))
     grain = gcd(fixed[0], ir.lane(column, 0).multiple) if fixed[0] and run and all(i.lanes == 1 for i in at[:-1]) else 0
@@ -109,7 +114,8 @@ def _sums(
         def add(total: Value, tap: Sequence[Int], element: Value, channel: Value = channel) -> Value:
             return ir.mad(element, ir.cast(weight[(output, channel, *tap)], zero.dtype), total)
 
-        plane, sums = image * inputs + output // share * channels + channel, [ir.cast(0, zero.dtype)] * rows
+        plane = image * inputs + output // share * channels + channel
+        sums = [ir.cast(0, zero.dtype)] * rows
         if grain:
             for row, tap, element in planes.sweep(plane, tuple(place), rows, grain, zero):
                 sums[row] = add(sums[row], tap, element)
@@ -137,18 +143,22 @@ def _block(at: At, out: Stored, bias: Source | None, fixed: tuple[int], *operand
 
 def _as_product(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
     """[batch, groups, outputs, places]. With channels last, a row of the kernel is one run of memory."""
-    (outputs, channels, *kernel), rank = weight.shape, len(window.kernel)
-    x, weight = x.reshape(len(x), groups, channels, *x.shape[2:]), weight.reshape(groups, -1, channels, *kernel)
+    outputs, channels, *kernel = weight.shape
+    rank = len(window.kernel)
+    x = x.reshape(len(x), groups, channels, *x.shape[2:])
+    weight = weight.reshape(groups, -1, channels, *kernel)
     x, weight = (each.transpose(0, 1, *range(3, 3 + rank), 2) for each in (x, weight))
     if prod(kernel) == prod(window.stride) == 1 and not any(window.before + window.after):
-        patches, weight = x.reshape(len(x), groups, -1, channels), weight.reshape(groups, -1, channels)
+        patches = x.reshape(len(x), groups, -1, channels)
+        weight = weight.reshape(groups, -1, channels)
     else:
         joined = kernel[-1] if window.dilation[-1] == 1 else 1
         live, run = joined * channels, ceil_div(joined * channels, _RUN) * _RUN
         weight = pad(weight, 0).reshape(groups, outputs // groups, -1, live)  # unlike a copy, this is stored
         weight = pad(weight, ((0, 0), (0, 0), (0, 0), (0, run - live))) if live < run else weight
         weight = weight.reshape(groups, outputs // groups, -1)
-        places, after = window.places(x.shape[2:-1]), list(window.after)
+        places = window.places(x.shape[2:-1])
+        after = list(window.after)
         after[-1] += ceil_div(run - live, channels)  # so that the last run may be read whole
         rows = pad(x, [(0, 0), (0, 0), *zip(window.before, after), (0, 0)])
         taps = window._replace(kernel=(*kernel[:-1], kernel[-1] // joined))
@@ -161,7 +171,9 @@ def _as_product(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: D
 @addressing
 def _patch(at: At, rows: Source, window: Window, sizes: tuple[int, int, int], *places: Int) -> Value:
     (image, group, place, depth), (channels, live, run) = at, sizes
-    corner, tap, along = views.unravel(place, places), views.unravel(depth // run, window.kernel), depth % run
+    corner = views.unravel(place, places)
+    tap = views.unravel(depth // run, window.kernel)
+    along = depth % run
     *outer, column = (i * s + k * d for i, s, k, d in zip(corner, window.stride, tap, window.dilation))
     element = rows[(image, group, *outer, column * channels + along)]
     return element if live == run else ir.where(along < live, element, 0)
@@ -172,13 +184,15 @@ def _reference(
 ) -> Any:
     if x.ndim < weight.ndim:
         return _reference(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    kernel, rank = weight.shape[2:], weight.ndim - 2
+    kernel = weight.shape[2:]
+    rank = weight.ndim - 2
     if isinstance(padding, str):
         totals = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
         pads = both_sides(padding, rank)
-    windows, parts = slid(x, kernel, stride, pads, dilation), []
+    windows = slid(x, kernel, stride, pads, dilation)
+    parts = []
     for patches, filters in zip(np.split(windows, groups, 1), np.split(weight, groups)):
         parts.append(precisely(partial(np.tensordot, axes=[[1, *range(-rank, 0)]] * 2), patches, filters))
     return np.moveaxis(np.concatenate(parts, -1) + (0 if bias is None else bias), -1, 1)

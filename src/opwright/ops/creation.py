@@ -173,7 +173,8 @@ def arange(
         )
     steps = -((start - stop) // step) if whole else (stop - start) / step
     require(steps < 2**62, f"there are too many steps of {step} from {start} to {stop}")
-    count, wide = ceil(max(0, steps)), arithmetic_type(dtype)
+    count = ceil(max(0, steps))
+    wide = arithmetic_type(dtype)
     if dtype.is_integer:
         for end in (start, start + (count - 1) * step)[:count]:
             require(dtype.min <= end <= dtype.max, f"{end} is out of range for {dtype}")
@@ -222,7 +223,10 @@ def linspace(
     device: Device | str | None = None,
 ) -> Tensor:
     """`num` evenly spaced floats from `start` to `stop`, or without `endpoint` to one step before it."""
-    start, stop, num, dtype = real("start", start), real("stop", stop), integer("num", num), plain_dtype(dtype)
+    start = real("start", start)
+    stop = real("stop", stop)
+    num = integer("num", num)
+    dtype = plain_dtype(dtype)
     require(0 <= num < 2**62, f"num is {num}, and must not be negative or reach 2^62")
     if not dtype.is_float:
         raise ArgumentTypeError(f"dtype is {dtype}, and must be a float")

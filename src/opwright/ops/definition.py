@@ -188,7 +188,8 @@ def op(
     def define(function: Callable[_P, _R]) -> Operator[_P, _R]:
         operator = Operator(function)
         operator.definition = Definition(reference, accuracy, cases, rejects, dtypes, ggml)
-        name, built_in = function.__name__, function.__module__.startswith("opwright.")
+        name = function.__name__
+        built_in = function.__module__.startswith("opwright.")
         OPERATORS[name if built_in or name not in NAMES else f"{function.__module__}.{name}"] = operator
         return operator
 

@@ -105,10 +105,12 @@ def timestep_embedding(timesteps: Tensor, dim: int, max_period: float = 10000.0)
     An odd `dim` ends with a zero. The result is float32, or float64 if the timesteps are.
     """
     dtype = ir.f64 if accept("timesteps", timesteps, NUMBERS) is ir.f64 else ir.f32
-    dim, period = integer("dim", dim), real("max_period", max_period)
+    dim = integer("dim", dim)
+    period = real("max_period", max_period)
     require(2 <= dim <= 1 << 24, f"dim is {dim}, and must be from 2 to 2^24")
     require(1 <= period < inf, f"max_period is {period}, and must be finite and at least 1")
-    count, half = timesteps.size, dim // 2
+    count = timesteps.size
+    half = dim // 2
     operands = (timesteps.reshape(count), _half_turns(half, period, dtype, timesteps.device))
     waves = primitives.indexed(_wave, (count, 2, half), *operands, dtype=dtype).reshape(count, 2 * half)
     return (pad(waves, ((0, 0), (0, 1))) if dim % 2 else waves).reshape(*timesteps.shape, dim)

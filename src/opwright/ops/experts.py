@@ -46,7 +46,8 @@ def _grouped(x: Tensor, w: Tensor, picks: Tensor, height: int, dtype: DType) -> 
 
 def _count_below(rising: Source, outer: At, limit: Value) -> Value:
     """How many of a rising row's elements lie below a limit."""
-    size, count = rising.shape[-1], ir.Variable(0, limit.lanes)
+    size = rising.shape[-1]
+    count = ir.Variable(0, limit.lanes)
     for bit in ir.loop(ir.value_of(size).high.bit_length()):
         step = 1 << (ir.value_of(size).high.bit_length() - 1) >> bit
         with ir.when(step <= size):  # each round waits for a load
@@ -75,7 +76,8 @@ def _seat(at: At, picks: Source, ends: Source, ranks: Source, height: Int) -> Va
 
 
 def _each_use(function: Any, x: Array, w: Array, ids: Array) -> Any:
-    x, out = np.broadcast_to(x, (*ids.shape, x.shape[-1])), np.zeros((*ids.shape, w.shape[1]))
+    x = np.broadcast_to(x, (*ids.shape, x.shape[-1]))
+    out = np.zeros((*ids.shape, w.shape[1]))
     for expert in np.unique(ids):
         out[ids == expert] = function(x[ids == expert], w[expert])
     return out
@@ -118,20 +120,24 @@ def mul_mat_id(x: Tensor, w: Tensor, ids: Indices) -> Tensor:
     `x` broadcasts to [*ids.shape, inputs], so [tokens, 1, inputs] gives one input to all of a token's experts.
     An id outside [0, experts) raises `IndexError`.
     """
-    dtype, weights = accept("x", x, FLOATS, 1), accept("w", w, (*FLOATS, *FORMATS))
-    ids, quantized, depth = as_indices("ids", ids, x), isinstance(w.dtype, Format), x.shape[-1]
+    dtype = accept("x", x, FLOATS, 1)
+    weights = accept("w", w, (*FLOATS, *FORMATS))
+    ids = as_indices("ids", ids, x)
+    quantized = isinstance(w.dtype, Format)
+    depth = x.shape[-1]
     require(w.ndim == 3 and w.shape[2] == depth, f"w has shape {w.shape}, and must be [experts, outputs, {depth}]")
     if quantized and dtype is ir.f64:
         return primitives.convert(mul_mat_id(primitives.convert(x, ir.f32), w, ids), dtype)
-    x, dtype = broadcast_to(x, (*ids.shape, depth)), dtype if quantized else promote([dtype, weights])
-    experts, uses, shape = len(w), ids.size, (*ids.shape, w.shape[1])
+    x = broadcast_to(x, (*ids.shape, depth))
+    dtype = dtype if quantized else promote([dtype, weights])
+    experts = len(w)
+    uses = ids.size
+    shape = (*ids.shape, w.shape[1])
     primitives.check_indices(ids, 0, experts - 1, f"id {{}} is out of range for {experts} experts")
     if w.size == 0 or prod(shape) == 0:
         return zeros(shape, dtype=dtype, device=x.device)
-    picks, cpu = (
-        primitives.elementwise(_clamped, ids, experts, dtype=ir.i32).reshape(uses),
-        x.device.capabilities.is_cpu,
-    )
+    picks = primitives.elementwise(_clamped, ids, experts, dtype=ir.i32).reshape(uses)
+    cpu = x.device.capabilities.is_cpu
     if uses < experts * _GROUPED_USES:
         return primitives.product(x.reshape(uses, 1, depth), w, dtype, picks).reshape(shape)
     # Each expert's last tile is half empty on average, so a tile is a fraction of its uses.

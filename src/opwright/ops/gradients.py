@@ -97,7 +97,8 @@ def softmax_back(grad: Tensor, y: Tensor, axis: int = -1, *, scale: float = 1.0)
 
     It is `scale * y * (grad - sum(grad * y))`.
     """
-    dtype, axis = _alike(grad=grad, y=y), axis_of(axis, y.ndim)
+    dtype = _alike(grad=grad, y=y)
+    axis = axis_of(axis, y.ndim)
     require(isfinite(real("scale", scale)), f"scale is {scale}, and must be finite")
     operands = (axis_last(grad, axis), axis_last(y, axis), primitives.number(scale, dtype))
     return axis_back(primitives.rows(_softmax_back, *operands, dtype=dtype, reductions=1, keep=True), axis)
@@ -109,7 +110,8 @@ def _rms_back(row: Row, grad: Source, x: Source, eps: Source) -> Term:
         lambda at: (value(at) * value(at), value(at) * given(at)), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0)
     )
     power = squares / row.size + eps[()]
-    along, scale = products / row.size / power, math.rsqrt(power)
+    along = products / row.size / power
+    scale = math.rsqrt(power)
     return lambda at: (given(at) - value(at) * along) * scale
 
 
@@ -188,8 +190,10 @@ def _tile_slack(eps: float, grad: Array, shape: Any) -> Any:
 )
 def tile_back(grad: Tensor, shape: int | Sequence[int]) -> Tensor:
     """The gradient of `tile`, and of broadcasting, for a tensor of this shape: the sum of the tiles of `grad`."""
-    dtype, wanted = accept("grad", grad, FLOATS), extents("shape", shape)
-    full_shape, wide = (1,) * (grad.ndim - len(wanted)) + wanted, arithmetic_type(dtype)
+    dtype = accept("grad", grad, FLOATS)
+    wanted = extents("shape", shape)
+    full_shape = (1,) * (grad.ndim - len(wanted)) + wanted
+    wide = arithmetic_type(dtype)
     fits = len(full_shape) == grad.ndim and all(m == n or (n and m % n == 0) for m, n in zip(grad.shape, full_shape))
     require(fits, f"shape is {wanted}, and each extent must divide that of grad, which has {grad.shape}")
     if grad.size == 0:
@@ -213,7 +217,8 @@ def _shifted(row: Row, logits: Source, wide: DType) -> Term:
 
 
 def _row_loss(row: Row, logits: Source, labels: Source, wide: DType) -> Value:
-    z, label = _shifted(row, logits, wide), _widened(labels, wide)
+    z = _shifted(row, logits, wide)
+    label = _widened(labels, wide)
 
     def terms(at: At) -> Sequence[Value]:
         return math.exp_nonpositive(z(at)), label(at), ir.where(label(at) == 0.0, 0.0, label(at) * z(at))
@@ -236,7 +241,8 @@ def _loss_reference(logits: Array, labels: Array) -> Any:
 
 
 def _loss_slack(eps: float, logits: Array, labels: Array) -> Any:
-    rows, sizes = prod(logits.shape[:-1]), np.abs(labels)
+    rows = prod(logits.shape[:-1])
+    sizes = np.abs(labels)
     factor = 4 + sum_error(logits.shape[-1]) + sum_error(rows)
     return factor * eps * (_loss_reference(logits, sizes) + sizes.sum() / np.float64(rows))
 
@@ -322,7 +328,8 @@ def cross_entropy_loss_back(grad: TensorLike, logits: Tensor, labels: Tensor) ->
 
     It is `grad * (softmax(logits) - labels) / rows`. `grad` is a number, or a tensor with no axes.
     """
-    dtype, rows = _classes(logits, labels), prod(logits.shape[:-1])
+    dtype = _classes(logits, labels)
+    rows = prod(logits.shape[:-1])
     result_type(FLOATS, grad=grad)
     factor: Any
     if isinstance(grad, Tensor):

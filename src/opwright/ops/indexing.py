@@ -23,7 +23,8 @@ from opwright.tensors.tensor import Tensor
 
 
 def _gather_reference(x: Array, indices: Array, axis: int = 0, mode: str = "raise") -> Any:
-    x, indices = np.asarray(x), indices.astype(np.int64)
+    x = np.asarray(x)
+    indices = indices.astype(np.int64)
     if mode == "zero":
         extent = x.shape[axis]
         x = np.insert(x, extent, 0, axis)
@@ -90,7 +91,8 @@ def gather(x: Tensor, indices: Indices, axis: int = 0, mode: str = "raise") -> T
     dtype = accept("x", x, (*PLAIN, *FORMATS), 1)
     indices = as_indices("indices", indices, x)
     choice("mode", mode, ("raise", "zero"))
-    axis, wraps = axis_of(axis, x.ndim), mode == "raise"
+    axis = axis_of(axis, x.ndim)
+    wraps = mode == "raise"
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if wraps:
         check_range("index", indices, x.shape[axis])
@@ -112,7 +114,8 @@ def gather(x: Tensor, indices: Indices, axis: int = 0, mode: str = "raise") -> T
 
 
 def _write_reference(state: Array, rows: Array, positions: Array, axis: int = 0, mode: str = "raise") -> Any:
-    result, axis = np.array(state), axis % state.ndim
+    result = np.array(state)
+    axis = axis % state.ndim
     if rows.dtype != state.dtype:
         rows = cast_reference(rows, state.dtype)
     rows = np.broadcast_to(rows, (*state.shape[:axis], *positions.shape, *state.shape[axis + 1 :]))
@@ -162,7 +165,8 @@ def write_rows(state: State, rows: Tensor, positions: Indices, axis: int = 0, mo
     accept("rows", rows)
     positions = as_indices("positions", positions, state)
     choice("mode", mode, ("raise", "drop"))
-    axis, wraps = axis_of(axis, len(state.shape)), mode == "raise"
+    axis = axis_of(axis, len(state.shape))
+    wraps = mode == "raise"
     domain = (*state.shape[:axis], *positions.shape, *state.shape[axis + 1 :])
     rows = fitted(rows, state, domain, axis < len(state.shape) - 1)
     if wraps:
@@ -171,7 +175,8 @@ def write_rows(state: State, rows: Tensor, positions: Indices, axis: int = 0, mo
         return state.value
     if positions.size > 1 and rows.size:
         places = last_places(positions.reshape(1, -1), state.shape[axis], wraps)
-        positions, wraps = places.reshape(positions.shape), False
+        positions = places.reshape(positions.shape)
+        wraps = False
 
     def target(at: At, shape: At, positions: Source) -> tuple[At, Value]:
         end = axis + positions.ndim

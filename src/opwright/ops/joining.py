@@ -34,7 +34,8 @@ def _join(parts: Sequence[Tensor], axis: int, fuses: bool = True) -> Tensor:
         return _join(groups, axis, fuses=False)
 
     def value(at: At, *parts: Source) -> Value:
-        result, j = ir.Variable(ir.cast(0, parts[0].dtype), max(i.lanes for i in at)), at[axis]
+        result = ir.Variable(ir.cast(0, parts[0].dtype), max(i.lanes for i in at))
+        j = at[axis]
         for part in parts:
             nearest = ir.clamp(j, 0, part.shape[axis] - 1)
             with ir.when(ir.any_lane(nearest == j)):
@@ -74,7 +75,8 @@ def _join(parts: Sequence[Tensor], axis: int, fuses: bool = True) -> Tensor:
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors along an axis. Their other extents must be equal, and their dtypes are promoted."""
     dtype = _common_type(tensors)
-    axis, shapes = axis_of(axis, tensors[0].ndim), [x.shape for x in tensors]
+    axis = axis_of(axis, tensors[0].ndim)
+    shapes = [x.shape for x in tensors]
     others = {(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}
     require(len(others) == 1, f"tensors have shapes {shapes}, which may differ only on axis {axis}")
     parts = [x for x in tensors if x.shape[axis]] or tensors[:1]
@@ -97,7 +99,8 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     _common_type(tensors)
-    axis, shapes = axis_of(axis, tensors[0].ndim + 1), [x.shape for x in tensors]
+    axis = axis_of(axis, tensors[0].ndim + 1)
+    shapes = [x.shape for x in tensors]
     require(len(set(shapes)) == 1, f"tensors have shapes {shapes}, which must be equal")
     return concatenate([x[(slice(None),) * axis + (None,)] for x in tensors], axis)
 
@@ -116,7 +119,8 @@ def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) ->
     if isinstance(indices_or_sections, Sequence):
         cuts = integers("indices_or_sections", indices_or_sections)
     else:
-        count, n = integer("indices_or_sections", indices_or_sections), x.shape[axis]
+        count = integer("indices_or_sections", indices_or_sections)
+        n = x.shape[axis]
         require(count > 0 and n % count == 0, f"an extent of {n} does not split into {count} equal sections")
         cuts = tuple(n // count * at for at in range(1, count))
     return tuple(x[(slice(None),) * axis + (slice(*ends),)] for ends in pairwise((0, *cuts, None)))

@@ -42,7 +42,8 @@ def _unit(*shape: int) -> Data:
 
 
 def _gated(*by_key: int, values: int, state: str | None = None, **options: Any) -> Case:
-    (sequences, _, heads, keys), v = by_key, ordinary(*by_key[:-1], values)
+    sequences, _, heads, keys = by_key
+    v = ordinary(*by_key[:-1], values)
     first = ordinary(sequences, heads, keys, values, dtype=state)
     return case(ordinary(*by_key), ordinary(*by_key), v, _decays(*by_key), state=first, **options)
 
@@ -122,7 +123,8 @@ def rwkv_wkv6(
 
 
 def _wkv7(*by_key: int, values: int) -> Case:
-    (sequences, _, heads, keys), v = by_key, ordinary(*by_key[:-1], values)
+    sequences, _, heads, keys = by_key
+    v = ordinary(*by_key[:-1], values)
     low_rank = (_unit(*by_key), data(*by_key, within=(-0.5 * keys**-0.5, keys**-0.5)))
     return case(
         ordinary(*by_key), ordinary(*by_key), v, _decays(*by_key), *low_rank, ordinary(sequences, heads, values, keys)
@@ -172,14 +174,18 @@ def _delta_steps(
         x, copies = np.repeat(x, v.shape[0] // max(x.shape[0], 1), 0), v.shape[2] // max(x.shape[2], 1)
         return np.repeat(x, copies, 2) if interleaved else np.tile(x, (copies, 1))
 
-    q, k = for_each_head(q) * (q.shape[-1] ** -0.5 if scale is None else scale), for_each_head(k)
-    decay, written = np.exp(g if g.ndim == 4 else g[..., None]), beta[..., None] * k
+    q = for_each_head(q) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    k = for_each_head(k)
+    decay = np.exp(g if g.ndim == 4 else g[..., None])
+    written = beta[..., None] * k
     return Steps(q, written, v, decay, state, -k * decay, written, keys_first=False, snapshots=snapshots)
 
 
 def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = False, **options: Any) -> Case:
-    (sequences, tokens, heads, values), keys = by_value, by_key[-1]
-    g, beta = data(*by_value[:3], *[keys] * each_key, within=(-1, 0)), data(sequences, tokens, heads, within=(0, 1))
+    sequences, tokens, heads, values = by_value
+    keys = by_key[-1]
+    g = data(*by_value[:3], *[keys] * each_key, within=(-1, 0))
+    beta = data(sequences, tokens, heads, within=(0, 1))
     state = ordinary(sequences, heads, values, keys)
     return case(ordinary(*by_key), _unit(*by_key), ordinary(*by_value), g, beta, state, **options)
 

@@ -65,7 +65,8 @@ def _embedded(at: At, x: Source, k: Source) -> Value:
 
 
 def _embed_reference(x: Array, offset: int = 0) -> Any:
-    side, places = x.shape[-1] + abs(offset), np.arange(x.shape[-1])
+    side = x.shape[-1] + abs(offset)
+    places = np.arange(x.shape[-1])
     result = np.zeros((*x.shape[:-1], side, side), x.dtype)
     result[..., places + max(-offset, 0), places + max(offset, 0)] = x
     return result
@@ -81,7 +82,8 @@ def _embed_reference(x: Array, offset: int = 0) -> Any:
 )
 def diag_embed(x: Tensor, offset: int = 0) -> Tensor:
     """Square matrices of zeros, each with a row of `x` on the diagonal that is `offset` above the main one."""
-    dtype, offset = accept("x", x, rank=1), integer("offset", offset)
+    dtype = accept("x", x, rank=1)
+    offset = integer("offset", offset)
     side = x.shape[-1] + abs(offset)
     shape = (*x.shape[:-1], side, side)
     if x.size == 0:

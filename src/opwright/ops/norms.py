@@ -103,7 +103,8 @@ def _layer_reference(x: Array, weight: Any = None, bias: Any = None, eps: float 
 
 
 def _layer_slack(unit: float, x: Array, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    size, centred = (np.abs(x).sum(-1, keepdims=True) / x.shape[-1]), x - x.sum(-1, keepdims=True) / x.shape[-1]
+    size = np.abs(x).sum(-1, keepdims=True) / x.shape[-1]
+    centred = x - x.sum(-1, keepdims=True) / x.shape[-1]
     spread = np.sqrt(np.square(centred).sum(-1, keepdims=True) / x.shape[-1] + eps)
     return _relative(unit, x, (np.abs(centred) + size) / spread, weight)
 
@@ -198,11 +199,13 @@ def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`layer_norm` over each group of channels of [batch, channels, ...], with a weight and bias for each channel."""
-    dtype, groups = accept("x", x, FLOATS, 2), integer("num_groups", num_groups)
+    dtype = accept("x", x, FLOATS, 2)
+    groups = integer("num_groups", num_groups)
     batch, channels, *rest = x.shape
     require(groups > 0 and channels % groups == 0, f"num_groups is {groups}, and must divide {channels} channels")
     _require_per_element(channels, weight=weight, bias=bias)
-    rows, small = x.reshape(batch, groups, channels // groups * prod(rest)), _epsilon(eps, dtype)
+    rows = x.reshape(batch, groups, channels // groups * prod(rest))
+    small = _epsilon(eps, dtype)
     y = primitives.rows(_layer, rows, None, None, small, dtype=arithmetic_type(dtype), reductions=2, keep=True)
     ones = (1,) * len(rest)
     scale, shift = (other if p is None else p.reshape(channels, *ones) for p, other in ((weight, 1.0), (bias, 0.0)))

@@ -48,7 +48,9 @@ def _update(
     rule: Callable[..., Sequence[Value]], wide: DType, states: Sequence[State], grad: Tensor, *settings: Any
 ) -> None:
     """Replace the elements of the states by `rule(*elements, grad, *settings)`, in one pass."""
-    capabilities, size, count = grad.device.capabilities, grad.size, len(states)
+    capabilities = grad.device.capabilities
+    size = grad.size
+    count = len(states)
     lanes = capabilities.vector_lanes if capabilities.is_cpu else 4
 
     def store(at: At, *operands: Any) -> None:
@@ -66,10 +68,13 @@ def _update(
         return primitives.convert(x, x.dtype) if shows else x
 
     # A map would overlap its last two vectors, and so update some elements twice.
-    whole, grad, settings = size - size % lanes, apart(grad).reshape(size), tuple(map(apart, settings))
+    whole = size - size % lanes
+    grad = apart(grad).reshape(size)
+    settings = tuple(map(apart, settings))
     for start, stop in ((0, whole), (whole, size)):
         if start < stop:
-            width, targets = gcd(stop - start, lanes), [target[start:stop] for target in flat]
+            width = gcd(stop - start, lanes)
+            targets = [target[start:stop] for target in flat]
             operands = (grad[start:stop], *settings, (width,))
             primitives.write_views(store, ((stop - start) // width,), targets, *operands, once=[0])
 

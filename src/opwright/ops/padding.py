@@ -38,7 +38,9 @@ from opwright.tensors.tensor import Tensor
 def pad_reflect_1d(x: Tensor, left: int, right: int) -> Tensor:
     """Extend the last axis by mirroring it about its end elements, which are not repeated."""
     dtype = accept("x", x, rank=1)
-    n, left, right = x.shape[-1], integer("left", left), integer("right", right)
+    n = x.shape[-1]
+    left = integer("left", left)
+    right = integer("right", right)
     require(0 <= left < n and 0 <= right < n, f"pads ({left}, {right}) must lie in [0, {n})")
 
     def value(at: At, x: Source, left: Value) -> Value:
@@ -111,7 +113,8 @@ def pad(
     """
     dtype = accept("x", x)
     choice("mode", mode, _MODES)
-    fill, widths = filler("constant_values", constant_values, dtype), _widths(pad_width, x.ndim)
+    fill = filler("constant_values", constant_values, dtype)
+    widths = _widths(pad_width, x.ndim)
     require(mode == "constant" or constant_values == 0, f"constant_values {constant_values} needs mode 'constant'")
     shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths))
     if x.size == 0:
@@ -121,7 +124,8 @@ def pad(
     padded = tuple((axis, max(pair) >= x.shape[axis]) for axis, pair in enumerate(widths) if any(pair))
 
     def value(at: At, x: Source, fill: Source, *before: Value) -> Value:
-        position, inside = list(at), ir.value_of(True)
+        position = list(at)
+        inside = ir.value_of(True)
         for (axis, far), shift in zip(padded, before):
             position[axis] = ir.assume(_source(at[axis] - shift, x.shape[axis], mode, far), 0)
             inside &= position[axis] == at[axis] - shift

@@ -60,7 +60,9 @@ def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerA
     dtype = accept("x", x)
     require(3 <= x.ndim <= 5, f"x has shape {x.shape}, and must be [batch, channels] and one to three axes")
     window = window_of(x.ndim - 2, kernel_size, stride, extents("padding", padding), dilation)
-    (batch, channels), places, taps = x.shape[:2], window.places(x.shape[2:]), prod(window.kernel)
+    batch, channels = x.shape[:2]
+    places = window.places(x.shape[2:])
+    taps = prod(window.kernel)
     shape = (batch, channels * taps, prod(places))
     if x.size == 0:
         return zeros(shape, dtype=dtype, device=x.device)
@@ -86,7 +88,9 @@ def _overlap(at: At, patches: Source, window: Window) -> Value:
             return
         kernel, stride, dilation, before = (each[axis] for each in window[:4])
         # Of the taps, only every `period`-th can land on one position.
-        period, position, last = stride // gcd(stride, dilation), at[1 + axis] + before, patches.shape[2 + axis] - 1
+        period = stride // gcd(stride, dilation)
+        position = at[1 + axis] + before
+        last = patches.shape[2 + axis] - 1
         inverse = pow(dilation * period // stride, -1, period)
         first = ir.cast(ir.wide_product(position // (stride // period) % period, inverse) % period, ir.i32)
         for step in ir.loop(ceil_div(kernel, period)):
@@ -149,11 +153,14 @@ def fold(
     stride: PerAxis = 1,
 ) -> Tensor:
     """Add patches, laid out as `unfold` gives them, into [batch, channels, *output_size]. This is col2im."""
-    dtype, size = accept("x", x, FLOATS), extents("output_size", output_size)
+    dtype = accept("x", x, FLOATS)
+    size = extents("output_size", output_size)
     require(1 <= len(size) <= 3, f"output_size is {size}, and must have one to three extents")
     window = window_of(len(size), kernel_size, stride, extents("padding", padding), dilation)
-    places, taps = window.places(size), prod(window.kernel)
+    places = window.places(size)
+    taps = prod(window.kernel)
     fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == prod(places)
     require(fits, f"x has shape {x.shape}, and must be [batch, channels * {taps}, {prod(places)}]")
-    batch, channels = len(x), x.shape[1] // taps
+    batch = len(x)
+    channels = x.shape[1] // taps
     return overlap(x.reshape(batch * channels, taps, *places), size, window, dtype).reshape(batch, channels, *size)

@@ -23,7 +23,8 @@ from opwright.tensors.tensor import Tensor
 
 def _pool(rank: int, x: Tensor, counted: bool | None, ceil_mode: bool, kernel: Any, stride: Any, *rest: Any) -> Tensor:
     """`counted` says whether a mean counts the padding, and is None for a maximum."""
-    dtype, size = accept("x", x, FLOATS, rank), x.shape[-rank:]
+    dtype = accept("x", x, FLOATS, rank)
+    size = x.shape[-rank:]
     require(0 not in size, f"x has shape {x.shape}, and a pooled axis must not be empty")
     window = window_of(rank, kernel, kernel if stride is None else stride, extents("padding", rest[0]), rest[1])
     if flag("ceil_mode", ceil_mode):
@@ -58,8 +59,10 @@ def _largest(at: At, *operands: Any) -> Value:
 
 
 def _mean(at: At, counted: bool, *operands: Any) -> Value:
-    planes, count = Planes(*operands), ir.value_of(1)
-    window, zero = planes.window, ir.cast(0, arithmetic_type(planes.flat.dtype))
+    planes = Planes(*operands)
+    count = ir.value_of(1)
+    window = planes.window
+    zero = ir.cast(0, arithmetic_type(planes.flat.dtype))
     for start, k, n, before, after in zip(planes.corner(at[1:]), window.kernel, planes.extents, *window[3:]):
         margin = before if counted else 0
         count *= k if after == margin else ir.minimum(start + k, n + margin) - ir.maximum(start, -margin)
@@ -71,7 +74,8 @@ def _mean(at: At, counted: bool, *operands: Any) -> Value:
 def _windows(rank: int, x: Array, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool, *fills: float) -> Any:
     """`fills` are for the padding, and for what lies beyond it."""
     kernel, pad = np.broadcast_to(kernel, rank), np.broadcast_to(pad, rank)
-    stride, size = np.broadcast_to(kernel if stride is None else stride, rank), np.array(x.shape[-rank:])
+    stride = np.broadcast_to(kernel if stride is None else stride, rank)
+    size = np.array(x.shape[-rank:])
     room = size + 2 * pad - (kernel - 1) * dilation - 1
     places = room // stride + 1
     places += ceil & (room % stride > 0) & (places * stride < size + pad)
@@ -106,7 +110,8 @@ def _mean_reference(
 
 def _mean_slack(rank: int, eps: float, x: Array, kernel_size: Any, *args: Any, **options: Any) -> Any:
     sizes = _mean_reference(rank, np.abs(x), kernel_size, *args, **options)
-    taps, largest = np.broadcast_to(kernel_size, rank).prod(), float_limits(eps).max
+    taps = np.broadcast_to(kernel_size, rank).prod()
+    largest = float_limits(eps).max
     return np.where(sizes * taps > largest, np.inf, (2 + taps) * eps * sizes)
 
 

@@ -131,7 +131,8 @@ def _whole_blocks(form: Format, fill: int | None) -> Callable[[Random, tuple[int
 
 
 def _quantized_cases(form: Format) -> list[Case]:
-    depth, name = 3 * form.block, form.name
+    depth = 3 * form.block
+    name = form.name
     if name not in COMMON:  # all formats share their templates, so one case for each template is enough
         w = data(20, depth, dtype=name, values=_whole_blocks(form, None))
         return [
@@ -192,7 +193,8 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     Such a product is summed in float32, even for float64.
     """
     quantized = isinstance(w, Tensor) and isinstance(w.dtype, Format)
-    dtype, weights = accept("x", x, FLOATS, 1), accept("w", w, (*FLOATS, *FORMATS))
+    dtype = accept("x", x, FLOATS, 1)
+    weights = accept("w", w, (*FLOATS, *FORMATS))
     require(w.ndim == 2 and x.shape[-1] == w.shape[1], f"w has shape {w.shape}, and must be [outputs, {x.shape[-1]}]")
     if quantized and dtype is ir.f64:
         return primitives.convert(linear(primitives.convert(x, ir.f32), w, bias), dtype)

@@ -37,7 +37,9 @@ def _nearest(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 
 def _filtered(x: Tensor, shape: tuple[int, int, int], count: int, aligned: bool, dtype: DType) -> Tensor:
-    wide, counts, tables = arithmetic_type(dtype), [], []
+    wide = arithmetic_type(dtype)
+    counts = []
+    tables = []
     for n, m in zip(x.shape[1:], shape[1:]):
         counts.append(1 if n in (1, m) else count)
         axis = (n, m, (counts[-1],), aligned)
@@ -60,7 +62,8 @@ def _smooth_tables(x: Tensor, axis: int, m: int, count: int, wide: DType) -> tup
 
 
 def _smoothed(x: Tensor, shape: tuple[int, int, int], count: int, dtype: DType) -> Tensor:
-    wide, capabilities = arithmetic_type(dtype), x.device.capabilities
+    wide = arithmetic_type(dtype)
+    capabilities = x.device.capabilities
     # Filtering across gathers, so it is done when there are fewest rows.
     axes = [axis for axis in ((1, 2) if shape[1] < x.shape[1] else (2, 1)) if shape[axis] != x.shape[axis]]
     tables = {axis: _smooth_tables(x, axis, shape[axis], count, wide) for axis in axes}
@@ -90,7 +93,8 @@ def _exact_taps(i: int, n: int, m: int, mode: str, aligned: bool, antialias: boo
         return [i * n // m], [1.0]
     scale = Fraction(m - 1, n - 1) if aligned and m > 1 and n > 1 else Fraction(m, n)
     offset = Fraction(0 if aligned else 1, 2)
-    x, stretch = (i + offset) / scale - offset, 1 / scale if antialias and scale < 1 else Fraction(1)
+    x = (i + offset) / scale - offset
+    stretch = 1 / scale if antialias and scale < 1 else Fraction(1)
     radius = stretch * (1 if mode == "bilinear" else 2)
     if antialias:
         span = range(max(trunc(x - radius + 1), 0), min(trunc(x + radius + 1), n))
@@ -113,7 +117,8 @@ def _reference(
     weigh: Callable[[Array], Array] = lambda weights: weights,
 ) -> Any:
     for axis, m in enumerate(np.atleast_1d(size).tolist(), -np.size(size)):
-        lines, kind = np.moveaxis(x, axis, 0), mode if axis >= -2 else "nearest"
+        lines = np.moveaxis(x, axis, 0)
+        kind = mode if axis >= -2 else "nearest"
         result = np.empty((m, *lines.shape[1:]), x.dtype)
         for i in range(m):
             places, weights = _exact_taps(i, len(lines), m, kind, align_corners, antialias)
@@ -193,7 +198,8 @@ def interpolate(
     except by nearest, which copies any dtype.
     """
     choice("mode", mode, tuple(_TAPS))
-    dtype, size = accept("x", x, PLAIN if mode == "nearest" else FLOATS), extents("size", size)
+    dtype = accept("x", x, PLAIN if mode == "nearest" else FLOATS)
+    size = extents("size", size)
     aligned, antialias = flag("align_corners", align_corners), flag("antialias", antialias)
     require(0 < len(size) <= x.ndim, f"size {size} must give 1 to {x.ndim} extents for x of shape {x.shape}")
     require(mode != "nearest" or not (aligned or antialias), "mode 'nearest' takes no align_corners or antialias")
@@ -208,7 +214,8 @@ def interpolate(
         return _nearest(x, shape, dtype)
     if shape[:-2] != x.shape[:-2]:
         x = _nearest(x, (*shape[:-2], *x.shape[-2:]), dtype)
-    planes, target = x.reshape(-1, *(1, *x.shape)[-2:]), (prod(shape[:-2]), (1, *shape)[-2], shape[-1])
+    planes = x.reshape(-1, *(1, *x.shape)[-2:])
+    target = (prod(shape[:-2]), (1, *shape)[-2], shape[-1])
     if antialias:
         return _smoothed(planes, target, _TAPS[mode], dtype).reshape(shape)
     return _filtered(planes, target, _TAPS[mode], aligned, dtype).reshape(shape)

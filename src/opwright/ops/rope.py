@@ -37,7 +37,8 @@ def _constants(numbers: tuple[int, ...], dtype: str, device: Device) -> Tensor:
 def _divided(frequency: Value, factor: Value) -> Value:
     """Long division by the 24 bits of a float32, then a shift by its exponent."""
     bits = ir.bits_of(factor)
-    mantissa, exponent = ir.cast((bits & 0x7FFFFF) | 0x800000, ir.u64), ir.cast((bits >> 23) & 0xFF, ir.i32) - 127
+    mantissa = ir.cast((bits & 0x7FFFFF) | 0x800000, ir.u64)
+    exponent = ir.cast((bits >> 23) & 0xFF, ir.i32) - 127
     quotient = ((frequency // mantissa) << 23) + ((frequency % mantissa) << 23) // mantissa
     return (quotient >> ir.clamp(exponent, 0, 63)) << ir.clamp(-exponent, 0, 63)
 
@@ -59,9 +60,11 @@ def _wave(
 
 def _table(positions: Tensor, rates: list[float], factors: Any, owners: Sequence[int] | None, dtype: DType) -> Tensor:
     """`rates` holds each pair's angle at position 1, and `owners` the row of `positions` that it reads."""
-    numbers, device = (1.0,) * len(rates), positions.device
+    numbers = (1.0,) * len(rates)
+    device = positions.device
     if isinstance(factors, Sequence):
-        numbers, factors = tuple(real("each of factors", factor) for factor in factors), None
+        numbers = tuple(real("each of factors", factor) for factor in factors)
+        factors = None
         for factor in numbers:
             require(_LEAST_FACTOR <= factor <= _MOST_FACTOR, f"factors holds {factor}, which is outside [2^-10, 2^60]")
     elif factors is not None:
@@ -99,13 +102,15 @@ def _yarn_shares(pairs: int, period: float, base: float, context: int, betas: An
     require(fits and base > 1, f"YaRN needs two positive yarn_betas and a base above 1, not {betas} and {base}")
     low, high = (period / 2 * (log(context) - log(tau) - log(beta)) / log(base) for beta in betas)
     low, high = (floor(low), ceil(high)) if flag("yarn_truncate", truncate) else (low, high)
-    low, high = max(low, 0), min(high, period - 1)
+    low = max(low, 0)
+    high = min(high, period - 1)
     return [1 - min(max((pair - low) / max(high - low, 0.001), 0), 1) for pair in range(pairs)]
 
 
 def _turned(x: Tensor, table: Tensor, offset: int, style: str, dtype: DType) -> Tensor:
     half = table.shape[-1]
-    turned, whole = 2 * half, 2 * half == x.shape[-1]
+    turned = 2 * half
+    whole = 2 * half == x.shape[-1]
 
     def value(at: At, x: Source, table: Source) -> Value:
         j = at[-1] + -offset % turned if offset else at[-1]
@@ -133,7 +138,8 @@ def _sectioned(positions: Array, count: int, sections: Any = None, sectioning: s
     j = np.arange(count)
     if sections is None:
         return positions[..., None, None], j / count
-    sector, ends = j % sum(sections), np.cumsum(sections)
+    sector = j % sum(sections)
+    ends = np.cumsum(sections)
     owner = np.searchsorted(ends, sector, "right")
     if sectioning == "interleaved":
         owner = np.where(sector < 3 * np.take(sections, sector % 3), sector % 3, 3 % len(sections))
@@ -150,15 +156,18 @@ def _scaling(count: int, base: float = 10000.0, scale: float = 1.0, magnitude: f
     ends = dims * np.log(wavelengths / (2 * np.pi)) / np.log(base**2)
     if options.get("yarn_truncate", True):
         ends = np.array([np.floor(ends[0]), np.ceil(ends[1])])
-    low, high = max(ends[0], 0), min(ends[1], dims - 1)
+    low = max(ends[0], 0)
+    high = min(ends[1], dims - 1)
     kept = np.interp(np.arange(count), [low, max(high, low + 0.001)], [options.get("yarn_mix", 1.0), 0])
     return kept + scale * (1 - kept), magnitude * (1 - np.log(scale) / 10)
 
 
 def _reference(x: Array, positions: Array, *, factors: Any = None, backward: bool = False, **options: Any) -> Any:
-    (first, second), result = _pairs(x, **options), x.copy()
+    first, second = _pairs(x, **options)
+    result = x.copy()
     a, b = x[..., first], x[..., second]
-    (positions, powers), (scales, size) = _sectioned(positions, len(first), **options), _scaling(len(first), **options)
+    positions, powers = _sectioned(positions, len(first), **options)
+    scales, size = _scaling(len(first), **options)
     frequencies = options.get("base", 10000.0) ** -powers * scales / (1 if factors is None else np.array(factors))
     angles = positions * (-frequencies if backward else frequencies)
     cos, sin = size * np.cos(angles), size * np.sin(angles)
@@ -167,8 +176,10 @@ def _reference(x: Array, positions: Array, *, factors: Any = None, backward: boo
 
 
 def _slack(eps: float, x: Array, positions: Array, *, factors: Any = None, **options: Any) -> Any:
-    (first, second), sizes = _pairs(x, **options), np.zeros_like(x)
-    positions, (scales, size) = _sectioned(positions, len(first), **options)[0], _scaling(len(first), **options)
+    first, second = _pairs(x, **options)
+    sizes = np.zeros_like(x)
+    positions = _sectioned(positions, len(first), **options)[0]
+    scales, size = _scaling(len(first), **options)
     # Frequencies are worked out in float64, in the reference too.
     drift = np.abs(positions * 2.0**-50) * np.maximum(scales, 1) / (1 if factors is None else np.minimum(factors, 1))
     pair = np.abs(x[..., first]) + np.abs(x[..., second])
@@ -299,8 +310,11 @@ def rope(
     fits = len(tokens) <= x.ndim - 2 and all(a in (1, b) for a, b in zip(tokens[::-1], x.shape[-3::-1]))
     require(fits and tokens[-1] == x.shape[-3], f"positions has shape {positions.shape}, and x has {x.shape}")
 
-    half, wide = turned // 2, arithmetic_type(dtype)
-    owners, steps, period = None, list(range(half)), turned
+    half = turned // 2
+    wide = arithmetic_type(dtype)
+    owners = None
+    steps = list(range(half))
+    period = turned
     if sections is None:
         require(sectioning == "blocks", f"sectioning {sectioning!r} needs sections")
     else:

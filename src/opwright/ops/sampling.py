@@ -83,7 +83,8 @@ def _in_nucleus(row: Row, first: Value, top_p: Value, logits: Term, weights: Ter
 
             def term(at: At, place: Value = place, logit: Value = logit) -> Sequence[Value]:
                 ahead = (logits(at) > logit) | ((logits(at) == logit) & (at[1] < place))
-                score, weight = ir.where(ahead, scores(at), -1.0), weights(at)
+                score = ir.where(ahead, scores(at), -1.0)
+                weight = weights(at)
                 return score, ir.cast(at[1], ir.i32), ir.where(ahead, weight, 0.0), weight
 
             _, following, ahead, total = row.reduce(term, _better, (-inf, ir.i32.max, 0.0, 0.0))
@@ -207,7 +208,9 @@ def sample(logits: Tensor, random: Tensor, *, temperature: float, top_k: int = 0
     """
     accept("logits", logits, _LOGITS, rank=1)
     accept("random", random, ("uint32",))
-    temperature, top_k, top_p = real("temperature", temperature), integer("top_k", top_k), real("top_p", top_p)
+    temperature = real("temperature", temperature)
+    top_k = integer("top_k", top_k)
+    top_p = real("top_p", top_p)
     rows, n = logits.shape[:-1], logits.shape[-1]
     require(0 < n <= LONGEST_ROW, f"logits has shape {logits.shape}, and needs rows of 1 to {LONGEST_ROW} elements")
     require(random.shape == rows, f"random has shape {random.shape}, and must have one element a row: {rows}")

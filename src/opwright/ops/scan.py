@@ -22,16 +22,19 @@ _COLUMN_PIECE, _ROW_PIECE = 64, 2048
 
 
 def _lane_sums(x: Value) -> Value:
-    zeros, shift = ir.splat(ir.cast(0, x.dtype), x.lanes), 1
+    zeros = ir.splat(ir.cast(0, x.dtype), x.lanes)
+    shift = 1
     while shift < x.lanes:
-        x, shift = x + ir.shuffle(zeros, range(x.lanes - shift, 2 * x.lanes - shift), x), 2 * shift
+        x = x + ir.shuffle(zeros, range(x.lanes - shift, 2 * x.lanes - shift), x)
+        shift = 2 * shift
     return x
 
 
 def _piece(at: At, out: Stored, x: Source, sums: Source | None, fixed: tuple[int, int, DType], running: bool) -> None:
     """Write a piece's running sums, or only its total. `sums` holds the running sums of the totals."""
     (outer, piece, inner), (length, lanes, wide) = at, fixed
-    start, total = piece * length, ir.Variable(ir.cast(0, wide), inner.lanes)
+    start = piece * length
+    total = ir.Variable(ir.cast(0, wide), inner.lanes)
     stop = ir.minimum(start + length, x.shape[1])
     if lanes > 1:  # each round takes a vector along the axis
         whole = ir.assume(stop // lanes * lanes, 0, None, lanes)
@@ -53,11 +56,15 @@ def _piece(at: At, out: Stored, x: Source, sums: Source | None, fixed: tuple[int
 
 def _running_sums(x: Tensor, dtype: DType) -> Tensor:
     """Along the middle of three axes."""
-    (outer, n, inner), capabilities, wide = x.shape, x.device.capabilities, arithmetic_type(dtype)
+    outer, n, inner = x.shape
+    capabilities = x.device.capabilities
+    wide = arithmetic_type(dtype)
     if inner == 1 and not capabilities.is_cpu:
         return primitives.template(plan_scan, (outer, n), x.reshape(outer, n), dtype=dtype, once=[0])
     length, lanes = (_COLUMN_PIECE, 1) if inner > 1 else (_ROW_PIECE, capabilities.vector_lanes)
-    domain, fixed, sums = (outer, ceil_div(n, length), inner), (length, lanes, wide), None
+    domain = (outer, ceil_div(n, length), inner)
+    fixed = (length, lanes, wide)
+    sums = None
     options: dict[str, Any] = {"vectors": inner > 1, "work": min(n, length), "once": [0]}
     if n > length:
         totals = primitives.each(_piece, domain, x, None, fixed, False, shape=domain, dtype=wide, **options)

@@ -60,7 +60,8 @@ _WILD = [2, -1, 2**32, 2**32 + 1, -(2**63), 2**63 - 1, 1, 2]
 def _take_reference(x: Array, indices: Array, axis: int = -1, mode: str = "raise") -> Any:
     x, indices, extent = np.asarray(x), indices.astype(np.int64), x.shape[axis]
     if mode == "zero":
-        x, indices = np.insert(x, extent, 0, axis), np.where((indices >= 0) & (indices < extent), indices, extent)
+        x = np.insert(x, extent, 0, axis)
+        indices = np.where((indices >= 0) & (indices < extent), indices, extent)
     return np.take_along_axis(x, indices, axis)
 
 
@@ -92,7 +93,8 @@ def take_along_axis(x: Tensor, indices: Indices, axis: int = -1, mode: str = "ra
     indices = as_indices("indices", indices, x)
     choice("mode", mode, ("raise", "zero"))
     require(indices.ndim == x.ndim, f"indices has shape {indices.shape} and x {x.shape}: their ranks must be equal")
-    axis, wraps = axis_of(axis, x.ndim), mode == "raise"
+    axis = axis_of(axis, x.ndim)
+    wraps = mode == "raise"
     shape = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
     if wraps:
         check_range("index", indices, x.shape[axis])
@@ -109,7 +111,8 @@ def take_along_axis(x: Tensor, indices: Indices, axis: int = -1, mode: str = "ra
 
 
 def _put_reference(state: Array, indices: Array, values: Array, axis: int = -1, mode: str = "raise") -> Any:
-    result, shape = np.array(state), list(state.shape)
+    result = np.array(state)
+    shape = list(state.shape)
     shape[axis] = indices.shape[axis]
     values = np.broadcast_to(values if values.dtype == state.dtype else cast_reference(values, state.dtype), shape)
     indices = np.tile(indices, [n // max(m, 1) for m, n in zip(indices.shape, shape)])
@@ -147,9 +150,11 @@ def put_along_axis(state: State, indices: Indices, values: Tensor, axis: int = -
     if not isinstance(state, State):
         raise ArgumentTypeError(f"state must be an ow.State, not {type(state).__name__}")
     accept("values", values)
-    indices, rank = as_indices("indices", indices, state), len(state.shape)
+    indices = as_indices("indices", indices, state)
+    rank = len(state.shape)
     choice("mode", mode, ("raise", "drop"))
-    axis, wraps = axis_of(axis, rank), mode == "raise"
+    axis = axis_of(axis, rank)
+    wraps = mode == "raise"
     domain = (*state.shape[:axis], *indices.shape[axis : axis + 1], *state.shape[axis + 1 :])
     fits = indices.ndim == rank and all(m == n or (m and n % m == 0) for m, n in zip(indices.shape, domain))
     require(fits, f"indices has shape {indices.shape}, and its other extents must divide those of {state.shape}")
@@ -162,7 +167,8 @@ def put_along_axis(state: State, indices: Indices, values: Tensor, axis: int = -
     if domain[axis] > 1:
         lines = axis_last(indices, axis)
         places = last_places(lines.reshape(-1, domain[axis]), state.shape[axis], wraps)
-        indices, wraps = axis_back(places.reshape(lines.shape), axis), False
+        indices = axis_back(places.reshape(lines.shape), axis)
+        wraps = False
     repeats = tuple(m != n for m, n in zip(indices.shape, domain))
 
     def target(at: At, shape: At, indices: Source) -> tuple[At, Value]:
@@ -199,7 +205,8 @@ def _term(at: At, rank: Value, rows: Source, keys: Source | None, wide: DType) -
 
 def _block(at: At, out: Stored, rows: Source, places: Source | None, keys: Source, span: Source, sorts: bool) -> None:
     """A block is only ever used if all its `span` rows share a place, so the others stay unwritten."""
-    total, first = ir.Variable(ir.cast(0, out.dtype), at[2].lanes), at[1] * span[()]
+    total = ir.Variable(ir.cast(0, out.dtype), at[2].lanes)
+    first = at[1] * span[()]
     with ir.when(place_at(places, keys, 0, first) == place_at(places, keys, 0, first + span[()] - 1)):
         for i in ir.loop(_BLOCK, unroll=4):
             total.value = total.value + _term(at, at[1] * _BLOCK + i, rows, keys if sorts else None, out.dtype)
@@ -208,7 +215,8 @@ def _block(at: At, out: Stored, rows: Source, places: Source | None, keys: Sourc
 
 def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int], *levels: Source) -> None:
     """Each level gives the two ends of the run, and leaves its whole blocks to the next."""
-    wide, (parts,) = arithmetic_type(out.dtype), spread
+    wide = arithmetic_type(out.dtype)
+    (parts,) = spread
     places = [(*at[:2], at[2] + part * (out.shape[2] // parts)) for part in range(parts)]
     totals = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
     low, high = (ir.assume(starts[at[1] + end], 0) for end in (0, 1))
@@ -216,7 +224,8 @@ def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int]
         for rows in levels:
             first = (low + _BLOCK - 1) // _BLOCK
             last = first if rows is levels[-1] else ir.maximum(high // _BLOCK, first)
-            skipped, sums = (last - first) * _BLOCK, [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
+            skipped = (last - first) * _BLOCK
+            sums = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
             for i in ir.loop(low, high - skipped, unroll=int(parts == 1)):
                 rank = ir.where(i < first * _BLOCK, i, i + skipped)
                 for place, each in zip(places, sums):
@@ -230,18 +239,21 @@ def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int]
 
 def _summed_by_place(rows: Tensor, indices: Tensor, extent: int, wraps: bool) -> Tensor:
     """[outer, indices, inner] gives [outer, extent, inner]."""
-    (outer, n, inner), wide = rows.shape, arithmetic_type(accept("grad", rows))
+    outer, n, inner = rows.shape
+    wide = arithmetic_type(accept("grad", rows))
     places, keys = in_order(indices.reshape(1, n), extent, wraps)
     halvings = primitives.number(n.bit_length(), ir.i32)
     starts = primitives.indexed(_start, (extent + 1,), places, keys, halvings, dtype=ir.i32)
     levels = [rows]
     while levels[-1].shape[1] > 2 * _BLOCK:
-        shape, span = (outer, levels[-1].shape[1] // _BLOCK, inner), primitives.number(_BLOCK ** len(levels), ir.i32)
+        shape = (outer, levels[-1].shape[1] // _BLOCK, inner)
+        span = primitives.number(_BLOCK ** len(levels), ir.i32)
         operands = (levels[-1], places, keys, span, len(levels) == 1)
         levels.append(primitives.each(_block, shape, *operands, shape=shape, dtype=wide, vectors=True, work=_BLOCK))
     parts = _PARTS if inner % (_PARTS * 128) == 0 and not rows.device.capabilities.is_cpu else 1
     domain, given = (outer, extent, inner // parts), (starts, keys, (parts,), *levels)
-    shape, work = (outer, extent, inner), 1 + n // extent
+    shape = (outer, extent, inner)
+    work = 1 + n // extent
     return primitives.each(_total, domain, *given, shape=shape, dtype=rows.dtype, vectors=True, work=work)
 
 
@@ -303,7 +315,8 @@ def gather_back(grad: Tensor, indices: Indices, extent: int, axis: int = 0, mode
     Each position gets the sum of the parts of `grad` whose index names it, in a fixed order, or zeros if none does.
     """
     dtype = accept("grad", grad, FLOATS)
-    indices, extent = as_indices("indices", indices, grad), integer("extent", extent)
+    indices = as_indices("indices", indices, grad)
+    extent = integer("extent", extent)
     choice("mode", mode, ("raise", "zero"))
     require(extent >= 0, f"extent is {extent}, and must not be negative")
     axis = axis_of(axis, max(grad.ndim - indices.ndim, 0) + 1)

@@ -88,7 +88,8 @@ def _terms(x: Array, scale: float = 1.0, mask: Any = None, max_bias: float = 0.0
 
 
 def _shifted(x: Array, axis: int, sinks: Any = None, **options: Any) -> tuple[Any, Any]:
-    z, sink = np.add(*_terms(x, **options)), -np.inf if sinks is None else _per_head(sinks, x)
+    z = np.add(*_terms(x, **options))
+    sink = -np.inf if sinks is None else _per_head(sinks, x)
     peak = np.maximum(z.max(axis, keepdims=True, initial=-np.inf), sink)
     peak = np.where(np.isneginf(peak), 0, peak)
     return z - peak, sink - peak
@@ -101,7 +102,8 @@ def _reference(x: Array, axis: int = -1, **options: Any) -> Any:
 
 
 def _slack(eps: float, x: Array, axis: int = -1, *, sinks: Any = None, **options: Any) -> Any:
-    y, (scaled, bias) = _reference(x, axis, sinks=sinks, **options), _terms(x, **options)
+    y = _reference(x, axis, sinks=sinks, **options)
+    scaled, bias = _terms(x, **options)
     rounded = 3 * (np.abs(scaled) + np.abs(bias)) if options else 0
     drift = np.where(y > 0, np.abs(_shifted(x, axis, sinks, **options)[0]) + rounded, 0)
     factor = sum_error(x.shape[axis]) + drift + (y * drift).sum(axis, keepdims=True)
@@ -186,7 +188,8 @@ def softmax(
     Heads are axis -3, and below rank 3 there is one. A `max_bias` above 0 gives each head its ALiBi slope, which is
     otherwise 1. `sinks` holds one more logit for each head, which takes part in the sum alone.
     """
-    dtype, axis = accept("x", x, FLOATS, 1), axis_of(axis, x.ndim)
+    dtype = accept("x", x, FLOATS, 1)
+    axis = axis_of(axis, x.ndim)
     heads = x.shape[-3] if x.ndim > 2 else 1
     require(isfinite(real("scale", scale)), f"scale is {scale}, and must be finite")
     require(0 <= real("max_bias", max_bias) <= 100, f"max_bias is {max_bias}, and must be from 0 to 100")

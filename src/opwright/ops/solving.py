@@ -25,7 +25,8 @@ _COLUMNS = 512
 
 def _substitute(at: At, x: Stored, a: Source, b: Source, unit: bool, rows: tuple[int]) -> None:
     """Solve one column, or a vector of them. Each element is stored once, so a column may come twice."""
-    (*batch, column), n = at, a.shape[-1]
+    *batch, column = at
+    n = a.shape[-1]
     run = 1 if ir.capabilities().is_cpu else rows[0]  # a GPU reads a row of `a` by vectors
     for start in ir.loop(0, n, rows[0]):
         if run > 1:
@@ -78,7 +79,8 @@ def _reference(a: Array, b: Array, *, left: bool = True, **options: Any) -> Any:
 
 
 def _slack(eps: float, a: Array, b: Array, *, left: bool = True, **options: Any) -> Any:
-    x, a = np.abs(_reference(a, b, left=left, **options)), _triangle(a, **options)
+    x = np.abs(_reference(a, b, left=left, **options))
+    a = _triangle(a, **options)
     inverse = np.abs(np.linalg.inv(a))
     return (8 + 2 * np.sqrt(a.shape[-1])) * eps * (inverse @ (np.abs(a) @ x) if left else x @ np.abs(a) @ inverse)
 
@@ -130,9 +132,11 @@ def solve_triangular(
     a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     if b.size == 0:
         return primitives.convert(b, dtype)
-    swapped, backward = (*range(len(batch)), -1, -2), upper == left
+    swapped = (*range(len(batch)), -1, -2)
+    backward = upper == left
     if not left:
-        a, b = a.transpose(*swapped), b.transpose(*swapped)
+        a = a.transpose(*swapped)
+        b = b.transpose(*swapped)
     if backward:
         a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
     x = _joined(_lower(a, b, unit, arithmetic_type(dtype)))

@@ -21,7 +21,8 @@ def _value(at: At, x: Source, keys: Source) -> Value:
 
 def _first(x: Tensor, count: int | None, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     """The values and indices of the first `count` in order. The one that a caller drops is never computed."""
-    dtype, axis = accept("x", x, rank=1), axis_of(axis, x.ndim)
+    dtype = accept("x", x, rank=1)
+    axis = axis_of(axis, x.ndim)
     x = axis_last(x, axis)
     n = x.shape[-1]
     shape = (*x.shape[:-1], n if count is None else count)

@@ -32,7 +32,9 @@ _RUN, _ACROSS = 4, 4
 
 def _transposed(rows: list[Value]) -> list[Value]:
     """The columns of vectors, of which there are a power of two, and no more than each has lanes."""
-    count, lanes, half = len(rows), rows[0].lanes, len(rows) // 2
+    count = len(rows)
+    lanes = rows[0].lanes
+    half = len(rows) // 2
     zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
     picks = (zipped, [at + lanes // 2 for at in zipped])
     for _ in range(count.bit_length() - 1):
@@ -57,7 +59,8 @@ def _filter_tile(
 ) -> None:
     """Read along the tokens and write along the channels, as each lies in memory."""
     (tokens, channels, taps, wide), (sequence, band, row, column) = fixed, at
-    start, first = last_vector(row * tokens, out.shape[1], tokens), (band * across + column) * channels
+    start = last_vector(row * tokens, out.shape[1], tokens)
+    first = (band * across + column) * channels
     rows = [_filtered((sequence, ir.ramp(start, tokens), first + c), x, weight, taps, wide) for c in range(channels)]
     for token, vector in enumerate(_transposed([ir.splat(vector, tokens) for vector in rows])):
         out[sequence, start + token, ir.ramp(first, channels)] = vector
@@ -65,7 +68,8 @@ def _filter_tile(
 
 def _filter_token(at: At, out: Stored, x: Source, weight: Source, fixed: tuple[int, DType]) -> None:
     """For one token, both operands are a plain run of channels times taps."""
-    (taps, wide), lanes = fixed, at[2].lanes
+    taps, wide = fixed
+    lanes = at[2].lanes
     run = ir.ramp(ir.lane(at[2], 0) * taps, lanes * taps)
     products = ir.splat(ir.cast(x[at[0], run], wide) * ir.cast(weight[run], wide), lanes * taps)
     out[at] = reduce(add, (ir.shuffle(products, range(tap, lanes * taps, taps)) for tap in range(taps)))
@@ -109,7 +113,8 @@ def ssm_conv(x: Tensor, weight: Tensor) -> Tensor:
     sequences, channels, length = shaped("x", x, "sequences channels length", None, None, None)
     taps = shaped("weight", weight, "channels taps", channels, None)[1]
     require(0 < taps <= length + 1, f"weight has {taps} taps, and x of shape {x.shape} allows 1 to {length + 1}")
-    shape, capabilities = (sequences, length - taps + 1, channels), x.device.capabilities
+    shape = (sequences, length - taps + 1, channels)
+    capabilities = x.device.capabilities
     fixed = (taps if taps <= _UNROLLED_TAPS else None, arithmetic_type(dtype))
     if capabilities.is_cpu and length == taps in (2, 4, 8) and x._layout.contiguous and weight._layout.contiguous:
         flat = (x.reshape(sequences, channels * taps), weight.reshape(-1))
@@ -134,12 +139,14 @@ def _scan_steps(
 ) -> Steps:
     step = np.logaddexp(dt, 0)[..., None]
     k, q = (np.repeat(term, x.shape[2] // max(term.shape[2], 1), 2) for term in (b, c))
-    decay, first = np.exp(step * (a if a.ndim == 2 else a[:, None])), state if ids is None else state[ids]
+    decay = np.exp(step * (a if a.ndim == 2 else a[:, None]))
+    first = state if ids is None else state[ids]
     return Steps(q, k, x * step, decay, first, keys_first=False, snapshots=snapshots)
 
 
 def _scan(x: tuple[int, ...], groups: int, size: int, each: bool = False, states: int = 0, **options: Any) -> Case:
-    (sequences, tokens, heads, dim), a = x, data(x[2], *[size] * each, within=(-1, 0))
+    sequences, tokens, heads, dim = x
+    a = data(x[2], *[size] * each, within=(-1, 0))
     b, state = ordinary(sequences, tokens, groups, size), ordinary(states or sequences, heads, dim, size)
     return case(ordinary(*x), ordinary(sequences, tokens, heads), a, b, b, state, **options)
 

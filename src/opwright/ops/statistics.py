@@ -52,7 +52,8 @@ def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> tuple[Tensor,
     dtype = accept("x", x)
     dtype = dtype if dtype.is_float else ir.f32
     require(integer("ddof", ddof) >= 0, f"ddof is {ddof}, and must not be negative")
-    wide, (axes, shape, count) = arithmetic_type(dtype), reduced_axes(x, axis, keepdims)
+    wide = arithmetic_type(dtype)
+    axes, shape, count = reduced_axes(x, axis, keepdims)
     if x.size and not column_axes(x, axes):  # in one kernel, a row is still at hand for the second pass
         rows = in_type(as_rows(x, axes), wide)
         total = primitives.rows(_row_squares, rows, dtype=wide, reductions=2, keep=False).reshape(shape)
@@ -71,7 +72,8 @@ def _variance_reference(x: Array, axis: Any = None, *, ddof: int = 0, keepdims: 
 def _variance_slack(eps: float, x: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     variance = _variance_reference(x, axis, ddof=ddof, keepdims=keepdims)
     count = x.size // max(variance.size, 1)
-    error, size = (4 + sum_error(count)) * eps, np.abs(x).sum(axis, keepdims=keepdims) / count
+    error = (4 + sum_error(count)) * eps
+    size = np.abs(x).sum(axis, keepdims=keepdims) / count
     return error * variance + (error * size) ** 2 * count / (count - ddof)
 
 

@@ -24,7 +24,8 @@ from opwright.tensors.tensor import Tensor
 
 def _nested_axes(shape: Shape, strides: Shape) -> list[tuple[int, int, int]]:
     """The stride, extent and row-major stride of each axis above 1, the longest stride first."""
-    axes, reach = sorted(each for each in zip(strides, shape, contiguous_strides(shape)) if each[1] > 1), 0
+    axes = sorted(each for each in zip(strides, shape, contiguous_strides(shape)) if each[1] > 1)
+    reach = 0
     for stride, extent, _ in axes:
         require(stride > reach, f"strides {strides} overlap or interleave for values of shape {shape}")
         reach += stride * (extent - 1)
@@ -39,13 +40,15 @@ def _copy_with(x: Tensor, values: Tensor, strides: Shape, offset: int, accumulat
     steps = tuple((stride, extent if at else 0, step) for at, (stride, extent, step) in enumerate(axes))
 
     def value(at: At, x: Source, values: Source, offset: Source, span: Source) -> Value:
-        rest, result = at[0] - offset[()], ir.Variable(x[at], at[0].lanes)
+        rest = at[0] - offset[()]
+        result = ir.Variable(x[at], at[0].lanes)
         within = (rest >= 0) & (rest < span[()])
         with ir.when(ir.any_lane(within)):
             rest, number, inside = ir.assume(ir.where(within, rest, 0), 0), ir.cast(0, rest.dtype), within
             for stride, extent, step in steps:
                 index, rest = rest // stride, rest % stride
-                number, inside = number + index * step, inside & (index < extent) if extent else inside
+                number = number + index * step
+                inside = inside & (index < extent) if extent else inside
             inside &= rest == 0
             with ir.when(ir.any_lane(inside)):
                 new = values.consecutive((ir.where(inside, number, 0),))
@@ -98,9 +101,11 @@ def as_strided_scatter(
     A `State` is changed in place, and its value returned.
     """
     whole = x.value if isinstance(x, State) else x
-    dtype, accumulate = accept("x", whole, NUMBERS), flag("accumulate", accumulate)
+    dtype = accept("x", whole, NUMBERS)
+    accumulate = flag("accumulate", accumulate)
     values = values if accept("values", values, NUMBERS) is dtype else cast(values, dtype)
-    strides, offset = extents("strides", strides), integer("offset", offset)
+    strides = extents("strides", strides)
+    offset = integer("offset", offset)
     require(len(strides) == values.ndim, f"strides is {strides}, and needs one for each axis of {values.shape}")
     if values.size == 0:
         return whole if isinstance(x, State) else primitives.convert(x, dtype)

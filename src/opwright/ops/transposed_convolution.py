@@ -33,7 +33,8 @@ def _spread(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: i
     sizes = zip(places, window.stride, window.spans, window.before, extra)
     size = tuple((n - 1) * s + span - 2 * p + e for n, s, span, p, e in sizes)
     require(min(*places, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
-    shape, wide = (batch, groups * outputs, *size), arithmetic_type(dtype)
+    shape = (batch, groups * outputs, *size)
+    wide = arithmetic_type(dtype)
     if x.size == 0 or outputs == 0:
         return with_bias(zeros(shape, dtype=wide, device=x.device), bias, dtype)
     filters = weight.reshape(groups, channels // groups, -1).transpose(0, 2, 1)
@@ -58,7 +59,8 @@ def _reference(
 ) -> Any:
     if x.ndim < weight.ndim:
         return _reference(x[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
-    rank, pairs = x.ndim - 2, zip(np.split(x, groups, 1), np.split(weight, groups))
+    rank = x.ndim - 2
+    pairs = zip(np.split(x, groups, 1), np.split(weight, groups))
     patches = np.concatenate(
         [np.moveaxis(precisely(partial(np.tensordot, axes=(0, 1)), w, part), rank + 1, 0) for part, w in pairs], 1
     )

@@ -56,7 +56,8 @@ def _largest_magnitude(x: Value) -> Value:
 
 def extreme(x: Value) -> Value:
     """The first of the elements of largest magnitude."""
-    largest, signs = _largest_magnitude(x), ir.cast(ir.bits_of(x) >> 31, ir.i32)
+    largest = _largest_magnitude(x)
+    signs = ir.cast(ir.bits_of(x) >> 31, ir.i32)
     places = ir.where(magnitude_bits(x) == _repeated(largest), 2 * _places(x) + signs, 2 * UNIT)
     return ir.bitcast(largest | (_over_block(places, ir.minimum) << 31), ir.f32)
 

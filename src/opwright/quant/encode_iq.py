@@ -31,7 +31,8 @@ def _as_stored(scale: Value) -> Value:
 
 
 def _search(block: ir.Array, largest: Value) -> Value:
-    levels, lanes = [float(level) for level in iq4_levels()], len(_TARGETS)
+    levels = [float(level) for level in iq4_levels()]
+    lanes = len(_TARGETS)
     trial = ir.Variable(largest * ir.pack([ir.value_of(1 / target) for target in _TARGETS]))
     best, least = ir.Variable(largest * (1 / levels[0]), lanes), ir.Variable(inf, lanes)
     for _ in ir.loop(2):
@@ -51,7 +52,8 @@ def _search(block: ir.Array, largest: Value) -> Value:
 
 
 def iq4_nl(read: Read, write: Write) -> None:
-    x, block = read(ir.ramp(0, UNIT)), ir.private(ir.f32, UNIT)
+    x = read(ir.ramp(0, UNIT))
+    block = ir.private(ir.f32, UNIT)
     block.store(0, x)
     scale = _search(block, extreme(x))
     write(0, ir.cast(scale, ir.f16))

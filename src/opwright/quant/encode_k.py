@@ -55,18 +55,21 @@ class _Groups:
     """A thread's groups, kept so that one vector holds an element of each."""
 
     def __init__(self, form: Format, read: Read) -> None:
-        self.form, (self.first, self.count) = form, _share(form.block // form.group)
+        self.form = form
+        self.first, self.count = _share(form.block // form.group)
         self._elements = self._keep(read)
         low, high, largest = (ir.Variable(first, self.count) for first in (inf, -inf, 0))
         for x in self._elements():
             low.value, high.value = ir.minimum(x, low.value), ir.maximum(x, high.value)
             largest.value = ir.maximum(magnitude_bits(x), largest.value)
-        self.low, self.high = low.value, high.value
+        self.low = low.value
+        self.high = high.value
         #: NaN if any element is.
         self.largest = ir.bitcast(_block_maximum(largest.value), ir.f32)
 
     def _keep(self, read: Read) -> Callable[[], Iterator[Value]]:
-        size, count = self.form.group, self.count
+        size = self.form.group
+        count = self.count
         if not ir.capabilities().is_cpu:
             whole = read(ir.ramp(self.first * size, count * size))
             return lambda: (ir.shuffle(whole, range(i, whole.lanes, size)) for i in range(size))
@@ -91,7 +94,8 @@ class _Best:
 
     def __init__(self, factors: Sequence[Value], errors: _Errors, allowed: Value) -> None:
         self.factors = [ir.Variable(factor) for factor in factors]
-        self._squared, self._allowed = ir.Variable(errors.squared), allowed
+        self._squared = ir.Variable(errors.squared)
+        self._allowed = allowed
 
     def offer(self, factors: Sequence[Value], errors: _Errors) -> None:
         better = (errors.squared < self._squared.value) & (errors.worst <= self._allowed)
@@ -134,7 +138,9 @@ def _with_minimums(form: Format, read: Read, write: Write) -> Callable[[Int], Va
     small = [_by_group(ir.cast(factor, ir.i32))(ir.ramp(0, 8)) for factor in (scale, minimum)]
     with ir.when(_member() == 0):
         _write_six_bits(write, *small)
-    per_step, offsets, (column, lanes) = _by_group(inverse(scale * d)), _by_group(minimum * dmin), _share(UNIT)
+    per_step = _by_group(inverse(scale * d))
+    offsets = _by_group(minimum * dmin)
+    column, lanes = _share(UNIT)
 
     def codes(group: Int) -> Value:
         x = read(ir.ramp(group * UNIT + column, lanes))
@@ -144,13 +150,15 @@ def _with_minimums(form: Format, read: Read, write: Write) -> Callable[[Int], Va
 
 
 def q4_k(read: Read, write: Write) -> None:
-    codes, (column, _) = _with_minimums(Q4_K, read, write), _share(UNIT)
+    codes = _with_minimums(Q4_K, read, write)
+    column, _ = _share(UNIT)
     for pair in ir.loop(4):
         write(16 + UNIT * pair + column, codes(2 * pair) | (codes(2 * pair + 1) << 4))
 
 
 def q5_k(read: Read, write: Write) -> None:
-    codes, (column, lanes) = _with_minimums(Q5_K, read, write), _share(UNIT)
+    codes = _with_minimums(Q5_K, read, write)
+    column, lanes = _share(UNIT)
     fifth_bits = ir.Variable(0, lanes)
     for pair in ir.loop(4):
         low, high = codes(2 * pair), codes(2 * pair + 1)
@@ -177,13 +185,16 @@ def q6_k(read: Read, write: Write) -> None:
         best.offer((scale,), groups.errors(scale * d))
     scale = best.factors[0].value
     write(192 + groups.first, ir.cast(scale, ir.i32))
-    per_step, size, (column, lanes) = _by_group(inverse(scale * d)), Q6_K.group, _share(Q6_K.group)
+    per_step = _by_group(inverse(scale * d))
+    size = Q6_K.group
+    column, lanes = _share(Q6_K.group)
 
     def codes(group: Int) -> Value:
         return ir.cast(_level(Q6_K, read(ir.ramp(group * size + column, lanes)), per_step(group)), ir.i32) + Q6_K.zero
 
     for part in ir.loop(4):
-        half, at = part // 2, part % 2 * size + column
+        half = part // 2
+        at = part % 2 * size + column
         quarters = [codes(8 * half + 2 * quarter + part % 2) for quarter in range(4)]
         for low in range(2):
             write(64 * half + 32 * low + at, (quarters[low] & 0xF) | (quarters[low + 2] << 4))

@@ -83,7 +83,8 @@ class Format:
         """The bits of `d` and `dmin`, of those that it has."""
         if self.d_at is None:
             return []
-        width, d = 16 // self.d_pieces, cast(0, u16)
+        width = 16 // self.d_pieces
+        d = cast(0, u16)
         for piece in range(self.d_pieces):
             d = (block.short(self.d_at + 2 * piece) >> (16 - width) << (width * piece)) | d
         return [d] if self.dmin_at is None else [d, block.short(self.dmin_at) ^ (0x8000 * self.adds_minimum)]

@@ -71,7 +71,8 @@ class Packing:
         sizes = [(4, width * self.units) for width in self.widths]
         sizes += [] if form.d_at is None else [(2 if form.dmin_at is None else 4, self.columns // form.block)]
         sizes += [(small, self.units)] if small else []
-        planes, end = [], 0
+        planes = []
+        end = 0
         for item, count in sizes:
             start = -(-end // item) * item
             planes.append(Plane(start, UNSIGNED[item], count))
@@ -98,11 +99,13 @@ class Packing:
         parts: list[list[Value]] = []
         below = 0  # bits of each code so far, which is also the words that they took
         for width in self.widths:
-            share, mask = 8 // width, ((1 << width) - 1) * BYTE_ONES
+            share = 8 // width
+            mask = ((1 << width) - 1) * BYTE_ONES
             moves = ((loaded[below + i // share], width * (i % share) - below) for i in range(_WORDS))
             parts.append([(word >> by if by >= 0 else word << -by) & (mask << below) for word, by in moves])
             below += width
-        form, words = self.format, [reduce(Value.__or__, words) for words in zip(*parts)]
+        form = self.format
+        words = [reduce(Value.__or__, words) for words in zip(*parts)]
         if form.raised:
             raised = (loaded[-1] & (1 << (self._small_bits + i * 4 // RUN)) != 0 for i in range(_WORDS))
             return [(word << 2) | ir.where(bit, BYTE_ONES, 0) for word, bit in zip(words, raised)]
@@ -119,16 +122,22 @@ class Packing:
 
     def factors(self, loaded: Sequence[Value]) -> list[Factors]:
         """One for each group of a loaded unit. Only its last words are needed."""
-        form, (halves, *_) = self.format, loaded[len(self.widths) - len(self.planes) :]
+        form = self.format
+        halves, *_ = loaded[len(self.widths) - len(self.planes) :]
         d, dmin = (ir.cast(ir.bitcast(ir.cast(bits, ir.u16), ir.f16), ir.f32) for bits in (halves, halves >> 16))
-        small, found, at = ir.cast(loaded[-1], ir.i32), [], 0
+        small = ir.cast(loaded[-1], ir.i32)
+        found = []
+        at = 0
         for _ in range(UNIT // form.group):
-            scale, minimum = d, None if form.dmin_at is None else dmin
+            scale = d
+            minimum = None if form.dmin_at is None else dmin
             if form.scale is not None:
-                scale, at = _factor(form.scale, small, at), at + form.scale.bits
+                scale = _factor(form.scale, small, at)
+                at = at + form.scale.bits
                 scale = scale if form.d_at is None else d * scale
             if form.minimum is not None:
-                minimum, at = dmin * _factor(form.minimum, small, at), at + form.minimum.bits
+                minimum = dmin * _factor(form.minimum, small, at)
+                at = at + form.minimum.bits
             found.append(Factors(scale, minimum))
         return found
 
@@ -188,8 +197,11 @@ class PackedRow:
 
     def element(self, column: Value) -> Value:
         """The decoded float32 at a column, or at a vector of them."""
-        form, unit, word = self.packing.format, column // UNIT, column // 4 % _WORDS
-        code, below = ir.cast(0, ir.u32), 0
+        form = self.packing.format
+        unit = column // UNIT
+        word = column // 4 % _WORDS
+        code = ir.cast(0, ir.u32)
+        below = 0
         for plane, width in zip(self.packing.planes, self.packing.widths):
             share = 8 // width
             stored = self._read(plane, unit * width + word // share)
@@ -202,11 +214,14 @@ class PackedRow:
 
     def store(self, block: Block, unit: Value) -> None:
         """Repack one unit of a stored block. `unit` counts from the start of the row."""
-        form, planes = self.packing.format, iter(self.packing.planes)
+        form = self.packing.format
+        planes = iter(self.packing.planes)
         inner = unit % (form.block // UNIT)
-        codes, below = [form.codes(block, inner, i) for i in range(_WORDS)], 0
+        codes = [form.codes(block, inner, i) for i in range(_WORDS)]
+        below = 0
         for width, plane in zip(self.packing.widths, planes):
-            parts, share = [(word >> below) & (((1 << width) - 1) * BYTE_ONES) for word in codes], 8 // width
+            parts = [(word >> below) & (((1 << width) - 1) * BYTE_ONES) for word in codes]
+            share = 8 // width
             words = [_joined([(part, width) for part in parts[at : at + share]]) for at in range(0, _WORDS, share)]
             self._write_words(plane, unit * width, words)
             below += width
@@ -214,7 +229,8 @@ class PackedRow:
             with ir.when(inner == 0):
                 halves = form.halves(block)
                 self._write(next(planes), unit // (form.block // UNIT), _joined([(half, 16) for half in halves]))
-        groups, fields = UNIT // form.group, [field for field in (form.scale, form.minimum) if field is not None]
+        groups = UNIT // form.group
+        fields = [field for field in (form.scale, form.minimum) if field is not None]
         small = [
             (field.read(block, inner * groups + group) & ((1 << field.bits) - 1), field.bits)
             for group in range(groups)

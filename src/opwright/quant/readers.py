@@ -17,7 +17,8 @@ class Block:
     """Reads one stored block, given a reader of its items: half words, or bytes if its size is odd."""
 
     def __init__(self, item: Callable[[Int], Value], item_bytes: int, grid: Callable[[Int], Value]) -> None:
-        self._item, self._item_bytes = item, item_bytes
+        self._item = item
+        self._item_bytes = item_bytes
         #: Reads a point of the format's grid.
         self.grid = grid
 
@@ -70,7 +71,8 @@ def q8_0(block: Block, unit: Value, i: int) -> Value:
 
 def strips(at: int, bits: int) -> Codes:
     """Each run of 32 bytes holds several units, the first in the lowest bits of every byte."""
-    each, mask = 8 // bits, ((1 << bits) - 1) * BYTE_ONES
+    each = 8 // bits
+    mask = ((1 << bits) - 1) * BYTE_ONES
     return lambda block, unit, i: (block.word(at + 32 * (unit // each) + 4 * i) >> (bits * (unit % each))) & mask
 
 
@@ -91,7 +93,8 @@ def tq1_0(block: Block, unit: Value, i: int) -> Value:
     word = 8 * unit + i
     at = where(word < 40, word % 8, where(word < 60, 8 + word % 4, 12))
     digit = where(word < 40, word // 8, where(word < 60, word // 4 - 10, word % 4))
-    power, stored = where(digit == 4, 81, (0x1B090301 >> (8 * (digit & 3))) & 0xFF), block.word(4 * at)
+    power = where(digit == 4, 81, (0x1B090301 >> (8 * (digit & 3))) & 0xFF)
+    stored = block.word(4 * at)
     even, odd = (((((stored >> by) & 0x00FF00FF) * power) & 0x00FF00FF) * 3 for by in (0, 8))
     return ((even >> 8) & 0x00030003) | (odd & 0x03000300)
 

@@ -18,7 +18,8 @@ _MODEST_SCALES = {
 
 
 def _set_half(raw: Blocks, at: int, values: ArrayLike, pieces: int = 1) -> None:
-    width, bits = 16 // pieces, np.asarray(values, np.float16).view(np.uint16)
+    width = 16 // pieces
+    bits = np.asarray(values, np.float16).view(np.uint16)
     for piece in range(pieces):
         stored = raw.view("<u2")[:, at // 2 + piece]
         stored[:] = (stored & (0xFFFF >> width)) | (bits >> (width * piece) << (16 - width))

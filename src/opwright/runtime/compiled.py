@@ -92,7 +92,8 @@ class Compiled(Generic[_P, _R]):
                 results: list[Any] = traced.plan.run(tensors)
                 break
             except NoRoom as error:
-                hosted, warned = self._hosting(error, traced.fallback, traced.hosted), bool(traced.reasons)
+                hosted = self._hosting(error, traced.fallback, traced.hosted)
+                warned = bool(traced.reasons)
             self._plans.pop(key, None)
             del traced  # its arena may be what the next plan needs
             traced = self._remember(key, args, kwargs, hosted, warned)

@@ -75,7 +75,8 @@ class KernelCache(Guarded):
         return unit in self._modules
 
     def _compile(self, kernels: list[Kernel]) -> None:
-        device, started = self._device, perf_counter()
+        device = self._device
+        started = perf_counter()
         workers = min(os.cpu_count() or 1, -(-len(kernels) // 2)) if device._compiles_in_parallel else 1
         count = max(workers, -(-len(kernels) // _UNIT_KERNELS))
         units = [kernels[at::count] for at in range(count)]

@@ -73,7 +73,8 @@ class Plan(Guarded):
 
     def steps(self) -> list[Step]:
         """Compile what is needed, and take the memory that the plan holds."""
-        loaded, waits = kernel_cache_of(self.device).load(self.launches), arena.barriers(self.launches, self._span)
+        loaded = kernel_cache_of(self.device).load(self.launches)
+        waits = arena.barriers(self.launches, self._span)
         try:
             if self._keep and not self._kept:
                 self._kept = [self._allocator.allocate(size) for size in self.arenas]
@@ -107,7 +108,9 @@ class Plan(Guarded):
 
     def forget_launches(self) -> None:
         """Drop what only planning and `explain` need, which is most of a plan's memory."""
-        self.launches, self._places, self._slots = [], {}, {}
+        self.launches = []
+        self._places = {}
+        self._slots = {}
         self._checks = [Node("check", node.dtype, (), node.device, options=node.options) for node in self._checks]
 
     def _step(self, launch: Launch, function: object, header: Header, wait: bool) -> Step:
@@ -149,7 +152,8 @@ class Plan(Guarded):
                 self._program.run(regions)
                 if self._faults is not None:
                     self._raise_faults(self._faults)
-        results, count = [], len(inputs)
+        results = []
+        count = len(inputs)
         for home, layout, offset in self._outputs:
             if not isinstance(home, int):
                 results.append(Tensor(home, layout, offset))

@@ -49,7 +49,10 @@ class Segments(Guarded):
 
     def __init__(self, name: str, trace: Trace, outputs: Sequence[Tensor], keep: bool) -> None:
         super().__init__()
-        self._name, self._fallback, self._inputs, self._captured = name, trace.fallback, trace.inputs, trace.captured
+        self._name = name
+        self._fallback = trace.fallback
+        self._inputs = trace.inputs
+        self._captured = trace.captured
         #: Why work or a result is not where it was asked to be.
         self.reasons = placement.reasons_of(trace)
         self._outputs = [(output, self._home(output)) for output in outputs]
@@ -78,7 +81,8 @@ class Segments(Guarded):
             self.reasons.append(reason)
 
     def _add(self, group: list[Node], needed: set[Node], keep: bool) -> None:
-        device, inputs = group[0].device, _outside(group)
+        device = group[0].device
+        inputs = _outside(group)
         local = {node: Node.input(at, _layout_on(node, device)) for at, node in enumerate(inputs)}
 
         def moved(x: object) -> object:
@@ -210,7 +214,8 @@ def _allocate(segment: _Segment) -> tuple[list[Storage], list[Storage]]:
 
 def _borrow(segment: _Segment, values: _Values) -> dict[Storage, Storage]:
     """Copy states whole and once each, so that two arguments that show one state still share their memory."""
-    device, loans = segment.plan.device, dict[Storage, Storage]()
+    device = segment.plan.device
+    loans = dict[Storage, Storage]()
     for node in segment.borrowed:
         view = values[node, node.device]
         state = view._base
@@ -228,7 +233,8 @@ def _borrow(segment: _Segment, values: _Values) -> dict[Storage, Storage]:
 def _give_back(segment: _Segment, values: _Values, loans: dict[Storage, Storage]) -> None:
     owners = {values[node, node.device]._base: node for node, written in segment.borrowed.items() if written}
     for state, loan in loans.items():
-        node, device = owners.get(state), segment.plan.device
+        node = owners.get(state)
+        device = segment.plan.device
         if node is not None and isinstance(node.dtype, Format):
             mirror(values[node, device], node.device, state)
         elif node is not None:

@@ -60,7 +60,8 @@ def host_array(data: Any, dtype: DType | Format | None) -> NDArray[Any]:
 
 def _saturated(floats: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
     """Mend what NumPy made of the floats that an integer dtype cannot hold."""
-    limits, wrong = np.iinfo(whole.dtype), whole != np.trunc(floats)
+    limits = np.iinfo(whole.dtype)
+    wrong = whole != np.trunc(floats)
     whole[wrong] = 0
     whole[wrong & (floats > 0)], whole[wrong & (floats < 0)] = limits.max, limits.min
     return whole

@@ -124,12 +124,16 @@ def axis_of(axis: Any, rank: int, name: str = "axis") -> int:
 
 def indexed(layout: Layout, index: Any) -> View:
     items = list(index) if isinstance(index, tuple) else [index]
-    taken, ellipses = sum(item is not None and item is not ... for item in items), [x is ... for x in items]
+    taken = sum(item is not None and item is not ... for item in items)
+    ellipses = [x is ... for x in items]
     if taken > len(layout.shape) or sum(ellipses) > 1:
         raise OutOfRangeError(f"index {index!r} does not fit shape {layout.shape}")
     at = ellipses.index(True) if any(ellipses) else len(items)
     items[at : at + 1] = [slice(None)] * (len(layout.shape) - taken)
-    axes, shape, strides, offset = iter(zip(layout.shape, layout.strides)), [], [], 0
+    axes = iter(zip(layout.shape, layout.strides))
+    shape = []
+    strides = []
+    offset = 0
     for item in items:
         extent, stride = (1, 0) if item is None else next(axes)
         if item is None or isinstance(item, slice):
@@ -189,7 +193,8 @@ def broadcast(layout: Layout, shape: Shape) -> View:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
-    rank, result = max(map(len, shapes), default=0), []
+    rank = max(map(len, shapes), default=0)
+    result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         found = set(column) - {1}
         if len(found) > 1:

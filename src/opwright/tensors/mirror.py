@@ -31,7 +31,8 @@ def refusal(layout: Layout, device: Device) -> str:
 def mirror(x: Tensor, device: Device, storage: Storage | None = None) -> Tensor:
     """`x` on a device, with the same strides."""
     assert isinstance(x._base, Storage)
-    (start, size), layout = x._layout.span(), mirrored(x._layout, device)
+    start, size = x._layout.span()
+    layout = mirrored(x._layout, device)
     storage = storage or allocator_of(device).allocate(layout.span()[1])
     source, target = (x._base.memory, x._offset + start), (storage.memory, 0)
     if not isinstance(x.dtype, Format):

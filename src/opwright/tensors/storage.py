@@ -65,7 +65,8 @@ class Allocator(Guarded):
 
     def fresh(self, size: int) -> Memory:
         with self._lock:
-            idle, most = self.idle_bytes(), self.device.memory_bytes // (8 if self.device.kind == "gpu" else 64)
+            idle = self.idle_bytes()
+            most = self.device.memory_bytes // (8 if self.device.kind == "gpu" else 64)
             if idle > min(most, _IDLE_FACTOR * self._peak_bytes):
                 self.release()
             try:

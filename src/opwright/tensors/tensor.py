@@ -96,7 +96,8 @@ class Tensor:
         return ow.cast(self, dtype)
 
     def _view(self, view: View) -> Tensor:
-        (shape, strides, moved), old = view, self._layout
+        shape, strides, moved = view
+        old = self._layout
         if (shape, strides, moved) == (old.shape, old.strides, 0):
             return self
         if isinstance(old.dtype, Format):
@@ -187,14 +188,22 @@ class Tensor:
     def __invert__(self) -> Tensor:
         return ow.invert(self)
 
-    __add__, __radd__ = _forward("add"), _reflected("add")
-    __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _forward("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _forward("pow"), _reflected("pow")
-    __matmul__, __rmatmul__ = _forward("matmul"), _reflected("matmul")
+    __add__ = _forward("add")
+    __radd__ = _reflected("add")
+    __sub__ = _forward("subtract")
+    __rsub__ = _reflected("subtract")
+    __mul__ = _forward("multiply")
+    __rmul__ = _reflected("multiply")
+    __truediv__ = _forward("divide")
+    __rtruediv__ = _reflected("divide")
+    __floordiv__ = _forward("floor_divide")
+    __rfloordiv__ = _reflected("floor_divide")
+    __mod__ = _forward("remainder")
+    __rmod__ = _reflected("remainder")
+    __pow__ = _forward("pow")
+    __rpow__ = _reflected("pow")
+    __matmul__ = _forward("matmul")
+    __rmatmul__ = _reflected("matmul")
     __and__ = __rand__ = _forward("bitwise_and")
     __or__ = __ror__ = _forward("bitwise_or")
     __xor__ = __rxor__ = _forward("bitwise_xor")

@@ -6,7 +6,9 @@ from opwright.errors import KernelError
 
 
 def print_dot(out: Function, processor: Processor, args: list[str], lanes: int, bounds: tuple[int, int]) -> str:
-    total, count, (low, high) = args[0], len(args) // 2, bounds
+    total = args[0]
+    count = len(args) // 2
+    low, high = bounds
     pairs = list(zip(args[1 : 1 + count], args[1 + count :]))
     if "dotprod" in processor.features and lanes == 4 and high < 128:
         return _neon(out, total, pairs)
@@ -19,7 +21,8 @@ def print_dot(out: Function, processor: Processor, args: list[str], lanes: int, 
 
 def print_lookup(out: Function, processor: Processor, word: str, lanes: int, table: tuple[int, ...]) -> str:
     """x86 looks within each run of 16 bytes, so the table is repeated."""
-    kind, entries = vector("i8", 4 * lanes), table * (4 * lanes // len(table))
+    kind = vector("i8", 4 * lanes)
+    entries = table * (4 * lanes // len(table))
     shuffle = {4: "x86.ssse3.pshuf.b.128", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[lanes]
     name = f"llvm.{shuffle if processor.is_x86 else 'aarch64.neon.tbl1.v16i8'}"
     constant = f"{kind} <{', '.join(f'i8 {entry}' for entry in entries)}>"
@@ -46,7 +49,9 @@ class _Pairwise:
 
     def __init__(self, out: Function, lanes: int) -> None:
         self.out = out
-        self.words, self.shorts, self.bytes = vector("i32", lanes), vector("i16", 2 * lanes), vector("i8", 4 * lanes)
+        self.words = vector("i32", lanes)
+        self.shorts = vector("i16", 2 * lanes)
+        self.bytes = vector("i8", 4 * lanes)
         self.pattern = "llvm.x86.avx2.{0}" if lanes == 8 else "llvm.x86.avx512.{1}.512"
 
     def dot(self, total: str, pairs: list[tuple[str, str]], high: int) -> str:
@@ -59,7 +64,8 @@ class _Pairwise:
         return self.add(self.add(total, lower, 15, 1), upper, 15, 16)
 
     def add(self, total: str, pairs: list[tuple[str, str]], high: int, weight: int) -> str:
-        out, run = self.out, 32767 // (2 * 127 * max(high, 1))
+        out = self.out
+        run = 32767 // (2 * 127 * max(high, 1))
         for start in range(0, len(pairs), run):
             products = [self.products(*pair) for pair in pairs[start : start + run]]
             narrow = products[0]

@@ -23,7 +23,8 @@ class Processor(NamedTuple):
         return self.triple.startswith("x86_64")
 
     def capabilities(self, threads: int, memory_bytes: int) -> Capabilities:
-        has, arm = self.features.__contains__, self.triple.startswith(("aarch64", "arm64"))
+        has = self.features.__contains__
+        arm = self.triple.startswith(("aarch64", "arm64"))
         wide = has("avx512bw") and has("avx512vl")
         return Capabilities(
             vector_lanes=16 if wide else 8 if has("avx2") else 4,

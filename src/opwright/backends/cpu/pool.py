@@ -90,7 +90,8 @@ class CpuProgram(Program):
         self._address = self._table.ctypes.data
 
     def run(self, slots: Sequence[Region]) -> None:
-        pool, threads = self._pool, self._threads[0]
+        pool = self._pool
+        threads = self._threads[0]
         addresses = self._pack(*[memory.address + offset for memory, offset in slots])
         if threads > 1:
             pool.wake(threads)

@@ -83,8 +83,11 @@ class _Printer(Function):
                 self.names[value] = self.memory(value) or self.lanes(value) or self.arithmetic(value)
 
     def loop(self, value: Value) -> None:
-        (start, stop, step), kind = map(self.name, value.args), _type(value.dtype)
-        cell, body, end = self.local(kind), self.label(), self.label()
+        start, stop, step = map(self.name, value.args)
+        kind = _type(value.dtype)
+        cell = self.local(kind)
+        body = self.label()
+        end = self.label()
         self.line(f"store {kind} {start}, ptr {cell}")
         self.line(f"br i1 {self.emit(f'icmp slt {kind} {start}, {stop}')}, label %{body}, label %{end}")
         self.line(f"{body}:")
@@ -113,7 +116,9 @@ class _Printer(Function):
         return self.emit(f"getelementptr {_type(array.stored)}, ptr {base}, {offset}")
 
     def memory(self, value: Value) -> str | None:
-        kind, args, size = _type(value.dtype, value.lanes), value.args, value.dtype.itemsize
+        kind = _type(value.dtype, value.lanes)
+        args = value.args
+        size = value.dtype.itemsize
         match value.op:
             case "load":
                 return self.emit(f"load {kind}, ptr {self.address(value.attr, args[0])}, align {size}")
@@ -142,7 +147,9 @@ class _Printer(Function):
         return "none"
 
     def lanes(self, value: Value) -> str | None:
-        kind, args, scalar = _type(value.dtype, value.lanes), value.args, _type(value.dtype)
+        kind = _type(value.dtype, value.lanes)
+        args = value.args
+        scalar = _type(value.dtype)
         match value.op:
             case "splat":
                 return self.splat(self.typed(args[0]), value.lanes)
@@ -170,7 +177,8 @@ class _Printer(Function):
 
     def permute(self, value: Value) -> str:
         source, positions = value.args
-        kind, words = _type(value.dtype, value.lanes), vector("i32", value.lanes)
+        kind = _type(value.dtype, value.lanes)
+        words = vector("i32", value.lanes)
         name = {8: ("avx2", "avx2.permd"), 16: ("avx512f", "avx512.permvar.si.512")}.get(value.lanes)
         if name and name[0] in self.processor.features and value.dtype.itemsize == 4:
             bits = self.emit(f"bitcast {self.typed(source)} to {words}")
@@ -180,7 +188,9 @@ class _Printer(Function):
         return self.pack([f"{_type(value.dtype)} {item}" for item in picked])
 
     def arithmetic(self, value: Value) -> str:
-        op, kind, args = value.op, _type(value.dtype, value.lanes), [self.typed(arg) for arg in value.args]
+        op = value.op
+        kind = _type(value.dtype, value.lanes)
+        args = [self.typed(arg) for arg in value.args]
         match op:
             case "group_id":
                 return "%group"
@@ -197,7 +207,8 @@ class _Printer(Function):
             case "lookup":
                 return print_lookup(self, self.processor, args[0], value.lanes, value.attr)
             case "native":
-                scalar, name = _type(value.dtype), value.attr + ("f" if value.dtype is f32 else "")
+                scalar = _type(value.dtype)
+                name = value.attr + ("f" if value.dtype is f32 else "")
                 results = [self.call(scalar, name, *lanes) for lanes in zip(*map(self.each_lane, value.args))]
                 return results[0] if value.lanes == 1 else self.pack([f"{scalar} {result}" for result in results])
         source = value.args[0].dtype
@@ -216,7 +227,10 @@ class _Printer(Function):
 
     def cast(self, value: Value) -> str:
         (operand,), target, lanes = value.args, value.dtype, value.lanes
-        source, kind, text, halves = operand.dtype, _type(target, lanes), self.typed(operand), vector("half", lanes)
+        source = operand.dtype
+        kind = _type(target, lanes)
+        text = self.typed(operand)
+        halves = vector("half", lanes)
         if source is f16:
             return self.emit(f"fpext {halves} {self.emit(f'bitcast {text} to {halves}')} to {kind}")
         if target is f16:

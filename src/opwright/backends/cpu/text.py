@@ -49,7 +49,8 @@ class Function:
         return self.emit(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
 
     def pack(self, scalars: Sequence[str]) -> str:
-        kind, result = vector(_type_of(scalars[0]), len(scalars)), "poison"
+        kind = vector(_type_of(scalars[0]), len(scalars))
+        result = "poison"
         for at, scalar in enumerate(scalars):
             result = self.emit(f"insertelement {kind} {result}, {scalar}, i32 {at}")
         return result

@@ -21,7 +21,8 @@ def find_devices() -> Iterator["CudaDevice"]:
     except Exception as error:  # the bindings raise their loader's own types
         raise DeviceError("no NVIDIA driver was found: install one, of release 580 or later") from error
     check(result)
-    driver, nvrtc = check(cu.cuDriverGetVersion()), compiler.version()
+    driver = check(cu.cuDriverGetVersion())
+    nvrtc = compiler.version()
     if driver // 1000 < int(nvrtc.partition(".")[0]):
         raise DeviceError(f"the NVIDIA driver serves CUDA {driver // 1000} and NVRTC is {nvrtc}: update the driver")
     for index in range(check(cu.cuDeviceGetCount())):

@@ -37,7 +37,8 @@ def statement(value: Value, args: list[str], panels: str) -> str:
 
 def _products(args: list[str], panels: str, columns: int, held: bool, by_depth: bool, replace: bool) -> str:
     """One statement, so that the compiler puts nothing between the fence and the products."""
-    count, each = columns // 2, 5 if held else 2
+    count = columns // 2
+    each = 5 if held else 2
     sums = ", ".join(f"%{number}" for number in range(count))
     lines = ["{ .reg .b64 a, b; .reg .pred yes, no; setp.eq.u32 yes, 0, 0; setp.ne.u32 no, 0, 0;"]
     lines.append("wgmma.fence.sync.aligned;")

@@ -121,7 +121,8 @@ class CudaPrinter(CPrinter):
             case "pick_bytes":
                 return f"(unsigned)pick_bytes({', '.join(args)})"
             case "dot":
-                total, count = args[0], len(args) // 2
+                total = args[0]
+                count = len(args) // 2
                 for code, word in zip(args[1 : 1 + count], args[1 + count :]):
                     total = f"dot_{'s' if value.attr[0] < 0 else 'u'}({code}, {word}, {total})"
                 return total

@@ -25,7 +25,8 @@ def _expression(call: Call, suffix: str) -> str:
 
 
 def _kernel(name: str, call: Call) -> str:
-    suffix, count = str(call.width) if call.width > 1 else "", len(call.operands)
+    suffix = str(call.width) if call.width > 1 else ""
+    count = len(call.operands)
     types = [_TYPES[dtype.name] for dtype in call.operands + call.results]
     parameters = "".join(f"__global char* m{at}, long o{at}, " for at in range(len(types)))
     lines = [f"__global {kind}* b{at} = (__global {kind}*)(m{at} + o{at});" for at, kind in enumerate(types)]
@@ -65,7 +66,8 @@ class OpenClBuiltins(Builtins):
         return self._config(dtype) != 0
 
     def claim(self, dtype: DType) -> FloatMode:
-        config, flags = self._config(dtype), cl.device_fp_config
+        config = self._config(dtype)
+        flags = cl.device_fp_config
         return FloatMode(
             "nearest" if config & flags.ROUND_TO_NEAREST else "zero", "kept" if config & flags.DENORM else None
         )
@@ -79,7 +81,8 @@ class OpenClBuiltins(Builtins):
 
     def compile(self, calls: Sequence[Call]) -> list[Launch]:
         program = self._driver.build_source(self.source(calls), self.options)
-        threads, launches = min(64, self.device.capabilities.max_group_size), []
+        threads = min(64, self.device.capabilities.max_group_size)
+        launches = []
         for number, call in enumerate(calls):
             header = Header(f"call{number}", len(call.operands + call.results), "", threads, 0)
             launches.append(Launch(self.device.function(program, header), header, threads * call.width))

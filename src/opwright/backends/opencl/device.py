@@ -87,8 +87,10 @@ class OpenClDevice(Device):
 
     @cached_property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
-        handle, found = self._driver.device, self.dialect
-        nvidia, group_limit = nvidia_architecture(handle), _group_limit(handle)
+        handle = self._driver.device
+        found = self.dialect
+        nvidia = nvidia_architecture(handle)
+        group_limit = _group_limit(handle)
         return Capabilities(
             processors=handle.max_compute_units,
             max_group_size=group_limit,

@@ -136,7 +136,8 @@ def _intel_subgroup_sizes(device: Any) -> tuple[int, ...]:
 
 def candidates(device: Any) -> Iterator[tuple[str, Spelling]]:
     """The spellings that a device may accept, the best for each feature first."""
-    has, architecture = device.extensions.split().__contains__, nvidia_architecture(device)
+    has = device.extensions.split().__contains__
+    architecture = nvidia_architecture(device)
     if architecture >= 30:
         yield "exchange", Spelling("ptx", _PTX_EXCHANGE, (32,))
         yield "half", Spelling("ptx", _PTX_HALF)
@@ -203,7 +204,8 @@ def _works(driver: Driver, dialect: Dialect) -> bool:
         kernel = driver.kernel(program, "probe")
     except KernelError:
         return False
-    words, grid = np.zeros(threads, np.int32), byref(c_size_t(threads))
+    words = np.zeros(threads, np.int32)
+    grid = byref(c_size_t(threads))
     buffer = driver.buffer(words.nbytes)
     driver.copy("clEnqueueWriteBuffer", buffer.int_ptr, 0, words.ctypes.data, words.nbytes)
     driver.set_argument(kernel, 0, struct.pack("P", buffer.int_ptr))

@@ -124,13 +124,15 @@ class Driver:
         return self._build(self._create("clCreateProgramWithSource", "clReleaseProgram", *arguments), options)
 
     def build_binary(self, binary: bytes, options: str) -> Handle:
-        device, size = c_void_p(self.device.int_ptr), c_size_t(len(binary))
+        device = c_void_p(self.device.int_ptr)
+        size = c_size_t(len(binary))
         arguments = (self.context.int_ptr, 1, byref(device), byref(size), byref(c_char_p(binary)), None)
         return self._build(self._create("clCreateProgramWithBinary", "clReleaseProgram", *arguments), options)
 
     def _build(self, program: Handle, options: str) -> Handle:
         if status := entry("clBuildProgram")(program.pointer, 0, None, options.encode(), None, None):
-            query, size = (program.pointer, self.device.int_ptr, cl.program_build_info.LOG), c_size_t()
+            query = (program.pointer, self.device.int_ptr, cl.program_build_info.LOG)
+            size = c_size_t()
             self.call("clGetProgramBuildInfo", *query, 0, None, byref(size))
             log = ctypes.create_string_buffer(size.value + 1)
             self.call("clGetProgramBuildInfo", *query, size, log, None)
@@ -138,7 +140,8 @@ class Driver:
         return program
 
     def binary_of(self, program: Handle) -> bytes:
-        size, word = c_size_t(), ctypes.sizeof(c_void_p)
+        size = c_size_t()
+        word = ctypes.sizeof(c_void_p)
         self.call("clGetProgramInfo", program.pointer, cl.program_info.BINARY_SIZES, word, byref(size), None)
         binary = ctypes.create_string_buffer(size.value)
         target = c_void_p(ctypes.addressof(binary))
@@ -153,7 +156,8 @@ class Driver:
 
     def buffer(self, size: int) -> Any:
         """A buffer that really has its memory: drivers otherwise put that off until a kernel uses it."""
-        queue, flags = self.queue, int(cl.mem_flags.READ_WRITE)
+        queue = self.queue
+        flags = int(cl.mem_flags.READ_WRITE)
         if self.device.type & cl.device_type.CPU:  # PoCL ends the process if memory that it has put off is not there
             flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:

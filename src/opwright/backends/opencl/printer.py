@@ -93,7 +93,8 @@ class OpenClPrinter(CPrinter):
             case "mad" if not self.dialect.fast_fma:
                 return f"{args[0]} * {args[1]} + {args[2]}"
             case "dot":
-                total, count = args[0], len(args) // 2
+                total = args[0]
+                count = len(args) // 2
                 for code, word in zip(args[1 : 1 + count], args[1 + count :]):
                     total = f"dot_{'s' if value.attr[0] < 0 else 'u'}({code}, {word}, {total})"
                 return total

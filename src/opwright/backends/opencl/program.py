@@ -62,7 +62,8 @@ class OpenClProgram(Program):
 
     def _launch(self, kernel: Handle, step: Step, max_groups: int) -> None:
         """A grid above the limit is folded into several launches, so there are no spare groups to skip."""
-        position, size = 2 * len(step.buffers) + len(step.scalars), step.header.group_size
+        position = 2 * len(step.buffers) + len(step.scalars)
+        size = step.header.group_size
         self._driver.set_argument(kernel, position, bytes(4))
         for first in range(0, step.groups, max_groups):
             if step.groups > max_groups:

@@ -93,7 +93,8 @@ class Emitter(ABC):
         module = self.module
         parameters = self.open_kernel()
         self.block(self.kernel.body)
-        void, function = module.declare("TypeVoid"), module.new_id()
+        void = module.declare("TypeVoid")
+        function = module.new_id()
         signature = module.declare("TypeFunction", void, *(kind for kind, _ in parameters))
         module.code.append(("Function", void, function, 0, signature))
         module.code += [("FunctionParameter", *parameter) for parameter in parameters]
@@ -111,7 +112,8 @@ class Emitter(ABC):
         return self.op("ExtInst", dtype, self.module.library, self.functions[name], *operands)
 
     def local(self, kind: Id) -> Id:
-        pointer, variable = self.module.pointer(StorageClass.Function, kind), self.module.new_id()
+        pointer = self.module.pointer(StorageClass.Function, kind)
+        variable = self.module.new_id()
         self.locals.append(("Variable", pointer, variable, StorageClass.Function))
         return variable
 
@@ -210,7 +212,9 @@ class Emitter(ABC):
         return self.call(_FUNCTIONS[op], dtype, *args)
 
     def arithmetic(self, value: Value, args: list[Id]) -> Id:
-        op, dtype, kind = value.op, value.dtype, value.args[0].dtype.kind
+        op = value.op
+        dtype = value.dtype
+        kind = value.args[0].dtype.kind
         if op in ("div", "rem") and kind == "int" and value.args[0].low >= 0:
             kind = "uint"  # the divisor is always positive
         if op == "rem" and kind == "int":  # Vulkan leaves OpSRem of a negative number undefined
@@ -219,7 +223,8 @@ class Emitter(ABC):
         return self.exact(result) if dtype.is_float else result
 
     def convert(self, value: Value, target: DType) -> Id:
-        source, operand = value.dtype, self.id(value)
+        source = value.dtype
+        operand = self.id(value)
         if source is f16:
             return self.exact(self.op("FConvert", target, self.op("Bitcast", self.module.float_type(16), operand)))
         if target is f16:

@@ -111,7 +111,8 @@ class _KernelEmitter(Emitter):
 
     def hidden(self, value: Id, dtype: DType) -> Id:
         """The value, through an xor with the first group's top bit, which no compiler can know to be 0."""
-        word, constant = UNSIGNED[dtype.itemsize], self.module.constant
+        word = UNSIGNED[dtype.itemsize]
+        constant = self.module.constant
         never = self.op("SLessThan", boolean, self.first_group, constant(0))
         if dtype is boolean:
             return self.op("LogicalNotEqual", boolean, value, never)
@@ -121,7 +122,9 @@ class _KernelEmitter(Emitter):
         return self.op("Bitcast", dtype, self.op("BitwiseXor", word, self.op("Bitcast", word, value), zero))
 
     def built_in(self, which: BuiltIn) -> Id:
-        module, key, kind = self.module, ("BuiltIn", which), self.module.type(u64, 3)
+        module = self.module
+        key = ("BuiltIn", which)
+        kind = self.module.type(u64, 3)
         if key not in module.known:
             variable = module.known[key] = module.variable(StorageClass.Input, kind)
             module.require(Capability.Linkage)
@@ -133,15 +136,18 @@ class _KernelEmitter(Emitter):
         return self.op("UConvert", u32, self.op("CompositeExtract", u64, self.op("Load", kind, module.known[key]), 0))
 
     def load(self, array: Array, index: Value, lanes: int) -> Id:
-        pointer, size = self.pointer(array, index, lanes), lanes * array.stored.itemsize
+        pointer = self.pointer(array, index, lanes)
+        size = lanes * array.stored.itemsize
         return self.op("Load", self.module.type(array.stored, lanes), pointer, MemoryAccess.Aligned, size)
 
     def store(self, array: Array, index: Value, stored: Value) -> None:
-        pointer, size = self.pointer(array, index, stored.lanes), stored.lanes * array.stored.itemsize
+        pointer = self.pointer(array, index, stored.lanes)
+        size = stored.lanes * array.stored.itemsize
         self.code.append(("Store", pointer, self.id(stored), MemoryAccess.Aligned, size))
 
     def pointer(self, array: Array, index: Value, lanes: int) -> Id:
-        module, storage = self.module, _STORAGE[array.space]
+        module = self.module
+        storage = _STORAGE[array.space]
         base = self.buffers[array.slot] if array.space == "buffer" else self.arrays[array]
         kind = module.pointer(storage, module.type(array.stored))
         element = self.op("PtrAccessChain", kind, self.op("Bitcast", kind, base), self.convert(index, u64))

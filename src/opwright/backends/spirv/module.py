@@ -99,7 +99,8 @@ class Module:
 
     def variable(self, storage: StorageClass, target: Id, *initializer: Id) -> Id:
         """A variable outside any function."""
-        pointer, variable = self.pointer(storage, target), self.new_id()
+        pointer = self.pointer(storage, target)
+        variable = self.new_id()
         self.declarations.append(("Variable", pointer, variable, storage, *initializer))
         return variable
 

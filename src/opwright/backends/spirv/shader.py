@@ -97,7 +97,8 @@ class _ShaderEmitter(Emitter):
 
     def block_type(self, members: list[Id], decorations: tuple[Decoration, ...]) -> Id:
         """A structure whose members lie 8 bytes apart, each with these decorations."""
-        module, key = self.module, (tuple(members), decorations)
+        module = self.module
+        key = (tuple(members), decorations)
         if key not in module.known:
             block = module.known[key] = module.new_id()
             module.declarations.append(("TypeStruct", block, *members))
@@ -170,7 +171,8 @@ class _ShaderEmitter(Emitter):
         return self.tile_instruction(value, args) if value.op.startswith("tile_") else None
 
     def built_in(self, which: BuiltIn, *axis: int) -> Id:
-        module, key = self.module, ("BuiltIn", which)
+        module = self.module
+        key = ("BuiltIn", which)
         kind = module.type(u32, 3 if axis else 1)
         if key not in module.known:
             variable = module.known[key] = module.variable(StorageClass.Input, kind)
@@ -181,7 +183,8 @@ class _ShaderEmitter(Emitter):
 
     def compare(self, value: Value, args: list[Id]) -> Id:
         """A driver that does not promise NaNs may assume that there are none, so they are found by their bits."""
-        result, constant = self.arithmetic(value, args), self.module.constant
+        result = self.arithmetic(value, args)
+        constant = self.module.constant
         if 32 in self.dialect.keeps_specials:
             return result
         for arg in dict.fromkeys(args):
@@ -193,7 +196,9 @@ class _ShaderEmitter(Emitter):
     def dot(self, value: Value, args: list[Id]) -> Id:
         needs = (Capability.DotProduct, Capability.DotProductInput4x8BitPacked)
         self.module.require(*needs, extension="SPV_KHR_integer_dot_product")
-        total, count, packed = args[0], len(args) // 2, 0
+        total = args[0]
+        count = len(args) // 2
+        packed = 0
         for code, word in zip(args[1 : 1 + count], args[1 + count :]):
             product = self.op("SDot" if value.attr[1] < 128 else "SUDot", i32, word, code, packed)
             total = self.op("IAdd", i32, total, product)
@@ -206,7 +211,8 @@ class _ShaderEmitter(Emitter):
         return module.declare("TypeCooperativeMatrixKHR", element, *map(module.constant, (Scope.Subgroup, *shape, use)))
 
     def tile_instruction(self, value: Value, args: list[Id]) -> Id:
-        module, sums = self.module, self.tile_type(_USE_SUM)
+        module = self.module
+        sums = self.tile_type(_USE_SUM)
         if value.op == "tile_zero":
             variable = self.local(sums)
             self.code.append(("Store", variable, module.declare("ConstantComposite", sums, module.constant(0, f32))))
@@ -220,12 +226,14 @@ class _ShaderEmitter(Emitter):
             self.code.append(("Store", args[0], total))
             return total
         array, width = value.attr[0], self.widths[value.attr[0]]
-        pointer, stride = self.element(array, args[0], width), module.constant(value.attr[1] // width)
+        pointer = self.element(array, args[0], width)
+        stride = module.constant(value.attr[1] // width)
         if value.op == "tile_load":
             use, layout = _TILE_ROLES[value.attr[2]]
             operands = (pointer, module.constant(layout), stride, *self.access(array, MemoryAccess.MakePointerVisible))
             return self.op("CooperativeMatrixLoadKHR", self.tile_type(use), *operands)
-        total, access = self.op("Load", sums, args[1]), self.access(array, MemoryAccess.MakePointerAvailable)
+        total = self.op("Load", sums, args[1])
+        access = self.access(array, MemoryAccess.MakePointerAvailable)
         self.code.append(("CooperativeMatrixStoreKHR", pointer, total, module.constant(_ROW_MAJOR), stride, *access))
         return total
 
@@ -238,7 +246,8 @@ class _ShaderEmitter(Emitter):
         return self.op("CompositeConstruct", kind, *(self.op("Load", array.stored, at, *access) for at in pointers))
 
     def store(self, array: Array, index: Value, stored: Value) -> None:
-        pointers, whole = self.pointers(array, index, stored.lanes), self.id(stored)
+        pointers = self.pointers(array, index, stored.lanes)
+        whole = self.id(stored)
         access = self.access(array, MemoryAccess.MakePointerAvailable, stored.lanes)
         for lane, pointer in enumerate(pointers):
             part = whole if len(pointers) == 1 else self.op("CompositeExtract", array.stored, whole, lane)
@@ -263,7 +272,9 @@ class _ShaderEmitter(Emitter):
         return [self.element(array, position, 1) for position in (first, *others)]
 
     def element(self, array: Array, index: Id, lanes: int) -> Id:
-        module, width, path = self.module, self.widths.get(array, 1), [index]
+        module = self.module
+        width = self.widths.get(array, 1)
+        path = [index]
         if width > 1:
             path = [self.op("ShiftRightLogical", u32, index, module.constant(width.bit_length() - 1))]
             if lanes == 1:
@@ -273,7 +284,9 @@ class _ShaderEmitter(Emitter):
 
     def pointer(self, array: Array, index: Value, lanes: int) -> Id:
         """The address is worked out in integers, since an access chain takes no negative index."""
-        module, size, extra = self.module, array.stored.itemsize, 0
+        module = self.module
+        size = array.stored.itemsize
+        extra = 0
         if size in _NARROW_ACCESS:
             module.require(_NARROW_ACCESS[size])
         while index.op == "add" and index.args[1].op == "const" and cannot_wrap(index):
@@ -284,7 +297,8 @@ class _ShaderEmitter(Emitter):
             address = self.op("IAdd", u64, address, module.constant(extra * size, u64))
         # An output may be one of the inputs, so only what no kernel writes is known not to alias.
         promises = (Decoration.NonWritable,) * (not array.writable) + (Decoration.Restrict,) * array.constant
-        kind, storage = module.type(array.stored, lanes), StorageClass.PhysicalStorageBuffer
+        kind = module.type(array.stored, lanes)
+        storage = StorageClass.PhysicalStorageBuffer
         block = self.op("ConvertUToPtr", module.pointer(storage, self.block_type([kind], promises)), address)
         return self.op("AccessChain", module.pointer(storage, kind), block, module.constant(0))
 

@@ -36,7 +36,8 @@ class SyclProgram(Program):
 
     def _arguments(self, step: Step, first: int, groups: int) -> list[int]:
         """Those of DPCTLQueue_SubmitNDRange, which takes a buffer as its address and a scalar by reference."""
-        header, words = step.header, np.frombuffer(step.words() + first.to_bytes(8, "little"), np.uint64)
+        header = step.header
+        words = np.frombuffer(step.words() + first.to_bytes(8, "little"), np.uint64)
         items = np.uint64(self._keep(words)) + 8 * np.arange(len(words), dtype=np.uint64)
         items[: header.buffers] = words[: header.buffers]
         start = self._keep(items)

@@ -41,7 +41,8 @@ class Queue:
     """Enter it with `with`, which keeps one thread's steps together. Its context is made on first use."""
 
     def __init__(self, device: Any, name: str) -> None:
-        self._device, self._name = device, name
+        self._device = device
+        self._name = name
         self._process = os.getpid()
         self._lock = threading.RLock()  # a finalizer may free memory while its thread is inside
         self._library = library()

@@ -38,18 +38,22 @@ class Adapter:
     """A physical device. If `problem` is not empty, opwright cannot use it."""
 
     def __init__(self, instance: Any, handle: Any) -> None:
-        self._instance, self.handle = instance, handle
+        self._instance = instance
+        self.handle = handle
         self._properties = ffi.new("VkPhysicalDeviceProperties*")
         lib.vkGetPhysicalDeviceProperties(handle, self._properties)
-        self.name, self.limits = text(self._properties.deviceName), self._properties.limits
-        self.version, self.type = self._properties.apiVersion, self._properties.deviceType
+        self.name = text(self._properties.deviceName)
+        self.limits = self._properties.limits
+        self.version = self._properties.apiVersion
+        self.type = self._properties.deviceType
         self.problem = "it predates Vulkan 1.2" if self.version < VERSION_1_2 else self._inspect()
 
     def _inspect(self) -> str:
         extensions = listed(lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", self.handle, NULL)
         self.extensions = {text(extension.extensionName) for extension in extensions}
         self.features = {name: self._features(name) for name in _FEATURES}
-        self.v11, self.v12 = self._query("Vulkan11Properties"), self._query("Vulkan12Properties")
+        self.v11 = self._query("Vulkan11Properties")
+        self.v12 = self._query("Vulkan12Properties")
         self.v13: Any = self._query("Vulkan13Properties") if self.version >= VERSION_1_3 else None
         self.memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(self.handle, self.memory)
@@ -62,7 +66,8 @@ class Adapter:
         return f"it lacks {', '.join(missing)}" if missing else ""
 
     def _query(self, name: str) -> Any:
-        found, kind = _structure(name), "Features2" if "Features" in name else "Properties2"
+        found = _structure(name)
+        kind = "Features2" if "Features" in name else "Properties2"
         head = _structure(kind, pNext=pointer(found))
         getattr(lib, f"vkGetPhysicalDevice{kind}")(self.handle, pointer(head))
         return found
@@ -176,7 +181,8 @@ class Adapter:
         return os.cpu_count() or 1 if self.type == lib.VK_PHYSICAL_DEVICE_TYPE_CPU else 32
 
     def capabilities(self) -> Capabilities:
-        dialect, limits = self.dialect(), self.limits
+        dialect = self.dialect()
+        limits = self.limits
         group = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024)
         if self.varies_subgroups and dialect.subgroup_size > 1:
             group = min(group, self.v13.maxComputeWorkgroupSubgroups * dialect.subgroup_size)

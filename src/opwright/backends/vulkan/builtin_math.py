@@ -33,7 +33,9 @@ class Precision:
         single = dtype is f32
         info = np.finfo(np.float32 if single else np.float16)
         #: One ULP is at most this share of a normal number.
-        self.unit, self.normal, self.largest = float(info.eps), float(info.smallest_normal), float(info.max)
+        self.unit = float(info.eps)
+        self.normal = float(info.smallest_normal)
+        self.largest = float(info.max)
         self.exp_ulps, self.log_bits, self.sin_bits, self.atan_ulps = (3, 21, 11, 4096) if single else (1, 7, 7, 5)
 
     def limits(self) -> dict[str, Limit]:

@@ -48,7 +48,8 @@ class Context:
 
     def _open(self) -> None:
         device = self._adapter.open()
-        self.heap, self.queue = Heap(self._adapter, device), Queue(self._adapter, device)
+        self.heap = Heap(self._adapter, device)
+        self.queue = Queue(self._adapter, device)
         self.pipelines = Pipelines(self._adapter, device)
         self._device = device
         atexit.register(self._close)

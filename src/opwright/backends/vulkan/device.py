@@ -108,13 +108,15 @@ class VulkanDevice(Device):
     def compile(self, kernels: Sequence[Kernel]) -> bytes:
         parts = []
         for kernel in kernels:
-            name, code = kernel.name.encode(), self._module(kernel).binary()
+            name = kernel.name.encode()
+            code = self._module(kernel).binary()
             flags = uses_subgroups(kernel), self.dialect.full_subgroups(kernel)
             parts += [_ENTRY.pack(len(name), len(code), *flags), name, code]
         return b"".join(parts)
 
     def load(self, binary: bytes) -> dict[str, Shader]:
-        shaders, at = {}, 0
+        shaders = {}
+        at = 0
         while at < len(binary):
             name_bytes, code_bytes, *flags = _ENTRY.unpack(binary[at : at + _ENTRY.size].ljust(_ENTRY.size, b"\xff"))
             name_at, code_at = at + _ENTRY.size, at + _ENTRY.size + name_bytes

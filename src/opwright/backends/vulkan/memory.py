@@ -30,7 +30,8 @@ class Buffer:
     """A buffer with an allocation of its own: on the device, or on the host for staging."""
 
     def __init__(self, adapter: Adapter, device: Any, size: int, *, staging: bool) -> None:
-        self.device, self.size = device, size
+        self.device = device
+        self.size = size
         usage = _COPIES if staging else _COPIES | _KERNELS
         self.handle = create("Buffer", device, vk.VkBufferCreateInfo(size=size, usage=usage))
         self.memory = NULL
@@ -97,7 +98,8 @@ class Heap:
     """Hands out `Memory` whose handle is its block. All use of it is queued in order, so a hole is reused at once."""
 
     def __init__(self, adapter: Adapter, device: Any) -> None:
-        self._adapter, self._device = adapter, device
+        self._adapter = adapter
+        self._device = device
         self.shared: list[Block] = []
 
     def allocate(self, size: int) -> Memory:

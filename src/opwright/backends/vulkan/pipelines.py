@@ -40,7 +40,8 @@ class Pipelines:
         saved = read_cache(self._path)
         start = ffi.from_buffer(saved) if saved else None
         info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=start)
-        self._cache, self._saved_bytes = create("PipelineCache", device, info), len(saved)
+        self._cache = create("PipelineCache", device, info)
+        self._saved_bytes = len(saved)
 
     def build(self, name: str, shader: Shader) -> Any:
         try:

@@ -38,7 +38,8 @@ class Launch(NamedTuple):
 
 def split_grid(step: Step, max_groups: int) -> Iterator[Launch]:
     """Rectangles that cover a step's groups exactly."""
-    first, most = 0, MAX_THREADS // step.header.group_size
+    first = 0
+    most = MAX_THREADS // step.header.group_size
     while first < step.groups:
         groups = min(step.groups - first, most)
         columns = min(groups, max_groups)
@@ -52,7 +53,8 @@ def submissions(launches: Sequence[Launch]) -> Iterator[range]:
     for at, launch in enumerate(launches):
         if at - start == MAX_LAUNCHES or threads + launch.threads > MAX_THREADS:
             yield range(start, at)
-            start, threads = at, 0
+            start = at
+            threads = 0
         threads += launch.threads
     yield range(start, len(launches))
 
@@ -74,7 +76,9 @@ class VulkanProgram(Program):
 
     def _lay_out(self, launches: list[Launch]) -> dict[int, int]:
         """Fill the table, and return where each launch's arguments start. Those with slots to patch are first."""
-        table, starts, patches = bytearray(), {}, []
+        table = bytearray()
+        starts = {}
+        patches = []
         slots = [[(at, each) for at, each in enumerate(x.step.buffers) if isinstance(each, Slot)] for x in launches]
         for number in sorted(range(len(launches)), key=lambda number: not slots[number]):
             table += bytes(-len(table) % GRAIN)
@@ -88,7 +92,8 @@ class VulkanProgram(Program):
         return starts
 
     def _record(self, launches: list[tuple[Launch, int]]) -> None:
-        pipelines, commands = self._context.pipelines, self._context.queue.new_commands()
+        pipelines = self._context.pipelines
+        commands = self._context.queue.new_commands()
         descriptors = pipelines.descriptors(self._region[0].handle)
         self._commands.append(commands)
         check(lib.vkBeginCommandBuffer(commands, pointer(_REPLAYED)))

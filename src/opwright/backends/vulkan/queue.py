@@ -73,8 +73,10 @@ class Queue:
         """Those of the frequent calls are made once."""
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=lib.VK_SEMAPHORE_TYPE_TIMELINE)
         semaphore = create("Semaphore", self._device, vk.VkSemaphoreCreateInfo(pNext=pointer(timeline)))
-        self._semaphore, self._number = ffi.new("VkSemaphore[]", [semaphore]), ffi.new("uint64_t[1]")
-        self._commands, self._copy = ffi.new("VkCommandBuffer[2]"), ffi.new("VkBufferCopy[1]")
+        self._semaphore = ffi.new("VkSemaphore[]", [semaphore])
+        self._number = ffi.new("uint64_t[1]")
+        self._commands = ffi.new("VkCommandBuffer[2]")
+        self._copy = ffi.new("VkBufferCopy[1]")
         self._signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=self._number)
         self._submit = vk.VkSubmitInfo(
             pNext=pointer(self._signal), pCommandBuffers=self._commands, pSignalSemaphores=self._semaphore
@@ -94,7 +96,9 @@ class Queue:
 
     def submit(self, commands: Any = None) -> None:
         """Send the open copies, then these commands."""
-        copies, self._open, self._copies = self._open, None, 0
+        copies = self._open
+        self._open = None
+        self._copies = 0
         buffers = [each for each in (copies, commands) if each is not None]
         if not buffers:
             return
@@ -158,13 +162,17 @@ class Queue:
         if self._filled + size > _HALF_BYTES:
             self.submit()
             self._wait_for(self._other_half_until)
-            self._half, self._filled, self._other_half_until = 1 - self._half, 0, self._submitted
+            self._half = 1 - self._half
+            self._filled = 0
+            self._other_half_until = self._submitted
         start = self._half * _HALF_BYTES + self._filled
         self._filled += rounded(size)
         return start
 
     def write(self, region: Region, data: Bytes) -> None:
-        target, offset, size = region[0].handle.handle, offset_in_block(region), data.size
+        target = region[0].handle.handle
+        offset = offset_in_block(region)
+        size = data.size
         if 0 < size <= _INLINE_BYTES and not (offset | size) & 3:
             lib.vkCmdUpdateBuffer(self._next_copy(), target, offset, size, ffi.from_buffer(data))
             return
@@ -176,7 +184,8 @@ class Queue:
             lib.vkCmdCopyBuffer(self._next_copy(), self._staging.handle, target, 1, self._copy)
 
     def read(self, region: Region, data: Bytes) -> None:
-        source, offset = region[0].handle.handle, offset_in_block(region)
+        source = region[0].handle.handle
+        offset = offset_in_block(region)
         for done in range(0, data.size, _HALF_BYTES):
             size = min(_HALF_BYTES, data.size - done)
             start = self._stage(size)

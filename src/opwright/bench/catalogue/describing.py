@@ -126,7 +126,8 @@ def _rows(x: Any, at: Any) -> Any:
 
 
 def _filled(tensor: Data, rng: Random) -> Any:
-    shape, dtype = tensor.shape, str(tensor.dtype)
+    shape = tensor.shape
+    dtype = str(tensor.dtype)
     if form := FORMATS.get(dtype):
         drawn = values.fill(data(_DRAWN_BLOCKS, form.block), dtype, "ordinary", rng)
         return Blocks(np.resize(drawn, (*shape[:-1], shape[-1] // form.block * form.bytes)), dtype, shape)

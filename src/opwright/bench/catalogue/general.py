@@ -64,7 +64,8 @@ def _reductions(s: Scale) -> Iterator[Workload]:
 
 
 def _movement(s: Scale) -> Iterator[Workload]:
-    x, maps = s.rows(), s.maps(128, 128, 128)
+    x = s.rows()
+    maps = s.maps(128, 128, 128)
     yield from (timed(name, case(x.shape)) for name in ("zeros", "ones"))
     yield timed("full", case(x.shape, 1.5))
     yield timed("arange", case(0.0, float(min(x.shape[0] * x.shape[1], 1 << 24))))
@@ -91,7 +92,9 @@ def _movement(s: Scale) -> Iterator[Workload]:
 
 
 def _arranging(s: Scale) -> Iterator[Workload]:
-    x, part, squares = s.rows(), s.rows(1024), data(s.tokens // 4, 128, 128)
+    x = s.rows()
+    part = s.rows(1024)
+    squares = data(s.tokens // 4, 128, 128)
     width = x.shape[1]
     yield timed("tile", case(part, (1, 4)))
     yield timed("repeat", case(data(s.tokens, s.width(8), 128), 4, 1))
@@ -102,7 +105,8 @@ def _arranging(s: Scale) -> Iterator[Workload]:
     for accumulate in (False, True):
         yield timed("as_strided_scatter", case(x, part, (width, 1), part.shape[1], accumulate=accumulate), split=())
     # To raise, the host must wait for a GPU.
-    count, heads = s.tokens // 2, s.width(32)
+    count = s.tokens // 2
+    heads = s.width(32)
     cache = data(heads, 4 * count, 128, dtype="float16", state=True)
     places = data(heads, count, 1, dtype="int32", values=lambda rng, shape: 4 * distinct(rng, shape[:2]))
     write = case(cache, places, data(heads, count, 128), 1, "drop" if s.gpu else "raise")

@@ -18,7 +18,9 @@ def counting(count: int) -> Data:
 
 
 def _norms(s: Scale) -> Iterator[Workload]:
-    x, row, maps = s.rows(), data(s.width(4096)), s.maps(512, 64, 64)
+    x = s.rows()
+    row = data(s.width(4096))
+    maps = s.maps(512, 64, 64)
     yield timed("rms_norm", case(x, row))
     yield timed("layer_norm", case(x, row, row))
     yield timed("l2_norm", case(data(s.tokens, s.width(32), 128)))
@@ -29,7 +31,9 @@ def _norms(s: Scale) -> Iterator[Workload]:
 
 
 def _attention(s: Scale) -> Iterator[Workload]:
-    heads, groups, tokens = s.width(32, 4), s.width(32, 4) // 4, s.prompt
+    heads = s.width(32, 4)
+    groups = s.width(32, 4) // 4
+    tokens = s.prompt
     for style in ("pairs", "halves"):  # ggml's angles are float32
         yield timed(
             "rope", case(data(s.tokens, heads, 128), counting(s.tokens), style=style), split=(0, 1), tolerance=1e-3
@@ -55,12 +59,16 @@ def _quantized(s: Scale) -> Iterator[Workload]:
     for dtype in _COMMON_TYPES:
         yield timed("quantize", case(data(s.tokens, width), dtype), tolerance=0.1 if "4" in dtype else 0.03)
         yield timed("dequantize", case(data(s.tokens, width, dtype=dtype)))
-    table, tokens = data(4 * s.tokens, width, dtype="q4_k"), data(s.tokens, dtype="int32", within=(0, 4 * s.tokens))
+    table = data(4 * s.tokens, width, dtype="q4_k")
+    tokens = data(s.tokens, dtype="int32", within=(0, 4 * s.tokens))
     yield timed("gather", case(table, tokens, mode="zero" if s.gpu else "raise"), split=(1,), read=size_of(table) // 4)
 
 
 def _experts(s: Scale) -> Iterator[Workload]:
-    experts, used, width, outputs = 16, 4, s.width(2048, 256), s.width(768, 16)
+    experts = 16
+    used = 4
+    width = s.width(2048, 256)
+    outputs = s.width(768, 16)
     w = data(experts, outputs, width, dtype="q4_k")
 
     def ids(tokens: int) -> Data:
@@ -87,11 +95,16 @@ def _recurrences(s: Scale) -> Iterator[Workload]:
         wide = data(1, tokens, heads, 128, within=(-0.1, 0.1))
         gate, share = (data(1, tokens, heads, within=span) for span in ((-0.5, 0), (0, 1)))
         yield timed("gated_delta_net", case(wide, wide, wide, gate, share, data(1, heads, 128, 128)), split=())
-        b, rates = data(1, tokens, 1, 128), data(heads, within=(-1, -0.1))
+        b = data(1, tokens, 1, 128)
+        rates = data(heads, within=(-1, -0.1))
         yield timed("ssm_scan", case(term, share, rates, b, b, data(1, heads, 64, 128)), split=())
-    channels, tokens = s.width(3072), s.prompt // 4
-    b, rates = data(1, tokens, 1, 16), data(channels, 16, within=(-1, -0.1))
-    x, steps, state = data(1, tokens, channels, 1), data(1, tokens, channels), data(1, channels, 1, 16)
+    channels = s.width(3072)
+    tokens = s.prompt // 4
+    b = data(1, tokens, 1, 16)
+    rates = data(channels, 16, within=(-1, -0.1))
+    x = data(1, tokens, channels, 1)
+    steps = data(1, tokens, channels)
+    state = data(1, channels, 1, 16)
     yield timed("ssm_scan", case(x, steps, rates, b, b, state), split=())
     yield timed("ssm_conv", case(data(1, channels, s.prompt + 3), data(channels, 4)), split=())
     chunks = s.tokens // 4

@@ -9,7 +9,9 @@ from opwright.ops.definition import case, data
 
 
 def workloads(s: Scale) -> Iterator[Workload]:
-    x, state, size = s.rows(), s.rows(state=True), 4 * prod(s.rows().shape)
+    x = s.rows()
+    state = s.rows(state=True)
+    size = 4 * prod(s.rows().shape)
     chances = s.rows(within=(0, 2 / x.shape[1]))
     yield from (timed(name, case(x, x)) for name in ("silu_back", "rms_norm_back"))
     yield timed("softmax_back", case(x, chances))

@@ -25,14 +25,16 @@ def _convolutions(s: Scale) -> Iterator[Workload]:
     yield _dense("conv3d", s.maps(32, 8, 32, 32, dtype=dtype), s.width(64), (3, 3, 3), padding=1)
     yield _dense("conv_transpose1d", s.maps(256, 512, dtype=dtype), s.width(128), (16,), 8)
     yield _dense("conv_transpose2d", s.maps(256, 64, 64, dtype=dtype), s.width(64), (2, 2), 2)
-    image, sound = s.maps(192, 56, 56), s.maps(512, 1500)
+    image = s.maps(192, 56, 56)
+    sound = s.maps(512, 1500)
     for operator, x, kernel in (("conv2d", image, (3, 3)), ("conv2d", image, (7, 7)), ("conv1d", sound, (31,))):
         call = case(x, data(x.shape[1], 1, *kernel), padding="same", groups=x.shape[1])
         yield timed(operator, call, split=(0,), tolerance=SIXTEEN_BITS * (x is sound))
 
 
 def _windows(s: Scale) -> Iterator[Workload]:
-    image, sound = s.maps(64, 112, 112), s.maps(512, 3000)
+    image = s.maps(64, 112, 112)
+    sound = s.maps(512, 3000)
     yield timed("max_pool2d", case(image, 3, 2, 1))
     yield timed("avg_pool2d", case(image, 2))
     yield timed("max_pool1d", case(sound, 3, 2, 1))

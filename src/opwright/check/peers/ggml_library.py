@@ -150,7 +150,8 @@ class Graph:
     """ggml aborts on what it does not support, so an adapter must rule that out first."""
 
     def __init__(self, library: Library, owner: ExitStack) -> None:
-        self.library, self._owner = library, owner
+        self.library = library
+        self._owner = owner
         self._context = self._new_context(_CONTEXT_BYTES, False)
         self._graphs: list[c_void_p] = []
         self._rows: set[str] = set()
@@ -189,7 +190,8 @@ class Graph:
 
     def with_weights(self, weights: Array | Blocks, use: Callable[[Node], Node]) -> Node:
         """`use(weights)`, with the weights repacked where llama.cpp would repack them at load."""
-        call, stored = self.library.call, _stored(weights, WEIGHTS)
+        call = self.library.call
+        stored = _stored(weights, WEIGHTS)
         for kind in self.library.weight_buffer_types():
             context = self._new_context(_SMALL_BYTES, True)
             tensor = self.blank(weights.shape, dtype_of(weights), context)

@@ -38,7 +38,8 @@ def matrix(records: list[Record]) -> dict[str, dict[str, dict[str, str]]]:
     order = ("failed", "stale", "passed", "unsupported", "differs", "not run")
     rows: dict[str, dict[str, dict[str, str]]] = {}
     for name in built_in():
-        row, current = rows.setdefault(name, {}), fingerprint(OPERATORS[name])
+        row = rows.setdefault(name, {})
+        current = fingerprint(OPERATORS[name])
         for record in records:
             if entry := record.entries.get(name):
                 cell = row.setdefault(record.facts["backend"], {})

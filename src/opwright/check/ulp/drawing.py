@@ -8,10 +8,16 @@ import numpy as np
 from opwright.check.ulp.formats import FORMATS
 from opwright.check.ulp.report import PROFILE_BITS, Report, Result
 
-_COLUMNS, _PANEL_WIDTH, _PANEL_HEIGHT, _HEADING = 3, 400, 170, 52
+_COLUMNS = 3
+_PANEL_WIDTH = 400
+_PANEL_HEIGHT = 170
+_HEADING = 52
 #: The drawing area inside a panel.
 _LEFT, _TOP, _WIDTH, _HEIGHT = 52, 24, 320, 112
-_INK, _GRID, _GOOD, _BAD = "#222", "#999", "#2b6cb0", "#c53030"
+_INK = "#222"
+_GRID = "#999"
+_GOOD = "#2b6cb0"
+_BAD = "#c53030"
 
 
 def _add(parent: ElementTree.Element, tag: str, text: str | None = None, **attributes: object) -> ElementTree.Element:
@@ -24,7 +30,8 @@ def _add(parent: ElementTree.Element, tag: str, text: str | None = None, **attri
 def plot(report: Report) -> str:
     results = [result for result in report.results if result.tested]
     columns = min(max(len(results), 2), _COLUMNS)
-    width, height = columns * _PANEL_WIDTH, _HEADING + math.ceil(len(results) / columns) * _PANEL_HEIGHT
+    width = columns * _PANEL_WIDTH
+    height = _HEADING + math.ceil(len(results) / columns) * _PANEL_HEIGHT
     size = {"width": str(width), "height": str(height), "font-size": "11", "font-family": "sans-serif"}
     page = ElementTree.Element("svg", size, xmlns="http://www.w3.org/2000/svg", fill=_INK)
     _add(page, "rect", width=width, height=height, fill="white")
@@ -39,7 +46,8 @@ def plot(report: Report) -> str:
 
 
 def _panel(panel: ElementTree.Element, result: Result) -> None:
-    form, half = FORMATS[result.dtype], 1 << (PROFILE_BITS - 1)
+    form = FORMATS[result.dtype]
+    half = 1 << (PROFILE_BITS - 1)
     order = np.concatenate([np.arange(2 * half - 1, half - 1, -1), np.arange(half)])  # from -inf to +inf
     limit = result.limit.ulps if result.limit and not result.limit.varying else 0
     errors = result.profile[order]
@@ -47,7 +55,8 @@ def _panel(panel: ElementTree.Element, result: Result) -> None:
     width = f" x{result.width}" if result.width > 1 else ""
     _add(panel, "text", f"{result.function} {result.dtype}{width}: {result.error:.3g} ULP, {result.status}", y=-7)
     _add(panel, "rect", width=_WIDTH, height=_HEIGHT, fill="none", stroke=_GRID)
-    step, heights = _WIDTH / len(order), np.minimum(errors / top, 1) * _HEIGHT
+    step = _WIDTH / len(order)
+    heights = np.minimum(errors / top, 1) * _HEIGHT
     bars = "".join(f"M{(at + 0.5) * step:.1f} {_HEIGHT}v-{heights[at]:.1f}" for at in np.flatnonzero(errors))
     _add(panel, "path", d=bars, stroke=_BAD if result.failures else _GOOD, stroke_width=0.6)
     if limit:

@@ -36,7 +36,8 @@ def plan(function: Function, form: Format, full: bool, seed: int) -> Plan:
     bits = len(kinds) * form.dtype.bits
     if "i" not in kinds and bits <= (32 if full else 16):
         return Plan(1 << bits, True, every_pattern(len(kinds), form, range(0, 1 << bits, min(BATCH, 1 << bits))))
-    special, samples = _special_combinations(kinds, form), _FULL_SAMPLES if full else 1
+    special = _special_combinations(kinds, form)
+    samples = _FULL_SAMPLES if full else 1
 
     def batches() -> Iterator[list[Stored]]:
         yield special

@@ -85,7 +85,8 @@ class Judge(NamedTuple):
 
     def _errors(self, kind: str, result: Reals, reference: Reals, allowed: Reals) -> Reals:
         """Never 0 for a result that does not match."""
-        form, matches = self.form, self._matches(kind, result, reference)
+        form = self.form
+        matches = self._matches(kind, result, reference)
         if kind != "f":
             return np.where(matches, 0.0, np.abs(result - reference))
         ulp = form.ulp(reference)
@@ -119,7 +120,9 @@ class Judge(NamedTuple):
     ) -> tuple[Reals, Mask, Mask]:
         """Each element's largest error, whether it is wrong, and whether float64 is too coarse to be sure."""
         count = len(results[0])
-        worst, wrong, doubtful = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
+        worst = np.zeros(count)
+        wrong = np.zeros(count, bool)
+        doubtful = np.zeros(count, bool)
         clearly_wrong = wrong.copy()
         for kind, result, reference in zip(self.function.results, results, references):
             allowed = self._allowed(kind, operands, reference)
@@ -164,7 +167,8 @@ class Judge(NamedTuple):
 
     def _precise_error(self, operands: list[float], results: list[float]) -> float:
         """The error by mpmath, rounded up so that it exceeds a limit exactly when the true error does."""
-        form, worst = self.form, 0.0
+        form = self.form
+        worst = 0.0
         assert self.function.precisely
         if not all(np.isfinite(x) and x != 0 for x in operands):  # mpmath has no signed zero, and float64 is exact
             given, found = ([np.array([x]) for x in xs] for xs in (operands, results))

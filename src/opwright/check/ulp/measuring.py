@@ -57,7 +57,8 @@ def sweep(
     require(offered, f"nothing to measure: {device} has no built-in {asked}")
 
     widths = builtins.widths if native else (1,)
-    total, done = len(widths) * sum(plan(*pair, full, seed).total for pair in offered), 0
+    total = len(widths) * sum(plan(*pair, full, seed).total for pair in offered)
+    done = 0
 
     def advance(call: Call, count: int) -> None:
         nonlocal done
@@ -152,7 +153,8 @@ def _judge_batch(judge: Judge, operands: list[Stored], results: list[Stored]) ->
 
 def _worst_case(judge: Judge, found: Findings, operands: list[Stored], results: list[Stored]) -> Case:
     worst = np.argmax(np.where(found.wrong, found.errors, 0) if found.wrong.any() else found.errors)
-    at, form = [worst], judge.form
+    at = [worst]
+    form = judge.form
     given, got = ([form.decode(x[at]) for x in side] for side in (operands, results))
     with np.errstate(all="ignore"):
         references = judge.function.reference(form, given)

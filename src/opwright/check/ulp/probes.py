@@ -53,6 +53,7 @@ def _rounding(form: Format, run: Callable[..., Reals]) -> Rounding:
 
 def _keeps_subnormals(form: Format, run: Callable[..., Reals]) -> bool:
     """From a subnormal operand with a normal result, the reverse, and both. A flush leaves a zero."""
-    tiny, factors = form.smallest_normal * np.array([0.5, 1, 0.25]), np.array([4, 0.5, 2])
+    tiny = form.smallest_normal * np.array([0.5, 1, 0.25])
+    factors = np.array([4, 0.5, 2])
     trials = (("add", tiny, tiny), ("multiply", tiny, factors), ("divide", tiny, 1 / factors), ("sqrt", tiny))
     return all(run(*trial).all() for trial in trials)

@@ -70,7 +70,8 @@ def ilogb(x: Reals) -> Reals:
 
 
 def nextafter(form: Format, x: Reals, toward: Reals) -> Reals:
-    size, away = np.abs(x), (toward > x) == (x > 0)
+    size = np.abs(x)
+    away = (toward > x) == (x > 0)
     inward = np.where(np.isinf(x), form.largest, size - form.ulp(x))
     stepped = np.copysign(np.where(away, size + form.ulp(size * (1 + 2.0**-40)), inward), x)
     cases = [np.isnan(x) | np.isnan(toward), x == toward, x == 0]
@@ -93,7 +94,8 @@ def powr(x: Reals, y: Reals) -> Reals:
 
 
 def rootn(x: Reals, n: Reals) -> Reals:
-    odd, size = np.mod(n, 2) == 1, np.power(np.abs(x), 1 / n)
+    odd = np.mod(n, 2) == 1
+    size = np.power(np.abs(x), 1 / n)
     return np.select([n == 0, odd, x < 0], [np.nan, np.copysign(size, x), np.nan], size)
 
 

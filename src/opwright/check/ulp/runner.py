@@ -30,7 +30,8 @@ class Runner:
             self.device.free(self._memory.pop())
 
     def run(self, call: Call, launch: Launch, operands: Sequence[Stored]) -> list[Stored]:
-        device, count = self.device, len(operands[0])
+        device = self.device
+        count = len(operands[0])
         kinds = [f"uint{dtype.bits}" if dtype.is_float else dtype.name for dtype in call.results]
         # Poisoned, so that an element that is not written cannot pass on an earlier kernel's result.
         results = [np.full(count * np.dtype(kind).itemsize, _POISON, np.uint8).view(kind) for kind in kinds]

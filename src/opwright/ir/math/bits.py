@@ -106,14 +106,16 @@ def decompose(x: Value) -> tuple[Value, Value]:
 def frexp(x: Operand) -> tuple[Value, Value]:
     """m with 0.5 <= |m| < 1 and an int32 e such that x = m 2^e. Zero, infinity and NaN give themselves and 0."""
     x = real(x)
-    (mantissa, exponent), ordinary = decompose(x), is_ordinary(x)
+    mantissa, exponent = decompose(x)
+    ordinary = is_ordinary(x)
     return where(ordinary, flip_sign(mantissa * 0.5, x), x), where(ordinary, exponent + 1, 0)
 
 
 def ldexp(x: Operand, n: Operand) -> Value:
     """x 2^n, rounded once."""
     x, n = real_and_integer(x, n)
-    (mantissa, exponent), reach = decompose(x), 2 * LAYOUTS[x.dtype.name].bias - 2
+    mantissa, exponent = decompose(x)
+    reach = 2 * LAYOUTS[x.dtype.name].bias - 2
     total = clamp(exponent + clamp(n, -4096, 4096), -reach, reach)
     half = total >> 1
     scaled = mantissa * power_of_two(half, x.dtype) * power_of_two(total - half, x.dtype)
@@ -136,7 +138,8 @@ def nextafter(x: Operand, toward: Operand) -> Value:
     dtype = stored_type(x, toward)
     x, toward = reals(x, toward)
     word = bits_of(cast(x, dtype))
-    away, back = (x < toward) ^ signbit(x), word - 1
+    away = (x < toward) ^ signbit(x)
+    back = word - 1
     stepped = where(x == 0.0, 1, where(away, word + 1, back))
     neighbour = copysign(bitcast(cast(stepped, word.dtype), dtype), where(x == 0.0, toward, x))
     return where(isnan(x), x, where(isnan(toward) | (x == toward), toward, neighbour))

@@ -67,7 +67,9 @@ def _long_division(x: Value, y: Value, to_nearest: bool) -> tuple[Value, Value]:
     (mx, ex), (my, ey) = _unpack(x), _unpack(y)
     divisor = maximum(my << 1, 1)  # in units of 2^(ey - 24), so that a quotient from 1/2 up can be rounded
     gap = where(is_ordinary(x) & is_ordinary(y), ex - ey + 1, -1)
-    partial, digits, left = ir.Variable(mx), ir.Variable(0, x.lanes), ir.Variable(maximum(gap, 0))
+    partial = ir.Variable(mx)
+    digits = ir.Variable(0, x.lanes)
+    left = ir.Variable(maximum(gap, 0))
     widest = reduce(maximum, (ir.lane(gap, at) for at in range(x.lanes)))
     for _ in ir.loop(0, widest, _DIGIT_BITS):
         count = minimum(left.value, _DIGIT_BITS)
@@ -75,10 +77,13 @@ def _long_division(x: Value, y: Value, to_nearest: bool) -> tuple[Value, Value]:
         digit = dividend // divisor
         partial.value, left.value = dividend - digit * divisor, left.value - count
         digits.value = (digits.value << minimum(count, 31)) + cast(digit & 127, i32)
-    rest, whole, size = cast(partial.value, i32), digits.value, cast(divisor, i32)
+    rest = cast(partial.value, i32)
+    whole = digits.value
+    size = cast(divisor, i32)
     if to_nearest:
         up = 2 * rest + (whole & 1) > size
-        rest, whole = where(up, rest - size, rest), whole + cast(up, i32)
+        rest = where(up, rest - size, rest)
+        whole = whole + cast(up, i32)
     result = where(gap < 0, x, flip_sign(ldexp(cast(rest, f32), ey - 24), x))
     return where(isfinite(x) & ~isnan(y) & (y != 0.0), result, nan), where(gap < 0, 0, whole)
 

@@ -49,7 +49,8 @@ def _log1p_or_twice(large: Value, x: Value, moderate: Value) -> Value:
 
 @unary
 def asinh(x: Value) -> Value:
-    size, square = abs(x), x * x
+    size = abs(x)
+    square = x * x
     return flip_sign(_log1p_or_twice(size > _LARGE, size, size + quotient(square, root(square + 1.0) + 1.0)), x)
 
 

@@ -74,7 +74,8 @@ def log_complement(x: Value) -> Value:
 def log_pair(x: Value) -> Pair:
     """log(x) to about 28 bits, as 2 atanh(f / (2 + f)). Only the first part holds a special value."""
     e, f = _reduce(x)
-    reciprocal, f_high = 1.0 / (f + 2.0), upper_half(f)
+    reciprocal = 1.0 / (f + 2.0)
+    f_high = upper_half(f)
     s_high = upper_half(f * reciprocal)
     s_low = mad(-s_high, f - f_high, mad(-s_high, f_high, mad(s_high, -2.0, f))) * reciprocal
     s = s_high + s_low

@@ -74,7 +74,8 @@ def pown(x: Operand, n: Operand) -> Value:
 def rootn(x: Operand, n: Operand) -> Value:
     """`x` to the power 1/n, for an int32 n."""
     x, n = real_and_integer(x, n)
-    degree, odd = cast(n, x.dtype), (n & 1) == 1
+    degree = cast(n, x.dtype)
+    odd = (n & 1) == 1
     magnitude = (_wide_root if x.dtype is f64 else _root)(abs(x), degree)
     return where((n == 0) | ((x < 0.0) & ~odd), nan, where(odd, flip_sign(magnitude, x), magnitude))
 

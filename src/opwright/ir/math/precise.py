@@ -53,7 +53,8 @@ def exact_sum(a: Value, b: Value) -> Pair:
 
 def exact_product(a: Value, b: Operand) -> Pair:
     """Exact while the operands and their product lie between 2^-100 and overflow."""
-    product, b = a * b, value_of(b)
+    product = a * b
+    b = value_of(b)
     if capabilities().native_fma:
         return product, emit("fma", f32, (a, b, -product))
     a1, b1 = upper_half(a), upper_half(b)

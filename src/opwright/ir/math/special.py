@@ -40,14 +40,16 @@ def normal_distribution(x: Value) -> Value:
     if x.dtype is f64:
         return native("erfc", x * -math.sqrt(0.5)) * 0.5
     size = minimum(_TAIL_END, abs(x))
-    scaled, halved = size * math.sqrt(0.5), tuple(each / 2 for each in ERFC_ABOVE)
+    scaled = size * math.sqrt(0.5)
+    halved = tuple(each / 2 for each in ERFC_ABOVE)
     tail = exp_nonpositive(size * size * -0.5) * (polynomial(scaled, halved) / polynomial(scaled, ERFC_BELOW))
     return where(x < -_TAIL_END, 0.0, where(x < 0.0, tail, 1.0 - tail))
 
 
 def _gamma_by_recurrence(x: Value) -> Value:
     n = rint(x)
-    f, product = x - n, value_of(1.0)
+    f = x - n
+    product = value_of(1.0)
     for step in range(1, _STIRLING_FROM + 1):
         product = product * where(n > step, f + step, where(n <= -step, f - step, 1.0))
     reciprocal = polynomial(f, (1.0, *GAMMA))
@@ -66,7 +68,8 @@ def _log_gamma(x: Value) -> Pair:
 
 @unary
 def tgamma(x: Value) -> Value:
-    size, negative = minimum(50.0, abs(x)), x < 0.0
+    size = minimum(50.0, abs(x))
+    negative = x < 0.0
     value, word = exp_parts(*(flip_sign(part, x) for part in _log_gamma(size)))
     far = scale(where(negative, value * math.pi / (size * sinpi(x)), value), word)
     result = where(size < _STIRLING_FROM, _gamma_by_recurrence(x), far)

@@ -20,14 +20,16 @@ TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
 def _half_pi_in_parts(*places: int) -> list[float]:
     """Numbers that add up to pi/2. Each but the last ends at one of these binary places."""
     one = 1 << 192
-    rest, parts = (one << 224) // TWO_OVER_PI, []
+    rest = (one << 224) // TWO_OVER_PI
+    parts = []
     for unit in (one >> place for place in places):
         parts.append((rest + unit // 2) // unit * unit)
         rest -= parts[-1]
     return [part / one for part in (*parts, rest)]
 
 
-_FUSED_PARTS, _FUSED_REACH = _half_pi_in_parts(23, 48), 2.0**17
+_FUSED_PARTS = _half_pi_in_parts(23, 48)
+_FUSED_REACH = 2.0**17
 #: These have 12 bits each, so that their products with up to 2^12 quarter turns are exact.
 _SHORT_PARTS, _SHORT_REACH = _half_pi_in_parts(11, 24, 37), 6400.0
 
@@ -53,7 +55,8 @@ def _reduce_huge(angle: Value) -> tuple[Value, Value]:
     bits = bitcast(angle, i32)
     start = ir.clamp(bits >> 23, 120, 254) - 120
     table = ir.table(u32, [(TWO_OVER_PI >> (224 - 32 * at)) & 0xFFFFFFFF for at in range(8)])
-    words, shift = [table[(start >> 5) + at] for at in range(4)], start & 31
+    words = [table[(start >> 5) + at] for at in range(4)]
+    shift = start & 31
     window = [cast((high << shift) | ((low >> 1) >> (31 - shift)), u64) for high, low in pairwise(words)]
     mantissa = cast((bits & 0x7FFFFF) | 0x800000, u64)
     product = ((mantissa * window[0]) << 32) + mantissa * window[1] + ((mantissa * window[2]) >> 32)
@@ -100,7 +103,8 @@ def _sincospi(x: Value) -> tuple[Value, Value]:
     even_from = 2.0 ** (53 if x.dtype is f64 else 24)
     angle = where(abs(x) < even_from, abs(x), where(abs(x) < inf, cast(0.0, x.dtype), math.nan))
     k = ir.rint(angle * 2.0)
-    left, turns = mad(k, -0.5, angle), cast(cast(k, i64 if x.dtype is f64 else i32), u32)
+    left = mad(k, -0.5, angle)
+    turns = cast(cast(k, i64 if x.dtype is f64 else i32), u32)
     left = left * math.pi if x.dtype is f64 else times_constant(left, math.pi)
     sine, cosine = (_without_negative_zero(_sine(left, count)) for count in (turns, turns + 1))
     return flip_sign(sine, x), cosine

@@ -27,11 +27,15 @@ _STRIP_COLUMNS = 1024
 
 
 def plan(planner: Planner, problem: Attention) -> None:
-    capabilities, (queries, dim), width = planner.capabilities, problem.q.shape[-2:], problem.v.shape[-1]
-    lanes, together = gcd(dim, width, capabilities.vector_lanes), problem.share * queries
+    capabilities = planner.capabilities
+    queries, dim = problem.q.shape[-2:]
+    width = problem.v.shape[-1]
+    lanes = gcd(dim, width, capabilities.vector_lanes)
+    together = problem.share * queries
     if lanes < 4 or (together >= capabilities.vector_lanes and queries > 1):
         given, bound = problem.arguments(planner)
-        items, strips = prod(problem.k.shape[:-2]), ceil_div(together, _VECTORS * capabilities.vector_lanes)
+        items = prod(problem.k.shape[:-2])
+        strips = ceil_div(together, _VECTORS * capabilities.vector_lanes)
         wanted = (12 if problem.causal else 6) * capabilities.processors  # causal tasks differ in length
         tasks = ceil_div(strips, max(1, min(_most_strips(dim, width), items * strips // wanted)))
         counts = (given.count(tasks), given.count(ceil_div(strips, tasks)))
@@ -52,7 +56,8 @@ def _few(problem: Attention, heads: int, lanes: int, pieces: int) -> None:
     q, k, v = problem.q, problem.k, problem.v
     grid = (*k.shape[:-2], problem.share // heads, q.shape[-2], pieces)
     *batch, key_head, chunk, query, piece = views.unravel(ir.group_id(), grid)
-    first, visible = key_head * problem.share + chunk * heads, problem.visible(query)
+    first = key_head * problem.share + chunk * heads
+    visible = problem.visible(query)
     start, stop = piece_bounds(visible, piece, pieces, lanes)
     queries = ir.private(ir.f32, heads * q.shape[-1])
     for head in ir.loop(heads):
@@ -124,10 +129,17 @@ def _many(problem: Attention, tasks: Value, strips: Value) -> None:
 
     A strip's arrays are all [something][row].
     """
-    q, k, v, lanes = problem.q, problem.k, problem.v, ir.capabilities().vector_lanes
-    dim, width, block, height = q.shape[-1], v.shape[-1], _VECTORS * lanes, _tile_height()
+    q = problem.q
+    k = problem.k
+    v = problem.v
+    lanes = ir.capabilities().vector_lanes
+    dim = q.shape[-1]
+    width = v.shape[-1]
+    block = _VECTORS * lanes
+    height = _tile_height()
     deep, wide = (ceil_div(extent, max(lanes, height)) * max(lanes, height) for extent in (dim, width))
-    most, last = _most_strips(dim, width), ir.assume(q.shape[-2] * problem.share - 1, 0)
+    most = _most_strips(dim, width)
+    last = ir.assume(q.shape[-2] * problem.share - 1, 0)
     *batch, key_head, number = views.unravel(ir.group_id(), (*k.shape[:-2], tasks))
     first = flat_id((tasks - 1 - number) * strips * block, ir.i32)  # the longest first, so that threads finish together
     rows = ir.assume(ir.minimum(strips * block, last + 1 - first), 1, most * block)
@@ -204,8 +216,10 @@ class _Left(NamedTuple):
 
 def _tile(out: Array, first: Value, fades: Array | None, depth: Int, left: _Left, right: Array, start: Int) -> None:
     """`out[first + i] = out[first + i] * fades + sum(left[i, j] * right[j])`, where rows are `_VECTORS` vectors."""
-    lanes, height = ir.capabilities().vector_lanes, _tile_height()
-    block, offsets = _VECTORS * lanes, range(0, _VECTORS * lanes, lanes)
+    lanes = ir.capabilities().vector_lanes
+    height = _tile_height()
+    block = _VECTORS * lanes
+    offsets = range(0, _VECTORS * lanes, lanes)
     first, depth = ir.cast(first, ir.i64), ir.cast(depth, ir.i64)  # in 64 bits, LLVM walks by pointers
     cells = [(offset, first * block + (at * block + offset)) for at in range(height) for offset in offsets]
     starts = (out.load(cell, lanes) * fades.load(offset, lanes) if fades else 0.0 for offset, cell in cells)
@@ -231,8 +245,10 @@ def _soften(
     problem: Attention, places: list[At], base: Value, count: Value, row: Value, arrays: tuple[Array, ...]
 ) -> None:
     """Turn a block's products into weights, for the strip that starts at a row."""
-    (scores, tops, sums, fades), lanes = arrays, ir.capabilities().vector_lanes
-    block, offsets = _VECTORS * lanes, range(0, _VECTORS * lanes, lanes)
+    scores, tops, sums, fades = arrays
+    lanes = ir.capabilities().vector_lanes
+    block = _VECTORS * lanes
+    offsets = range(0, _VECTORS * lanes, lanes)
     before = [tops.load(row + offset, lanes) for offset in offsets]
     largest = [ir.Variable(each) for each in before]
     limits = [problem.visible(at[-1]) if problem.causal else None for at in places]
@@ -241,7 +257,8 @@ def _soften(
             logits = problem.logit((*at, base + key), scores.load(key * block + offset, lanes), visible)
             scores.store(key * block + offset, logits)
             top.value = ir.maximum(logits, top.value)
-    shifts, totals = [finite(top.value) for top in largest], []
+    shifts = [finite(top.value) for top in largest]
+    totals = []
     for offset, top, old, shift in zip(offsets, largest, before, shifts):
         fade = math.exp_nonpositive(old - shift)
         totals.append(ir.Variable(sums.load(row + offset, lanes) * fade))

@@ -52,8 +52,10 @@ class _Memory(NamedTuple):
 
 def plan(planner: Planner, problem: Attention) -> bool:
     """Returns whether the device and the problem suit this template."""
-    capabilities, (queries, dim) = planner.capabilities, problem.q.shape[-2:]
-    size, tile = _SUBGROUPS * capabilities.subgroup_size, capabilities.tile
+    capabilities = planner.capabilities
+    queries, dim = problem.q.shape[-2:]
+    size = _SUBGROUPS * capabilities.subgroup_size
+    tile = capabilities.tile
     if tile is None or max(tile) > 16 or not tile[0] <= capabilities.subgroup_size <= 2 * tile[0]:
         return False
     halves = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16 and dim == problem.v.shape[-1]
@@ -80,7 +82,8 @@ class _Thread:
     """A row belongs to `sharers` threads of its subgroup, which take turns with its runs of columns."""
 
     def __init__(self) -> None:
-        height, subgroup = tile_shape()[0], ir.capabilities().subgroup_size
+        height = tile_shape()[0]
+        subgroup = ir.capabilities().subgroup_size
         self.sharers = subgroup // height
         self.top = ir.thread_id() // subgroup * height
         self.row = self.top + ir.thread_id() % height
@@ -102,7 +105,9 @@ def split(x: Value) -> list[Value]:
 
 
 def _kernel(problem: Attention, memory: _Memory, blocks: Value) -> None:
-    q, k, thread = problem.q, problem.k, _Thread()
+    q = problem.q
+    k = problem.k
+    thread = _Thread()
     number, *batch, key_head = views.unravel(ir.group_id(), (blocks, *k.shape[:-2]))
     first = flat_id((blocks - 1 - number) * memory.rows, ir.i32)  # the longest first, so that groups finish together
     last = ir.assume(q.shape[-2] * problem.share - 1, 0)
@@ -121,7 +126,8 @@ def _kernel(problem: Attention, memory: _Memory, blocks: Value) -> None:
         before = top.value
         top.value = ir.maximum(thread.across(logits, ir.maximum), before)
         shift = finite(top.value)
-        fade, weights = math.exp_nonpositive(before - shift), [math.exp_nonpositive(x - shift) for x in logits]
+        fade = math.exp_nonpositive(before - shift)
+        weights = [math.exp_nonpositive(x - shift) for x in logits]
         weight.value = ir.mad(weight.value, fade, thread.across(weights, Value.__add__))
         for total, added in zip(totals, _weighted_values(weights, thread, memory, operands, sums)):
             total.value = ir.mad(total.value, fade, added)
@@ -135,7 +141,8 @@ def _query_tiles(q: Source, at: At, thread: _Thread, memory: _Memory, array: Arr
     runs = thread.runs(memory.dim)
     values = [ir.splat(ir.cast(q[(*at, ir.ramp(run, RUN))], ir.f32), RUN) for run in runs]
     factor, scale = half_scale(thread.across([magnitude_bits(value) for value in values], ir.maximum))
-    parts, tiles = [split(value * factor) for value in values], []
+    parts = [split(value * factor) for value in values]
+    tiles = []
     for part in range(1 if q.dtype is ir.f16 else 2):
         for run, words in zip(runs, parts):
             array.store(thread.row * memory.stride + run // 2, words[part])
@@ -147,10 +154,12 @@ def _query_tiles(q: Source, at: At, thread: _Thread, memory: _Memory, array: Arr
 
 
 def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Memory, array: Array) -> None:
-    each, moves = memory.dim // RUN, []
+    each = memory.dim // RUN
+    moves = []
     for start in range(0, memory.keys * each, ir.group_size()):
         item = (start + ir.thread_id()) % (memory.keys * each)
-        key, column = item // each, item % each * RUN
+        key = item // each
+        column = item % each * RUN
         for below, source in zip((0, memory.keys), pair):
             run = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, RUN))]
             moves.append(((below + key) * memory.stride + column // 2, ir.bitcast(ir.splat(run, RUN), ir.u32)))
@@ -184,7 +193,8 @@ def _through(array: Array, tiles: Sequence[ir.TileSum], thread: _Thread, memory:
 def _weighted_values(
     weights: list[Value], thread: _Thread, memory: _Memory, operands: Array, sums: Array
 ) -> list[Value]:
-    (_, width, deep), stride = tile_shape(), memory.sum_stride
+    _, width, deep = tile_shape()
+    stride = memory.sum_stride
     for run, weight in zip(thread.runs(memory.keys), weights):
         for part, words in enumerate(split(weight * WEIGHT_SCALE)):
             sums.store(thread.row * stride + (part * memory.keys + run) // 2, words)

@@ -39,13 +39,17 @@ class _Shape(NamedTuple):
 def plan(planner: Planner, problem: Attention) -> None:
     if flash_wgmma.plan(planner, problem) or flash_mma.plan(planner, problem):
         return
-    capabilities, dim, width = planner.capabilities, problem.q.shape[-1], problem.v.shape[-1]
-    size, lanes = planner.group_size(_GROUP_SIZE), gcd(dim, width, 8)
+    capabilities = planner.capabilities
+    dim = problem.q.shape[-1]
+    width = problem.v.shape[-1]
+    size = planner.group_size(_GROUP_SIZE)
+    lanes = gcd(dim, width, 8)
     team = min(ceil_power(max(dim, width) // lanes), 32, size)
     size = max(team, min(size, floor_power(capabilities.shared_bytes // 8 // (width + 1)) * team))
     room = (capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size) // (size // team * (width + 1))
     # Heads share what they load, but one group for each is quicker until there are enough groups anyway.
-    wanted, keys = _GROUPS_PER_PROCESSOR * capabilities.processors, problem.k.shape[-2]
+    wanted = _GROUPS_PER_PROCESSOR * capabilities.processors
+    keys = problem.k.shape[-2]
     spare = problem.rows * max(8, keys // _GROUP_KEYS) // wanted
     most = min(_HEADS, ceil_power(problem.share), team, room, 512 // max(dim, width), spare)
     heads = floor_power(max(1, most)) if team <= capabilities.subgroup_size else 1
@@ -65,7 +69,8 @@ def _starts(width: int, shape: _Shape) -> list[Value]:
 
 
 def _row(source: Source, at: At, shape: _Shape) -> list[Value]:
-    width, runs = source.shape[-1], []
+    width = source.shape[-1]
+    runs = []
     for start in _starts(width, shape):
         run = ir.cast(source[(*at, ir.ramp(ir.minimum(start, width - shape.lanes), shape.lanes))], ir.f32)
         runs.append(ir.splat(ir.where(start < width, run, 0.0), shape.lanes))
@@ -104,7 +109,10 @@ def _own_share(sums: Sequence[Value], team: int) -> Value:
 
 
 def _kernel(problem: Attention, shape: _Shape) -> None:
-    q, k, v, teams = problem.q, problem.k, problem.v, ir.group_size() // shape.team
+    q = problem.q
+    k = problem.k
+    v = problem.v
+    teams = ir.group_size() // shape.team
     grid = (*k.shape[:-2], q.shape[-2], ceil_div(problem.share, shape.heads), shape.pieces)
     *batch, key_head, query, chunk, piece = views.unravel(ir.group_id(), grid)
     first = key_head * problem.share + chunk * shape.heads
@@ -145,7 +153,8 @@ def _absorb(logits: list[Value], top: ir.Variable, weight_sum: ir.Variable) -> l
     for logit in logits:
         top.value = ir.maximum(logit, top.value)
     shift = finite(top.value)
-    fade, weights = math.exp_nonpositive(before - shift), [math.exp_nonpositive(logit - shift) for logit in logits]
+    fade = math.exp_nonpositive(before - shift)
+    weights = [math.exp_nonpositive(logit - shift) for logit in logits]
     weight_sum.value = ir.mad(weight_sum.value, fade, sum(weights[1:], weights[0]))
     return [fade, *weights]
 
@@ -160,7 +169,10 @@ def _merge_teams(
     weight_sum: Value,
     totals: list[list[ir.Variable]],
 ) -> None:
-    width, size, heads, own = problem.v.shape[-1], ir.group_size(), shape.heads, _own_head(shape)
+    width = problem.v.shape[-1]
+    size = ir.group_size()
+    heads = shape.heads
+    own = _own_head(shape)
     teams, team = size // shape.team, ir.thread_id() // shape.team
     tops = [ir.where(own == head, top, -inf) for head in range(heads)]
     largest = ir.reduce_team(tops, lambda a, b: list(map(ir.maximum, a, b)), size)
@@ -178,7 +190,9 @@ def _merge_teams(
                 values.store((team * heads + (own ^ place)) * width + start, part.value * fade)
     ir.barrier()
     for item in ir.loop(ir.thread_id(), live_heads * width, size):
-        head, total, weight = item // width, ir.Variable(0.0), ir.Variable(0.0)
+        head = item // width
+        total = ir.Variable(0.0)
+        weight = ir.Variable(0.0)
         for other in ir.loop(teams, unroll=16):
             total.value += values[other * heads * width + item]
             weight.value += weights[other * heads + head]

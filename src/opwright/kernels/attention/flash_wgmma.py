@@ -48,7 +48,8 @@ class _Memory(NamedTuple):
 
 def plan(planner: Planner, problem: Attention) -> bool:
     """Returns whether the device and the problem suit this template."""
-    (queries, dim), halves = problem.q.shape[-2:], problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
+    queries, dim = problem.q.shape[-2:]
+    halves = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
     if not (planner.capabilities.panels and halves and dim in _KEYS and dim == problem.v.shape[-1]):
         return False
     few = queries < 16
@@ -89,10 +90,12 @@ class _Row:
     def __init__(self, problem: Attention, outer: At, first: Value, last: Value, half: int) -> None:
         self._problem, (*batch, key_head) = problem, outer
         self._place, self._column = panels.position(half)
-        self._live, row = first + self._place <= last, ir.minimum(first + self._place, last)
+        self._live = first + self._place <= last
+        row = ir.minimum(first + self._place, last)
         self._at = (*batch, key_head * problem.share + row % problem.share, row // problem.share)
         self._visible = problem.visible(self._at[-1])
-        self._top, self._weight = ir.Variable(-inf), ir.Variable(0.0, 2)
+        self._top = ir.Variable(-inf)
+        self._weight = ir.Variable(0.0, 2)
         self._totals = [ir.Variable(0.0, 2) for _ in range(problem.v.shape[-1] // 8)]
         self._scale = self._fade = ir.value_of(1.0)
 
@@ -119,7 +122,8 @@ class _Row:
         before = self._top.value
         self._top.value = _larger(_across(logits, _larger), before)
         shift = finite(self._top.value)
-        self._fade, weights = _exp(before - shift), [_exp(x - shift) * WEIGHT_SCALE for x in logits]
+        self._fade = _exp(before - shift)
+        weights = [_exp(x - shift) * WEIGHT_SCALE for x in logits]
         self._weight.value = ir.mad(self._weight.value, self._fade, reduce(Value.__add__, weights))
         return [split(weight) for weight in weights]
 
@@ -129,7 +133,8 @@ class _Row:
             total.value = ir.mad(total.value, self._fade, added)
 
     def finish(self, piece: Value) -> None:
-        weight, top = _across([self._weight.value], Value.__add__) * (1 / WEIGHT_SCALE), self._top.value
+        weight = _across([self._weight.value], Value.__add__) * (1 / WEIGHT_SCALE)
+        top = self._top.value
         with ir.when(self._live):
             for number, total in enumerate(self._totals):
                 column = ir.ramp(self._column + 8 * number, 2)
@@ -137,7 +142,9 @@ class _Row:
 
 
 def _kernel(problem: Attention, memory: _Memory, blocks: Value, pieces: Int) -> None:
-    q, k, array = problem.q, problem.k, ir.shared(ir.u32, memory.queries(memory.parts))
+    q = problem.q
+    k = problem.k
+    array = ir.shared(ir.u32, memory.queries(memory.parts))
     number, piece, *outer = views.unravel(ir.group_id(), (blocks, pieces, *k.shape[:-2]))
     first = flat_id((blocks - 1 - number) * panels.ROWS, ir.i32)  # the longest first, so that groups finish together
     last = ir.assume(q.shape[-2] * problem.share - 1, 0)
@@ -168,7 +175,8 @@ def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Me
     each = memory.dim // RUN
     with ir.when(base < stop):
         for start in range(0, memory.keys, panels.TEAM // each):
-            key, column = start + ir.thread_id() // each, ir.thread_id() % each * RUN
+            key = start + ir.thread_id() // each
+            column = ir.thread_id() % each * RUN
             place = memory.stage(base) + panels.place(ir.thread_id() // each, column, memory.keys)
             for below, source in zip((0, memory.block), pair):
                 run = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, RUN))]
@@ -181,7 +189,8 @@ def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Me
 
 
 def _start_products(keys: Value, memory: _Memory, array: Array) -> panels.PanelSum:
-    total, depths = panels.PanelSum(memory.keys), range(0, memory.dim, panels.STEP)
+    total = panels.PanelSum(memory.keys)
+    depths = range(0, memory.dim, panels.STEP)
     steps = [
         (memory.queries(part) + panels.step(0, at, panels.ROWS), keys + panels.step(0, at, memory.keys))
         for part in reversed(range(memory.parts))  # the small terms first, so that less of them is rounded away

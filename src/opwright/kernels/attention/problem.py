@@ -106,7 +106,8 @@ def _normalised(total: Value, largest: Value, weight: Value, sink: Value | None,
         sink = ir.cast(sink, ir.f32)
         top = finite(ir.maximum(largest, sink))
         fade = math.exp_nonpositive(largest - top)
-        total, weight = total * fade, ir.mad(weight, fade, math.exp_nonpositive(sink - top) * unit)
+        total = total * fade
+        weight = ir.mad(weight, fade, math.exp_nonpositive(sink - top) * unit)
     return total * ir.where(weight == 0, 0.0, 1.0 / weight)
 
 
@@ -117,7 +118,9 @@ def plan_merge(planner: Planner, problem: Attention, partial: Sequence[Stored]) 
 
     def merge(at: At, out: Stored, sinks: Source | None, totals: Source, notes: Source) -> None:
         tops = [notes[(*at[:-1], piece, 0)] for piece in range(pieces)]
-        largest, total, weight = finite(reduce(ir.maximum, tops)), ir.value_of(0.0), ir.value_of(0.0)
+        largest = finite(reduce(ir.maximum, tops))
+        total = ir.value_of(0.0)
+        weight = ir.value_of(0.0)
         for piece, top in enumerate(tops):
             factor = math.exp_nonpositive(top - largest)
             total = ir.mad(totals[(*at[:-1], piece, at[-1])], factor, total)

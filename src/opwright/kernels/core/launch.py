@@ -77,7 +77,8 @@ class Arguments:
         dtype = self.index if abs(value) < INDEX_LIMIT else ir.i64
         bound = _SMALL if abs(value) < _SMALL else INDEX_LIMIT if abs(value) < INDEX_LIMIT else 1 << 62
         multiple = self.grain if value % self.grain == 0 and not outer else 1
-        least, most = max(2, multiple), bound - multiple
+        least = max(2, multiple)
+        most = bound - multiple
         low, high = (least, most) if value > 0 else (-most, -least)
         return self._param(scalar(len(self.params), dtype, low, high, multiple), value)
 

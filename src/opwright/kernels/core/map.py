@@ -27,7 +27,8 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
         shape = views.merged_shape(target.shape, *(part.strides for part in parts if isinstance(part, Stored)))
         merged = sources.reshape(target, shape)
         assert isinstance(merged, Stored)
-        target, source = merged, sources.reshape(source, shape)
+        target = merged
+        source = sources.reshape(source, shape)
     large = not planner.capabilities.is_cpu and prod(target.shape) >= FIXED_ELEMENTS
     if large and (axis := _turned_axis(source)) is not None:
         _plan_turned(planner, target, source, axis)
@@ -48,7 +49,8 @@ def _turned_axis(source: Source) -> int | None:
 
 def _plan_turned(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     """Threads go down narrow strips of the result, so that neighbours both read and write whole runs of memory."""
-    width, size = target.shape[-1], planner.group_size(256)
+    width = target.shape[-1]
+    size = planner.group_size(256)
     lanes = lanes_for(planner.capabilities, width, (target, source))
     strip = min(width // lanes, max(_STRIP_THREADS, _STRIP_BYTES // (lanes * target.dtype.itemsize)))
     count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
@@ -67,7 +69,8 @@ def plan_each(
     scatters: bool = False,
 ) -> None:
     """Run `formula(at, *operands)`, which does its own stores. With `vectors` it may see a position twice."""
-    total, capabilities = prod(shape), planner.capabilities
+    total = prod(shape)
+    capabilities = planner.capabilities
     if total == 0:
         return
     width = shape[-1] if shape else 1
@@ -86,7 +89,9 @@ def plan_each(
     # A transposed operand is read in narrow strips, so that each cache line serves many rows before it is evicted.
     longest = 16 if turned else task
     piece = ceil_div(min(width, longest), lanes) * lanes
-    rows, pieces, band = total // width, ceil_div(width, piece), max(1, task // min(width, longest))
+    rows = total // width
+    pieces = ceil_div(width, piece)
+    band = max(1, task // min(width, longest))
     band = min(band, 1024) if longest < min(task, width) else band
     counts = (given.count(rows), given.count(band), given.count(pieces), given.count(piece, lanes))
     planner.launch("map", _cpu, (*spec, *counts), given, ceil_div(rows, band) * pieces)
@@ -142,7 +147,8 @@ def gpu_group(
 
 
 def _turned(out: Stored, source: Source, order: tuple[int, int], lanes: int, count: Value) -> None:
-    (axis, strip), (*outer, width) = order, out.shape
+    axis, strip = order
+    *outer, width = out.shape
     height = outer.pop(axis)
     item = flat_id(ir.cast(ir.group_id(), count.dtype) * ir.group_size() + ir.thread_id(), count.dtype)
     *others, across, row, member = views.unravel(item, (*outer, ceil_div(width, strip * lanes), height, strip))
@@ -162,7 +168,8 @@ def _cpu(
     pieces: Value,
     piece: Value,
 ) -> None:
-    group, width = ir.cast(ir.group_id(), rows.dtype), shape[-1] if shape else 1
+    group = ir.cast(ir.group_id(), rows.dtype)
+    width = shape[-1] if shape else 1
     first_row, start = flat_id(group // pieces * band, rows.dtype), flat_id(group % pieces * piece, rows.dtype)
     for row in ir.loop(first_row, ir.minimum(first_row + band, rows), runs=True):
         outer = views.unravel(row, shape[:-1])

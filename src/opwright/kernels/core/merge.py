@@ -26,7 +26,8 @@ def merge(launches: Sequence[Launch]) -> Launch:
     for launch in launches:
         given.absorb(launch.arguments)
     spec = (tuple(launch.spec for launch in launches), tuple(given.count(launch.groups) for launch in launches))
-    groups, operators = sum(launch.groups for launch in launches), sum((launch.operators for launch in launches), ())
+    groups = sum(launch.groups for launch in launches)
+    operators = sum((launch.operators for launch in launches), ())
     return Launch("map", _kernel, spec, given, groups, launches[0].group_size, operators)
 
 

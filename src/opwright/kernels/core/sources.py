@@ -51,7 +51,8 @@ class Source(ABC):
         *outer, last = self._position(at)
         if last.lanes < 4 or last.op in ("ramp", "splat"):
             return self[at]
-        first, grain = ir.lane(last, 0), 1 if ir.capabilities().is_cpu else last.lanes
+        first = ir.lane(last, 0)
+        grain = 1 if ir.capabilities().is_cpu else last.lanes
         regular = ir.all_lanes(last == ir.ramp(first, last.lanes)) & (first % grain == 0)
         if ir.capabilities().is_cpu and all(each.lanes == 1 for each in outer):
             self.prefetch((*outer, first + _AHEAD // self.dtype.itemsize))
@@ -139,7 +140,8 @@ class Stored(Source):
 
     def _bound_fields(self, given: Arguments) -> dict[str, Any]:
         array = given.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
-        strides, streamed = tuple(map(given.size, self.strides)), self.writable and given.streams
+        strides = tuple(map(given.size, self.strides))
+        streamed = self.writable and given.streams
         return {"buffer": array, "strides": strides, "index": given.index, "streamed": streamed}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
@@ -302,7 +304,8 @@ class Reshaped(Source):
         return self.source._element(views.unravel(ir.assume(flat, 0), self.source.shape))
 
     def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        strides, offset = tuple(map(given.size, self.strides)), given.size(self.offset)
+        strides = tuple(map(given.size, self.strides))
+        offset = given.size(self.offset)
         return {"source": bind(self.source, given), "strides": strides, "offset": offset, "index": given.index}
 
 

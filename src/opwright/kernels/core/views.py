@@ -11,7 +11,8 @@ Shape = tuple[int, ...]
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
     """Row-major strides. An axis of extent 1 has stride 0 everywhere in opwright, so equal views have equal strides."""
-    strides, step = [], 1
+    strides = []
+    step = 1
     for extent in reversed(shape):
         strides.append(0 if extent == 1 else step)
         step *= extent
@@ -46,7 +47,9 @@ def axis_steps(shape: Shape, strides: Shape, offset: int, base: Shape) -> tuple[
     """
     units = [prod(base[axis + 1 :]) for axis in range(len(base))]
     first = tuple(offset // unit % extent for unit, extent in zip(units, base))
-    low, high, steps = list(first), list(first), []
+    low = list(first)
+    high = list(first)
+    steps = []
     for extent, stride in zip(shape, strides):
         if stride == 0 or extent == 1:
             steps.append((0, 0))
@@ -64,7 +67,8 @@ def compose(shape: Shape, strides: Shape, offset: int, base: Shape, base_strides
     """The strides and offset of a view of a view, if strides can express it."""
     merged = merged_shape(base, base_strides)
     inner = [stride for extent, stride in zip(base, base_strides) if extent != 1]
-    kept, position = [], 0
+    kept = []
+    position = 0
     extents = [extent for extent in base if extent != 1]
     for extent in merged:
         while extent > 1:

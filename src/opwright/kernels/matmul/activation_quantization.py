@@ -40,19 +40,23 @@ def magnitude_bits(x: Value) -> Value:
 def stage(row: Row, source: Source, array: Array, place: Place) -> None:
     for chunk, value in chunks(row, source):
         value = ir.cast(value, ir.f32)
-        team, column = UNIT // value.lanes, ir.lane(chunk.at[-1], 0)
+        team = UNIT // value.lanes
+        column = ir.lane(chunk.at[-1], 0)
         # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
         largest = ir.reduce_lanes(magnitude_bits(value), ir.maximum)
         largest = ir.bitcast(ir.reduce_team([largest], lambda a, b: [ir.maximum(a[0], b[0])], team)[0], ir.f32)
         codes = ir.cast(ir.rint(value * ir.where(largest > _TINY, 127.0 / largest, 0.0)), ir.i32)
-        words, scale, unit = ir.bitcast(ir.cast(codes, ir.i8), ir.u32), largest * (1 / 127), column // UNIT
+        words = ir.bitcast(ir.cast(codes, ir.i8), ir.u32)
+        scale = largest * (1 / 127)
+        unit = column // UNIT
         if team == 1:
             halves = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
             array.store(place(unit, 0), words)
             record = [scale, *(ir.cast(total, ir.f32) for total in (*halves, halves[0] + halves[1]))]
             array.store(place(unit, 2), ir.bits_of(ir.pack(record)))
             continue
-        own, member = ir.reduce_lanes(codes, Value.__add__), column // GPU_LANES % team
+        own = ir.reduce_lanes(codes, Value.__add__)
+        member = column // GPU_LANES % team
         both = own << (16 * (member // 2))  # each half's sum in 16 bits of one word, to be merged at once
         (both,) = ir.sum_team([both], team)
         first = both << 16 >> 16
@@ -75,13 +79,21 @@ def load_unit(array: Array, place: Place, unit: Int) -> Unit:
 
 def add_product(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
     """`total` plus the product of a unit of weights and a unit of activations."""
-    form, codes, factors = packing.format, packing.codes(loaded), packing.factors(loaded)
-    zero, low, high = form.zero, 0, form.top
+    form = packing.format
+    codes = packing.codes(loaded)
+    factors = packing.factors(loaded)
+    zero = form.zero
+    low = 0
+    high = form.top
     if high > 127 and not ir.capabilities().unsigned_dot:
-        codes, zero, low, high = [word ^ 0x80808080 for word in codes], zero - 128, -128, 127
+        codes = [word ^ 0x80808080 for word in codes]
+        zero = zero - 128
+        low = -128
+        high = 127
     words = len(codes) // len(factors)
     for group, (scale, minimum) in enumerate(factors):
-        span, activations = slice(group * words, (group + 1) * words), unit.sums[group if factors[1:] else 2]
+        span = slice(group * words, (group + 1) * words)
+        activations = unit.sums[group if factors[1:] else 2]
         product = ir.cast(ir.dot(0, codes[span], unit.words[span], low, high), ir.f32)
         if zero:
             product = ir.mad(activations, float(-zero), product)  # exact: these are small multiples of 1/8

@@ -47,7 +47,8 @@ def plan_products(planner: Planner, x: Source, products: Sequence[tuple[Source, 
 def _tiling(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]]) -> gemm_tensor_cores.Tiling | None:
     """How the matrix units would take these products, if they can."""
     w = products[0][0]
-    rows, columns = prod(x.shape[w.ndim - 2 : -1]), [each.shape[-2] for each, _ in products]
+    rows = prod(x.shape[w.ndim - 2 : -1])
+    columns = [each.shape[-2] for each, _ in products]
     halves = x.dtype is ir.f16 and w.dtype is ir.f16 and min(rows, *columns) > _GPU_DOT_ROWS
     if not (isinstance(w, Quantized) or halves) or x.shape[-1] % RUN:
         return None
@@ -65,8 +66,10 @@ def _along_depth(source: Source) -> bool:
 
 
 def _plan_dense(planner: Planner, x: Source, w: Source, sink: Sink) -> None:
-    dtype, cpu = arithmetic_type(sink.result.dtype), planner.capabilities.is_cpu
-    rows, columns = prod(x.shape[w.ndim - 2 : -1]), w.shape[-2]
+    dtype = arithmetic_type(sink.result.dtype)
+    cpu = planner.capabilities.is_cpu
+    rows = prod(x.shape[w.ndim - 2 : -1])
+    columns = w.shape[-2]
     few = 1 if cpu else _GPU_DOT_ROWS
     if (rows <= few and _along_depth(w)) or (columns <= few and _along_depth(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), sink)
@@ -89,7 +92,8 @@ def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:
 
 def _as_dot_products(x: Source, w: Source, dtype: DType) -> Source:
     """A product with few rows or few columns is a sum along each row of a broadcast."""
-    batch, domain = w.ndim - 2, (*x.shape[:-1], *w.shape[-2:])
+    batch = w.ndim - 2
+    domain = (*x.shape[:-1], *w.shape[-2:])
     left, right = views.contiguous_strides(x.shape), views.contiguous_strides(w.shape)
     x = sources.view(x, domain, (*left[:-1], 0, left[-1]))
     w = sources.view(w, domain, (*right[:batch], *(0,) * (len(domain) - w.ndim), *right[batch:]))

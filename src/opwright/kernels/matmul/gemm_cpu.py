@@ -68,14 +68,16 @@ class _Tiling(NamedTuple):
 def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, turn: bool) -> None:
     """Sums are carried in `dtype`, in runs of `CHAIN` terms. `turn` says that `w` is best read along its last axis."""
     capabilities, (*batch, columns, depth) = planner.capabilities, w.shape
-    rows, lanes = prod(x.shape[len(batch) : -1]), capabilities.vector_lanes * 4 // dtype.itemsize
+    rows = prod(x.shape[len(batch) : -1])
+    lanes = capabilities.vector_lanes * 4 // dtype.itemsize
     # With 32 registers, 6 x 4 loads less for each product than 12 x 2, but wastes more past the last column.
     roomy = capabilities.vector_registers >= 32
     vectors = 4 if roomy and rows > _FEW_ROWS and (columns % (4 * lanes) == 0 or columns > 32 * lanes) else 2
     height = 2 * ceil_div(rows, 2 * ceil_div(rows, 24 // vectors if roomy else 6))
     flat = sources.reshape(x, (*batch, rows, depth))
     in_place = height <= 6 and _is_plain(flat, dtype)  # each row takes an address register
-    turn, sliced = turn or columns < lanes, depth * dtype.itemsize > _WHOLE_BYTES
+    turn = turn or columns < lanes
+    sliced = depth * dtype.itemsize > _WHOLE_BYTES
     stored = 1 if columns < lanes else lanes if columns % (2 * lanes) else 2 * lanes
     tiling = _Tiling(dtype, lanes, height, vectors, turn, in_place, depth >= lanes, sliced, stored)
     band, span = _task_shape(tiling, prod(batch), rows, columns, capabilities.processors)
@@ -129,7 +131,8 @@ def _kernel(
     (*batch, columns, depth), width = w.shape, tiling.width
     *outer, band_number, span_number = views.unravel(ir.cast(ir.group_id(), rows.dtype), (*batch, bands, spans))
     top, left = flat_id(band_number * tall, rows.dtype), flat_id(span_number * span, rows.dtype)
-    band, right = _Band(tuple(outer), top, ir.minimum(tall, rows - top)), ir.minimum(left + span, columns)
+    band = _Band(tuple(outer), top, ir.minimum(tall, rows - top))
+    right = ir.minimum(left + span, columns)
     tiles = ir.assume((band.height + tiling.rows - 1) // tiling.rows, 1, tiling.most_rows)
     panel = ir.private(tiling.dtype, (CHAIN + tiling.lanes) * width)
     sums = ir.private(tiling.dtype, tiling.most_rows * (_MOST_VECTORS * tiling.lanes if tiling.sliced else width))
@@ -212,7 +215,8 @@ def _pack(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, star
 
 def _tile(tiling: _Tiling, element: _Element, row: Value, panel: Array, start: Value, stop: Value) -> list[ir.Variable]:
     """One run of sums, as [row][vector]."""
-    lanes, together = tiling.lanes, 1 if stop.multiple % 2 else 2
+    lanes = tiling.lanes
+    together = 1 if stop.multiple % 2 else 2
     totals = [ir.Variable(ir.cast(0, tiling.dtype), lanes) for _ in range(tiling.vectors * tiling.rows)]
     # Counted in 64 bits and from the panel's early start, the depth leads LLVM to walk all rows with one pointer.
     for step in ir.loop(ir.cast(start, ir.i64) + lanes, stop + lanes, together):

@@ -77,7 +77,9 @@ def _corner(tiling: Tiling) -> tuple[Value, Value]:
 def _multiply(
     x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array
 ) -> list[list[ir.TileSum]]:
-    (height, width, _), depth, stages = tile_shape(), x.source.shape[-1], _Stages(x, w, first, tiling, memory)
+    height, width, _ = tile_shape()
+    depth = x.source.shape[-1]
+    stages = _Stages(x, w, first, tiling, memory)
     tall, wide = tiling.rows // tiling.down // height, tiling.columns // tiling.across // width
 
     def product(base: Int, stop: Int) -> list[list[ir.TileSum]]:
@@ -99,7 +101,9 @@ class _Stages:
     """Making it fills the first stage, and fetches the second."""
 
     def __init__(self, x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array) -> None:
-        self._tiling, self._memory, zero = tiling, memory, ir.value_of(0)
+        self._tiling = tiling
+        self._memory = memory
+        zero = ir.value_of(0)
         of_w = tile_loaders.moves(w, first[1], tiling.columns, tiling.depth)
         self._moves = [move._replace(below=tiling.rows + move.below) for move in of_w]
         self._moves += tile_loaders.moves(x, first[0], tiling.rows, tiling.depth)
@@ -115,10 +119,16 @@ class _Stages:
         self._memory.store(place, move.halves(words, run, start))
 
     def run(self, start: Value, sums: list[list[ir.TileSum]]) -> None:
-        tiling, memory, (height, width, deep) = self._tiling, self._memory, tile_shape()
-        stride, half, steps, (down, across) = tiling.stride, tiling.words // 2, tiling.depth // deep, _corner(tiling)
+        tiling = self._tiling
+        memory = self._memory
+        height, width, deep = tile_shape()
+        stride = tiling.stride
+        half = tiling.words // 2
+        steps = tiling.depth // deep
+        down, across = _corner(tiling)
         ir.barrier()
-        stage, following = start // tiling.depth % 2 * half, start + tiling.depth
+        stage = start // tiling.depth % 2 * half
+        following = start + tiling.depth
         loaded = [[word.value for word in words] for words in self._held]
         for step in range(steps):
             left = stage + step * (deep // 2) + down * (len(sums) * height * stride)
@@ -140,8 +150,10 @@ class _Stages:
 
 def _drain(sums: list[list[ir.TileSum]], tiling: Tiling, memory: Array, lanes: int, put: Put) -> None:
     """Pass the sums through shared memory a strip at a time, since only there is their layout known."""
-    (height, width, _), (down, across) = tile_shape(), _corner(tiling)
-    stride, tall = tiling.columns + 2 * _PAD, tiling.rows // tiling.down
+    height, width, _ = tile_shape()
+    down, across = _corner(tiling)
+    stride = tiling.columns + 2 * _PAD
+    tall = tiling.rows // tiling.down
     ir.barrier()
     for strip, line in enumerate(sums):
 

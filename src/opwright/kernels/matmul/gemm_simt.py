@@ -27,7 +27,8 @@ class _Tiling(NamedTuple):
 
 def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, along_depth: tuple[bool, bool]) -> None:
     *batch, columns, depth = w.shape
-    rows, size = prod(x.shape[len(batch) : -1]), planner.group_size(256)
+    rows = prod(x.shape[len(batch) : -1])
+    size = planner.group_size(256)
     runs = (gcd(depth, 4) * along_depth[0], gcd(depth, 4) * along_depth[1])
     tiling = _Tiling(dtype, size * _BLOCK * _BLOCK // _COLUMNS, 64 // dtype.itemsize, runs, gcd(columns, _BLOCK))
     given = Arguments(planner.capabilities, reach=sources.reach(x, w, sink), grain=4)
@@ -67,7 +68,8 @@ def _kernel(x: Source, w: Source, sink: Sink, tiling: _Tiling, rows: Value, acro
 
 def _fill(matrix: Matrix, tile: Array, first: Value, height: int, start: Value, depth: int, run: int) -> None:
     """Load a tile as [depth][row], with zeros past the end of the depth."""
-    lanes, full = max(run, 1), matrix.source.shape[-1]
+    lanes = max(run, 1)
+    full = matrix.source.shape[-1]
     for base in range(0, height * depth // lanes, ir.group_size()):
         item = base + ir.thread_id()
         row, k = (item // (depth // lanes), item % (depth // lanes) * lanes) if run else (item % height, item // height)

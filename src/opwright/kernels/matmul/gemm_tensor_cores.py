@@ -60,16 +60,20 @@ def _as_halves(planner: Planner, x: Source, woven: bool) -> tuple[Source, Source
 
 def plan(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]], tiling: Tiling) -> None:
     """The depth is a multiple of `RUN`. Dense operands are f16, and best read along the depth."""
-    scales, batch = None, products[0][0].shape[:-2]
+    scales = None
+    batch = products[0][0].shape[:-2]
     if (woven := isinstance(tiling, gemm_wgmma_dequant.Tiling)) or x.dtype is not ir.f16 or not sources.is_cheap(x):
         x, scales = _as_halves(planner, x, woven)
-    rows, reach = prod(x.shape[len(batch) : -1]), sources.reach(x, *(each for pair in products for each in pair))
+    rows = prod(x.shape[len(batch) : -1])
+    reach = sources.reach(x, *(each for pair in products for each in pair))
     given = Arguments(planner.capabilities, reach=reach, grain=RUN, fixed=isinstance(products[0][0], Quantized))
-    down, counts = ceil_div(rows, tiling.rows), [ceil_div(w.shape[-2], tiling.columns) for w, _ in products]
+    down = ceil_div(rows, tiling.rows)
+    counts = [ceil_div(w.shape[-2], tiling.columns) for w, _ in products]
     bound = tuple((sources.bind(w, given), sink.bind(given), 4 if w.shape[-2] % 4 == 0 else 1) for w, sink in products)
     operands = sources.bind_operands((x, scales), given)
     spec = (*operands, bound, tiling, given.count(rows), given.count(down), tuple(map(given.count, counts)))
-    groups, size = prod(batch) * down * sum(counts), tiling.threads(planner.capabilities)
+    groups = prod(batch) * down * sum(counts)
+    size = tiling.threads(planner.capabilities)
     planner.launch("tile matmul", _kernel, spec, given, groups, size)
 
 
@@ -93,7 +97,8 @@ def _kernel(
     grid = (*products[0][0].shape[:-2], ir.assume(down * across, 1))
     *outer, tile = views.unravel(ir.cast(ir.group_id(), rows.dtype), grid)
     band, strip = _tile_of(tile, down, across)
-    left, top = Matrix(x, tuple(outer), rows), flat_id(band * tiling.rows, rows.dtype)
+    left = Matrix(x, tuple(outer), rows)
+    top = flat_id(band * tiling.rows, rows.dtype)
     memory = ir.shared(ir.u32, tiling.words)
 
     def run(product: tuple[Source, Sink, int], number: Value) -> None:

@@ -43,7 +43,8 @@ class Tiling(NamedTuple):
         return max(self.stages * self.stage_words, self.rows * (self.columns + _PAD))
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
-        sums, stride = _multiply(x, w, first, self, memory), self.columns + _PAD
+        sums = _multiply(x, w, first, self, memory)
+        stride = self.columns + _PAD
         for top, total in zip(_tops(self), sums):
             for number, pair in enumerate(total):
                 row, column = panels.position(number)
@@ -86,8 +87,12 @@ class Feed:
     """Fills one operand's part of the stages. What cannot be copied goes through registers, one stage ahead."""
 
     def __init__(self, matrix: Matrix, first: Value, rows: int, base: int, tiling: _Ring, memory: Array) -> None:
-        self._rows, self._base, self._tiling, self._memory = rows, base, tiling, memory
-        moves, zero = tile_loaders.moves(matrix, first, rows, tiling.depth), ir.value_of(0)
+        self._rows = rows
+        self._base = base
+        self._tiling = tiling
+        self._memory = memory
+        moves = tile_loaders.moves(matrix, first, rows, tiling.depth)
+        zero = ir.value_of(0)
         assert all(move.below % 8 == 0 for move in moves), "rows that far apart have their runs in the same order"
         # The loop's depths are multiples of a stage's, which is all that is known of them.
         later = ir.assume(ir.Variable(0).value, 0, None, tiling.depth)
@@ -134,7 +139,8 @@ def _multiply(
     x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array
 ) -> list[list[ir.Variable]]:
     """For each of this team's `_tops`, the thread's pairs of sums."""
-    depth, starts = x.source.shape[-1], [ir.value_of(stage * tiling.depth) for stage in range(tiling.stages - 2)]
+    depth = x.source.shape[-1]
+    starts = [ir.value_of(stage * tiling.depth) for stage in range(tiling.stages - 2)]
     # Weights come first, since they may be read before the kernel that makes `x` has ended.
     of_w = Feed(w, first[1], tiling.columns, tiling.rows * tiling.depth // 2, tiling, memory)
     do(chore for start in starts for chore in of_w.copies(start))
@@ -160,7 +166,9 @@ def _multiply(
 def _run_stage(
     start: Value, feeds: Sequence[Feed], sums: Sequence[panels.PanelSum], tiling: Tiling, memory: Array
 ) -> None:
-    lead, part, stage = tiling.stages - 2, tiling.depth // tiling.batches, stage_of(start, tiling)
+    lead = tiling.stages - 2
+    part = tiling.depth // tiling.batches
+    stage = stage_of(start, tiling)
     panels.wait_for_copies(lead - 1)
     ir.barrier()
     chores = [chore for feed in feeds for chore in feed.copies(start + lead * tiling.depth)]

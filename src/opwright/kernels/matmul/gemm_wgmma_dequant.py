@@ -46,8 +46,10 @@ class Tiling(NamedTuple):
         return max(self.stages * self.stage_words, self.parts * self.rows * (self.columns + _PAD))
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
-        team, stride = ir.thread_id() // panels.TEAM, self.columns + _PAD
-        left, part = team // self.parts * panels.ROWS, team % self.parts
+        team = ir.thread_id() // panels.TEAM
+        stride = self.columns + _PAD
+        left = team // self.parts * panels.ROWS
+        part = team % self.parts
         total = _multiply(x, first[0], _Weights(w, first[1] + left, part, self), part, self, memory)
         for number, pair in enumerate(total.pairs()):
             column, row = panels.position(number)
@@ -89,7 +91,8 @@ class _Weights:
 
     def __init__(self, w: Matrix, first: Value, part: Value, tiling: Tiling) -> None:
         assert isinstance(w.source, Quantized)
-        self._packing, self._depth = w.source.packing, tiling.depth
+        self._packing = w.source.packing
+        self._depth = tiling.depth
         self._rows = [w.source.row(w.source.number(w.at(first + panels.position(half)[0]))) for half in range(2)]
         self._unit = part * 4 + ir.thread_id() % 4
         self._held = [[ir.Variable(word) for word in words] for words in self._load(0)]
@@ -113,14 +116,17 @@ class _Weights:
 
 
 def _multiply(x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Tiling, memory: Array) -> panels.PanelSum:
-    feed, lead, runs = Feed(x, top, tiling.rows, 0, tiling, memory), tiling.stages - 2, UNIT // RUN
+    feed = Feed(x, top, tiling.rows, 0, tiling, memory)
+    lead = tiling.stages - 2
+    runs = UNIT // RUN
     assert feed.is_copied
     for stage in range(lead):
         do(feed.copies(ir.value_of(stage * tiling.depth)))
         panels.end_copies()
     total = panels.PanelSum(tiling.rows)
     for start in ir.loop(0, x.source.shape[-1], tiling.depth, runs=True):
-        taken, copies = weights.take(start), feed.copies(start + lead * tiling.depth)
+        taken = weights.take(start)
+        copies = feed.copies(start + lead * tiling.depth)
         mine = stage_of(start, tiling) + part * panels.step(0, SPAN, tiling.rows)
         for run in range(runs):
             operands = weights.operands(taken, run)

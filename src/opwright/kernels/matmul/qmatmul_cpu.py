@@ -24,7 +24,9 @@ _STREAM_BYTES = 3000
 
 
 def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
-    capabilities, tokens, units = planner.capabilities, prod(x.shape[:-1]), x.shape[-1] // UNIT
+    capabilities = planner.capabilities
+    tokens = prod(x.shape[:-1])
+    units = x.shape[-1] // UNIT
     # Weights with a batch axis change from item to item, so an item is a tile.
     tile = prod(x.shape[1:-1]) if parts[0].weights.ndim > 2 else 1 if tokens == 1 else _TOKENS
     tiles = ceil_div(tokens, tile)
@@ -61,7 +63,8 @@ def _stage(x: Source, staged: Array, tile: int, tokens: Value, band: int) -> Non
 def _product(
     staged: Array, parts: tuple[Part, ...], tile: int, tokens: Value, band: Value, counts: tuple[Value, ...]
 ) -> None:
-    lanes, per_tile = ir.capabilities().vector_lanes, ir.assume(sum(counts[1:], counts[0]), 1)
+    lanes = ir.capabilities().vector_lanes
+    per_tile = ir.assume(sum(counts[1:], counts[0]), 1)
     number = ir.group_id() // per_tile if tile > 1 or parts[0].weights.ndim > 2 else 0
     live = ir.clamp(tokens - number * tile, 1, tile)
     sums = ir.private(ir.f32, tile * lanes)
@@ -88,11 +91,15 @@ def _product(
 def _units(part: Part, item: Int, block: Value) -> Iterator[tuple[Value, list[Value]]]:
     """Loop over the units of a block of rows, fetching the next block meanwhile."""
     packing = part.weights.packing
-    lanes, inner = packing.interleave, packing.format.block // UNIT
-    origin, numbers = ir.value_of(part.first_row(item)), ir.ramp(block * lanes, lanes)
+    lanes = packing.interleave
+    inner = packing.format.block // UNIT
+    origin = ir.value_of(part.first_row(item))
+    numbers = ir.ramp(block * lanes, lanes)
     if origin.multiple % lanes:  # the last block may then reach past the rows that fill up the buffer
         numbers = ir.minimum(numbers, part.rows - 1)
-    rows, block_bytes, block = part.weights.row(numbers + origin), packing.row_bytes * lanes, block + origin // lanes
+    rows = part.weights.row(numbers + origin)
+    block_bytes = packing.row_bytes * lanes
+    block = block + origin // lanes
     # Memory serves several streams faster than one, so a large block is fetched from a few places at once.
     streams = max(1, min(ceil_div(block_bytes, packing.units * LINE_BYTES), block_bytes // _STREAM_BYTES))
     share = ceil_div(block_bytes, packing.units * streams)

@@ -37,8 +37,11 @@ class _Shape(NamedTuple):
 
 
 def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
-    capabilities, tokens, units = planner.capabilities, prod(x.shape[:-1]), x.shape[-1] // UNIT
-    (size, shape), staged = _choose(planner, units, parts), None
+    capabilities = planner.capabilities
+    tokens = prod(x.shape[:-1])
+    units = x.shape[-1] // UNIT
+    size, shape = _choose(planner, units, parts)
+    staged = None
     reach = sources.reach(x, *(each for part in parts for each in part))
     if 4 * (UNIT_WORDS * units + 16 * size // capabilities.subgroup_size) > capabilities.shared_bytes:
         target, staged = sources.scratch(ir.u32, (tokens * units * UNIT_WORDS,))
@@ -86,7 +89,8 @@ def _stage(x: Source, staged: Array) -> None:
 
 def _product(x: Source | None, staged: Array | None, parts: tuple[Part, ...], shape: _Shape, tokens: Int) -> None:
     units = parts[0].weights.packing.units
-    token, group = ir.group_id() % tokens, ir.assume(ir.group_id() // tokens, 0, sum(shape.counts) - 1)
+    token = ir.group_id() % tokens
+    group = ir.assume(ir.group_id() // tokens, 0, sum(shape.counts) - 1)
     array = staged or ir.shared(ir.u32, units * UNIT_WORDS)
     place = _place(units, token * (units * UNIT_WORDS) if staged else 0)
     at = views.unravel(token, parts[0].sink.target.shape[:-1])
@@ -107,10 +111,15 @@ class _Band:
     """A group's rows of one part. Its teams go through them in passes, and through each row in rounds."""
 
     def __init__(self, part: Part, rows: int, group: Value, shape: _Shape, origin: Int) -> None:
-        self.part, self.rows, self.shape, self.packing = part, rows, shape, part.weights.packing
-        self.origin, self.first = origin, flat_id(group * rows, ir.i32)
+        self.part = part
+        self.rows = rows
+        self.shape = shape
+        self.packing = part.weights.packing
+        self.origin = origin
+        self.first = flat_id(group * rows, ir.i32)
         self.stop = ir.minimum(self.first + rows, part.rows)
-        self.pass_rows, self.round_units = ir.group_size() // shape.team * shape.rows, shape.team * shape.depth
+        self.pass_rows = ir.group_size() // shape.team * shape.rows
+        self.round_units = shape.team * shape.depth
 
     def _start(self, base: Int) -> Value:
         return self.first + base + ir.thread_id() // self.shape.team * self.shape.rows
@@ -127,21 +136,24 @@ class _Band:
         return [packed.load(self._inside(each)) for each in self._units(unit) for packed in rows]
 
     def multiply(self, held: list[list[ir.Variable]], activation: Callable[[Value], Unit], at: At) -> None:
-        shape, subgroup = self.shape, ir.capabilities().subgroup_size
+        shape = self.shape
+        subgroup = ir.capabilities().subgroup_size
         for base in ir.loop(0, self.rows, self.pass_rows):
             # A whole subgroup may sit out. Without subgroups the reduction has barriers, so every thread must come.
             idle = self.first + base + ir.thread_id() // subgroup * (subgroup // shape.team * shape.rows) >= self.stop
             with ir.when(subgroup < shape.team or ~idle):
                 totals = self._sums(base, held, activation)
                 totals = ir.sum_team(totals, shape.team)
-                member, mine = ir.thread_id() % shape.team, totals[0]
+                member = ir.thread_id() % shape.team
+                mine = totals[0]
                 for row in range(1, shape.rows):
                     mine = ir.where(member == row, totals[row], mine)
                 with ir.when((member < shape.rows) & (self._start(base) + member < self.stop)):
                     self.part.sink.put((*at, self._start(base) + member), mine)
 
     def _sums(self, base: Value, held: list[list[ir.Variable]], activation: Callable[[Value], Unit]) -> Sequence[Value]:
-        totals, units = [ir.Variable(0.0) for _ in range(self.shape.rows)], self.packing.units
+        totals = [ir.Variable(0.0) for _ in range(self.shape.rows)]
+        units = self.packing.units
         for start in ir.loop(0, units, self.round_units):
             loaded = iter([[word.value for word in words] for words in held])
             ends = start + self.round_units >= units

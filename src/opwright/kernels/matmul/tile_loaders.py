@@ -77,7 +77,8 @@ class Move(NamedTuple):
 def moves(matrix: Matrix, first: Value, count: int, depth: int) -> list[Move]:
     """This thread's, for so many rows from the first. If there are too few to go round, some are done twice."""
     length = UNIT if isinstance(matrix.source, Quantized) else RUN
-    each, whole = depth // length, ir.value_of(matrix.source.shape[-1]).multiple % depth == 0
+    each = depth // length
+    whole = ir.value_of(matrix.source.shape[-1]).multiple % depth == 0
     together = gcd(count, ir.group_size() // each)
     number = ir.thread_id() % (together * each)
     row, column = number // each, number % each
@@ -110,7 +111,8 @@ def drain(memory: Array, shape: tuple[int, int, int], stride: int, lanes: int, m
     batch = max(count for count in range(1, most + 1) if rounds % count == 0)
 
     def item(number: Value) -> tuple[Value, Value, Value]:
-        row, column = number // each, number % each * lanes
+        row = number // each
+        column = number % each * lanes
         loaded = (memory.load((part * rows + row) * stride + column, lanes) for part in range(parts))
         return row, column, reduce(Value.__add__, (ir.bitcast(words, ir.f32) for words in loaded))
 

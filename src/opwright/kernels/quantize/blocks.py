@@ -53,7 +53,9 @@ def _elements(x: Source, row: Value, columns: Value) -> Value:
 
 def quantize_unit(at: At, out: Quantized, x: Source) -> None:
     """Encode and repack a unit of a set of interleaved rows, in one of `ROUNDED`. The last row fills up its set."""
-    form, ways, unit = out.packing.format, out.packing.interleave, at[1]
+    form = out.packing.format
+    ways = out.packing.interleave
+    unit = at[1]
     stored: dict[int, Value] = {}
 
     def read(places: Value) -> Value:
@@ -78,11 +80,13 @@ def _cut(vector: Value, lanes: int) -> list[Value]:
 
 def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> None:
     """`x` is [rows, columns], and `out` [rows, blocks, half words]."""
-    team, count = 1 if form.block == UNIT else encode_k.team_size(planner.capabilities), prod(out.shape[:-1])
+    team = 1 if form.block == UNIT else encode_k.team_size(planner.capabilities)
+    count = prod(out.shape[:-1])
     if team == 1 or count == 0:
         plan_each(planner, Formula(_store_block), out.shape[:-1], (out, x, form), vectors=False)
         return
-    given, size = Arguments(planner.capabilities, reach=sources.reach(out, x), grain=8), planner.group_size(128)
+    given = Arguments(planner.capabilities, reach=sources.reach(out, x), grain=8)
+    size = planner.group_size(128)
     spec = (*sources.bind_operands((out, x, form), given), team, given.count(count))
     planner.launch("encode", _encode_in_teams, spec, given, ceil_div(count * team, size), size)
 

@@ -129,11 +129,13 @@ class Recurrence:
 
     def advance(self, tile: Tile, head: Value, terms: Terms) -> Value:
         """Take a tile through one token, given its terms by value. Returns the output."""
-        values, steps = terms["v"], tile.spread(terms["step"]) if "step" in terms else []
+        values = terms["v"]
+        steps = tile.spread(terms["step"]) if "step" in terms else []
         if "beta" in terms:
             values = terms["beta"] * (values - self._recall(tile))
         recalled = tile.spread(self._recall(tile)) if "a" in self.terms else []
-        sums, spread = self._zeros(tile), tile.spread(values)
+        sums = self._zeros(tile)
+        spread = tile.spread(values)
         for key, given, state, keep in tile.chunks():
             kept = []
             for at, (column, old, value, total) in enumerate(zip(tile.columns, state, spread, sums)):

@@ -27,10 +27,13 @@ class _Shape(NamedTuple):
 
 
 def plan(planner: Planner, problem: Recurrence) -> None:
-    capabilities, keys, (sequences, tokens, heads, values) = planner.capabilities, problem.keys, problem.out.shape
+    capabilities = planner.capabilities
+    keys = problem.keys
+    sequences, tokens, heads, values = problem.out.shape
     lanes = capabilities.vector_lanes
     if problem.rule.keys_first:
-        key_lanes, width = 1, gcd(values, 4 * lanes)
+        key_lanes = 1
+        width = gcd(values, 4 * lanes)
     else:
         key_lanes, width = gcd(keys, lanes), gcd(values, capabilities.vector_registers // 4)
     wanted = max(ceil_div(TASK_ELEMENTS, tokens * keys), sequences * heads * values // (4 * capabilities.processors))
@@ -96,8 +99,11 @@ class _Band:
 
 class _Tile(Tile):
     def __init__(self, band: _Band, offsets: list[Value], token: Value) -> None:
-        self.band, self.offsets, self.token = band, offsets, token
-        self.columns, self.key_lanes = [band.start + offset for offset in offsets], band.shape.key_lanes
+        self.band = band
+        self.offsets = offsets
+        self.token = token
+        self.columns = [band.start + offset for offset in offsets]
+        self.key_lanes = band.shape.key_lanes
 
     def chunks(self) -> Iterator[Chunk]:
         band = self.band

@@ -35,13 +35,17 @@ class _Shape(NamedTuple):
 
 
 def plan(planner: Planner, problem: Recurrence) -> None:
-    capabilities, keys, (sequences, tokens, heads, values) = planner.capabilities, problem.keys, problem.out.shape
-    size, columns = planner.group_size(_GROUP_SIZE), sequences * heads * values
+    capabilities = planner.capabilities
+    keys = problem.keys
+    sequences, tokens, heads, values = problem.out.shape
+    size = planner.group_size(_GROUP_SIZE)
+    columns = sequences * heads * values
     team = min(ceil_power(ceil_div(keys, 4)), 16 if keys <= 256 else 32, size)
     long = tokens >= 2 * _BATCH and team <= capabilities.subgroup_size
     # Over few tokens the state is most of what is read, and the teams of a subgroup take neighbouring vectors of a row.
     across = problem.rule.keys_first and not long
-    key_lanes, width = 1 if across else gcd(keys, 4), gcd(values, 4 if across or keys <= 128 else 2)
+    key_lanes = 1 if across else gcd(keys, 4)
+    width = gcd(values, 4 if across or keys <= 128 else 2)
     threads = (_BATCHED_THREADS if long else _THREADS) * capabilities.processors
     while not across and width > 1 and columns // width * team < threads:
         width //= 2
@@ -55,7 +59,9 @@ def plan(planner: Planner, problem: Recurrence) -> None:
 class _Registers(Tile):
     def __init__(self, problem: Recurrence, shape: _Shape, place: At, start: Value) -> None:
         team, self.key_lanes, width, across, _ = shape
-        self.problem, self.place, self.team = problem, place, team
+        self.problem = problem
+        self.place = place
+        self.team = team
         self.columns = [ir.ramp(start, width)] if across else [start + at for at in range(width)]
         starts = [
             ir.thread_id() % team * self.key_lanes + first for first in range(0, problem.keys, team * self.key_lanes)
@@ -68,7 +74,8 @@ class _Registers(Tile):
 
     def read(self, token: Int) -> list[Terms]:
         """A token's terms by value, and then by key for each run of keys."""
-        read, place = self.problem.read, self.place
+        read = self.problem.read
+        place = self.place
         return [read(place, token, self.values, True), *(read(place, token, key, False) for key in self.keys)]
 
     def prefetch(self, token: Value) -> None:
@@ -99,7 +106,8 @@ class _Registers(Tile):
 
 
 def _kernel(problem: Recurrence, shape: _Shape, items: Value) -> None:
-    (sequences, tokens, heads, values), team = problem.out.shape, shape.team
+    sequences, tokens, heads, values = problem.out.shape
+    team = shape.team
     item, live = team_item(team, items)
     sequence, head, piece = views.unravel(item, (sequences, heads, ir.maximum(values // shape.width, 1)))
     tile = _Registers(problem, shape, (sequence, head), piece * shape.width)

@@ -80,7 +80,8 @@ class Row:
 
         parts = list(terms(self._unrolled()))
         if rest := self._rest():
-            blocks, first = [count * team * lanes for count in _BLOCK_ROUNDS], [ir.splat(e, lanes) for e in empty]
+            blocks = [count * team * lanes for count in _BLOCK_ROUNDS]
+            first = [ir.splat(e, lanes) for e in empty]
             parts.append(merge_in_blocks(lambda span: terms(self._looped(span)), combine, first, rest, blocks))
         merged = reduce(combine, parts)
         merged = [ir.splat(value, lanes) for value in merged]

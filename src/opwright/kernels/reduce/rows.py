@@ -43,7 +43,8 @@ def plan_rows(planner: Planner, source: Source, sink: Sink) -> None:
     """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis."""
     rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
     *outer, width = domain = rowwise[0].operands[0].shape
-    rows, reductions = prod(outer), sum(part.reductions for part in rowwise)
+    rows = prod(outer)
+    reductions = sum(part.reductions for part in rowwise)
     length = _piece_length(planner.capabilities, rows, width) if all(part.reductions for part in rowwise) else width
     pieces = ceil_div(width, length)
     partials = [sources.scratch(ir.u64, (rows, pieces, _PARTIAL_VALUES)) for _ in range(reductions * (pieces > 1))]
@@ -153,7 +154,8 @@ def _item(
     item: Value,
     live: Value,
 ) -> None:
-    reduced, leader = source.ndim < len(domain), live & (ir.thread_id() % walk.team == 0)
+    reduced = source.ndim < len(domain)
+    leader = live & (ir.thread_id() % walk.team == 0)
     if cut is None:
         row = Row(_index(item, domain, sharing), domain[-1], walk)
     else:
@@ -188,7 +190,10 @@ class _CutRow(Row):
     ) -> None:
         start = flat_id(place[1] * cut.length, cut.length.dtype)
         super().__init__(index, size, walk, (start, ir.minimum(start + cut.length, size)))
-        self._cut, self._place, self._leader, self._stage = cut, place, leader, 0
+        self._cut = cut
+        self._place = place
+        self._leader = leader
+        self._stage = 0
 
     def keep(self, term: Callable[[At], Value]) -> Callable[[At], Value]:
         return term
@@ -196,7 +201,8 @@ class _CutRow(Row):
     def reduce(
         self, term: Callable[[At], Sequence[Value]], combine: Combine, identity: Sequence[Operand]
     ) -> Sequence[Value]:
-        cut, self._stage = self._cut, self._stage + 1
+        cut = self._cut
+        self._stage = self._stage + 1
         if self._stage > len(cut.earlier):
             if cut.target is None or len(identity) > _PARTIAL_VALUES:
                 raise KernelError("a row formula has more reductions than declared, or one of over 4 values")
@@ -205,7 +211,8 @@ class _CutRow(Row):
                 for at, value in enumerate(values):
                     cut.target[(*self._place, at)] = ir.bits_of(value)
             raise _StageOver
-        dtypes, partials = self._types(term), cut.earlier[self._stage - 1]
+        dtypes = self._types(term)
+        partials = cut.earlier[self._stage - 1]
 
         def partial(at: At) -> list[Value]:
             bits = (ir.cast(partials[self._place[0], at[-1], n], UNSIGNED[t.itemsize]) for n, t in enumerate(dtypes))

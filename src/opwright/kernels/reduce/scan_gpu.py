@@ -35,7 +35,8 @@ class _Walk(NamedTuple):
 def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
     """Of a matrix."""
     (rows, width), capabilities = x.shape, planner.capabilities
-    lanes, size = lanes_for(capabilities, width, (out, x)), planner.group_size(_TEAM)
+    lanes = lanes_for(capabilities, width, (out, x))
+    size = planner.group_size(_TEAM)
     team = min(ceil_power(ceil_div(width, lanes * _ROUNDS)), size)
     tile = team * lanes * _ROUNDS
     length = width if width <= tile * (_MANY_TILES if rows >= capabilities.processors else _FEW_TILES) else tile
@@ -59,7 +60,9 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
 def _kernel(
     out: Stored, x: Source, sums: Source | None, walk: _Walk, items: Value, pieces: Value, length: Value
 ) -> None:
-    (team, lanes, loops, running), thread, width = walk, ir.thread_id(), x.shape[1]
+    team, lanes, loops, running = walk
+    thread = ir.thread_id()
+    width = x.shape[1]
     item, live = team_item(team, items)
     row, piece = (item, ir.value_of(0)) if running and sums is None else (item // pieces, item % pieces)
     zero = ir.cast(0, arithmetic_type(out.dtype))
@@ -80,7 +83,8 @@ def _kernel(
 
 def _team_sums(totals: Sequence[Value], team: int) -> tuple[Sequence[Value], Sequence[Value]]:
     """For each value, its sum over the earlier threads of the team, and over all of them."""
-    earlier, part = [ir.cast(0, total.dtype) for total in totals], 1
+    earlier = [ir.cast(0, total.dtype) for total in totals]
+    part = 1
     while part < team:
         exchanges = part < ir.capabilities().subgroup_size
         count = 2 if exchanges else min(team // part, _FAN)
@@ -99,7 +103,8 @@ def _team_sums(totals: Sequence[Value], team: int) -> tuple[Sequence[Value], Seq
 
 def _shared(values: Sequence[Value], part: int, count: int) -> list[list[Value]]:
     """Given that runs of `part` threads hold the same values, those of each of `count` neighbouring runs."""
-    thread, n = ir.thread_id(), len(values)
+    thread = ir.thread_id()
+    n = len(values)
     array = ir.shared(values[0].dtype, ir.group_size() // part * n)
     with ir.when(thread % part == 0):
         array.store(thread // part * n, ir.pack(values))

@@ -26,11 +26,14 @@ def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:
 
 def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> None:
     """The tables are the ends and the weights down, and then those across."""
-    (planes, height, width), n, taps = out.shape, x.shape[2], tables[3].shape[0]
+    planes, height, width = out.shape
+    n = x.shape[2]
+    taps = tables[3].shape[0]
     lanes = gcd(n, 4 if x.dtype.itemsize >= 4 else 8)
     # First taps are n / width apart, give or take one, and the span starts and ends on whole vectors.
     strips = ceil_div(width, (_SPAN - taps - 2 * lanes) * width // n + 1)
-    reach, fixed = sources.reach(out, x, *tables), prod(x.shape) >= FIXED_ELEMENTS
+    reach = sources.reach(out, x, *tables)
+    fixed = prod(x.shape) >= FIXED_ELEMENTS
     given = Arguments(planner.capabilities, reach=reach, grain=lanes, fixed=fixed)
     spec = (
         lanes,
@@ -57,8 +60,11 @@ def _kernel(lanes: int, strips: Value, strip: Value, out: Stored, x: Source, *ta
         flat_id(ir.cast(ir.group_id(), strips.dtype), strips.dtype), (*out.shape[:2], strips)
     )
     left = ir.assume(piece * strip, 0)
-    right, ends, size = ir.minimum(left + strip, out.shape[2]), tables[2], ir.group_size()
-    first, line = ir.assume(ends[0, left], 0) // lanes * lanes, ir.shared(tables[1].dtype, _SPAN)
+    right = ir.minimum(left + strip, out.shape[2])
+    ends = tables[2]
+    size = ir.group_size()
+    first = ir.assume(ends[0, left], 0) // lanes * lanes
+    line = ir.shared(tables[1].dtype, _SPAN)
     for at in ir.loop(ir.thread_id() * lanes, ends[1, right - 1] + 1 - first, size * lanes):
         columns = ir.ramp(ir.assume(first + at, 0, None, lanes), lanes)
         line.store(at, _average(lambda k: x[plane, k, columns], tables[0], tables[1], row, lanes))  # noqa: B023

@@ -36,7 +36,8 @@ class Tiling(NamedTuple):
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
             return Tiling(lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, _STRIP)))
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
-        lanes, longest = gcd(width, 8 if itemsize < 4 else 4), _BAND * taps // min(itemsize, 4)
+        lanes = gcd(width, 8 if itemsize < 4 else 4)
+        longest = _BAND * taps // min(itemsize, 4)
         spare = prod(shape) // (lanes * _THREADS * capabilities.processors)
         return Tiling(lanes, min(max(spare, 2), longest), lanes)
 
@@ -128,7 +129,9 @@ def tile(
 ) -> None:
     """`out` is flat. `fixed` holds the lanes, the windows, and the taps down and across."""
     lanes, windows, *taps = fixed
-    down, across, top = _Axis(taps[0], *tables[:2]), _Axis(taps[1], *tables[2:]), ir.assume(at[1] * band, 0)
+    down = _Axis(taps[0], *tables[:2])
+    across = _Axis(taps[1], *tables[2:])
+    top = ir.assume(at[1] * band, 0)
     rows = (top, ir.minimum(top + band, down.size))
     if ir.capabilities().is_cpu:
         left = ir.assume(ir.minimum(at[2] * strip, across.size - strip), 0)
@@ -139,8 +142,10 @@ def tile(
 
 def _across(tile: _Tile, steps: Sequence[int]) -> tuple[list[Value], Callable[[Sequence[Value]], Value]]:
     """The columns that a strip reads, and what filters the elements there."""
-    columns, taps = ir.ramp(tile.left, tile.lanes), tile.across.taps
-    weights, firsts = tile.across.weights_at(columns), tile.across.firsts[columns]
+    columns = ir.ramp(tile.left, tile.lanes)
+    taps = tile.across.taps
+    weights = tile.across.weights_at(columns)
+    firsts = tile.across.firsts[columns]
     if not steps:
         return tile.places(columns), lambda values: _weighted(weights, values)
     # The lanes share one run of elements. One that is late reads the element after its taps in place of the first.
@@ -160,14 +165,17 @@ def _across(tile: _Tile, steps: Sequence[int]) -> tuple[list[Value], Callable[[S
 
 def _gpu(tile: _Tile, steps: Sequence[int]) -> None:
     """The taps of the strip and the kept rows are in registers. Each input row is loaded one turn before its use."""
-    down, (places, filtered) = tile.down, _across(tile, steps)
+    down = tile.down
+    places, filtered = _across(tile, steps)
     # Where there is such a hint, the whole band is on its way at once.
     for row in ir.loop(*tile.rows, ir.maximum(down.size // tile.x.shape[1], 1), unroll=4):
         tile.x.prefetch((tile.plane, _inside(down.firsts[row] + down.taps - 1, tile.x.shape[1]), ir.lane(places[0], 0)))
     top = down.firsts[tile.rows[0]]
     *above, last = (tile.read(top + tap, places) for tap in range(down.taps))
     kept = [ir.Variable(value, tile.lanes) for value in (ir.cast(0, down.weights.dtype), *map(filtered, above))]
-    first, fetched, coming = ir.Variable(top), ir.Variable(top + down.taps - 1), [ir.Variable(_held(x)) for x in last]
+    first = ir.Variable(top)
+    fetched = ir.Variable(top + down.taps - 1)
+    coming = [ir.Variable(_held(x)) for x in last]
 
     def fetch(missing: Value, then: Value, most: int) -> None:
         with ir.when(missing > down.taps - most):
@@ -230,14 +238,16 @@ def _cpu(tile: _Tile, strip: Int, windows: int) -> None:
 def smooth(at: At, x: Source, ends: Source, weights: Source, fixed: tuple[int, int]) -> Value:
     """Filter with any number of taps, and normalise. `fixed` holds the axis, and the windows if it is the last."""
     (plane, row, column), (axis, windows) = at, fixed
-    i, lanes = at[axis], max(index.lanes for index in at)
+    i = at[axis]
+    lanes = max(index.lanes for index in at)
     start, end = ends[0, i], ends[1, i]
     # Fused into another kernel, it may be given positions of any pattern.
     plain = column.op == "ramp" and column.attr == tuple(range(ir.capabilities().vector_lanes))
     windows = windows if plain and plane.lanes == row.lanes == 1 else 0
     total, norm = ir.Variable(ir.cast(0, x.dtype), lanes), ir.Variable(ir.cast(0, x.dtype), i.lanes)
     for tap in ir.loop(weights.shape[0], runs=True):
-        k, weight = ir.assume(ir.minimum(start + tap, end), 0), weights[tap, i]
+        k = ir.assume(ir.minimum(start + tap, end), 0)
+        weight = weights[tap, i]
         value = _read(x, plane, row, [k], windows)[0] if axis == 2 else x[plane, k, column]
         total.value, norm.value = ir.mad(weight, value, total.value), norm.value + weight
     return total.value / norm.value

@@ -18,9 +18,11 @@ def nearest(at: At, n: Int, m: Int) -> Value:
 def _coordinate(i: Value, n: Int, m: Int, aligned: bool) -> tuple[Value, Value, Value]:
     """The element at or before an output's place, and the numerator and denominator of the way on from there."""
     if aligned:
-        numerator, denominator = wide_product(i, n - 1), ir.maximum(m - 1, 1)
+        numerator = wide_product(i, n - 1)
+        denominator = ir.maximum(m - 1, 1)
     else:
-        numerator, denominator = wide_product(2 * i + 1, n) - m, ir.value_of(2 * m)
+        numerator = wide_product(2 * i + 1, n) - m
+        denominator = ir.value_of(2 * m)
     shifted = ir.assume(numerator + denominator, 0)
     return shifted // denominator - 1, shifted % denominator, denominator
 
@@ -58,8 +60,10 @@ def most_smooth_taps(n: int, m: int, taps: int) -> int:
 
 
 def _smooth_span(i: Value, n: Int, m: Int, taps: int) -> tuple[Value, Value]:
-    centre, radius = ir.cast(2 * i + 1, ir.i64) * n + m, ir.cast(ir.maximum(n, m), ir.i64) * taps
-    start, stop = ir.maximum(centre - radius, 0) // (2 * m), ir.minimum((centre + radius) // (2 * m), n)
+    centre = ir.cast(2 * i + 1, ir.i64) * n + m
+    radius = ir.cast(ir.maximum(n, m), ir.i64) * taps
+    start = ir.maximum(centre - radius, 0) // (2 * m)
+    stop = ir.minimum((centre + radius) // (2 * m), n)
     # Narrowed at once: NVIDIA's Vulkan compiler gets a 64-bit quotient wrong if it is multiplied by its divisor again.
     return ir.cast(start, ir.i32), ir.cast(stop, ir.i32)
 
@@ -75,7 +79,8 @@ def smooth_weight(at: At, n: Int, m: Int, taps: tuple[int], dtype: DType) -> Val
     tap, i = at
     start, stop = _smooth_span(i, n, m, taps[0])
     place, centre = ir.cast(2 * (start + tap) + 1, ir.i64) * m, ir.cast(2 * i + 1, ir.i64) * n
-    distance, unit = abs(place - centre), 2 * ir.maximum(n, m)
+    distance = abs(place - centre)
+    unit = 2 * ir.maximum(n, m)
     near = distance < unit
     t, u = _fractions(ir.where(near, distance, distance - unit), unit, dtype)
     value = ir.where(near, u, 0.0) if taps[0] == 2 else _cubic(t, u, near, _SMOOTH_SLOPE)

@@ -38,16 +38,23 @@ def most_ways(capabilities: Capabilities) -> int:
 
 def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: int) -> None:
     """Make a run of the `kept` smallest in each block of a row. A block is a power of two."""
-    (rows, length), size, team = keys.shape, planner.group_size(_GROUP), block // HELD
-    given, blocks = Arguments(planner.capabilities, reach=sources.reach(keys), grain=HELD), ceil_div(length, block)
+    rows, length = keys.shape
+    size = planner.group_size(_GROUP)
+    team = block // HELD
+    given = Arguments(planner.capabilities, reach=sources.reach(keys), grain=HELD)
+    blocks = ceil_div(length, block)
     counts = (given.count(rows * blocks), given.count(blocks), given.count(kept, HELD))
     spec = (*sources.bind_operands((out, keys), given), team, block > HELD * planner.capabilities.subgroup_size)
     planner.launch("sort", _blocks, (*spec, *counts), given, ceil_div(rows * blocks, size // team), size)
 
 
 def _blocks(out: Stored, keys: Source, team: int, shares: bool, items: Value, blocks: Value, kept: Value) -> None:
-    (item, live), member, length = team_item(team, items), ir.thread_id() % team, keys.shape[1]
-    row, block, last = item // blocks, item % blocks, ir.cast(keys.dtype.max, keys.dtype)
+    item, live = team_item(team, items)
+    member = ir.thread_id() % team
+    length = keys.shape[1]
+    row = item // blocks
+    block = item % blocks
+    last = ir.cast(keys.dtype.max, keys.dtype)
     columns = [flat_id(block * team * HELD, items.dtype) + member + turn * team for turn in range(HELD)]
     first = [ir.where(column < length, keys[row, ir.minimum(column, length - 1)], last) for column in columns]
     ordered = _network(first, team, shares)
@@ -58,10 +65,12 @@ def _blocks(out: Stored, keys: Source, team: int, shares: bool, items: Value, bl
 
 def _network(keys: Sequence[Value], team: int, shares: bool) -> list[Value]:
     """Sort what a team holds. Each level merges a rising run with a falling one, from the widest pairs inwards."""
-    thread, member = ir.thread_id(), ir.thread_id() % team
+    thread = ir.thread_id()
+    member = ir.thread_id() % team
     for size in (2 << bit for bit in range(HELD.bit_length() - 1)):
         keys = _in_thread(keys, size, [(member * HELD + at) & size != 0 for at in range(HELD)])
-    held, near = [ir.Variable(key) for key in keys], min(team, ir.capabilities().subgroup_size).bit_length() - 1
+    held = [ir.Variable(key) for key in keys]
+    near = min(team, ir.capabilities().subgroup_size).bit_length() - 1
 
     def meet(others: Sequence[Value], mask: ir.Int, falls: Value) -> None:
         larger = (member & mask != 0) ^ falls
@@ -71,7 +80,8 @@ def _network(keys: Sequence[Value], team: int, shares: bool) -> list[Value]:
     for level in ir.loop(team.bit_length() - 1):
         falls = member & (2 << level) != 0
         for step in ir.loop(near, level + 1, unroll=0) if shares else ():
-            array, mask = ir.shared(keys[0].dtype, HELD * ir.group_size()), 1 << (level + near - step)
+            array = ir.shared(keys[0].dtype, HELD * ir.group_size())
+            mask = 1 << (level + near - step)
             for at, own in enumerate(held):
                 array[at * ir.group_size() + thread] = own.value
             ir.barrier()
@@ -97,7 +107,8 @@ def _in_thread(keys: Sequence[Value], size: int, falls: Sequence[Value]) -> list
 
 def plan_merge(planner: Planner, out: Stored, keys: Source, run: int, ways: int, kept: int) -> None:
     """Make a run of the `kept` smallest in each `ways` runs. A key's place is the number of smaller ones in them."""
-    (rows, length), size = keys.shape, planner.group_size(_GROUP)
+    rows, length = keys.shape
+    size = planner.group_size(_GROUP)
     helpers = ceil_power(ceil_div(ways - 1, _SEARCHES))
     given = Arguments(planner.capabilities, reach=sources.reach(keys))
     counts = map(given.count, (rows * length, run, ways, kept, run.bit_length()))
@@ -106,16 +117,22 @@ def plan_merge(planner: Planner, out: Stored, keys: Source, run: int, ways: int,
 
 
 def _merge(out: Stored, keys: Source, search: _Search, *sizes: Value) -> None:
-    (items, run, ways, kept, halvings), thread, length = sizes, ir.thread_id(), keys.shape[1]
+    items, run, ways, kept, halvings = sizes
+    thread = ir.thread_id()
+    length = keys.shape[1]
     width = ir.group_size() // search.helpers
     wanted = flat_id(ir.cast(ir.group_id(), items.dtype) * width + thread % width, items.dtype)
-    item, helper = ir.minimum(wanted, items - 1), thread // width
+    item = ir.minimum(wanted, items - 1)
+    helper = thread // width
     row, column = item // length, item % length
-    own, merged, mine = keys[row, column], column // run // ways, column // run % ways
+    own = keys[row, column]
+    merged = column // run // ways
+    mine = column // run % ways
     others = [helper * search.each + turn for turn in range(search.each)]
     others = [other + ir.cast(other >= mine, ir.i32) for other in others]
     starts = [ir.where(other < ways, ir.minimum((merged * ways + other) * run, length), length) for other in others]
-    stops, places = [ir.minimum(start + run, length) for start in starts], [ir.Variable(start) for start in starts]
+    stops = [ir.minimum(start + run, length) for start in starts]
+    places = [ir.Variable(start) for start in starts]
     # A key is used only in the round after its load. Within one, CUDA has the searches wait for one another.
     found = [ir.Variable(own) for _ in starts]
     for halving in ir.loop(halvings + 1, unroll=0):

@@ -24,12 +24,14 @@ class _Layer(NamedTuple):
 class Dinov2:
     def __init__(self, config: Fields, weights: Parameters) -> None:
         self.width = width = config.integer("hidden_size", 768)
-        self.heads, self.patch = config.integer("num_attention_heads", 12), config.integer("patch_size", 14)
+        self.heads = config.integer("num_attention_heads", 12)
+        self.patch = config.integer("patch_size", 14)
         if width % self.heads:
             config.refuse("num_attention_heads", f"a divisor of hidden_size, {width}")
         if config.text("hidden_act", "gelu") != "gelu":
             config.refuse("hidden_act", "'gelu'")
-        self.gated, eps = config.flag("use_swiglu_ffn", False), config.positive("layer_norm_eps", 1e-6)
+        self.gated = config.flag("use_swiglu_ffn", False)
+        eps = config.positive("layer_norm_eps", 1e-6)
         self.antialias = config.get("model_type") == "dinov2_with_registers"
         registers = config.integer("num_register_tokens", 4, least=0) if self.antialias else 0
         side = config.integer("image_size", 224) // self.patch
@@ -46,13 +48,15 @@ class Dinov2:
         # Matrix units take only depths that are whole tiles.
         kernel = np.pad(kernel, ((0, 0), (0, -kernel.shape[1] % 16)))
         self.projection = weights.layer(kernel, weights.array(f"{name}.bias", width))
-        ffn, count = int(width * config.positive("mlp_ratio", 4)), config.integer("num_hidden_layers", 12)
+        ffn = int(width * config.positive("mlp_ratio", 4))
+        count = config.integer("num_hidden_layers", 12)
         self.layers = [self._read_layer(weights, f"encoder.layer.{number}", ffn, eps) for number in range(count)]
         self.norm = weights.norm("layernorm", width, eps)
         weights.finish(unused=("embeddings.mask_token", "classifier."))
 
     def _read_layer(self, weights: Parameters, name: str, ffn: int, eps: float) -> _Layer:
-        width, (up, down) = self.width, ("weights_in", "weights_out") if self.gated else ("fc1", "fc2")
+        width = self.width
+        up, down = ("weights_in", "weights_out") if self.gated else ("fc1", "fc2")
         ffn = (ffn * 2 // 3 + 7) // 8 * 8 if self.gated else ffn
         return _Layer(
             weights.norm(f"{name}.norm1", width, eps),
@@ -72,7 +76,8 @@ class Dinov2:
 
     def hidden_state(self, pixels: Tensor, positions: Tensor) -> Tensor:
         """From [batch, 3, height, width] to [batch, tokens, width]. Pixels past the last whole patch are left out."""
-        batch, patch = len(pixels), self.patch
+        batch = len(pixels)
+        patch = self.patch
         rows, columns = (extent // patch for extent in pixels.shape[2:])
         patches = pixels[..., : rows * patch, : columns * patch].reshape(batch, 3, rows, patch, columns, patch)
         patches = patches.transpose(0, 2, 4, 1, 3, 5).reshape(batch, rows * columns, -1)

@@ -16,7 +16,9 @@ class Fields:
     """Each getter takes its default for a missing or null key. With no default, the key is required."""
 
     def __init__(self, values: Mapping[str, Any], path: Path, prefix: str = "") -> None:
-        self.values, self.path, self.prefix = values, path, prefix
+        self.values = values
+        self.path = path
+        self.prefix = prefix
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None

@@ -36,7 +36,8 @@ class GGUF:
 
 def read_gguf(path: str | os.PathLike[str]) -> GGUF:
     """Read the header of a GGUF file. Any part of a split file stands for the whole."""
-    path, totals = Path(path), Counter[str]()
+    path = Path(path)
+    totals = Counter[str]()
     with open_header(path, totals) as given:
         count = given.integer("split.count", 0)
         if count is None:

@@ -50,7 +50,9 @@ class Header:
 
     def __init__(self, data: mmap.mmap, source: Source, totals: Counter[str]) -> None:
         """`totals` holds what the parts of a split file have counted so far."""
-        self.data, self.source, self.totals = data, source, totals
+        self.data = data
+        self.source = source
+        self.totals = totals
         self.position = len(MAGIC)
         self.check_version()
         tensor_count = self.tally(self.number("<Q"), MAX_TENSORS, "tensors")
@@ -108,7 +110,8 @@ class Header:
             self.fail(f"GGUF version {version} is not supported, only 2 and 3")
 
     def read_entry(self) -> None:
-        key, kind = self.name().decode(errors="replace"), self.number("<I")
+        key = self.name().decode(errors="replace")
+        kind = self.number("<I")
         if key in self.metadata:
             self.fail(f"key {key!r} appears twice")
         if key == "general.alignment" and kind != UINT32:
@@ -118,7 +121,8 @@ class Header:
 
     def values(self, kind: int, count: int, depth: int) -> Callable[[], Any]:
         if kind in NUMBERS:
-            start, stop = self.skip(count * struct.calcsize(NUMBERS[kind])), self.position
+            start = self.skip(count * struct.calcsize(NUMBERS[kind]))
+            stop = self.position
             return lambda: np.frombuffer(self.data[start:stop], NUMBERS[kind])
         if kind == STRING:
             self.tally(count, MAX_STRINGS, "strings")
@@ -141,7 +145,8 @@ class Header:
 
     def read_record(self) -> tuple[bytes, tuple[int, ...]]:
         """A tensor's name, and then its extents, its type and its offset."""
-        name, rank = self.name(), self.number("<I")
+        name = self.name()
+        rank = self.number("<I")
         if rank > MAX_RANK:
             self.fail(f"the rank of tensor {name.decode(errors='replace')!r} is {rank}, over the limit of {MAX_RANK}")
         return name, struct.unpack_from(f"<{rank}QIQ", self.data, self.skip(8 * rank + 12))

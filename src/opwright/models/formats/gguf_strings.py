@@ -20,7 +20,9 @@ def step_over_strings(data: mmap.mmap, start: int, count: int) -> tuple[int, Cal
     """
     try:
         found = _bounds(data, start, count, most_misses=count // (8 * _RUN))
-        end, left, length_at = int(found[-1]), count + 1 - len(found), _LENGTH_AT
+        end = int(found[-1])
+        left = count + 1 - len(found)
+        length_at = _LENGTH_AT
         for _ in repeat(None, left):
             end += 8 + length_at(data, end)[0]
     except (struct.error, OverflowError):
@@ -37,7 +39,8 @@ def _bounds(data: mmap.mmap, start: int, count: int, most_misses: int) -> NDArra
     """Where each string's length field starts, and then where the last ends. It stops early after too many misses."""
     runs = [np.array([start])]
     while count and most_misses:
-        end, wanted = int(runs[-1][-1]), min(count, _RUN)
+        end = int(runs[-1][-1])
+        wanted = min(count, _RUN)
         ends = end + _short_string_ends(data, end, count)
         if len(ends) < wanted:
             ends = np.array([end := end + 8 + _LENGTH_AT(data, end)[0] for _ in range(wanted)], np.int64)

@@ -69,7 +69,8 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorData], alignmen
     for key, value in metadata.items():
         kind, data = _encode(key, value)
         parts += [_string(key), struct.pack("<I", kind), data]
-    offset, names = 0, set()
+    offset = 0
+    names = set()
     for name, dtype, shape, _ in tensors:
         require(name not in names, f"tensor {name!r} appears twice")
         require(len(name.encode()) <= _MAX_NAME_BYTES, f"tensor name {name!r} is over {_MAX_NAME_BYTES} bytes")
@@ -118,7 +119,8 @@ def _narrow(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _write_data(file: BinaryIO, tensor: TensorData) -> None:
-    written, carrier = 0, np.dtype(ENCODINGS[tensor.dtype].carrier)
+    written = 0
+    carrier = np.dtype(ENCODINGS[tensor.dtype].carrier)
     for chunk in [tensor.data] if isinstance(tensor.data, np.ndarray) else tensor.data:
         if chunk.dtype not in (carrier, np.uint8):
             raise ArgumentTypeError(

@@ -36,7 +36,9 @@ class Parameters:
     """Products run in `dtype`, and all else is float32. `prefix` is what a model with a head puts before each name."""
 
     def __init__(self, folder: Path, prefix: str, device: Device, dtype: str) -> None:
-        self.folder, self.device, self.dtype = folder, device, dtype
+        self.folder = folder
+        self.device = device
+        self.dtype = dtype
         self._left = {name.removeprefix(prefix): tensor for name, tensor in read_safetensors(folder).items()}
 
     def __contains__(self, name: str) -> bool:

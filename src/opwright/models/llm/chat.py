@@ -40,7 +40,8 @@ class Chat:
 
         An earlier answer that is still under way ends where it is. A message that is refused changes nothing.
         """
-        question, reply = _message("user", "text", text), {"role": "assistant", "content": ""}
+        question = _message("user", "text", text)
+        reply = {"role": "assistant", "content": ""}
         most = self._model.context_length if max_tokens is None else max_tokens
         request = Request.checked(most, temperature, top_k, top_p, seed, ignore_eos=False)
         prompt = self._model._prompt_tokens([*self.messages, question], chat=True)

@@ -55,7 +55,8 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     if path.is_dir():
         tensors = read_safetensors(path)
     elif path.suffix == ".safetensors":
-        tensors, path = read_safetensors(path), path.parent
+        tensors = read_safetensors(path)
+        path = path.parent
     else:
         file = read_gguf(path)
         config = config_from_gguf(file)
@@ -94,7 +95,9 @@ def _slots(config: Config) -> Iterator[_Slot]:
 
 
 def _layer_slots(config: Config) -> Iterator[_Slot]:
-    width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    width = config.width
+    queries = config.heads * config.head_dim
+    keys = config.kv_heads * config.head_dim
     yield _Slot("attention_norm", "attn_norm.weight", "input_layernorm.weight", (width,))
     yield _Slot("ffn_norm", "ffn_norm.weight", "post_attention_layernorm.weight", (width,))
     for name, in_gguf, in_safetensors, shape in (
@@ -116,7 +119,8 @@ def _layer_slots(config: Config) -> Iterator[_Slot]:
 def _name_weights(
     tensors: dict[str, StoredTensor], config: Config, path: Path, is_gguf: bool
 ) -> dict[str, StoredTensor]:
-    left, weights = dict(tensors), {}
+    left = dict(tensors)
+    weights = {}
     for slot in _slots(config):
         stored_name = slot.in_gguf if is_gguf else slot.in_safetensors
         if tensor := left.pop(stored_name, None):

@@ -46,7 +46,8 @@ def convert(
     require(kind in FILE_TYPES, f"quantize must be one of {', '.join(FILE_TYPES)}, not {quantize!r}")
     if not isinstance(output, str | os.PathLike):
         raise ArgumentTypeError(f"output must be a path, not {output!r}")
-    place, path = ow.device(device), Path(os.path.expanduser(output))
+    place = ow.device(device)
+    path = Path(os.path.expanduser(output))
     check_destination(path)
     checkpoint = open_checkpoint(path_or_hub_id)
     sources = {stored.source.path for stored in checkpoint.weights.values()}
@@ -54,7 +55,9 @@ def convert(
     metadata, tensors = header_of(checkpoint)
     metadata.setdefault("general.name", path.stem.encode(errors="replace").decode())
     metadata |= {"general.file_type": FILE_TYPES[kind], "general.quantization_version": 2}
-    names, total, done = gguf_names(checkpoint.config), sum(each.nbytes for each in checkpoint.weights.values()), 0
+    names = gguf_names(checkpoint.config)
+    total = sum(each.nbytes for each in checkpoint.weights.values())
+    done = 0
 
     def chunks(name: str, dtype: str) -> Iterator[NDArray[Any]]:
         nonlocal done
@@ -77,7 +80,9 @@ def _wanted(name: str, kind: str, config: Config) -> str:
         return kind
     if not name.startswith("layers."):
         return "q6_k" if name == "output" or config.tied_embeddings else usual
-    layer, part, eighth = int(name.split(".")[1]), name.split(".")[2], config.layers // 8
+    layer = int(name.split(".")[1])
+    part = name.split(".")[2]
+    eighth = config.layers // 8
     if kind.endswith("_m") and part in ("v", "down"):
         inner = eighth <= layer < 7 * config.layers // 8
         return usual if inner and (layer - eighth) % 3 != 2 else "q6_k"
@@ -94,7 +99,8 @@ def _fitting(dtype: str, shape: tuple[int, ...]) -> str:
 
 def _rows(checkpoint: Checkpoint, name: str) -> Iterator[NDArray[Any]]:
     """Whole heads at a time, since GGUF's Llama has the two halves of each query and key head interleaved."""
-    config, stored = checkpoint.config, checkpoint.weights[name]
+    config = checkpoint.config
+    stored = checkpoint.weights[name]
     interleaves = config.rope_style == "halves" and gguf_architecture(config) == "llama"
     order = np.arange(config.head_dim)
     order[: config.rope_dims] = np.arange(config.rope_dims).reshape(2, -1).T.ravel()

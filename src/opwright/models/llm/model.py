@@ -98,7 +98,8 @@ class LanguageModel:
     ) -> Iterator[int]:
         """The context may hold the first of the tokens already."""
         ends = () if request.ignore_eos else self._checkpoint.tokenizer.end_ids
-        sampling, rng = request.sampling, np.random.default_rng(request.seed)
+        sampling = request.sampling
+        rng = np.random.default_rng(request.seed)
         count = min(request.max_tokens, self.context_length - len(tokens))
         randoms = iter(lambda: int(rng.integers(1 << 32)) if sampling.temperature else 0, None)
         with lent as context:
@@ -136,7 +137,8 @@ class LanguageModel:
         listed = token_ids.ndim > 0 if isinstance(token_ids, np.ndarray) else isinstance(token_ids, Sequence)
         if not listed or isinstance(token_ids, str):
             raise ArgumentTypeError(f"token_ids must be a sequence of integers, not {type(token_ids).__name__}")
-        tokens, size = [whole("a token id", token) for token in token_ids], self._network.config.vocabulary
+        tokens = [whole("a token id", token) for token in token_ids]
+        size = self._network.config.vocabulary
         for token in tokens:
             if not 0 <= token < size:
                 raise OutOfRangeError(f"token id {token} is outside the vocabulary of {size}")

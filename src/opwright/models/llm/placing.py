@@ -51,7 +51,8 @@ def _spread(
 
     Only an allocation tells how much is free, so the room that running needs is really held until all is loaded.
     """
-    config, cpu = checkpoint.config, ow.device("cpu")
+    config = checkpoint.config
+    cpu = ow.device("cpu")
     half_cache = config.kv_heads * config.head_dim * min(config.context, _CACHED_TOKENS) * cache_itemsize
     row = 4 * min(config.context, _CALL_TOKENS)
     activations = [row * config.ffn] * 3 + [row * config.width] * 6 + [4 * config.vocabulary] * 4

@@ -30,8 +30,10 @@ class Yarn(NamedTuple):
             dims / 2 * math.log(self.original_context / (turns * math.tau), base) for turns in (self.fast, self.slow)
         )
         if self.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, dims - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, dims - 1)
         scaled = np.clip((np.arange(dims // 2) - low) / (high - low or 0.001), 0, 1)
         return _blended(1 - scaled, self.factor)
 
@@ -56,7 +58,9 @@ def _listed(factors: NDArray[Any]) -> tuple[float, ...] | None:
 def scaling_from_gguf(
     file: GGUF, fields: Fields, base: float, dims: int
 ) -> tuple[tuple[float, ...] | None, Yarn | None]:
-    kind, factors, yarn = fields.text("rope.scaling.type", "linear"), np.ones(dims // 2), None
+    kind = fields.text("rope.scaling.type", "linear")
+    factors = np.ones(dims // 2)
+    yarn = None
     if kind not in ("none", "linear", "yarn"):
         fields.refuse("rope.scaling.type", "'none', 'linear' or 'yarn'")
     if kind == "linear":

@@ -53,7 +53,8 @@ class Context:
             for new, old in zip(sum(cache, ()), sum(self._cache, ())):
                 positions = ow.arange(self.length, dtype="int32", device=new.device)
                 ow.write_rows(new, old.value[:, : self.length], positions, axis=1, mode="drop")
-        self._cache, self._capacity = cache, capacity
+        self._cache = cache
+        self._capacity = capacity
         self.step, self.decode = _compile(self._network, cache, *self._queue)
 
     def next_token(self, tokens: Sequence[int], sampling: Sampling, random: int = 0) -> int:
@@ -78,7 +79,8 @@ class Context:
         """
         ahead = 1
         while count > 0:
-            ahead, start = min(ahead, count), perf_counter()
+            ahead = min(ahead, count)
+            start = perf_counter()
             self.reserve(self.length + ahead)
             turn, feeds, tokens = (np.zeros(state.shape, np.uint32) for state in self._queue)
             feeds[:ahead] = [(at + 1, 0, next(randoms), 0, 0, at) for at in range(self.length, self.length + ahead)]
@@ -88,13 +90,16 @@ class Context:
             for _ in range(ahead):
                 self.decode(sampling)
             chosen = self._queue[2].value.numpy()[1 : 1 + ahead].tolist()
-            self.length, count, token = self.length + ahead, count - ahead, chosen[-1]
+            self.length = self.length + ahead
+            count = count - ahead
+            token = chosen[-1]
             ahead = max(1, min(_MOST_AHEAD, int(_AHEAD_SECONDS * ahead / (perf_counter() - start))))
             yield from chosen
 
     def logits(self, tokens: Sequence[int]) -> NDArray[Any]:
         """Add tokens, and return the logits after each."""
-        out, done = np.empty((len(tokens), self._network.config.vocabulary), np.float32), 0
+        out = np.empty((len(tokens), self._network.config.vocabulary), np.float32)
+        done = 0
         for feed, count in self._feeds(tokens, 0):
             out[done : done + count] = self.step(feed, None)[:count].numpy()
             done += count
@@ -110,7 +115,8 @@ class Context:
     def feed(self, chunk: Sequence[int], random: int = 0) -> Tensor:
         """The argument of `step`. Padding tokens come after the real ones, so no real one sees them."""
         size = next(size for size in _BUCKETS if size >= len(chunk))
-        header, padding = (self.length + size, len(chunk) - 1, random, 0), [0] * (size - len(chunk))
+        header = (self.length + size, len(chunk) - 1, random, 0)
+        padding = [0] * (size - len(chunk))
         numbers = [*header, *chunk, *padding, *range(self.length, self.length + size)]
         return ow.tensor(np.array(numbers, np.uint32), device=self._device)
 

@@ -61,7 +61,8 @@ def _window(config: Config) -> dict[str, Any]:
 
 
 def _rope_scaling(checkpoint: Checkpoint) -> tuple[dict[str, Any], Any]:
-    config, yarn = checkpoint.config, checkpoint.config.yarn
+    config = checkpoint.config
+    yarn = checkpoint.config.yarn
     if yarn and yarn == Yarn(yarn.factor, yarn.original_context, yarn.gain):
         keys = {"type": "yarn", "factor": yarn.factor, "original_context_length": yarn.original_context}
         keys["attn_factor"] = yarn.gain / usual_gain(yarn.factor)

@@ -48,14 +48,16 @@ def _stream_blocks(soundfile: Any, soxr: Any, sound: Any, name: str, rate: int) 
     sound.seekable = lambda: False
     resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
     frames = max(1, min(_BLOCK // sound.channels, _BLOCK * sound.samplerate // rate))
-    left, ended = sound.frames, False
+    left = sound.frames
+    ended = False
     while not ended:
         try:
             block = sound.read(min(frames, left), "float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise ArgumentError(f"{name} is damaged or cut off: {error.error_string}") from None
         mono = _checked(block, name) @ np.full(sound.channels, 1 / sound.channels, np.float32)
-        left, ended = left - len(block), not len(block)
+        left = left - len(block)
+        ended = not len(block)
         yield resampler.resample_chunk(mono, last=ended) if resampler else mono
 
 

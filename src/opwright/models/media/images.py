@@ -80,7 +80,8 @@ def _in_8_bits(image: Any, path: str | os.PathLike[str]) -> Any:
 
 
 def _in_srgb(image: Any) -> Any:
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     plain = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
         image = image.convert("RGBA")

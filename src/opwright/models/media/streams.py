@@ -54,12 +54,15 @@ def _after_tags(file: IO[bytes], at: int) -> int:
 
 def _later_ogg_streams(file: IO[bytes]) -> list[int]:
     """Where a stream's first page follows other pages, as in joined files and recorded broadcasts."""
-    starts, at, was_first = [], file.seek(0), True
+    starts = []
+    at = file.seek(0)
+    was_first = True
     while len(page := file.read(27)) == 27 and page.startswith(b"OggS"):
         is_first = bool(page[5] & 2)
         if is_first and not was_first:
             starts.append(at)
-        at, was_first = file.seek(sum(file.read(page[26])), os.SEEK_CUR), is_first
+        at = file.seek(sum(file.read(page[26])), os.SEEK_CUR)
+        was_first = is_first
     return starts
 
 
@@ -67,7 +70,9 @@ class _Part:
     """A stretch of a file. It has no name, so its format is told from its content: soundfile would trust a suffix."""
 
     def __init__(self, file: IO[bytes], start: int, stop: int) -> None:
-        self._file, self._start, self._stop = file, start, max(start, stop)
+        self._file = file
+        self._start = start
+        self._stop = max(start, stop)
         file.seek(start)
 
     def read(self, count: int) -> bytes:

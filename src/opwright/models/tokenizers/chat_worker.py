@@ -47,7 +47,8 @@ def _render(request: dict[str, Any]) -> str:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: time.strftime(form)}
     _limit(request["seconds"], request["memory"])
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     for chunk in environment.from_string(request["template"]).generate(request["variables"]):
         chunks.append(chunk)
         size += len(chunk)

@@ -40,11 +40,17 @@ def tokenizer_from_gguf(file: GGUF) -> Tokenizer:
 
     if kind == "gpt2":
         encode, adds_bos = _byte_level(fields, tokens)
-        piece, adds_space, bos, eos = byte_level_piece, False, token_id("bos"), token_id("eos")
+        piece = byte_level_piece
+        adds_space = False
+        bos = token_id("bos")
+        eos = token_id("eos")
     else:
-        adds_bos, adds_space = True, fields.flag("add_space_prefix", True)
+        adds_bos = True
+        adds_space = fields.flag("add_space_prefix", True)
         encode = sentencepiece_encoder(tokens, fields.numbers("scores", len(tokens), 0).tolist(), adds_space)
-        piece, bos, eos = sentencepiece_piece, token_id("bos", 1), token_id("eos", 2)
+        piece = sentencepiece_piece
+        bos = token_id("bos", 1)
+        eos = token_id("eos", 2)
     named_ends = {number for number, token in enumerate(tokens) if token in END_TOKENS}
     special = of_type(UNKNOWN, CONTROL, USER_DEFINED) | named_ends
     longest_first = sorted(special, key=lambda number: (-len(tokens[number].encode()), number))

@@ -72,7 +72,9 @@ class StreamDecoder:
     """Holds back the bytes of a character until its last one comes."""
 
     def __init__(self, tokenizer: Tokenizer, strip_space: bool, show_special: bool) -> None:
-        self._tokenizer, self._strip_space, self._show_special = tokenizer, strip_space, show_special
+        self._tokenizer = tokenizer
+        self._strip_space = strip_space
+        self._show_special = show_special
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
@@ -90,7 +92,8 @@ class StreamDecoder:
             return self._utf8.decode(self._tokenizer.piece(token)) if self._show_special else ""
         data = self._tokenizer.piece(token)
         if self._strip_space:
-            data, self._strip_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._strip_space = False
         return self._utf8.decode(data)
 
     def finish(self) -> str:

@@ -29,12 +29,14 @@ class Marks:
                 settings.refuse(key, "a list of token ids")
             return [each for each in found if each < vocabulary]
 
-        self.start, self.end = token(settings, "decoder_start_token_id"), token(settings, "eos_token_id")
+        self.start = token(settings, "decoder_start_token_id")
+        self.end = token(settings, "eos_token_id")
         self.untimed = settings.integer("no_timestamps_token_id", most=vocabulary - 2)
         #: The token for 0 s. Each one after it is a place of the encoder later.
         self.zero_time = self.untimed + 1
         self.latest_start = self.zero_time + settings.integer("max_initial_timestamp_index", vocabulary, least=0)
-        self.suppressed, self.suppressed_first = tokens("suppress_tokens"), tokens("begin_suppress_tokens")
+        self.suppressed = tokens("suppress_tokens")
+        self.suppressed_first = tokens("begin_suppress_tokens")
         names = settings.section("lang_to_id")
         multilingual = settings.flag("is_multilingual", bool(names.values))
         #: By their codes. A model for English alone has none.
@@ -44,7 +46,9 @@ class Marks:
 
 class Decoder:
     def __init__(self, network: Whisper, marks: Marks, fallback: bool) -> None:
-        self._network, self._marks, device = network, marks, network.device
+        self._network = network
+        self._marks = marks
+        device = network.device
 
         def state(dtype: str, *shape: int) -> State:
             return State(ow.broadcast_to(ow.tensor(0, dtype, device), shape))
@@ -54,8 +58,10 @@ class Decoder:
                 state(network.dtype, 2, network.heads, rows, network.width // network.heads) for _ in network.decoder
             ]
 
-        self._said, self._heard = cache(network.context), cache(network.places)
-        self._tokens, self._position = state("int32", network.context), state("int32", 1)
+        self._said = cache(network.context)
+        self._heard = cache(network.places)
+        self._tokens = state("int32", network.context)
+        self._position = state("int32", 1)
         # What is added to the logits: of the first token, and of the others.
         penalties = np.zeros((2, network.vocabulary), np.float32)
         penalties[:, marks.suppressed] = penalties[0, marks.suppressed_first] = _NEVER
@@ -73,13 +79,15 @@ class Decoder:
 
     def tokens(self, language: str, timed: bool) -> list[int]:
         """What is said in the window, without the end token."""
-        marks, context = self._marks, self._network.context
+        marks = self._marks
+        context = self._network.context
         prompt = [marks.start, *([marks.languages[language]] if marks.languages else []), *marks.task]
         prompt += [] if timed else [marks.untimed]
         self._begin(prompt)
         for _ in prompt[1:]:
             self._step("prompt")
-        count, ahead = len(prompt), _AHEAD if self._network.device.kind != "cpu" else 1
+        count = len(prompt)
+        ahead = _AHEAD if self._network.device.kind != "cpu" else 1
         while True:
             steps = min(ahead, context - count)
             for _ in range(steps):
@@ -97,9 +105,11 @@ class Decoder:
 
     @ow.compile(fallback=False)
     def _step(self, kind: Literal["prompt", "language", "text", "timed"], prompt_length: int = 0) -> Any:
-        network, position = self._network, self._position.value
+        network = self._network
+        position = self._position.value
         token = ow.gather(self._tokens.value, position, mode="zero")
-        hidden, result = network.decode(token, position, self._said, self._heard), None
+        hidden = network.decode(token, position, self._said, self._heard)
+        result = None
         if kind == "language":
             result = ow.linear(hidden, ow.gather(network.output, self._languages, mode="zero"))
         elif kind != "prompt":
@@ -112,7 +122,9 @@ class Decoder:
 
     def _in_order(self, logits: Tensor, last: Tensor, position: Tensor, count: Tensor) -> Tensor:
         """Keep the output to the form `time text time time text time ...`, with times that never go back."""
-        marks, tokens, size = self._marks, self._tokens.value, len(logits)
+        marks = self._marks
+        tokens = self._tokens.value
+        size = len(logits)
         after_time = last >= marks.zero_time
         closed = after_time & (count > 1) & (ow.gather(tokens, position - 1, mode="zero") < marks.zero_time)
         # Times are the highest ids, so the largest token is the latest time. A phrase may start where one ended.

@@ -25,12 +25,16 @@ class LogMel:
     """`frames` is the length of the model's window."""
 
     def __init__(self, bands: int, frames: int, device: Device) -> None:
-        self.bands, self.frames, self.device = bands, frames, device
+        self.bands = bands
+        self.frames = frames
+        self.device = device
         self._waves, self._filters = (ow.tensor(table, "float32", device) for table in (_waves(), _filters(bands)))
 
     def blocks(self, samples: Iterator[Samples]) -> Iterator[Array]:
         """The base-10 logarithms of the bands' power, as [frames, bands]. The last block may be shorter."""
-        size, step, held = (self.frames + _SPAN - 1) * HOP, self.frames * HOP, np.empty(0, np.float32)
+        size = (self.frames + _SPAN - 1) * HOP
+        step = self.frames * HOP
+        held = np.empty(0, np.float32)
         for piece in self._reflected(samples):
             held = np.concatenate([held, piece])
             while len(held) >= step + _LENGTH:
@@ -42,12 +46,14 @@ class LogMel:
 
     def _reflected(self, samples: Iterator[Samples]) -> Iterator[Samples]:
         """Frames are centred on their hop, so the recording is mirrored about both ends."""
-        edge, started = np.empty(0, np.float32), False
+        edge = np.empty(0, np.float32)
+        started = False
         for piece in samples:
             edge = np.concatenate([edge, piece])
             if len(edge) > _MARGIN:
                 yield piece if started else np.concatenate([self._mirrored(edge[: _MARGIN + 1])[:_MARGIN], edge])
-                edge, started = edge[-_MARGIN - 1 :], True
+                edge = edge[-_MARGIN - 1 :]
+                started = True
         yield self._mirrored(edge)[-_MARGIN:]
 
     def _mirrored(self, edge: Samples) -> Samples:
@@ -74,12 +80,15 @@ class Spectrogram:
         self._window = front_end.frames
         #: The recording's length.
         self.samples = 0
-        peak, count = -np.inf, 0
+        peak = -np.inf
+        count = 0
         for block in front_end.blocks(self._counted(samples())):
-            peak, count = max(peak, float(block.max())), count + 1
+            peak = max(peak, float(block.max()))
+            count = count + 1
         self._floor = peak - _RANGE
         self._blocks = iter([block]) if count == 1 else front_end.blocks(samples())
-        self._held, self._start = block[:0], 0
+        self._held = block[:0]
+        self._start = 0
 
     def _counted(self, samples: Iterator[Samples]) -> Iterator[Samples]:
         """A short recording goes on in silence to the end of the window."""
@@ -94,7 +103,8 @@ class Spectrogram:
             self._held = np.concatenate([self._held, block])
             if self._start + len(self._held) >= start + self._window:
                 break
-        self._held, self._start = self._held[start - self._start :], start
+        self._held = self._held[start - self._start :]
+        self._start = start
         features = (np.maximum(self._held[: self._window], self._floor) + 4) / 4
         return np.pad(features, ((0, self._window - len(features)), (0, 0)))
 

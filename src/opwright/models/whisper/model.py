@@ -69,8 +69,10 @@ class SpeechModel:
 
     def _segments(self, audio: Audio, language: str | None, timed: bool) -> Iterator[Segment]:
         with open_audio(audio, RATE) as samples:
-            spectrogram, window = Spectrogram(self._front_end, samples), self._front_end.frames
-            start, total = 0, spectrogram.samples // HOP
+            spectrogram = Spectrogram(self._front_end, samples)
+            window = self._front_end.frames
+            start = 0
+            total = spectrogram.samples // HOP
             timed = timed or total > window  # only a time tells where the next window is to start
             while start < total:
                 with self._decoder() as decoder:

@@ -30,9 +30,11 @@ class _FeedForward(NamedTuple):
 
 class Whisper:
     def __init__(self, config: Fields, weights: Parameters) -> None:
-        self.device, self.dtype = weights.device, weights.dtype
+        self.device = weights.device
+        self.dtype = weights.dtype
         self.width = width = config.integer("d_model", 384)
-        self.bands, self.vocabulary = config.integer("num_mel_bins", 80), config.integer("vocab_size", 51865)
+        self.bands = config.integer("num_mel_bins", 80)
+        self.vocabulary = config.integer("vocab_size", 51865)
         #: The encoder's positions, each of two frames, and the decoder's.
         self.places = config.integer("max_source_positions", 1500, least=2)
         self.context = config.integer("max_target_positions", 448, least=8)
@@ -52,7 +54,8 @@ class Whisper:
             return _Attention(weights.norm(f"{name}_layer_norm", width), into, out)
 
         def feed_forward(name: str, side: str) -> _FeedForward:
-            ffn, narrow = config.integer(f"{side}_ffn_dim", 1536), side == "decoder"
+            ffn = config.integer(f"{side}_ffn_dim", 1536)
+            narrow = side == "decoder"
             up = weights.linear(f"{name}.fc1", ffn, width, narrow=narrow)
             down = weights.linear(f"{name}.fc2", width, ffn, narrow=narrow)
             return _FeedForward(weights.norm(f"{name}.final_layer_norm", width), up, down)
@@ -72,7 +75,8 @@ class Whisper:
             self.embedding if tied else weights.matrix(weights.array("proj_out.weight", self.vocabulary, width))
         )
         self.text_positions = weights.tensor("decoder.embed_positions.weight", self.context, width)
-        self.decoder, self.listeners = [], []
+        self.decoder = []
+        self.listeners = []
         for at in (f"decoder.layers.{number}" for number in range(config.integer("decoder_layers", 4))):
             own, cross = attention(f"{at}.self_attn", "qkv", True), attention(f"{at}.encoder_attn", "q", True)
             self.decoder.append((own, cross, feed_forward(at, "decoder")))

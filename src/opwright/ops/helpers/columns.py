@@ -95,8 +95,10 @@ def _merged(
             return [ir.bitcast(ir.cast(word, UNSIGNED[t.itemsize]), t) for word, t in zip(words, reduction.dtypes)]
 
     else:
-        start, stop = ranks[0], sum(ranks)
-        n, place = prod(x.shape[start:stop]), unravel(line, (*x.shape[:start], *x.shape[stop:-1]))
+        start = ranks[0]
+        stop = sum(ranks)
+        n = prod(x.shape[start:stop])
+        place = unravel(line, (*x.shape[:start], *x.shape[stop:-1]))
 
         def term(row: Value) -> Sequence[Value]:
             return reduction.term(x[(*place[:start], *unravel(row, x.shape[start:stop]), *place[start:], column)], row)

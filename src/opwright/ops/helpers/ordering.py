@@ -34,7 +34,8 @@ def first_positions(x: Tensor, count: int, descending: bool) -> Tensor:
     """For rows of `x`, which is a matrix and not empty, keys whose `position`s are those of the first `count`."""
     if x.dtype.itemsize == 8:  # type: ignore[union-attr]
         return _wide_positions(x, count, descending)
-    (rows, n), capabilities = x.shape, x.device.capabilities
+    rows, n = x.shape
+    capabilities = x.device.capabilities
     if n < max(16 * count, 8 * _RUN) or (not capabilities.is_cpu and x.size <= _KEYS * capabilities.processors):
         return _smallest(primitives.indexed(_key, (rows, _whole(n)), x, descending, dtype=ir.u64, once=[0]), count)
     # Deal the row out to piles. The first `count` elements lie in the `count` piles whose own first come first.
@@ -85,7 +86,8 @@ def _key(at: At, x: Source, descending: bool) -> Value:
 
 
 def _leader(at: At, x: Source, piles: Value, descending: bool) -> Value:
-    (row, pile), rounds = at, x.shape[1] // piles
+    row, pile = at
+    rounds = x.shape[1] // piles
     least, start = ir.Variable(_ordinal(x[at], descending), pile.lanes), ir.Variable(0, pile.lanes)
     for turn in ir.loop(1, rounds, unroll=8):
         ordinal = _ordinal(x[row, pile + turn * piles], descending)
@@ -95,7 +97,8 @@ def _leader(at: At, x: Source, piles: Value, descending: bool) -> Value:
 
 
 def _dealt(at: At, x: Source, leaders: Source, piles: Value, descending: bool) -> Value:
-    (row, column), count = at, leaders.shape[1]
+    row, column = at
+    count = leaders.shape[1]
     return _key((row, position(leaders[row, column % count]) % piles + column // count * piles), x, descending)
 
 
@@ -118,14 +121,18 @@ def _wide_positions(x: Tensor, count: int, descending: bool) -> Tensor:
 
 def _smallest(keys: Tensor, count: int, fused: bool = True) -> Tensor:
     """The `count` smallest of each row, in order. With `fused`, a GPU may compute the keys where it sorts them."""
-    (rows, length), cpu = keys.shape, keys.device.capabilities.is_cpu
+    rows, length = keys.shape
+    cpu = keys.device.capabilities.is_cpu
     if cpu and count <= _FEW:
         return primitives.each(_select, (rows,), keys, shape=(rows, count), dtype=ir.u64, work=length * count // 4)
     if cpu:
-        flat, run, step = (keys.size,), _RUN, _RUN
+        flat = (keys.size,)
+        run = _RUN
+        step = _RUN
         keys = primitives.each(_sort_run, flat, keys.reshape(-1), shape=flat, dtype=ir.u64, vectors=True)
     else:
-        (keys, run), step = _runs_on_gpu(keys, count, fused and keys.size >= _FUSED_KEYS), bitonic_gpu.HELD
+        keys, run = _runs_on_gpu(keys, count, fused and keys.size >= _FUSED_KEYS)
+        step = bitonic_gpu.HELD
         length = keys.shape[1]
     index = ir.i32 if keys.size < INDEX_LIMIT else ir.i64
     while run < length:
@@ -145,7 +152,8 @@ def _cut(length: int, span: int, count: int, step: int) -> tuple[int, int]:
 
 def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
     """Rows of sorted runs, and the length of one. They are merged for as long as launches cost more than work."""
-    (rows, length), capabilities = keys.shape, keys.device.capabilities
+    rows, length = keys.shape
+    capabilities = keys.device.capabilities
     block = min(ceil_power(length), bitonic_gpu.longest_block(capabilities))
     run, length = _cut(length, block, count, bitonic_gpu.HELD)
     keys = primitives.template(
@@ -158,16 +166,15 @@ def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
         runs = ceil_div(length, run)
         ways = ceil(runs ** (1 / ceil(log(runs - 0.5, most))) - 1e-9)  # the same in each of the fewest launches
         merged, length = _cut(length, ways * run, count, bitonic_gpu.HELD)
-        keys, run = (
-            primitives.template(bitonic_gpu.plan_merge, (rows, length), keys, run, ways, merged, dtype=ir.u64),
-            merged,
-        )
+        keys = primitives.template(bitonic_gpu.plan_merge, (rows, length), keys, run, ways, merged, dtype=ir.u64)
+        run = merged
     return keys, run
 
 
 def _select(at: At, out: Stored, keys: Source) -> None:
     """Less the floor, the keys that are already taken wrap round to the largest numbers."""
-    floor, lanes = ir.Variable(ir.cast(0, ir.u64)), ir.capabilities().vector_lanes
+    floor = ir.Variable(ir.cast(0, ir.u64))
+    lanes = ir.capabilities().vector_lanes
     for rank in ir.loop(out.shape[1]):
         least = ir.Variable(ir.cast(ir.u64.max, ir.u64), lanes)
         for column in ir.loop(0, keys.shape[1], lanes, unroll=2):
@@ -177,7 +184,8 @@ def _select(at: At, out: Stored, keys: Source) -> None:
 
 
 def _sort_run(at: At, out: Stored, keys: Source) -> None:
-    own, first = keys[at], ir.lane(at[0], 0) // _RUN * _RUN
+    own = keys[at]
+    first = ir.lane(at[0], 0) // _RUN * _RUN
     rank = ir.Variable(first, own.lanes)
     for other in ir.loop(_RUN, unroll=8):
         rank.value = ir.where(keys[first + other] < own, rank.value + 1, rank.value)
@@ -189,7 +197,8 @@ def _merge(at: At, out: Stored, keys: Source, steps: tuple[int], *sizes: Source)
     length, run, kept, merged, halvings = (ir.assume(size[()], 1) for size in sizes)
     start = ir.assume(ir.cast(at[0], length.dtype) * steps[0], 0, None, steps[0])
     row, pair, before = start // kept, start % kept // merged, start % kept % merged
-    end, left = (row + 1) * length, row * length + pair * 2 * run
+    end = (row + 1) * length
+    left = row * length + pair * 2 * run
     right = ir.minimum(left + run, end)
     stop = ir.minimum(right + run, end)
 
@@ -197,7 +206,8 @@ def _merge(at: At, out: Stored, keys: Source, steps: tuple[int], *sizes: Source)
         return ir.where(place < limit, keys[ir.minimum(place, stop - 1)], ir.cast(ir.u64.max, ir.u64))
 
     # Of the keys before these, find how many come from the left run.
-    a, high = ir.Variable(ir.maximum(left, left + before - (stop - right))), ir.minimum(left + before, right)
+    a = ir.Variable(ir.maximum(left, left + before - (stop - right)))
+    high = ir.minimum(left + before, right)
     both = left + right + before  # the sum of the places in the two runs
     for halving in ir.loop(halvings):
         trial = a.value + (1 << (halvings - 1 - halving))

@@ -14,7 +14,8 @@ from opwright.tensors.tensor import Tensor
 def pack(stored: Tensor, form: Format, *grid: Tensor) -> Tensor:
     """A quantised tensor from its stored blocks, given as [rows..., blocks, items] of `form.item`, and any grid."""
     *outer, count, items = stored.shape
-    shape, rows = (*outer, count * form.block), prod(outer)
+    shape = (*outer, count * form.block)
+    rows = prod(outer)
     domain = (packing_of(form, shape, stored.device).padded_rows(rows), shape[-1] // UNIT)
     operands = (stored.reshape(rows, count, items), *grid)
     return primitives.each(blocks.pack_unit, domain, *operands, shape=shape, dtype=form)

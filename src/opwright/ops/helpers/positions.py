@@ -68,7 +68,8 @@ def _unless_later(row: Row, others: Source, lines: Source, extent: Source, wraps
 
 
 def _unless_next(at: At, out: Stored, places: Source | None, keys: Source) -> None:
-    (line, rank), last = at, keys.shape[1] - 1
+    line, rank = at
+    last = keys.shape[1] - 1
     place, following = (place_at(places, keys, line, each) for each in (rank, ir.minimum(rank + 1, last)))
     out[line, position(keys[at])] = ir.where((rank < last) & (following == place), -1, place)
 
@@ -100,7 +101,9 @@ def _unless_overwritten(at: At, signed: Source, lines: Source, wraps: bool) -> V
 
 def last_places(lines: Tensor, extent: int, wraps: bool) -> Tensor:
     """The places that a matrix of indices names. One that comes again later in its line is put out of range."""
-    (count, n), dtype, capabilities = lines.shape, _place_type(extent), lines.device.capabilities
+    count, n = lines.shape
+    dtype = _place_type(extent)
+    capabilities = lines.device.capabilities
     few = n <= _SHORT_LINE or count * n * n <= (_CPU_PAIRS if capabilities.is_cpu else _GPU_PAIRS)
     table = (count, extent + 1)
     signs = _SHORT_LINE < n <= LONGEST_ROW and extent <= n * n

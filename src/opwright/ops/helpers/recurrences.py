@@ -64,20 +64,24 @@ def carry(
     **terms: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The output in `dtype`, and the new state in the old one's. `Rule` explains the terms."""
-    slots, keys = 1 if snapshots is None else integer("snapshots", snapshots), state.shape[-2 if keys_first else -1]
+    slots = 1 if snapshots is None else integer("snapshots", snapshots)
+    keys = state.shape[-2 if keys_first else -1]
     require(slots > 0, f"snapshots must be positive, not {snapshots}")
     require(0 < keys <= MAX_KEYS, f"the state's {keys} elements for each value must be from 1 to {MAX_KEYS}")
-    shape, states = terms["v"].shape, state.shape if snapshots is None else (slots, *state.shape)
+    shape = terms["v"].shape
+    states = state.shape if snapshots is None else (slots, *state.shape)
     if 0 in shape:
         kept = primitives.convert(broadcast_to(state, states), state.dtype)
         return zeros(shape, dtype=dtype, device=state.device), kept
-    wide, start = working_type(dtype, state), output_start(states)
+    wide = working_type(dtype, state)
+    start = output_start(states)
     operands = ((tuple(terms), keys_first, tiled), slots, primitives.number(scale, wide), state, *terms.values())
     # Terms by key are read for each column. With one token, a launch costs more than one number computed again.
     fused = [name == "v" or (shape[1] == x.shape[-1] == 1) for name, x in terms.items()]
     once = [at for at, wanted in enumerate([True, *fused], 3) if wanted]
     packed = primitives.template(_plan, (start + prod(shape),), *operands, dtype=wide, once=once)
-    out, new = packed[start:].reshape(shape), packed[: prod(states)].reshape(states)
+    out = packed[start:].reshape(shape)
+    new = packed[: prod(states)].reshape(states)
     return in_type(out, dtype), in_type(new, float_type(state=state))
 
 
@@ -116,17 +120,20 @@ class Steps(NamedTuple):
         return states[t + 1] if self.bonus is None else states[t] + self.bonus[..., None] * self.own(t)
 
     def results(self) -> tuple[Array, Array]:
-        states, out = list(self.states()), np.zeros_like(self.v)
+        states = list(self.states())
+        out = np.zeros_like(self.v)
         for t in range(out.shape[1]):
             out[:, t] = _dot(self.q[:, t], self.seen(t, states))[..., 0, :]
         return out, self._returned(states)
 
     def errors(self) -> tuple[Array, Array]:
         """Bounds on the results' errors for a unit roundoff of 1, by the norm of each column of the state."""
-        states, out = list(self.states()), np.zeros_like(self.v)
+        states = list(self.states())
+        out = np.zeros_like(self.v)
         errors = [np.zeros_like(states[0][..., :1, :])]
         for t in range(out.shape[1]):
-            gain, read = np.abs(self.decay[:, t]).max(-1)[..., None, None], 0.0
+            gain = np.abs(self.decay[:, t]).max(-1)[..., None, None]
+            read = 0.0
             if self.a is not None and self.b is not None:
                 a, b = self.a[:, t, :, None, :], self.b[:, t, ..., None]
                 gain = np.linalg.norm(self.decay[:, t, ..., None] * np.eye(a.shape[-1]) + b * a, 2, (-2, -1), True)

@@ -84,7 +84,10 @@ class Planes:
     """
 
     def __init__(self, flat: Source, window: Window, index: DType, *extents: Int) -> None:
-        self.flat, self.window, self.index, self.extents = flat, window, index, extents
+        self.flat = flat
+        self.window = window
+        self.index = index
+        self.extents = extents
 
     def corner(self, place: At) -> list[Value]:
         return [ir.cast(i, self.index) * s - p for i, s, p in zip(place, self.window.stride, self.window.before)]
@@ -99,7 +102,8 @@ class Planes:
 
     def reduce(self, plane: Value, place: At, first: Value, fill: Value, step: Step) -> Value:
         """Apply `step` to each tap in turn. One in the padding sees `fill`."""
-        corner, kernel = self.corner(place), self.window.kernel
+        corner = self.corner(place)
+        kernel = self.window.kernel
         end = self._offset(plane, self._position(corner, [k - 1 for k in kernel]))
         safe = ir.all_lanes((self._offset(plane, corner) >= 0) & (end < self.flat.shape[0]))
         total = ir.Variable(first, max(first.lanes, end.lanes))
@@ -129,7 +133,8 @@ class Planes:
 
         Every input is read once, in aligned vectors. `grain` divides the width and the first column.
         """
-        (*outer, column), window = place, self.window
+        *outer, column = place
+        window = self.window
         *corner, left = self.corner((*outer, ir.lane(column, 0)))
         left = ir.assume(left + window.before[-1], 0, None, grain)
 

@@ -30,7 +30,8 @@ def _tile(graph: Graph, x: Array, reps: Any) -> Any:
 def _roll(graph: Graph, x: Array, shift: Any, axis: Any = None) -> Any:
     shape = (x.size,) if axis is None else x.shape
     needs(0 < len(shape) <= 4, "it has four axes")
-    source, shifts = graph.input(x, shape=shape), [0] * 4
+    source = graph.input(x, shape=shape)
+    shifts = [0] * 4
     for places, along in np.broadcast(shift, 0 if axis is None else axis):
         inner = len(shape) - 1 - int(along) % len(shape)
         shifts[inner] = (shifts[inner] + int(places)) % shape[along]

@@ -42,13 +42,16 @@ def _conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    batch, (outputs, channels, *kernel), sizes = x.shape[: -count - 1], weight.shape, x.shape[-count:]
+    batch = x.shape[: -count - 1]
+    outputs, channels, *kernel = weight.shape
+    sizes = x.shape[-count:]
     if isinstance(padding, str):
         spans = [d * (k - 1) * (padding == "same") for k, d in zip(kernel, each_axis(dilation, count))]
         needs(not any(span % 2 for span in spans), "it pads both ends alike")
         padding = [span // 2 for span in spans]
     needs(groups == 1 or (count < 3 and channels == 1 and groups == outputs), "it has one group, or is depthwise")
-    shape, images = (*batch, outputs, *_places(sizes, kernel, stride, padding, dilation)), prod(batch)
+    shape = (*batch, outputs, *_places(sizes, kernel, stride, padding, dilation))
+    images = prod(batch)
     axes = 1 if count == 1 and groups > 1 and images == 1 else max(count, 2)
     lifted = (1,) * (axes - count)
     if axes == 1 and dtype_of(weight) == "float32":
@@ -79,7 +82,8 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
-    batch, step = x.shape[: -count - 1], each_axis(stride, count)[0]
+    batch = x.shape[: -count - 1]
+    step = each_axis(stride, count)[0]
     needs(prod(batch) == groups == 1 and set(each_axis(dilation, count)) == {1}, "it has no batch, groups or dilation")
     needs(set(each_axis(stride, count)) == {step}, "it has one stride for all axes")
     cuts = list(zip(each_axis(padding, count), each_axis(output_padding, count)))
@@ -96,7 +100,8 @@ def _conv_transpose(
 
 
 def _pool(kind: str, count: int, graph: Graph, x: Array, kernel_size: Any, stride: Any, padding: Any) -> Any:
-    kernel, stride = each_axis(kernel_size, count), kernel_size if stride is None else stride
+    kernel = each_axis(kernel_size, count)
+    stride = kernel_size if stride is None else stride
     *steps, _ = np.reshape(_options(count, count, stride, padding, 1), (3, count)).tolist()
     pads = steps[1] if count == 1 else map(float, steps[1])
     planes = graph.input(x, shape=(prod(x.shape[:-count]), *x.shape[-count:]))
@@ -134,8 +139,10 @@ def _avg_pool(
 
 
 def _unfold(graph: Graph, x: Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
-    count, (images, channels, *sizes) = x.ndim - 2, x.shape
-    kernel, single = each_axis(kernel_size, count), type_number("float32")
+    count = x.ndim - 2
+    images, channels, *sizes = x.shape
+    kernel = each_axis(kernel_size, count)
+    single = type_number("float32")
     operands = graph.blank((channels, *kernel)), graph.input(x)
     if count == 3:
         node = graph.node("im2col_3d", *operands, c_int64(channels), *_options(3, 3, stride, padding, dilation), single)

@@ -57,7 +57,8 @@ def _xielu(graph: Graph, x: Array, alpha_n: float, alpha_p: float, beta: float =
 def _binary(name: str, graph: Graph, a: Any, b: Any) -> Any:
     if np.isscalar(a) and name in ("add", "mul"):
         a, b = b, a
-    left, dtype = graph.input(a, FLOATS), dtype_of(a)
+    left = graph.input(a, FLOATS)
+    dtype = dtype_of(a)
     shape = np.broadcast_shapes(a.shape, np.shape(b))
     needs(len(shape) <= 4 or a.shape == np.shape(b) or np.size(b) == 1, "it broadcasts over four axes")
     if np.isscalar(b) and name == "mul" and dtype == "float32":

@@ -31,7 +31,8 @@ def _linear(graph: Graph, x: Array, w: Array | Blocks, bias: Array | None = None
 
 
 def _mul_mat_id(graph: Graph, x: Array, w: Array | Blocks, ids: Array) -> Any:
-    used, tokens = (1, *ids.shape)[-1], prod(ids.shape[:-1])
+    used = (1, *ids.shape)[-1]
+    tokens = prod(ids.shape[:-1])
     needs(x.ndim > 1 and prod(x.shape[:-2]) == tokens, "it has an input for each token")
     at = graph.numbers(in_range(ids, w.shape[0], False).reshape(tokens, used), "int32")
     needs(np.all(np.diff(np.sort(ids.reshape(tokens, used)))), "a token's experts differ from each other")

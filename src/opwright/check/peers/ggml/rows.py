@@ -15,10 +15,12 @@ from opwright.ops.definition import Array
 
 def _reduced(name: str, graph: Graph, x: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     if axis is None:
-        rows, shape = (1, x.size), (1,) * x.ndim * keepdims
+        rows = (1, x.size)
+        shape = (1,) * x.ndim * keepdims
     else:
         last_axis(x, axis)
-        rows, shape = (prod(x.shape[:-1]), x.shape[-1]), x.shape[:-1] + (1,) * keepdims
+        rows = (prod(x.shape[:-1]), x.shape[-1])
+        shape = x.shape[:-1] + (1,) * keepdims
     node = graph.node("sum_rows" if name == "sum" and axis is not None else name, graph.input(x, shape=rows))
     return graph.output(node, shape, "int32").astype(np.int64) if name == "argmax" else graph.output(node, shape)
 

@@ -38,7 +38,8 @@ def _tile_back(graph: Graph, grad: Array, shape: Any) -> Any:
 
 def _gather_back(graph: Graph, grad: Array, indices: Array, extent: int, axis: int = 0, mode: str = "raise") -> Any:
     needs(axis == 0, "it adds rows alone")
-    row, at = grad.shape[indices.ndim :], graph.numbers(in_range(indices, extent, mode == "raise").reshape(-1), "int32")
+    row = grad.shape[indices.ndim :]
+    at = graph.numbers(in_range(indices, extent, mode == "raise").reshape(-1), "int32")
     rows = graph.input(grad, shape=(indices.size, prod(row)))
     return graph.output(graph.node("get_rows_back", rows, at, graph.blank((extent, prod(row)))), (extent, *row))
 

@@ -31,7 +31,8 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _of_tensors(function: Callable[..., Any], a: Any, b: Any) -> Any:
-    dtype, device = torch.result_type(a, b), (a if torch.is_tensor(a) else b).device
+    dtype = torch.result_type(a, b)
+    device = (a if torch.is_tensor(a) else b).device
     return function(*(torch.as_tensor(x, dtype=dtype, device=device) for x in (a, b)))
 
 

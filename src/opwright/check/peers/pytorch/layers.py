@@ -47,7 +47,8 @@ def _attention(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False
     queries, keys = q.shape[-2], k.shape[-2]
     needs(mask is None or not causal, "it takes a mask or is causal, not both")
     if causal and queries != keys:  # its own triangle starts at the first key, and opwright's ends at the last
-        mask, causal = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries), False
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+        causal = False
     if mask is not None:
         mask = torch.atleast_2d(mask.to(q.dtype) if mask.is_floating_point() else mask)
     lifted = q.ndim == 3  # its fused kernels need a batch

@@ -23,7 +23,8 @@ class Llama:
 
     def logits(self, tokens: Tensor, positions: Tensor, length: Tensor, cache: Cache, wanted: Tensor | None) -> Tensor:
         """Add tokens to the cache, which then holds `length`. Returns the logits after the `wanted` ones, or all."""
-        config, embedding = self.config, self.weights["embedding"]
+        config = self.config
+        embedding = self.weights["embedding"]
         x = ow.gather(embedding, tokens.to(embedding.device), mode="zero").astype("float32")
         for layer in range(config.layers):
             x, positions, length = (each.to(self.device_of(layer)) for each in (x, positions, length))
@@ -36,7 +37,8 @@ class Llama:
         return self._linear(self._norm(x, "norm"), "embedding" if config.tied_embeddings else "output")
 
     def _attention(self, layer: int, x: Tensor, positions: Tensor, length: Tensor, cache: Cache) -> Tensor:
-        config, name = self.config, f"layers.{layer}"
+        config = self.config
+        name = f"layers.{layer}"
         q, k, v = (self._linear(x, f"{name}.{part}").reshape(len(x), -1, config.head_dim) for part in "qkv")
         if f"{name}.q_norm" in self.weights:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
@@ -45,7 +47,8 @@ class Llama:
             ow.write_rows(state, rows.transpose(1, 0, 2), positions, axis=1, mode="drop")
             for state, rows in zip(cache[layer], (k, v))
         )
-        window, scale = config.sliding_windows[layer], config.yarn and config.yarn.gain**2 / config.head_dim**0.5
+        window = config.sliding_windows[layer]
+        scale = config.yarn and config.yarn.gain**2 / config.head_dim**0.5
         mixed = ow.attention(q.transpose(1, 0, 2), keys, values, causal=True, scale=scale, length=length, window=window)
         return mixed.transpose(1, 0, 2).reshape(len(x), -1)
 
