@@ -13,6 +13,7 @@ import opwright as ow
 from opwright.backends.device import Header, Step
 from opwright.backends.sharing import Sharing
 from opwright.ir.types import DTYPES
+from opwright.tensors.storage import allocator_of
 
 GRID = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
 VIEWS = [
@@ -104,7 +105,7 @@ def test_borrowed_memory_lives_as_long_as_its_last_view():
 @pytest.mark.parametrize("take", [np.from_dlpack, ow.Tensor.__dlpack__])
 def test_lent_memory_is_reused_only_after_the_borrower_is_gone(twin, take):
     x = ow.tensor(GRID, device=twin())
-    free, borrower = x._base._free, take(x)
+    free, borrower = allocator_of(x.device).free_lists[x._base.memory.size], take(x)
     del x
     assert not free
     del borrower
@@ -189,7 +190,7 @@ def test_a_device_with_a_queue_is_ordered_at_each_handover(twin, monkeypatch):
     device.backend, device.name, device.sharing = "cuda", "cuda:3", Queued()
     monkeypatch.setattr("opwright.interchange.dlpack.find_device", {"cuda:3": device}.__getitem__)
     x = ow.tensor(GRID, device=device)
-    free, capsules = x._base._free, [x[1].__dlpack__(stream=9)]
+    free, capsules = allocator_of(x.device).free_lists[x._base.memory.size], [x[1].__dlpack__(stream=9)]
     producer = Producer(capsules.pop, x.__dlpack_device__())
     back = ow.from_dlpack(producer)
     assert (producer.place, producer.streams, back.device) == ((2, 3), [77], device)

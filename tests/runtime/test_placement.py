@@ -133,7 +133,7 @@ def test_a_model_that_does_not_fit(twin, tmp_path, limits, layers, words):
     np.testing.assert_allclose(split.logits(range(9)), whole.logits(range(9)), atol=1e-4)
     if not large:  # its tokenizer has no text for the added ids
         assert list(split.generate("hello", 6, ignore_eos=True)) == list(whole.generate("hello", 6, ignore_eos=True))
-    context = split._idle[0]
+    context = split._contexts.lend().item
     assert [keys.device.name for keys, _ in context._cache] == layers
     assert re.match(words, context.step.explain(context.feed([1]), None).fallbacks[0])
     with pytest.raises(MemoryError, match="small"):

@@ -5,9 +5,7 @@ in Python. NumPy makes the capsules that go out, and those that come in are kept
 """
 
 import ctypes
-import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from math import gcd
 from typing import Any
@@ -22,6 +20,7 @@ from opwright.backends.sharing import DLPACK_TYPES, Sharing
 from opwright.errors import ArgumentTypeError, DeviceError, SharingError
 from opwright.ir import DType
 from opwright.ir.types import DTYPES
+from opwright.lifetime import releasing
 from opwright.tensors.host import upload
 from opwright.tensors.layout import MAX_RANK, Layout
 from opwright.tensors.storage import Storage
@@ -97,13 +96,13 @@ class _Loan:
     __array_interface__: dict[str, Any]
 
     def __init__(self, owner: object, sharing: Sharing) -> None:
-        self._owner = owner
-        self._sharing = sharing
+        self._token = releasing(_settle, sharing, owner)
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not exiting():
-            with suppress(DeviceError):  # a lost device, or a forked child: nothing is running
-                self._sharing.settle()
+
+def _settle(sharing: Sharing, owner: object) -> None:
+    """The owner's memory lives until this returns."""
+    with suppress(DeviceError):  # a lost device, or a forked child: nothing is running
+        sharing.settle()
 
 
 #: Tensors of states whose memory is out. If it comes back, fusion must know that it can be written.
@@ -230,4 +229,4 @@ def _borrowed(record: _Tensor, device: Device, loan: _Loan) -> Tensor:
     # As a view into an allocation that is aligned like our own. The bytes before its lowest are never touched.
     low, size = layout.span()
     start = (address + low) // ALIGNMENT * ALIGNMENT
-    return Tensor(Storage(Memory(address + low + size - start, start, loan), []), layout, address - start)
+    return Tensor(Storage(Memory(address + low + size - start, start, loan)), layout, address - start)

@@ -1,10 +1,12 @@
 """Device memory for tensors, through a cache: a driver's allocation costs far more than a small operator."""
 
 import gc
+import weakref
 from collections import defaultdict
 
 from opwright.backends.device import Device, Memory
 from opwright.errors import OutOfMemoryError
+from opwright.lifetime import new_token
 from opwright.tensors.locks import Guarded
 
 _SMALLEST = 256
@@ -13,43 +15,57 @@ _IDLE_FACTOR = 4
 
 
 class Storage:
-    """An allocation, which goes back to its free list when the last tensor on it is gone.
+    """The right to use an allocation, for as long as anything can reach this object.
 
-    Work that is still queued may use it. That is safe, because whoever gets it next queues later.
+    Work that is still queued may use the memory after that. That is safe, because whoever gets it next queues later.
     """
 
-    __slots__ = ("_free", "memory")
+    __slots__ = ("_token", "memory")
 
-    def __init__(self, memory: Memory, free: list[Memory]) -> None:
+    def __init__(self, memory: Memory, token: object = None) -> None:
+        """Memory that another library owns has no token."""
         self.memory = memory
-        self._free = free
+        self._token = token
 
-    def __del__(self) -> None:
-        self._free.append(self.memory)
+
+class Lease(weakref.ref[object]):
+    """The allocator's record of who has its memory. When that storage's token dies, the lease joins a free list."""
+
+    __slots__ = ("memory",)
+    memory: Memory
 
 
 class SizeClass:
-    __slots__ = ("_allocator", "free", "size")
+    __slots__ = ("_allocator", "_expire", "_leases", "free", "size")
 
     def __init__(self, allocator: "Allocator", size: int) -> None:
         self._allocator = allocator
+        self._leases = allocator.leases
         self.size = size
         self.free = allocator.free_lists[size]
+        self._expire = self.free.append  # not Python code, so Ctrl-C cannot interrupt it
 
     def allocate(self) -> Storage:
         try:
-            return Storage(self.free.pop(), self.free)
+            memory = self.free.pop().memory
         except IndexError:
-            return Storage(self._allocator.fresh(self.size), self.free)
+            memory = self._allocator.fresh(self.size)
+        token = new_token()
+        lease = Lease(token, self._expire)
+        lease.memory = memory
+        self._leases[memory] = lease
+        return Storage(memory, token)
 
 
 class Allocator(Guarded):
-    """Reuse takes no lock: a list's `pop` and `append` are atomic."""
+    """The one owner of a device's tensor memory. Reuse takes no lock: a list's `pop` and `append` are atomic."""
 
     def __init__(self, device: Device) -> None:
         super().__init__()
         self.device = device
-        self.free_lists: defaultdict[int, list[Memory]] = defaultdict(list)
+        self.free_lists: defaultdict[int, list[Lease]] = defaultdict(list)
+        #: Every allocation, with its latest lease.
+        self.leases: dict[Memory, Lease] = {}
         #: Bytes that it has from the driver, in use or idle.
         self.held_bytes = 0
         self._peak_bytes = (64 if device.kind == "gpu" else 4) << 20
@@ -98,10 +114,11 @@ class Allocator(Guarded):
             for size, free in self.free_lists.copy().items():
                 while free:
                     try:
-                        memory = free.pop()
+                        memory = free.pop().memory
                     except IndexError:  # another thread took it
                         break
                     self.held_bytes -= size
+                    del self.leases[memory]
                     self.device.free(memory)
 
 

@@ -1,7 +1,6 @@
 """Launches steps: one at a time if they are few, else as a CUDA graph."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu, undisturbed
 from opwright.backends.device import Program, Region, Slot, Step
+from opwright.lifetime import releasing
 
 #: Below this many steps a graph saves less than it costs to rebind.
 _GRAPH_STEPS = 3
@@ -50,7 +50,7 @@ class _Launch:
 
 class CudaProgram(Program):
     def __init__(self, steps: Sequence[Step], context: Context, overlap: bool) -> None:
-        self._graph = self._executable = None
+        self._executable = None
         self._launches = [_Launch(step) for step in steps]
         self._context = context
         self._overlap = overlap
@@ -73,7 +73,6 @@ class CudaProgram(Program):
                 self._capture(addresses)
         elif addresses != self._addresses:
             self._rebind(addresses)
-        self._addresses = addresses
         check(cu.cuGraphLaunch(self._executable, stream))
 
     def _capture(self, addresses: list[int]) -> None:
@@ -87,8 +86,11 @@ class CudaProgram(Program):
                 launch.launch(stream, self._overlap and number > 0)
                 if launch.slots:
                     self._remember(launch, cu.cuStreamGetCaptureInfo(stream)[4][0])
-            self._graph = check(cu.cuStreamEndCapture(stream))
-            self._executable = check(cu.cuGraphInstantiate(self._graph, 0))
+            graph = check(cu.cuStreamEndCapture(stream))
+            executable = check(cu.cuGraphInstantiate(graph, 0))
+            self._token = releasing(_destroy, executable, graph)
+            self._addresses = addresses
+            self._executable = executable
         finally:
             cu.cuStreamDestroy(stream)
 
@@ -100,12 +102,15 @@ class CudaProgram(Program):
             self._users.setdefault(number, []).append(user)
 
     def _rebind(self, addresses: list[int]) -> None:
-        moved = (number for number in self._users if addresses[number] != self._addresses[number])
+        before = self._addresses
+        self._addresses = []  # unknown, should this be interrupted
+        moved = (number for number in self._users if not before or addresses[number] != before[number])
         for launch, node, parameters in {id(user): user for number in moved for user in self._users[number]}.values():
             launch.bind(addresses)
             check(cu.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
+        self._addresses = addresses
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._executable is not None and not exiting():  # by then the bindings may be gone
-            cu.cuGraphExecDestroy(self._executable)
-            cu.cuGraphDestroy(self._graph)
+
+def _destroy(executable: Any, graph: Any) -> None:
+    cu.cuGraphExecDestroy(executable)
+    cu.cuGraphDestroy(graph)

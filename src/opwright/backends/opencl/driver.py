@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
 from functools import cache
@@ -18,6 +17,7 @@ from typing import Any
 import pyopencl as cl
 
 from opwright.errors import DeviceError, Error, KernelError, OutOfMemoryError
+from opwright.lifetime import releasing
 
 _P, _N, _U = c_void_p, c_size_t, c_uint32
 #: The result and the parameters of each function that is called.
@@ -62,7 +62,7 @@ class Handle:
 
     def __init__(self, pointer: int, release: str) -> None:
         self.pointer = pointer
-        weakref.finalize(self, _release, entry(release), pointer, os.getpid()).atexit = False
+        self._token = releasing(_release, entry(release), pointer, os.getpid())
 
 
 def _release(release: Callable[[int], int], pointer: int, process: int) -> None:

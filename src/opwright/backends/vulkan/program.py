@@ -15,6 +15,7 @@ from opwright.backends.vulkan.driver import check, lib, pointer, vk
 from opwright.backends.vulkan.memory import GRAIN
 from opwright.backends.vulkan.pipelines import ARGUMENT_BYTES
 from opwright.backends.vulkan.queue import before_program, between_steps, offset_in_block
+from opwright.lifetime import releasing
 
 #: Systems reset a device that spends seconds on one submission, so one ends after this many launches or threads.
 MAX_LAUNCHES, MAX_THREADS = 512, 1 << 28
@@ -61,14 +62,14 @@ def submissions(launches: Sequence[Launch]) -> Iterator[range]:
 
 class VulkanProgram(Program):
     def __init__(self, context: Context, steps: Sequence[Step], max_groups: int) -> None:
-        self._table: Memory | None = None
         self._context = context
         self._commands: list[Any] = []
         self._addresses: list[int] | None = None
         launches = [launch for step in steps for launch in split_grid(step, max_groups)]
         starts = self._lay_out(launches)
         with context:
-            table = self._table = context.allocate(self._words.nbytes + ARGUMENT_BYTES)
+            table = context.allocate(self._words.nbytes + ARGUMENT_BYTES)
+            self._token = releasing(_release, context, table, self._commands)
             self._region = (table, 0)
             context.queue.write(self._region, self._words.view(np.uint8))
             for part in submissions(launches):
@@ -119,8 +120,7 @@ class VulkanProgram(Program):
             for commands in self._commands:
                 context.queue.submit(commands)
 
-    def __del__(self, partial: Any = partial) -> None:  # bound early: the module may be gone when the process exits
-        if self._table is not None:
-            context = self._context
-            context.later(partial(context.queue.retire, partial(context.queue.free_commands, self._commands)))
-            context.later(partial(context.free, self._table))
+
+def _release(context: Context, table: Memory, commands: list[Any]) -> None:
+    context.later(partial(context.queue.retire, partial(context.queue.free_commands, commands)))
+    context.later(partial(context.free, table))

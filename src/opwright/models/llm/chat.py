@@ -1,13 +1,14 @@
 """A conversation that keeps its KV cache from turn to turn."""
 
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from opwright.errors import ArgumentTypeError
 from opwright.models.llm.generation import Generation, Request
 from opwright.models.llm.runner import Context
+from opwright.models.pool import Loan
 
 if TYPE_CHECKING:
     from opwright.models.llm.model import LanguageModel
@@ -50,7 +51,7 @@ class Chat:
         # The text of an answer may not give back its tokens, and a template may rewrite earlier turns.
         known = (self._prompt + self._answer)[: self._context.length]
         self._context.length = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(known, prompt[:-1])))
-        result = self._model._start(prompt, request, nullcontext(self._context), continues=False)
+        result = self._model._start(prompt, request, partial(Loan, self._context), continues=False)
         result.cached_tokens, self._prompt, self._answer = self._context.length, prompt, result.tokens
         result._pieces = self._pieces = _recorded(result._pieces, reply)
         self.messages += [question, reply]

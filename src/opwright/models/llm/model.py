@@ -1,7 +1,8 @@
 """A language model, from text to text."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +16,7 @@ from opwright.models.llm.chat import Chat
 from opwright.models.llm.checkpoint import Checkpoint
 from opwright.models.llm.generation import Generation, Request, whole
 from opwright.models.llm.runner import Context
+from opwright.models.pool import Loan, Pool
 
 
 class LanguageModel:
@@ -30,7 +32,8 @@ class LanguageModel:
         self._checkpoint = checkpoint
         self._network = network
         self._cache_dtype = cache_dtype
-        self._idle: list[Context] = []
+        self._new_context = partial(Context, network, device, cache_dtype)
+        self._contexts = Pool(self._new_context)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a text, with the start token if the model uses one."""
@@ -42,8 +45,8 @@ class LanguageModel:
     def logits(self, token_ids: Sequence[int]) -> NDArray[Any]:
         """The float32 logits after each token, as [tokens, vocabulary], from an empty context."""
         tokens = self._fitting(token_ids, self.context_length)
-        with self._context() as context:
-            return context.logits(tokens)
+        loan = self._borrow()
+        return loan.item.logits(tokens)
 
     def generate(
         self,
@@ -63,17 +66,18 @@ class LanguageModel:
         and a "content". A temperature of 0 takes the likeliest token. `top_k=0` and `top_p=1` keep every token.
         """
         request = Request.checked(max_tokens, temperature, top_k, top_p, seed, ignore_eos)
-        return self._start(self._prompt_tokens(prompt, chat), request, self._context(), continues=not chat)
+        return self._start(self._prompt_tokens(prompt, chat), request, self._borrow, continues=not chat)
 
     def chat(self, system: str | None = None) -> Chat:
         """Begin a conversation, which has a cache of its own."""
-        return Chat(self, Context(self._network, self.device, self._cache_dtype), system)
+        return Chat(self, self._new_context(), system)
 
     def _start(
-        self, tokens: list[int], request: Request, context: AbstractContextManager[Context], continues: bool
+        self, tokens: list[int], request: Request, borrow: Callable[[], Loan[Context]], continues: bool
     ) -> Generation:
         result = Generation(len(tokens), [])
-        result._pieces = self._text(self._choose(result, tokens, request, context), continues)
+        # With no cycle, a generation that is dropped lets go of its cache at once.
+        result._pieces = self._text(self._choose(weakref.proxy(result), tokens, request, borrow), continues)
         return result
 
     def _prompt_tokens(self, prompt: str | Sequence[Mapping[str, str]], chat: bool) -> list[int]:
@@ -94,7 +98,7 @@ class LanguageModel:
         return self._checkpoint.tokenizer.encode_chat(prompt)
 
     def _choose(
-        self, result: Generation, tokens: list[int], request: Request, lent: AbstractContextManager[Context]
+        self, result: Generation, tokens: list[int], request: Request, borrow: Callable[[], Loan[Context]]
     ) -> Iterator[int]:
         """The context may hold the first of the tokens already."""
         ends = () if request.ignore_eos else self._checkpoint.tokenizer.end_ids
@@ -102,36 +106,31 @@ class LanguageModel:
         rng = np.random.default_rng(request.seed)
         count = min(request.max_tokens, self.context_length - len(tokens))
         randoms = iter(lambda: int(rng.integers(1 << 32)) if sampling.temperature else 0, None)
-        with lent as context:
+        loan = borrow()
+        context = loan.item
+        start = perf_counter()
+        for number, token in enumerate(context.continuation(tokens[context.length :], sampling, randoms, count)):
+            if number == 0:
+                result.prompt_seconds = perf_counter() - start
+            elif number > 1:
+                result.decode_seconds += perf_counter() - start
+                result.decoded_tokens += 1
+            if token in ends:
+                break
+            result.tokens.append(token)
+            yield token
             start = perf_counter()
-            for number, token in enumerate(context.continuation(tokens[context.length :], sampling, randoms, count)):
-                if number == 0:
-                    result.prompt_seconds = perf_counter() - start
-                elif number > 1:
-                    result.decode_seconds += perf_counter() - start
-                    result.decoded_tokens += 1
-                if token in ends:
-                    return
-                result.tokens.append(token)
-                yield token
-                start = perf_counter()
+        self._contexts.take_idle()  # one spare cache is enough, and this one will be it
 
     def _text(self, tokens: Iterator[int], continues: bool) -> Iterator[str]:
         stream = self._checkpoint.tokenizer.stream(continues=continues)
         yield from filter(None, map(stream.push, tokens))
         yield from filter(None, [stream.finish()])
 
-    @contextmanager
-    def _context(self) -> Iterator[Context]:
-        try:
-            context = self._idle.pop()
-        except IndexError:
-            context = Context(self._network, self.device, self._cache_dtype)
-        context.length = 0
-        try:
-            yield context
-        finally:
-            self._idle[:] = [context]
+    def _borrow(self) -> Loan[Context]:
+        loan = self._contexts.lend()
+        loan.item.length = 0
+        return loan
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
         listed = token_ids.ndim > 0 if isinstance(token_ids, np.ndarray) else isinstance(token_ids, Sequence)

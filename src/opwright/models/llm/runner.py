@@ -53,9 +53,9 @@ class Context:
             for new, old in zip(sum(cache, ()), sum(self._cache, ())):
                 positions = ow.arange(self.length, dtype="int32", device=new.device)
                 ow.write_rows(new, old.value[:, : self.length], positions, axis=1, mode="drop")
-        self._cache = cache
-        self._capacity = capacity
         self.step, self.decode = _compile(self._network, cache, *self._queue)
+        self._cache = cache  # no call comes between these, so Ctrl-C cannot leave them at odds
+        self._capacity = capacity
 
     def next_token(self, tokens: Sequence[int], sampling: Sampling, random: int = 0) -> int:
         """Add tokens, and choose the one after them on the device."""
