@@ -20,8 +20,8 @@ from opwright.ops.definition import OPERATORS
 ROOT = Path(opwright.__file__).parent
 #: Each may import itself and those before it.
 LAYERS = (
-    *("errors", "lifetime", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang", "ops"),
-    *("interchange", "graph", "check", "models", "bench", "cli"),
+    *("errors", "lifetime", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang"),
+    *("schedules", "ops", "interchange", "graph", "check", "models", "bench", "cli"),
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"
@@ -128,7 +128,7 @@ def test_the_lazy_table_of_operators_agrees_with_their_imports():
 
 
 def test_operators_and_templates_know_no_back_end():
-    assert not faults(uses_of_back_ends, "ir", "quant", "kernels", "lang", "ops")
+    assert not faults(uses_of_back_ends, "ir", "quant", "kernels", "lang", "schedules", "ops")
 
 
 def test_back_ends_name_no_operator():

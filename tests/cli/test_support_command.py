@@ -63,6 +63,21 @@ def test_only_an_operators_own_definition_changes_its_fingerprint(tmp_path, monk
     assert (prints[0] != prints[1]) == stale
 
 
+@pytest.mark.parametrize(
+    ("part", "value", "operators"),
+    [
+        ("kernels.tuning.EXPERT_SORT_MIN_TOKENS", 5, {"mul_mat_id"}),
+        ("kernels.tuning.SCAN_COLUMN_BLOCK", 32, {"cumsum", "mul_mat_id"}),
+        ("kernels.reduce.scan_blocked._lane_sums", abs, {"cumsum", "mul_mat_id"}),
+        ("schedules.expert_routing._count_below", abs, {"mul_mat_id"}),
+    ],
+)
+def test_a_schedule_or_threshold_is_in_the_fingerprints_of_its_operators(monkeypatch, part, value, operators):
+    before = {name: fingerprint(OPERATORS[name]) for name in ("add", "cumsum", "mul_mat_id", "conv2d", "sort")}
+    monkeypatch.setattr(f"opwright.{part}", value)
+    assert {name for name in before if fingerprint(OPERATORS[name]) != before[name]} == operators
+
+
 def test_fingerprints_are_distinct():
     assert len({fingerprint(OPERATORS[name]) for name in support.built_in()}) == len(support.built_in())
 

@@ -1,7 +1,8 @@
 """A digest of one operator's own definition, by which a record knows that it is stale.
 
 It covers the operator's code, reference, bound and cases, with the helpers and constants in its own package that these
-reach. It leaves out comments, docstrings, layout, other operators, the shared argument rules and the lower layers.
+reach, and a built-in operator's schedule and thresholds. It leaves out comments, docstrings, layout, other operators,
+the shared argument rules, and the compiler with its general templates.
 """
 
 import ast
@@ -13,7 +14,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ from opwright.quant.formats import Format
 from opwright.runtime.compiled import Compiled
 
 _SHARED = ("opwright.ops.definition", "opwright.ops.helpers.rules")
+#: Packages and modules outside `ops` that hold parts of particular operators.
+_SCHEDULES = (
+    "opwright.schedules",
+    *(f"opwright.kernels.{name}" for name in ("tuning", "conv", "sort", "reduce.scan_blocked", "recurrence.dispatch")),
+)
 
 
 def fingerprint(operator: Operator[..., Any]) -> str:
@@ -34,7 +40,7 @@ def fingerprint(operator: Operator[..., Any]) -> str:
 
 class _Walk:
     def __init__(self, package: str) -> None:
-        self._package = package
+        self._packages = (package, *_SCHEDULES) if package == "opwright.ops" else (package,)
         self._seen: set[FunctionType] = set()
 
     def words(self, item: Any) -> Iterator[str]:
@@ -76,16 +82,24 @@ class _Walk:
     def _function(self, function: FunctionType) -> Iterator[str]:
         module = function.__module__ or ""
         yield function.__name__
-        if function in self._seen or not f"{module}.".startswith(f"{self._package}."):
+        if function in self._seen or not _within(module, self._packages):
             return
         self._seen.add(function)
         yield from self.words([cell.cell_contents for cell in function.__closure__ or ()])
         if module in _SHARED:
             return
         yield from self.words((function.__defaults__, function.__kwdefaults__))
-        for text, names in map(_text_and_names, _nodes(function)):
+        for text, names, attributes in map(_text_and_names, _nodes(function)):
             yield text
             yield from self.words([function.__globals__[name] for name in names if name in function.__globals__])
+            for name, attribute in attributes:  # such as `tuning.SCAN_COLUMN_BLOCK`
+                owner = function.__globals__.get(name)
+                if isinstance(owner, ModuleType) and _within(owner.__name__, _SCHEDULES):
+                    yield from self.words(getattr(owner, attribute, None))
+
+
+def _within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def _nodes(function: FunctionType) -> list[ast.AST]:
@@ -108,11 +122,14 @@ def _functions_in(source: str) -> dict[tuple[int, str], list[ast.AST]]:
 
 
 @cache
-def _text_and_names(node: ast.AST) -> tuple[str, list[str]]:
+def _text_and_names(node: ast.AST) -> tuple[str, list[str], list[tuple[str, str]]]:
+    """Its text, the names that it uses, and each `name.attribute`."""
     if isinstance(node, ast.FunctionDef):
         node = _Bare().visit(copy.deepcopy(node))
     text = re.sub(r"[\s'\"]", "", ast.unparse(node))  # which is all that differs between Python's versions
-    return text, sorted({name.id for name in ast.walk(node) if isinstance(name, ast.Name)})
+    names = {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+    dotted = (x for x in ast.walk(node) if isinstance(x, ast.Attribute))
+    return text, sorted(names), sorted({(x.value.id, x.attr) for x in dotted if isinstance(x.value, ast.Name)})
 
 
 class _Bare(ast.NodeTransformer):

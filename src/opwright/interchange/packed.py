@@ -13,9 +13,9 @@ from opwright.errors import ArgumentTypeError, require
 from opwright.interchange.transfer import converted, download, tensor
 from opwright.ir import DType
 from opwright.kernels.quantize import blocks
-from opwright.ops.helpers.packing import pack
 from opwright.quant import grids
 from opwright.quant.formats import Format
+from opwright.schedules.repacking import pack
 from opwright.tensors.dtypes import DTypeLike, any_dtype
 from opwright.tensors.host import upload
 from opwright.tensors.layout import extents, stored_bytes

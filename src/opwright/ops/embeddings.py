@@ -13,9 +13,9 @@ from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value, math
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, op
-from opwright.ops.helpers.positions import located
 from opwright.ops.helpers.rules import Indices, accept, as_indices, integer, real, require
 from opwright.ops.padding import pad
+from opwright.schedules.indices import located
 from opwright.tensors.dtypes import promote
 from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to

@@ -8,71 +8,14 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
-from opwright.ir import DType, Int, Value
-from opwright.kernels.core.launch import ceil_div, floor_power
-from opwright.kernels.core.sources import At, Source
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
 from opwright.ops.helpers.rules import Indices, accept, as_indices, require
-from opwright.ops.indexing import gather
 from opwright.ops.products import linear
-from opwright.ops.scan import cumsum
 from opwright.quant.formats import FORMATS, Format
+from opwright.schedules.expert_routing import expert_matmul
 from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, broadcast_to
-
-#: Uses of the average expert from which it pays to bring its tokens together.
-_GROUPED_USES = 4
-
-
-def _clamped(index: Value, experts: Value) -> Value:
-    return ir.clamp(ir.cast(index, ir.i64), 0, experts - 1)
-
-
-def _grouped(x: Tensor, w: Tensor, picks: Tensor, height: int, dtype: DType) -> Tensor:
-    """Sort the uses into tiles of one expert each, so that its weights are read once for `height` of them."""
-    experts, uses = len(w), len(picks)
-    chosen = primitives.indexed(lambda at, picks: picks[at[1]] == at[0], (experts, uses), picks, dtype=ir.boolean)
-    ranks = cumsum(chosen, 1)
-    ends = cumsum(primitives.elementwise(lambda n: (n + height - 1) // height, ranks[:, -1], dtype=ir.i32))
-    tiles = min(uses, (uses + experts * (height - 1)) // height)  # however the uses fall
-    # None of these three reads another, so a GPU runs them as one launch.
-    owners = primitives.indexed(_owner, (tiles,), ends, dtype=ir.i32)
-    members = primitives.indexed(_member, (tiles, height), ends, ranks, height, dtype=ir.i32)
-    seats = primitives.indexed(_seat, (uses,), picks, ends, ranks, height, dtype=ir.i32)
-    sums = primitives.product(gather(x, members, mode="zero"), w, dtype, owners)
-    return gather(sums.reshape(tiles * height, -1), seats, mode="zero")
-
-
-def _count_below(rising: Source, outer: At, limit: Value) -> Value:
-    """How many of a rising row's elements lie below a limit."""
-    size = rising.shape[-1]
-    count = ir.Variable(0, limit.lanes)
-    for bit in ir.loop(ir.value_of(size).high.bit_length()):
-        step = 1 << (ir.value_of(size).high.bit_length() - 1) >> bit
-        with ir.when(step <= size):  # each round waits for a load
-            more = count.value + step
-            below = (more <= size) & (rising[(*outer, ir.clamp(more, 1, size) - 1)] < limit)
-            count.value = ir.where(below, more, count.value)
-    return count.value
-
-
-def _first_tile(ends: Source, expert: Value) -> Value:
-    return ir.where(expert > 0, ends[ir.maximum(expert - 1, 0)], 0)
-
-
-def _owner(at: At, ends: Source) -> Value:
-    return ir.minimum(_count_below(ends, (), at[0] + 1), ends.shape[0] - 1)
-
-
-def _member(at: At, ends: Source, ranks: Source, height: Int) -> Value:
-    """A seat that no use takes gets one past the last, which reads as zeros."""
-    expert = _owner(at, ends)
-    return _count_below(ranks, (expert,), (at[0] - _first_tile(ends, expert)) * height + at[1] + 1)
-
-
-def _seat(at: At, picks: Source, ends: Source, ranks: Source, height: Int) -> Value:
-    return _first_tile(ends, picks[at]) * height + ranks[picks[at], at[0]] - 1
 
 
 def _each_use(function: Any, x: Array, w: Array, ids: Array) -> Any:
@@ -131,16 +74,8 @@ def mul_mat_id(x: Tensor, w: Tensor, ids: Indices) -> Tensor:
     x = broadcast_to(x, (*ids.shape, depth))
     dtype = dtype if quantized else promote([dtype, weights])
     experts = len(w)
-    uses = ids.size
     shape = (*ids.shape, w.shape[1])
     primitives.check_indices(ids, 0, experts - 1, f"id {{}} is out of range for {experts} experts")
     if w.size == 0 or prod(shape) == 0:
         return zeros(shape, dtype=dtype, device=x.device)
-    picks = primitives.elementwise(_clamped, ids, experts, dtype=ir.i32).reshape(uses)
-    cpu = x.device.capabilities.is_cpu
-    if uses < experts * _GROUPED_USES:
-        return primitives.product(x.reshape(uses, 1, depth), w, dtype, picks).reshape(shape)
-    # Each expert's last tile is half empty on average, so a tile is a fraction of its uses.
-    height = floor_power(ceil_div(uses, 2 * experts))
-    height = min(max(height, 4), 64) if cpu else min(max(height, 32), 128)
-    return _grouped(x.reshape(uses, depth), w, picks, height, dtype).reshape(shape)
+    return expert_matmul(x, w, ids, dtype)

@@ -1,23 +1,22 @@
 """Reading and writing at positions that a tensor holds."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from opwright import ir
-from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
 from opwright.ir import Value
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import cast_reference
 from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, EXACT, PLAIN, Array, case, data, literal, op
-from opwright.ops.helpers.positions import check_range, last_places, located
+from opwright.ops.helpers.indices import check_range
 from opwright.ops.helpers.rules import Indices, accept, as_indices, axis_of, choice
 from opwright.ops.helpers.writing import fitted, write_at
 from opwright.quant.formats import FORMATS
 from opwright.quant.samples import COMMON
+from opwright.schedules.gather import gather_along
+from opwright.schedules.indices import last_places, located
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 
@@ -98,19 +97,7 @@ def gather(x: Tensor, indices: Indices, axis: int = 0, mode: str = "raise") -> T
         check_range("index", indices, x.shape[axis])
     if x.size == 0:
         return zeros(shape, dtype=dtype, device=x.device)
-
-    def value(at: At, x: Source, indices: Source) -> Value:
-        end = axis + indices.ndim
-        position, inside = located(indices[at[axis:end]], x.shape[axis], wraps)
-        element = x[(*at[:axis], position, *at[end:])]
-        if ir.capabilities().is_cpu and axis < end < len(at) and at[-1].lanes > 1:  # no processor foresees the next row
-            following = indices[(*at[axis : end - 1], ir.minimum(at[end - 1] + 1, indices.shape[-1] - 1))]
-            place = (*at[:axis], located(following, x.shape[axis], wraps)[0], *at[end:])
-            x.prefetch([ir.lane(each, 0) for each in place])
-        return element if wraps else ir.where(inside, element, 0)
-
-    once = [at for at, operand in enumerate((x, indices)) if operand.size >= prod(shape)]
-    return primitives.indexed(value, shape, x, indices, dtype=dtype, once=once)
+    return gather_along(x, indices, axis, dtype, wraps=wraps)
 
 
 def _write_reference(state: Array, rows: Array, positions: Array, axis: int = 0, mode: str = "raise") -> Any:

@@ -13,11 +13,11 @@ from opwright.errors import ArgumentTypeError
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.quantize.blocks import ENCODERS, ROUNDED, plan_encoding, quantize_unit, require_whole
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
-from opwright.ops.helpers.packing import pack
 from opwright.ops.helpers.rules import accept
 from opwright.quant.formats import Format
 from opwright.quant.samples import COMMON
 from opwright.runtime.compiled import Eager
+from opwright.schedules.repacking import pack
 from opwright.tensors.dtypes import DTypeLike, any_dtype
 from opwright.tensors.layout import packing_of
 from opwright.tensors.tensor import Tensor

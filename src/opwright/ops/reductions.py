@@ -34,9 +34,9 @@ from opwright.ops.definition import (
     op,
     ordinary,
 )
-from opwright.ops.helpers.columns import Reduction, column_axes, reduce_columns
 from opwright.ops.helpers.rules import accept, axis_of, flag, integer, integers, require
 from opwright.ops.logic import larger, signed_extreme, smaller
+from opwright.schedules.column_reduction import Reduction, column_axes, reduce_columns
 from opwright.tensors.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int] | None

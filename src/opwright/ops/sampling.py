@@ -19,8 +19,8 @@ from opwright.kernels.core.launch import ceil_power
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op
-from opwright.ops.helpers.ordering import LONGEST_ROW, first_positions, position
 from opwright.ops.helpers.rules import accept, integer, real, require
+from opwright.schedules.ordering import LONGEST_ROW, first_positions, position
 from opwright.tensors.tensor import Tensor
 
 _LOGITS = ("float32", "float16", "bfloat16")

@@ -29,8 +29,7 @@ from opwright.ops.definition import (
     literal,
     op,
 )
-from opwright.ops.helpers.ordering import position
-from opwright.ops.helpers.positions import check_range, in_order, last_places, located, place_at
+from opwright.ops.helpers.indices import check_range
 from opwright.ops.helpers.rules import (
     Indices,
     accept,
@@ -45,6 +44,8 @@ from opwright.ops.helpers.rules import (
 )
 from opwright.ops.helpers.writing import fitted, write_at
 from opwright.quant.formats import FORMATS
+from opwright.schedules.indices import in_order, last_places, located, place_at
+from opwright.schedules.ordering import position
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, broadcast_to
 

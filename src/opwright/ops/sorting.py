@@ -10,8 +10,8 @@ from opwright.errors import ArgumentTypeError
 from opwright.ir import Value
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import PLAIN, Accuracy, Array, Random, case, data, literal, op
-from opwright.ops.helpers.ordering import LONGEST_ROW, first_positions, position
 from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, flag, integer, require
+from opwright.schedules.ordering import LONGEST_ROW, first_positions, position
 from opwright.tensors.tensor import Tensor
 
 

@@ -12,12 +12,12 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import Source
 from opwright.kernels.reduce.row import Row
 from opwright.ops.definition import EXACT, FLOATS, Accuracy, Array, Data, case, data, op, ordinary
-from opwright.ops.helpers.columns import column_axes
 from opwright.ops.helpers.pointwise import apply
 from opwright.ops.helpers.rules import accept, in_type, integer, require
 from opwright.ops.logic import equal
 from opwright.ops.reductions import Axes, as_rows, mean, reduced_axes, sum, sum_error
 from opwright.runtime.compiled import Eager
+from opwright.schedules.column_reduction import column_axes
 from opwright.tensors.tensor import Tensor, TensorLike
 
 

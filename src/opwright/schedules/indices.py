@@ -4,14 +4,14 @@ from math import prod
 
 from opwright import ir
 from opwright.compiler import primitives
+from opwright.errors import require
 from opwright.ir import DType, Int, Value
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import INDEX_LIMIT, Planner
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.reduce.row import Row
-from opwright.ops.helpers.ordering import LONGEST_ROW, first_positions, int32_of, position
-from opwright.ops.helpers.rules import require
+from opwright.schedules.ordering import LONGEST_ROW, first_positions, int32_of, position
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 #: Up to this many pairs, comparing them all costs less than a sort: on a CPU, and on a GPU.
@@ -30,12 +30,6 @@ def located(index: Value, extent: Int, wraps: bool) -> tuple[Value, Value]:
         index = ir.where(index < 0, index + extent, index)
     inside = (index >= 0) & (index < extent)
     return ir.assume(ir.cast(ir.where(inside, index, 0), extent.dtype), 0, extent.high - 1), inside
-
-
-def check_range(name: str, indices: Tensor, extent: int) -> None:
-    primitives.check_indices(
-        indices, -extent, extent - 1, f"{name} {{}} is out of range for an axis of extent {extent}"
-    )
 
 
 def _place(index: Value, extent: Int, wraps: bool) -> Value:
