@@ -69,7 +69,7 @@ def test_only_an_operators_own_definition_changes_its_fingerprint(tmp_path, monk
         ("kernels.tuning.EXPERT_SORT_MIN_TOKENS", 5, {"mul_mat_id"}),
         ("kernels.tuning.SCAN_COLUMN_BLOCK", 32, {"cumsum", "mul_mat_id"}),
         ("kernels.reduce.scan_blocked._lane_sums", abs, {"cumsum", "mul_mat_id"}),
-        ("schedules.expert_routing._count_below", abs, {"mul_mat_id"}),
+        ("schedules.expert_routing._lower_bound", abs, {"mul_mat_id"}),
     ],
 )
 def test_a_schedule_or_threshold_is_in_the_fingerprints_of_its_operators(monkeypatch, part, value, operators):

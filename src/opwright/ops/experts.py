@@ -1,4 +1,4 @@
-"""Products in which each token picks its own weights, for mixtures of experts."""
+"""The matmul of a mixture of experts, in which each token picks its own weights."""
 
 from math import prod
 from typing import Any
@@ -18,7 +18,7 @@ from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
-def _each_use(function: Any, x: Array, w: Array, ids: Array) -> Any:
+def _by_expert(function: Any, x: Array, w: Array, ids: Array) -> Any:
     x = np.broadcast_to(x, (*ids.shape, x.shape[-1]))
     out = np.zeros((*ids.shape, w.shape[1]))
     for expert in np.unique(ids):
@@ -27,7 +27,7 @@ def _each_use(function: Any, x: Array, w: Array, ids: Array) -> Any:
 
 
 def _slack(eps: float, x: Array, w: Array, ids: Array) -> Any:
-    return _each_use(lambda x, w: linear.definition.accuracy.slack(eps, x, w), x, w, ids)  # type: ignore[misc]
+    return _by_expert(lambda x, w: linear.definition.accuracy.slack(eps, x, w), x, w, ids)  # type: ignore[misc]
 
 
 def _ids(*shape: int, experts: int, dtype: str = "int32") -> Data:
@@ -35,7 +35,7 @@ def _ids(*shape: int, experts: int, dtype: str = "int32") -> Data:
 
 
 @op(
-    reference=lambda x, w, ids: _each_use(linear.definition.reference, x, w, ids),
+    reference=lambda x, w, ids: _by_expert(linear.definition.reference, x, w, ids),
     accuracy=Accuracy("that of `linear`", slack=_slack),
     ggml=("MUL_MAT_ID",),
     cases=[
@@ -67,11 +67,11 @@ def mul_mat_id(x: Tensor, w: Tensor, ids: Indices) -> Tensor:
     weights = accept("w", w, (*FLOATS, *FORMATS))
     ids = as_indices("ids", ids, x)
     quantized = isinstance(w.dtype, Format)
-    depth = x.shape[-1]
-    require(w.ndim == 3 and w.shape[2] == depth, f"w has shape {w.shape}, and must be [experts, outputs, {depth}]")
+    inputs = x.shape[-1]
+    require(w.ndim == 3 and w.shape[2] == inputs, f"w has shape {w.shape}, and must be [experts, outputs, {inputs}]")
     if quantized and dtype is ir.f64:
         return primitives.convert(mul_mat_id(primitives.convert(x, ir.f32), w, ids), dtype)
-    x = broadcast_to(x, (*ids.shape, depth))
+    x = broadcast_to(x, (*ids.shape, inputs))
     dtype = dtype if quantized else promote([dtype, weights])
     experts = len(w)
     shape = (*ids.shape, w.shape[1])
