@@ -17,10 +17,10 @@ from opwright.ir.arrays import Array, private, shared, table
 from opwright.ir.builder import capabilities
 from opwright.ir.control import Variable, choose, loop, otherwise, sum_over, when
 from opwright.ir.instructions import ceil, dot, floor, lookup, lookup_pair, mad, native, pick, rint, sqrt, trunc
+from opwright.ir.mma import TileSum, load_tile
 from opwright.ir.nodes import Int, Kernel, Operand, Value
 from opwright.ir.target import Capabilities
 from opwright.ir.threads import any_thread, barrier, exchange, group_id, group_size, reduce_team, sum_team, thread_id
-from opwright.ir.tiles import TileSum, load_tile
 from opwright.ir.types import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from opwright.ir.vectors import all_lanes, any_lane, concatenate, lane, pack, permute, ramp, reduce_lanes, shuffle
 

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from opwright.backends.c_printer import CPrinter
-from opwright.backends.cuda import panels
+from opwright.backends.cuda import wgmma
 from opwright.backends.device import padded_bytes
 from opwright.ir import Array, DType, Kernel, Value, f16, f32
 from opwright.ir.nodes import array_of, walk
@@ -154,7 +154,7 @@ class CudaPrinter(CPrinter):
                 source, target = map(self.element, value.attr, args)
                 return f"copy_soon(&{target}, &{source}, {args[2]});"
         if self.panels is not None and value.op.startswith("panel_"):
-            return panels.statement(value, args, self.array_names[self.panels])
+            return wgmma.statement(value, args, self.array_names[self.panels])
         return None
 
     def reinterpret(self, text: str, source: DType, target: DType) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Value, math
-from opwright.ir.tiles import tile_shape
+from opwright.ir.mma import tile_shape
 from opwright.kernels.attention.problem import Attention, finite
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div

@@ -10,7 +10,7 @@ from math import e, inf, log2, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value, panels
+from opwright.ir import Array, Int, Value, wgmma
 from opwright.kernels.attention.flash_mma import WEIGHT_SCALE, split
 from opwright.kernels.attention.problem import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
 from opwright.kernels.core import views
@@ -43,7 +43,7 @@ class _Memory(NamedTuple):
         return base // self.keys % 2 * (2 * self.block)
 
     def queries(self, part: int) -> int:
-        return 4 * self.block + part * panels.ROWS * self.dim // 2
+        return 4 * self.block + part * wgmma.ROWS * self.dim // 2
 
 
 def plan(planner: Planner, problem: Attention) -> bool:
@@ -58,13 +58,13 @@ def plan(planner: Planner, problem: Attention) -> bool:
     memory = _Memory(_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
     if 4 * memory.queries(memory.parts) > planner.capabilities.shared_bytes:
         return False
-    blocks = ceil_div(queries * problem.share, panels.ROWS)
+    blocks = ceil_div(queries * problem.share, wgmma.ROWS)
     items = prod(problem.k.shape[:-2]) * blocks
     # A processor needs two teams, so that one multiplies while the other finds its weights.
     pieces, partial = problem.cut(items, 3 * planner.capabilities.processors // 2, *(_FEW_PIECES if few else _PIECES))
     given, bound = problem.arguments(planner)
     spec = (bound, memory, given.count(blocks), given.size(pieces))
-    planner.launch("tile attention", _kernel, spec, given, items * pieces, panels.TEAM)
+    planner.launch("tile attention", _kernel, spec, given, items * pieces, wgmma.TEAM)
     plan_merge(planner, problem, partial)
     return True
 
@@ -81,7 +81,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    return panels.exp2(x * log2(e))
+    return wgmma.exp2(x * log2(e))
 
 
 class _Row:
@@ -89,7 +89,7 @@ class _Row:
 
     def __init__(self, problem: Attention, outer: At, first: Value, last: Value, half: int) -> None:
         self._problem, (*batch, key_head) = problem, outer
-        self._place, self._column = panels.position(half)
+        self._place, self._column = wgmma.position(half)
         self._live = first + self._place <= last
         row = ir.minimum(first + self._place, last)
         self._at = (*batch, key_head * problem.share + row % problem.share, row // problem.share)
@@ -110,7 +110,7 @@ class _Row:
             parts = [split(run * factor) for run in runs]
         for column, words in zip(columns, parts):
             for part, run in enumerate(words):
-                array.store(memory.queries(part) + panels.place(self._place, column, panels.ROWS), run)
+                array.store(memory.queries(part) + wgmma.place(self._place, column, wgmma.ROWS), run)
 
     def weights(self, products: Sequence[Value], base: Value) -> list[list[Value]]:
         """For each pair of a block's products, the two words of its weights."""
@@ -146,20 +146,20 @@ def _kernel(problem: Attention, memory: _Memory, blocks: Value, pieces: Int) -> 
     k = problem.k
     array = ir.shared(ir.u32, memory.queries(memory.parts))
     number, piece, *outer = views.unravel(ir.group_id(), (blocks, pieces, *k.shape[:-2]))
-    first = flat_id((blocks - 1 - number) * panels.ROWS, ir.i32)  # the longest first, so that groups finish together
+    first = flat_id((blocks - 1 - number) * wgmma.ROWS, ir.i32)  # the longest first, so that groups finish together
     last = ir.assume(q.shape[-2] * problem.share - 1, 0)
-    visible = problem.visible(ir.minimum(first + panels.ROWS - 1, last) // problem.share)
+    visible = problem.visible(ir.minimum(first + wgmma.ROWS - 1, last) // problem.share)
     start, stop = piece_bounds(visible, piece, pieces, memory.keys)
     _fetch((k, problem.v), tuple(outer), start, stop, memory, array)
     rows = [_Row(problem, tuple(outer), first, last, half) for half in range(2)]
     for row in rows:
         row.store_query(memory, array)
     for base in ir.loop(start, stop, memory.keys):
-        panels.wait_for_copies(0)
+        wgmma.wait_for_copies(0)
         ir.barrier()
         total = _start_products(memory.stage(base), memory, array)
         _fetch((k, problem.v), tuple(outer), base + memory.keys, stop, memory, array)
-        panels.wait_for_products(0)
+        wgmma.wait_for_products(0)
         products = total.pairs()
         upper, lower = (row.weights(products[half::2], base) for half, row in enumerate(rows))
         weights = [words for both in zip(upper, lower) for words in both]
@@ -174,25 +174,25 @@ def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Me
     """Start to fill a block's stage, if it has any keys. Those past the last repeat it."""
     each = memory.dim // RUN
     with ir.when(base < stop):
-        for start in range(0, memory.keys, panels.TEAM // each):
+        for start in range(0, memory.keys, wgmma.TEAM // each):
             key = start + ir.thread_id() // each
             column = ir.thread_id() % each * RUN
-            place = memory.stage(base) + panels.place(ir.thread_id() // each, column, memory.keys)
+            place = memory.stage(base) + wgmma.place(ir.thread_id() // each, column, memory.keys)
             for below, source in zip((0, memory.block), pair):
                 run = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, RUN))]
-                index = place + (below + start * panels.ROW_WORDS)
-                if panels.can_copy(run):
-                    panels.copy_soon(array, index, run)
+                index = place + (below + start * wgmma.ROW_WORDS)
+                if wgmma.can_copy(run):
+                    wgmma.copy_soon(array, index, run)
                 else:
                     array.store(index, ir.bitcast(ir.splat(run, RUN), ir.u32))
-    panels.end_copies()
+    wgmma.end_copies()
 
 
-def _start_products(keys: Value, memory: _Memory, array: Array) -> panels.PanelSum:
-    total = panels.PanelSum(memory.keys)
-    depths = range(0, memory.dim, panels.STEP)
+def _start_products(keys: Value, memory: _Memory, array: Array) -> wgmma.PanelSum:
+    total = wgmma.PanelSum(memory.keys)
+    depths = range(0, memory.dim, wgmma.STEP)
     steps = [
-        (memory.queries(part) + panels.step(0, at, panels.ROWS), keys + panels.step(0, at, memory.keys))
+        (memory.queries(part) + wgmma.step(0, at, wgmma.ROWS), keys + wgmma.step(0, at, memory.keys))
         for part in reversed(range(memory.parts))  # the small terms first, so that less of them is rounded away
         for at in depths
     ]
@@ -204,11 +204,11 @@ def _weighted_values(weights: Sequence[Sequence[Value]], values: Value, memory: 
     lefts = [
         (ir.pack([words[part] for words in weights[key // 4 : key // 4 + 4]]), key)
         for part in (1, 0)
-        for key in range(0, memory.keys, panels.STEP)
+        for key in range(0, memory.keys, wgmma.STEP)
     ]
-    totals = {column: panels.PanelSum(panels.WIDTH) for column in range(0, memory.dim, panels.WIDTH)}
+    totals = {column: wgmma.PanelSum(wgmma.WIDTH) for column in range(0, memory.dim, wgmma.WIDTH)}
     for column, total in totals.items():
-        steps = [(left, values + panels.step(key, column, memory.keys)) for left, key in lefts]
+        steps = [(left, values + wgmma.step(key, column, memory.keys)) for left, key in lefts]
         total.add_products(array, steps, by_depth=True, replace=True)
-    panels.wait_for_products(0)
+    wgmma.wait_for_products(0)
     return [pair for total in totals.values() for pair in total.pairs()]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value
-from opwright.ir.tiles import tile_shape
+from opwright.ir.mma import tile_shape
 from opwright.kernels.core.sources import Quantized
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Value, panels
+from opwright.ir import Array, Capabilities, Value, wgmma
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import RUN, Move, Put
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     batches: int
 
     def threads(self, capabilities: Capabilities) -> int:
-        return self.teams * panels.TEAM
+        return self.teams * wgmma.TEAM
 
     @property
     def stage_words(self) -> int:
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
         stride = self.columns + _PAD
         for top, total in zip(_tops(self), sums):
             for number, pair in enumerate(total):
-                row, column = panels.position(number)
+                row, column = wgmma.position(number)
                 memory.store((top + row) * stride + column, ir.bitcast(pair.value, ir.u32))
         ir.barrier()
         tile_loaders.drain(memory, (1, self.rows, self.columns), stride, lanes, 8, put)
@@ -71,7 +71,7 @@ def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
 def _tops(tiling: Tiling) -> list[Value]:
     """The first row of each of this team's sums."""
     tall = tiling.rows // tiling.teams
-    return [ir.thread_id() // panels.TEAM * tall + row for row in range(0, tall, panels.ROWS)]
+    return [ir.thread_id() // wgmma.TEAM * tall + row for row in range(0, tall, wgmma.ROWS)]
 
 
 class _Ring(Protocol):
@@ -96,18 +96,18 @@ class Feed:
         assert all(move.below % 8 == 0 for move in moves), "rows that far apart have their runs in the same order"
         # The loop's depths are multiples of a stage's, which is all that is known of them.
         later = ir.assume(ir.Variable(0).value, 0, None, tiling.depth)
-        self.is_copied = moves[0].runs == 1 and all(panels.can_copy(moves[0].plain(at)) for at in (zero, later))
+        self.is_copied = moves[0].runs == 1 and all(wgmma.can_copy(moves[0].plain(at)) for at in (zero, later))
         self._copied, self._held = (moves, []) if self.is_copied else ([], moves)
         self.first_stores = self._stores([move.load(zero) for move in self._held], zero)
         self._words = [[ir.Variable(word) for word in move.load(zero + tiling.depth)] for move in self._held]
 
     def _place(self, move: Move, run: int, start: Value) -> Value:
-        mine = stage_of(start, self._tiling) + panels.place(move.row, move.first + run * RUN, self._rows)
-        return mine + (self._base + move.below * panels.ROW_WORDS)
+        mine = stage_of(start, self._tiling) + wgmma.place(move.row, move.first + run * RUN, self._rows)
+        return mine + (self._base + move.below * wgmma.ROW_WORDS)
 
     def copies(self, start: Value) -> list[_Chore]:
         def copy(move: Move) -> None:
-            panels.copy_soon(self._memory, self._place(move, 0, start), move.plain(start), move.inside(start))
+            wgmma.copy_soon(self._memory, self._place(move, 0, start), move.plain(start), move.inside(start))
 
         return [partial(copy, move) for move in self._copied]
 
@@ -147,38 +147,38 @@ def _multiply(
     of_x = Feed(x, first[0], tiling.rows, 0, tiling, memory)
     for start in starts:
         do(of_x.copies(start))
-        panels.end_copies()
+        wgmma.end_copies()
     do(of_w.first_stores + of_x.first_stores)
     totals = [[ir.Variable(0.0, 2) for _ in range(tiling.columns // 4)] for _ in _tops(tiling)]
     for base in ir.loop(0, depth, chain := tile_loaders.chain(depth), runs=True):
-        sums = [panels.PanelSum(tiling.columns) for _ in totals]
+        sums = [wgmma.PanelSum(tiling.columns) for _ in totals]
         for start in ir.loop(base, ir.minimum(base + chain, depth), tiling.depth, runs=True):
             _run_stage(start, (of_w, of_x), sums, tiling, memory)
-        panels.wait_for_products(0)
+        wgmma.wait_for_products(0)
         for variables, part in zip(totals, sums):
             for total, pair in zip(variables, part.pairs()):
                 total.value += pair
-    panels.wait_for_copies(0)
+    wgmma.wait_for_copies(0)
     ir.barrier()
     return totals
 
 
 def _run_stage(
-    start: Value, feeds: Sequence[Feed], sums: Sequence[panels.PanelSum], tiling: Tiling, memory: Array
+    start: Value, feeds: Sequence[Feed], sums: Sequence[wgmma.PanelSum], tiling: Tiling, memory: Array
 ) -> None:
     lead = tiling.stages - 2
     part = tiling.depth // tiling.batches
     stage = stage_of(start, tiling)
-    panels.wait_for_copies(lead - 1)
+    wgmma.wait_for_copies(lead - 1)
     ir.barrier()
     chores = [chore for feed in feeds for chore in feed.copies(start + lead * tiling.depth)]
     chores += [chore for feed in feeds for chore in feed.stores(start + tiling.depth)]
     for batch in range(tiling.batches):
-        steps = range(batch * part, (batch + 1) * part, panels.STEP)
-        columns = [stage + (tiling.rows * tiling.depth // 2 + panels.step(0, at, tiling.columns)) for at in steps]
+        steps = range(batch * part, (batch + 1) * part, wgmma.STEP)
+        columns = [stage + (tiling.rows * tiling.depth // 2 + wgmma.step(0, at, tiling.columns)) for at in steps]
         for top, total in zip(_tops(tiling), sums):
-            rows = [stage + panels.step(top, at, tiling.rows) for at in steps]
+            rows = [stage + wgmma.step(top, at, tiling.rows) for at in steps]
             total.add_products(memory, list(zip(rows, columns)))
         do(chores[batch :: tiling.batches])
-    panels.end_copies()
-    panels.wait_for_products(len(sums) * tiling.batches)
+    wgmma.end_copies()
+    wgmma.wait_for_products(len(sums) * tiling.batches)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Operand, Value, panels
+from opwright.ir import Array, Capabilities, Int, Operand, Value, wgmma
 from opwright.kernels.core.sources import Quantized, Stored
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.gemm_wgmma import Feed, do, stage_of
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
         return self.parts * SPAN
 
     def threads(self, capabilities: Capabilities) -> int:
-        return self.parts * self.columns // panels.ROWS * panels.TEAM
+        return self.parts * self.columns // wgmma.ROWS * wgmma.TEAM
 
     @property
     def stage_words(self) -> int:
@@ -46,13 +46,13 @@ class Tiling(NamedTuple):
         return max(self.stages * self.stage_words, self.parts * self.rows * (self.columns + _PAD))
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
-        team = ir.thread_id() // panels.TEAM
+        team = ir.thread_id() // wgmma.TEAM
         stride = self.columns + _PAD
-        left = team // self.parts * panels.ROWS
+        left = team // self.parts * wgmma.ROWS
         part = team % self.parts
         total = _multiply(x, first[0], _Weights(w, first[1] + left, part, self), part, self, memory)
         for number, pair in enumerate(total.pairs()):
-            column, row = panels.position(number)
+            column, row = wgmma.position(number)
             memory[ir.ramp(part * self.rows + row, 2) * stride + (left + column)] = ir.bitcast(pair, ir.u32)
         ir.barrier()
         tile_loaders.drain(memory, (self.parts, self.rows, self.columns), stride, lanes, 8, put)
@@ -93,7 +93,7 @@ class _Weights:
         assert isinstance(w.source, Quantized)
         self._packing = w.source.packing
         self._depth = tiling.depth
-        self._rows = [w.source.row(w.source.number(w.at(first + panels.position(half)[0]))) for half in range(2)]
+        self._rows = [w.source.row(w.source.number(w.at(first + wgmma.position(half)[0]))) for half in range(2)]
         self._unit = part * 4 + ir.thread_id() % 4
         self._held = [[ir.Variable(word) for word in words] for words in self._load(0)]
 
@@ -115,30 +115,30 @@ class _Weights:
         return [ir.pack([ir.lane(row, at + word) for word in range(2) for row in rows]) for at in (0, 2)]
 
 
-def _multiply(x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Tiling, memory: Array) -> panels.PanelSum:
+def _multiply(x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Tiling, memory: Array) -> wgmma.PanelSum:
     feed = Feed(x, top, tiling.rows, 0, tiling, memory)
     lead = tiling.stages - 2
     runs = UNIT // RUN
     assert feed.is_copied
     for stage in range(lead):
         do(feed.copies(ir.value_of(stage * tiling.depth)))
-        panels.end_copies()
-    total = panels.PanelSum(tiling.rows)
+        wgmma.end_copies()
+    total = wgmma.PanelSum(tiling.rows)
     for start in ir.loop(0, x.source.shape[-1], tiling.depth, runs=True):
         taken = weights.take(start)
         copies = feed.copies(start + lead * tiling.depth)
-        mine = stage_of(start, tiling) + part * panels.step(0, SPAN, tiling.rows)
+        mine = stage_of(start, tiling) + part * wgmma.step(0, SPAN, tiling.rows)
         for run in range(runs):
             operands = weights.operands(taken, run)
             if run == 0:
-                panels.wait_for_copies(lead - 1)
+                wgmma.wait_for_copies(lead - 1)
                 ir.barrier()
-            depths = (mine + panels.step(0, (2 * run + at) * panels.STEP, tiling.rows) for at in range(2))
+            depths = (mine + wgmma.step(0, (2 * run + at) * wgmma.STEP, tiling.rows) for at in range(2))
             total.add_products(memory, list(zip(operands, depths)))
             do(copies[run::runs] if lead > 1 else copies[run::2] * (run < 2))
-            panels.wait_for_products(1)  # which frees the registers of the run before
-        panels.end_copies()
-    panels.wait_for_products(0)
-    panels.wait_for_copies(0)
+            wgmma.wait_for_products(1)  # which frees the registers of the run before
+        wgmma.end_copies()
+    wgmma.wait_for_products(0)
+    wgmma.wait_for_copies(0)
     ir.barrier()
     return total

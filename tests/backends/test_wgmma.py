@@ -8,13 +8,13 @@ from opwright import backends, ir
 from opwright.check.api import examine_all
 from opwright.check.on_device import OnDevice
 from opwright.check.selection import Selection, find_operators
-from opwright.ir import panels
+from opwright.ir import wgmma
 from opwright.kernels.matmul import gemm_wgmma, gemm_wgmma_dequant
 
 
 def half_at(array, first, row, column):
     """The hardware finds a run's place from the bits of its address."""
-    index = first + row * panels.ROW_WORDS + column // 2
+    index = first + row * wgmma.ROW_WORDS + column // 2
     return half_of(array[index ^ (index >> 5 & 7) << 2], column)
 
 
@@ -35,7 +35,7 @@ class ModelSum:
             self.sums[at] = 0.0
 
     def add_products(self, array, steps, *, by_depth=False, replace=False):
-        thread, in_registers = ir.thread_id() % panels.TEAM, ir.value_of(steps[0][0]).lanes > 1
+        thread, in_registers = ir.thread_id() % wgmma.TEAM, ir.value_of(steps[0][0]).lanes > 1
         lefts, rights, held = ir.private(ir.u32, 4 * len(steps)), ir.private(ir.i32, len(steps)), ir.private(ir.u32, 16)
         for number, (left, right) in enumerate(steps):
             lefts.store(4 * number, left)
@@ -48,7 +48,7 @@ class ModelSum:
             for at in rolled(self.count):
                 half, left = at // 2 % 2, ir.cast(lefts[4 * step], ir.i32)
                 row, column = thread // 32 * 16 + thread % 32 // 4 + half * 8, at // 4 * 8 + thread % 4 * 2 + at % 2
-                for k in rolled(panels.STEP):
+                for k in rolled(wgmma.STEP):
                     a = half_of(held[half * 8 + k // 2], k) if in_registers else half_at(array, left, row, k)
                     self.sums[at] += a * half_at(array, rights[step], *((k, column) if by_depth else (column, k)))
 
@@ -68,11 +68,11 @@ def gpu(monkeypatch):
     device = next((x for x in able if "intel" in x.driver.lower()), None)
     if device is None:
         pytest.skip("left out: no device multiplies panels, and Intel's OpenCL is not installed")
-    monkeypatch.setattr(panels, "PanelSum", ModelSum)
-    monkeypatch.setattr(panels, "copy_soon", copy_at_once)
-    monkeypatch.setattr(panels, "exp2", lambda x: ir.native("exp2", x))
+    monkeypatch.setattr(wgmma, "PanelSum", ModelSum)
+    monkeypatch.setattr(wgmma, "copy_soon", copy_at_once)
+    monkeypatch.setattr(wgmma, "exp2", lambda x: ir.native("exp2", x))
     for name in ("end_copies", "wait_for_copies", "wait_for_products"):
-        monkeypatch.setattr(panels, name, lambda *_: None)
+        monkeypatch.setattr(wgmma, name, lambda *_: None)
     return backends.limited(device, subgroup_size=4, panels=True)
 
 
