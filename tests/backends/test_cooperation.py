@@ -27,7 +27,7 @@ def gpu(device):
     return device
 
 
-def test_reduce_team_with_and_without_subgroups(gpu):
+def test_reduce_lane_group_with_and_without_subgroups(gpu):
     threads = threads_of(gpu, 256)
     sizes = [size for size in (1, 2, 8, 32, 64, 256) if size <= threads]
     x = RANDOM.integers(-1000, 1000, 2 * threads, np.int32)
@@ -37,7 +37,7 @@ def test_reduce_team_with_and_without_subgroups(gpu):
         for turn in ir.loop(2):  # the shared arrays are used again
             for row, size in enumerate(sizes):
                 mine = [ir.cast(x[at] + turn, ir.i64) << 32, ir.cast(x[at], ir.f32)]
-                total, most = ir.reduce_team(mine, lambda a, b: [a[0] + b[0], ir.maximum(a[1], b[1])], size)
+                total, most = ir.reduce_lane_group(mine, lambda a, b: [a[0] + b[0], ir.maximum(a[1], b[1])], size)
                 out[(turn * len(sizes) + row) * 2 * threads + at] = total + ir.cast(most, ir.i32)
 
     def wanted(turn, size):
@@ -76,17 +76,17 @@ def test_exchange_of_every_type_and_mask(gpu):
 
         def body(out, cases=cases):
             for row, (dtype, mask) in enumerate(cases):
-                out[row * 128 + ir.thread_id()] = ir.exchange(ir.cast(ir.thread_id(), dtype), mask)
+                out[row * 128 + ir.thread_id()] = ir.shuffle_xor(ir.cast(ir.thread_id(), dtype), mask)
 
         (got,) = run_kernel(target, body, [], [np.zeros((len(cases), 128), np.int32)], group_size=128)
         np.testing.assert_array_equal(got, [thread ^ mask for _, mask in cases])
 
 
-@pytest.mark.parametrize("role", ["b", "b_by_depth"])
+@pytest.mark.parametrize("role", ["b", "b_transposed"])
 def test_tiles_multiply(gpu, role):
-    if gpu.capabilities.tile is None:
+    if gpu.capabilities.mma_shape is None:
         pytest.skip("the device has no tiles")
-    (rows, columns, depth), threads = gpu.capabilities.tile, gpu.capabilities.subgroup_size
+    (rows, columns, depth), threads = gpu.capabilities.mma_shape, gpu.capabilities.subgroup_size
     a, b = (RANDOM.integers(-8, 8, shape).astype("f2") for shape in ((rows, 2 * depth), (2 * depth, columns)))
     stored = np.ascontiguousarray(b.T if role == "b" else b)
 
@@ -99,11 +99,11 @@ def test_tiles_multiply(gpu, role):
         copy(left.view(ir.u32), first, first.size)
         copy(right.view(ir.u32), second, second.size)
         ir.barrier()
-        total, sums, stride = ir.TileSum(), ir.shared(ir.f32, rows * columns), stored.shape[1] // 2
+        total, sums, stride = ir.MmaAccumulator(), ir.shared(ir.f32, rows * columns), stored.shape[1] // 2
         for k in ir.loop(2):
             start = k * (depth // 2 if role == "b" else depth * stride)
-            total.add_product(
-                ir.load_tile(first, k * (depth // 2), depth, "a"), ir.load_tile(second, start, stride, role)
+            total.mma(
+                ir.load_fragment(first, k * (depth // 2), depth, "a"), ir.load_fragment(second, start, stride, role)
             )
         total.store(sums, 0, columns)
         ir.barrier()

@@ -130,7 +130,7 @@ def test_the_calls_are_merged_and_cut_as_their_names_say(architecture):
 @pytest.mark.parametrize("name", ["tile matmul", "quantised tile matmul", "convolution", "prefill attention"])
 def test_hopper_copies_and_multiplies_in_the_background(name):
     text = compiler.source(built(launches(name, 90))[-1:], stand_in(90).capabilities, 90)
-    assert "wgmma.mma_async" in text and "copy_soon" in text and "tile_mma" not in text
+    assert "wgmma.mma_async" in text and "copy_async" in text and "mma_multiply" not in text
 
 
 def test_an_older_gpu_would_refuse_hoppers_instructions(monkeypatch):

@@ -8,9 +8,9 @@ import opwright as ow
 
 @pytest.fixture
 def tiled(device):
-    if device.capabilities.tile is None:
+    if device.capabilities.mma_shape is None:
         pytest.skip("left out: the device multiplies no tiles")
-    return ow.backends.limited(device, panels=False)
+    return ow.backends.limited(device, wgmma=False)
 
 
 def test_a_product_of_dense_rows_and_quantized_weights(tiled):

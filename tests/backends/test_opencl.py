@@ -84,7 +84,7 @@ def test_nvidias_dialect_compiles_to_its_instructions():
     def body():
         out.prefetch(99)
         total = ir.dot(ir.dot(0, [out[0]], [out[1]], -8, 7), [out[2]], [out[3]], 0, 15)
-        out.view(ir.f16)[0] = ir.exchange(out.view(ir.f16)[1] * total, 16)
+        out.view(ir.f16)[0] = ir.shuffle_xor(out.view(ir.f16)[1] * total, 16)
 
     text = found.prelude + printer.print_program([build_kernel("all", body, [out], [], 32, has)], has, found)
     command = [clang, "-x", "cl", found.options, "-Werror", "-target", "nvptx64-nvidia-nvcl", "-O1", "-S", "-o-", "-"]

@@ -20,7 +20,7 @@ from opwright.ir.kernel import buffer, build_kernel, scalar
 from opwright.ir.types import DTYPES
 
 LEAST = ir.Capabilities()
-MOST = dataclasses.replace(LEAST, subgroup_size=32, native_half=True, native_dot=True, tile=(16, 16, 16))
+MOST = dataclasses.replace(LEAST, subgroup_size=32, native_half=True, native_dot=True, mma_shape=(16, 16, 16))
 ALL_WIDTHS = (16, 32, 64)
 STRICT = Dialect(ALL_WIDTHS, ALL_WIDTHS, ALL_WIDTHS, 32)
 THREADS = 64
@@ -76,21 +76,21 @@ def control(x, y, count):
                 total.value = total.value + 1
             with ir.otherwise():
                 total.value = total.value * 3
-    y[ir.group_id()] = ir.reduce_team([total.value], lambda a, b: [a[0] + b[0]], THREADS)[0]
+    y[ir.group_id()] = ir.reduce_lane_group([total.value], lambda a, b: [a[0] + b[0]], THREADS)[0]
 
 
 def tile_product(x, y, role):
     """The first subgroup multiplies the two tiles of halves in `x`, and adds the product to itself."""
-    (rows, columns, depth), thread = ir.capabilities().tile, ir.thread_id()
+    (rows, columns, depth), thread = ir.capabilities().mma_shape, ir.thread_id()
     first, words = rows * depth // 2, (rows + columns) * depth // 2
     halves, sums = ir.shared(ir.u32, words), ir.shared(ir.f32, rows * columns)
     for at in ir.loop(thread, words, THREADS):
         halves[at] = x.view(ir.u32)[at]
     ir.barrier()
     with ir.when(thread < ir.capabilities().subgroup_size):
-        total, stride = ir.TileSum(), (depth if role == "b" else columns) // 2
+        total, stride = ir.MmaAccumulator(), (depth if role == "b" else columns) // 2
         for _ in ir.loop(2):
-            total.add_product(ir.load_tile(halves, 0, depth // 2, "a"), ir.load_tile(halves, first, stride, role))
+            total.mma(ir.load_fragment(halves, 0, depth // 2, "a"), ir.load_fragment(halves, first, stride, role))
         total.store(sums, 0, columns)
     ir.barrier()
     for at in ir.loop(thread, rows * columns, THREADS):
@@ -106,7 +106,7 @@ def built(body, capabilities):
 
 
 def tiles(x, y, count):
-    for role in ("b", "b_by_depth"):
+    for role in ("b", "b_transposed"):
         tile_product(x, y, role)
 
 
@@ -180,13 +180,13 @@ def test_an_unknown_native_function_is_named():
         shader_module(built(body, LEAST), LEAST, Dialect())
 
 
-@pytest.mark.parametrize("role", ["b", "b_by_depth"])
+@pytest.mark.parametrize("role", ["b", "b_transposed"])
 def test_cooperative_matrices_multiply(role):
-    devices = [device for device in backends.status("vulkan").devices if device.capabilities.tile]
+    devices = [device for device in backends.status("vulkan").devices if device.capabilities.mma_shape]
     if not devices:
         pytest.skip("no Vulkan device has cooperative matrices")
     for device in devices:
-        rows, columns, depth = device.capabilities.tile
+        rows, columns, depth = device.capabilities.mma_shape
         a, b = (np.random.default_rng(n).integers(-9, 9, (size, depth)) for n, size in enumerate((rows, columns)))
         halves = np.concatenate([a.ravel(), (b if role == "b" else b.T).ravel()]).astype(np.float16)
         result = np.zeros((rows, columns), np.float32)

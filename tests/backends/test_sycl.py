@@ -66,7 +66,7 @@ def test_a_device_without_usm_is_ruled_out(monkeypatch):
 def test_subgroups_of_a_chosen_size(sycl, size):
     def body(y):
         for at in range(size):
-            y[64 * at + ir.thread_id()] = ir.exchange(ir.thread_id(), at)
+            y[64 * at + ir.thread_id()] = ir.shuffle_xor(ir.thread_id(), at)
 
     twin = backends.limited(sycl, subgroup_size=size)
     (result,) = run_kernel(twin, body, [], [np.zeros((size, 64), np.int32)], group_size=64)

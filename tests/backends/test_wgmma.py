@@ -34,8 +34,8 @@ class ModelSum:
         for at in rolled(self.count):
             self.sums[at] = 0.0
 
-    def add_products(self, array, steps, *, by_depth=False, replace=False):
-        thread, in_registers = ir.thread_id() % wgmma.TEAM, ir.value_of(steps[0][0]).lanes > 1
+    def mma_async(self, array, steps, *, transpose_b=False, replace=False):
+        thread, in_registers = ir.thread_id() % wgmma.WARPGROUP, ir.value_of(steps[0][0]).lanes > 1
         lefts, rights, held = ir.private(ir.u32, 4 * len(steps)), ir.private(ir.i32, len(steps)), ir.private(ir.u32, 16)
         for number, (left, right) in enumerate(steps):
             lefts.store(4 * number, left)
@@ -43,14 +43,14 @@ class ModelSum:
         for step in rolled(len(steps)):
             for word in rolled(4) if in_registers else ():
                 for other in range(4):
-                    bits = ir.exchange(lefts[4 * step + word], other) if other else lefts[4 * step + word]
+                    bits = ir.shuffle_xor(lefts[4 * step + word], other) if other else lefts[4 * step + word]
                     held[word % 2 * 8 + word // 2 * 4 + (thread % 4 ^ other)] = bits
             for at in rolled(self.count):
                 half, left = at // 2 % 2, ir.cast(lefts[4 * step], ir.i32)
                 row, column = thread // 32 * 16 + thread % 32 // 4 + half * 8, at // 4 * 8 + thread % 4 * 2 + at % 2
-                for k in rolled(wgmma.STEP):
+                for k in rolled(wgmma.K):
                     a = half_of(held[half * 8 + k // 2], k) if in_registers else half_at(array, left, row, k)
-                    self.sums[at] += a * half_at(array, rights[step], *((k, column) if by_depth else (column, k)))
+                    self.sums[at] += a * half_at(array, rights[step], *((k, column) if transpose_b else (column, k)))
 
     def pairs(self):
         return [ir.pack([self.sums[at], self.sums[at + 1]]) for at in range(0, self.count, 2)]
@@ -62,18 +62,18 @@ def copy_at_once(array, index, value, wanted=True):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    if real := [device for device in backends.devices() if device.capabilities.panels]:
+    if real := [device for device in backends.devices() if device.capabilities.wgmma]:
         return backends.limited(real[0])
     able = (x for x in backends.devices() if x.backend == "opencl" and x.capabilities.subgroup_size > 1)
     device = next((x for x in able if "intel" in x.driver.lower()), None)
     if device is None:
         pytest.skip("left out: no device multiplies panels, and Intel's OpenCL is not installed")
-    monkeypatch.setattr(wgmma, "PanelSum", ModelSum)
-    monkeypatch.setattr(wgmma, "copy_soon", copy_at_once)
+    monkeypatch.setattr(wgmma, "Accumulator", ModelSum)
+    monkeypatch.setattr(wgmma, "copy_async", copy_at_once)
     monkeypatch.setattr(wgmma, "exp2", lambda x: ir.native("exp2", x))
-    for name in ("end_copies", "wait_for_copies", "wait_for_products"):
+    for name in ("commit_copies", "wait_copies", "wait_mma"):
         monkeypatch.setattr(wgmma, name, lambda *_: None)
-    return backends.limited(device, subgroup_size=4, panels=True)
+    return backends.limited(device, subgroup_size=4, wgmma=True)
 
 
 def integers(device, *shape):
@@ -131,7 +131,7 @@ def test_attention(gpu):
     selection = Selection(pattern=r"/(20/float16/mixed|2[01]/float16/contiguous)$")
     report = examine_all(OnDevice(gpu), find_operators(["attention"]), selection)
     assert report.passed and len(report.outcomes) == 3, report
-    assert all(any("attention_panels" in variant for variant in each.variants) for each in report.outcomes)
+    assert all(any("flash_wgmma" in variant for variant in each.variants) for each in report.outcomes)
 
 
 @pytest.mark.parametrize("dim", [64, 128])

@@ -93,8 +93,8 @@ REFUSED = [
     (lambda x, out: out.store(0, x[0] % (x[1] & 7)), "not provably positive"),
     (lambda x, out: out.store(0, x[0] // 0), "not provably positive"),
     (lambda x, out: out.store(0, ir.cast(x[0], ir.f64) * 0.5), "no float64"),
-    (lambda x, out: out.store(0, ir.exchange(x[0], 8)), "leaves the subgroup"),
-    (lambda x, out: ir.TileSum().store(ir.shared(ir.f32, 256), 0, 16), "no tile multiply"),
+    (lambda x, out: out.store(0, ir.shuffle_xor(x[0], 8)), "leaves the subgroup"),
+    (lambda x, out: ir.MmaAccumulator().store(ir.shared(ir.f32, 256), 0, 16), "no tile multiply"),
     (lambda x, out: x.store(0, 1), "not writable"),
     (lambda x, out: ir.table(ir.i32, [1]).store(0, 1), "not writable"),
     (lambda x, out: out.store(0, ir.private(ir.i32, 4)[4]), "outside a private array"),
@@ -133,6 +133,6 @@ def test_kernels_at_the_limits_are_accepted():
         fills_shared(252, 4)(x, out)
         for _ in ir.loop(x[ir.group_id()]):
             ir.barrier()
-        out[0] = ir.exchange(x[0] // ir.maximum(x[1], 1), 7)
+        out[0] = ir.shuffle_xor(x[0] // ir.maximum(x[1], 1), 7)
 
     assert [array.size for array in build(body, 128).arrays] == [252, 4]

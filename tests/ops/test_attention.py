@@ -48,7 +48,7 @@ def test_a_cpu_gives_the_same_bits_however_it_shares_out_the_queries(causal):
     weights *= np.tri(700, 701, 1) if causal else 1
     few, many = (
         ow.attention(*(ow.tensor(x, device=device) for x in (q, k, v)), causal=causal).numpy()
-        for device in (backends.limited(cpu, processors=count) for count in (1, 64))
+        for device in (backends.limited(cpu, compute_units=count) for count in (1, 64))
     )
     assert_allclose(few, weights @ v.repeat(2, 0) / weights.sum(-1, keepdims=True), atol=1e-5)
     assert_array_equal(few, many)

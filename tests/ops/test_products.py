@@ -31,7 +31,7 @@ def test_a_cpu_shares_out_a_product_exactly_and_in_one_order(rows, depth, column
     whole = [rng.integers(-9, 10, (count, depth)).astype(np.float32) for count in (rows, columns)]
     real = [rng.standard_normal(each.shape, np.float32) for each in whole]
     results = []
-    for device in (backends.limited(cpu, processors=count) for count in (1, 7)):
+    for device in (backends.limited(cpu, compute_units=count) for count in (1, 7)):
         assert_array_equal(ow.linear(*(ow.tensor(each, device=device) for each in whole)), whole[0] @ whole[1].T)
         results.append(ow.linear(*(ow.tensor(each, device=device) for each in real)).numpy())
     assert_array_equal(*results)

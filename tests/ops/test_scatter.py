@@ -13,7 +13,7 @@ def normal(*shape, seed=0):
 
 def as_a_gpu():
     """A device that plans the GPU forms. Nothing can run on it."""
-    return backends.limited(ow.device("cpu"), vector_lanes=1, max_group_size=256, processors=100)
+    return backends.limited(ow.device("cpu"), vector_lanes=1, max_group_size=256, compute_units=100)
 
 
 @pytest.mark.parametrize("count", [3, 2000], ids=["pairs", "sorted"])

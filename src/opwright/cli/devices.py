@@ -9,6 +9,9 @@ from opwright import backends
 from opwright.backends.device import Device
 from opwright.cli.display import table
 
+#: The report's field names are released, and these differ from the record's.
+_REPORTED_AS = {"compute_units": "processors", "mma_shape": "tile", "wgmma": "panels"}
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="show this one alone, with its capabilities")
@@ -32,7 +35,7 @@ def run(args: Namespace) -> int:
     modes = [[device.name, _mode_text(device)] for device in devices if device.float_mode]
     parts = [table(rows), table([["device", "float mode, as its driver claims"], *modes]) if modes else ""]
     if one:
-        parts.append(table([[name, str(value)] for name, value in asdict(devices[0].capabilities).items()]))
+        parts.append(table([[name, str(value)] for name, value in _capabilities(devices[0]).items()]))
     parts.append("\n".join(f"{name} is unavailable: {problem}" for name, problem in problems.items()))
     print("\n\n".join(filter(None, parts)))
     return 0
@@ -44,4 +47,8 @@ def _mode_text(device: Device) -> str:
 
 def _facts(device: Device) -> dict[str, Any]:
     facts = {key: getattr(device, key) for key in ("name", "backend", "kind", "description", "driver", "memory_bytes")}
-    return {**facts, "float_mode": device.float_mode or None, "capabilities": asdict(device.capabilities)}
+    return {**facts, "float_mode": device.float_mode or None, "capabilities": _capabilities(device)}
+
+
+def _capabilities(device: Device) -> dict[str, Any]:
+    return {_REPORTED_AS.get(name, name): value for name, value in asdict(device.capabilities).items()}

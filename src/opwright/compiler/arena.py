@@ -55,9 +55,11 @@ def barriers(launches: Sequence[Launch], span_of: Callable[[Hashable], Span]) ->
     needed: list[bool] = []
     touched: list[tuple[Span, bool]] = []
     for launch in launches:
-        given = launch.arguments
+        arguments = launch.arguments
         own = [
-            (span_of(ref.buffer), array.writable) for ref, array in zip(given.refs, given.arrays) if not ref.constant
+            (span_of(ref.buffer), array.writable)
+            for ref, array in zip(arguments.refs, arguments.arrays)
+            if not ref.constant
         ]
         clash = any((writes or wrote) and span.overlaps(other) for span, writes in own for other, wrote in touched)
         needed.append(clash or not needed)

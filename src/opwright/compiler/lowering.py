@@ -15,7 +15,7 @@ from opwright.kernels.core import sources
 from opwright.kernels.core.launch import Launch, Planner, Ref, Scratch
 from opwright.kernels.core.map import plan_copy, plan_each
 from opwright.kernels.core.merge import MOST_MERGED, can_merge, merge
-from opwright.kernels.core.sources import Elementwise, Indexed, Quantized, Result, Rowwise, Sink, Source, Stored
+from opwright.kernels.core.sources import Elementwise, Epilogue, Indexed, Quantized, Result, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape, contiguous_strides
 from opwright.kernels.matmul import experts
 from opwright.kernels.matmul.dispatch import plan_products
@@ -146,10 +146,10 @@ class _Lowering:
         elif root.size == 0:
             return
         elif root.kind == "product":
-            products = [(self.weights(node), self.sink(node)) for node in self.kernel.roots]
+            products = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
             plan_products(planner, self.source(root.operands[0]), products)
         elif root.kind == "rows":
-            plan_rows(planner, self.formula(root), self.sink(root))
+            plan_rows(planner, self.formula(root), self.epilogue(root))
         elif root.kind == "attention":
             self.plan_attention(root)
         elif root.kind == "template":
@@ -186,14 +186,14 @@ class _Lowering:
         )
         (flash_cpu if self.planner.capabilities.is_cpu else flash_simt).plan(self.planner, problem)
 
-    def sink(self, node: Node) -> Sink:
+    def epilogue(self, node: Node) -> Epilogue:
         last = self.kernel.epilogues.get(node)
         if last is None:
-            return Sink.into(_target(node))
+            return Epilogue.into(_target(node))
         assert isinstance(node.dtype, ir.DType)
         result = self.computed[node] = Result(node.dtype, node.shape)
         target = replace(_target(last), shape=node.shape, strides=contiguous_strides(node.shape))
-        return Sink(result, sources.reshape(self.formula(last), node.shape), target)
+        return Epilogue(result, sources.reshape(self.formula(last), node.shape), target)
 
     def operands(self, node: Node) -> tuple[Any, ...]:
         return tuple(self.source(operand) if type(operand) is Tensor else operand for operand in node.operands)

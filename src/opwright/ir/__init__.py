@@ -17,10 +17,19 @@ from opwright.ir.arrays import Array, private, shared, table
 from opwright.ir.builder import capabilities
 from opwright.ir.control import Variable, choose, loop, otherwise, sum_over, when
 from opwright.ir.instructions import ceil, dot, floor, lookup, lookup_pair, mad, native, pick, rint, sqrt, trunc
-from opwright.ir.mma import TileSum, load_tile
+from opwright.ir.mma import MmaAccumulator, load_fragment
 from opwright.ir.nodes import Int, Kernel, Operand, Value
 from opwright.ir.target import Capabilities
-from opwright.ir.threads import any_thread, barrier, exchange, group_id, group_size, reduce_team, sum_team, thread_id
+from opwright.ir.threads import (
+    any_thread,
+    barrier,
+    group_id,
+    group_size,
+    reduce_lane_group,
+    shuffle_xor,
+    sum_lane_group,
+    thread_id,
+)
 from opwright.ir.types import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from opwright.ir.vectors import all_lanes, any_lane, concatenate, lane, pack, permute, ramp, reduce_lanes, shuffle
 
@@ -30,8 +39,8 @@ __all__ = [
     "DType",
     "Int",
     "Kernel",
+    "MmaAccumulator",
     "Operand",
-    "TileSum",
     "Value",
     "Variable",
     "all_lanes",
@@ -50,7 +59,6 @@ __all__ = [
     "clamp",
     "concatenate",
     "dot",
-    "exchange",
     "f16",
     "f32",
     "f64",
@@ -62,7 +70,7 @@ __all__ = [
     "i32",
     "i64",
     "lane",
-    "load_tile",
+    "load_fragment",
     "lookup",
     "lookup_pair",
     "loop",
@@ -76,15 +84,16 @@ __all__ = [
     "pick",
     "private",
     "ramp",
+    "reduce_lane_group",
     "reduce_lanes",
-    "reduce_team",
     "rint",
     "shared",
     "shuffle",
+    "shuffle_xor",
     "splat",
     "sqrt",
+    "sum_lane_group",
     "sum_over",
-    "sum_team",
     "table",
     "thread_id",
     "trunc",

@@ -35,7 +35,7 @@ def cannot_wrap(value: Value) -> bool:
 
 def _unwrapped(op: str, args: tuple[Value, ...], attr: Any) -> Facts | None:
     a = args[0]
-    if op in ("splat", "lane", "cast", "exchange", "permute"):
+    if op in ("splat", "lane", "cast", "shuffle_xor", "permute"):
         return a.low, a.high, a.multiple
     if op == "bitcast":
         return (a.low, a.high, a.multiple) if attr == a.dtype.itemsize else None

@@ -28,13 +28,13 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | loop | start, stop, step | unroll hint | Runs `body`, in which it is the counter. The step is positive. |
 | if | condition | | Runs `body` or `orelse` |
 | barrier | | | Joins the group's threads, and orders their use of shared arrays |
-| exchange | a | mask | `a` from the thread of the subgroup whose number differs by xor with the mask |
-| tile_zero, tile_mma, tile_add | ; sum, a, b; sum, other | | Declares an f32 tile of zeros; adds a b, or another |
-| tile_load | index | (array, stride, role) | An f16 tile from a shared array of words: see `tiles.py` |
-| tile_store | index, sum | (array, stride) | Writes an f32 tile by rows to a shared array |
-| panel_copy | buffer's index, index, wanted | (buffer, array) | Starts to copy 16 bytes or zeros: see `panels.py` |
-| panel_mma | sums, operands | (array, columns, ...) | Starts to add products to a variable |
-| panel_end_copies, panel_wait_copies, panel_wait, panel_settle | | | Order those two with the other instructions |
+| shuffle_xor | a | mask | `a` from the thread of the subgroup whose number differs by xor with the mask |
+| mma_zero, mma_multiply, mma_add | ; sum, a, b; sum, other | | Declares an f32 tile of zeros; adds a b, or another |
+| mma_load | index | (array, stride, role) | An f16 tile from a shared array of words: see `mma.py` |
+| mma_store | index, sum | (array, stride) | Writes an f32 tile by rows to a shared array |
+| async_copy | buffer's index, index, wanted | (buffer, array) | Starts to copy 16 bytes or zeros: see `wgmma.py` |
+| wgmma | sums, operands | (array, columns, ...) | Starts to add products to a variable |
+| async_commit, async_wait, wgmma_wait, wgmma_fence_registers | | | Order those two with the other instructions |
 
 Narrow integers, f16 and bf16 appear only in constants, memory, `select`, `cast` and `bitcast`, and a half is its 16
 bits. `scalarize` removes every vector but wide loads and stores, for back ends that have no others.
@@ -54,8 +54,8 @@ if TYPE_CHECKING:
 
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
-    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "tile_mma", "tile_add", "tile_store",
-    "panel_copy", "panel_end_copies", "panel_wait_copies", "panel_mma", "panel_wait", "panel_settle",
+    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_store",
+    "async_copy", "async_commit", "async_wait", "wgmma", "wgmma_wait", "wgmma_fence_registers",
 })  # fmt: skip
 
 
@@ -211,4 +211,4 @@ def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
     if value.op in ("load", "gather", "store", "store_max", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
-    return value.attr[0] if value.op in ("tile_load", "tile_store", "panel_copy", "panel_mma") else None
+    return value.attr[0] if value.op in ("mma_load", "mma_store", "async_copy", "wgmma") else None

@@ -17,7 +17,7 @@ from opwright.ir.target import Capabilities
 from opwright.ir.types import UNSIGNED, DType, u32, u64
 from opwright.ir.vectors import lane, pack
 
-_ORDERED = frozenset({"variable", "get", "set", "barrier", "exchange", "prefetch", "store_max", "assume"})
+_ORDERED = frozenset({"variable", "get", "set", "barrier", "shuffle_xor", "prefetch", "store_max", "assume"})
 
 
 def scalarize(kernel: Kernel, capabilities: Capabilities) -> Kernel:
@@ -81,10 +81,10 @@ class _Scalarizer:
             case "store":
                 self.store(attr, args[0][0], args[1])
                 return []
-        if op.startswith("panel_"):
+        if op.startswith(("wgmma", "async_")):
             builder.append(op, args=tuple(scalar for arg in args for scalar in arg), attr=attr)
             return []
-        emit = builder.append if op in _ORDERED or op.startswith("tile_") else builder.pure
+        emit = builder.append if op in _ORDERED or op.startswith("mma_") else builder.pure
         return [emit(op, value.dtype, 1, lanes, attr) for lanes in (zip(*args) if args else [()])]
 
     def pieces(self, array: Array, index: Value, count: int) -> list[tuple[int, int, Array, Value]]:

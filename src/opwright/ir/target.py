@@ -12,11 +12,11 @@ class Capabilities:
     #: Vector registers that a CPU template may keep live.
     vector_registers: int = 16
     #: Groups that run side by side at full speed: multiprocessors or threads.
-    processors: int = 8
+    compute_units: int = 8
     max_group_size: int = 128
     #: Groups on one axis of the driver's grid. Kernels see one flat grid, which the back end folds.
     max_groups: int = 65535
-    #: Threads that `exchange` spans. With 1, reductions go through shared memory.
+    #: Threads that `shuffle_xor` spans. With 1, reductions go through shared memory.
     subgroup_size: int = 1
     shared_bytes: int = 16384
     #: The largest single allocation.
@@ -35,9 +35,9 @@ class Capabilities:
     #: The `pick_bytes` instruction exists, which stands in for `lookup`.
     picks_bytes: bool = False
     #: Rows, columns and depth of the f16 tile multiply, if there is one.
-    tile: tuple[int, int, int] | None = None
-    #: The instructions of `panels.py` exist. Then subgroups have 32 threads.
-    panels: bool = False
+    mma_shape: tuple[int, int, int] | None = None
+    #: The instructions of `wgmma.py` exist. Then subgroups have 32 threads.
+    wgmma: bool = False
 
     @property
     def is_cpu(self) -> bool:

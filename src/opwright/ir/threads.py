@@ -37,15 +37,15 @@ def barrier() -> None:
         builder.append("barrier")
 
 
-def exchange(x: Value, mask: int) -> Value:
+def shuffle_xor(x: Value, mask: int) -> Value:
     """`x` as thread `thread_id() ^ mask` has it. The mask is below the subgroup size, and all its threads take part."""
     if x.dtype.itemsize == 8:
-        return bitcast(exchange(bitcast(x, u32), mask), x.dtype)
+        return bitcast(shuffle_xor(bitcast(x, u32), mask), x.dtype)
     word = cast(x, arithmetic_type(x.dtype))
-    return cast(builder.append("exchange", word.dtype, word.lanes, (word,), mask), x.dtype)
+    return cast(builder.append("shuffle_xor", word.dtype, word.lanes, (word,), mask), x.dtype)
 
 
-def reduce_team(values: Sequence[Value], combine: Combine, size: int) -> Sequence[Value]:
+def reduce_lane_group(values: Sequence[Value], combine: Combine, size: int) -> Sequence[Value]:
     """Merge partial results over each team of `size` consecutive threads, a power of two. All get the result.
 
     The whole group must call this together. `combine` must be commutative, so that all get the same bits.
@@ -57,9 +57,9 @@ def reduce_team(values: Sequence[Value], combine: Combine, size: int) -> Sequenc
     return values
 
 
-def sum_team(values: Sequence[Value], size: int) -> Sequence[Value]:
+def sum_lane_group(values: Sequence[Value], size: int) -> Sequence[Value]:
     """The sum of each value over the team."""
-    return reduce_team(values, lambda a, b: [x + y for x, y in zip(a, b)], size)
+    return reduce_lane_group(values, lambda a, b: [x + y for x, y in zip(a, b)], size)
 
 
 def any_thread(condition: Value) -> Value:
@@ -80,7 +80,7 @@ def any_thread(condition: Value) -> Value:
 
 def _butterfly(values: Sequence[Value], combine: Combine, size: int) -> Sequence[Value]:
     for step in range(size.bit_length() - 1):
-        values = combine(values, [exchange(value, 1 << step) for value in values])
+        values = combine(values, [shuffle_xor(value, 1 << step) for value in values])
     return values
 
 

@@ -48,14 +48,14 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         )
     if value.dtype is f64 and not capabilities.float64:
         raise KernelError("the device has no float64")
-    if value.op == "exchange" and value.attr >= capabilities.subgroup_size:
-        raise KernelError(f"exchange with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
-    if value.op.startswith("tile_") and capabilities.tile is None:
+    if value.op == "shuffle_xor" and value.attr >= capabilities.subgroup_size:
+        raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
+    if value.op.startswith("mma_") and capabilities.mma_shape is None:
         raise KernelError("the device has no tile multiply")
-    if value.op.startswith("panel_") and not capabilities.panels:
+    if value.op.startswith(("wgmma", "async_")) and not capabilities.wgmma:
         raise KernelError("the device has no panel multiply")
     array = array_of(value)
-    if array is None or value.op in ("prefetch", "panel_mma"):
+    if array is None or value.op in ("prefetch", "wgmma"):
         return
     if value.op in ("store", "store_max") and not array.writable:
         raise KernelError("it stores to an array that is not writable")

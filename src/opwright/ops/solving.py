@@ -55,7 +55,7 @@ def _lower(a: Tensor, b: Tensor, unit: bool, wide: DType) -> list[Tensor]:
     *batch, n, columns = b.shape
     if n <= _LONGEST:
         capabilities = b.device.capabilities
-        vectors = capabilities.is_cpu or b.size // n >= _COLUMNS * capabilities.processors
+        vectors = capabilities.is_cpu or b.size // n >= _COLUMNS * capabilities.compute_units
         options: dict[str, Any] = {"vectors": vectors, "work": n * n // 2 + 1, "once": [1]}
         rows = (min(n, _ROWS),)
         return [primitives.each(_substitute, (*batch, columns), a, b, unit, rows, shape=b.shape, dtype=wide, **options)]

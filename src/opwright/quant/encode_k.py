@@ -34,7 +34,7 @@ def _share(count: int) -> tuple[Value, int]:
 
 def _block_maximum(x: Value) -> Value:
     own = ir.reduce_lanes(x, ir.maximum)
-    return ir.reduce_team([own], lambda a, b: [ir.maximum(a[0], b[0])], team_size(ir.capabilities()))[0]
+    return ir.reduce_lane_group([own], lambda a, b: [ir.maximum(a[0], b[0])], team_size(ir.capabilities()))[0]
 
 
 def _by_group(x: Value) -> Callable[[Int], Value]:

@@ -114,8 +114,10 @@ class Plan(Guarded):
         self._checks = [Node("check", node.dtype, (), node.device, options=node.options) for node in self._checks]
 
     def _step(self, launch: Launch, function: object, header: Header, wait: bool) -> Step:
-        given = launch.arguments
-        return Step(function, header, launch.groups, tuple(map(self._resolve, given.refs)), tuple(given.values), wait)
+        arguments = launch.arguments
+        return Step(
+            function, header, launch.groups, tuple(map(self._resolve, arguments.refs)), tuple(arguments.values), wait
+        )
 
     def _resolve(self, ref: Ref) -> Region | Slot:
         buffer = ref.buffer

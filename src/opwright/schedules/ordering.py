@@ -36,10 +36,10 @@ def first_positions(x: Tensor, count: int, descending: bool) -> Tensor:
         return _wide_positions(x, count, descending)
     rows, n = x.shape
     capabilities = x.device.capabilities
-    if n < max(16 * count, 8 * _RUN) or (not capabilities.is_cpu and x.size <= _KEYS * capabilities.processors):
+    if n < max(16 * count, 8 * _RUN) or (not capabilities.is_cpu and x.size <= _KEYS * capabilities.compute_units):
         return _smallest(primitives.indexed(_key, (rows, _whole(n)), x, descending, dtype=ir.u64, once=[0]), count)
     # Deal the row out to piles. The first `count` elements lie in the `count` piles whose own first come first.
-    filling = 0 if capabilities.is_cpu else _KEYS * capabilities.processors // (8 * rows)  # a thread takes each
+    filling = 0 if capabilities.is_cpu else _KEYS * capabilities.compute_units // (8 * rows)  # a thread takes each
     piles = _whole(max(isqrt(n * count), filling))
     leaders = primitives.indexed(_leader, (rows, piles), x, piles, descending, dtype=ir.u64)
     leaders = _smallest(leaders, count, fused=False)
@@ -160,7 +160,7 @@ def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
         bitonic_gpu.plan_blocks, (rows, length), keys, block, run, dtype=ir.u64, once=[0] * fused
     )
     while run < length:
-        most = min(_SEARCHES * capabilities.processors // keys.size, bitonic_gpu.most_ways(capabilities))
+        most = min(_SEARCHES * capabilities.compute_units // keys.size, bitonic_gpu.most_ways(capabilities))
         if most < 3:
             break
         runs = ceil_div(length, run)

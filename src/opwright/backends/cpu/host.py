@@ -29,7 +29,7 @@ class Processor(NamedTuple):
         return Capabilities(
             vector_lanes=16 if wide else 8 if has("avx2") else 4,
             vector_registers=32 if wide or arm else 16,
-            processors=threads,
+            compute_units=threads,
             max_group_size=1,
             max_groups=2**31 - 1,
             shared_bytes=1 << 20,  # on the stack

@@ -20,9 +20,9 @@ def can_overlap(architecture: int) -> bool:
     return architecture >= 90
 
 
-def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int, architecture: int) -> Capabilities:
+def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, architecture: int) -> Capabilities:
     return Capabilities(
-        processors=processors,
+        compute_units=compute_units,
         max_group_size=1024,
         max_groups=2**31 - 1,
         subgroup_size=32,
@@ -34,8 +34,8 @@ def capabilities_of(processors: int, shared_bytes: int, memory_bytes: int, archi
         native_dot=True,
         unsigned_dot=True,
         picks_bytes=True,
-        tile=(16, 16, 16),
-        panels=architecture == _HOPPER,
+        mma_shape=(16, 16, 16),
+        wgmma=architecture == _HOPPER,
     )
 
 
@@ -53,8 +53,8 @@ def source(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: 
 
 
 def compile_cubin(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int) -> bytes:
-    text = PRELUDE + wgmma.PRELUDE * capabilities.panels + source(kernels, capabilities, architecture)
-    target = f"sm_{architecture}{'a' * capabilities.panels}"
+    text = PRELUDE + wgmma.PRELUDE * capabilities.wgmma + source(kernels, capabilities, architecture)
+    target = f"sm_{architecture}{'a' * capabilities.wgmma}"
     options = [f"--gpu-architecture={target}".encode(), b"--fmad=false", b"--std=c++17", b"-w"]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], [])
     try:

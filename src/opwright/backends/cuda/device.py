@@ -47,8 +47,8 @@ class CudaDevice(Device):
         self.kind = "integrated" if attribute("INTEGRATED") else "gpu"
         self.memory_bytes = int(check(cu.cuDeviceTotalMem(handle)))
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        processors, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.capabilities = compiler.capabilities_of(processors, shared_bytes, self.memory_bytes, self.architecture)
+        compute_units, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.capabilities = compiler.capabilities_of(compute_units, shared_bytes, self.memory_bytes, self.architecture)
         self.target = f"sm_{self.architecture} {driver}"
         self._context = Context(handle)
         self.sharing = CudaSharing(self._context)

@@ -17,7 +17,7 @@ INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r
 INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 struct Sums { float v[8]; };
 // Each thread of the warp gives the address of one row of the four 8 x 8 quarters.
-template <bool ACROSS, bool TURN> INLINE uint4 tile_load(const unsigned* tile, int stride) {
+template <bool ACROSS, bool TURN> INLINE uint4 mma_load(const unsigned* tile, int stride) {
   int lane = threadIdx.x & 31, low = (lane >> 3) & 1, high = lane >> 4;
   const unsigned* row = tile + ((lane & 7) + 8 * (ACROSS ? high : low)) * stride + 4 * (ACROSS ? low : high);
   unsigned at = (unsigned)__cvta_generic_to_shared(row);
@@ -38,9 +38,9 @@ INLINE void mma_half(float* d, uint4 a, unsigned b0, unsigned b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #endif
 }
-INLINE void tile_mma(Sums& s, uint4 a, uint4 b) { mma_half(s.v, a, b.x, b.y); mma_half(s.v + 4, a, b.z, b.w); }
-INLINE void tile_add(Sums& s, const Sums& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
-INLINE void tile_store(float* tile, int stride, const Sums& s) {
+INLINE void mma_multiply(Sums& s, uint4 a, uint4 b) { mma_half(s.v, a, b.x, b.y); mma_half(s.v + 4, a, b.z, b.w); }
+INLINE void mma_add(Sums& s, const Sums& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
+INLINE void mma_store(float* tile, int stride, const Sums& s) {
   int lane = threadIdx.x & 31;
   float* at = tile + (lane >> 2) * stride + 2 * (lane & 3);
 #pragma unroll
@@ -48,7 +48,7 @@ INLINE void tile_store(float* tile, int stride, const Sums& s) {
 }
 """
 
-_TILE_ROLES = {"a": "false, false", "b": "true, false", "b_by_depth": "false, true"}
+_TILE_ROLES = {"a": "false, false", "b": "true, false", "b_transposed": "false, true"}
 _REINTERPRET = {"float32": "__int_as_float", "float64": "__longlong_as_double"}
 
 
@@ -64,7 +64,7 @@ class CudaPrinter(CPrinter):
         """With `overlap` the kernel may start while the one before it runs, and waits only when it has to."""
         super().__init__(kernel)
         #: The array that holds panels comes first in shared memory, for the alignment.
-        self.panels = next((value.attr[0] for value in walk(kernel.body) if value.op == "panel_mma"), None)
+        self.swizzled = next((value.attr[0] for value in walk(kernel.body) if value.op == "wgmma"), None)
         self.waits: set[Value] = set()
         self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits)
 
@@ -77,12 +77,12 @@ class CudaPrinter(CPrinter):
         parameters = [f"char* {'__restrict__ ' * (array.slot in free)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
         # Without the 1, the assembler saves registers by moving a tile kernel's loads down to their uses.
-        alone = any(value.op in ("tile_mma", "panel_mma") for value in walk(kernel.body))
+        alone = any(value.op in ("mma_multiply", "wgmma") for value in walk(kernel.body))
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * alone})"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
         self.line("  extern __shared__ __align__(1024) char memory[];")
         offset = 0
-        for array, name in sorted(self.array_names.items(), key=lambda item: item[0] is not self.panels):
+        for array, name in sorted(self.array_names.items(), key=lambda item: item[0] is not self.swizzled):
             kind = self.type(array.stored)
             if array.space == "shared":
                 self.line(f"  {kind}* {name} = ({kind}*)(memory + {offset});")
@@ -112,7 +112,7 @@ class CudaPrinter(CPrinter):
                 return "blockIdx.x"
             case "thread_id":
                 return "threadIdx.x"
-            case "exchange":
+            case "shuffle_xor":
                 return f"__shfl_xor_sync(0xffffffffu, {args[0]}, {value.attr})"
             case "cast" if value.dtype is f16:
                 return f"narrow({args[0]})"
@@ -140,21 +140,21 @@ class CudaPrinter(CPrinter):
                 return f"atomicMax(&{self.element(value.attr, args[0])}, {args[1]});"
             case "prefetch":
                 return f'asm volatile("prefetch.global.L2 [%0];" :: "l"(&{self.element(value.attr, args[0])}));'
-            case "tile_zero":
+            case "mma_zero":
                 return f"Sums {self.names[value]} = {{}};"
-            case "tile_load":
+            case "mma_load":
                 array, stride, role = value.attr
                 address = f"(const unsigned*)&{self.element(array, args[0])}"
-                return f"uint4 {self.names[value]} = tile_load<{_TILE_ROLES[role]}>({address}, {stride});"
-            case "tile_mma" | "tile_add":
+                return f"uint4 {self.names[value]} = mma_load<{_TILE_ROLES[role]}>({address}, {stride});"
+            case "mma_multiply" | "mma_add":
                 return f"{value.op}({', '.join(args)});"
-            case "tile_store":
-                return f"tile_store((float*)&{self.element(value.attr[0], args[0])}, {value.attr[1]}, {args[1]});"
-            case "panel_copy":
+            case "mma_store":
+                return f"mma_store((float*)&{self.element(value.attr[0], args[0])}, {value.attr[1]}, {args[1]});"
+            case "async_copy":
                 source, target = map(self.element, value.attr, args)
-                return f"copy_soon(&{target}, &{source}, {args[2]});"
-        if self.panels is not None and value.op.startswith("panel_"):
-            return wgmma.statement(value, args, self.array_names[self.panels])
+                return f"copy_async(&{target}, &{source}, {args[2]});"
+        if self.swizzled is not None and value.op.startswith(("wgmma", "async_")):
+            return wgmma.statement(value, args, self.array_names[self.swizzled])
         return None
 
     def reinterpret(self, text: str, source: DType, target: DType) -> str:

@@ -3,7 +3,7 @@
 from opwright.ir import Value
 
 PRELUDE = r"""
-INLINE void copy_soon(unsigned* to, const void* from, bool wanted) {
+INLINE void copy_async(unsigned* to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
@@ -22,20 +22,20 @@ def _asm(text: str, outputs: str = "", inputs: str = "") -> str:
 
 
 def statement(value: Value, args: list[str], panels: str) -> str:
-    """Any but `panel_copy`. `panels` is the name of the shared array."""
+    """Any but `async_copy`. `panels` is the name of the shared array."""
     match value.op:
-        case "panel_end_copies":
+        case "async_commit":
             return _asm("cp.async.commit_group;")
-        case "panel_wait_copies":
+        case "async_wait":
             return _asm(f"cp.async.wait_group {value.attr}; fence.proxy.async.shared::cta;")
-        case "panel_wait":
+        case "wgmma_wait":
             return _asm(f"wgmma.wait_group.sync.aligned {value.attr};")
-        case "panel_settle":  # so that the compiler reads no sum before the wait
+        case "wgmma_fence_registers":  # so that the compiler reads no sum before the wait
             return _asm("", ", ".join(f'"+f"({name})' for name in args))
     return _products(args, panels, *value.attr[1:])
 
 
-def _products(args: list[str], panels: str, columns: int, held: bool, by_depth: bool, replace: bool) -> str:
+def _products(args: list[str], panels: str, columns: int, held: bool, transpose_b: bool, replace: bool) -> str:
     """One statement, so that the compiler puts nothing between the fence and the products."""
     count = columns // 2
     each = 5 if held else 2
@@ -49,7 +49,7 @@ def _products(args: list[str], panels: str, columns: int, held: bool, by_depth: 
         inputs.append(f"describe({panels}, {args[right]})")
         lines += [f"mov.b64 a, {{%{at}, {_LAYOUT}}};"] * (not held) + [f"mov.b64 b, {{%{right}, {_LAYOUT}}};"]
         a = f"{{{', '.join(f'%{number}' for number in left)}}}" if held else "a"
-        options = f"{'no' if replace and at == count else 'yes'}, 1, 1, {'' if held else '0, '}{int(by_depth)}"
+        options = f"{'no' if replace and at == count else 'yes'}, 1, 1, {'' if held else '0, '}{int(transpose_b)}"
         lines.append(f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {{{sums}}}, {a}, b, {options};")
     lines.append("wgmma.commit_group.sync.aligned; }")
     outputs = ", ".join(f'"{"=" if replace else "+"}f"({name})' for name in args[:count])

@@ -92,7 +92,7 @@ class OpenClDevice(Device):
         nvidia = nvidia_architecture(handle)
         group_limit = _group_limit(handle)
         return Capabilities(
-            processors=handle.max_compute_units,
+            compute_units=handle.max_compute_units,
             max_group_size=group_limit,
             max_groups=(2**31 - 1) // (1 if nvidia else group_limit),  # some drivers count threads in 32 bits
             subgroup_size=preferred_subgroup(found.subgroup_sizes),

@@ -48,12 +48,12 @@ class Dialect(NamedTuple):
 
     @property
     def subgroup_sizes(self) -> tuple[int, ...]:
-        return self.features["exchange"].sizes if "exchange" in self.features else ()
+        return self.features["shuffle_xor"].sizes if "shuffle_xor" in self.features else ()
 
 
-_PTX_EXCHANGE = """
+_PTX_SHUFFLE_XOR = """
 #define SUBGROUP(size)
-static inline uint exchange(uint x, uint mask) {
+static inline uint shuffle_xor(uint x, uint mask) {
   uint y;
   asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 0x1f, 0xffffffff;" : "=r"(y) : "r"(x), "r"(mask));
   return y;
@@ -81,12 +81,12 @@ static inline double multiply64(double a, double b) {
 _CORE_MULTIPLY = """
 #define multiply32(a, b) (a * b)
 #define multiply64(a, b) (a * b)"""
-_INTEL_EXCHANGE = """
+_INTEL_SHUFFLE_XOR = """
 #define SUBGROUP(size) __attribute__((intel_reqd_sub_group_size(size)))
-#define exchange intel_sub_group_shuffle_xor"""
-_KHR_EXCHANGE = """
+#define shuffle_xor intel_sub_group_shuffle_xor"""
+_KHR_SHUFFLE_XOR = """
 #define SUBGROUP(size)
-#define exchange sub_group_shuffle_xor"""
+#define shuffle_xor sub_group_shuffle_xor"""
 _KHR_DOT = """
 #define dot_s(a, b, c) as_int(as_uint(dot_4x8packed_ss_int(as_uint(a), as_uint(b))) + as_uint(c))
 #define dot_u(a, b, c) as_int(as_uint(dot_4x8packed_us_int(as_uint(a), as_uint(b))) + as_uint(c))"""
@@ -107,7 +107,7 @@ _PRAGMAS = """#pragma OPENCL FP_CONTRACT OFF
 
 #: For each feature, a condition that holds in every thread `t` if it works. `z` is a zero that no compiler can see.
 _TESTS = {
-    "exchange": "(exchange((uint)(t + z), 1u) == (t ^ 1u)) & (exchange((uint)(t + z), LAST) == (t ^ LAST))",
+    "shuffle_xor": "(shuffle_xor((uint)(t + z), 1u) == (t ^ 1u)) & (shuffle_xor((uint)(t + z), LAST) == (t ^ LAST))",
     "dot": "(dot_s(z - 2130706430, z + 2130706435, 5) == -16118) & (dot_u(z - 1, z - 2130706430, 5) == -31870)",
     "half": "(widen((ushort)(z + 0x8001)) == -0x1p-24f) & (narrow(as_float(z + 0x33c00000)) == 2)"
     " & (narrow(as_float(z + 0x3f801000)) == 0x3c00) & (narrow(as_float(z + 0x477ff000)) == 0x7c00)",
@@ -139,7 +139,7 @@ def candidates(device: Any) -> Iterator[tuple[str, Spelling]]:
     has = device.extensions.split().__contains__
     architecture = nvidia_architecture(device)
     if architecture >= 30:
-        yield "exchange", Spelling("ptx", _PTX_EXCHANGE, (32,))
+        yield "shuffle_xor", Spelling("ptx", _PTX_SHUFFLE_XOR, (32,))
         yield "half", Spelling("ptx", _PTX_HALF)
         yield "prefetch", Spelling("ptx", _PTX_PREFETCH)
         yield "multiply", Spelling("core", _CORE_MULTIPLY)
@@ -148,9 +148,9 @@ def candidates(device: Any) -> Iterator[tuple[str, Spelling]]:
         yield "dot", Spelling("ptx", _PTX_DOT)
     # Elsewhere the compiler picks each kernel's subgroup size, so none can be promised.
     if has("cl_intel_subgroups") and has("cl_intel_required_subgroup_size"):
-        yield "exchange", Spelling("intel", _INTEL_EXCHANGE, _intel_subgroup_sizes(device))
+        yield "shuffle_xor", Spelling("intel", _INTEL_SHUFFLE_XOR, _intel_subgroup_sizes(device))
     elif has("cl_khr_subgroup_shuffle") and has("cl_amd_device_attribute_query"):
-        yield "exchange", Spelling("khr", _KHR_EXCHANGE, (int(device.wavefront_width_amd),), "2.0")
+        yield "shuffle_xor", Spelling("khr", _KHR_SHUFFLE_XOR, (int(device.wavefront_width_amd),), "2.0")
     if has("cl_khr_integer_dot_product"):
         yield "dot", Spelling("khr", _KHR_DOT, language="3.0")
     if has("cl_khr_fp16"):

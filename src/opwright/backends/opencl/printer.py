@@ -61,7 +61,7 @@ class OpenClPrinter(CPrinter):
                 self.line(f"  {self.type(array.stored)} {name}[{array.size}];")
 
     def subgroup(self) -> str:
-        if not any(value.op == "exchange" for value in walk(self.kernel.body)):
+        if not any(value.op == "shuffle_xor" for value in walk(self.kernel.body)):
             return ""
         wanted = self.capabilities.subgroup_size
         for size in self.dialect.subgroup_sizes:
@@ -76,8 +76,8 @@ class OpenClPrinter(CPrinter):
                 return "first_group + (int)get_group_id(0)"
             case "thread_id":
                 return "(int)get_local_id(0)"
-            case "exchange":
-                return f"as_{self.type(value.dtype)}(exchange(as_uint({args[0]}), {value.attr}u))"
+            case "shuffle_xor":
+                return f"as_{self.type(value.dtype)}(shuffle_xor(as_uint({args[0]}), {value.attr}u))"
             case "cast" if value.dtype is f16:
                 return f"narrow({args[0]})"
             case "cast" if value.args[0].dtype is f16:

@@ -32,7 +32,7 @@ _FUNCTIONS = {"abs": "fabs", "mad": "fma"} | {name: name for name in ("fma", "sq
 
 
 def uses_subgroups(kernel: Kernel) -> bool:
-    return any(value.op == "exchange" or value.op.startswith("tile_") for value in walk(kernel.body))
+    return any(value.op == "shuffle_xor" or value.op.startswith("mma_") for value in walk(kernel.body))
 
 
 class Emitter(ABC):

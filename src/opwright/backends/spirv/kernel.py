@@ -96,7 +96,7 @@ class _KernelEmitter(Emitter):
                 return self.op(
                     "Bitcast", value.dtype, self.op("BitwiseXor", word, self.op("Bitcast", word, args[0]), sign)
                 )
-            case "exchange":
+            case "shuffle_xor":
                 self.module.require(Capability.SubgroupShuffleINTEL, extension="SPV_INTEL_subgroups")
                 return self.op("SubgroupShuffleXorINTEL", value.dtype, args[0], self.module.constant(value.attr))
         return None

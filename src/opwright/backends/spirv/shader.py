@@ -30,7 +30,7 @@ _STORAGE = {"shared": StorageClass.Workgroup, "private": StorageClass.Function, 
 _NARROW_ACCESS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 _ROW_MAJOR, _COLUMN_MAJOR = 0, 1
 _USE_A, _USE_B, _USE_SUM = 0, 1, 2
-_TILE_ROLES = {"a": (_USE_A, _ROW_MAJOR), "b": (_USE_B, _COLUMN_MAJOR), "b_by_depth": (_USE_B, _ROW_MAJOR)}
+_TILE_ROLES = {"a": (_USE_A, _ROW_MAJOR), "b": (_USE_B, _COLUMN_MAJOR), "b_transposed": (_USE_B, _ROW_MAJOR)}
 _INFINITY = 0x7F800000
 
 
@@ -61,10 +61,10 @@ class _ShaderEmitter(Emitter):
 
     def __init__(self, kernel: Kernel, capabilities: Capabilities, dialect: Dialect, full_subgroups: bool) -> None:
         # Cooperative matrices need Vulkan's memory model, which other kernels can do without.
-        self.has_tiles = any(value.op.startswith("tile_") for value in walk(kernel.body))
+        self.has_tiles = any(value.op.startswith("mma_") for value in walk(kernel.body))
         model = MemoryModel.Vulkan if self.has_tiles else MemoryModel.GLSL450
         super().__init__(Module((1, 5), "GLSL.std.450", (AddressingModel.PhysicalStorageBuffer64, model)), kernel)
-        self.tile = capabilities.tile or (0, 0, 0)
+        self.tile = capabilities.mma_shape or (0, 0, 0)
         self.dialect = dialect
         self.full_subgroups = full_subgroups
         self.widths = _shared_widths(kernel)
@@ -160,7 +160,7 @@ class _ShaderEmitter(Emitter):
                 return self.mad32(self.built_in(BuiltIn.SubgroupId), size, lane)
             case "thread_id":
                 return self.built_in(BuiltIn.LocalInvocationId, 0)
-            case "exchange":
+            case "shuffle_xor":
                 self.module.require(Capability.GroupNonUniformShuffle)
                 scope, mask = self.module.constant(Scope.Subgroup), self.module.constant(value.attr)
                 return self.op("GroupNonUniformShuffleXor", value.dtype, scope, args[0], mask)
@@ -168,7 +168,7 @@ class _ShaderEmitter(Emitter):
                 return self.compare(value, args)
             case "dot":
                 return self.dot(value, args)
-        return self.tile_instruction(value, args) if value.op.startswith("tile_") else None
+        return self.tile_instruction(value, args) if value.op.startswith("mma_") else None
 
     def built_in(self, which: BuiltIn, *axis: int) -> Id:
         module = self.module
@@ -213,22 +213,22 @@ class _ShaderEmitter(Emitter):
     def tile_instruction(self, value: Value, args: list[Id]) -> Id:
         module = self.module
         sums = self.tile_type(_USE_SUM)
-        if value.op == "tile_zero":
+        if value.op == "mma_zero":
             variable = self.local(sums)
             self.code.append(("Store", variable, module.declare("ConstantComposite", sums, module.constant(0, f32))))
             return variable
-        if value.op == "tile_mma":
+        if value.op == "mma_multiply":
             total = self.op("CooperativeMatrixMulAddKHR", sums, args[1], args[2], self.op("Load", sums, args[0]))
             self.code.append(("Store", args[0], total))
             return total
-        if value.op == "tile_add":
+        if value.op == "mma_add":
             total = self.op("FAdd", sums, *(self.op("Load", sums, arg) for arg in args))
             self.code.append(("Store", args[0], total))
             return total
         array, width = value.attr[0], self.widths[value.attr[0]]
         pointer = self.element(array, args[0], width)
         stride = module.constant(value.attr[1] // width)
-        if value.op == "tile_load":
+        if value.op == "mma_load":
             use, layout = _TILE_ROLES[value.attr[2]]
             operands = (pointer, module.constant(layout), stride, *self.access(array, MemoryAccess.MakePointerVisible))
             return self.op("CooperativeMatrixLoadKHR", self.tile_type(use), *operands)
@@ -308,7 +308,7 @@ def _shared_widths(kernel: Kernel) -> dict[Array, int]:
     widths: dict[Array, int] = {}
     for value in walk(kernel.body):
         if (array := array_of(value)) is not None and array.space == "shared":
-            widths[array] = max(widths.get(array, 1), 4 if value.op.startswith("tile_") else value.lanes)
+            widths[array] = max(widths.get(array, 1), 4 if value.op.startswith("mma_") else value.lanes)
     return widths
 
 

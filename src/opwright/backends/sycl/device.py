@@ -59,7 +59,7 @@ class SyclDevice(Device):
         self.subgroup_sizes: tuple[int, ...] = tuple(handle.sub_group_sizes) if "Intel" in handle.vendor else ()
         group = min(handle.max_work_group_size, 1024 if handle.has_aspect_cpu else 256)
         self.capabilities = Capabilities(
-            processors=handle.max_compute_units if handle.has_aspect_cpu else max(1, handle.max_compute_units // 8),
+            compute_units=handle.max_compute_units if handle.has_aspect_cpu else max(1, handle.max_compute_units // 8),
             max_group_size=group,
             max_groups=(2**31 - 1) // group,  # the runtime wants a launch's threads to fit an int
             subgroup_size=16 if 16 in self.subgroup_sizes else min(self.subgroup_sizes, default=1),

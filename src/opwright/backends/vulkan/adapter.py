@@ -157,7 +157,7 @@ class Adapter:
             subgroup_size=self._subgroup_size(),
         )
 
-    def _tile(self) -> tuple[int, int, int] | None:
+    def _mma_shape(self) -> tuple[int, int, int] | None:
         if not all(map(self.has, ("cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16"))):
             return None
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
@@ -174,7 +174,7 @@ class Adapter:
         ]
         return max((shape for shape in shapes if max(shape) <= 16), default=None)
 
-    def _processors(self) -> int:
+    def _compute_units(self) -> int:
         for extension, (structure, field) in _PROCESSORS.items():
             if extension in self.extensions:
                 return int(getattr(self._query(structure), field))
@@ -189,7 +189,7 @@ class Adapter:
         largest = min(self.v11.maxMemoryAllocationSize, self.memory_bytes)
         controls = (dialect.nearest_even, dialect.keeps_subnormals, dialect.keeps_specials)
         return Capabilities(
-            processors=self._processors(),
+            compute_units=self._compute_units(),
             max_group_size=1 << (group.bit_length() - 1),
             max_groups=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
             subgroup_size=dialect.subgroup_size,
@@ -199,5 +199,5 @@ class Adapter:
             native_half=self.has("shaderFloat16") and all(16 in widths for widths in controls),
             native_fma=False,  # Vulkan lets Fma round twice
             native_dot=self.has("shaderIntegerDotProduct"),
-            tile=self._tile() if dialect.subgroup_size > 1 else None,
+            mma_shape=self._mma_shape() if dialect.subgroup_size > 1 else None,
         )

@@ -33,18 +33,18 @@ def plan(planner: Planner, problem: Attention) -> None:
     lanes = gcd(dim, width, capabilities.vector_lanes)
     together = problem.share * queries
     if lanes < 4 or (together >= capabilities.vector_lanes and queries > 1):
-        given, bound = problem.arguments(planner)
+        arguments, bound = problem.bind(planner)
         items = prod(problem.k.shape[:-2])
         strips = ceil_div(together, _VECTORS * capabilities.vector_lanes)
-        wanted = (12 if problem.causal else 6) * capabilities.processors  # causal tasks differ in length
+        wanted = (12 if problem.causal else 6) * capabilities.compute_units  # causal tasks differ in length
         tasks = ceil_div(strips, max(1, min(_most_strips(dim, width), items * strips // wanted)))
-        counts = (given.count(tasks), given.count(ceil_div(strips, tasks)))
-        planner.launch("attention", _many, (bound, *counts), given, items * tasks)
+        counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
+        planner.launch("attention", _many, (bound, *counts), arguments, items * tasks)
         return
     heads = max(count for count in range(1, _HEADS + 1) if problem.share % count == 0)
-    pieces, partial = problem.cut(problem.rows // heads, 2 * capabilities.processors, 128)
-    given, bound = problem.arguments(planner)
-    planner.launch("attention", _few, (bound, heads, lanes, pieces), given, problem.rows // heads * pieces)
+    pieces, partial = problem.cut(problem.rows // heads, 2 * capabilities.compute_units, 128)
+    arguments, bound = problem.bind(planner)
+    planner.launch("attention", _few, (bound, heads, lanes, pieces), arguments, problem.rows // heads * pieces)
     plan_merge(planner, problem, partial)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Value, math
-from opwright.ir.mma import tile_shape
+from opwright.ir.mma import mma_shape
 from opwright.kernels.attention.problem import Attention, finite
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
@@ -55,7 +55,7 @@ def plan(planner: Planner, problem: Attention) -> bool:
     capabilities = planner.capabilities
     queries, dim = problem.q.shape[-2:]
     size = _SUBGROUPS * capabilities.subgroup_size
-    tile = capabilities.tile
+    tile = capabilities.mma_shape
     if tile is None or max(tile) > 16 or not tile[0] <= capabilities.subgroup_size <= 2 * tile[0]:
         return False
     halves = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16 and dim == problem.v.shape[-1]
@@ -65,13 +65,13 @@ def plan(planner: Planner, problem: Attention) -> bool:
     memory = next((option for option in options if 4 * sum(option.sizes) <= capabilities.shared_bytes), None)
     if memory is None:
         return False
-    given, bound = problem.arguments(planner)
+    arguments, bound = problem.bind(planner)
     blocks = ceil_div(queries * problem.share, memory.rows)
     planner.launch(
         "tile attention",
         _kernel,
-        (bound, memory, given.count(blocks)),
-        given,
+        (bound, memory, arguments.count(blocks)),
+        arguments,
         prod(problem.k.shape[:-2]) * blocks,
         size,
     )
@@ -82,7 +82,7 @@ class _Thread:
     """A row belongs to `sharers` threads of its subgroup, which take turns with its runs of columns."""
 
     def __init__(self) -> None:
-        height = tile_shape()[0]
+        height = mma_shape()[0]
         subgroup = ir.capabilities().subgroup_size
         self.sharers = subgroup // height
         self.top = ir.thread_id() // subgroup * height
@@ -95,7 +95,7 @@ class _Thread:
     def across(self, values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all of a row's values."""
         total = ir.reduce_lanes(reduce(combine, values), combine)
-        return combine(total, ir.exchange(total, tile_shape()[0])) if self.sharers > 1 else total
+        return combine(total, ir.shuffle_xor(total, mma_shape()[0])) if self.sharers > 1 else total
 
 
 def split(x: Value) -> list[Value]:
@@ -147,8 +147,10 @@ def _query_tiles(q: Source, at: At, thread: _Thread, memory: _Memory, array: Arr
         for run, words in zip(runs, parts):
             array.store(thread.row * memory.stride + run // 2, words[part])
         ir.barrier()
-        starts = range(0, memory.dim // 2, tile_shape()[2] // 2)
-        tiles.append([ir.load_tile(array, thread.top * memory.stride + start, memory.stride, "a") for start in starts])
+        starts = range(0, memory.dim // 2, mma_shape()[2] // 2)
+        tiles.append(
+            [ir.load_fragment(array, thread.top * memory.stride + start, memory.stride, "a") for start in starts]
+        )
         ir.barrier()
     return tiles, scale
 
@@ -168,20 +170,20 @@ def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Me
     ir.barrier()
 
 
-def _products(queries: list[list[Value]], memory: _Memory, array: Array) -> list[ir.TileSum]:
-    _, width, deep = tile_shape()
-    totals = [ir.TileSum() for _ in range(memory.keys // width)]
+def _products(queries: list[list[Value]], memory: _Memory, array: Array) -> list[ir.MmaAccumulator]:
+    _, width, deep = mma_shape()
+    totals = [ir.MmaAccumulator() for _ in range(memory.keys // width)]
     for step, parts in enumerate(zip(*queries)):
         for number, total in enumerate(totals):
-            keys = ir.load_tile(array, number * width * memory.stride + step * deep // 2, memory.stride, "b")
+            keys = ir.load_fragment(array, number * width * memory.stride + step * deep // 2, memory.stride, "b")
             for part in parts:
-                total.add_product(part, keys)
+                total.mma(part, keys)
     return totals
 
 
-def _through(array: Array, tiles: Sequence[ir.TileSum], thread: _Thread, memory: _Memory) -> list[Value]:
+def _through(array: Array, tiles: Sequence[ir.MmaAccumulator], thread: _Thread, memory: _Memory) -> list[Value]:
     """This thread's runs of a row of tiles."""
-    width = tile_shape()[1]
+    width = mma_shape()[1]
     for number, tile in enumerate(tiles):
         tile.store(array, thread.top * memory.sum_stride + number * width, memory.sum_stride)
     ir.barrier()
@@ -193,7 +195,7 @@ def _through(array: Array, tiles: Sequence[ir.TileSum], thread: _Thread, memory:
 def _weighted_values(
     weights: list[Value], thread: _Thread, memory: _Memory, operands: Array, sums: Array
 ) -> list[Value]:
-    _, width, deep = tile_shape()
+    _, width, deep = mma_shape()
     stride = memory.sum_stride
     for run, weight in zip(thread.runs(memory.keys), weights):
         for part, words in enumerate(split(weight * WEIGHT_SCALE)):
@@ -201,19 +203,19 @@ def _weighted_values(
     ir.barrier()
     keys = range(0, memory.keys, deep)
     tiles = [
-        [ir.load_tile(sums, thread.top * stride + (part + key) // 2, stride, "a") for part in (0, memory.keys)]
+        [ir.load_fragment(sums, thread.top * stride + (part + key) // 2, stride, "a") for part in (0, memory.keys)]
         for key in keys
     ]
     ir.barrier()
     found: list[Value] = []
     for start in range(0, memory.dim, memory.keys):
         columns = range(start, min(start + memory.keys, memory.dim), width)
-        totals = [ir.TileSum() for _ in columns]
+        totals = [ir.MmaAccumulator() for _ in columns]
         for key, parts in zip(keys, tiles):
             for column, total in zip(columns, totals):
                 place = (memory.keys + key) * memory.stride + column // 2
-                values = ir.load_tile(operands, place, memory.stride, "b_by_depth")
+                values = ir.load_fragment(operands, place, memory.stride, "b_transposed")
                 for tile in parts:
-                    total.add_product(tile, values)
+                    total.mma(tile, values)
         found += _through(sums, totals, thread, memory)
     return found

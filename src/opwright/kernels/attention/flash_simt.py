@@ -48,17 +48,17 @@ def plan(planner: Planner, problem: Attention) -> None:
     size = max(team, min(size, floor_power(capabilities.shared_bytes // 8 // (width + 1)) * team))
     room = (capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size) // (size // team * (width + 1))
     # Heads share what they load, but one group for each is quicker until there are enough groups anyway.
-    wanted = _GROUPS_PER_PROCESSOR * capabilities.processors
+    wanted = _GROUPS_PER_PROCESSOR * capabilities.compute_units
     keys = problem.k.shape[-2]
     spare = problem.rows * max(8, keys // _GROUP_KEYS) // wanted
     most = min(_HEADS, ceil_power(problem.share), team, room, 512 // max(dim, width), spare)
     heads = floor_power(max(1, most)) if team <= capabilities.subgroup_size else 1
     items = problem.rows // problem.share * ceil_div(problem.share, heads)
-    if heads > 1 and room >= 2 * heads and keys > _UNCUT_KEYS and items * MOST_PIECES <= capabilities.processors:
+    if heads > 1 and room >= 2 * heads and keys > _UNCUT_KEYS and items * MOST_PIECES <= capabilities.compute_units:
         size = planner.group_size(2 * size)  # more pieces would fill the device too, but take longer to merge
     pieces, partial = problem.cut(items, wanted if keys > _UNCUT_KEYS else 1, size // team * _KEYS)
-    given, bound = problem.arguments(planner)
-    planner.launch("attention", _kernel, (bound, _Shape(team, lanes, heads, pieces)), given, items * pieces, size)
+    arguments, bound = problem.bind(planner)
+    planner.launch("attention", _kernel, (bound, _Shape(team, lanes, heads, pieces)), arguments, items * pieces, size)
     plan_merge(planner, problem, partial)
 
 
@@ -97,14 +97,14 @@ def _own_head(shape: _Shape) -> Value:
 
 def _of_each_head(own: Value, shape: _Shape) -> list[Value]:
     """Given a value of this thread's head, those of all the heads in its list."""
-    return [own, *(ir.exchange(own, place * (shape.team // shape.heads)) for place in range(1, shape.heads))]
+    return [own, *(ir.shuffle_xor(own, place * (shape.team // shape.heads)) for place in range(1, shape.heads))]
 
 
 def _own_share(sums: Sequence[Value], team: int) -> Value:
     """Hand the other heads' sums to their threads and take this head's from them, in half the list at a time."""
     while half := len(sums) // 2:
         team //= 2
-        sums = [kept + ir.exchange(given, team) for kept, given in zip(sums[:half], sums[half:])]
+        sums = [kept + ir.shuffle_xor(arguments, team) for kept, arguments in zip(sums[:half], sums[half:])]
     return sums[0]
 
 
@@ -136,7 +136,7 @@ def _kernel(problem: Attention, shape: _Shape) -> None:
             _prefetch(v, rows_from(base), shape)
         key_rows, value_rows = ([_row(source, at, shape) for at in rows_from(base)] for source in (k, v))
         shares = [_own_share([_dot(mine, row) for mine in queries], shape.team) for row in key_rows]
-        products = ir.sum_team(shares, shape.team // shape.heads)
+        products = ir.sum_lane_group(shares, shape.team // shape.heads)
         logits = [problem.logit((*places[0], key), product, stop) for key, product in zip(keys_from(base), products)]
         factors = [_of_each_head(factor, shape) for factor in _absorb(logits, top, weight_sum)]
         for parts, (fade, *weights) in zip(totals, zip(*factors)):
@@ -175,7 +175,7 @@ def _merge_teams(
     own = _own_head(shape)
     teams, team = size // shape.team, ir.thread_id() // shape.team
     tops = [ir.where(own == head, top, -inf) for head in range(heads)]
-    largest = ir.reduce_team(tops, lambda a, b: list(map(ir.maximum, a, b)), size)
+    largest = ir.reduce_lane_group(tops, lambda a, b: list(map(ir.maximum, a, b)), size)
 
     def largest_of(head: Value) -> Value:
         return reduce(lambda found, at: ir.where(head == at, largest[at], found), range(1, heads), largest[0])

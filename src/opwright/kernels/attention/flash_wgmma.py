@@ -43,14 +43,14 @@ class _Memory(NamedTuple):
         return base // self.keys % 2 * (2 * self.block)
 
     def queries(self, part: int) -> int:
-        return 4 * self.block + part * wgmma.ROWS * self.dim // 2
+        return 4 * self.block + part * wgmma.M * self.dim // 2
 
 
 def plan(planner: Planner, problem: Attention) -> bool:
     """Returns whether the device and the problem suit this template."""
     queries, dim = problem.q.shape[-2:]
     halves = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
-    if not (planner.capabilities.panels and halves and dim in _KEYS and dim == problem.v.shape[-1]):
+    if not (planner.capabilities.wgmma and halves and dim in _KEYS and dim == problem.v.shape[-1]):
         return False
     few = queries < 16
     if few and (queries * problem.share < _FEW_ROWS or problem.k.shape[-2] < _LONG_CACHE):
@@ -58,13 +58,15 @@ def plan(planner: Planner, problem: Attention) -> bool:
     memory = _Memory(_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
     if 4 * memory.queries(memory.parts) > planner.capabilities.shared_bytes:
         return False
-    blocks = ceil_div(queries * problem.share, wgmma.ROWS)
+    blocks = ceil_div(queries * problem.share, wgmma.M)
     items = prod(problem.k.shape[:-2]) * blocks
     # A processor needs two teams, so that one multiplies while the other finds its weights.
-    pieces, partial = problem.cut(items, 3 * planner.capabilities.processors // 2, *(_FEW_PIECES if few else _PIECES))
-    given, bound = problem.arguments(planner)
-    spec = (bound, memory, given.count(blocks), given.size(pieces))
-    planner.launch("tile attention", _kernel, spec, given, items * pieces, wgmma.TEAM)
+    pieces, partial = problem.cut(
+        items, 3 * planner.capabilities.compute_units // 2, *(_FEW_PIECES if few else _PIECES)
+    )
+    arguments, bound = problem.bind(planner)
+    spec = (bound, memory, arguments.count(blocks), arguments.size(pieces))
+    planner.launch("tile attention", _kernel, spec, arguments, items * pieces, wgmma.WARPGROUP)
     plan_merge(planner, problem, partial)
     return True
 
@@ -72,7 +74,7 @@ def plan(planner: Planner, problem: Attention) -> bool:
 def _across(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Combine a row's values over the four threads that share it."""
     total = ir.reduce_lanes(reduce(combine, values), combine)
-    return ir.reduce_team([total], lambda a, b: [combine(a[0], b[0])], 4)[0]
+    return ir.reduce_lane_group([total], lambda a, b: [combine(a[0], b[0])], 4)[0]
 
 
 def _larger(a: Value, b: Value) -> Value:
@@ -89,7 +91,7 @@ class _Row:
 
     def __init__(self, problem: Attention, outer: At, first: Value, last: Value, half: int) -> None:
         self._problem, (*batch, key_head) = problem, outer
-        self._place, self._column = wgmma.position(half)
+        self._place, self._column = wgmma.pair_position(half)
         self._live = first + self._place <= last
         row = ir.minimum(first + self._place, last)
         self._at = (*batch, key_head * problem.share + row % problem.share, row // problem.share)
@@ -110,7 +112,7 @@ class _Row:
             parts = [split(run * factor) for run in runs]
         for column, words in zip(columns, parts):
             for part, run in enumerate(words):
-                array.store(memory.queries(part) + wgmma.place(self._place, column, wgmma.ROWS), run)
+                array.store(memory.queries(part) + wgmma.swizzled(self._place, column, wgmma.M), run)
 
     def weights(self, products: Sequence[Value], base: Value) -> list[list[Value]]:
         """For each pair of a block's products, the two words of its weights."""
@@ -146,20 +148,20 @@ def _kernel(problem: Attention, memory: _Memory, blocks: Value, pieces: Int) -> 
     k = problem.k
     array = ir.shared(ir.u32, memory.queries(memory.parts))
     number, piece, *outer = views.unravel(ir.group_id(), (blocks, pieces, *k.shape[:-2]))
-    first = flat_id((blocks - 1 - number) * wgmma.ROWS, ir.i32)  # the longest first, so that groups finish together
+    first = flat_id((blocks - 1 - number) * wgmma.M, ir.i32)  # the longest first, so that groups finish together
     last = ir.assume(q.shape[-2] * problem.share - 1, 0)
-    visible = problem.visible(ir.minimum(first + wgmma.ROWS - 1, last) // problem.share)
+    visible = problem.visible(ir.minimum(first + wgmma.M - 1, last) // problem.share)
     start, stop = piece_bounds(visible, piece, pieces, memory.keys)
     _fetch((k, problem.v), tuple(outer), start, stop, memory, array)
     rows = [_Row(problem, tuple(outer), first, last, half) for half in range(2)]
     for row in rows:
         row.store_query(memory, array)
     for base in ir.loop(start, stop, memory.keys):
-        wgmma.wait_for_copies(0)
+        wgmma.wait_copies(0)
         ir.barrier()
         total = _start_products(memory.stage(base), memory, array)
         _fetch((k, problem.v), tuple(outer), base + memory.keys, stop, memory, array)
-        wgmma.wait_for_products(0)
+        wgmma.wait_mma(0)
         products = total.pairs()
         upper, lower = (row.weights(products[half::2], base) for half, row in enumerate(rows))
         weights = [words for both in zip(upper, lower) for words in both]
@@ -174,29 +176,29 @@ def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Me
     """Start to fill a block's stage, if it has any keys. Those past the last repeat it."""
     each = memory.dim // RUN
     with ir.when(base < stop):
-        for start in range(0, memory.keys, wgmma.TEAM // each):
+        for start in range(0, memory.keys, wgmma.WARPGROUP // each):
             key = start + ir.thread_id() // each
             column = ir.thread_id() % each * RUN
-            place = memory.stage(base) + wgmma.place(ir.thread_id() // each, column, memory.keys)
+            place = memory.stage(base) + wgmma.swizzled(ir.thread_id() // each, column, memory.keys)
             for below, source in zip((0, memory.block), pair):
                 run = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, RUN))]
                 index = place + (below + start * wgmma.ROW_WORDS)
                 if wgmma.can_copy(run):
-                    wgmma.copy_soon(array, index, run)
+                    wgmma.copy_async(array, index, run)
                 else:
                     array.store(index, ir.bitcast(ir.splat(run, RUN), ir.u32))
-    wgmma.end_copies()
+    wgmma.commit_copies()
 
 
-def _start_products(keys: Value, memory: _Memory, array: Array) -> wgmma.PanelSum:
-    total = wgmma.PanelSum(memory.keys)
-    depths = range(0, memory.dim, wgmma.STEP)
+def _start_products(keys: Value, memory: _Memory, array: Array) -> wgmma.Accumulator:
+    total = wgmma.Accumulator(memory.keys)
+    depths = range(0, memory.dim, wgmma.K)
     steps = [
-        (memory.queries(part) + wgmma.step(0, at, wgmma.ROWS), keys + wgmma.step(0, at, memory.keys))
+        (memory.queries(part) + wgmma.operand_offset(0, at, wgmma.M), keys + wgmma.operand_offset(0, at, memory.keys))
         for part in reversed(range(memory.parts))  # the small terms first, so that less of them is rounded away
         for at in depths
     ]
-    total.add_products(array, steps, replace=True)
+    total.mma_async(array, steps, replace=True)
     return total
 
 
@@ -204,11 +206,11 @@ def _weighted_values(weights: Sequence[Sequence[Value]], values: Value, memory: 
     lefts = [
         (ir.pack([words[part] for words in weights[key // 4 : key // 4 + 4]]), key)
         for part in (1, 0)
-        for key in range(0, memory.keys, wgmma.STEP)
+        for key in range(0, memory.keys, wgmma.K)
     ]
-    totals = {column: wgmma.PanelSum(wgmma.WIDTH) for column in range(0, memory.dim, wgmma.WIDTH)}
+    totals = {column: wgmma.Accumulator(wgmma.SWIZZLE_WIDTH) for column in range(0, memory.dim, wgmma.SWIZZLE_WIDTH)}
     for column, total in totals.items():
-        steps = [(left, values + wgmma.step(key, column, memory.keys)) for left, key in lefts]
-        total.add_products(array, steps, by_depth=True, replace=True)
-    wgmma.wait_for_products(0)
+        steps = [(left, values + wgmma.operand_offset(key, column, memory.keys)) for left, key in lefts]
+        total.mma_async(array, steps, transpose_b=True, replace=True)
+    wgmma.wait_mma(0)
     return [pair for total in totals.values() for pair in total.pairs()]

@@ -38,15 +38,17 @@ class Attention:
     #: If the keys are cut: [batch..., heads, tokens, piece, dim], and each piece's largest logit and sum of weights.
     partial: tuple[Stored, Stored] | None = None
 
-    def arguments(self, planner: Planner) -> tuple[Arguments, "Attention"]:
+    def bind(self, planner: Planner) -> tuple[Arguments, "Attention"]:
         inputs = (self.q, self.k, self.v, self.out, self.length, self.sinks, *(self.partial or ()))
-        given = Arguments(planner.capabilities, reach=sources.reach(*inputs, *self.operands), grain=8)
-        q, k, v, out, length, sinks, *partial = sources.bind_operands(inputs, given)
+        arguments = Arguments(
+            planner.capabilities, largest_offset=sources.largest_offset(*inputs, *self.operands), divisibility=8
+        )
+        q, k, v, out, length, sinks, *partial = sources.bind_operands(inputs, arguments)
         for bound, plain in zip((q, k, v), inputs):
             bound.shape = (*bound.shape[:-1], plain.shape[-1])  # type: ignore[union-attr]
-        operands = sources.bind_operands(self.operands, given)
+        operands = sources.bind_operands(self.operands, arguments)
         cut = (partial[0], partial[1]) if partial else None
-        return given, Attention(q, k, v, out, self.causal, length, self.score, operands, self.share, sinks, cut)
+        return arguments, Attention(q, k, v, out, self.causal, length, self.score, operands, self.share, sinks, cut)
 
     def visible(self, query: Value) -> Value:
         """How many keys, from the first, a query sees."""

@@ -36,11 +36,13 @@ class Scratch:
 class Arguments:
     """Collects a kernel's arguments while it is planned, and hands out the values that stand for them in its key."""
 
-    def __init__(self, capabilities: Capabilities, *, reach: int = 0, grain: int = 1, fixed: bool = False) -> None:
+    def __init__(
+        self, capabilities: Capabilities, *, largest_offset: int = 0, divisibility: int = 1, fixed: bool = False
+    ) -> None:
         """`reach` bounds every offset. Run-time sizes keep the fact that `grain` divides them; `fixed` has few."""
         self.capabilities = capabilities
-        self.index = ir.i32 if reach < INDEX_LIMIT else ir.i64
-        self.grain = grain
+        self.index = ir.i32 if largest_offset < INDEX_LIMIT else ir.i64
+        self.divisibility = divisibility
         self.fixed = fixed
         #: The kernel writes its results in the order of their addresses, on a CPU. Set it before binding them.
         self.streams = False
@@ -76,7 +78,7 @@ class Arguments:
             return value
         dtype = self.index if abs(value) < INDEX_LIMIT else ir.i64
         bound = _SMALL if abs(value) < _SMALL else INDEX_LIMIT if abs(value) < INDEX_LIMIT else 1 << 62
-        multiple = self.grain if value % self.grain == 0 and not outer else 1
+        multiple = self.divisibility if value % self.divisibility == 0 and not outer else 1
         least = max(2, multiple)
         most = bound - multiple
         low, high = (least, most) if value > 0 else (-most, -least)
@@ -121,21 +123,26 @@ class Launch:
     @property
     def key(self) -> str:
         if not self._key:
-            given = self.arguments
-            parts = (self.body.__module__, self.body.__name__, self.spec, given.arrays, given.params)
-            self._key = repr((parts, self.group_size, given.index))
+            arguments = self.arguments
+            parts = (self.body.__module__, self.body.__name__, self.spec, arguments.arrays, arguments.params)
+            self._key = repr((parts, self.group_size, arguments.index))
         return self._key
 
     def rebound(self, refs: list[Ref], operators: tuple[str, ...]) -> "Launch":
         """The same kernel and sizes, on other buffers."""
-        given = copy.copy(self.arguments)
-        given.refs = refs
-        return replace(self, arguments=given, operators=operators, _key=self.key)
+        arguments = copy.copy(self.arguments)
+        arguments.refs = refs
+        return replace(self, arguments=arguments, operators=operators, _key=self.key)
 
     def build(self, name: str) -> Kernel:
-        given = self.arguments
+        arguments = self.arguments
         return build_kernel(
-            name, lambda: self.body(*self.spec), given.arrays, given.params, self.group_size, given.capabilities
+            name,
+            lambda: self.body(*self.spec),
+            arguments.arrays,
+            arguments.params,
+            self.group_size,
+            arguments.capabilities,
         )
 
 
@@ -149,11 +156,11 @@ class Planner:
         template: str,
         body: Callable[..., None],
         spec: tuple[Any, ...],
-        given: Arguments,
+        arguments: Arguments,
         groups: int,
         size: int = 1,
     ) -> None:
-        self.launches.append(Launch(template, body, spec, given, groups, size))
+        self.launches.append(Launch(template, body, spec, arguments, groups, size))
 
     def group_size(self, wanted: int) -> int:
         return min(wanted, floor_power(self.capabilities.max_group_size))

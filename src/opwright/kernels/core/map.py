@@ -54,9 +54,14 @@ def _plan_turned(planner: Planner, target: Stored, source: Source, axis: int) ->
     lanes = lanes_for(planner.capabilities, width, (target, source))
     strip = min(width // lanes, max(_STRIP_THREADS, _STRIP_BYTES // (lanes * target.dtype.itemsize)))
     count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
-    given = Arguments(planner.capabilities, reach=max(count, sources.reach(target, source)), grain=lanes, fixed=True)
-    spec = (*sources.bind_operands((target, source), given), (axis, strip), lanes, given.count(count))
-    planner.launch("transpose", _turned, spec, given, ceil_div(count, size), size)
+    arguments = Arguments(
+        planner.capabilities,
+        largest_offset=max(count, sources.largest_offset(target, source)),
+        divisibility=lanes,
+        fixed=True,
+    )
+    spec = (*sources.bind_operands((target, source), arguments), (axis, strip), lanes, arguments.count(count))
+    planner.launch("transpose", _turned, spec, arguments, ceil_div(count, size), size)
 
 
 def plan_each(
@@ -75,17 +80,24 @@ def plan_each(
         return
     width = shape[-1] if shape else 1
     lanes = lanes_for(capabilities, width, operands) if vectors else 1
-    reach = max(total, sources.reach(*operands))
-    given = Arguments(capabilities, reach=reach, grain=lanes, fixed=total >= FIXED_ELEMENTS and len(shape) > 1)
+    largest_offset = max(total, sources.largest_offset(*operands))
+    arguments = Arguments(
+        capabilities,
+        largest_offset=largest_offset,
+        divisibility=lanes,
+        fixed=total >= FIXED_ELEMENTS and len(shape) > 1,
+    )
     turned = vectors and any(map(_is_transposed, sources.parts(*operands)))
-    given.streams = capabilities.is_cpu and not turned and not scatters
-    spec = (formula, sources.bind_shape(shape, given), sources.bind_operands(operands, given), lanes)
+    arguments.streams = capabilities.is_cpu and not turned and not scatters
+    spec = (formula, sources.bind_shape(shape, arguments), sources.bind_operands(operands, arguments), lanes)
     if not capabilities.is_cpu:
         size = planner.group_size(256)
-        planner.launch("map", _gpu, (*spec, given.count(total // lanes)), given, ceil_div(total // lanes, size), size)
+        planner.launch(
+            "map", _gpu, (*spec, arguments.count(total // lanes)), arguments, ceil_div(total // lanes, size), size
+        )
         return
     # A formula that works alone on each position does the work of a vector or more there.
-    task = max(ceil_div(TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.processors))
+    task = max(ceil_div(TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.compute_units))
     # A transposed operand is read in narrow strips, so that each cache line serves many rows before it is evicted.
     longest = 16 if turned else task
     piece = ceil_div(min(width, longest), lanes) * lanes
@@ -93,8 +105,8 @@ def plan_each(
     pieces = ceil_div(width, piece)
     band = max(1, task // min(width, longest))
     band = min(band, 1024) if longest < min(task, width) else band
-    counts = (given.count(rows), given.count(band), given.count(pieces), given.count(piece, lanes))
-    planner.launch("map", _cpu, (*spec, *counts), given, ceil_div(rows, band) * pieces)
+    counts = (arguments.count(rows), arguments.count(band), arguments.count(pieces), arguments.count(piece, lanes))
+    planner.launch("map", _cpu, (*spec, *counts), arguments, ceil_div(rows, band) * pieces)
 
 
 def _is_transposed(source: Source) -> bool:
@@ -117,7 +129,7 @@ def flat_id(number: Value, index: DType) -> Value:
     return ir.assume(number, 0, INDEX_LIMIT + (1 << 20) if index is ir.i32 else 1 << 62)
 
 
-def team_item(team: int, items: Value) -> tuple[Value, Value]:
+def lane_group_item(team: int, items: Value) -> tuple[Value, Value]:
     """The item of this thread's team, and whether it is its own. Spare teams repeat the last, to reach the barriers."""
     number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // team) + ir.thread_id() // team
     wanted = flat_id(number, items.dtype)

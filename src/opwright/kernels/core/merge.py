@@ -14,7 +14,7 @@ MOST_MERGED = 4
 
 def can_merge(launch: Launch) -> bool:
     capabilities = launch.arguments.capabilities
-    small = launch.groups <= 16 * capabilities.processors and len(launch.arguments.refs) <= 8
+    small = launch.groups <= 16 * capabilities.compute_units and len(launch.arguments.refs) <= 8
     return launch.template == "map" and small and not capabilities.is_cpu
 
 
@@ -22,13 +22,13 @@ def merge(launches: Sequence[Launch]) -> Launch:
     """The launches' arguments are renumbered, so they must not be used again."""
     if len(launches) == 1:
         return launches[0]
-    given = Arguments(launches[0].arguments.capabilities)
+    arguments = Arguments(launches[0].arguments.capabilities)
     for launch in launches:
-        given.absorb(launch.arguments)
-    spec = (tuple(launch.spec for launch in launches), tuple(given.count(launch.groups) for launch in launches))
+        arguments.absorb(launch.arguments)
+    spec = (tuple(launch.spec for launch in launches), tuple(arguments.count(launch.groups) for launch in launches))
     groups = sum(launch.groups for launch in launches)
     operators = sum((launch.operators for launch in launches), ())
-    return Launch("map", _kernel, spec, given, groups, launches[0].group_size, operators)
+    return Launch("map", _kernel, spec, arguments, groups, launches[0].group_size, operators)
 
 
 def _kernel(specs: tuple[tuple[Any, ...], ...], counts: tuple[Value, ...]) -> None:

@@ -52,12 +52,12 @@ class Source(ABC):
         if last.lanes < 4 or last.op in ("ramp", "splat"):
             return self[at]
         first = ir.lane(last, 0)
-        grain = 1 if ir.capabilities().is_cpu else last.lanes
-        regular = ir.all_lanes(last == ir.ramp(first, last.lanes)) & (first % grain == 0)
+        alignment = 1 if ir.capabilities().is_cpu else last.lanes
+        regular = ir.all_lanes(last == ir.ramp(first, last.lanes)) & (first % alignment == 0)
         if ir.capabilities().is_cpu and all(each.lanes == 1 for each in outer):
             self.prefetch((*outer, first + _AHEAD // self.dtype.itemsize))
         return ir.choose(
-            regular, lambda: self[(*outer, ir.ramp(ir.assume(first, 0, None, grain), last.lanes))], lambda: self[at]
+            regular, lambda: self[(*outer, ir.ramp(ir.assume(first, 0, None, alignment), last.lanes))], lambda: self[at]
         )
 
     def nearby(self, at: Sequence[Int]) -> Value:
@@ -91,10 +91,10 @@ class Source(ABC):
     def _children(self) -> Sequence[Source]:
         return ()
 
-    def _bound(self, given: Arguments) -> Self:
-        return replace(self, shape=bind_shape(self.shape, given), **self._bound_fields(given))
+    def _bound(self, arguments: Arguments) -> Self:
+        return replace(self, shape=bind_shape(self.shape, arguments), **self._bound_fields(arguments))
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
         return {}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
@@ -138,11 +138,11 @@ class Stored(Source):
     def store_max(self, at: Sequence[Int], value: Int) -> None:
         self.buffer.store_max(self._offset(self._position(at)), value)
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        array = given.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
-        strides = tuple(map(given.size, self.strides))
-        streamed = self.writable and given.streams
-        return {"buffer": array, "strides": strides, "index": given.index, "streamed": streamed}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        array = arguments.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
+        strides = tuple(map(arguments.size, self.strides))
+        streamed = self.writable and arguments.streams
+        return {"buffer": array, "strides": strides, "index": arguments.index, "streamed": streamed}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
         found = views.compose(shape, strides, offset, self.shape, self.strides)
@@ -180,8 +180,8 @@ class Quantized(Source):
     def _element(self, at: At) -> Value:
         return self.row(self.number(at[:-1])).element(at[-1])
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        return {"buffer": given.buffer(self.buffer, ir.u8, self.nbytes, self.writable), "index": given.index}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        return {"buffer": arguments.buffer(self.buffer, ir.u8, self.nbytes, self.writable), "index": arguments.index}
 
 
 @dataclass(eq=False)
@@ -193,8 +193,8 @@ class Number(Source):
     def _element(self, at: At) -> Value:
         return ir.cast(self.value, self.dtype)
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        return {"value": given.number(self.value, self.dtype if self.dtype.itemsize >= 4 else ir.i32)}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        return {"value": arguments.number(self.value, self.dtype if self.dtype.itemsize >= 4 else ir.i32)}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
         return replace(self, shape=shape)
@@ -222,8 +222,8 @@ class Computed(Source, ABC):
     def _children(self) -> Sequence[Source]:
         return [operand for operand in self.operands if isinstance(operand, Source)]
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        return {"operands": bind_operands(self.operands, given)}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        return {"operands": bind_operands(self.operands, arguments)}
 
 
 class Elementwise(Computed):
@@ -280,9 +280,9 @@ class Strided(Source):
             inner[axis] += position * step
         return self.source._element(tuple(ir.assume(position, 0) for position in inner))
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        first, steps = (tuple(map(given.size, sizes)) for sizes in (self.first, self.steps))
-        return {"source": bind(self.source, given), "first": first, "steps": steps}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        first, steps = (tuple(map(arguments.size, sizes)) for sizes in (self.first, self.steps))
+        return {"source": bind(self.source, arguments), "first": first, "steps": steps}
 
 
 @dataclass(eq=False)
@@ -303,34 +303,34 @@ class Reshaped(Source):
         )
         return self.source._element(views.unravel(ir.assume(flat, 0), self.source.shape))
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        strides = tuple(map(given.size, self.strides))
-        offset = given.size(self.offset)
-        return {"source": bind(self.source, given), "strides": strides, "offset": offset, "index": given.index}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        strides = tuple(map(arguments.size, self.strides))
+        offset = arguments.size(self.offset)
+        return {"source": bind(self.source, arguments), "strides": strides, "offset": offset, "index": arguments.index}
 
 
 @dataclass(eq=False)
-class Sink:
+class Epilogue:
     """Where a template's result goes: through an epilogue, which may be `result` itself, and into memory."""
 
     result: Result
-    epilogue: Source
+    source: Source
     target: Stored
 
     @staticmethod
-    def into(target: Stored) -> Sink:
+    def into(target: Stored) -> Epilogue:
         result = Result(target.dtype, target.shape)
-        return Sink(result, result, target)
+        return Epilogue(result, result, target)
 
     def finish(self, at: Sequence[Int], value: Value) -> Value:
         self.result.value = value
-        return self.epilogue[at]
+        return self.source[at]
 
     def put(self, at: Sequence[Int], value: Value) -> None:
         self.target[at] = self.finish(at, value)
 
-    def bind(self, given: Arguments) -> Sink:
-        return Sink(bind(self.result, given), bind(self.epilogue, given), bind(self.target, given))
+    def bind(self, arguments: Arguments) -> Epilogue:
+        return Epilogue(bind(self.result, arguments), bind(self.source, arguments), bind(self.target, arguments))
 
 
 @addressing
@@ -362,26 +362,26 @@ def reshape(source: Source, shape: Shape) -> Source:
     return view(source, shape, views.contiguous_strides(shape))
 
 
-def bind(source: _Source, given: Arguments) -> _Source:
-    if source not in given.bound:
-        given.bound[source] = source._bound(given)
-    return given.bound[source]  # type: ignore[no-any-return]
+def bind(source: _Source, arguments: Arguments) -> _Source:
+    if source not in arguments.bound:
+        arguments.bound[source] = source._bound(arguments)
+    return arguments.bound[source]  # type: ignore[no-any-return]
 
 
-def bind_shape(shape: Shape, given: Arguments) -> tuple[Int, ...]:
-    if shape not in given.bound:
+def bind_shape(shape: Shape, arguments: Arguments) -> tuple[Int, ...]:
+    if shape not in arguments.bound:
         outermost = next((axis for axis, extent in enumerate(shape[:-1]) if extent > 1), -1)
-        given.bound[shape] = tuple(given.size(extent, axis == outermost) for axis, extent in enumerate(shape))
-    return given.bound[shape]  # type: ignore[no-any-return]
+        arguments.bound[shape] = tuple(arguments.size(extent, axis == outermost) for axis, extent in enumerate(shape))
+    return arguments.bound[shape]  # type: ignore[no-any-return]
 
 
-def bind_operands(operands: Sequence[Any], given: Arguments) -> tuple[Any, ...]:
+def bind_operands(operands: Sequence[Any], arguments: Arguments) -> tuple[Any, ...]:
     def bound(operand: Any) -> Any:
         if isinstance(operand, Source):
-            return bind(operand, given)
+            return bind(operand, arguments)
         if type(operand) is int:
-            return given.size(operand)
-        return given.number(to_float32(operand), ir.f32) if type(operand) is float else operand
+            return arguments.size(operand)
+        return arguments.number(to_float32(operand), ir.f32) if type(operand) is float else operand
 
     return tuple(map(bound, operands))
 
@@ -389,8 +389,8 @@ def bind_operands(operands: Sequence[Any], given: Arguments) -> tuple[Any, ...]:
 def parts(*sources: Any) -> Iterator[Source]:
     """These sources and all that they read."""
     for source in sources:
-        if isinstance(source, Sink):
-            yield from parts(source.epilogue, source.target)
+        if isinstance(source, Epilogue):
+            yield from parts(source.source, source.target)
         elif isinstance(source, Source):
             yield source
             yield from parts(*source._children())
@@ -411,7 +411,7 @@ def layouts(source: Source) -> Iterator[tuple[Stored, Shape]]:
             yield from layouts(child) if child.ndim == source.ndim else ()
 
 
-def reach(*sources: Any) -> int:
+def largest_offset(*sources: Any) -> int:
     """A bound on every offset and flat position that reading these sources computes."""
     most = 0
     for part in parts(*sources):

@@ -44,7 +44,7 @@ def stage(row: Row, source: Source, array: Array, place: Place) -> None:
         column = ir.lane(chunk.at[-1], 0)
         # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
         largest = ir.reduce_lanes(magnitude_bits(value), ir.maximum)
-        largest = ir.bitcast(ir.reduce_team([largest], lambda a, b: [ir.maximum(a[0], b[0])], team)[0], ir.f32)
+        largest = ir.bitcast(ir.reduce_lane_group([largest], lambda a, b: [ir.maximum(a[0], b[0])], team)[0], ir.f32)
         codes = ir.cast(ir.rint(value * ir.where(largest > _TINY, 127.0 / largest, 0.0)), ir.i32)
         words = ir.bitcast(ir.cast(codes, ir.i8), ir.u32)
         scale = largest * (1 / 127)
@@ -58,7 +58,7 @@ def stage(row: Row, source: Source, array: Array, place: Place) -> None:
         own = ir.reduce_lanes(codes, Value.__add__)
         member = column // GPU_LANES % team
         both = own << (16 * (member // 2))  # each half's sum in 16 bits of one word, to be merged at once
-        (both,) = ir.sum_team([both], team)
+        (both,) = ir.sum_lane_group([both], team)
         first = both << 16 >> 16
         second = (both - first) >> 16
         total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
@@ -77,7 +77,7 @@ def load_unit(array: Array, place: Place, unit: Int) -> Unit:
     return Unit(items[:8], scale, sums)
 
 
-def add_product(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
+def mma(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
     """`total` plus the product of a unit of weights and a unit of activations."""
     form = packing.format
     codes = packing.codes(loaded)

@@ -12,7 +12,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
-from opwright.kernels.core.sources import LINE_BYTES, STREAM_AHEAD, At, Quantized, Rowwise, Sink, Source, Stored
+from opwright.kernels.core.sources import LINE_BYTES, STREAM_AHEAD, At, Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
 from opwright.kernels.matmul.siblings import Part
 from opwright.kernels.matmul.tile_loaders import RUN
@@ -25,26 +25,28 @@ _GPU_MATVEC_ROWS = 8
 _GPU_DOT_ROWS = 4
 
 
-def plan_products(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]]) -> None:
+def plan_products(planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]]) -> None:
     """Plan products that share `x`."""
     cpu = planner.capabilities.is_cpu
-    parts = [Part(w, sink) for w, sink in products if isinstance(w, Quantized)]
+    parts = [Part(w, epilogue) for w, epilogue in products if isinstance(w, Quantized)]
     if len(parts) == len(products) and (cpu or prod(x.shape[parts[0].weights.ndim - 2 : -1]) <= _GPU_MATVEC_ROWS):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, parts)
         return
     if (tiling := _tiling(planner, x, products)) is not None:
         x = x if _along_depth(x) else materialize(planner, x)
         products = [
-            (readable(planner, w) if _along_depth(w) else materialize(planner, w), sink) for w, sink in products
+            (readable(planner, w) if _along_depth(w) else materialize(planner, w), epilogue) for w, epilogue in products
         ]
         gemm_tensor_cores.plan(planner, x if parts else readable(planner, x), products, tiling)
         return
     x = readable(planner, x)
-    for w, sink in products:
-        _plan_dense(planner, x, readable(planner, w), sink)
+    for w, epilogue in products:
+        _plan_dense(planner, x, readable(planner, w), epilogue)
 
 
-def _tiling(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]]) -> gemm_tensor_cores.Tiling | None:
+def _tiling(
+    planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]]
+) -> gemm_tensor_cores.Tiling | None:
     """How the matrix units would take these products, if they can."""
     w = products[0][0]
     rows = prod(x.shape[w.ndim - 2 : -1])
@@ -65,18 +67,18 @@ def _along_depth(source: Source) -> bool:
     return not stored or abs(stored[0].strides[-1]) <= abs(stored[0].strides[-2]) or stored[0].strides[-2] == 0
 
 
-def _plan_dense(planner: Planner, x: Source, w: Source, sink: Sink) -> None:
-    dtype = arithmetic_type(sink.result.dtype)
+def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
+    dtype = arithmetic_type(epilogue.result.dtype)
     cpu = planner.capabilities.is_cpu
     rows = prod(x.shape[w.ndim - 2 : -1])
     columns = w.shape[-2]
     few = 1 if cpu else _GPU_DOT_ROWS
     if (rows <= few and _along_depth(w)) or (columns <= few and _along_depth(x)):
-        plan_rows(planner, _as_dot_products(x, w, dtype), sink)
+        plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif cpu:
-        gemm_cpu.plan(planner, x, w, sink, dtype, _along_depth(w))
+        gemm_cpu.plan(planner, x, w, epilogue, dtype, _along_depth(w))
     else:
-        gemm_simt.plan(planner, x, w, sink, dtype, (_along_depth(x), _along_depth(w)))
+        gemm_simt.plan(planner, x, w, epilogue, dtype, (_along_depth(x), _along_depth(w)))
 
 
 def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:

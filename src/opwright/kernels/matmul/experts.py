@@ -36,8 +36,8 @@ class _Routed(Source):
     def _element(self, at: At) -> Value:
         return self.whole[self._picked(at)]
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
-        return {"whole": sources.bind(self.whole, given), "picks": sources.bind(self.picks, given)}
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        return {"whole": sources.bind(self.whole, arguments), "picks": sources.bind(self.picks, arguments)}
 
 
 @dataclass(eq=False)
@@ -45,6 +45,6 @@ class _RoutedBlocks(_Routed, Quantized):
     def number(self, at: Sequence[Int]) -> Value:
         return super().number(self._picked(at))
 
-    def _bound_fields(self, given: Arguments) -> dict[str, Any]:
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
         # This comes first, so that the kernel's traffic counts the picked weights alone.
-        return Quantized._bound_fields(self, given) | super()._bound_fields(given)
+        return Quantized._bound_fields(self, arguments) | super()._bound_fields(arguments)

@@ -16,7 +16,7 @@ from opwright.ir import Array, DType, Int, Value
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id, last_vector
-from opwright.kernels.core.sources import LINE_BYTES, At, Sink, Source, Stored
+from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Source, Stored
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.matmul.operands import CHAIN
 
@@ -65,7 +65,7 @@ class _Tiling(NamedTuple):
         return ceil_div(_WHOLE_BYTES // (self.dtype.itemsize << self.sliced), CHAIN) * CHAIN
 
 
-def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, turn: bool) -> None:
+def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, turn: bool) -> None:
     """Sums are carried in `dtype`, in runs of `CHAIN` terms. `turn` says that `w` is best read along its last axis."""
     capabilities, (*batch, columns, depth) = planner.capabilities, w.shape
     rows = prod(x.shape[len(batch) : -1])
@@ -80,12 +80,17 @@ def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, turn:
     sliced = depth * dtype.itemsize > _WHOLE_BYTES
     stored = 1 if columns < lanes else lanes if columns % (2 * lanes) else 2 * lanes
     tiling = _Tiling(dtype, lanes, height, vectors, turn, in_place, depth >= lanes, sliced, stored)
-    band, span = _task_shape(tiling, prod(batch), rows, columns, capabilities.processors)
+    band, span = _task_shape(tiling, prod(batch), rows, columns, capabilities.compute_units)
     bands, spans = ceil_div(rows, band), ceil_div(columns, span)
-    given = Arguments(capabilities, reach=sources.reach(x, w, sink), grain=lanes)
-    spec = (sources.bind(flat if in_place else x, given), sources.bind(w, given), sink.bind(given), tiling)
-    counts = map(given.count, (rows, band, bands, span, spans))
-    planner.launch("matmul", _kernel, (*spec, *counts), given, prod(batch) * bands * spans)
+    arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
+    spec = (
+        sources.bind(flat if in_place else x, arguments),
+        sources.bind(w, arguments),
+        epilogue.bind(arguments),
+        tiling,
+    )
+    counts = map(arguments.count, (rows, band, bands, span, spans))
+    planner.launch("matmul", _kernel, (*spec, *counts), arguments, prod(batch) * bands * spans)
 
 
 def _is_plain(x: Source, dtype: DType) -> bool:
@@ -126,7 +131,15 @@ class _Band(NamedTuple):
 
 
 def _kernel(
-    x: Source, w: Source, sink: Sink, tiling: _Tiling, rows: Value, tall: Value, bands: Value, span: Value, spans: Value
+    x: Source,
+    w: Source,
+    epilogue: Epilogue,
+    tiling: _Tiling,
+    rows: Value,
+    tall: Value,
+    bands: Value,
+    span: Value,
+    spans: Value,
 ) -> None:
     (*batch, columns, depth), width = w.shape, tiling.width
     *outer, band_number, span_number = views.unravel(ir.cast(ir.group_id(), rows.dtype), (*batch, bands, spans))
@@ -155,8 +168,8 @@ def _kernel(
                     _keep(_tile(tiling, element, row, panel, k, end), sums, first, k == 0)
                     with ir.when(end == depth):
                         for at in ir.loop(ir.minimum(tiling.rows, band.height - row)):
-                            place = band.at(sink.target, row + at)
-                            _drain(sink, tiling, place, column, columns, sums, first + at * width)
+                            place = band.at(epilogue.target, row + at)
+                            _drain(epilogue, tiling, place, column, columns, sums, first + at * width)
 
 
 #: Reads `x` at a tile's first row, a row of the tile and a depth.
@@ -238,7 +251,7 @@ def _keep(totals: list[ir.Variable], sums: Array, first: Value, fresh: Value) ->
         sums.store(first + number * lanes, total.value)
 
 
-def _drain(sink: Sink, tiling: _Tiling, row: At, left: Value, columns: Int, sums: Array, first: Value) -> None:
+def _drain(epilogue: Epilogue, tiling: _Tiling, row: At, left: Value, columns: Int, sums: Array, first: Value) -> None:
     """Store one row of a tile."""
     overlaps = tiling.stored == tiling.lanes and ir.value_of(columns).multiple % tiling.lanes
     for column in ir.loop(left, ir.minimum(left + tiling.width, columns), tiling.stored):
@@ -247,4 +260,4 @@ def _drain(sink: Sink, tiling: _Tiling, row: At, left: Value, columns: Int, sums
             column = last_vector(column, columns, tiling.lanes)
             if tiling.dtype.is_float:
                 total = ir.where(total == total, total, nan)  # two tasks write the overlap, and their NaNs may differ
-        sink.put((*row, ir.ramp(column, tiling.stored) if tiling.stored > 1 else column), total)
+        epilogue.put((*row, ir.ramp(column, tiling.stored) if tiling.stored > 1 else column), total)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value
-from opwright.ir.mma import tile_shape
+from opwright.ir.mma import mma_shape
 from opwright.kernels.core.sources import Quantized
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
@@ -57,7 +57,7 @@ _SPEEDS = {
 
 def tilings(capabilities: Capabilities, quantized: bool) -> dict[Tiling, float]:
     """Those that fit the device, each with the time of a tile."""
-    if capabilities.tile is None or max(capabilities.tile) > 16:
+    if capabilities.mma_shape is None or max(capabilities.mma_shape) > 16:
         return {}
 
     def fits(tiling: Tiling) -> bool:
@@ -76,21 +76,21 @@ def _corner(tiling: Tiling) -> tuple[Value, Value]:
 
 def _multiply(
     x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array
-) -> list[list[ir.TileSum]]:
-    height, width, _ = tile_shape()
+) -> list[list[ir.MmaAccumulator]]:
+    height, width, _ = mma_shape()
     depth = x.source.shape[-1]
     stages = _Stages(x, w, first, tiling, memory)
     tall, wide = tiling.rows // tiling.down // height, tiling.columns // tiling.across // width
 
-    def product(base: Int, stop: Int) -> list[list[ir.TileSum]]:
-        sums = [[ir.TileSum() for _ in range(wide)] for _ in range(tall)]
+    def product(base: Int, stop: Int) -> list[list[ir.MmaAccumulator]]:
+        sums = [[ir.MmaAccumulator() for _ in range(wide)] for _ in range(tall)]
         for start in ir.loop(base, stop, tiling.depth):
             stages.run(start, sums)
         return sums
 
     if isinstance(w.source, Quantized):  # its own rounding is far coarser than any drift
         return product(0, depth)
-    totals = [[ir.TileSum() for _ in range(wide)] for _ in range(tall)]
+    totals = [[ir.MmaAccumulator() for _ in range(wide)] for _ in range(tall)]
     for base in ir.loop(0, depth, length := tile_loaders.chain(depth)):
         for total, part in zip(chain(*totals), chain(*product(base, ir.minimum(base + length, depth)))):
             total.add(part)
@@ -118,10 +118,10 @@ class _Stages:
         place = stage + (move.row * stride + move.first // 2) + (move.below * stride + run * RUN // 2)
         self._memory.store(place, move.halves(words, run, start))
 
-    def run(self, start: Value, sums: list[list[ir.TileSum]]) -> None:
+    def run(self, start: Value, sums: list[list[ir.MmaAccumulator]]) -> None:
         tiling = self._tiling
         memory = self._memory
-        height, width, deep = tile_shape()
+        height, width, deep = mma_shape()
         stride = tiling.stride
         half = tiling.words // 2
         steps = tiling.depth // deep
@@ -133,8 +133,8 @@ class _Stages:
         for step in range(steps):
             left = stage + step * (deep // 2) + down * (len(sums) * height * stride)
             right = stage + step * (deep // 2) + (tiling.rows + across * len(sums[0]) * width) * stride
-            columns = [ir.load_tile(memory, right + at * width * stride, stride, "b") for at in range(len(sums[0]))]
-            rows = [ir.load_tile(memory, left + at * height * stride, stride, "a") for at in range(len(sums))]
+            columns = [ir.load_fragment(memory, right + at * width * stride, stride, "b") for at in range(len(sums[0]))]
+            rows = [ir.load_fragment(memory, left + at * height * stride, stride, "a") for at in range(len(sums))]
             # The next stage's moves are spread between the products, and each is fetched again as soon as it is done.
             for number, (move, words, variables) in enumerate(zip(self._moves, loaded, self._held)):
                 for run in range(move.runs):
@@ -145,12 +145,12 @@ class _Stages:
                         variable.value = word
             for row, line in zip(rows, sums):
                 for column, total in zip(columns, line):
-                    total.add_product(row, column)
+                    total.mma(row, column)
 
 
-def _drain(sums: list[list[ir.TileSum]], tiling: Tiling, memory: Array, lanes: int, put: Put) -> None:
+def _drain(sums: list[list[ir.MmaAccumulator]], tiling: Tiling, memory: Array, lanes: int, put: Put) -> None:
     """Pass the sums through shared memory a strip at a time, since only there is their layout known."""
-    height, width, _ = tile_shape()
+    height, width, _ = mma_shape()
     down, across = _corner(tiling)
     stride = tiling.columns + 2 * _PAD
     tall = tiling.rows // tiling.down

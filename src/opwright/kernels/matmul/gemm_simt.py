@@ -8,7 +8,7 @@ from opwright.ir import Array, DType, Value
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
-from opwright.kernels.core.sources import Sink, Source
+from opwright.kernels.core.sources import Epilogue, Source
 from opwright.kernels.matmul.operands import CHAIN, Matrix
 
 _COLUMNS = 64
@@ -25,19 +25,27 @@ class _Tiling(NamedTuple):
     lanes: int
 
 
-def plan(planner: Planner, x: Source, w: Source, sink: Sink, dtype: DType, along_depth: tuple[bool, bool]) -> None:
+def plan(
+    planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, along_depth: tuple[bool, bool]
+) -> None:
     *batch, columns, depth = w.shape
     rows = prod(x.shape[len(batch) : -1])
     size = planner.group_size(256)
     runs = (gcd(depth, 4) * along_depth[0], gcd(depth, 4) * along_depth[1])
     tiling = _Tiling(dtype, size * _BLOCK * _BLOCK // _COLUMNS, 64 // dtype.itemsize, runs, gcd(columns, _BLOCK))
-    given = Arguments(planner.capabilities, reach=sources.reach(x, w, sink), grain=4)
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=4)
     grid = (ceil_div(columns, _COLUMNS), ceil_div(rows, tiling.rows))
-    spec = (sources.bind(x, given), sources.bind(w, given), sink.bind(given), tiling, *map(given.count, (rows, *grid)))
-    planner.launch("matmul", _kernel, spec, given, prod(batch) * prod(grid), size)
+    spec = (
+        sources.bind(x, arguments),
+        sources.bind(w, arguments),
+        epilogue.bind(arguments),
+        tiling,
+        *map(arguments.count, (rows, *grid)),
+    )
+    planner.launch("matmul", _kernel, spec, arguments, prod(batch) * prod(grid), size)
 
 
-def _kernel(x: Source, w: Source, sink: Sink, tiling: _Tiling, rows: Value, across: Value, down: Value) -> None:
+def _kernel(x: Source, w: Source, epilogue: Epilogue, tiling: _Tiling, rows: Value, across: Value, down: Value) -> None:
     *batch, columns, depth = w.shape
     *outer, left, top = views.unravel(ir.cast(ir.group_id(), rows.dtype), (*batch, across, down))
     top, left = flat_id(top * tiling.rows, rows.dtype), flat_id(left * _COLUMNS, rows.dtype)
@@ -63,7 +71,7 @@ def _kernel(x: Source, w: Source, sink: Sink, tiling: _Tiling, rows: Value, acro
             column = left + mine[1] + at
             with ir.when((top + mine[0] + row < rows) & (column < columns)):
                 position = (*matrices[0].at(top + mine[0] + row), ir.ramp(column, tiling.lanes))
-                sink.put(position, ir.shuffle(total.value, range(at, at + tiling.lanes)))
+                epilogue.put(position, ir.shuffle(total.value, range(at, at + tiling.lanes)))
 
 
 def _fill(matrix: Matrix, tile: Array, first: Value, height: int, start: Value, depth: int, run: int) -> None:

@@ -14,7 +14,7 @@ from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
-from opwright.kernels.core.sources import Quantized, Rowwise, Sink, Source, Stored
+from opwright.kernels.core.sources import Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import gemm_mma, gemm_wgmma, gemm_wgmma_dequant
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.operands import Matrix
@@ -34,12 +34,12 @@ def choose_tiling(capabilities: Capabilities, x: Source, weights: Sequence[Sourc
     batch, rows = prod(weights[0].shape[:-2]), prod(x.shape[weights[0].ndim - 2 : -1])
     quantized = isinstance(weights[0], Quantized)
     way = gemm_wgmma_dequant if quantized and x.shape[-1] % gemm_wgmma_dequant.SPAN == 0 else gemm_wgmma
-    times: dict[Any, float] = way.tilings(capabilities) if capabilities.panels else {}
+    times: dict[Any, float] = way.tilings(capabilities) if capabilities.wgmma else {}
     times |= {} if times else gemm_mma.tilings(capabilities, quantized)
 
     def time(tiling: Tiling) -> float:
         groups = batch * ceil_div(rows, tiling.rows) * sum(ceil_div(w.shape[-2], tiling.columns) for w in weights)
-        return ceil_div(groups, capabilities.processors) * times[tiling]
+        return ceil_div(groups, capabilities.compute_units) * times[tiling]
 
     return min(times, key=time, default=None)
 
@@ -54,27 +54,35 @@ def _as_halves(planner: Planner, x: Source, woven: bool) -> tuple[Source, Source
     """A copy in which each row is scaled to fit f16, and what undoes that."""
     (target, halves), (factors, scales) = sources.scratch(ir.f16, x.shape), sources.scratch(ir.f32, x.shape[:-1])
     target = gemm_wgmma_dequant.Woven(**vars(target)) if woven else target
-    plan_rows(planner, Rowwise(ir.f16, x.shape, Formula(_fit_to_half), (x, factors)), Sink.into(target))
+    plan_rows(planner, Rowwise(ir.f16, x.shape, Formula(_fit_to_half), (x, factors)), Epilogue.into(target))
     return halves, scales
 
 
-def plan(planner: Planner, x: Source, products: Sequence[tuple[Source, Sink]], tiling: Tiling) -> None:
+def plan(planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]], tiling: Tiling) -> None:
     """The depth is a multiple of `RUN`. Dense operands are f16, and best read along the depth."""
     scales = None
     batch = products[0][0].shape[:-2]
     if (woven := isinstance(tiling, gemm_wgmma_dequant.Tiling)) or x.dtype is not ir.f16 or not sources.is_cheap(x):
         x, scales = _as_halves(planner, x, woven)
     rows = prod(x.shape[len(batch) : -1])
-    reach = sources.reach(x, *(each for pair in products for each in pair))
-    given = Arguments(planner.capabilities, reach=reach, grain=RUN, fixed=isinstance(products[0][0], Quantized))
+    largest_offset = sources.largest_offset(x, *(each for pair in products for each in pair))
+    arguments = Arguments(
+        planner.capabilities,
+        largest_offset=largest_offset,
+        divisibility=RUN,
+        fixed=isinstance(products[0][0], Quantized),
+    )
     down = ceil_div(rows, tiling.rows)
     counts = [ceil_div(w.shape[-2], tiling.columns) for w, _ in products]
-    bound = tuple((sources.bind(w, given), sink.bind(given), 4 if w.shape[-2] % 4 == 0 else 1) for w, sink in products)
-    operands = sources.bind_operands((x, scales), given)
-    spec = (*operands, bound, tiling, given.count(rows), given.count(down), tuple(map(given.count, counts)))
+    bound = tuple(
+        (sources.bind(w, arguments), epilogue.bind(arguments), 4 if w.shape[-2] % 4 == 0 else 1)
+        for w, epilogue in products
+    )
+    operands = sources.bind_operands((x, scales), arguments)
+    spec = (*operands, bound, tiling, arguments.count(rows), arguments.count(down), tuple(map(arguments.count, counts)))
     groups = prod(batch) * down * sum(counts)
     size = tiling.threads(planner.capabilities)
-    planner.launch("tile matmul", _kernel, spec, given, groups, size)
+    planner.launch("tile matmul", _kernel, spec, arguments, groups, size)
 
 
 def _tile_of(number: Value, down: Value, across: Value) -> tuple[Value, Value]:
@@ -87,7 +95,7 @@ def _tile_of(number: Value, down: Value, across: Value) -> tuple[Value, Value]:
 def _kernel(
     x: Source,
     scales: Source | None,
-    products: tuple[tuple[Source, Sink, int], ...],
+    products: tuple[tuple[Source, Epilogue, int], ...],
     tiling: Tiling,
     rows: Value,
     down: Value,
@@ -101,8 +109,8 @@ def _kernel(
     top = flat_id(band * tiling.rows, rows.dtype)
     memory = ir.shared(ir.u32, tiling.words)
 
-    def run(product: tuple[Source, Sink, int], number: Value) -> None:
-        w, sink, lanes = product
+    def run(product: tuple[Source, Epilogue, int], number: Value) -> None:
+        w, epilogue, lanes = product
         first = flat_id(number * tiling.columns, rows.dtype)
 
         def put(items: Sequence[tuple[Value, Value, Value]]) -> None:
@@ -111,10 +119,10 @@ def _kernel(
             for row, column, value in items:
                 inside = ir.assume(ir.minimum(first + column, w.shape[-2] - lanes), 0)
                 at = (*left.at(top + row), ir.ramp(inside, lanes))
-                finished.append((at, sink.finish(at, value if scales is None else value * scales[at[:-1]])))
+                finished.append((at, epilogue.finish(at, value if scales is None else value * scales[at[:-1]])))
             for (row, column, _), (at, value) in zip(items, finished):
                 with ir.when((top + row < rows) & (first + column < w.shape[-2])):
-                    sink.target[at] = value
+                    epilogue.target[at] = value
 
         tiling.multiply(left, Matrix(w, tuple(outer), w.shape[-2]), (top, first), memory, lanes, put)
 

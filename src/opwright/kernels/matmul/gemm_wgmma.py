@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     batches: int
 
     def threads(self, capabilities: Capabilities) -> int:
-        return self.teams * wgmma.TEAM
+        return self.teams * wgmma.WARPGROUP
 
     @property
     def stage_words(self) -> int:
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
         stride = self.columns + _PAD
         for top, total in zip(_tops(self), sums):
             for number, pair in enumerate(total):
-                row, column = wgmma.position(number)
+                row, column = wgmma.pair_position(number)
                 memory.store((top + row) * stride + column, ir.bitcast(pair.value, ir.u32))
         ir.barrier()
         tile_loaders.drain(memory, (1, self.rows, self.columns), stride, lanes, 8, put)
@@ -71,7 +71,7 @@ def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
 def _tops(tiling: Tiling) -> list[Value]:
     """The first row of each of this team's sums."""
     tall = tiling.rows // tiling.teams
-    return [ir.thread_id() // wgmma.TEAM * tall + row for row in range(0, tall, wgmma.ROWS)]
+    return [ir.thread_id() // wgmma.WARPGROUP * tall + row for row in range(0, tall, wgmma.M)]
 
 
 class _Ring(Protocol):
@@ -102,12 +102,12 @@ class Feed:
         self._words = [[ir.Variable(word) for word in move.load(zero + tiling.depth)] for move in self._held]
 
     def _place(self, move: Move, run: int, start: Value) -> Value:
-        mine = stage_of(start, self._tiling) + wgmma.place(move.row, move.first + run * RUN, self._rows)
+        mine = stage_of(start, self._tiling) + wgmma.swizzled(move.row, move.first + run * RUN, self._rows)
         return mine + (self._base + move.below * wgmma.ROW_WORDS)
 
     def copies(self, start: Value) -> list[_Chore]:
         def copy(move: Move) -> None:
-            wgmma.copy_soon(self._memory, self._place(move, 0, start), move.plain(start), move.inside(start))
+            wgmma.copy_async(self._memory, self._place(move, 0, start), move.plain(start), move.inside(start))
 
         return [partial(copy, move) for move in self._copied]
 
@@ -147,38 +147,40 @@ def _multiply(
     of_x = Feed(x, first[0], tiling.rows, 0, tiling, memory)
     for start in starts:
         do(of_x.copies(start))
-        wgmma.end_copies()
+        wgmma.commit_copies()
     do(of_w.first_stores + of_x.first_stores)
     totals = [[ir.Variable(0.0, 2) for _ in range(tiling.columns // 4)] for _ in _tops(tiling)]
     for base in ir.loop(0, depth, chain := tile_loaders.chain(depth), runs=True):
-        sums = [wgmma.PanelSum(tiling.columns) for _ in totals]
+        sums = [wgmma.Accumulator(tiling.columns) for _ in totals]
         for start in ir.loop(base, ir.minimum(base + chain, depth), tiling.depth, runs=True):
             _run_stage(start, (of_w, of_x), sums, tiling, memory)
-        wgmma.wait_for_products(0)
+        wgmma.wait_mma(0)
         for variables, part in zip(totals, sums):
             for total, pair in zip(variables, part.pairs()):
                 total.value += pair
-    wgmma.wait_for_copies(0)
+    wgmma.wait_copies(0)
     ir.barrier()
     return totals
 
 
 def _run_stage(
-    start: Value, feeds: Sequence[Feed], sums: Sequence[wgmma.PanelSum], tiling: Tiling, memory: Array
+    start: Value, feeds: Sequence[Feed], sums: Sequence[wgmma.Accumulator], tiling: Tiling, memory: Array
 ) -> None:
     lead = tiling.stages - 2
     part = tiling.depth // tiling.batches
     stage = stage_of(start, tiling)
-    wgmma.wait_for_copies(lead - 1)
+    wgmma.wait_copies(lead - 1)
     ir.barrier()
     chores = [chore for feed in feeds for chore in feed.copies(start + lead * tiling.depth)]
     chores += [chore for feed in feeds for chore in feed.stores(start + tiling.depth)]
     for batch in range(tiling.batches):
-        steps = range(batch * part, (batch + 1) * part, wgmma.STEP)
-        columns = [stage + (tiling.rows * tiling.depth // 2 + wgmma.step(0, at, tiling.columns)) for at in steps]
+        steps = range(batch * part, (batch + 1) * part, wgmma.K)
+        columns = [
+            stage + (tiling.rows * tiling.depth // 2 + wgmma.operand_offset(0, at, tiling.columns)) for at in steps
+        ]
         for top, total in zip(_tops(tiling), sums):
-            rows = [stage + wgmma.step(top, at, tiling.rows) for at in steps]
-            total.add_products(memory, list(zip(rows, columns)))
+            rows = [stage + wgmma.operand_offset(top, at, tiling.rows) for at in steps]
+            total.mma_async(memory, list(zip(rows, columns)))
         do(chores[batch :: tiling.batches])
-    wgmma.end_copies()
-    wgmma.wait_for_products(len(sums) * tiling.batches)
+    wgmma.commit_copies()
+    wgmma.wait_mma(len(sums) * tiling.batches)

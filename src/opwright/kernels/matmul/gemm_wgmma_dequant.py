@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
         return self.parts * SPAN
 
     def threads(self, capabilities: Capabilities) -> int:
-        return self.parts * self.columns // wgmma.ROWS * wgmma.TEAM
+        return self.parts * self.columns // wgmma.M * wgmma.WARPGROUP
 
     @property
     def stage_words(self) -> int:
@@ -46,13 +46,13 @@ class Tiling(NamedTuple):
         return max(self.stages * self.stage_words, self.parts * self.rows * (self.columns + _PAD))
 
     def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
-        team = ir.thread_id() // wgmma.TEAM
+        team = ir.thread_id() // wgmma.WARPGROUP
         stride = self.columns + _PAD
-        left = team // self.parts * wgmma.ROWS
+        left = team // self.parts * wgmma.M
         part = team % self.parts
         total = _multiply(x, first[0], _Weights(w, first[1] + left, part, self), part, self, memory)
         for number, pair in enumerate(total.pairs()):
-            column, row = wgmma.position(number)
+            column, row = wgmma.pair_position(number)
             memory[ir.ramp(part * self.rows + row, 2) * stride + (left + column)] = ir.bitcast(pair, ir.u32)
         ir.barrier()
         tile_loaders.drain(memory, (self.parts, self.rows, self.columns), stride, lanes, 8, put)
@@ -93,7 +93,7 @@ class _Weights:
         assert isinstance(w.source, Quantized)
         self._packing = w.source.packing
         self._depth = tiling.depth
-        self._rows = [w.source.row(w.source.number(w.at(first + wgmma.position(half)[0]))) for half in range(2)]
+        self._rows = [w.source.row(w.source.number(w.at(first + wgmma.pair_position(half)[0]))) for half in range(2)]
         self._unit = part * 4 + ir.thread_id() % 4
         self._held = [[ir.Variable(word) for word in words] for words in self._load(0)]
 
@@ -115,30 +115,32 @@ class _Weights:
         return [ir.pack([ir.lane(row, at + word) for word in range(2) for row in rows]) for at in (0, 2)]
 
 
-def _multiply(x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Tiling, memory: Array) -> wgmma.PanelSum:
+def _multiply(
+    x: Matrix, top: Value, weights: _Weights, part: Value, tiling: Tiling, memory: Array
+) -> wgmma.Accumulator:
     feed = Feed(x, top, tiling.rows, 0, tiling, memory)
     lead = tiling.stages - 2
     runs = UNIT // RUN
     assert feed.is_copied
     for stage in range(lead):
         do(feed.copies(ir.value_of(stage * tiling.depth)))
-        wgmma.end_copies()
-    total = wgmma.PanelSum(tiling.rows)
+        wgmma.commit_copies()
+    total = wgmma.Accumulator(tiling.rows)
     for start in ir.loop(0, x.source.shape[-1], tiling.depth, runs=True):
         taken = weights.take(start)
         copies = feed.copies(start + lead * tiling.depth)
-        mine = stage_of(start, tiling) + part * wgmma.step(0, SPAN, tiling.rows)
+        mine = stage_of(start, tiling) + part * wgmma.operand_offset(0, SPAN, tiling.rows)
         for run in range(runs):
             operands = weights.operands(taken, run)
             if run == 0:
-                wgmma.wait_for_copies(lead - 1)
+                wgmma.wait_copies(lead - 1)
                 ir.barrier()
-            depths = (mine + wgmma.step(0, (2 * run + at) * wgmma.STEP, tiling.rows) for at in range(2))
-            total.add_products(memory, list(zip(operands, depths)))
+            depths = (mine + wgmma.operand_offset(0, (2 * run + at) * wgmma.K, tiling.rows) for at in range(2))
+            total.mma_async(memory, list(zip(operands, depths)))
             do(copies[run::runs] if lead > 1 else copies[run::2] * (run < 2))
-            wgmma.wait_for_products(1)  # which frees the registers of the run before
-        wgmma.end_copies()
-    wgmma.wait_for_products(0)
-    wgmma.wait_for_copies(0)
+            wgmma.wait_mma(1)  # which frees the registers of the run before
+        wgmma.commit_copies()
+    wgmma.wait_mma(0)
+    wgmma.wait_copies(0)
     ir.barrier()
     return total

@@ -32,20 +32,24 @@ def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
     tiles = ceil_div(tokens, tile)
     target, staged = sources.scratch(ir.u32, (tiles * tile * units * UNIT_WORDS,))
 
-    given = Arguments(capabilities, reach=sources.reach(x, target), fixed=True)
+    arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, target), fixed=True)
     band = max(1, TASK_ELEMENTS // x.shape[-1])
-    spec = (sources.bind(x, given), sources.bind(target, given).buffer, tile, given.count(tokens), band)
-    planner.launch("quantise rows", _stage, spec, given, ceil_div(tokens, band))
+    spec = (sources.bind(x, arguments), sources.bind(target, arguments).buffer, tile, arguments.count(tokens), band)
+    planner.launch("quantise rows", _stage, spec, arguments, ceil_div(tokens, band))
 
-    given = Arguments(capabilities, reach=sources.reach(staged, *(each for part in parts for each in part)), fixed=True)
+    arguments = Arguments(
+        capabilities,
+        largest_offset=sources.largest_offset(staged, *(each for part in parts for each in part)),
+        fixed=True,
+    )
     lanes = capabilities.vector_lanes
     block_bytes = lanes * max(part.weights.packing.row_bytes for part in parts)
     blocks = [ceil_div(part.rows, lanes) for part in parts]
-    band = max(1, _TASK_BYTES // (block_bytes * min(tokens, tile)), sum(blocks) // (16 * capabilities.processors))
+    band = max(1, _TASK_BYTES // (block_bytes * min(tokens, tile)), sum(blocks) // (16 * capabilities.compute_units))
     counts = [ceil_div(count, band) for count in blocks]
-    bound = (sources.bind(staged, given).buffer, tuple(part.bind(given) for part in parts))
-    sizes = (tile, given.count(tokens), given.count(band), tuple(map(given.count, counts)))
-    planner.launch("matvec" if tile == 1 else "matmul", _product, (*bound, *sizes), given, tiles * sum(counts))
+    bound = (sources.bind(staged, arguments).buffer, tuple(part.bind(arguments) for part in parts))
+    sizes = (tile, arguments.count(tokens), arguments.count(band), tuple(map(arguments.count, counts)))
+    planner.launch("matvec" if tile == 1 else "matmul", _product, (*bound, *sizes), arguments, tiles * sum(counts))
 
 
 def _place(units: int, tile: int, number: Int, token: Int) -> activation_quantization.Place:
@@ -79,7 +83,7 @@ def _product(
             for token in ir.loop(live):
                 _put(
                     part,
-                    views.unravel(flat_id(number * tile + token, band.dtype), part.sink.target.shape[:-1]),
+                    views.unravel(flat_id(number * tile + token, band.dtype), part.epilogue.target.shape[:-1]),
                     block,
                     sums,
                     token,
@@ -117,8 +121,8 @@ def _one_token(staged: Array, part: Part, block: Value, sums: Array, number: Int
     packing = part.weights.packing
     total = ir.Variable(0.0, packing.interleave)
     for unit, loaded in _units(part, number, block):
-        given = activation_quantization.load_unit(staged, _place(packing.units, 1, number, 0), unit)
-        total.value = activation_quantization.add_product(total.value, packing, loaded, given)
+        arguments = activation_quantization.load_unit(staged, _place(packing.units, 1, number, 0), unit)
+        total.value = activation_quantization.mma(total.value, packing, loaded, arguments)
     sums.store(0, total.value)
 
 
@@ -130,18 +134,18 @@ def _many_tokens(staged: Array, part: Part, block: Value, sums: Array, number: I
         sums.store(token * lanes, ir.splat(0.0, lanes))
     for unit, loaded in _units(part, number, block):
         for token in ir.loop(ir.cast(live, ir.i64)):
-            given = activation_quantization.load_unit(
+            arguments = activation_quantization.load_unit(
                 staged, _place(packing.units, tile, ir.cast(number, ir.i64), token), unit
             )
-            total = activation_quantization.add_product(sums.load(token * lanes, lanes), packing, loaded, given)
+            total = activation_quantization.mma(sums.load(token * lanes, lanes), packing, loaded, arguments)
             sums.store(token * lanes, total)
 
 
 def _put(part: Part, at: tuple[Value, ...], block: Value, sums: Array, token: Value) -> None:
     lanes = part.weights.packing.interleave
     with ir.when(block < part.rows // lanes):
-        part.sink.put((*at, ir.ramp(block * lanes, lanes)), sums.load(token * lanes, lanes))
+        part.epilogue.put((*at, ir.ramp(block * lanes, lanes)), sums.load(token * lanes, lanes))
     if part.rows % lanes:
         with ir.otherwise():
             for lane in ir.loop(part.rows % lanes):
-                part.sink.put((*at, block * lanes + lane), sums[token * lanes + lane])
+                part.epilogue.put((*at, block * lanes + lane), sums[token * lanes + lane])

@@ -42,17 +42,22 @@ def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
     units = x.shape[-1] // UNIT
     size, shape = _choose(planner, units, parts)
     staged = None
-    reach = sources.reach(x, *(each for part in parts for each in part))
+    largest_offset = sources.largest_offset(x, *(each for part in parts for each in part))
     if 4 * (UNIT_WORDS * units + 16 * size // capabilities.subgroup_size) > capabilities.shared_bytes:
         target, staged = sources.scratch(ir.u32, (tokens * units * UNIT_WORDS,))
-        given = Arguments(capabilities, reach=reach, fixed=True)
-        spec = (sources.bind(x, given), sources.bind(target, given).buffer)
-        planner.launch("quantise rows", _stage, spec, given, tokens, size)
-    given = Arguments(capabilities, reach=reach, fixed=True)
-    inputs = (sources.bind(x, given), None) if staged is None else (None, sources.bind(staged, given).buffer)
-    bound = tuple(part.bind(given) for part in parts)
+        arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
+        spec = (sources.bind(x, arguments), sources.bind(target, arguments).buffer)
+        planner.launch("quantise rows", _stage, spec, arguments, tokens, size)
+    arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
+    inputs = (sources.bind(x, arguments), None) if staged is None else (None, sources.bind(staged, arguments).buffer)
+    bound = tuple(part.bind(arguments) for part in parts)
     planner.launch(
-        "matvec", _product, (*inputs, bound, shape, given.size(tokens, True)), given, tokens * sum(shape.counts), size
+        "matvec",
+        _product,
+        (*inputs, bound, shape, arguments.size(tokens, True)),
+        arguments,
+        tokens * sum(shape.counts),
+        size,
     )
 
 
@@ -61,7 +66,7 @@ def _choose(planner: Planner, units: int, parts: Sequence[Part]) -> tuple[int, _
     teams = (team for team in (32, 16, 8, 4, 2, 1) if team <= widest)
     team = next(team for team in teams if ceil_div(units, team) * team <= 1.15 * units or team <= 4)
     costs = [part.rows * part.weights.packing.row_bytes for part in parts]
-    groups = planner.capabilities.processors * (_GROUP_SIZE // planner.group_size(_GROUP_SIZE))
+    groups = planner.capabilities.compute_units * (_GROUP_SIZE // planner.group_size(_GROUP_SIZE))
     bands = [ceil_div(part.rows, max(1, groups * cost // sum(costs))) for part, cost in zip(parts, costs)]
     size = planner.group_size(min(ceil_power(max(64, max(bands) * team, units * UNIT // GPU_LANES)), _GROUP_SIZE))
     rounds = ceil_div(units, team)
@@ -93,7 +98,7 @@ def _product(x: Source | None, staged: Array | None, parts: tuple[Part, ...], sh
     group = ir.assume(ir.group_id() // tokens, 0, sum(shape.counts) - 1)
     array = staged or ir.shared(ir.u32, units * UNIT_WORDS)
     place = _place(units, token * (units * UNIT_WORDS) if staged else 0)
-    at = views.unravel(token, parts[0].sink.target.shape[:-1])
+    at = views.unravel(token, parts[0].epilogue.target.shape[:-1])
 
     def run(banded: tuple[Part, int], number: Value) -> None:
         band = _Band(*banded, number, shape, banded[0].first_row(at[0] if at else 0))
@@ -143,13 +148,13 @@ class _Band:
             idle = self.first + base + ir.thread_id() // subgroup * (subgroup // shape.team * shape.rows) >= self.stop
             with ir.when(subgroup < shape.team or ~idle):
                 totals = self._sums(base, held, activation)
-                totals = ir.sum_team(totals, shape.team)
+                totals = ir.sum_lane_group(totals, shape.team)
                 member = ir.thread_id() % shape.team
                 mine = totals[0]
                 for row in range(1, shape.rows):
                     mine = ir.where(member == row, totals[row], mine)
                 with ir.when((member < shape.rows) & (self._start(base) + member < self.stop)):
-                    self.part.sink.put((*at, self._start(base) + member), mine)
+                    self.part.epilogue.put((*at, self._start(base) + member), mine)
 
     def _sums(self, base: Value, held: list[list[ir.Variable]], activation: Callable[[Value], Unit]) -> Sequence[Value]:
         totals = [ir.Variable(0.0) for _ in range(self.shape.rows)]
@@ -162,8 +167,8 @@ class _Band:
                 for variable, word in zip(variables, words):
                     variable.value = word
             for wanted in self._units(start):
-                given = activation(self._inside(wanted))
+                arguments = activation(self._inside(wanted))
                 for total in totals:
-                    added = activation_quantization.add_product(total.value, self.packing, next(loaded), given)
+                    added = activation_quantization.mma(total.value, self.packing, next(loaded), arguments)
                     total.value = ir.where(wanted < units, added, total.value)
         return [total.value for total in totals]

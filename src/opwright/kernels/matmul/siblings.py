@@ -7,14 +7,14 @@ from opwright import ir
 from opwright.ir import Int, Value
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import Arguments
-from opwright.kernels.core.sources import Quantized, Sink
+from opwright.kernels.core.sources import Epilogue, Quantized
 
 _Part = TypeVar("_Part")
 
 
 class Part(NamedTuple):
     weights: Quantized
-    sink: Sink
+    epilogue: Epilogue
 
     @property
     def rows(self) -> int:
@@ -24,10 +24,10 @@ class Part(NamedTuple):
         """Where the weights for an item of the batch begin, if they have a batch."""
         return self.weights.number((item, 0)) if self.weights.ndim > 2 else 0
 
-    def bind(self, given: Arguments) -> "Part":
-        weights = sources.bind(self.weights, given)
+    def bind(self, arguments: Arguments) -> "Part":
+        weights = sources.bind(self.weights, arguments)
         weights.shape = (*weights.shape[:-2], *self.weights.shape[-2:])  # weights have few shapes: compile them in
-        return Part(weights, self.sink.bind(given))
+        return Part(weights, self.epilogue.bind(arguments))
 
 
 def dispatch(group: Value, counts: Sequence[Int], parts: Sequence[_Part], run: Callable[[_Part, Value], None]) -> None:

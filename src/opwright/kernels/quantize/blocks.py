@@ -8,7 +8,7 @@ from opwright.ir import Int, Value
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
-from opwright.kernels.core.map import plan_each, team_item
+from opwright.kernels.core.map import lane_group_item, plan_each
 from opwright.kernels.core.sources import At, Quantized, Source, Stored
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.core.views import Shape
@@ -85,10 +85,10 @@ def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> Non
     if team == 1 or count == 0:
         plan_each(planner, Formula(_store_block), out.shape[:-1], (out, x, form), vectors=False)
         return
-    given = Arguments(planner.capabilities, reach=sources.reach(out, x), grain=8)
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(out, x), divisibility=8)
     size = planner.group_size(128)
-    spec = (*sources.bind_operands((out, x, form), given), team, given.count(count))
-    planner.launch("encode", _encode_in_teams, spec, given, ceil_div(count * team, size), size)
+    spec = (*sources.bind_operands((out, x, form), arguments), team, arguments.count(count))
+    planner.launch("encode", _encode_in_teams, spec, arguments, ceil_div(count * team, size), size)
 
 
 def _store_block(at: At, out: Stored, x: Source, form: Format, live: Value | bool = True) -> None:
@@ -101,5 +101,5 @@ def _store_block(at: At, out: Stored, x: Source, form: Format, live: Value | boo
 
 
 def _encode_in_teams(out: Stored, x: Source, form: Format, team: int, count: Value) -> None:
-    block, live = team_item(team, count)
+    block, live = lane_group_item(team, count)
     _store_block(views.unravel(block, out.shape[:-1]), out, x, form, live)

@@ -99,14 +99,19 @@ class Recurrence:
     def keys(self) -> int:
         return int(self.state.shape[-2 if self.rule.keys_first else -1])
 
-    def arguments(self, planner: Planner) -> tuple[Arguments, "Recurrence"]:
+    def bind(self, planner: Planner) -> tuple[Arguments, "Recurrence"]:
         """The number of keys is compiled in. So are all inner sizes for one token, since a model has few."""
         inputs = (self.scale, self.state, self.new, self.out, *self.terms.values())
-        given = Arguments(planner.capabilities, reach=sources.reach(*inputs), grain=4, fixed=self.out.shape[1] == 1)
-        scale, state, new, out, *terms = sources.bind_operands(inputs, given)
+        arguments = Arguments(
+            planner.capabilities,
+            largest_offset=sources.largest_offset(*inputs),
+            divisibility=4,
+            fixed=self.out.shape[1] == 1,
+        )
+        scale, state, new, out, *terms = sources.bind_operands(inputs, arguments)
         axis = 2 if self.rule.keys_first else 3
         state.shape = (*state.shape[:axis], self.keys, *state.shape[axis + 1 :])
-        return given, Recurrence(self.rule, dict(zip(self.terms, terms)), scale, state, new, out)
+        return arguments, Recurrence(self.rule, dict(zip(self.terms, terms)), scale, state, new, out)
 
     def cell(self, key: Value, column: Value) -> At:
         return (key, column) if self.rule.keys_first else (column, key)

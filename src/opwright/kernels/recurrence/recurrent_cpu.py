@@ -36,12 +36,12 @@ def plan(planner: Planner, problem: Recurrence) -> None:
         width = gcd(values, 4 * lanes)
     else:
         key_lanes, width = gcd(keys, lanes), gcd(values, capabilities.vector_registers // 4)
-    wanted = max(ceil_div(TASK_ELEMENTS, tokens * keys), sequences * heads * values // (4 * capabilities.processors))
+    wanted = max(ceil_div(TASK_ELEMENTS, tokens * keys), sequences * heads * values // (4 * capabilities.compute_units))
     most = max(width, min(_HELD // keys, wanted, values))
     band = max(count for count in range(width, most + 1, width) if values % count == 0)
-    given, bound = problem.arguments(planner)
+    arguments, bound = problem.bind(planner)
     planner.launch(
-        "recurrence", _kernel, (bound, _Shape(key_lanes, width, band)), given, sequences * heads * values // band
+        "recurrence", _kernel, (bound, _Shape(key_lanes, width, band)), arguments, sequences * heads * values // band
     )
 
 

@@ -11,7 +11,7 @@ from opwright import ir
 from opwright.ir import Int, Value
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
-from opwright.kernels.core.map import team_item
+from opwright.kernels.core.map import lane_group_item
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import BY_VALUE, Chunk, Recurrence, Terms, Tile
 
@@ -46,14 +46,14 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     across = problem.rule.keys_first and not long
     key_lanes = 1 if across else gcd(keys, 4)
     width = gcd(values, 4 if across or keys <= 128 else 2)
-    threads = (_BATCHED_THREADS if long else _THREADS) * capabilities.processors
+    threads = (_BATCHED_THREADS if long else _THREADS) * capabilities.compute_units
     while not across and width > 1 and columns // width * team < threads:
         width //= 2
     words = sum(width if name in BY_VALUE else ceil_div(x.shape[-1], team) for name, x in problem.terms.items())
     batch = floor_power(min(max(_BATCH_WORDS * 4 // (words * problem.out.dtype.itemsize), 1), _BATCH)) if long else 1
-    given, bound = problem.arguments(planner)
-    spec = (bound, _Shape(team, key_lanes, width, across, batch), given.count(columns // width))
-    planner.launch("recurrence", _kernel, spec, given, ceil_div(columns // width, size // team), size)
+    arguments, bound = problem.bind(planner)
+    spec = (bound, _Shape(team, key_lanes, width, across, batch), arguments.count(columns // width))
+    planner.launch("recurrence", _kernel, spec, arguments, ceil_div(columns // width, size // team), size)
 
 
 class _Registers(Tile):
@@ -96,7 +96,7 @@ class _Registers(Tile):
     def total(self, sums: Sequence[Value]) -> Value:
         if self.key_lanes > 1:
             sums = [ir.reduce_lanes(vector, lambda a, b: a + b) for vector in sums]
-        return ir.pack(ir.sum_team(sums, self.team))
+        return ir.pack(ir.sum_lane_group(sums, self.team))
 
     def save(self, slot: Int, live: Value) -> None:
         for key, inside, cells in zip(self.keys, self.inside, self.state):
@@ -108,7 +108,7 @@ class _Registers(Tile):
 def _kernel(problem: Recurrence, shape: _Shape, items: Value) -> None:
     sequences, tokens, heads, values = problem.out.shape
     team = shape.team
-    item, live = team_item(team, items)
+    item, live = lane_group_item(team, items)
     sequence, head, piece = views.unravel(item, (sequences, heads, ir.maximum(values // shape.width, 1)))
     tile = _Registers(problem, shape, (sequence, head), piece * shape.width)
 

@@ -87,7 +87,7 @@ class Row:
         merged = [ir.splat(value, lanes) for value in merged]
         while (half := merged[0].lanes // 2) >= 1:
             merged = combine(*([ir.shuffle(x, range(at, at + half)) for x in merged] for at in (0, half)))
-        return ir.reduce_team(merged, combine, team)
+        return ir.reduce_lane_group(merged, combine, team)
 
     def keep(self, term: Term) -> Term:
         """`term`, computed once for a row that is short enough to hold. Use it for what is needed twice."""

@@ -16,8 +16,8 @@ from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lanes_for, plan_copy, team_item
-from opwright.kernels.core.sources import At, Rowwise, Sink, Source, Stored
+from opwright.kernels.core.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lane_group_item, lanes_for, plan_copy
+from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import MOST_UNROLLED, Row, Walk, chunks, enter
 
@@ -39,7 +39,7 @@ class _Pieces(NamedTuple):
     target: Stored | None
 
 
-def plan_rows(planner: Planner, source: Source, sink: Sink) -> None:
+def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis."""
     rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
     *outer, width = domain = rowwise[0].operands[0].shape
@@ -50,40 +50,40 @@ def plan_rows(planner: Planner, source: Source, sink: Sink) -> None:
     partials = [sources.scratch(ir.u64, (rows, pieces, _PARTIAL_VALUES)) for _ in range(reductions * (pieces > 1))]
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
-        walk = walk_for(planner, length, width, (source, sink))
+        walk = walk_for(planner, length, width, (source, epilogue))
         if not (planner.capabilities.is_cpu or walk.rounds or partials) and reductions + (source.shape == domain) > 1:
             walk = _holding(walk, source, domain)
-        given = Arguments(
+        arguments = Arguments(
             planner.capabilities,
-            reach=sources.reach(source, sink),
-            grain=walk.lanes,
+            largest_offset=sources.largest_offset(source, epilogue),
+            divisibility=walk.lanes,
             fixed=rows * width >= FIXED_ELEMENTS and rows > 1,
         )
-        given.streams = planner.capabilities.is_cpu
+        arguments.streams = planner.capabilities.is_cpu
         spec = (
-            sources.bind(source, given),
-            sink.bind(given) if last else None,
-            sources.bind_shape(domain, given),
+            sources.bind(source, arguments),
+            epilogue.bind(arguments) if last else None,
+            sources.bind_shape(domain, arguments),
             walk,
             () if planner.capabilities.is_cpu else _sharing_axes(source, domain),
         )
         cut = None
         if partials:
-            earlier = tuple(sources.bind(reader, given) for _, reader in partials[:stage])
-            target = None if last else sources.bind(partials[stage][0], given)
-            cut = _Pieces(given.count(pieces), given.count(length, 1024), earlier, target)
+            earlier = tuple(sources.bind(reader, arguments) for _, reader in partials[:stage])
+            target = None if last else sources.bind(partials[stage][0], arguments)
+            cut = _Pieces(arguments.count(pieces), arguments.count(length, 1024), earlier, target)
         items = rows if last and source.shape != domain else rows * pieces
         size = planner.group_size(max(walk.team, 128))
         band = max(1, TASK_ELEMENTS // length) if planner.capabilities.is_cpu else size // walk.team
-        counts = (given.count(items), given.count(band))
-        planner.launch("rows", _kernel, (*spec, cut, *counts), given, ceil_div(items, band), size)
+        counts = (arguments.count(items), arguments.count(band))
+        planner.launch("rows", _kernel, (*spec, cut, *counts), arguments, ceil_div(items, band), size)
 
 
 def materialize(planner: Planner, source: Source) -> Stored:
     """Compute a source into scratch memory, for a template that would otherwise compute each element many times."""
     target, result = sources.scratch(source.dtype, source.shape)
     if any(isinstance(part, Rowwise) for part in sources.parts(source)):
-        plan_rows(planner, source, Sink.into(target))
+        plan_rows(planner, source, Epilogue.into(target))
     else:
         plan_copy(planner, target, source)
     return result
@@ -119,16 +119,16 @@ def _sharing_axes(source: Source, domain: Shape) -> tuple[int, ...]:
 
 def _piece_length(capabilities: Capabilities, rows: int, width: int) -> int:
     shortest = 1 << (16 if capabilities.is_cpu else 12)
-    if width <= 8 * shortest and (capabilities.is_cpu or width <= 4 * shortest or rows >= capabilities.processors):
+    if width <= 8 * shortest and (capabilities.is_cpu or width <= 4 * shortest or rows >= capabilities.compute_units):
         return width
-    if rows >= 2 * capabilities.processors and width <= 1 << 20:  # beyond that, pieces also bound rounding errors
+    if rows >= 2 * capabilities.compute_units and width <= 1 << 20:  # beyond that, pieces also bound rounding errors
         return width
     return max(shortest, ceil_power(ceil_div(width, 1024)))
 
 
 def _kernel(
     source: Source,
-    sink: Sink | None,
+    epilogue: Epilogue | None,
     domain: tuple[Int, ...],
     walk: Walk,
     sharing: tuple[int, ...],
@@ -139,14 +139,14 @@ def _kernel(
     if ir.capabilities().is_cpu:
         first = flat_id(ir.cast(ir.group_id(), items.dtype) * band, items.dtype)
         for item in ir.loop(first, ir.minimum(first + band, items), runs=True):
-            _item(source, sink, domain, walk, sharing, cut, item, ir.value_of(True))
+            _item(source, epilogue, domain, walk, sharing, cut, item, ir.value_of(True))
     else:
-        _item(source, sink, domain, walk, sharing, cut, *team_item(walk.team, items))
+        _item(source, epilogue, domain, walk, sharing, cut, *lane_group_item(walk.team, items))
 
 
 def _item(
     source: Source,
-    sink: Sink | None,
+    epilogue: Epilogue | None,
     domain: tuple[Int, ...],
     walk: Walk,
     sharing: tuple[int, ...],
@@ -159,19 +159,19 @@ def _item(
     if cut is None:
         row = Row(_index(item, domain, sharing), domain[-1], walk)
     else:
-        number, piece = (item, ir.value_of(0)) if sink and reduced else (item // cut.pieces, item % cut.pieces)
+        number, piece = (item, ir.value_of(0)) if epilogue and reduced else (item // cut.pieces, item % cut.pieces)
         row = _CutRow(_index(number, domain, sharing), domain[-1], walk, cut, (number, piece), leader)
-    if sink is None:
+    if epilogue is None:
         with suppress(_StageOver):
             enter(row, source)
     elif reduced:
         enter(row, source)
         with ir.when(leader):
-            sink.put(row.index, source[row.index])
+            epilogue.put(row.index, source[row.index])
     else:
         for chunk, value in chunks(row, source):
             with ir.when(live if ir.capabilities().is_cpu else live & chunk.fresh):
-                sink.put(chunk.at, value)
+                epilogue.put(chunk.at, value)
 
 
 def _index(number: Value, domain: tuple[Int, ...], sharing: tuple[int, ...]) -> At:

@@ -12,7 +12,7 @@ from opwright.ir import Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import flat_id, lanes_for, team_item
+from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for
 from opwright.kernels.core.sources import Source, Stored
 
 #: The vectors of a tile that one thread holds, and the most threads in a team.
@@ -39,14 +39,18 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
     size = planner.group_size(_TEAM)
     team = min(ceil_power(ceil_div(width, lanes * _ROUNDS)), size)
     tile = team * lanes * _ROUNDS
-    length = width if width <= tile * (_MANY_TILES if rows >= capabilities.processors else _FEW_TILES) else tile
+    length = width if width <= tile * (_MANY_TILES if rows >= capabilities.compute_units else _FEW_TILES) else tile
     pieces = ceil_div(width, length)
 
     def launch(target: Stored, sums: Stored | None, running: bool) -> None:
-        given = Arguments(capabilities, reach=sources.reach(out, x), grain=lanes)
-        counts = (given.count(rows * pieces), given.count(pieces), given.count(length, lanes))
-        spec = (*sources.bind_operands((target, x, sums), given), _Walk(team, lanes, length > tile, running), *counts)
-        planner.launch("scan", _kernel, spec, given, ceil_div(rows * pieces, size // team), size)
+        arguments = Arguments(capabilities, largest_offset=sources.largest_offset(out, x), divisibility=lanes)
+        counts = (arguments.count(rows * pieces), arguments.count(pieces), arguments.count(length, lanes))
+        spec = (
+            *sources.bind_operands((target, x, sums), arguments),
+            _Walk(team, lanes, length > tile, running),
+            *counts,
+        )
+        planner.launch("scan", _kernel, spec, arguments, ceil_div(rows * pieces, size // team), size)
 
     if pieces == 1:
         launch(out, None, True)
@@ -63,7 +67,7 @@ def _kernel(
     team, lanes, loops, running = walk
     thread = ir.thread_id()
     width = x.shape[1]
-    item, live = team_item(team, items)
+    item, live = lane_group_item(team, items)
     row, piece = (item, ir.value_of(0)) if running and sums is None else (item // pieces, item % pieces)
     zero = ir.cast(0, arithmetic_type(out.dtype))
     carry = ir.Variable(zero if sums is None else ir.where(piece > 0, sums[row, ir.maximum(piece - 1, 0)], zero))
@@ -90,7 +94,7 @@ def _team_sums(totals: Sequence[Value], team: int) -> tuple[Sequence[Value], Seq
         count = 2 if exchanges else min(team // part, _FAN)
         rank = ir.thread_id() // part % count
         if exchanges:
-            others = [ir.exchange(total, part) for total in totals]
+            others = [ir.shuffle_xor(total, part) for total in totals]
             earlier = [ir.where(rank > 0, a + b, a) for a, b in zip(earlier, others)]
             totals = [a + b for a, b in zip(totals, others)]
         else:

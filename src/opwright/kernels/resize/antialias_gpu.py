@@ -32,17 +32,17 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
     lanes = gcd(n, 4 if x.dtype.itemsize >= 4 else 8)
     # First taps are n / width apart, give or take one, and the span starts and ends on whole vectors.
     strips = ceil_div(width, (_SPAN - taps - 2 * lanes) * width // n + 1)
-    reach = sources.reach(out, x, *tables)
+    largest_offset = sources.largest_offset(out, x, *tables)
     fixed = prod(x.shape) >= FIXED_ELEMENTS
-    given = Arguments(planner.capabilities, reach=reach, grain=lanes, fixed=fixed)
+    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
     spec = (
         lanes,
-        given.count(strips),
-        given.count(ceil_div(width, strips)),
-        *sources.bind_operands((out, x, *tables), given),
+        arguments.count(strips),
+        arguments.count(ceil_div(width, strips)),
+        *sources.bind_operands((out, x, *tables), arguments),
     )
     size = planner.group_size(min(max(ceil_power(n // lanes), 32), _GROUP_SIZE))
-    planner.launch("shrink", _kernel, spec, given, planes * height * strips, size)
+    planner.launch("shrink", _kernel, spec, arguments, planes * height * strips, size)
 
 
 def _average(element: Callable[[Value], Value], ends: Source, weights: Source, i: Value, lanes: int) -> Value:

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
         lanes = gcd(width, 8 if itemsize < 4 else 4)
         longest = _BAND * taps // min(itemsize, 4)
-        spare = prod(shape) // (lanes * _THREADS * capabilities.processors)
+        spare = prod(shape) // (lanes * _THREADS * capabilities.compute_units)
         return Tiling(lanes, min(max(spare, 2), longest), lanes)
 
 

@@ -10,7 +10,7 @@ from opwright import ir
 from opwright.ir import Capabilities, Value
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import flat_id, team_item
+from opwright.kernels.core.map import flat_id, lane_group_item
 from opwright.kernels.core.sources import Source, Stored
 
 #: The keys that a thread holds. Rows and runs are multiples of it.
@@ -41,15 +41,15 @@ def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: i
     rows, length = keys.shape
     size = planner.group_size(_GROUP)
     team = block // HELD
-    given = Arguments(planner.capabilities, reach=sources.reach(keys), grain=HELD)
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(keys), divisibility=HELD)
     blocks = ceil_div(length, block)
-    counts = (given.count(rows * blocks), given.count(blocks), given.count(kept, HELD))
-    spec = (*sources.bind_operands((out, keys), given), team, block > HELD * planner.capabilities.subgroup_size)
-    planner.launch("sort", _blocks, (*spec, *counts), given, ceil_div(rows * blocks, size // team), size)
+    counts = (arguments.count(rows * blocks), arguments.count(blocks), arguments.count(kept, HELD))
+    spec = (*sources.bind_operands((out, keys), arguments), team, block > HELD * planner.capabilities.subgroup_size)
+    planner.launch("sort", _blocks, (*spec, *counts), arguments, ceil_div(rows * blocks, size // team), size)
 
 
 def _blocks(out: Stored, keys: Source, team: int, shares: bool, items: Value, blocks: Value, kept: Value) -> None:
-    item, live = team_item(team, items)
+    item, live = lane_group_item(team, items)
     member = ir.thread_id() % team
     length = keys.shape[1]
     row = item // blocks
@@ -89,7 +89,7 @@ def _network(keys: Sequence[Value], team: int, shares: bool) -> list[Value]:
             ir.barrier()
         for bit in reversed(range(near)):
             with ir.when(level >= bit):
-                meet([ir.exchange(own.value, 1 << bit) for own in held], 1 << bit, falls)
+                meet([ir.shuffle_xor(own.value, 1 << bit) for own in held], 1 << bit, falls)
         for own, key in zip(held, _in_thread([own.value for own in held], HELD, [falls] * HELD)):
             own.value = key
     return [own.value for own in held]
@@ -110,10 +110,10 @@ def plan_merge(planner: Planner, out: Stored, keys: Source, run: int, ways: int,
     rows, length = keys.shape
     size = planner.group_size(_GROUP)
     helpers = ceil_power(ceil_div(ways - 1, _SEARCHES))
-    given = Arguments(planner.capabilities, reach=sources.reach(keys))
-    counts = map(given.count, (rows * length, run, ways, kept, run.bit_length()))
-    spec = (*sources.bind_operands((out, keys), given), _Search(helpers, ceil_div(ways - 1, helpers)), *counts)
-    planner.launch("sort", _merge, spec, given, ceil_div(rows * length, size // helpers), size)
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(keys))
+    counts = map(arguments.count, (rows * length, run, ways, kept, run.bit_length()))
+    spec = (*sources.bind_operands((out, keys), arguments), _Search(helpers, ceil_div(ways - 1, helpers)), *counts)
+    planner.launch("sort", _merge, spec, arguments, ceil_div(rows * length, size // helpers), size)
 
 
 def _merge(out: Stored, keys: Source, search: _Search, *sizes: Value) -> None:
