@@ -19,7 +19,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Formula:
-    """What it closes over is compiled into the kernel, and so must be a number, string, dtype, function or tuple."""
+    """A function that emits kernel code.
+
+    What it closes over is compiled into the kernel, and so must be a number, string, dtype, function or tuple.
+    """
 
     __slots__ = ("function", "key")
 

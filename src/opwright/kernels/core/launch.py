@@ -17,7 +17,7 @@ _SMALL = 1 << 14
 
 
 class Ref(NamedTuple):
-    """A place in a buffer that the graph owns."""
+    """A byte offset into a buffer. The memory plan gives the buffer its address later."""
 
     buffer: Hashable
     offset: int = 0
@@ -28,7 +28,7 @@ class Ref(NamedTuple):
 
 @dataclass(eq=False)
 class Scratch:
-    """A buffer that lives only while launches use it."""
+    """A temporary buffer, which lives from the first launch that uses it to the last."""
 
     size: int
 
@@ -39,7 +39,11 @@ class Arguments:
     def __init__(
         self, capabilities: Capabilities, *, largest_offset: int = 0, divisibility: int = 1, fixed: bool = False
     ) -> None:
-        """`reach` bounds every offset. Run-time sizes keep the fact that `grain` divides them; `fixed` has few."""
+        """`largest_offset` bounds every offset that the kernel computes, and so picks 32-bit or 64-bit indices.
+
+        If `divisibility` divides a run-time size, the kernel is specialised on that fact, which allows aligned vector
+        accesses. With `fixed`, sizes are compiled in as constants.
+        """
         self.capabilities = capabilities
         self.index = ir.i32 if largest_offset < INDEX_LIMIT else ir.i64
         self.divisibility = divisibility
@@ -50,7 +54,7 @@ class Arguments:
         self.arrays: list[Array] = []
         self.params: list[Value] = []
         self.values: list[float] = []
-        #: Bytes that the kernel must read or write at the least.
+        #: The least bytes of memory traffic that the kernel can cause.
         self.traffic = 0
         #: Sources that are already bound, by identity.
         self.bound: dict[Any, Any] = {}
@@ -70,9 +74,9 @@ class Arguments:
         return self._param(scalar(len(self.params), dtype), value)
 
     def size(self, value: int, outer: bool = False) -> Int:
-        """An extent, stride or count. Only its sign, rough size and grain enter the key, unless sizes are fixed.
+        """An extent, stride or count. Only its sign, rough size and divisibility enter the key.
 
-        An `outer` size stays a run-time value even then, so that a longer batch or prompt compiles nothing.
+        With `fixed` it is a constant instead, unless it is `outer`: a longer batch or prompt then compiles nothing.
         """
         if -1 <= value <= 1 or (self.fixed and not outer):
             return value
@@ -85,12 +89,12 @@ class Arguments:
         return self._param(scalar(len(self.params), dtype, low, high, multiple), value)
 
     def count(self, value: int, multiple: int = 1) -> Value:
-        """A positive number that only steers loops, and never changes the key."""
+        """A positive run-time number, such as a loop bound or a grid's extent. Its value never changes the key."""
         high = (INDEX_LIMIT if self.index is ir.i32 else 1 << 62) - 1
         return self._param(scalar(len(self.params), self.index, multiple, high, multiple), value)
 
     def absorb(self, other: "Arguments") -> None:
-        """Take over another kernel's arguments, after those that are here."""
+        """Append another kernel's arguments to these, renumbering them in place."""
         for ref, array in zip(other.refs, other.arrays):
             array.slot = len(self.arrays)
             self.refs.append(ref)
@@ -114,6 +118,7 @@ class Launch:
     body: Callable[..., None]
     spec: tuple[Any, ...]
     arguments: Arguments
+    #: Workgroups (CUDA's thread blocks) in the flat grid. On a CPU each is one task of the thread pool.
     groups: int
     group_size: int = 1
     #: The operators that it computes.
@@ -148,6 +153,8 @@ class Launch:
 
 @dataclass
 class Planner:
+    """Collects the launches that templates plan for one device."""
+
     capabilities: Capabilities
     launches: list[Launch] = field(default_factory=list)
 

@@ -1,4 +1,8 @@
-"""The map template: a formula for every position of a shape, a vector of positions at a time."""
+"""Elementwise kernels (the map template): a formula for every position of a shape, a vector of positions at a time.
+
+On a GPU each thread takes one vector of up to 16 bytes along the last axis, so accesses coalesce. On a CPU each task
+takes a tile of rows by columns.
+"""
 
 from collections.abc import Sequence
 from math import gcd, prod
@@ -12,11 +16,11 @@ from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_d
 from opwright.kernels.core.sources import Elementwise, Number, Source, Stored
 from opwright.kernels.core.views import Shape
 
-#: From this many elements on, compiling for the inner sizes pays.
+#: From this many elements on, it pays to compile the inner extents in as constants.
 FIXED_ELEMENTS = 1 << 18
-#: Elements in one task of the CPU pool, at the least. Fewer would cost more to hand over than to compute.
+#: The fewest elements in a task of the CPU's thread pool. Fewer would cost more to schedule than to compute.
 TASK_ELEMENTS = 1 << 14
-#: Where a GPU reads a transposed operand, the fewest threads side by side in a row, and the fewest bytes they write.
+#: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
 _STRIP_THREADS, _STRIP_BYTES = 4, 32
 
 
@@ -30,14 +34,14 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
         target = merged
         source = sources.reshape(source, shape)
     large = not planner.capabilities.is_cpu and prod(target.shape) >= FIXED_ELEMENTS
-    if large and (axis := _turned_axis(source)) is not None:
-        _plan_turned(planner, target, source, axis)
+    if large and (axis := _transposed_axis(source)) is not None:
+        _plan_transposed(planner, target, source, axis)
     else:
         plan_each(planner, sources.ASSIGN, target.shape, (target, source))
 
 
-def _turned_axis(source: Source) -> int | None:
-    """The axis along which a large operand lies in memory, if that is not the last."""
+def _transposed_axis(source: Source) -> int | None:
+    """The axis along which a large operand is contiguous in memory, or nearly so, if that is not the last."""
     most = max((part.nbytes for part in sources.parts(source) if isinstance(part, Stored)), default=0)
     for part, strides in sources.layouts(source):
         if 4 * part.nbytes >= most and strides and abs(strides[-1]) > 1:
@@ -47,21 +51,17 @@ def _turned_axis(source: Source) -> int | None:
     return None
 
 
-def _plan_turned(planner: Planner, target: Stored, source: Source, axis: int) -> None:
-    """Threads go down narrow strips of the result, so that neighbours both read and write whole runs of memory."""
+def _plan_transposed(planner: Planner, target: Stored, source: Source, axis: int) -> None:
+    """A transpose without shared memory. Threads go down narrow strips of the result, so reads and writes coalesce."""
     width = target.shape[-1]
     size = planner.group_size(256)
     lanes = lanes_for(planner.capabilities, width, (target, source))
     strip = min(width // lanes, max(_STRIP_THREADS, _STRIP_BYTES // (lanes * target.dtype.itemsize)))
     count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
-    arguments = Arguments(
-        planner.capabilities,
-        largest_offset=max(count, sources.largest_offset(target, source)),
-        divisibility=lanes,
-        fixed=True,
-    )
+    largest_offset = max(count, sources.largest_offset(target, source))
+    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=True)
     spec = (*sources.bind_operands((target, source), arguments), (axis, strip), lanes, arguments.count(count))
-    planner.launch("transpose", _turned, spec, arguments, ceil_div(count, size), size)
+    planner.launch("transpose", _gpu_transposed, spec, arguments, ceil_div(count, size), size)
 
 
 def plan_each(
@@ -73,7 +73,12 @@ def plan_each(
     work: int = 0,
     scatters: bool = False,
 ) -> None:
-    """Run `formula(at, *operands)`, which does its own stores. With `vectors` it may see a position twice."""
+    """Run `formula(at, *operands)`, which does its own stores, at every position of the shape.
+
+    With `vectors` the last index is a ramp, and a position may be visited twice, since a CPU overlaps a row's last
+    vector with the one before. `work` estimates the cost of a position, in elements. `scatters` says that the stores
+    are not in the order of their addresses.
+    """
     total = prod(shape)
     capabilities = planner.capabilities
     if total == 0:
@@ -87,8 +92,8 @@ def plan_each(
         divisibility=lanes,
         fixed=total >= FIXED_ELEMENTS and len(shape) > 1,
     )
-    turned = vectors and any(map(_is_transposed, sources.parts(*operands)))
-    arguments.streams = capabilities.is_cpu and not turned and not scatters
+    transposed = vectors and any(map(_is_transposed, sources.parts(*operands)))
+    arguments.streams = capabilities.is_cpu and not transposed and not scatters
     spec = (formula, sources.bind_shape(shape, arguments), sources.bind_operands(operands, arguments), lanes)
     if not capabilities.is_cpu:
         size = planner.group_size(256)
@@ -96,17 +101,24 @@ def plan_each(
             "map", _gpu, (*spec, arguments.count(total // lanes)), arguments, ceil_div(total // lanes, size), size
         )
         return
-    # A formula that works alone on each position does the work of a vector or more there.
-    task = max(ceil_div(TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.compute_units))
+    # A scalar formula is taken to cost as much at each position as 32 elements of a vectorised one.
+    task_elements = max(
+        ceil_div(TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.compute_units)
+    )
     # A transposed operand is read in narrow strips, so that each cache line serves many rows before it is evicted.
-    longest = 16 if turned else task
-    piece = ceil_div(min(width, longest), lanes) * lanes
+    widest = 16 if transposed else task_elements
+    tile_width = ceil_div(min(width, widest), lanes) * lanes
     rows = total // width
-    pieces = ceil_div(width, piece)
-    band = max(1, task // min(width, longest))
-    band = min(band, 1024) if longest < min(task, width) else band
-    counts = (arguments.count(rows), arguments.count(band), arguments.count(pieces), arguments.count(piece, lanes))
-    planner.launch("map", _cpu, (*spec, *counts), arguments, ceil_div(rows, band) * pieces)
+    tiles_across = ceil_div(width, tile_width)
+    tile_height = max(1, task_elements // min(width, widest))
+    tile_height = min(tile_height, 1024) if widest < min(task_elements, width) else tile_height
+    counts = (
+        arguments.count(rows),
+        arguments.count(tile_height),
+        arguments.count(tiles_across),
+        arguments.count(tile_width, lanes),
+    )
+    planner.launch("map", _cpu, (*spec, *counts), arguments, ceil_div(rows, tile_height) * tiles_across)
 
 
 def _is_transposed(source: Source) -> bool:
@@ -116,7 +128,7 @@ def _is_transposed(source: Source) -> bool:
 
 
 def lanes_for(capabilities: Capabilities, width: int, operands: Sequence[Any]) -> int:
-    """A GPU thread takes up to 16 aligned bytes. A CPU takes any vector that fits, and overlaps the last."""
+    """The vector width: up to 16 aligned bytes for a GPU thread, and on a CPU the widest vector that fits a row."""
     if capabilities.is_cpu:
         return min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
     stored = [part for part in sources.parts(*operands) if isinstance(part, Stored)]
@@ -125,13 +137,16 @@ def lanes_for(capabilities: Capabilities, width: int, operands: Sequence[Any]) -
 
 
 def flat_id(number: Value, index: DType) -> Value:
-    """Say of a position in a grid what planning knows: that it did not overflow."""
+    """Tell the range analysis that an index computed from the grid has not overflowed, as planning made sure."""
     return ir.assume(number, 0, INDEX_LIMIT + (1 << 20) if index is ir.i32 else 1 << 62)
 
 
-def lane_group_item(team: int, items: Value) -> tuple[Value, Value]:
-    """The item of this thread's team, and whether it is its own. Spare teams repeat the last, to reach the barriers."""
-    number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // team) + ir.thread_id() // team
+def lane_group_item(threads: int, items: Value) -> tuple[Value, Value]:
+    """Give one item to each lane group of `threads` consecutive threads. Returns this one's, and whether it is valid.
+
+    A lane group past the end gets the last item again, so that it still takes part in the workgroup's barriers.
+    """
+    number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
     wanted = flat_id(number, items.dtype)
     return ir.minimum(wanted, items - 1), wanted < items
 
@@ -158,13 +173,15 @@ def gpu_group(
         formula.function(at, *operands)
 
 
-def _turned(out: Stored, source: Source, order: tuple[int, int], lanes: int, count: Value) -> None:
+def _gpu_transposed(out: Stored, source: Source, order: tuple[int, int], lanes: int, count: Value) -> None:
     axis, strip = order
     *outer, width = out.shape
     height = outer.pop(axis)
     item = flat_id(ir.cast(ir.group_id(), count.dtype) * ir.group_size() + ir.thread_id(), count.dtype)
-    *others, across, row, member = views.unravel(item, (*outer, ceil_div(width, strip * lanes), height, strip))
-    column = (across * strip + member) * lanes
+    *others, strip_id, row, thread_in_strip = views.unravel(
+        item, (*outer, ceil_div(width, strip * lanes), height, strip)
+    )
+    column = (strip_id * strip + thread_in_strip) * lanes
     with ir.when((item < count) & (column < width)):
         at = (*others[:axis], row, *others[axis:], ir.ramp(ir.assume(column, 0, width - lanes), lanes))
         out[at] = source[at]
@@ -176,15 +193,18 @@ def _cpu(
     operands: tuple[Any, ...],
     lanes: int,
     rows: Value,
-    band: Value,
-    pieces: Value,
-    piece: Value,
+    tile_height: Value,
+    tiles_across: Value,
+    tile_width: Value,
 ) -> None:
     group = ir.cast(ir.group_id(), rows.dtype)
     width = shape[-1] if shape else 1
-    first_row, start = flat_id(group // pieces * band, rows.dtype), flat_id(group % pieces * piece, rows.dtype)
-    for row in ir.loop(first_row, ir.minimum(first_row + band, rows), runs=True):
+    first_row, start = (
+        flat_id(group // tiles_across * tile_height, rows.dtype),
+        flat_id(group % tiles_across * tile_width, rows.dtype),
+    )
+    for row in ir.loop(first_row, ir.minimum(first_row + tile_height, rows), runs=True):
         outer = views.unravel(row, shape[:-1])
-        for column in ir.loop(start, ir.minimum(start + piece, width), lanes, runs=True):
+        for column in ir.loop(start, ir.minimum(start + tile_width, width), lanes, runs=True):
             at = (*outer, ir.ramp(last_vector(column, width, lanes), lanes))
             formula.function(at if shape else (), *operands)

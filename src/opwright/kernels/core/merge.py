@@ -1,4 +1,4 @@
-"""Runs independent maps as one launch. On a GPU a small launch costs more than its work."""
+"""Horizontal fusion: independent small maps run as one launch, since on a GPU a launch costs more than their work."""
 
 from collections.abc import Sequence
 from typing import Any

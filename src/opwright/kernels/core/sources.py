@@ -1,7 +1,7 @@
 """Where a kernel's operands come from. Fusion is composition: a source may compute its elements from other sources.
 
-While a launch is planned, sizes are numbers and buffers are `Ref`s. `bind` gives the twin that goes into the key,
-whose sizes may be run-time values; indexing that twin emits the code that yields an element.
+While a launch is planned, sizes are numbers and buffers are `Ref`s. Binding a source gives a copy for the kernel's
+key, whose sizes may be run-time values. Indexing that copy emits the code that yields an element.
 """
 
 from __future__ import annotations
@@ -25,9 +25,10 @@ from opwright.quant.packing import PackedRow, Packing
 #: A position: one integer for each axis. Any of them may be a vector.
 At: TypeAlias = tuple[Value, ...]
 _Source = TypeVar("_Source", bound="Source")
-#: A CPU must read a line before it writes to it. Asking this many bytes early makes a large fill a third quicker.
+#: The prefetch distance for stores, in bytes. A CPU must read a cache line before it writes to it, and prefetching
+#: makes a large fill a third quicker.
 _AHEAD = 2048
-#: A CPU's own prefetching stops at the end of each page, so a read of much memory asks this many bytes early.
+#: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
 STREAM_AHEAD = 4096
 LINE_BYTES = 64
 
@@ -47,7 +48,7 @@ class Source(ABC):
         return self._element(self._position(at))
 
     def consecutive(self, at: Sequence[Int]) -> Value:
-        """`self[at]`, where the last index mostly runs on by one from lane to lane. That case is one wide load."""
+        """`self[at]`, with a run-time fast path: one wide load if the last index rises by one from lane to lane."""
         *outer, last = self._position(at)
         if last.lanes < 4 or last.op in ("ramp", "splat"):
             return self[at]
@@ -61,7 +62,7 @@ class Source(ABC):
         )
 
     def nearby(self, at: Sequence[Int]) -> Value:
-        """`self[at]`, where the last index mostly rises by at most one from lane to lane. That case needs no gather."""
+        """`self[at]`, with a run-time fast path: a load and a permute if the last indices lie within one vector."""
         *outer, last = self._position(at)
         lanes = ir.capabilities().vector_lanes
         if lanes < 8 or last.lanes != lanes or last.op in ("ramp", "splat") or any(x.lanes > 1 for x in outer):
@@ -116,12 +117,13 @@ class Stored(Source):
 
     @property
     def nbytes(self) -> int:
-        """Of its distinct elements, while it is planned."""
+        """The bytes of its distinct elements. Only for a source that is not yet bound."""
         return int(prod(extent for extent, stride in zip(self.shape, self.strides) if stride) * self.dtype.itemsize)
 
     def _offset(self, at: At) -> Value:
         terms = [ir.cast(i, self.index) * stride for i, stride in zip(at, self.strides)]
-        return sum(sorted(terms, key=lambda term: term.depth), ir.cast(0, self.index))  # so that loops shed the most
+        # Terms from outer loops are added first, so that their partial sum is hoisted out of the inner ones.
+        return sum(sorted(terms, key=lambda term: term.depth), ir.cast(0, self.index))
 
     def _element(self, at: At) -> Value:
         return self.buffer[self._offset(at)]  # type: ignore[no-any-return]
@@ -154,7 +156,7 @@ class Stored(Source):
 
 @dataclass(eq=False)
 class Quantized(Source):
-    """Packed weights, which read as float32. A kernel that packs them writes through `row`."""
+    """Quantised weights, which are dequantised to float32 when indexed. A kernel that packs them writes through `row`."""
 
     buffer: Any
     packing: Packing
@@ -166,7 +168,7 @@ class Quantized(Source):
         return PackedRow(self.packing, self.buffer, ir.assume(ir.cast(number, self.index), 0))
 
     def number(self, at: Sequence[Int]) -> Value:
-        """Of the row at a position on the leading axes."""
+        """The flat number of the row at a position on the leading axes."""
         number = ir.cast(at[0] if at else 0, self.index)
         for position, extent in zip(at[1:], self.shape[1:]):
             number = number * extent + position
@@ -174,7 +176,7 @@ class Quantized(Source):
 
     @property
     def nbytes(self) -> int:
-        """While it is planned."""
+        """Only for a source that is not yet bound."""
         return self.packing.nbytes(prod(self.shape[:-1]))
 
     def _element(self, at: At) -> Value:
@@ -311,18 +313,22 @@ class Reshaped(Source):
 
 @dataclass(eq=False)
 class Epilogue:
-    """Where a template's result goes: through an epilogue, which may be `result` itself, and into memory."""
+    """The elementwise work that is fused after a matmul or a reduction, and the store that ends it."""
 
+    #: Stands for the value that the template has computed.
     result: Result
+    #: What is stored: a formula over `result`, or `result` itself.
     source: Source
     target: Stored
 
     @staticmethod
     def into(target: Stored) -> Epilogue:
+        """A plain store."""
         result = Result(target.dtype, target.shape)
         return Epilogue(result, result, target)
 
     def finish(self, at: Sequence[Int], value: Value) -> Value:
+        """Apply the fused formula, without storing."""
         self.result.value = value
         return self.source[at]
 
@@ -352,7 +358,7 @@ def is_cheap(source: Source) -> bool:
 
 
 def view(source: Source, shape: Shape, strides: Shape, offset: int = 0) -> Source:
-    """A view of a source, with strides that take it as row-major."""
+    """A view of a source. The strides and offset count its elements in row-major order."""
     if shape == source.shape and offset == 0 and strides == views.contiguous_strides(shape):
         return source
     return source._viewed(shape, strides, offset)
@@ -425,6 +431,6 @@ def largest_offset(*sources: Any) -> int:
 
 
 def scratch(dtype: DType, shape: Shape) -> tuple[Stored, Stored]:
-    """A temporary array, for writing and for reading."""
+    """A temporary array, as two sources: one to write it and one to read it."""
     source = Stored(dtype, shape, Ref(Scratch(prod(shape) * dtype.itemsize)), views.contiguous_strides(shape))
     return replace(source, writable=True), source

@@ -1,4 +1,4 @@
-"""Shuffles of as many vectors as each has lanes."""
+"""Transposes and horizontal sums in a CPU's registers, of as many vectors as each has lanes."""
 
 from opwright import ir
 from opwright.ir import Value
@@ -16,7 +16,7 @@ def transpose(vectors: list[Value]) -> list[Value]:
 
 
 def sum_each(vectors: list[Value]) -> Value:
-    """A vector of their sums."""
+    """A vector whose lane i is the sum of the lanes of `vectors[i]`."""
     lanes = len(vectors)
     while (half := len(vectors) // 2) >= 1:
         lower = [lanes + at - half if at & half else at for at in range(lanes)]
