@@ -9,6 +9,7 @@ from typing import Any
 from opwright import ir
 from opwright.ir import Int, Value, math
 from opwright.kernels.core import sources
+from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
@@ -43,10 +44,10 @@ class Attention:
         arguments = Arguments(
             planner.capabilities, largest_offset=sources.largest_offset(*inputs, *self.operands), divisibility=8
         )
-        q, k, v, out, length, sinks, *partial = sources.bind_operands(inputs, arguments)
+        q, k, v, out, length, sinks, *partial = bind_operands(inputs, arguments)
         for bound, plain in zip((q, k, v), inputs):
             bound.shape = (*bound.shape[:-1], plain.shape[-1])  # type: ignore[union-attr]
-        operands = sources.bind_operands(self.operands, arguments)
+        operands = bind_operands(self.operands, arguments)
         cut = (partial[0], partial[1]) if partial else None
         return arguments, Attention(q, k, v, out, self.causal, length, self.score, operands, self.share, sinks, cut)
 

@@ -11,6 +11,7 @@ from typing import Any
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind_operands, bind_shape
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
 from opwright.kernels.core.sources import Elementwise, Number, Source, Stored
@@ -60,7 +61,7 @@ def _plan_transposed(planner: Planner, target: Stored, source: Source, axis: int
     count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
     largest_offset = max(count, sources.largest_offset(target, source))
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=True)
-    spec = (*sources.bind_operands((target, source), arguments), (axis, strip), lanes, arguments.count(count))
+    spec = (*bind_operands((target, source), arguments), (axis, strip), lanes, arguments.count(count))
     planner.launch("transpose", _gpu_transposed, spec, arguments, ceil_div(count, size), size)
 
 
@@ -94,7 +95,7 @@ def plan_each(
     )
     transposed = vectors and any(map(_is_transposed, sources.parts(*operands)))
     arguments.streams = capabilities.is_cpu and not transposed and not scatters
-    spec = (formula, sources.bind_shape(shape, arguments), sources.bind_operands(operands, arguments), lanes)
+    spec = (formula, bind_shape(shape, arguments), bind_operands(operands, arguments), lanes)
     if not capabilities.is_cpu:
         size = planner.group_size(256)
         planner.launch(

@@ -1,15 +1,16 @@
 """Horizontal fusion: independent small maps run as one launch, since on a GPU a launch costs more than their work."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from opwright import ir
-from opwright.ir import Value
+from opwright.ir import Int, Value
 from opwright.kernels.core.launch import Arguments, Launch
 from opwright.kernels.core.map import gpu_group
-from opwright.kernels.matmul.siblings import dispatch
 
 MOST_MERGED = 4
+
+_Part = TypeVar("_Part")
 
 
 def can_merge(launch: Launch) -> bool:
@@ -32,4 +33,17 @@ def merge(launches: Sequence[Launch]) -> Launch:
 
 
 def _kernel(specs: tuple[tuple[Any, ...], ...], counts: tuple[Value, ...]) -> None:
-    dispatch(ir.group_id(), counts, specs, lambda spec, group: gpu_group(group, *spec))
+    branch_on_group(ir.group_id(), counts, specs, lambda spec, group: gpu_group(group, *spec))
+
+
+def branch_on_group(
+    group: Value, counts: Sequence[Int], parts: Sequence[_Part], run: Callable[[_Part, Value], None]
+) -> None:
+    """Give each part a range of `counts` workgroups, and call `run(part, workgroup within the range)` for this one."""
+    if len(parts) == 1:
+        run(parts[0], group)
+        return
+    with ir.when(group < counts[0]):
+        run(parts[0], group)
+    with ir.otherwise():
+        branch_on_group(ir.assume(group - counts[0], 0), counts[1:], parts[1:], run)

@@ -10,13 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from opwright import ir
 from opwright.errors import KernelError
 from opwright.ir import DType, Int, Operand, Value
-from opwright.ir.types import to_float32
 from opwright.kernels.core import views
+from opwright.kernels.core.binding import Bindable, bind, bind_operands
 from opwright.kernels.core.formula import Formula, addressing
 from opwright.kernels.core.launch import Arguments, Ref, Scratch
 from opwright.kernels.core.views import Shape
@@ -24,7 +24,6 @@ from opwright.quant.packing import PackedRow, Packing
 
 #: A position: one integer for each axis. Any of them may be a vector.
 At: TypeAlias = tuple[Value, ...]
-_Source = TypeVar("_Source", bound="Source")
 #: The prefetch distance for stores, in bytes. A CPU must read a cache line before it writes to it, and prefetching
 #: makes a large fill a third quicker.
 _AHEAD = 2048
@@ -34,7 +33,7 @@ LINE_BYTES = 64
 
 
 @dataclass(eq=False)
-class Source(ABC):
+class Source(Bindable, ABC):
     """An operand, as a formula sees it: `x[i, j]` is an element. Positions must lie inside `x.shape`."""
 
     dtype: DType
@@ -91,12 +90,6 @@ class Source(ABC):
 
     def _children(self) -> Sequence[Source]:
         return ()
-
-    def _bound(self, arguments: Arguments) -> Self:
-        return replace(self, shape=bind_shape(self.shape, arguments), **self._bound_fields(arguments))
-
-    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
-        return {}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
         found = views.axis_steps(shape, strides, offset, self.shape) if self.shape else ((), [(0, 0)] * len(shape))
@@ -156,7 +149,7 @@ class Stored(Source):
 
 @dataclass(eq=False)
 class Quantized(Source):
-    """Quantised weights, which are dequantised to float32 when indexed. A kernel that packs them writes through `row`."""
+    """Quantised weights, dequantised to float32 when indexed. A kernel that packs them writes through `row`."""
 
     buffer: Any
     packing: Packing
@@ -366,30 +359,6 @@ def view(source: Source, shape: Shape, strides: Shape, offset: int = 0) -> Sourc
 
 def reshape(source: Source, shape: Shape) -> Source:
     return view(source, shape, views.contiguous_strides(shape))
-
-
-def bind(source: _Source, arguments: Arguments) -> _Source:
-    if source not in arguments.bound:
-        arguments.bound[source] = source._bound(arguments)
-    return arguments.bound[source]  # type: ignore[no-any-return]
-
-
-def bind_shape(shape: Shape, arguments: Arguments) -> tuple[Int, ...]:
-    if shape not in arguments.bound:
-        outermost = next((axis for axis, extent in enumerate(shape[:-1]) if extent > 1), -1)
-        arguments.bound[shape] = tuple(arguments.size(extent, axis == outermost) for axis, extent in enumerate(shape))
-    return arguments.bound[shape]  # type: ignore[no-any-return]
-
-
-def bind_operands(operands: Sequence[Any], arguments: Arguments) -> tuple[Any, ...]:
-    def bound(operand: Any) -> Any:
-        if isinstance(operand, Source):
-            return bind(operand, arguments)
-        if type(operand) is int:
-            return arguments.size(operand)
-        return arguments.number(to_float32(operand), ir.f32) if type(operand) is float else operand
-
-    return tuple(map(bound, operands))
 
 
 def parts(*sources: Any) -> Iterator[Source]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from opwright import ir
 from opwright.ir import Int, Value
-from opwright.kernels.core import sources
+from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments
 from opwright.kernels.core.sources import At, Quantized, Source
 
@@ -37,7 +37,7 @@ class _Routed(Source):
         return self.whole[self._picked(at)]
 
     def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
-        return {"whole": sources.bind(self.whole, arguments), "picks": sources.bind(self.picks, arguments)}
+        return {"whole": bind(self.whole, arguments), "picks": bind(self.picks, arguments)}
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, DType, Int, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Source, Stored
@@ -84,8 +85,8 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     bands, spans = ceil_div(rows, band), ceil_div(columns, span)
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
     spec = (
-        sources.bind(flat if in_place else x, arguments),
-        sources.bind(w, arguments),
+        bind(flat if in_place else x, arguments),
+        bind(w, arguments),
         epilogue.bind(arguments),
         tiling,
     )

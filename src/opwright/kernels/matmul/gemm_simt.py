@@ -6,6 +6,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, DType, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Epilogue, Source
@@ -36,8 +37,8 @@ def plan(
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=4)
     grid = (ceil_div(columns, _COLUMNS), ceil_div(rows, tiling.rows))
     spec = (
-        sources.bind(x, arguments),
-        sources.bind(w, arguments),
+        bind(x, arguments),
+        bind(w, arguments),
         epilogue.bind(arguments),
         tiling,
         *map(arguments.count, (rows, *grid)),

@@ -11,14 +11,15 @@ from typing import Any
 from opwright import ir
 from opwright.ir import Capabilities, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind, bind_operands
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
+from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import gemm_mma, gemm_wgmma, gemm_wgmma_dequant
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.operands import Matrix
-from opwright.kernels.matmul.siblings import dispatch
 from opwright.kernels.matmul.tile_loaders import RUN, half_scale
 from opwright.kernels.reduce.row import Row, Term
 from opwright.kernels.reduce.rows import plan_rows
@@ -75,10 +76,9 @@ def plan(planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]
     down = ceil_div(rows, tiling.rows)
     counts = [ceil_div(w.shape[-2], tiling.columns) for w, _ in products]
     bound = tuple(
-        (sources.bind(w, arguments), epilogue.bind(arguments), 4 if w.shape[-2] % 4 == 0 else 1)
-        for w, epilogue in products
+        (bind(w, arguments), epilogue.bind(arguments), 4 if w.shape[-2] % 4 == 0 else 1) for w, epilogue in products
     )
-    operands = sources.bind_operands((x, scales), arguments)
+    operands = bind_operands((x, scales), arguments)
     spec = (*operands, bound, tiling, arguments.count(rows), arguments.count(down), tuple(map(arguments.count, counts)))
     groups = prod(batch) * down * sum(counts)
     size = tiling.threads(planner.capabilities)
@@ -126,4 +126,4 @@ def _kernel(
 
         tiling.multiply(left, Matrix(w, tuple(outer), w.shape[-2]), (top, first), memory, lanes, put)
 
-    dispatch(strip, counts, products, run)
+    branch_on_group(strip, counts, products, run)

@@ -6,12 +6,14 @@ from math import prod
 from opwright import ir
 from opwright.ir import Array, Int, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import TASK_ELEMENTS, flat_id
+from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import LINE_BYTES, Source
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import UNIT_WORDS
-from opwright.kernels.matmul.siblings import Part, dispatch
+from opwright.kernels.matmul.siblings import Part
 from opwright.kernels.reduce.row import Row, Walk
 from opwright.quant.formats import UNIT
 
@@ -34,7 +36,7 @@ def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
 
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, target), fixed=True)
     band = max(1, TASK_ELEMENTS // x.shape[-1])
-    spec = (sources.bind(x, arguments), sources.bind(target, arguments).buffer, tile, arguments.count(tokens), band)
+    spec = (bind(x, arguments), bind(target, arguments).buffer, tile, arguments.count(tokens), band)
     planner.launch("quantise rows", _stage, spec, arguments, ceil_div(tokens, band))
 
     arguments = Arguments(
@@ -47,7 +49,7 @@ def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
     blocks = [ceil_div(part.rows, lanes) for part in parts]
     band = max(1, _TASK_BYTES // (block_bytes * min(tokens, tile)), sum(blocks) // (16 * capabilities.compute_units))
     counts = [ceil_div(count, band) for count in blocks]
-    bound = (sources.bind(staged, arguments).buffer, tuple(part.bind(arguments) for part in parts))
+    bound = (bind(staged, arguments).buffer, tuple(part.bind(arguments) for part in parts))
     sizes = (tile, arguments.count(tokens), arguments.count(band), tuple(map(arguments.count, counts)))
     planner.launch("matvec" if tile == 1 else "matmul", _product, (*bound, *sizes), arguments, tiles * sum(counts))
 
@@ -89,7 +91,7 @@ def _product(
                     token,
                 )
 
-    dispatch(ir.group_id() % per_tile, counts, parts, run)
+    branch_on_group(ir.group_id() % per_tile, counts, parts, run)
 
 
 def _units(part: Part, item: Int, block: Value) -> Iterator[tuple[Value, list[Value]]]:

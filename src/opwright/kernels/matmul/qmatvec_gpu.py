@@ -11,12 +11,14 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, Int, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.map import flat_id
+from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import GPU_LANES, UNIT_WORDS, Unit
-from opwright.kernels.matmul.siblings import Part, dispatch
+from opwright.kernels.matmul.siblings import Part
 from opwright.kernels.reduce.row import Row, Walk
 from opwright.quant.formats import UNIT
 
@@ -46,10 +48,10 @@ def plan(planner: Planner, x: Source, parts: Sequence[Part]) -> None:
     if 4 * (UNIT_WORDS * units + 16 * size // capabilities.subgroup_size) > capabilities.shared_bytes:
         target, staged = sources.scratch(ir.u32, (tokens * units * UNIT_WORDS,))
         arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
-        spec = (sources.bind(x, arguments), sources.bind(target, arguments).buffer)
+        spec = (bind(x, arguments), bind(target, arguments).buffer)
         planner.launch("quantise rows", _stage, spec, arguments, tokens, size)
     arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
-    inputs = (sources.bind(x, arguments), None) if staged is None else (None, sources.bind(staged, arguments).buffer)
+    inputs = (bind(x, arguments), None) if staged is None else (None, bind(staged, arguments).buffer)
     bound = tuple(part.bind(arguments) for part in parts)
     planner.launch(
         "matvec",
@@ -109,7 +111,7 @@ def _product(x: Source | None, staged: Array | None, parts: tuple[Part, ...], sh
             ir.barrier()
         band.multiply(held, lambda unit: activation_quantization.load_unit(array, place, unit), at)
 
-    dispatch(group, shape.counts, list(zip(parts, shape.bands)), run)
+    branch_on_group(group, shape.counts, list(zip(parts, shape.bands)), run)
 
 
 class _Band:

@@ -6,6 +6,7 @@ from opwright import ir
 from opwright.errors import KernelError, require
 from opwright.ir import Int, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import lane_group_item, plan_each
@@ -87,7 +88,7 @@ def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> Non
         return
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(out, x), divisibility=8)
     size = planner.group_size(128)
-    spec = (*sources.bind_operands((out, x, form), arguments), team, arguments.count(count))
+    spec = (*bind_operands((out, x, form), arguments), team, arguments.count(count))
     planner.launch("encode", _encode_in_teams, spec, arguments, ceil_div(count * team, size), size)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Int, Value, math
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import Shape
@@ -108,7 +109,7 @@ class Recurrence:
             divisibility=4,
             fixed=self.out.shape[1] == 1,
         )
-        scale, state, new, out, *terms = sources.bind_operands(inputs, arguments)
+        scale, state, new, out, *terms = bind_operands(inputs, arguments)
         axis = 2 if self.rule.keys_first else 3
         state.shape = (*state.shape[:axis], self.keys, *state.shape[axis + 1 :])
         return arguments, Recurrence(self.rule, dict(zip(self.terms, terms)), scale, state, new, out)

@@ -15,6 +15,7 @@ from opwright.ir import Capabilities, Int, Operand, Value
 from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind, bind_shape
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lane_group_item, lanes_for, plan_copy
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
@@ -61,16 +62,16 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
         )
         arguments.streams = planner.capabilities.is_cpu
         spec = (
-            sources.bind(source, arguments),
+            bind(source, arguments),
             epilogue.bind(arguments) if last else None,
-            sources.bind_shape(domain, arguments),
+            bind_shape(domain, arguments),
             walk,
             () if planner.capabilities.is_cpu else _sharing_axes(source, domain),
         )
         cut = None
         if partials:
-            earlier = tuple(sources.bind(reader, arguments) for _, reader in partials[:stage])
-            target = None if last else sources.bind(partials[stage][0], arguments)
+            earlier = tuple(bind(reader, arguments) for _, reader in partials[:stage])
+            target = None if last else bind(partials[stage][0], arguments)
             cut = _Pieces(arguments.count(pieces), arguments.count(length, 1024), earlier, target)
         items = rows if last and source.shape != domain else rows * pieces
         size = planner.group_size(max(walk.team, 128))

@@ -11,6 +11,7 @@ from opwright import ir
 from opwright.ir import Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core import sources
+from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for
 from opwright.kernels.core.sources import Source, Stored
@@ -46,7 +47,7 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
         arguments = Arguments(capabilities, largest_offset=sources.largest_offset(out, x), divisibility=lanes)
         counts = (arguments.count(rows * pieces), arguments.count(pieces), arguments.count(length, lanes))
         spec = (
-            *sources.bind_operands((target, x, sums), arguments),
+            *bind_operands((target, x, sums), arguments),
             _Walk(team, lanes, length > tile, running),
             *counts,
         )

@@ -10,6 +10,7 @@ from math import gcd, prod
 from opwright import ir
 from opwright.ir import Capabilities, DType, Value
 from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import FIXED_ELEMENTS, flat_id
 from opwright.kernels.core.sources import Source, Stored
@@ -39,7 +40,7 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
         lanes,
         arguments.count(strips),
         arguments.count(ceil_div(width, strips)),
-        *sources.bind_operands((out, x, *tables), arguments),
+        *bind_operands((out, x, *tables), arguments),
     )
     size = planner.group_size(min(max(ceil_power(n // lanes), 32), _GROUP_SIZE))
     planner.launch("shrink", _kernel, spec, arguments, planes * height * strips, size)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Capabilities, Value
 from opwright.kernels.core import sources
+from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id, lane_group_item
 from opwright.kernels.core.sources import Source, Stored
@@ -44,7 +45,7 @@ def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: i
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(keys), divisibility=HELD)
     blocks = ceil_div(length, block)
     counts = (arguments.count(rows * blocks), arguments.count(blocks), arguments.count(kept, HELD))
-    spec = (*sources.bind_operands((out, keys), arguments), team, block > HELD * planner.capabilities.subgroup_size)
+    spec = (*bind_operands((out, keys), arguments), team, block > HELD * planner.capabilities.subgroup_size)
     planner.launch("sort", _blocks, (*spec, *counts), arguments, ceil_div(rows * blocks, size // team), size)
 
 
@@ -112,7 +113,7 @@ def plan_merge(planner: Planner, out: Stored, keys: Source, run: int, ways: int,
     helpers = ceil_power(ceil_div(ways - 1, _SEARCHES))
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(keys))
     counts = map(arguments.count, (rows * length, run, ways, kept, run.bit_length()))
-    spec = (*sources.bind_operands((out, keys), arguments), _Search(helpers, ceil_div(ways - 1, helpers)), *counts)
+    spec = (*bind_operands((out, keys), arguments), _Search(helpers, ceil_div(ways - 1, helpers)), *counts)
     planner.launch("sort", _merge, spec, arguments, ceil_div(rows * length, size // helpers), size)
 
 
