@@ -52,8 +52,8 @@ def reasons_of(trace: Trace) -> list[str]:
     """For each cause, a sentence that names the operators that it moved."""
     moved: dict[str, dict[str, None]] = {}
     for node in trace.nodes:
-        if node.call in trace.hosted:
-            moved.setdefault(trace.hosted[node.call], {})[node.operator] = None
+        if node.call in trace.moved_to_cpu:
+            moved.setdefault(trace.moved_to_cpu[node.call], {})[node.operator] = None
     return [f"{', '.join(names)} moved to cpu: {cause}" for cause, names in moved.items()]
 
 
@@ -61,7 +61,7 @@ def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwarg
     """Record an operator that the user called, on the CPU if it has to be."""
     trace.operator, trace.calls = name, trace.calls + 1
     try:
-        if trace.calls not in trace.hosted:
+        if trace.calls not in trace.moved_to_cpu:
             recorded = len(trace.nodes)
             try:
                 return function(*args, **kwargs)
@@ -69,17 +69,17 @@ def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwarg
                 if not trace.fallback:
                     raise
                 trace.rewind(recorded)
-                trace.hosted[trace.calls] = str(error).partition(": ")[0]
+                trace.moved_to_cpu[trace.calls] = str(error).partition(": ")[0]
         return _call_on_cpu(trace, function, args, kwargs)
     finally:
-        trace.operator, trace.away = "", None
+        trace.operator, trace.intended_devices = "", None
 
 
 def _call_on_cpu(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     devices = list(dict.fromkeys(item.device for item in leaves((args, kwargs)) if type(item) in (Tensor, State)))
     if len(devices) > 1:
         raise two_devices(*devices[:2])
-    trace.away = devices
+    trace.intended_devices = devices
     args, kwargs = shown_on(trace, (args, kwargs), find_device("cpu"))
     result = function(*args, **kwargs)
     return shown_on(trace, result, devices[0]) if devices else result

@@ -54,8 +54,8 @@ def _record(
         raise ArgumentError("an integer operand is out of range for int64")
     given = tuple([x if type(x) is Tensor or type(x) is Number else constant(x) for x in operands])
     place = find_device(device or next((x.device for x in given if type(x) is Tensor), None))
-    if trace.away is not None:
-        trace.away.append(place)
+    if trace.intended_devices is not None:
+        trace.intended_devices.append(place)
         place = find_device("cpu")
         given = placement.shown_on(trace, given, place)
     formula = None if function is None else formula_of(function)

@@ -105,7 +105,7 @@ class Distinct:
 
 
 class Trace:
-    def __init__(self, fallback: bool = False, hosted: Mapping[int, str] | None = None) -> None:
+    def __init__(self, fallback: bool = False, moved_to_cpu: Mapping[int, str] | None = None) -> None:
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []
         #: The operator that the user called, while it runs, and how many such calls there have been.
@@ -113,9 +113,9 @@ class Trace:
         self.calls = 0
         #: Whether calls may move to the CPU, and the cause for each that does, by its number.
         self.fallback = fallback
-        self.hosted = dict(hosted or {})
+        self.moved_to_cpu = dict(moved_to_cpu or {})
         #: While such a call runs, the devices that it was meant for.
-        self.away: list[Device] | None = None
+        self.intended_devices: list[Device] | None = None
         #: Whether any tensor is used on another device than its own, and the constants and states that are.
         self.crosses = False
         self.copies: dict[object, Tensor] = {}

@@ -37,7 +37,7 @@ class _Traced(NamedTuple):
     returned: Any
     #: As in its `Trace`.
     fallback: bool
-    hosted: Mapping[int, str]
+    moved_to_cpu: Mapping[int, str]
     distinct: list[Distinct]
 
     @property
@@ -92,11 +92,11 @@ class Compiled(Generic[_P, _R]):
                 results: list[Any] = traced.plan.run(tensors)
                 break
             except NoRoom as error:
-                hosted = self._hosting(error, traced.fallback, traced.hosted)
+                moved_to_cpu = self._falling_back(error, traced.fallback, traced.moved_to_cpu)
                 warned = bool(traced.reasons)
             self._plans.pop(key, None)
             del traced  # its arena may be what the next plan needs
-            traced = self._remember(key, args, kwargs, hosted, warned)
+            traced = self._remember(key, args, kwargs, moved_to_cpu, warned)
         result = results[0] if traced.returned is _TENSOR else _filled(traced.returned, results)
         return result
 
@@ -144,7 +144,7 @@ class Compiled(Generic[_P, _R]):
             known = self._plans.get(key)
         except TypeError as error:
             raise self._unhashable(error) from None
-        traced = self._trace(args, kwargs, known.hosted if known else None, prepare=timed)
+        traced = self._trace(args, kwargs, known.moved_to_cpu if known else None, prepare=timed)
         for states in traced.distinct:
             states.check(tensors)
         seconds = traced.plan.time_steps(tensors, _PROFILE_REPEATS) if timed else []
@@ -162,9 +162,9 @@ class Compiled(Generic[_P, _R]):
         return self._function(*args, **kwargs)
 
     def _remember(
-        self, key: _Key, args: Any, kwargs: Any, hosted: Mapping[int, str] | None = None, warned: bool = False
+        self, key: _Key, args: Any, kwargs: Any, moved_to_cpu: Mapping[int, str] | None = None, warned: bool = False
     ) -> _Traced:
-        traced = self._trace(args, kwargs, hosted, prepare=True)
+        traced = self._trace(args, kwargs, moved_to_cpu, prepare=True)
         traced.plan.forget_launches()
         if traced.reasons and not warned:
             placement.warn(self.__name__, traced.reasons)
@@ -174,18 +174,20 @@ class Compiled(Generic[_P, _R]):
         self._plans[key] = traced
         return traced
 
-    def _trace(self, args: Any, kwargs: Any, hosted: Mapping[int, str] | None = None, prepare: bool = False) -> _Traced:
+    def _trace(
+        self, args: Any, kwargs: Any, moved_to_cpu: Mapping[int, str] | None = None, prepare: bool = False
+    ) -> _Traced:
         """Trace and plan, and again for as long as more calls have to move to the CPU."""
         while True:
-            trace = Trace(self._fallback and placement.fallback_allowed(), hosted)
+            trace = Trace(self._fallback and placement.fallback_allowed(), moved_to_cpu)
             returned = self._record(trace, args, kwargs)
             try:
                 plan = self._plan(trace, [item for item in leaves(returned) if type(item) is Tensor], prepare)
             except NoRoom as error:
-                hosted = self._hosting(error, trace.fallback, trace.hosted)
+                moved_to_cpu = self._falling_back(error, trace.fallback, trace.moved_to_cpu)
             else:
                 shown = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
-                return _Traced(plan, shown, trace.fallback, trace.hosted, trace.distinct)
+                return _Traced(plan, shown, trace.fallback, trace.moved_to_cpu, trace.distinct)
 
     def _record(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         def stand_in(item: Any) -> Any:
@@ -195,8 +197,8 @@ class Compiled(Generic[_P, _R]):
 
         with tracing(trace):
             returned = self._inline(trace, *rebuilt((args, kwargs), stand_in))
-        if trace.hosted and not trace.fallback:  # a function that it called forbids what has been done
-            raise ArgumentTypeError(f"{self.__name__}: {next(iter(trace.hosted.values()))}, and fallback is off")
+        if trace.moved_to_cpu and not trace.fallback:  # a function that it called forbids what has been done
+            raise ArgumentTypeError(f"{self.__name__}: {next(iter(trace.moved_to_cpu.values()))}, and fallback is off")
         return rebuilt(returned, lambda item: item.value if type(item) is State else item)
 
     def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
@@ -204,7 +206,7 @@ class Compiled(Generic[_P, _R]):
             trace.check_owned(output)
         devices = list({node.device for node in trace.nodes}) or [outputs[0].device if outputs else find_device("cpu")]
         plan: Plan | Segments
-        if trace.crosses or trace.hosted or len(devices) > 1:
+        if trace.crosses or trace.moved_to_cpu or len(devices) > 1:
             plan = Segments(self.__name__, trace, outputs, self._keeps_arena)
         else:
             plan = Plan(devices[0], trace.inputs, trace.nodes, outputs, self._keeps_arena)
@@ -212,11 +214,11 @@ class Compiled(Generic[_P, _R]):
             plan.prepare()
         return plan
 
-    def _hosting(self, error: NoRoom, fallback: bool, hosted: Mapping[int, str]) -> dict[int, str]:
+    def _falling_back(self, error: NoRoom, fallback: bool, moved_to_cpu: Mapping[int, str]) -> dict[int, str]:
         """The calls that move to the CPU after this error, if any may."""
-        if not (fallback and placement.fallback_allowed(error.device) and error.calls - hosted.keys()):
+        if not (fallback and placement.fallback_allowed(error.device) and error.calls - moved_to_cpu.keys()):
             raise OutOfMemoryError(f"{self.__name__}: {error}") from None
-        return {**dict.fromkeys(error.calls, str(error)), **hosted}
+        return {**dict.fromkeys(error.calls, str(error)), **moved_to_cpu}
 
 
 def _signature(args: Any, kwargs: Any) -> tuple[_Key, list[Tensor]]:

@@ -41,7 +41,7 @@ class _Segment(NamedTuple):
     #: Inputs that it is the first to need on its device.
     fetched: list[Node]
     #: States of another device, which are copied in for each run, and whether it writes them.
-    borrowed: dict[Node, bool]
+    staged: dict[Node, bool]
 
 
 class Segments(Guarded):
@@ -98,8 +98,8 @@ class Segments(Guarded):
         there = {node for segment in self._segments if segment.plan.device is device for node in segment.fetched}
         foreign = [node for node in inputs if node.device is not device and node not in there]
         written = {target._base for node in group for target in node.targets}
-        borrowed = {node: node in written for node in foreign if node.layout.mutable}
-        self._segments.append(_Segment(plan, inputs, outputs, [x for x in foreign if x not in borrowed], borrowed))
+        staged = {node: node in written for node in foreign if node.layout.mutable}
+        self._segments.append(_Segment(plan, inputs, outputs, [x for x in foreign if x not in staged], staged))
 
     @property
     def plans(self) -> list[Plan]:
@@ -112,9 +112,9 @@ class Segments(Guarded):
     def copies(self) -> list[Copy]:
         """What each run copies between devices."""
         found = []
-        for plan, _, _, fetched, borrowed in self._segments:
-            found += [Copy(x.device.name, plan.device.name, x.layout.span()[1]) for x in (*fetched, *borrowed)]
-            found += [Copy(plan.device.name, x.device.name, x.layout.span()[1]) for x in borrowed if borrowed[x]]
+        for plan, _, _, fetched, staged in self._segments:
+            found += [Copy(x.device.name, plan.device.name, x.layout.span()[1]) for x in (*fetched, *staged)]
+            found += [Copy(plan.device.name, x.device.name, x.layout.span()[1]) for x in staged if staged[x]]
         for output, home in self._outputs:
             if isinstance(output._base, Node) and output._base.device is not home:
                 found.append(Copy(output._base.device.name, home.name, output._layout.span()[1]))
@@ -133,15 +133,15 @@ class Segments(Guarded):
         memory = [_allocate(segment) for segment in self._segments]
         values: _Values = {(node, node.device): x for node, x in (*zip(self._inputs, inputs), *self._captured.items())}
         with self._lock:
-            for segment, (landing, fresh) in zip(self._segments, memory):
+            for segment, (copies, fresh) in zip(self._segments, memory):
                 device = segment.plan.device
-                for node, storage in zip(segment.fetched, landing):
+                for node, storage in zip(segment.fetched, copies):
                     values[node, device] = mirror(values[node, node.device], device, storage)
-                loans = _borrow(segment, values)
+                staging = _stage_states(segment, values)
                 try:
                     results = runner(segment.plan, [values[node, device] for node in segment.inputs], fresh)
                 finally:
-                    _give_back(segment, values, loans)
+                    _write_back(segment, values, staging)
                 values.update({(node, device): x for node, x in zip(segment.outputs, results)})
         return [self._result(output, home, values) for output, home in self._outputs]
 
@@ -206,36 +206,36 @@ def _layout_on(node: Node, device: Device) -> Layout:
 def _allocate(segment: _Segment) -> tuple[list[Storage], list[Storage]]:
     plan = segment.plan
     try:
-        landing = [allocator_of(plan.device).allocate(_layout_on(x, plan.device).span()[1]) for x in segment.fetched]
+        copies = [allocator_of(plan.device).allocate(_layout_on(x, plan.device).span()[1]) for x in segment.fetched]
     except OutOfMemoryError as error:
         raise plan.no_room(error) from None
-    return landing, plan.allocate()
+    return copies, plan.allocate()
 
 
-def _borrow(segment: _Segment, values: _Values) -> dict[Storage, Storage]:
+def _stage_states(segment: _Segment, values: _Values) -> dict[Storage, Storage]:
     """Copy states whole and once each, so that two arguments that show one state still share their memory."""
     device = segment.plan.device
-    loans = dict[Storage, Storage]()
-    for node in segment.borrowed:
+    staging = dict[Storage, Storage]()
+    for node in segment.staged:
         view = values[node, node.device]
         state = view._base
         assert isinstance(state, Storage)
-        if state not in loans and isinstance(view.dtype, Format):  # its rows are laid out for its device
-            loans[state] = allocator_of(device).allocate(_layout_on(node, device).span()[1])
-            mirror(view, device, loans[state])
-        elif state not in loans:
-            loans[state] = allocator_of(device).allocate(state.memory.size)
-            copy_bytes(view.device, (state.memory, 0), device, (loans[state].memory, 0), state.memory.size)
-        values[node, device] = Tensor(loans[state], _layout_on(node, device), view._offset)
-    return loans
+        if state not in staging and isinstance(view.dtype, Format):  # its rows are laid out for its device
+            staging[state] = allocator_of(device).allocate(_layout_on(node, device).span()[1])
+            mirror(view, device, staging[state])
+        elif state not in staging:
+            staging[state] = allocator_of(device).allocate(state.memory.size)
+            copy_bytes(view.device, (state.memory, 0), device, (staging[state].memory, 0), state.memory.size)
+        values[node, device] = Tensor(staging[state], _layout_on(node, device), view._offset)
+    return staging
 
 
-def _give_back(segment: _Segment, values: _Values, loans: dict[Storage, Storage]) -> None:
-    owners = {values[node, node.device]._base: node for node, written in segment.borrowed.items() if written}
-    for state, loan in loans.items():
+def _write_back(segment: _Segment, values: _Values, staging: dict[Storage, Storage]) -> None:
+    owners = {values[node, node.device]._base: node for node, written in segment.staged.items() if written}
+    for state, copy in staging.items():
         node = owners.get(state)
         device = segment.plan.device
         if node is not None and isinstance(node.dtype, Format):
             mirror(values[node, device], node.device, state)
         elif node is not None:
-            copy_bytes(device, (loan.memory, 0), node.device, (state.memory, 0), state.memory.size)
+            copy_bytes(device, (copy.memory, 0), node.device, (state.memory, 0), state.memory.size)
