@@ -1,5 +1,7 @@
 """The errors that opwright raises. Each is an `Error` and also the built-in exception that matches it."""
 
+import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,6 +54,27 @@ def require(condition: object, message: str) -> None:
     """Raise an `ArgumentError` unless the condition holds."""
     if not condition:
         raise ArgumentError(message)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """The warning points at the first caller outside the package."""
+    level = 1
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opwright."):
+        level += 1
+        frame = frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def type_name(value: object) -> str:
+    """For a message. It has its package, since several libraries have a class called Tensor."""
+    package = str(type(value).__module__).partition(".")[0]
+    return type(value).__name__ if package in ("builtins", "opwright") else f"{package}.{type(value).__name__}"
+
+
+def not_a_tensor(name: str, value: object, wanted: str = "a Tensor") -> ArgumentTypeError:
+    hint = ": share its memory with ow.from_dlpack, or copy it with ow.tensor" if hasattr(value, "__dlpack__") else ""
+    return ArgumentTypeError(f"{name} must be {wanted}, not {type_name(value)}{hint}")
 
 
 def how_to_install(extra: str) -> str:

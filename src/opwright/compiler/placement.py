@@ -5,8 +5,6 @@ that they are on the first device. Wherever a tensor's device is not that of its
 """
 
 import os
-import sys
-import warnings
 from collections.abc import Callable, Iterable
 from math import gcd
 from typing import Any
@@ -15,7 +13,7 @@ from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler.signature import leaves, rebuilt
 from opwright.compiler.trace import Trace, two_devices
-from opwright.errors import FallbackWarning, OutOfMemoryError
+from opwright.errors import FallbackWarning, OutOfMemoryError, warn
 from opwright.tensors.host import NoFloat64
 from opwright.tensors.mirror import mirror, refusal
 from opwright.tensors.state import State
@@ -38,14 +36,8 @@ def fallback_allowed(device: Device | None = None) -> bool:
     return device is None or device.backend != "cpu" or device is not find_device("cpu")
 
 
-def warn(name: str, reasons: Iterable[str]) -> None:
-    """The warning points at the first caller outside the package."""
-    level = 1
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opwright."):
-        level = level + 1
-        frame = frame.f_back
-    warnings.warn(f"{name}: {'; '.join(reasons)}", FallbackWarning, stacklevel=level)
+def warn_of_fallback(name: str, reasons: Iterable[str]) -> None:
+    warn(f"{name}: {'; '.join(reasons)}", FallbackWarning)
 
 
 def reasons_of(trace: Trace) -> list[str]:

@@ -1,11 +1,16 @@
 """Splits a call's arguments into tensors, which change from call to call, and the key of everything else."""
 
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import lru_cache
 from math import copysign
 from typing import Any
 
 import numpy as np
 
+from opwright.backends.device import Device
 from opwright.errors import ArgumentTypeError
 from opwright.tensors.host import from_host
 from opwright.tensors.state import State
@@ -18,7 +23,21 @@ _NESTS = (*_SEQUENCES, dict)
 
 
 class NeedsConversion(Exception):
-    """The arguments hold NumPy values."""
+    """The arguments hold NumPy values or the user's own objects."""
+
+
+@lru_cache(maxsize=1024)
+def is_users_class(kind: type) -> bool:
+    """Whether its instances may have fields that change a trace. Those of Python, NumPy and opwright are values."""
+    package = str(kind.__module__).partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return kind.__name__ in ("Namespace", "SimpleNamespace")
+    return package not in ("numpy", "opwright") and not issubclass(kind, (type, Enum, Device))
+
+
+def float_key(number: float) -> Hashable:
+    """Tells -0.0 from 0.0, and makes a NaN equal to itself."""
+    return (number, copysign(1.0, number)) if number == number else "not a number"
 
 
 def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
@@ -29,19 +48,21 @@ def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
         key.append(item._layout)
         tensors.append(item)
     elif kind is float:
-        key.append((item, copysign(1.0, item)) if item == item else "not a number")
+        key.append(float_key(item))
     elif isinstance(item, _SEQUENCES):
         key.append((kind, len(item)))
         for each in item:
             flatten(each, key, tensors)
     elif isinstance(item, dict):
-        key.append((kind, *item))
+        key.append((kind, *item, *map(type, item)))
         for each in item.values():
             flatten(each, key, tensors)
     elif kind is State:
         key.append(State)
         flatten(item._tensor, key, tensors)
-    elif isinstance(item, _NUMPY):
+    elif isinstance(item, frozenset):
+        key.append((kind, frozenset(zip(item, map(type, item)))))
+    elif isinstance(item, _NUMPY) or (is_users_class(kind) and (isinstance(item, Hashable) or is_dataclass(kind))):
         raise NeedsConversion
     else:
         key.append((kind, item))  # 1 equals True, but they may trace differently
@@ -52,9 +73,13 @@ def rebuilt(item: Any, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(item, dict):
         return {name: rebuilt(each, leaf) for name, each in item.items()}
     if isinstance(item, _SEQUENCES):
-        items = [rebuilt(each, leaf) for each in item]
-        return item._make(items) if hasattr(item, "_make") else items if isinstance(item, list) else tuple(items)
+        return same_sequence(item, [rebuilt(each, leaf) for each in item])
     return leaf(item)
+
+
+def same_sequence(like: Any, items: list[Any]) -> Any:
+    """A named tuple, a list or a tuple, as `like` is."""
+    return like._make(items) if hasattr(like, "_make") else items if isinstance(like, list) else tuple(items)
 
 
 def leaves(item: Any) -> Iterator[Any]:

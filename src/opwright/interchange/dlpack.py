@@ -25,7 +25,7 @@ from opwright.tensors.host import upload
 from opwright.tensors.layout import MAX_RANK, Layout
 from opwright.tensors.storage import Storage
 from opwright.tensors.tensor import Tensor
-from opwright.tensors.tracing import active, escaped, tracing
+from opwright.tensors.tracing import active, escaped, untraced
 
 _VERSION = (1, 0)
 _PLAIN, _VERSIONED = b"dltensor", b"dltensor_versioned"
@@ -134,7 +134,7 @@ def to_capsule(x: Tensor, stream: int | None, max_version: Any, dl_device: Any, 
         raise SharingError("a state's memory cannot be shared inside ow.compile")
     if not isinstance(x.dtype, DType):
         raise SharingError(f"DLPack has no dtype {x.dtype}: ow.dequantize the tensor first")
-    with tracing(None):
+    with untraced():
         shared = _shareable(x, device_of(x) if dl_device is None else tuple(dl_device), copy)
     assert shared._region and shared.device.sharing
     shared.device.sharing.publish(stream)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from opwright.backends import find_device
 from opwright.backends.device import Device
-from opwright.errors import ArgumentTypeError, require
+from opwright.errors import ArgumentTypeError, not_a_tensor, require
 from opwright.interchange.transfer import converted, download, tensor
 from opwright.ir import DType
 from opwright.kernels.quantize import blocks
@@ -21,7 +21,7 @@ from opwright.tensors.host import upload
 from opwright.tensors.layout import extents, stored_bytes
 from opwright.tensors.storage import allocator_of
 from opwright.tensors.tensor import Tensor
-from opwright.tensors.tracing import tracing
+from opwright.tensors.tracing import untraced
 
 #: A staging buffer above this size is not kept for reuse, since loading a model is when memory peaks.
 _KEPT_STAGING_BYTES = 32 << 20
@@ -44,7 +44,7 @@ def from_blocks(data: Any, dtype: DTypeLike, shape: Sequence[int], device: Devic
     array = np.ascontiguousarray(array)
     if isinstance(form, DType):
         return upload(array, form, shape, place)
-    with tracing(None):
+    with untraced():
         items = (*shape[:-1], shape[-1] // form.block, form.bytes // form.item.itemsize)
         grid = [tensor(grids.points(form.name), device=place)] if form.grid else []
         packed = pack(upload(array, form.item, items, place), form, *grid)
@@ -55,9 +55,10 @@ def from_blocks(data: Any, dtype: DTypeLike, shape: Sequence[int], device: Devic
 
 def to_blocks(x: Tensor, dtype: DTypeLike) -> NDArray[np.uint8]:
     """Round `x` to a dtype, and give the bytes that a GGUF file holds and `from_blocks` takes, as [rows..., bytes]."""
-    if not isinstance(x, Tensor) or isinstance(x.dtype, Format):
-        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise ArgumentTypeError(f"to_blocks: x must be a Tensor that is not quantised, not {found}")
+    if not isinstance(x, Tensor):
+        raise not_a_tensor("to_blocks: x", x)
+    if isinstance(x.dtype, Format):
+        raise ArgumentTypeError(f"to_blocks: x must be a Tensor that is not quantised, not {x.dtype}")
     form = any_dtype(dtype)
     *rows, width = x.shape or (1,)
     if isinstance(form, Format):

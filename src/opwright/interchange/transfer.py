@@ -10,7 +10,7 @@ from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler import placement, primitives
 from opwright.compiler.trace import Node
-from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.errors import ArgumentError, ArgumentTypeError, not_a_tensor
 from opwright.interchange.dlpack import from_dlpack
 from opwright.ir import DType
 from opwright.kernels.core import sources
@@ -23,7 +23,7 @@ from opwright.tensors.layout import Layout
 from opwright.tensors.mirror import mirror, read
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, TensorLike, broadcast_to
-from opwright.tensors.tracing import active, escaped, tracing
+from opwright.tensors.tracing import active, escaped, untraced
 
 copy = Eager(primitives.copy)
 
@@ -40,13 +40,13 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: Device | str | Non
         # Only one of the two devices need have float64.
         return converted(own, wanted).to(place) if data.dtype is ir.f64 else converted(own.to(place), wanted)
     if _beyond_numpy(data):
-        with tracing(None):
+        with untraced():
             return tensor(from_dlpack(data), wanted, find_device(device))
     place = find_device(device)
     if wanted is not ir.bf16 and not isinstance(wanted, Format):
         return from_host(data, wanted, place)
     array = host_array(data, wanted)
-    with tracing(None):
+    with untraced():
         staged = from_host(array, device=place if array.dtype != np.float64 else "cpu")
         return converted(converted(staged, ir.bf16 if wanted is ir.bf16 else ir.f32).to(place), wanted)
 
@@ -69,7 +69,7 @@ def converted(x: Tensor, dtype: DType | Format | None) -> Tensor:
 
 
 def download(x: Tensor) -> NDArray[np.uint8]:
-    with tracing(None):
+    with untraced():
         x = x if x._layout.contiguous or x._region is None else copy(x)
     if x._region is None:
         raise escaped()
@@ -84,7 +84,7 @@ def to_numpy(x: Tensor) -> NDArray[Any]:
 
 def peek(x: Tensor) -> NDArray[Any]:
     if x._region is not None and (isinstance(x.dtype, Format) or x.dtype is ir.bf16):
-        with tracing(None):
+        with untraced():
             x = _as_float32(x)
     return download(x).view(plain_dtype(x.dtype).storage).reshape(x.shape)
 
@@ -107,7 +107,7 @@ def to_device(x: Tensor, device: Device | str) -> Tensor:
         raise escaped()
     if x.dtype is ir.f64:
         require_float64(place)
-    with tracing(None):
+    with untraced():
         x = x if layout.contiguous else copy(x)
     return mirror(Tensor(x._base, Layout.of(x.dtype, x.shape, x.device), x._offset), place)
 
@@ -128,7 +128,7 @@ def assign(state: State, value: TensorLike) -> Tensor:
     elif type(value) in (bool, int, float):
         values = ops.find("full")(state.shape, value, dtype=state.dtype, device=state.device)
     else:
-        raise ArgumentTypeError(f"value must be a tensor, an array or a number, not {type(value).__name__}")
+        raise not_a_tensor("value", value, "a tensor, an array or a number")
     return primitives.write(sources.assign, state.shape, state, values, vectors=True, once=[0])
 
 

@@ -10,10 +10,11 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeV
 
 from opwright.backends import find_device
 from opwright.compiler import placement
+from opwright.compiler.objects import Watched, closed, opened
 from opwright.compiler.placement import NoRoom
 from opwright.compiler.signature import NeedsConversion, converted, flatten, leaves, rebuilt
 from opwright.compiler.trace import Distinct, Trace
-from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError
+from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError, warn
 from opwright.kernels.core.launch import Launch
 from opwright.runtime.explain import Explanation, explain
 from opwright.runtime.plan import Plan
@@ -21,7 +22,7 @@ from opwright.runtime.segments import Segments
 from opwright.tensors.host import NoFloat64
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
-from opwright.tensors.tracing import active, tracing
+from opwright.tensors.tracing import NoValues, active
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
@@ -68,6 +69,9 @@ class Compiled(Generic[_P, _R]):
         self._fallback = fallback
         self._plans: dict[_Key, _Traced] = {}
         self._instance_plans: dict[int, dict[_Key, _Traced]] = {}
+        #: Whether tracing needs the elements of a dataclass's tensors, which are then constants and not inputs.
+        #: It is in a list so that bound methods share it.
+        self._reads_dataclass_tensors = [False]
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         result: _R
@@ -77,8 +81,8 @@ class Compiled(Generic[_P, _R]):
         try:
             key, tensors = _signature(args, kwargs)
         except NeedsConversion:
-            args, kwargs = converted(args, kwargs)
-            key, tensors = _signature(args, kwargs)
+            result = self._with_objects(self, args, kwargs)
+            return result
         try:
             traced = self._plans.get(key)
         except TypeError as error:
@@ -98,6 +102,21 @@ class Compiled(Generic[_P, _R]):
             del traced  # its arena may be what the next plan needs
             traced = self._remember(key, args, kwargs, moved_to_cpu, warned)
         result = results[0] if traced.returned is _TENSOR else _filled(traced.returned, results)
+        return result
+
+    def _with_objects(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make the call with its NumPy values converted and the user's objects opened."""
+        given = converted(args, kwargs)
+        if not self._reads_dataclass_tensors[0]:
+            args, kwargs = opened(given)
+            try:
+                return call(*args, **kwargs)
+            except NoValues:
+                if not any(type(item) is Watched for item in leaves((args, kwargs))):
+                    raise
+        args, kwargs = opened(given, dataclass_tensors=False)
+        result = call(*args, **kwargs)
+        self._reads_dataclass_tensors[0] = True
         return result
 
     @overload
@@ -132,14 +151,18 @@ class Compiled(Generic[_P, _R]):
 
     def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
         """The kernels that this call would run, what each fuses, where it runs and why. Nothing runs."""
-        return self._report(*converted(args, kwargs), timed=False)
+        return self._report(args, kwargs, timed=False)
 
     def profile(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
         """As `explain`, with the time of each kernel. It runs the call several times, writes to states included."""
-        return self._report(*converted(args, kwargs), timed=True)
+        return self._report(args, kwargs, timed=True)
 
     def _report(self, args: Any, kwargs: Any, timed: bool) -> Explanation:
-        key, tensors = _signature(args, kwargs)
+        try:
+            key, tensors = _signature(args, kwargs)
+        except NeedsConversion:
+            report: Explanation = self._with_objects(self.profile if timed else self.explain, args, kwargs)
+            return report
         try:
             known = self._plans.get(key)
         except TypeError as error:
@@ -167,12 +190,22 @@ class Compiled(Generic[_P, _R]):
         traced = self._trace(args, kwargs, moved_to_cpu, prepare=True)
         traced.plan.forget_launches()
         if traced.reasons and not warned:
-            placement.warn(self.__name__, traced.reasons)
+            placement.warn_of_fallback(self.__name__, traced.reasons)
+        self._warn_of_changes(key)
         if len(self._plans) >= self._most_plans:
             for old in list(self._plans)[: 1 - self._most_plans or None]:
                 self._plans.pop(old, None)
         self._plans[key] = traced
         return traced
+
+    def _warn_of_changes(self, key: _Key) -> None:
+        for now in _watched(key):
+            for earlier in (each for known in list(self._plans) for each in _watched(known)):
+                if changed := now.changed_since(earlier):
+                    fields = ", ".join(f"{type(now.item).__name__}.{name}" for name in changed)
+                    advice = "pass what changes as a tensor, or keep it in a dataclass"
+                    warn(f"{self.__name__}: {fields} changed, so it was traced again: {advice}", RuntimeWarning)
+                    return
 
     def _trace(
         self, args: Any, kwargs: Any, moved_to_cpu: Mapping[int, str] | None = None, prepare: bool = False
@@ -195,11 +228,15 @@ class Compiled(Generic[_P, _R]):
                 return State._showing(trace.input(item._tensor._layout))
             return trace.input(item._layout) if type(item) is Tensor else item
 
-        with tracing(trace):
-            returned = self._inline(trace, *rebuilt((args, kwargs), stand_in))
+        outer = active.trace
+        try:
+            active.trace = trace
+            returned = self._inline(trace, *closed((args, kwargs), stand_in))
+        finally:
+            active.trace = outer
         if trace.moved_to_cpu and not trace.fallback:  # a function that it called forbids what has been done
             raise ArgumentTypeError(f"{self.__name__}: {next(iter(trace.moved_to_cpu.values()))}, and fallback is off")
-        return rebuilt(returned, lambda item: item.value if type(item) is State else item)
+        return rebuilt(opened(returned), lambda item: item.value if type(item) is State else item)
 
     def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
         for output in outputs:
@@ -240,7 +277,11 @@ def _signature(args: Any, kwargs: Any) -> tuple[_Key, list[Tensor]]:
 
 def _filled(returned: Any, results: list[Tensor]) -> Any:
     remaining = iter(results)
-    return rebuilt(returned, lambda item: next(remaining) if item is _TENSOR else item)
+    return closed(returned, lambda item: next(remaining) if item is _TENSOR else item)
+
+
+def _watched(key: _Key) -> list[Watched]:
+    return [part[1] for part in key if type(part) is tuple and part[0] is Watched]
 
 
 @overload

@@ -159,7 +159,7 @@ class Segments(Guarded):
             silent = not self.reasons
             self._note(f"{home} is full")
             if silent:
-                placement.warn(self._name, self.reasons)
+                placement.warn_of_fallback(self._name, self.reasons)
         return view if view.device is find_device("cpu") else mirror(view, find_device("cpu"))
 
     def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:

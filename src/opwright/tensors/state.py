@@ -6,7 +6,7 @@ import numpy as np
 
 import opwright as ow
 from opwright.backends.device import Device
-from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.errors import ArgumentError, not_a_tensor
 from opwright.ir import DType
 from opwright.quant.formats import Format
 from opwright.tensors.layout import Layout
@@ -27,7 +27,7 @@ class State:
     def __init__(self, initial: Tensor) -> None:
         """It starts as a copy of `initial`, and keeps that shape, dtype and device. It may be quantised."""
         if not isinstance(initial, Tensor):
-            raise ArgumentTypeError(f"State: initial must be a Tensor, not {type(initial).__name__}")
+            raise not_a_tensor("State: initial", initial)
         if active.trace is not None:
             raise ArgumentError("State: make a state outside the compiled function that uses it")
         layout = Layout.of(initial.dtype, initial.shape, initial.device, mutable=True)

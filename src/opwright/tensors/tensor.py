@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import opwright as ow
 from opwright.backends.device import Device, Region
-from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.errors import ArgumentError, ArgumentTypeError, not_a_tensor
 from opwright.ir import DType
 from opwright.quant.formats import Format
 from opwright.tensors import layout as layouts
@@ -216,7 +216,7 @@ class Tensor:
 def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     """A view that repeats `x` to this shape, by NumPy's rule."""
     if not isinstance(x, Tensor):
-        raise ArgumentTypeError(f"broadcast_to: x must be a Tensor, not {type(x).__name__}")
+        raise not_a_tensor("broadcast_to: x", x)
     if shape is x._layout.shape:
         return x
     return x._view(layouts.broadcast(x._layout, layouts.extents("shape", shape)))

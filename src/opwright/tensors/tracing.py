@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from opwright.errors import ArgumentError
@@ -13,8 +11,12 @@ if TYPE_CHECKING:
     from opwright.compiler.trace import Trace
 
 
-def escaped() -> ArgumentError:
-    return ArgumentError("a tensor that was made inside ow.compile has no values: return it from the function")
+class NoValues(ArgumentError):
+    """Something asked for the elements of a stand-in."""
+
+
+def escaped() -> NoValues:
+    return NoValues("a tensor that was made inside ow.compile has no values: return it from the function")
 
 
 class _Active(threading.local):
@@ -24,11 +26,15 @@ class _Active(threading.local):
 active = _Active()
 
 
-@contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
-    """Record into this trace. With None, operators run at once again."""
-    outer, active.trace = active.trace, trace
-    try:
-        yield
-    finally:
-        active.trace = outer
+class untraced:
+    """In this block operators run at once, even while a function is traced.
+
+    It is no generator, whose `finally` could run much later if Ctrl-C came as the block ended.
+    """
+
+    def __enter__(self) -> None:
+        self._outer = active.trace
+        active.trace = None
+
+    def __exit__(self, *_: object) -> None:
+        active.trace = self._outer

@@ -7,7 +7,7 @@ import numpy as np
 
 from opwright import ir
 from opwright.compiler import primitives
-from opwright.errors import ArgumentTypeError, require
+from opwright.errors import ArgumentTypeError, not_a_tensor, require
 from opwright.ir import DType
 from opwright.ops.definition import FLOATS, PLAIN
 from opwright.tensors.dtypes import promote
@@ -43,7 +43,7 @@ INDICES = ("int32", "uint32", "int64")
 def tensor_of(name: str, x: Any, dtypes: Sequence[str] = PLAIN, rank: int = 0) -> None:
     """Require a tensor of one of these dtypes, with at least `rank` axes."""
     if not isinstance(x, Tensor):
-        raise ArgumentTypeError(f"{name} must be a Tensor or a NumPy array, not {type(x).__name__}")
+        raise not_a_tensor(name, x, "a Tensor or a NumPy array")
     if x.dtype.name not in dtypes:
         raise ArgumentTypeError(f"{name} is {x.dtype}, and must be one of {', '.join(dtypes)}")
     require(x.ndim >= rank, f"{name} has shape {x.shape}, and needs at least {rank} {'axis' if rank == 1 else 'axes'}")
