@@ -2,8 +2,9 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opwright.errors import ArgumentTypeError, Error, ModelError
@@ -24,7 +25,8 @@ def locate(
     """Find a model given as a path, as `owner/repo` or as `owner/repo:file.gguf`, and download it if need be.
 
     From a safetensors repository this fetches config.json, the weights, and the `required` and `optional` files.
-    `check_config` may refuse config.json before the weights are fetched. A cached model never touches the network.
+    `check_config` may refuse config.json before the weights are fetched. Once every file is either cached or known
+    not to exist, no request is made.
     """
     if not isinstance(model, str | os.PathLike):
         raise ArgumentTypeError(f"model must be a path or a hub id, not {model!r}")
@@ -37,7 +39,10 @@ def locate(
     with _hub_errors(name):
         if match["file"]:
             return _fetch_gguf(match["repo"], match["file"])
-        return _cached_folder(name, required) or _fetch_folder(name, required, optional, check_config)
+        if folder := _cached_folder(name, required):
+            _complete(name, folder, optional)
+            return folder
+        return _fetch_folder(name, required, optional, check_config)
 
 
 def locate_config(model: str | os.PathLike[str]) -> Path | None:
@@ -77,16 +82,16 @@ def _cached(repo: str, name: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def _download(repo: str, name: str) -> Path:
+def _download(repo: str, name: str, commit: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(repo, name, etag_timeout=_TIMEOUT_S))
+    return Path(hf_hub_download(repo, name, revision=commit, etag_timeout=_TIMEOUT_S))
 
 
-def _list_files(repo: str) -> set[str]:
+def _list_files(repo: str, commit: str | None = None) -> set[str]:
     from huggingface_hub import model_info
 
-    return {file.rfilename for file in model_info(repo, timeout=_TIMEOUT_S).siblings or ()}
+    return {file.rfilename for file in model_info(repo, revision=commit, timeout=_TIMEOUT_S).siblings or ()}
 
 
 def _fetch_gguf(repo: str, name: str) -> Path:
@@ -115,6 +120,37 @@ def _cached_folder(repo: str, required: Sequence[str]) -> Path | None:
     return folder if all((folder / name).exists() for name in (*required, *weights)) else None
 
 
+def _complete(repo: str, snapshot: Path, optional: Sequence[str]) -> None:
+    """Fetch the optional files that whoever filled the cache never asked for, from the commit of its weights."""
+    from huggingface_hub import constants
+
+    unknown = [name for name in optional if not (snapshot / name).exists() and not _absence(snapshot, name).exists()]
+    if not unknown or constants.HF_HUB_OFFLINE:
+        return
+    try:
+        files = _list_files(repo, snapshot.name)
+    except Exception as error:  # as in `_hub_errors`
+        message = f"{repo}: loading without {', '.join(unknown)}, as the hub cannot be asked for them: {_cause(error)}"
+        warnings.warn(message, stacklevel=2)
+        return
+    _fetch_optional(repo, snapshot, unknown, files, snapshot.name)
+
+
+def _absence(snapshot: Path, name: str) -> Path:
+    """The empty file with which the hub's cache records that a commit has no file of this name."""
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / name
+
+
+def _fetch_optional(repo: str, snapshot: Path, names: Sequence[str], files: set[str], commit: str | None) -> None:
+    for name in names:
+        if name in files:
+            _download(repo, name, commit)
+        else:
+            with suppress(OSError):  # the cache may be read-only
+                _absence(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
+                _absence(snapshot, name).touch()
+
+
 def _fetch_folder(
     repo: str, required: Sequence[str], optional: Sequence[str], check_config: Callable[[Path], object] | None
 ) -> Path:
@@ -130,8 +166,8 @@ def _fetch_folder(
         check_config(config)
     if missing := [name for name in required if name not in files]:
         raise ModelError(f"{repo} has no {missing[0]}")
-    # Optional files come first, so that an interrupted download never looks complete.
-    for name in (*(name for name in optional if name in files), *required):
+    _fetch_optional(repo, config.parent, optional, files, None)
+    for name in required:
         _download(repo, name)
     for name in [SINGLE] if SINGLE in files else sorted(set(read_index(_download(repo, INDEX)).values())):
         _download(repo, name)
@@ -153,10 +189,12 @@ def _hub_errors(name: str) -> Iterator[None]:
     except errors.OfflineModeIsEnabled as error:
         raise ModelError(f"model {name!r} is not in the cache, and HF_HUB_OFFLINE forbids a download") from error
     except Exception as error:  # the client lets through the errors of whichever HTTP library it is built on
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = (
-            f"the hub answered {status}" if status else str(error).strip().partition("\n")[0] or type(error).__name__
-        )
         raise ModelError(
-            f"model {name!r} is neither a local path nor cached, and downloading failed: {cause}"
+            f"model {name!r} is neither a local path nor cached, and downloading failed: {_cause(error)}"
         ) from error
+
+
+def _cause(error: Exception) -> str:
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"the hub answered {status}"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
