@@ -8,7 +8,7 @@ import pytest
 from families import FAMILIES, TEXT, write_family
 
 import opwright as ow
-from opwright.models.llm.convert import FILE_TYPES
+from opwright.models.llm.recipes import FILE_TYPES
 
 PROGRAM, CHUNK = shutil.which("llama-perplexity"), 256
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="left out: llama-perplexity is not on the PATH")

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -83,7 +84,8 @@ def test_both_formats_give_one_view(tmp_path, architecture):
     first = open_checkpoint(folder(tmp_path, model_type=architecture))
     second = open_checkpoint(gguf_file(tmp_path, architecture))
     assert (first.is_gguf, second.is_gguf) == (False, True)
-    assert vars(second.config) == vars(first.config) | {"rope_style": "pairs" if architecture == "llama" else "halves"}
+    style = "pairs" if architecture == "llama" else "halves"
+    assert second.config == replace(first.config, rope_style=style, biased=second.config.biased)
     expected = weights(architecture)
     for checkpoint in (first, second):
         assert checkpoint.weights.keys() == expected.keys()
@@ -145,7 +147,10 @@ def test_sliding_windows(tmp_path, changes, windows):
         ({"rms_norm_eps": math.nan}, "rms_norm_eps is nan"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}, "partial_rotary_factor": 0.5}, "YaRN over 8"),
+        (
+            {"rope_scaling": {"rope_type": "yarn", "factor": 2}, "partial_rotary_factor": 0.5},
+            "partial_rotary_factor is 0.5",
+        ),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}, "rope_theta": 1}, "base above 1"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
     ],
@@ -160,7 +165,7 @@ def test_bad_settings_are_refused(tmp_path, changes, message):
     [
         ({"architecture": "gemma3"}, "architecture 'gemma3'"),
         ({"changes": {"expert_count": 8}}, "mixture of experts"),
-        ({"changes": {"attention.head_count": [4, 4]}}, "head_count is array"),
+        ({"changes": {"attention.head_count": [4, 2]}}, "head_count is array.* the same in every layer"),
         ({"changes": {"rope.dimension_count": 18}}, "18 dimensions"),
         ({"changes": {"rope.scaling.type": "longrope"}}, "'longrope'"),
         ({"extra": {"rope_freqs.weight": np.zeros(8, np.float32)}}, "8 positive"),

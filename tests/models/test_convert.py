@@ -159,7 +159,7 @@ def test_a_refusal_is_one_line_and_changes_no_file(tmp_path, monkeypatch, capsys
 MIDWAY = """
 import os, resource, signal, sys
 from opwright.cli import main
-from opwright.models import conversion
+from opwright.models.llm import convert as conversion
 signal.signal(signal.SIGINT, signal.default_int_handler)
 encoded = conversion._encoded
 def late(stored, *rest):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opwright import models
 from opwright.cli.display import progress_bar
-from opwright.models.llm.convert import FILE_TYPES
+from opwright.models.llm.recipes import FILE_TYPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +30,9 @@ def run(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _unwinding() -> Iterator[None]:
-    """A signal that would end the process at once would leave gigabytes of a partial file behind."""
-    stops = (
-        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    )
+    """Turn fatal signals into `SystemExit`, so that the partial file is removed on the way out."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    stops = [number for number in signal.Signals if number.name in names]  # Windows has no SIGHUP
     fatal = [number for number in stops if signal.getsignal(number) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from opwright import models
 from opwright.models.kinds import Model
+from opwright.models.llm.recipes import LOAD_TYPES
 
 _Kind = TypeVar("_Kind", bound=Model)
 
@@ -16,7 +17,7 @@ def add_model_options(parser: ArgumentParser, kind: type[Model], default: str) -
     add("--model", default=default, help=f"{forms} (default: %(default)s)")
     add("--device", help="default: the fastest")
     if is_language:
-        types = "q8_0 (default for safetensors), q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl or none"
+        types = f"{', '.join(LOAD_TYPES)} or none (default: q8_0 for safetensors, none for GGUF)"
         add("--quantize", default="auto", metavar="TYPE", help=types)
     else:
         add("--dtype", choices=("float32", "float16"), default="float32", help="of the products (default: %(default)s)")

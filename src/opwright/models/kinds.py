@@ -4,27 +4,31 @@ import os
 
 from opwright.errors import ArgumentTypeError, ModelError
 from opwright.models.dinov2.model import VisionModel
+from opwright.models.formats.fields import Fields
 from opwright.models.formats.hub import locate_config
 from opwright.models.formats.sources import read_json
 from opwright.models.llm.model import LanguageModel
+from opwright.models.supported import ARCHITECTURES, kind_name, unsupported
 from opwright.models.whisper.model import SpeechModel
 
 Model = LanguageModel | VisionModel | SpeechModel
-_WORDS = {LanguageModel: "language", VisionModel: "vision", SpeechModel: "speech"}
-#: Any other is left to the reader of language models, which knows its own.
-_KINDS: dict[str, type[Model]] = {"dinov2": VisionModel, "dinov2_with_registers": VisionModel, "whisper": SpeechModel}
+_CLASSES: dict[str, type[Model]] = {"language": LanguageModel, "vision": VisionModel, "speech": SpeechModel}
+_NAMES = {kind: name for name, kind in _CLASSES.items()}
 
 
 def kind_of(model: str | os.PathLike[str], wanted: type[Model] | None) -> type[Model]:
-    if wanted not in (None, *_WORDS):
+    """Only config.json is read or downloaded. A model without one can only be a language model in GGUF."""
+    if wanted not in (None, *_NAMES):
         raise ArgumentTypeError(f"kind must be LanguageModel, VisionModel or SpeechModel, not {wanted!r}")
     config = locate_config(model)
-    architecture = read_json(config).get("model_type") if config else None
-    found = _KINDS.get(str(architecture), LanguageModel)
-    if wanted is None or wanted is found:
-        return found
+    architecture = Fields(read_json(config), config).text("model_type") if config else None
+    name = kind_name(architecture) if config else "language"
+    if name is None:
+        raise unsupported(os.fspath(model), architecture)
+    if wanted is None or wanted is _CLASSES[name]:
+        return _CLASSES[name]
     if wanted is LanguageModel:
-        raise ModelError(f"{model} is a {_WORDS[found]} model ({architecture}), not a language model")
-    known = " or ".join(name for name, kind in _KINDS.items() if kind is wanted)
+        raise ModelError(f"{model} is a {name} model ({architecture}), not a language model")
+    known = " or ".join(ARCHITECTURES[_NAMES[wanted]])
     fault = f"has the architecture {architecture!r}" if config else "has no config.json beside safetensors weights"
-    raise ModelError(f"{model} {fault}, and a {_WORDS[wanted]} model must be {known}")
+    raise ModelError(f"{model} {fault}, and a {_NAMES[wanted]} model must be {known}")

@@ -10,7 +10,8 @@ from opwright import Device
 from opwright.errors import ArgumentTypeError, require
 from opwright.models.dinov2.model import VisionModel
 from opwright.models.kinds import Model, kind_of
-from opwright.models.llm.placing import QUANTIZED, load_language
+from opwright.models.llm.placing import load_language
+from opwright.models.llm.recipes import LOAD_TYPES
 from opwright.models.whisper.model import SpeechModel
 
 _Kind = TypeVar("_Kind", bound=Model)
@@ -54,8 +55,9 @@ def load(
 ) -> Any:
     """Load a model from a GGUF file, a safetensors folder, a hub id or `repo:file.gguf`.
 
-    `quantize` names a type for the matrices that are stored as floats. None keeps everything as stored, and "auto"
-    is q8_0 for safetensors and None for GGUF. `threads` sets the CPU's thread count, for the whole process.
+    `quantize` names a type for the matrices that are stored as floats, such as "q8_0", or a mix of types, such as
+    "q4_k_m". None keeps everything as stored, and "auto" is q8_0 for safetensors and None for GGUF.
+    `threads` sets the CPU's thread count, for the whole process.
     Layers that do not fit the device go to the CPU, with an `ow.FallbackWarning`. `fallback=False` raises instead.
 
     The result is a `LanguageModel`, a `VisionModel` or a `SpeechModel`. With one of these as `kind`, the others are
@@ -64,8 +66,8 @@ def load(
     if not isinstance(fallback, bool):
         raise ArgumentTypeError(f"fallback must be True or False, not {fallback!r}")
     quantize = quantize.lower() if isinstance(quantize, str) else quantize
-    known = quantize in (None, "auto", *QUANTIZED)
-    require(known, f"quantize must be one of {', '.join(QUANTIZED)}, auto or None, not {quantize!r}")
+    known = quantize in (None, "auto", *LOAD_TYPES)
+    require(known, f"quantize must be one of {', '.join(LOAD_TYPES)}, auto or None, not {quantize!r}")
     place = ow.device(device)
     if threads is not None:
         ow.set_threads(threads)

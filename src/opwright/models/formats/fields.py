@@ -37,6 +37,11 @@ class Fields:
             self.refuse(key, f"an integer from {least} to {most}")
         return value
 
+    def is_set(self, key: str) -> bool:
+        """False also for 0, which some keys use for "take the default"."""
+        value = self.get(key, 0)
+        return type(value) not in (int, float) or value != 0
+
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.ldexp(1, 127):

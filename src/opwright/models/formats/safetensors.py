@@ -39,7 +39,14 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     for name, shard in places.items():
         if name not in shards[shard]:
             raise ModelError(f"{path / shard} lacks tensor {name!r}, which {INDEX} places there")
-    return {name: shards[shard][name] for name, shard in places.items()}
+    # As in transformers, a shard's tensors count even if the index leaves them out.
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards.values():
+        for name, tensor in shard.items():
+            first = tensors.setdefault(name, tensor)
+            if first is not tensor and not first.equals(tensor):
+                raise ModelError(f"{tensor.where} is also in {first.source.path.name}, with other values")
+    return tensors
 
 
 def read_index(path: Path) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Tensors that lie in a file."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ from opwright.models.formats.encodings import ENCODINGS, has_whole_blocks, store
 from opwright.models.formats.sources import Source, open_source
 
 MAX_RANK = 8
+_COMPARED_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class StoredTensor:
 
     @property
     def where(self) -> str:
-        """How a message about it starts."""
+        """The start of an error message about this tensor."""
         return f"{self.source.path}: tensor {self.name!r}"
 
     @property
@@ -66,6 +68,21 @@ class StoredTensor:
         if encoding.block_size > 1:
             shape = (*shape[:-1], stored_bytes(self.dtype, shape[-1:]))
         return data.view(encoding.carrier).reshape(shape)
+
+    def split(self, extents: Sequence[int]) -> Iterator["StoredTensor"]:
+        """Consecutive slices of the first axis."""
+        offset = self.offset
+        for extent in extents:
+            part = replace(self, shape=(extent, *self.shape[1:]), offset=offset)
+            offset += part.nbytes
+            yield part
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Whether both have the same type, shape and bytes. Only a few megabytes are in memory at once."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        spans = ((start, min(_COMPARED_BYTES, self.nbytes - start)) for start in range(0, self.nbytes, _COMPARED_BYTES))
+        return all(np.array_equal(self._read_bytes(*span), other._read_bytes(*span)) for span in spans)
 
     def _read_bytes(self, start: int, count: int) -> NDArray[np.uint8]:
         try:

@@ -9,7 +9,7 @@ from opwright.models.formats.fields import Fields
 
 
 class Verdict(NamedTuple):
-    kind: Literal["followed", "harmless", "refused"]
+    kind: Literal["followed", "harmless", "suggested", "refused"]
     #: Separated by spaces.
     keys: str
     reason: str = ""
@@ -24,6 +24,11 @@ def followed(keys: str) -> Verdict:
 def harmless(keys: str, because: str) -> Verdict:
     """Keys that cannot change a result."""
     return Verdict("harmless", keys, because)
+
+
+def suggested(keys: str) -> Verdict:
+    """Defaults for a choice that is the caller's, such as how to sample. They are not applied."""
+    return Verdict("suggested", keys)
 
 
 def refused(keys: str, feature: str, *, unless: tuple[Any, ...] = ()) -> Verdict:

@@ -11,21 +11,16 @@ from numpy.typing import NDArray
 import opwright as ow
 from opwright import Device
 from opwright.errors import ArgumentTypeError, ModelError, require
-from opwright.models.formats.encodings import ENCODINGS, has_whole_blocks
+from opwright.models.formats.encodings import ENCODINGS
 from opwright.models.formats.gguf_writer import TensorData, check_destination, write_gguf
 from opwright.models.formats.stored import StoredTensor
-from opwright.models.llm.checkpoint import Checkpoint, gguf_names, open_checkpoint
-from opwright.models.llm.config import Config
-from opwright.models.llm.placing import QUANTIZED
+from opwright.models.llm.checkpoint import Checkpoint, open_checkpoint
+from opwright.models.llm.recipes import FILE_TYPES, type_in_file
 from opwright.models.llm.to_gguf import gguf_architecture, header_of
+from opwright.models.llm.weights import gguf_names
 
-#: What `quantize` may be, each with llama.cpp's number for a file of that type.
-FILE_TYPES = {
-    **{"q8_0": 7, "q6_k": 18, "q5_k_m": 17, "q5_1": 9, "q5_0": 8, "q4_k_m": 15, "q4_1": 3, "q4_0": 2, "iq4_nl": 25},
-    **{"float16": 1, "bfloat16": 32, "float32": 0},
-}
 _CHUNK_ELEMENTS = 1 << 22
-_LARGEST_HALF = 65504
+_FLOAT16_MAX = 65504
 
 
 def convert(
@@ -68,37 +63,17 @@ def convert(
                 progress(done, total)
 
     for name, stored in checkpoint.weights.items():
-        dtype = _fitting(_wanted(name, kind, checkpoint.config), stored.shape)
+        dtype = type_in_file(name, stored.shape, kind, checkpoint.config)
         tensors.append(TensorData(names[name], dtype, stored.shape, chunks(name, dtype)))
     write_gguf(path, metadata, tensors)
 
 
-def _wanted(name: str, kind: str, config: Config) -> str:
-    """As in llama.cpp's files of the same name, the matrices whose errors cost most get more bits."""
-    usual = kind.removesuffix("_m")
-    if kind == "q8_0" or ENCODINGS[usual].block_size == 1:
-        return kind
-    if not name.startswith("layers."):
-        return "q6_k" if name == "output" or config.tied_embeddings else usual
-    layer = int(name.split(".")[1])
-    part = name.split(".")[2]
-    eighth = config.layers // 8
-    if kind.endswith("_m") and part in ("v", "down"):
-        inner = eighth <= layer < 7 * config.layers // 8
-        return usual if inner and (layer - eighth) % 3 != 2 else "q6_k"
-    shared_values = part == "v" and config.heads >= 4 * config.kv_heads
-    return "q5_k" if kind == "iq4_nl" and (shared_values or (part == "down" and layer < eighth)) else usual
-
-
-def _fitting(dtype: str, shape: tuple[int, ...]) -> str:
-    if len(shape) == 1:
-        return "float32"
-    narrower = QUANTIZED.get(dtype) or dtype
-    return next(each for each in (dtype, narrower, "float16") if has_whole_blocks(each, shape))
-
-
 def _rows(checkpoint: Checkpoint, name: str) -> Iterator[NDArray[Any]]:
-    """Whole heads at a time, since GGUF's Llama has the two halves of each query and key head interleaved."""
+    """A weight's bytes, in chunks of whole heads.
+
+    RoPE pairs dimension i of a head with i + dims / 2 in safetensors, and with its neighbour in GGUF's Llama. So the
+    rows of each query and key head are interleaved on the way.
+    """
     config = checkpoint.config
     stored = checkpoint.weights[name]
     interleaves = config.rope_style == "halves" and gguf_architecture(config) == "llama"
@@ -113,7 +88,8 @@ def _rows(checkpoint: Checkpoint, name: str) -> Iterator[NDArray[Any]]:
 
 
 def _encoded(stored: StoredTensor, data: NDArray[np.uint8], dtype: str, device: Device) -> NDArray[np.uint8]:
-    old, new = ENCODINGS[stored.dtype], ENCODINGS[dtype]
+    old = ENCODINGS[stored.dtype]
+    new = ENCODINGS[dtype]
     try:
         # One block to a row, so that the same kernels serve every matrix.
         x = ow.from_blocks(data, stored.dtype, (data.size // old.block_bytes, old.block_size), device)
@@ -121,6 +97,6 @@ def _encoded(stored: StoredTensor, data: NDArray[np.uint8], dtype: str, device: 
         raise ModelError(f"{stored.where} cannot be loaded: {error}") from None
     x = (ow.dequantize(x) if old.block_size > 1 else x).reshape(-1, new.block_size)
     largest = ow.max(abs(x.reshape(-1))).item()
-    if not largest <= (np.finfo(np.float32).max if dtype in (stored.dtype, "float32", "bfloat16") else _LARGEST_HALF):
+    if not largest <= (np.finfo(np.float32).max if dtype in (stored.dtype, "float32", "bfloat16") else _FLOAT16_MAX):
         raise ModelError(f"{stored.where} holds {largest}, which cannot be stored as {dtype}")
     return data if dtype == stored.dtype else ow.to_blocks(x, dtype)

@@ -1,4 +1,4 @@
-"""How a model slows its rotary embedding down to reach a longer context."""
+"""RoPE scaling (linear, Llama 3's and YaRN), which lowers the rotary frequencies to reach a longer context."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,20 +14,23 @@ ROPE_FACTORS = "rope_freqs.weight"
 
 
 class Yarn(NamedTuple):
-    """Pairs that turn over `fast` times in the original context keep their speed, and those under `slow` are scaled."""
+    """YaRN's settings.
+
+    A frequency that makes over `beta_fast` rotations in the original context is kept, one that makes under `beta_slow`
+    is divided by `factor`, and those between are interpolated.
+    """
 
     factor: float
     original_context: int
-    #: Queries and keys are both multiplied by this.
-    gain: float
-    fast: float = 32.0
-    slow: float = 1.0
-    #: Whether the blend between them starts and ends on a whole pair.
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    #: Whether the interpolation's first and last dimension are rounded to integers.
     truncate: bool = True
 
     def factors(self, base: float, dims: int) -> NDArray[Any]:
         low, high = (
-            dims / 2 * math.log(self.original_context / (turns * math.tau), base) for turns in (self.fast, self.slow)
+            dims / 2 * math.log(self.original_context / (turns * math.tau), base)
+            for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
             low = math.floor(low)
@@ -38,7 +41,17 @@ class Yarn(NamedTuple):
         return _blended(1 - scaled, self.factor)
 
 
-def usual_gain(factor: float, weight: float = 1.0) -> float:
+class Scaling(NamedTuple):
+    #: What each frequency is divided by. None is all ones.
+    factors: tuple[float, ...] | None = None
+    #: What queries and keys are both multiplied by: transformers' `attention_factor`.
+    gain: float = 1.0
+    #: The settings that the factors came from, if they are YaRN's.
+    yarn: Yarn | None = None
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    """YaRN's `mscale`."""
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
@@ -55,64 +68,68 @@ def _listed(factors: NDArray[Any]) -> tuple[float, ...] | None:
     return tuple(factors.tolist()) if (factors != 1).any() else None
 
 
-def scaling_from_gguf(
-    file: GGUF, fields: Fields, base: float, dims: int
-) -> tuple[tuple[float, ...] | None, Yarn | None]:
+def scaling_from_gguf(file: GGUF, fields: Fields, base: float, dims: int) -> Scaling:
     kind = fields.text("rope.scaling.type", "linear")
-    factors = np.ones(dims // 2)
-    yarn = None
     if kind not in ("none", "linear", "yarn"):
         fields.refuse("rope.scaling.type", "'none', 'linear' or 'yarn'")
-    if kind == "linear":
-        factors *= fields.positive("rope.scaling.factor", fields.positive("rope.scale_linear", 1.0))
-    elif kind == "yarn":
+    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in fields else "rope.scale_linear"
+    factor = fields.positive(factor_key) if kind != "none" and fields.is_set(factor_key) else 1.0
+    factors = np.full(dims // 2, factor)
+    gain = fields.positive("rope.scaling.attn_factor", 1.0)
+    yarn = None
+    if kind == "yarn":
         _require_yarn_base(fields, base)
-        factor = fields.positive("rope.scaling.factor")
-        gain = usual_gain(factor) * fields.positive("rope.scaling.attn_factor", 1.0)
-        yarn = Yarn(
-            factor,
-            fields.integer("rope.scaling.original_context_length", fields.integer("context_length")),
-            fields.positive("rope.scaling.yarn_attn_factor", gain),
-            fields.positive("rope.scaling.yarn_beta_fast", 32.0),
-            fields.positive("rope.scaling.yarn_beta_slow", 1.0),
-            fields.flag("rope.scaling.yarn_truncate", True),
-        )
-        factors *= yarn.factors(base, dims)
+        original = fields.integer("rope.scaling.original_context_length", 0, least=0)
+        yarn = Yarn(factor, original or fields.integer("context_length"))
+        factors = yarn.factors(base, dims)
+        gain *= yarn_gain(factor)
     if stored := file.tensors.get(ROPE_FACTORS):
         values = stored.read() if (stored.dtype, stored.shape) == ("float32", factors.shape) else np.zeros(1)
         if not (np.isfinite(values) & (values > 0)).all():
             raise ModelError(f"{file.path}: {ROPE_FACTORS} must hold {dims // 2} positive float32 numbers")
         factors *= values
-    return _listed(factors), yarn
+    return Scaling(_listed(factors), gain, yarn)
 
 
-def scaling_from_json(
-    rope: Fields, base: float, dims: int, context: int
-) -> tuple[tuple[float, ...] | None, Yarn | None]:
+def scaling_from_json(rope: Fields, base: float, dims: int, context: int) -> Scaling:
     kind = rope.text("rope_type", rope.text("type", "default"))
-    if kind in ("default", "dynamic"):  # dynamic scaling begins only past the context
-        return None, None
-    if kind == "linear":
-        return _listed(np.full(dims // 2, rope.positive("factor"))), None
-    if kind == "yarn":
-        _require_yarn_base(rope, base)
-        yarn = _json_yarn(rope, context)
-        return _listed(yarn.factors(base, dims)), yarn
-    if kind != "llama3":
+    if kind == "default":
+        return Scaling()
+    if kind not in ("linear", "dynamic", "llama3", "yarn"):
         raise ModelError(f"{rope.path}: RoPE scaling {kind!r} is not supported, only linear, dynamic, llama3 and yarn")
-    # Pairs that turn often within the original context keep their speed, slow ones are scaled, and the rest blend.
-    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    # In transformers these families rotate whole heads. Plain RoPE ignores this key, and scaled RoPE fails with it.
+    if rope.positive("partial_rotary_factor", 1.0) != 1:
+        rope.refuse("partial_rotary_factor", f"1 with {kind} RoPE scaling")
+    if kind == "dynamic":  # it starts to scale only past the context's end
+        return Scaling()
+    if kind == "linear":
+        return Scaling(_listed(np.full(dims // 2, rope.positive("factor"))))
+    original = rope.integer("original_max_position_embeddings", context)
+    if kind == "llama3":
+        return Scaling(_listed(_llama3_factors(rope, base, dims, original)))
+    _require_yarn_base(rope, base)
+    yarn = Yarn(
+        rope.positive("factor", context / original),
+        original,
+        rope.positive("beta_fast") if rope.is_set("beta_fast") else 32.0,
+        rope.positive("beta_slow") if rope.is_set("beta_slow") else 1.0,
+        rope.flag("truncate", "truncate" not in rope.values),  # null is false
+    )
+    return Scaling(_listed(yarn.factors(base, dims)), _json_gain(rope, yarn.factor), yarn)
+
+
+def _llama3_factors(rope: Fields, base: float, dims: int, original_context: int) -> NDArray[Any]:
+    """High frequencies are kept, low ones are divided by the factor, and those between are interpolated."""
+    low = rope.positive("low_freq_factor")
+    high = rope.positive("high_freq_factor")
     if high < low:
         rope.refuse("high_freq_factor", f"at least low_freq_factor, {low}")
-    turns = rope.integer("original_max_position_embeddings") * base ** (-np.arange(0, dims, 2) / dims) / math.tau
-    return _listed(_blended(np.interp(turns, [low, high], [0.0, 1.0]), rope.positive("factor"))), None
+    rotations = original_context * base ** (-np.arange(0, dims, 2) / dims) / math.tau
+    return _blended(np.interp(rotations, [low, high], [0.0, 1.0]), rope.positive("factor"))
 
 
-def _json_yarn(rope: Fields, context: int) -> Yarn:
-    original = rope.integer("original_max_position_embeddings", context)
-    factor = rope.positive("factor", context / original)
-    gain = usual_gain(factor)
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = usual_gain(factor, rope.positive("mscale")) / usual_gain(factor, rope.positive("mscale_all_dim"))
-    bounds = rope.positive("beta_fast", 32.0), rope.positive("beta_slow", 1.0)
-    return Yarn(factor, original, rope.positive("attention_factor", gain), *bounds, rope.flag("truncate", True))
+def _json_gain(rope: Fields, factor: float) -> float:
+    gain = yarn_gain(factor)
+    if rope.is_set("mscale") and rope.is_set("mscale_all_dim"):
+        gain = yarn_gain(factor, rope.positive("mscale")) / yarn_gain(factor, rope.positive("mscale_all_dim"))
+    return rope.positive("attention_factor", gain)

@@ -8,7 +8,7 @@ from opwright.errors import ModelError
 from opwright.models.formats.gguf_writer import TensorData
 from opwright.models.llm.checkpoint import Checkpoint
 from opwright.models.llm.config import Config
-from opwright.models.llm.rope_scaling import ROPE_FACTORS, Yarn, usual_gain
+from opwright.models.llm.rope_scaling import ROPE_FACTORS, Yarn, yarn_gain
 from opwright.models.tokenizers.to_gguf import vocabulary_metadata
 
 #: Keys that describe a file, and not the model in it.
@@ -56,16 +56,16 @@ def _window(config: Config) -> dict[str, Any]:
     window = min(filter(None, config.sliding_windows), default=config.context)
     if window >= config.context:
         return {}
-    # No key says which layers have the window. Within it, they are all alike.
+    # GGUF cannot say which layers have a window. A context that fits in the window makes that irrelevant.
     return {"attention.sliding_window" if all(config.sliding_windows) else "context_length": window}
 
 
 def _rope_scaling(checkpoint: Checkpoint) -> tuple[dict[str, Any], Any]:
     config = checkpoint.config
-    yarn = checkpoint.config.yarn
-    if yarn and yarn == Yarn(yarn.factor, yarn.original_context, yarn.gain):
+    yarn = config.yarn
+    if yarn and yarn == Yarn(yarn.factor, yarn.original_context):  # llama.cpp fixes the other settings
         keys = {"type": "yarn", "factor": yarn.factor, "original_context_length": yarn.original_context}
-        keys["attn_factor"] = yarn.gain / usual_gain(yarn.factor)
+        keys["attn_factor"] = config.rope_gain / yarn_gain(yarn.factor)
         return {f"rope.scaling.{key}": value for key, value in keys.items()}, None
     if yarn is None:
         if config.rope_factors is None:

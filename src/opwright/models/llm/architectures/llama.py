@@ -14,8 +14,9 @@ class Llama:
     def __init__(self, config: Config, weights: Mapping[str, Tensor]) -> None:
         self.config = config
         self.weights = weights
-        #: Whether its work may move to the CPU, and why any of its weights are there.
+        #: Whether its work may fall back to the CPU.
         self.fallback = True
+        #: Why any of its weights are on the CPU.
         self.reasons: tuple[str, ...] = ()
 
     def device_of(self, layer: int) -> Device:
@@ -34,7 +35,8 @@ class Llama:
             x = x + self._linear(mixed, f"layers.{layer}.o")
             x = x + self._feed_forward(layer, self._norm(x, f"layers.{layer}.ffn_norm"))
         x = x.to(self.weights["norm"].device)
-        return self._linear(self._norm(x, "norm"), "embedding" if config.tied_embeddings else "output")
+        head = embedding if config.tied_embeddings else self.weights["output"]
+        return ow.linear(self._norm(x, "norm"), head, self.weights.get("output_bias"))
 
     def _attention(self, layer: int, x: Tensor, positions: Tensor, length: Tensor, cache: Cache) -> Tensor:
         config = self.config
@@ -48,7 +50,7 @@ class Llama:
             for state, rows in zip(cache[layer], (k, v))
         )
         window = config.sliding_windows[layer]
-        scale = config.yarn and config.yarn.gain**2 / config.head_dim**0.5
+        scale = None if config.rope_gain == 1 else config.rope_gain**2 / config.head_dim**0.5
         mixed = ow.attention(q.transpose(1, 0, 2), keys, values, causal=True, scale=scale, length=length, window=window)
         return mixed.transpose(1, 0, 2).reshape(len(x), -1)
 
