@@ -73,6 +73,14 @@ def uses_of_back_ends(tree):
     yield from (f".{n.attr}" for n in ast.walk(tree) if isinstance(n, ast.Attribute) and n.attr == "backend")
 
 
+def reads_of_the_hardware(tree):
+    """What a schedule is chosen by: a device's capabilities, and the measured thresholds."""
+    words = {"capabilities", "Capabilities", "is_cpu", "tuning"}
+    yield from (name for name in imports(tree) if words & set(name.split(".")))
+    for node in ast.walk(tree):
+        yield from words & {getattr(node, field, None) for field in ("id", "attr")}
+
+
 def named_operators(tree, names):
     words = {word for text in strings(tree) if " " not in text for word in re.findall(r"\w+", text)}
     for node in ast.walk(tree):
@@ -131,6 +139,10 @@ def test_operators_and_templates_know_no_back_end():
     assert not faults(uses_of_back_ends, "ir", "quant", "kernels", "lang", "schedules", "ops")
 
 
+def test_operators_hold_no_schedule():
+    assert not faults(reads_of_the_hardware, "ops")
+
+
 def test_back_ends_name_no_operator():
     # Back ends print the kernel language, so its words are theirs too, as are NumPy's and Python's own.
     instructions = {word for tree in sources("ir").values() for word in named_operators(tree, set(OPERATORS))}
@@ -154,6 +166,12 @@ def test_models_use_only_the_public_interface():
         (uses_of_back_ends, "from opwright import backends"),
         (uses_of_back_ends, "fast = name == 'cuda:0'"),
         (uses_of_back_ends, "table[x.device.backend]"),
+        (lambda tree: upward_imports(tree, "schedules"), "from opwright.ops.scan import cumsum"),
+        (reads_of_the_hardware, "lanes = x.device.capabilities.vector_lanes"),
+        (reads_of_the_hardware, "lanes = ir.capabilities().vector_lanes"),
+        (reads_of_the_hardware, "rows = 4 if target.is_cpu else 32"),
+        (reads_of_the_hardware, "from opwright.kernels import tuning as measured"),
+        (reads_of_the_hardware, "from opwright.kernels.tuning import SCAN_COLUMN_BLOCK"),
         (lambda tree: named_operators(tree, {"rope"}), "special = kernel.name.startswith('rope')"),
         (private_uses, "from opwright.compiler.trace import Node"),
         (private_uses, "ow.graph.trace"),

@@ -71,6 +71,8 @@ class _Walk:
             return item.func, item.args, item.keywords
         if isinstance(item, np.vectorize):
             return (item.pyfunc,)
+        if isinstance(item, type) and _within(item.__module__, _SCHEDULES):
+            return [part for name, part in vars(item).items() if name[:2] != "__" and isinstance(part, FunctionType)]
         if isinstance(item, Compiled) and not isinstance(item, Operator):
             return (item._function,)
         if dataclasses.is_dataclass(item) and not isinstance(item, type):

@@ -13,11 +13,8 @@ from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import COPY, EVERY_WIDTH, case, data, op
 from opwright.ops.helpers.rules import accept, axis_of, extents, integer, integers, require
 from opwright.runtime.compiled import Eager
-from opwright.tensors.layout import MAX_RANK
-from opwright.tensors.tensor import Tensor, broadcast_to
-
-#: A run of fewer elements does not fill a vector.
-_SHORTEST_RUN = 16
+from opwright.schedules.tiling import tiled
+from opwright.tensors.tensor import Tensor
 
 
 def _axes(axis: Any, rank: int) -> list[int]:
@@ -52,21 +49,6 @@ def flip(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
     return x[tuple(slice(None, None, -1 if each in flipped else 1) for each in range(x.ndim))]
 
 
-def _tiled(x: Tensor, reps: Sequence[int]) -> Tensor:
-    shape = [count * n for count, n in zip(reps, x.shape)]
-    pairs = [pair for count, n in zip(reps, x.shape) for pair in ((1, count), (n, n)) if pair[1] != 1]
-    short = x.ndim > 0 and reps[-1] > 1 and 1 < x.shape[-1] < _SHORTEST_RUN
-    if len(pairs) <= MAX_RANK and not short:  # a copy of a view with a broadcast axis before each that repeats
-        view = broadcast_to(x.reshape([old for old, _ in pairs]), [new for _, new in pairs])
-        return primitives.convert(view, x.dtype).reshape(shape)
-    width = x.shape[-1]  # compiled in, since a vector is slow to divide by anything else
-
-    def value(at: At, x: Source) -> Value:
-        return x.consecutive((*(i % n for i, n in zip(at[:-1], x.shape)), at[-1] % width))
-
-    return primitives.indexed(value, shape, x, dtype=x.dtype)
-
-
 @op(
     reference=np.tile,
     accuracy=COPY,
@@ -85,7 +67,7 @@ def tile(x: Tensor, reps: int | Sequence[int]) -> Tensor:
     """The whole of `x`, `reps` times along each axis. The shorter of `reps` and the shape gets leading ones."""
     accept("x", x)
     reps = extents("reps", reps)
-    return _tiled(x[(None,) * (len(reps) - x.ndim)], (1,) * (x.ndim - len(reps)) + reps)
+    return tiled(x[(None,) * (len(reps) - x.ndim)], (1,) * (x.ndim - len(reps)) + reps)
 
 
 @op(

@@ -1,38 +1,22 @@
-"""Convolution, as a product whose operand is a view of the padded input."""
+"""Convolution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from opwright import ir
-from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import DType, Int, Value
+from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.core import views
-from opwright.kernels.core.formula import addressing
-from opwright.kernels.core.launch import ceil_div
-from opwright.kernels.core.sources import At, Source, Stored
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
 from opwright.ops.helpers.rules import accept, float_type, integer, require
-from opwright.ops.helpers.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
-from opwright.ops.padding import pad
+from opwright.ops.helpers.windows import PerAxis, both_sides, slid, window_of
 from opwright.ops.products import SUM_TEXT, precisely, sum_slack
-from opwright.tensors.tensor import Tensor, broadcast_to
-
-#: A product reads its depth in vectors of up to this many elements, and none may span two taps.
-_RUN = 16
-#: With fewer outputs in a group, or fewer terms in a sum, a product would spend its time on padding.
-_FEWEST_OUTPUTS, _FEWEST_TERMS = 4, 16
-_SHORT_SUM = 256
-#: On a GPU, a thin kernel of up to this many taps is unrolled.
-_UNROLLED_TAPS = 81
-#: If it is this many strides tall, a thread takes several rows of results. That is worth the loss of an epilogue.
-_TALL, _ROWS = 4, 4
+from opwright.schedules.convolution import convolve, with_bias
+from opwright.tensors.tensor import Tensor
 
 
 def operand_type(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> DType:
@@ -47,19 +31,9 @@ def operand_type(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, grou
     return dtype
 
 
-def _require_bias(bias: Tensor | None, outputs: int) -> None:
+def require_bias(bias: Tensor | None, outputs: int) -> None:
     if bias is not None:
         require(bias.shape == (outputs,), f"bias has shape {bias.shape}, and must have {(outputs,)}")
-
-
-def with_bias(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
-    """Round [batch, outputs, ...] to its dtype, after adding any bias."""
-    if bias is None:
-        return sums if sums.dtype is dtype else primitives.convert(sums, dtype)
-    _require_bias(bias, sums.shape[1])
-    return primitives.elementwise(
-        lambda a, b: a + b, sums, bias.reshape(len(bias), *[1] * (sums.ndim - 2)), dtype=dtype
-    )
 
 
 def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:
@@ -67,116 +41,14 @@ def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups:
     if x.ndim == rank + 1:
         return _convolve(rank, x[None], weight, bias, groups, *sliding)[0]
     outputs, channels, *kernel = weight.shape
-    wide = arithmetic_type(dtype)
     require(x.shape[1] == channels * groups, f"x has {x.shape[1]} channels, and weight takes {channels * groups}")
     require(0 not in x.shape[2:], f"x has shape {x.shape}, and a convolved axis must not be empty")
     window = window_of(rank, kernel, *sliding)
     shape = (len(x), outputs, *window.places(x.shape[2:]))
+    require_bias(bias, outputs)
     if x.size == 0 or outputs == 0:
-        sums = zeros(shape, dtype=wide, device=x.device)
-    elif _is_thin(outputs // groups, channels * prod(kernel), prod(shape)):
-        # The padding is an argument: a driver may fold a product with a constant zero, even of an infinite weight.
-        unrolled = not x.device.capabilities.is_cpu and prod(kernel) <= _UNROLLED_TAPS
-        grain = gcd(x.shape[-1], shape[-1], 4) if unrolled else 0
-        operands = (weight, x.shape[1], outputs // groups, primitives.number(0, wide), (grain,), *flattened(x, window))
-        if unrolled and rank == 2 and kernel[0] >= _TALL * window.stride[0] and window.dilation[0] == 1:
-            _require_bias(bias, outputs)
-            domain = (*shape[:2], ceil_div(shape[2], _ROWS), shape[3] // grain)
-            operands = (bias, (grain,), *shape[1:], *operands)
-            return primitives.each(_block, domain, *operands, shape=(prod(shape),), dtype=dtype).reshape(shape)
-        sums = primitives.indexed(_direct, shape, *operands, dtype=wide)
-    else:
-        sums = _as_product(x, weight, groups, window, wide).reshape(shape)
-    return with_bias(sums, bias, dtype)
-
-
-def _is_thin(outputs: int, terms: int, results: int) -> bool:
-    """Whether each result is best summed alone. A few long sums are not, as they would leave most threads idle."""
-    return terms < _FEWEST_TERMS or (outputs < _FEWEST_OUTPUTS and terms <= max(results, _SHORT_SUM))
-
-
-def _sums(
-    at: At, rows: int, weight: Source, inputs: Int, share: Int, padding: Source, fixed: tuple[int], *operands: Any
-) -> list[Value]:
-    """The results at `at` and in the rows below. `fixed` holds the grain with which they may be swept, or 0."""
-    image, output, *place = at
-    channels = weight.shape[1]
-    zero = padding[()]
-    planes = Planes(*operands)
-    lanes = max(i.lanes for i in at)
-    column = place[-1]
-    # Fused into another kernel, it may be given positions of any pattern.
-    run = lanes == 1 or (column.op == "ramp" and column.attr == tuple(range(lanes)))
-    grain = gcd(fixed[0], ir.lane(column, 0).multiple) if fixed[0] and run and all(i.lanes == 1 for i in at[:-1]) else 0
-    totals = [ir.Variable(zero, lanes) for _ in range(rows)]
-    for channel in ir.loop(channels):
-
-        def add(total: Value, tap: Sequence[Int], element: Value, channel: Value = channel) -> Value:
-            return ir.mad(element, ir.cast(weight[(output, channel, *tap)], zero.dtype), total)
-
-        plane = image * inputs + output // share * channels + channel
-        sums = [ir.cast(0, zero.dtype)] * rows
-        if grain:
-            for row, tap, element in planes.sweep(plane, tuple(place), rows, grain, zero):
-                sums[row] = add(sums[row], tap, element)
-        else:
-            sums = [planes.reduce(plane, tuple(place), sums[0], zero, add)]
-        for total, value in zip(totals, sums, strict=True):
-            total.value += value
-    return [total.value for total in totals]
-
-
-def _direct(at: At, *operands: Any) -> Value:
-    return _sums(at, 1, *operands)[0]
-
-
-def _block(at: At, out: Stored, bias: Source | None, fixed: tuple[int], *operands: Any) -> None:
-    """Rows of results that share what they read. `out` is flat."""
-    (image, output, band, strip), (lanes,), (outputs, height, width, *rest) = at, fixed, operands
-    sums = _sums((image, output, band * _ROWS, ir.ramp(strip * lanes, lanes)), _ROWS, *rest)
-    sums = sums if bias is None else [total + bias[output] for total in sums]
-    for row, total in enumerate(sums):
-        first = ((ir.cast(image, out.index) * outputs + output) * height + band * _ROWS + row) * width + strip * lanes
-        with ir.when(band * _ROWS + row < height):
-            out[ir.ramp(ir.assume(first, 0, None, lanes), lanes)] = total
-
-
-def _as_product(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
-    """[batch, groups, outputs, places]. With channels last, a row of the kernel is one run of memory."""
-    outputs, channels, *kernel = weight.shape
-    rank = len(window.kernel)
-    x = x.reshape(len(x), groups, channels, *x.shape[2:])
-    weight = weight.reshape(groups, -1, channels, *kernel)
-    x, weight = (each.transpose(0, 1, *range(3, 3 + rank), 2) for each in (x, weight))
-    if prod(kernel) == prod(window.stride) == 1 and not any(window.before + window.after):
-        patches = x.reshape(len(x), groups, -1, channels)
-        weight = weight.reshape(groups, -1, channels)
-    else:
-        joined = kernel[-1] if window.dilation[-1] == 1 else 1
-        live, run = joined * channels, ceil_div(joined * channels, _RUN) * _RUN
-        weight = pad(weight, 0).reshape(groups, outputs // groups, -1, live)  # unlike a copy, this is stored
-        weight = pad(weight, ((0, 0), (0, 0), (0, 0), (0, run - live))) if live < run else weight
-        weight = weight.reshape(groups, outputs // groups, -1)
-        places = window.places(x.shape[2:-1])
-        after = list(window.after)
-        after[-1] += ceil_div(run - live, channels)  # so that the last run may be read whole
-        rows = pad(x, [(0, 0), (0, 0), *zip(window.before, after), (0, 0)])
-        taps = window._replace(kernel=(*kernel[:-1], kernel[-1] // joined))
-        operands = (rows.reshape(*rows.shape[:-2], -1), taps, (channels, live, run), *places)
-        shape = (len(x), groups, prod(places), weight.shape[-1])
-        patches = primitives.indexed(_patch, shape, *operands, dtype=x.dtype)
-    return primitives.product(broadcast_to(weight, (len(x), *weight.shape)), patches, dtype)
-
-
-@addressing
-def _patch(at: At, rows: Source, window: Window, sizes: tuple[int, int, int], *places: Int) -> Value:
-    (image, group, place, depth), (channels, live, run) = at, sizes
-    corner = views.unravel(place, places)
-    tap = views.unravel(depth // run, window.kernel)
-    along = depth % run
-    *outer, column = (i * s + k * d for i, s, k, d in zip(corner, window.stride, tap, window.dilation))
-    element = rows[(image, group, *outer, column * channels + along)]
-    return element if live == run else ir.where(along < live, element, 0)
+        return with_bias(zeros(shape, dtype=arithmetic_type(dtype), device=x.device), bias, dtype)
+    return convolve(x, weight, bias, groups, window, dtype)
 
 
 def _reference(

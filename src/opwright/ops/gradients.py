@@ -17,7 +17,8 @@ from opwright.ops.creation import full
 from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, ordinary, underflow
 from opwright.ops.helpers.pointwise import apply, binary, floating
 from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, extents, real, require, result_type
-from opwright.ops.reductions import mean, sum, sum_error
+from opwright.ops.reductions import mean, sum_error
+from opwright.schedules.tiling import sum_of_tiles
 from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, TensorLike
 
@@ -146,21 +147,6 @@ def rms_norm_back(grad: Tensor, x: Tensor, eps: float = 1e-6) -> Tensor:
     return primitives.rows(_rms_back, grad, x, primitives.number(eps, dtype), dtype=dtype, reductions=1, keep=True)
 
 
-#: One thread adds up to this many tiles. Beyond that an axis is summed on its own, which is parallel.
-_MOST_TILES = 16
-
-
-def _tiles_added(at: At, grad: Source, counts: tuple[int, ...], wide: DType) -> Value:
-    def total(place: At) -> Value:
-        axis = len(place)
-        if axis == len(at):
-            return ir.cast(grad[place], wide)
-        step = grad.shape[axis] // counts[axis]
-        return ir.sum_over(counts[axis], lambda tile: total((*place, at[axis] + tile * step)))
-
-    return total(())
-
-
 def _tiles(grad: Array, shape: Any) -> tuple[Array, tuple[int, ...]]:
     """An axis of tiles before each axis, and the positions of those."""
     shape = (1,) * (grad.ndim - len(shape)) + tuple(shape)
@@ -193,20 +179,11 @@ def tile_back(grad: Tensor, shape: int | Sequence[int]) -> Tensor:
     dtype = accept("grad", grad, FLOATS)
     wanted = extents("shape", shape)
     full_shape = (1,) * (grad.ndim - len(wanted)) + wanted
-    wide = arithmetic_type(dtype)
     fits = len(full_shape) == grad.ndim and all(m == n or (n and m % n == 0) for m, n in zip(grad.shape, full_shape))
     require(fits, f"shape is {wanted}, and each extent must divide that of grad, which has {grad.shape}")
     if grad.size == 0:
         return full(wanted, 0, dtype=dtype, device=grad.device)
-    counts = [m // n for m, n in zip(grad.shape, full_shape)]
-    while prod(counts) > _MOST_TILES:
-        axis = counts.index(max(counts))
-        tiles = grad.reshape(prod(grad.shape[:axis]), counts[axis], -1)
-        total = sum(tiles if tiles.dtype is wide else primitives.convert(tiles, wide), 1)
-        grad, counts[axis] = total.reshape(*grad.shape[:axis], full_shape[axis], *grad.shape[axis + 1 :]), 1
-    if prod(counts) > 1:
-        grad = primitives.indexed(_tiles_added, full_shape, grad, tuple(counts), wide, dtype=dtype)
-    return primitives.convert(grad, dtype).reshape(wanted)
+    return sum_of_tiles(grad, full_shape, dtype).reshape(wanted)
 
 
 def _shifted(row: Row, logits: Source, wide: DType) -> Term:

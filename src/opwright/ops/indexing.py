@@ -15,8 +15,9 @@ from opwright.ops.helpers.rules import Indices, accept, as_indices, axis_of, cho
 from opwright.ops.helpers.writing import fitted, write_at
 from opwright.quant.formats import FORMATS
 from opwright.quant.samples import COMMON
+from opwright.schedules.duplicate_indices import last_places
 from opwright.schedules.gather import gather_along
-from opwright.schedules.indices import last_places, located
+from opwright.schedules.indices import located
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 

@@ -1,7 +1,7 @@
 """Steps of optimisers, which change their states in place."""
 
-from collections.abc import Callable, Sequence
-from math import expm1, gcd, inf, log
+from collections.abc import Sequence
+from math import expm1, inf, log
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.core.sources import At, Number
+from opwright.kernels.core.sources import Number
 from opwright.ops.definition import FLOATS, NUMBERS, Accuracy, Array, Data, case, data, literal, op, ordinary
 from opwright.ops.helpers.pointwise import apply
 from opwright.ops.helpers.rules import accept, integer, real, require
+from opwright.schedules.in_place_update import update_in_place
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 
@@ -42,41 +43,6 @@ def _changing(name: str, value: Tensor | float, dtype: DType) -> Tensor | Number
     accept(name, value, NUMBERS)
     require(value.ndim == 0, f"{name} has shape {value.shape}, and must have no axes")
     return value
-
-
-def _update(
-    rule: Callable[..., Sequence[Value]], wide: DType, states: Sequence[State], grad: Tensor, *settings: Any
-) -> None:
-    """Replace the elements of the states by `rule(*elements, grad, *settings)`, in one pass."""
-    capabilities = grad.device.capabilities
-    size = grad.size
-    count = len(states)
-    lanes = capabilities.vector_lanes if capabilities.is_cpu else 4
-
-    def store(at: At, *operands: Any) -> None:
-        *sources, (width,) = operands
-        place = ir.ramp(at[0] * width, width)
-        given = (ir.cast(x[place] if x.ndim else x[()], wide) for x in sources)
-        for state, value in zip(sources[:count], rule(*given)):
-            state[place] = value
-
-    flat = [state.value.reshape(size) for state in states]
-
-    def apart(x: Any) -> Any:
-        """Both writes must read an operand as it is now."""
-        shows = isinstance(x, Tensor) and any(primitives.may_alias(x, target) for target in flat)
-        return primitives.convert(x, x.dtype) if shows else x
-
-    # A map would overlap its last two vectors, and so update some elements twice.
-    whole = size - size % lanes
-    grad = apart(grad).reshape(size)
-    settings = tuple(map(apart, settings))
-    for start, stop in ((0, whole), (whole, size)):
-        if start < stop:
-            width = gcd(stop - start, lanes)
-            targets = [target[start:stop] for target in flat]
-            operands = (grad[start:stop], *settings, (width,))
-            primitives.write_views(store, ((stop - start) // width,), targets, *operands, once=[0])
 
 
 def _state(*shape: int, within: tuple[float, float] | None = None, dtype: str | None = None) -> Data:
@@ -113,7 +79,9 @@ def opt_step_sgd(weights: State, grad: Tensor, *, lr: Tensor | float = 1e-3, wei
     Give an `lr` that changes as a tensor with no axes, so that each step replays the same plan.
     """
     wide = _computed_in(grad, weights=weights)
-    _update(_sgd, wide, [weights], grad, _changing("lr", lr, wide), _setting("weight_decay", weight_decay, wide))
+    update_in_place(
+        _sgd, wide, [weights], grad, _changing("lr", lr, wide), _setting("weight_decay", weight_decay, wide)
+    )
     return weights.value
 
 
@@ -212,5 +180,5 @@ def opt_step_adamw(
             settings.append(apply(_unbiasing, wide, steps, log_beta))
         else:
             settings.append(primitives.number(-1 / expm1(steps.value * log_beta), wide))
-    _update(_adamw, wide, [weights, m, v], grad, *settings)
+    update_in_place(_adamw, wide, [weights, m, v], grad, *settings)
     return weights.value, m.value, v.value

@@ -8,11 +8,12 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import Int, Value
+from opwright.ir import Value
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.creation import filler, full
 from opwright.ops.definition import COPY, EXACT, PLAIN, case, data, op
 from opwright.ops.helpers.rules import accept, choice, extents, integer, require
+from opwright.schedules.padding import padded
 from opwright.tensors.tensor import Tensor
 
 
@@ -56,16 +57,6 @@ def _widths(pad_width: Any, rank: int) -> list[tuple[int, ...]]:
     fits = len(pairs) in (1, rank) and all(len(pair) in (1, 2) for pair in pairs)
     require(fits, f"pad_width is {pad_width}, and must be a number, a pair, or a pair for each of {rank} axes")
     return [(pair[0], pair[-1]) for pair in (pairs * rank)[:rank]]
-
-
-def _source(j: Value, n: Int, mode: str, far: bool) -> Value:
-    """The position that `j` copies, which may lie off either end. `far` pads go over the axis more than once."""
-    if mode in ("constant", "edge") or ir.value_of(n).high == 1:
-        return ir.clamp(j, 0, n - 1)
-    if mode == "wrap":
-        return j % n if far else ir.where(j < 0, j + n, ir.where(j < n, j, j - n))
-    j = abs(j) % (2 * (n - 1)) if far else abs(j)
-    return ir.minimum(j, 2 * (n - 1) - j)
 
 
 _MODES = ("constant", "edge", "reflect", "wrap")
@@ -121,15 +112,4 @@ def pad(
         copied = mode != "constant" and any(n == 0 < new for n, new in zip(x.shape, shape))
         require(not copied, f"x has shape {x.shape}, and mode {mode!r} cannot extend an empty axis")
         return full(shape, constant_values, dtype=dtype, device=x.device)
-    padded = tuple((axis, max(pair) >= x.shape[axis]) for axis, pair in enumerate(widths) if any(pair))
-
-    def value(at: At, x: Source, fill: Source, *before: Value) -> Value:
-        position = list(at)
-        inside = ir.value_of(True)
-        for (axis, far), shift in zip(padded, before):
-            position[axis] = ir.assume(_source(at[axis] - shift, x.shape[axis], mode, far), 0)
-            inside &= position[axis] == at[axis] - shift
-        element = x.consecutive(position) if position else x[()]
-        return ir.where(inside, element, ir.cast(fill[()], x.dtype)) if mode == "constant" else element
-
-    return primitives.indexed(value, shape, x, fill, *(widths[axis][0] for axis, _ in padded), dtype=dtype, once=[0])
+    return padded(x, widths, mode, fill)

@@ -1,24 +1,23 @@
 """Cutting an image into patches, and adding patches back into one."""
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import DType, Int, Value
-from opwright.ir.types import arithmetic_type
+from opwright.ir import Value
+from opwright.kernels.conv.col2im import sum_of_patches
+from opwright.kernels.conv.window import Planes
 from opwright.kernels.core import views
-from opwright.kernels.core.launch import ceil_div
-from opwright.kernels.core.sources import At, Source
-from opwright.kernels.core.views import Shape
+from opwright.kernels.core.sources import At
 from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, require
-from opwright.ops.helpers.windows import PerAxis, Planes, Window, both_sides, flattened, slid, window_of
+from opwright.ops.helpers.windows import PerAxis, both_sides, slid, window_of
+from opwright.schedules.sliding_window import flattened
 from opwright.tensors.tensor import Tensor
 
 
@@ -69,40 +68,6 @@ def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerA
     return primitives.indexed(_tap, (batch * channels, taps, *places), *flattened(x, window), dtype=dtype).reshape(
         shape
     )
-
-
-def overlap(patches: Tensor, size: Shape, window: Window, dtype: DType) -> Tensor:
-    """Add [planes, taps, places...] into [planes, size...]. Each output gathers its own terms, in a fixed order."""
-    if patches.size == 0:
-        return zeros((len(patches), *size), dtype=dtype, device=patches.device)
-    return primitives.indexed(_overlap, (len(patches), *size), patches, window, dtype=dtype)
-
-
-def _overlap(at: At, patches: Source, window: Window) -> Value:
-    total = ir.Variable(ir.cast(0, arithmetic_type(patches.dtype)), max(i.lanes for i in at))
-
-    def walk(tap: Int, place: At, inside: Value) -> None:
-        axis = len(place)
-        if axis == len(window.kernel):
-            total.value += ir.where(inside, patches.nearby((at[0], tap, *place)), 0)
-            return
-        kernel, stride, dilation, before = (each[axis] for each in window[:4])
-        # Of the taps, only every `period`-th can land on one position.
-        period = stride // gcd(stride, dilation)
-        position = at[1 + axis] + before
-        last = patches.shape[2 + axis] - 1
-        inverse = pow(dilation * period // stride, -1, period)
-        first = ir.cast(ir.wide_product(position // (stride // period) % period, inverse) % period, ir.i32)
-        for step in ir.loop(ceil_div(kernel, period)):
-            k = first + step * period
-            start = position - ir.wide_product(k, dilation)
-            number = ir.maximum(start, 0) // stride
-            hits = (k < kernel) & (number * stride == start) & (number <= last)
-            nearest = ir.cast(ir.minimum(number, last), position.dtype)
-            walk(tap * kernel + ir.minimum(k, kernel - 1), (*place, ir.assume(nearest, 0)), inside & hits)
-
-    walk(0, (), ir.value_of(True))
-    return total.value
 
 
 def added_back(patches: Any, size: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Any:
@@ -163,4 +128,8 @@ def fold(
     require(fits, f"x has shape {x.shape}, and must be [batch, channels * {taps}, {prod(places)}]")
     batch = len(x)
     channels = x.shape[1] // taps
-    return overlap(x.reshape(batch * channels, taps, *places), size, window, dtype).reshape(batch, channels, *size)
+    if x.size == 0:
+        return zeros((batch, channels, *size), dtype=dtype, device=x.device)
+    patches = x.reshape(batch * channels, taps, *places)
+    planes = primitives.indexed(sum_of_patches, (batch * channels, *size), patches, window, dtype=dtype)
+    return planes.reshape(batch, channels, *size)

@@ -11,13 +11,15 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import Value, math
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.conv.window import Planes, Window
 from opwright.kernels.core.sources import At
 from opwright.kernels.core.views import Shape
 from opwright.ops import reductions
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, flag, require
-from opwright.ops.helpers.windows import PerAxis, Planes, Window, flattened, slid, window_of
+from opwright.ops.helpers.windows import PerAxis, slid, window_of
+from opwright.schedules.sliding_window import flattened
 from opwright.tensors.tensor import Tensor
 
 

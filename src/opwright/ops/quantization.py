@@ -10,16 +10,14 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.kernels.core.launch import ceil_div
-from opwright.kernels.quantize.blocks import ENCODERS, ROUNDED, plan_encoding, quantize_unit, require_whole
+from opwright.kernels.quantize.blocks import ENCODERS, ROUNDED, plan_encoding, require_whole
 from opwright.ops.definition import Accuracy, Array, Random, case, data, literal, op
 from opwright.ops.helpers.rules import accept
 from opwright.quant.formats import Format
 from opwright.quant.samples import COMMON
 from opwright.runtime.compiled import Eager
-from opwright.schedules.repacking import pack
+from opwright.schedules.repacking import pack, quantize_packed
 from opwright.tensors.dtypes import DTypeLike, any_dtype
-from opwright.tensors.layout import packing_of
 from opwright.tensors.tensor import Tensor
 
 _SOURCES = ("float32", "float16", "bfloat16")
@@ -152,8 +150,4 @@ def quantize(x: Tensor, dtype: DTypeLike) -> Tensor:
     rows, form = _as_rows(x, dtype)
     if form.name not in ROUNDED:
         return pack(stored_blocks(x, form), form)
-    packing = packing_of(form, x.shape, x.device)
-    domain = (ceil_div(len(rows), packing.interleave), packing.units)
-    return primitives.each(
-        quantize_unit, domain, rows, shape=x.shape, dtype=form, once=[0], work=packing.interleave * form.block
-    )
+    return quantize_packed(rows, form, x.shape)

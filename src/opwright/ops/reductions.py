@@ -2,21 +2,18 @@
 
 import builtins
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opwright import ir
-from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value
 from opwright.ir.math import isnan
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.launch import INDEX_LIMIT
-from opwright.kernels.core.sources import Source
-from opwright.kernels.reduce.row import Row
 from opwright.ops.creation import full
 from opwright.ops.definition import (
     EXACT,
@@ -36,7 +33,8 @@ from opwright.ops.definition import (
 )
 from opwright.ops.helpers.rules import accept, axis_of, flag, integer, integers, require
 from opwright.ops.logic import larger, signed_extreme, smaller
-from opwright.schedules.column_reduction import Reduction, column_axes, reduce_columns
+from opwright.schedules.column_reduction import Reduction
+from opwright.schedules.reduction import averaging, folding, reduce_axes, summing
 from opwright.tensors.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -51,28 +49,13 @@ def reduced_axes(x: Tensor, axis: Axes, keepdims: bool) -> tuple[list[int], list
     return axes, shape, math.prod(x.shape[each] for each in axes)
 
 
-def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """With these axes joined into the last."""
-    kept = [each for each in range(x.ndim) if each not in axes]
-    outer = [x.shape[each] for each in kept]
-    merged = [*outer[:-2], math.prod(outer[-2:])] if len(outer) == 8 else outer
-    return x.transpose((*kept, *axes)).reshape(*merged, math.prod(x.shape[each] for each in axes))
-
-
 def _reduce(reduction: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType, empty: float | None) -> Tensor:
     """`empty` is the result for no elements, if there is one."""
     axes, shape, count = reduced_axes(x, axis, keepdims)
     if count == 0:
         require(empty is not None, f"x has shape {x.shape}, and axis {axis} holds no element to choose")
         return full(shape, empty or 0, dtype=dtype, device=x.device)
-    if x.size and (columns := column_axes(x, axes)):
-        return reduce_columns(reduction, x, axes, columns, dtype).reshape(shape)
-
-    def formula(row: Row, x: Source) -> Value:
-        merged = row.reduce(lambda at: reduction.term(x[at], at[-1]), reduction.combine, reduction.identity)
-        return reduction.finish(merged, row.size)
-
-    return primitives.rows(formula, as_rows(x, axes), dtype=dtype, reductions=1, keep=False).reshape(shape)
+    return reduce_axes(reduction, x, axes, dtype).reshape(shape)
 
 
 def _rank(x: Value, least: bool) -> Value:
@@ -151,17 +134,6 @@ def argmin(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Ten
     return _position(x, axis, keepdims, least=True)
 
 
-def _fold(combine: Callable[[Value, Value], Value], identity: float, dtype: DType) -> Reduction:
-    """Merges elements, each converted to `dtype` and held in 32 bits or more."""
-    wide = arithmetic_type(dtype)
-    dtype = wide if dtype.is_float else dtype
-
-    def term(element: Value, position: Value) -> Sequence[Value]:
-        return (ir.cast(ir.cast(element, dtype), wide),)
-
-    return Reduction(term, lambda a, b: (combine(a[0], b[0]),), (identity,), (wide,))
-
-
 def _total_type(x: Tensor) -> DType:
     dtype = accept("x", x)
     return dtype if dtype.is_float or dtype is ir.u64 else ir.i64
@@ -229,7 +201,7 @@ _WHOLE = Accuracy("exact", slack=lambda eps, *args, **kwargs: 0.0)
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum over some axes, or all. Halves are summed in float32. Integers and bools give int64, bar uint64."""
     dtype = _total_type(x)
-    return _reduce(_fold(lambda a, b: a + b, 0, dtype), x, axis, keepdims, dtype, 0)
+    return _reduce(summing(dtype), x, axis, keepdims, dtype, 0)
 
 
 @op(
@@ -248,8 +220,7 @@ def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean over some axes, or all. Integers give float32, and no elements give NaN."""
     dtype = accept("x", x)
     dtype = dtype if dtype.is_float else ir.f32
-    average = _fold(lambda a, b: a + b, 0, dtype)._replace(finish=lambda totals, count: totals[0] / count)
-    return _reduce(average, x, axis, keepdims, dtype, math.nan)
+    return _reduce(averaging(dtype), x, axis, keepdims, dtype, math.nan)
 
 
 def _product_slack(eps: float, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
@@ -278,7 +249,7 @@ def _product_slack(eps: float, x: Array, axis: Any = None, keepdims: bool = Fals
 def prod(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product over some axes, or all, with the dtypes of `sum`."""
     dtype = _total_type(x)
-    return _reduce(_fold(lambda a, b: a * b, 1, dtype), x, axis, keepdims, dtype, 1)
+    return _reduce(folding(lambda a, b: a * b, 1, dtype), x, axis, keepdims, dtype, 1)
 
 
 def _extreme_reference(function: Any, sign: float, x: Array, axis: Any = None, keepdims: bool = False) -> Any:
@@ -299,7 +270,7 @@ _NEGATIVE = case(data(3, 37, within=(-100, -1)), 1).only(*FLOATS, "int8", "int64
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element over some axes, or all. It is NaN if any is, and +0 counts as above -0."""
     dtype = accept("x", x)
-    return _reduce(_fold(larger, -math.inf if dtype.is_float else dtype.min, dtype), x, axis, keepdims, dtype, None)
+    return _reduce(folding(larger, -math.inf if dtype.is_float else dtype.min, dtype), x, axis, keepdims, dtype, None)
 
 
 @op(
@@ -312,7 +283,7 @@ def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """As `max`, for the smallest element."""
     dtype = accept("x", x)
-    return _reduce(_fold(smaller, math.inf if dtype.is_float else dtype.max, dtype), x, axis, keepdims, dtype, None)
+    return _reduce(folding(smaller, math.inf if dtype.is_float else dtype.max, dtype), x, axis, keepdims, dtype, None)
 
 
 def _lone(value: int) -> list[Case]:
@@ -336,7 +307,7 @@ def _lone(value: int) -> list[Case]:
 def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero."""
     accept("x", x)
-    return _reduce(_fold(lambda a, b: a | b, 0, ir.boolean), x, axis, keepdims, ir.boolean, 0)
+    return _reduce(folding(lambda a, b: a | b, 0, ir.boolean), x, axis, keepdims, ir.boolean, 0)
 
 
 @op(
@@ -349,4 +320,4 @@ def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is zero."""
     accept("x", x)
-    return _reduce(_fold(lambda a, b: a & b, 1, ir.boolean), x, axis, keepdims, ir.boolean, 1)
+    return _reduce(folding(lambda a, b: a & b, 1, ir.boolean), x, axis, keepdims, ir.boolean, 1)

@@ -1,71 +1,17 @@
-"""Triangular systems. A large one is halved until substitution is quick, and products do the rest of the work."""
+"""Triangular systems."""
 
 from typing import Any
 
 import numpy as np
 
-from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.core.launch import ceil_div
-from opwright.kernels.core.sources import At, Source, Stored
 from opwright.ops.definition import Accuracy, Array, Data, Random, case, data, op, ordinary
 from opwright.ops.helpers.rules import broadcast_shapes, flag, float_type, in_type, require
 from opwright.ops.joining import concatenate
-from opwright.ops.products import matmul
+from opwright.schedules.triangular_solve import solve_lower
 from opwright.tensors.tensor import Tensor, broadcast_to
-
-#: The most rows that one thread solves, and how many it has in registers at a time.
-_LONGEST, _ROWS = 128, 8
-#: With this many columns for each processor of a GPU, there are threads enough if each takes a vector of them.
-_COLUMNS = 512
-
-
-def _substitute(at: At, x: Stored, a: Source, b: Source, unit: bool, rows: tuple[int]) -> None:
-    """Solve one column, or a vector of them. Each element is stored once, so a column may come twice."""
-    *batch, column = at
-    n = a.shape[-1]
-    run = 1 if ir.capabilities().is_cpu else rows[0]  # a GPU reads a row of `a` by vectors
-    for start in ir.loop(0, n, rows[0]):
-        if run > 1:
-            for below in (ir.minimum(start + rows[0] + row, n - 1) for row in range(rows[0])):
-                b.prefetch((*batch, below, ir.lane(column, 0)))
-                a.prefetch((*batch, below, ir.minimum(ir.lane(column, 0), below)))
-        block = [ir.minimum(start + row, n - 1) for row in range(rows[0])]
-        rests = [ir.Variable(ir.cast(b[(*batch, row, column)], x.dtype), column.lanes) for row in block]
-        for first in ir.loop(0, start, run, unroll=2 if run == 1 else 1):
-            factors = [a[(*batch, row, ir.ramp(first, run))] for row in block]
-            for known in range(run):
-                negated = -x[(*batch, first + known, column)]
-                for factor, rest in zip(factors, rests):
-                    rest.value = ir.mad(ir.lane(factor, known), negated, rest.value)
-        for number, (row, rest) in enumerate(zip(block, rests)):
-            solved = rest.value = rest.value if unit else rest.value / a[(*batch, row, row)]
-            for below, other in zip(block[number + 1 :], rests[number + 1 :]):
-                other.value = ir.mad(a[(*batch, below, row)], -solved, other.value)
-        for number, (row, rest) in enumerate(zip(block, rests)):
-            with ir.when(start + number < n):
-                x[(*batch, row, column)] = rest.value
-
-
-def _lower(a: Tensor, b: Tensor, unit: bool, wide: DType) -> list[Tensor]:
-    """The solution of `a @ x = b`, as blocks of rows."""
-    *batch, n, columns = b.shape
-    if n <= _LONGEST:
-        capabilities = b.device.capabilities
-        vectors = capabilities.is_cpu or b.size // n >= _COLUMNS * capabilities.compute_units
-        options: dict[str, Any] = {"vectors": vectors, "work": n * n // 2 + 1, "once": [1]}
-        rows = (min(n, _ROWS),)
-        return [primitives.each(_substitute, (*batch, columns), a, b, unit, rows, shape=b.shape, dtype=wide, **options)]
-    half = ceil_div(n, 2 * _ROWS) * _ROWS
-    top = _joined(_lower(a[..., :half, :half], b[..., :half, :], unit, wide))
-    return [top, *_lower(a[..., half:, half:], b[..., half:, :] - matmul(a[..., half:, :half], top), unit, wide)]
-
-
-def _joined(blocks: list[Tensor]) -> Tensor:
-    return concatenate(blocks, -2) if blocks[1:] else blocks[0]
 
 
 def _triangle(a: Array, upper: bool = False, unitriangular: bool = False) -> Array:
@@ -139,7 +85,7 @@ def solve_triangular(
         b = b.transpose(*swapped)
     if backward:
         a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
-    x = _joined(_lower(a, b, unit, arithmetic_type(dtype)))
+    x = solve_lower(a, b, unit, arithmetic_type(dtype), concatenate)
     if left and not backward:
         return in_type(x, dtype)
     x = x[..., ::-1, :] if backward else x

@@ -9,9 +9,10 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import Value
 from opwright.kernels.core.sources import At, Source
+from opwright.kernels.sort.keys import LONGEST_ROW, position
 from opwright.ops.definition import PLAIN, Accuracy, Array, Random, case, data, literal, op
 from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, flag, integer, require
-from opwright.schedules.ordering import LONGEST_ROW, first_positions, position
+from opwright.schedules.top_k import first_positions
 from opwright.tensors.tensor import Tensor
 
 

@@ -1,78 +1,21 @@
 """Mamba's selective scan, and the short convolution that comes before it."""
 
-from functools import reduce
-from math import gcd
-from operator import add
 from typing import Any
 
 import numpy as np
 
-from opwright import ir
-from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
-from opwright.ir import DType, Int, Value, math
-from opwright.ir.types import arithmetic_type
-from opwright.kernels.core.launch import ceil_div
-from opwright.kernels.core.map import last_vector
-from opwright.kernels.core.sources import At, Source, Stored
+from opwright.ir import math
 from opwright.ops.activations import softplus
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op, ordinary
 from opwright.ops.helpers.pointwise import apply
 from opwright.ops.helpers.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
 from opwright.ops.helpers.rules import Indices, as_indices, float_type, in_type, require
 from opwright.ops.indexing import gather
+from opwright.schedules.conv_causal import causal_conv1d
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 _STATE = "sequences heads dim size"
-#: A filter of up to this many taps is unrolled.
-_UNROLLED_TAPS = 16
-#: On a GPU, the tokens of a thread, and the threads side by side along the channels.
-_RUN, _ACROSS = 4, 4
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """The columns of vectors, of which there are a power of two, and no more than each has lanes."""
-    count = len(rows)
-    lanes = rows[0].lanes
-    half = len(rows) // 2
-    zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-    picks = (zipped, [at + lanes // 2 for at in zipped])
-    for _ in range(count.bit_length() - 1):
-        rows = [ir.shuffle(a, picked, b) for a, b in zip(rows[:half], rows[half:]) for picked in picks]
-    return [ir.shuffle(row, range(at, at + count)) for row in rows for at in range(0, lanes, count)]
-
-
-def _filtered(at: At, x: Source, weight: Source, taps: int | None, wide: DType) -> Value:
-    def term(tap: Any) -> tuple[Value, Value]:
-        return ir.cast(x[at[0], at[2], at[1] + tap], wide), ir.cast(weight[at[2], tap], wide)
-
-    if taps is None:
-        return ir.sum_over(weight.shape[1], lambda tap: ir.mad(*term(tap), 0.0))
-    total = ir.cast(0, wide)
-    for tap in range(taps):
-        total = ir.mad(*term(tap), total)
-    return total
-
-
-def _filter_tile(
-    at: At, out: Stored, x: Source, weight: Source, across: Int, fixed: tuple[int, int, int | None, DType]
-) -> None:
-    """Read along the tokens and write along the channels, as each lies in memory."""
-    (tokens, channels, taps, wide), (sequence, band, row, column) = fixed, at
-    start = last_vector(row * tokens, out.shape[1], tokens)
-    first = (band * across + column) * channels
-    rows = [_filtered((sequence, ir.ramp(start, tokens), first + c), x, weight, taps, wide) for c in range(channels)]
-    for token, vector in enumerate(_transposed([ir.splat(vector, tokens) for vector in rows])):
-        out[sequence, start + token, ir.ramp(first, channels)] = vector
-
-
-def _filter_token(at: At, out: Stored, x: Source, weight: Source, fixed: tuple[int, DType]) -> None:
-    """For one token, both operands are a plain run of channels times taps."""
-    taps, wide = fixed
-    lanes = at[2].lanes
-    run = ir.ramp(ir.lane(at[2], 0) * taps, lanes * taps)
-    products = ir.splat(ir.cast(x[at[0], run], wide) * ir.cast(weight[run], wide), lanes * taps)
-    out[at] = reduce(add, (ir.shuffle(products, range(tap, lanes * taps, taps)) for tap in range(taps)))
 
 
 def _conv_reference(x: Array, weight: Array) -> Any:
@@ -110,28 +53,10 @@ def ssm_conv(x: Tensor, weight: Tensor) -> Tensor:
     came before. The result is [sequences, tokens, channels].
     """
     dtype = float_type(x=x, weight=weight)
-    sequences, channels, length = shaped("x", x, "sequences channels length", None, None, None)
+    _, channels, length = shaped("x", x, "sequences channels length", None, None, None)
     taps = shaped("weight", weight, "channels taps", channels, None)[1]
     require(0 < taps <= length + 1, f"weight has {taps} taps, and x of shape {x.shape} allows 1 to {length + 1}")
-    shape = (sequences, length - taps + 1, channels)
-    capabilities = x.device.capabilities
-    fixed = (taps if taps <= _UNROLLED_TAPS else None, arithmetic_type(dtype))
-    if capabilities.is_cpu and length == taps in (2, 4, 8) and x._layout.contiguous and weight._layout.contiguous:
-        flat = (x.reshape(sequences, channels * taps), weight.reshape(-1))
-        return primitives.each(_filter_token, shape, *flat, fixed, shape=shape, dtype=dtype, vectors=True)
-    run = capabilities.vector_lanes if capabilities.is_cpu else _RUN
-    width = gcd(channels, run if capabilities.is_cpu else 4)
-    if shape[1] < run or width == 1 or abs(x._layout.strides[1]) <= 1:
-        return primitives.indexed(_filtered_all, shape, x, weight, fixed, dtype=dtype)
-    # Neighbouring threads of a GPU share lines of both the input and the output.
-    across = channels // width if capabilities.is_cpu else gcd(channels // width, _ACROSS)
-    domain = (sequences, channels // (width * across), ceil_div(shape[1], run), across)
-    operands = (x, weight, across, (run, width, *fixed))
-    return primitives.each(_filter_tile, domain, *operands, shape=shape, dtype=dtype, work=run * width)
-
-
-def _filtered_all(at: At, x: Source, weight: Source, fixed: tuple[int | None, DType]) -> Value:
-    return _filtered(at, x, weight, *fixed)
+    return causal_conv1d(x, weight, dtype)
 
 
 def _scan_steps(

@@ -7,17 +7,16 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import DType, Value, math
+from opwright.ir import DType, math
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.core.sources import Source
-from opwright.kernels.reduce.row import Row
+from opwright.ops.creation import zeros
 from opwright.ops.definition import EXACT, FLOATS, Accuracy, Array, Data, case, data, op, ordinary
 from opwright.ops.helpers.pointwise import apply
-from opwright.ops.helpers.rules import accept, in_type, integer, require
+from opwright.ops.helpers.rules import accept, integer, require
 from opwright.ops.logic import equal
-from opwright.ops.reductions import Axes, as_rows, mean, reduced_axes, sum, sum_error
+from opwright.ops.reductions import Axes, reduced_axes, sum, sum_error
 from opwright.runtime.compiled import Eager
-from opwright.schedules.column_reduction import column_axes
+from opwright.schedules.variance import squared_deviations
 from opwright.tensors.tensor import Tensor, TensorLike
 
 
@@ -38,28 +37,14 @@ def count_equal(a: TensorLike, b: TensorLike) -> Tensor:
     return sum(equal(a, b))
 
 
-def _squared_distance(x: Value, centre: Value) -> Value:
-    return (x - centre) * (x - centre)
-
-
-def _row_squares(row: Row, x: Source) -> Value:
-    centre = row.sum(x.__getitem__) / row.size
-    return row.sum(lambda at: _squared_distance(x[at], centre))
-
-
 def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> tuple[Tensor, DType]:
-    """In 32 bits or more, and the dtype of the result. It takes two passes, since mean(x^2) - mean(x)^2 cancels."""
+    """In 32 bits or more, and the dtype of the result."""
     dtype = accept("x", x)
     dtype = dtype if dtype.is_float else ir.f32
     require(integer("ddof", ddof) >= 0, f"ddof is {ddof}, and must not be negative")
     wide = arithmetic_type(dtype)
     axes, shape, count = reduced_axes(x, axis, keepdims)
-    if x.size and not column_axes(x, axes):  # in one kernel, a row is still at hand for the second pass
-        rows = in_type(as_rows(x, axes), wide)
-        total = primitives.rows(_row_squares, rows, dtype=wide, reductions=2, keep=False).reshape(shape)
-    else:
-        centre = mean(in_type(x, wide), axis, keepdims=True)
-        total = sum(apply(_squared_distance, wide, x, centre), axis, keepdims=keepdims)
+    total = squared_deviations(x, axes, wide).reshape(shape) if x.size else zeros(shape, dtype=wide, device=x.device)
     return apply(math.divide, wide, total, max(count - ddof, 0)), dtype
 
 

@@ -1,22 +1,21 @@
-"""Transposed convolution: a product makes each input's patch, and the patches are added where they overlap."""
+"""Transposed convolution."""
 
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from opwright.compiler import primitives
 from opwright.ir.types import arithmetic_type
-from opwright.ops.convolution import operand_type, sum_accuracy, with_bias
+from opwright.ops.convolution import operand_type, require_bias, sum_accuracy
 from opwright.ops.creation import zeros
 from opwright.ops.definition import Array, case, data, op
 from opwright.ops.helpers.rules import extents, require
 from opwright.ops.helpers.windows import PerAxis, per_axis, window_of
-from opwright.ops.padding import pad
-from opwright.ops.patches import added_back, overlap
+from opwright.ops.patches import added_back
 from opwright.ops.products import precisely
-from opwright.tensors.tensor import Tensor, broadcast_to
+from opwright.schedules.conv_transposed import convolve_transposed
+from opwright.schedules.convolution import with_bias
+from opwright.tensors.tensor import Tensor
 
 
 def _spread(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:
@@ -35,16 +34,10 @@ def _spread(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: i
     require(min(*places, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
     shape = (batch, groups * outputs, *size)
     wide = arithmetic_type(dtype)
+    require_bias(bias, groups * outputs)
     if x.size == 0 or outputs == 0:
         return with_bias(zeros(shape, dtype=wide, device=x.device), bias, dtype)
-    filters = weight.reshape(groups, channels // groups, -1).transpose(0, 2, 1)
-    if batch > 1 and not x.device.capabilities.is_cpu:
-        filters = pad(filters, 0)  # stored once, or else the product would turn them for each image
-    pixels = x.reshape(batch, groups, channels // groups, -1).transpose(0, 1, 3, 2)
-    patches = primitives.product(broadcast_to(filters, (batch, *filters.shape)), pixels, wide)
-    return with_bias(
-        overlap(patches.reshape(-1, prod(kernel), *places), size, window, wide).reshape(shape), bias, dtype
-    )
+    return with_bias(convolve_transposed(x, weight, groups, window, size, wide), bias, dtype)
 
 
 def _reference(

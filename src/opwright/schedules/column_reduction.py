@@ -13,15 +13,12 @@ from opwright.compiler import primitives
 from opwright.ir import DType, Int, Value
 from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
+from opwright.kernels import tuning
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import merged_shape, unravel
 from opwright.kernels.reduce.row import Span, merge_in_blocks
 from opwright.tensors.tensor import Tensor
-
-#: Rows in a pile. On a CPU each is a stream that the prefetcher must follow. A large tensor fills a GPU even with
-#: taller piles, which need fewer launches.
-_PILE, _TALL_PILE, _LARGE = 16, 64, 1 << 22
 
 
 class Reduction(NamedTuple):
@@ -43,8 +40,8 @@ def column_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
     kept = [axis for axis in strides if axis not in axes]
     apart = [axis for axis in kept if shortest is not None and strides[axis] >= shortest]
     columns = [axis for axis in kept if axis > max(apart, default=-1)]
-    # Too few to fill a CPU's shortest vector. Taking each as a strided row is faster.
-    return [] if x.device.capabilities.is_cpu and prod(x.shape[axis] for axis in columns) < 4 else columns
+    enough = prod(x.shape[axis] for axis in columns) >= tuning.COLUMN_MIN_COLUMNS.on(x.device.capabilities)
+    return columns if enough else []
 
 
 def reduce_columns(
@@ -61,7 +58,8 @@ def reduce_columns(
     x = x.transpose((*others, *axes, *columns)).reshape(*outer, *rows, *inner)
     ranks, shape = (len(outer), len(rows)), (prod(outer) * prod(inner[:-1]), inner[-1])
     count = n = prod(rows)
-    pile = _PILE if x.device.capabilities.is_cpu or x.size < _LARGE else _TALL_PILE
+    large = x.size >= tuning.COLUMN_LARGE_SIZE
+    pile = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities) if large else tuning.COLUMN_SPLIT_ROWS
     word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
 
     def store(at: At, out: Stored, x: Source, ranks: tuple[int, int] | None) -> None:
@@ -108,6 +106,6 @@ def _merged(
 
     lanes = max(line.lanes, column.lanes)
     empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
-    most = _PILE if ir.capabilities().is_cpu else _TALL_PILE
+    most = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
     height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, most)
-    return merge_in_blocks(terms, reduction.combine, empty, (0, height), (_PILE,))
+    return merge_in_blocks(terms, reduction.combine, empty, (0, height), (tuning.COLUMN_SPLIT_ROWS,))

@@ -1,7 +1,6 @@
 """What the state-space and linear-attention operators share: argument rules, the call, the reference and the bound."""
 
 from collections.abc import Callable, Iterator
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +8,11 @@ import numpy as np
 from opwright.compiler import primitives
 from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
-from opwright.kernels.core.launch import Planner
-from opwright.kernels.core.sources import Source, Stored
-from opwright.kernels.recurrence import recurrent_cpu, recurrent_gpu
-from opwright.kernels.recurrence.problem import Recurrence, Rule, output_start
+from opwright.kernels.recurrence.problem import Rule
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array
 from opwright.ops.helpers.rules import accept, float_type, in_type, integer, require
+from opwright.schedules.recurrence import recur
 from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, broadcast_to
 
@@ -48,11 +45,6 @@ def first_state(state: Tensor | None, axes: str, shape: tuple[int, ...], dtype: 
     return state
 
 
-def _plan(planner: Planner, packed: Stored, rule: tuple[Any, ...], snapshots: int, *operands: Source) -> None:
-    problem = Recurrence.of(Rule(*rule), packed, snapshots, *operands)
-    (recurrent_cpu if planner.capabilities.is_cpu else recurrent_gpu).plan(planner, problem)
-
-
 def carry(
     state: Tensor,
     dtype: DType,
@@ -73,16 +65,9 @@ def carry(
     if 0 in shape:
         kept = primitives.convert(broadcast_to(state, states), state.dtype)
         return zeros(shape, dtype=dtype, device=state.device), kept
-    wide = working_type(dtype, state)
-    start = output_start(states)
-    operands = ((tuple(terms), keys_first, tiled), slots, primitives.number(scale, wide), state, *terms.values())
-    # Terms by key are read for each column. With one token, a launch costs more than one number computed again.
-    fused = [name == "v" or (shape[1] == x.shape[-1] == 1) for name, x in terms.items()]
-    once = [at for at, wanted in enumerate([True, *fused], 3) if wanted]
-    packed = primitives.template(_plan, (start + prod(shape),), *operands, dtype=wide, once=once)
-    out = packed[start:].reshape(shape)
-    new = packed[: prod(states)].reshape(states)
-    return in_type(out, dtype), in_type(new, float_type(state=state))
+    rule = Rule(tuple(terms), keys_first, tiled)
+    out, new = recur(rule, state, terms, scale, slots, working_type(dtype, state))
+    return in_type(out, dtype), in_type(new.reshape(states), float_type(state=state))
 
 
 class Steps(NamedTuple):

@@ -1,0 +1,37 @@
+"""col2im, as a gather: each output adds up the patch elements that land on it, in a fixed order and with no atomics."""
+
+from math import gcd
+
+from opwright import ir
+from opwright.ir import Int, Value
+from opwright.ir.types import arithmetic_type
+from opwright.kernels.conv.window import Window
+from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.sources import At, Source
+
+
+def sum_of_patches(at: At, patches: Source, window: Window) -> Value:
+    total = ir.Variable(ir.cast(0, arithmetic_type(patches.dtype)), max(i.lanes for i in at))
+
+    def walk(tap: Int, place: At, inside: Value) -> None:
+        axis = len(place)
+        if axis == len(window.kernel):
+            total.value += ir.where(inside, patches.nearby((at[0], tap, *place)), 0)
+            return
+        kernel, stride, dilation, before = (each[axis] for each in window[:4])
+        # Of the taps, only every `period`-th can land on one position.
+        period = stride // gcd(stride, dilation)
+        position = at[1 + axis] + before
+        last = patches.shape[2 + axis] - 1
+        inverse = pow(dilation * period // stride, -1, period)
+        first = ir.cast(ir.wide_product(position // (stride // period) % period, inverse) % period, ir.i32)
+        for step in ir.loop(ceil_div(kernel, period)):
+            k = first + step * period
+            start = position - ir.wide_product(k, dilation)
+            number = ir.maximum(start, 0) // stride
+            hits = (k < kernel) & (number * stride == start) & (number <= last)
+            nearest = ir.cast(ir.minimum(number, last), position.dtype)
+            walk(tap * kernel + ir.minimum(k, kernel - 1), (*place, ir.assume(nearest, 0)), inside & hits)
+
+    walk(0, (), ir.value_of(True))
+    return total.value

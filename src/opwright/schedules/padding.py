@@ -1,0 +1,45 @@
+"""Padding, as a map in which each output element reads the input element that it copies."""
+
+from collections.abc import Sequence
+
+from opwright import ir
+from opwright.compiler import primitives
+from opwright.ir import Int, Value
+from opwright.kernels.core.sources import At, Number, Source
+from opwright.tensors.tensor import Tensor
+
+
+def zero_padded(x: Tensor, widths: Sequence[Sequence[int]]) -> Tensor:
+    return padded(x, widths, "constant", primitives.number(0, x.dtype))
+
+
+def materialized(x: Tensor) -> Tensor:
+    """A row-major copy that a matmul will read from memory. It would fuse a plain copy away."""
+    return zero_padded(x, [(0, 0)] * x.ndim)
+
+
+def padded(x: Tensor, widths: Sequence[Sequence[int]], mode: str, fill: Number) -> Tensor:
+    """`x` is not empty, and `widths` has a pair (before, after) for each axis."""
+    shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths))
+    axes = tuple((axis, max(pair) >= x.shape[axis]) for axis, pair in enumerate(widths) if any(pair))
+
+    def value(at: At, x: Source, fill: Source, *before: Value) -> Value:
+        position = list(at)
+        inside = ir.value_of(True)
+        for (axis, far), shift in zip(axes, before):
+            position[axis] = ir.assume(_source(at[axis] - shift, x.shape[axis], mode, far), 0)
+            inside &= position[axis] == at[axis] - shift
+        element = x.consecutive(position) if position else x[()]
+        return ir.where(inside, element, ir.cast(fill[()], x.dtype)) if mode == "constant" else element
+
+    return primitives.indexed(value, shape, x, fill, *(widths[axis][0] for axis, _ in axes), dtype=x.dtype, once=[0])
+
+
+def _source(j: Value, n: Int, mode: str, far: bool) -> Value:
+    """The position that `j` copies, which may lie off either end. `far` pads go over the axis more than once."""
+    if mode in ("constant", "edge") or ir.value_of(n).high == 1:
+        return ir.clamp(j, 0, n - 1)
+    if mode == "wrap":
+        return j % n if far else ir.where(j < 0, j + n, ir.where(j < n, j, j - n))
+    j = abs(j) % (2 * (n - 1)) if far else abs(j)
+    return ir.minimum(j, 2 * (n - 1) - j)
