@@ -101,15 +101,15 @@ def name(tiling):
 @pytest.mark.parametrize("tiling", gemm_wgmma._TIMES, ids=name)
 def test_each_dense_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
     monkeypatch.setattr(gemm_wgmma, "_TIMES", {tiling: 1})
-    depth = (tiling.stages + 1) * tiling.depth + 24
-    (x, ours_x), (w, ours_w) = integers(gpu, tiling.rows + 5, depth), integers(gpu, tiling.columns + 12, depth)
+    depth = (tiling.stages + 1) * tiling.k + 24
+    (x, ours_x), (w, ours_w) = integers(gpu, tiling.m + 5, depth), integers(gpu, tiling.n + 12, depth)
     assert_product(x, w, ours_x, ours_w)
 
 
 @pytest.mark.parametrize("tiling", gemm_wgmma_dequant._TIMES, ids=name)
 def test_each_quantized_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
     monkeypatch.setattr(gemm_wgmma_dequant, "_TIMES", {tiling: 1})
-    assert_quantized_product(gpu, tiling.rows + 5, tiling.columns + 12, tiling.stages * tiling.depth + 128)
+    assert_quantized_product(gpu, tiling.m + 5, tiling.n + 12, tiling.stages * tiling.k + 128)
 
 
 def test_quantized_weights_whose_depth_is_no_whole_span(gpu):

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import opwright as ow
 from opwright import ir, lang
 from opwright.kernels.matmul import tile_loaders
-from opwright.kernels.matmul.tile_loaders import RUN
+from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.ops.quantization import stored_blocks
 from opwright.quant.formats import FORMATS, UNIT
 from opwright.quant.packing import Packing
@@ -96,8 +96,10 @@ def test_extreme_codes_give_the_exact_sum(device, name):
 def _as_tiles_decode(at, out, w):
     row, unit = at
     loaded = w.row(row).load(unit)
-    for first in range(0, UNIT, RUN):
-        out[row, ir.ramp(unit * UNIT + first, RUN)] = ir.bitcast(tile_loaders.decoded(w.packing, loaded, first), ir.f16)
+    for first in range(0, UNIT, CHUNK):
+        out[row, ir.ramp(unit * UNIT + first, CHUNK)] = ir.bitcast(
+            tile_loaders.dequantize(w.packing, loaded, first), ir.f16
+        )
 
 
 @ow.compile

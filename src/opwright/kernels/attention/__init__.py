@@ -1,1 +1,1 @@
-"""FlashAttention, with a file for each kind of hardware."""
+"""FlashAttention: attention by blocks of keys with an online softmax. `dispatch.py` picks the kernel."""

@@ -1,7 +1,9 @@
-"""Attention on a CPU, a block of keys at a time with a running softmax.
+"""FlashAttention on a CPU, in two kernels. Rows are the (query, head) pairs of one KV head.
 
-With many queries the lanes of a vector are queries, so nothing is summed across lanes. With few they run along the
-head's dimension, and the keys are cut into pieces for the threads.
+Prefill: the lanes of a vector are rows, so the softmax needs no horizontal sum. A task takes several strips of rows and
+converts each block of K and V to float32 once for all of them. Q K^T and P V share one register-tiled microkernel.
+
+Decode: the lanes run along the head dimension. A task takes a few heads of one query, and split-KV fills the cores.
 """
 
 from collections.abc import Iterator
@@ -10,101 +12,101 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
-from opwright.kernels.attention.problem import Attention, finite, piece_bounds, plan_merge
+from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
 from opwright.kernels.core.transpose import sum_each, transpose
 
-_KEYS = 64
-#: The most heads of one query that share what a task loads.
-_HEADS = 4
-#: Vectors of queries in a strip.
+FLASH_CPU_BLOCK_KEYS = 64
+#: In decode, the most heads that share a task's loads of K and V.
+FLASH_CPU_MAX_HEADS = 4
+#: Vectors of rows in a strip, which is the width of the microkernel's register tile.
 _VECTORS = 3
-#: The most columns of queries and results in all the strips of a task, which then fit the second-level cache.
-_STRIP_COLUMNS = 1024
+#: The most columns of Q and of the output, summed over a task's strips. They then fit the L2 cache.
+FLASH_CPU_TASK_COLUMNS = 1024
 
 
 def plan(planner: Planner, problem: Attention) -> None:
     capabilities = planner.capabilities
     queries, dim = problem.q.shape[-2:]
-    width = problem.v.shape[-1]
-    lanes = gcd(dim, width, capabilities.vector_lanes)
-    together = problem.share * queries
-    if lanes < 4 or (together >= capabilities.vector_lanes and queries > 1):
+    v_dim = problem.v.shape[-1]
+    lanes = gcd(dim, v_dim, capabilities.vector_lanes)
+    rows = problem.gqa_group * queries
+    if lanes < 4 or (rows >= capabilities.vector_lanes and queries > 1):
         arguments, bound = problem.bind(planner)
         items = prod(problem.k.shape[:-2])
-        strips = ceil_div(together, _VECTORS * capabilities.vector_lanes)
+        strips = ceil_div(rows, _VECTORS * capabilities.vector_lanes)
         wanted = (12 if problem.causal else 6) * capabilities.compute_units  # causal tasks differ in length
-        tasks = ceil_div(strips, max(1, min(_most_strips(dim, width), items * strips // wanted)))
+        tasks = ceil_div(strips, max(1, min(_max_strips(dim, v_dim), items * strips // wanted)))
         counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
-        planner.launch("attention", _many, (bound, *counts), arguments, items * tasks)
+        planner.launch("attention", _prefill, (bound, *counts), arguments, items * tasks)
         return
-    heads = max(count for count in range(1, _HEADS + 1) if problem.share % count == 0)
-    pieces, partial = problem.cut(problem.rows // heads, 2 * capabilities.compute_units, 128)
+    heads = max(count for count in range(1, FLASH_CPU_MAX_HEADS + 1) if problem.gqa_group % count == 0)
+    splits, partial = problem.split_kv(problem.rows // heads, 2 * capabilities.compute_units, 128)
     arguments, bound = problem.bind(planner)
-    planner.launch("attention", _few, (bound, heads, lanes, pieces), arguments, problem.rows // heads * pieces)
-    plan_merge(planner, problem, partial)
+    planner.launch("attention", _decode, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits)
+    plan_combine(planner, problem, partial)
 
 
-def _most_strips(dim: int, width: int) -> int:
-    return max(1, _STRIP_COLUMNS // (dim + width))
+def _max_strips(dim: int, v_dim: int) -> int:
+    return max(1, FLASH_CPU_TASK_COLUMNS // (dim + v_dim))
 
 
-def _few(problem: Attention, heads: int, lanes: int, pieces: int) -> None:
+def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     q, k, v = problem.q, problem.k, problem.v
-    grid = (*k.shape[:-2], problem.share // heads, q.shape[-2], pieces)
-    *batch, key_head, chunk, query, piece = views.unravel(ir.group_id(), grid)
-    first = key_head * problem.share + chunk * heads
-    visible = problem.visible(query)
-    start, stop = piece_bounds(visible, piece, pieces, lanes)
+    grid = (*k.shape[:-2], problem.gqa_group // heads, q.shape[-2], splits)
+    *batch, kv_head, chunk, query, split = views.unravel(ir.group_id(), grid)
+    first = kv_head * problem.gqa_group + chunk * heads
+    visible = problem.visible_keys(query)
+    start, stop = split_bounds(visible, split, splits, lanes)
     queries = ir.private(ir.f32, heads * q.shape[-1])
     for head in ir.loop(heads):
         _copy_row(q, (*batch, first + head, query), queries, head * q.shape[-1])
-    products, weights = ir.private(ir.f32, heads * lanes * lanes), ir.private(ir.f32, heads * lanes)
-    tops, sums, fades = (ir.private(ir.f32, heads * count) for count in (1, lanes, 1))
-    tops.store(0, ir.splat(-inf, heads))
-    sums.store(0, ir.splat(0.0, heads * lanes))
+    partial_qks, ps = ir.private(ir.f32, heads * lanes * lanes), ir.private(ir.f32, heads * lanes)
+    maxima, denominators, rescales = (ir.private(ir.f32, heads * count) for count in (1, lanes, 1))
+    maxima.store(0, ir.splat(-inf, heads))
+    denominators.store(0, ir.splat(0.0, heads * lanes))
     columns = range(0, v.shape[-1], lanes)
-    totals = [[ir.Variable(0.0, lanes) for _ in columns] for _ in range(heads)]
+    accumulators = [[ir.Variable(0.0, lanes) for _ in columns] for _ in range(heads)]
 
     def row(source: Source, key: Value) -> list[Value]:
-        at = (*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0))
+        at = (*batch, kv_head, ir.assume(ir.minimum(key, stop - 1), 0))
         return [ir.cast(source[(*at, ir.ramp(c, lanes))], ir.f32) for c in range(0, source.shape[-1], lanes)]
 
     for base in ir.loop(start, stop, lanes):
         for key in ir.loop(lanes):
             for source in (k, v):
-                _prefetch_row(source, (*batch, key_head, base + key + lanes))
+                _prefetch_row(source, (*batch, kv_head, base + key + lanes))
             vectors = row(k, base + key)
             for number in range(heads):
                 total = ir.splat(0.0, lanes)
                 for at, vector in enumerate(vectors):
                     total = ir.mad(queries.load(number * q.shape[-1] + at * lanes, lanes), vector, total)
-                products.store((number * lanes + key) * lanes, total)
+                partial_qks.store((number * lanes + key) * lanes, total)
         for head in ir.loop(heads):
-            product = sum_each([products.load((head * lanes + at) * lanes, lanes) for at in range(lanes)])
-            logits = problem.logit((*batch, first + head, query, ir.ramp(base, lanes)), product, stop)
-            before = tops[head]
-            tops[head] = top = ir.maximum(ir.reduce_lanes(logits, ir.maximum), before)
-            fades[head] = fade = math.exp_nonpositive(before - finite(top))
-            weight = math.exp_nonpositive(logits - finite(top))
-            weights.store(head * lanes, weight)
-            sums.store(head * lanes, ir.mad(sums.load(head * lanes, lanes), fade, weight))
-        for number, parts in enumerate(totals):
+            qk = sum_each([partial_qks.load((head * lanes + at) * lanes, lanes) for at in range(lanes)])
+            logits = problem.logit((*batch, first + head, query, ir.ramp(base, lanes)), qk, stop)
+            old_max = maxima[head]
+            maxima[head] = row_max = ir.maximum(ir.reduce_lanes(logits, ir.maximum), old_max)
+            rescales[head] = rescale = math.exp_nonpositive(old_max - finite(row_max))
+            p = math.exp_nonpositive(logits - finite(row_max))
+            ps.store(head * lanes, p)
+            denominators.store(head * lanes, ir.mad(denominators.load(head * lanes, lanes), rescale, p))
+        for number, parts in enumerate(accumulators):
             for part in parts:
-                part.value *= fades[number]
+                part.value *= rescales[number]
         for key in ir.loop(ir.minimum(lanes, stop - base)):
             vectors = row(v, base + key)
-            for number, parts in enumerate(totals):
+            for number, parts in enumerate(accumulators):
                 for part, vector in zip(parts, vectors):
-                    part.value = ir.mad(weights[number * lanes + key], vector, part.value)
-    for number, parts in enumerate(totals):
-        weight = ir.reduce_lanes(sums.load(number * lanes, lanes), Value.__add__)
+                    part.value = ir.mad(ps[number * lanes + key], vector, part.value)
+    for number, parts in enumerate(accumulators):
+        denominator = ir.reduce_lanes(denominators.load(number * lanes, lanes), Value.__add__)
         for column, part in zip(columns, parts):
-            problem.put(
-                (*batch, first + number, query), piece, ir.ramp(column, lanes), part.value, tops[number], weight
+            problem.store(
+                (*batch, first + number, query), split, ir.ramp(column, lanes), part.value, maxima[number], denominator
             )
 
 
@@ -124,150 +126,189 @@ def _prefetch_row(source: Source, at: At, width: int = 0) -> None:
         source.prefetch((*at, column))
 
 
-def _many(problem: Attention, tasks: Value, strips: Value) -> None:
-    """A task's rows are (query, head) pairs that share a key head. Its strips of them share each copy of some keys.
-
-    A strip's arrays are all [something][row].
-    """
+def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
+    """A strip's Q, scores and accumulators are all stored transposed, with its rows along the last axis."""
     q = problem.q
     k = problem.k
     v = problem.v
     lanes = ir.capabilities().vector_lanes
     dim = q.shape[-1]
-    width = v.shape[-1]
-    block = _VECTORS * lanes
-    height = _tile_height()
-    deep, wide = (ceil_div(extent, max(lanes, height)) * max(lanes, height) for extent in (dim, width))
-    most = _most_strips(dim, width)
-    last = ir.assume(q.shape[-2] * problem.share - 1, 0)
-    *batch, key_head, number = views.unravel(ir.group_id(), (*k.shape[:-2], tasks))
-    first = flat_id((tasks - 1 - number) * strips * block, ir.i32)  # the longest first, so that threads finish together
-    rows = ir.assume(ir.minimum(strips * block, last + 1 - first), 1, most * block)
-    strips = (rows + block - 1) // block
+    v_dim = v.shape[-1]
+    strip_rows = _VECTORS * lanes
+    height = _microkernel_height()
+    k_pitch, v_pitch = (ceil_div(extent, max(lanes, height)) * max(lanes, height) for extent in (dim, v_dim))
+    most = _max_strips(dim, v_dim)
+    last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
+    *batch, kv_head, number = views.unravel(ir.group_id(), (*k.shape[:-2], tasks))
+    # Under a causal mask the last rows have the most keys, so they are scheduled first.
+    first = flat_id((tasks - 1 - number) * strips * strip_rows, ir.i32)
+    rows = ir.assume(ir.minimum(strips * strip_rows, last + 1 - first), 1, most * strip_rows)
+    strips = (rows + strip_rows - 1) // strip_rows
 
-    def place(row: Value) -> At:
+    def position(row: Value) -> At:
         row = ir.minimum(first + row, last)
-        return (*batch, key_head * problem.share + row % problem.share, row // problem.share)
+        return (*batch, kv_head * problem.gqa_group + row % problem.gqa_group, row // problem.gqa_group)
 
-    def look_ahead(source: Source, base: Value, share: Value, shares: Value) -> None:
-        for key in ir.loop(share, _KEYS, shares):
-            _prefetch_row(source, (*batch, key_head, base + _KEYS + key))
+    def prefetch_next_block(source: Source, base: Value, share: Value, shares: Value) -> None:
+        """Spread over the microkernel's calls, each of which prefetches one share."""
+        for key in ir.loop(share, FLASH_CPU_BLOCK_KEYS, shares):
+            _prefetch_row(source, (*batch, kv_head, base + FLASH_CPU_BLOCK_KEYS + key))
 
-    keys, values = (ir.private(ir.f32, _KEYS * pitch) for pitch in (deep, wide))
-    queries, totals, tops, sums = (ir.private(ir.f32, most * count * block) for count in (deep, wide, 1, 1))
-    scores, fades = (ir.private(ir.f32, count * block) for count in (_KEYS, 1))
-    for row in ir.loop(0, strips * block, lanes):
-        tops.store(row, ir.splat(-inf, lanes))
-        sums.store(row, ir.splat(0.0, lanes))
+    keys, values = (ir.private(ir.f32, FLASH_CPU_BLOCK_KEYS * pitch) for pitch in (k_pitch, v_pitch))
+    queries, accumulators, maxima, denominators = (
+        ir.private(ir.f32, most * count * strip_rows) for count in (k_pitch, v_pitch, 1, 1)
+    )
+    scores, rescales = (ir.private(ir.f32, count * strip_rows) for count in (FLASH_CPU_BLOCK_KEYS, 1))
+    # Q is transposed by way of `keys`, and at the end the output by way of `values`.
+    for row in ir.loop(0, strips * strip_rows, lanes):
+        maxima.store(row, ir.splat(-inf, lanes))
+        denominators.store(row, ir.splat(0.0, lanes))
         for at in ir.loop(lanes):
-            _prefetch_row(q, place(row + at + lanes))
-            _copy_row(q, place(row + at), keys, at * deep)
+            _prefetch_row(q, position(row + at + lanes))
+            _copy_row(q, position(row + at), keys, at * k_pitch)
         for column in ir.loop(0, dim, lanes):
-            _turn(keys, column, deep, queries, (row // block * deep + column) * block + row % block, block)
-    for item in ir.loop(0, strips * wide * block, lanes):
-        totals.store(item, ir.splat(0.0, lanes))
+            _transpose_square(
+                keys,
+                column,
+                k_pitch,
+                queries,
+                (row // strip_rows * k_pitch + column) * strip_rows + row % strip_rows,
+                strip_rows,
+            )
+    for item in ir.loop(0, strips * v_pitch * strip_rows, lanes):
+        accumulators.store(item, ir.splat(0.0, lanes))
 
-    stop = problem.visible(place(rows - 1)[-1])
-    for base in ir.loop(0, stop, _KEYS):
-        for key in ir.loop(ir.minimum(_KEYS, stop - base)):
-            _copy_row(k, (*batch, key_head, base + key), keys, key * deep)
-            _copy_row(v, (*batch, key_head, base + key), values, key * wide)
+    stop = problem.visible_keys(position(rows - 1)[-1])
+    for base in ir.loop(0, stop, FLASH_CPU_BLOCK_KEYS):
+        for key in ir.loop(ir.minimum(FLASH_CPU_BLOCK_KEYS, stop - base)):
+            _copy_row(k, (*batch, kv_head, base + key), keys, key * k_pitch)
+            _copy_row(v, (*batch, kv_head, base + key), values, key * v_pitch)
         for strip in ir.loop(strips):
-            top = strip * block
-            count = ir.minimum(_KEYS, problem.visible(place(top + block - 1)[-1]) - base)
+            first_row = strip * strip_rows
+            count = ir.minimum(
+                FLASH_CPU_BLOCK_KEYS, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base
+            )
             with ir.when(count > 0):
                 for key in ir.loop(0, count, height):
-                    look_ahead(k, base, key // height * strips + strip, _KEYS // height * strips)
-                    _tile(scores, key, None, dim, _Left(keys, key * deep, deep, 1), queries, top * deep)
-                places = [place(ir.ramp(top + offset, lanes)) for offset in range(0, block, lanes)]
-                _soften(problem, places, base, count, top, (scores, tops, sums, fades))
-                for column in ir.loop(0, width, height):
-                    look_ahead(v, base, column // height * strips + strip, ceil_div(width, height) * strips)
-                    _tile(totals, strip * wide + column, fades, count, _Left(values, column, 1, wide), scores, 0)
+                    prefetch_next_block(
+                        k, base, key // height * strips + strip, FLASH_CPU_BLOCK_KEYS // height * strips
+                    )
+                    _microkernel(
+                        scores, key, None, dim, _Left(keys, key * k_pitch, k_pitch, 1), queries, first_row * k_pitch
+                    )
+                positions = [position(ir.ramp(first_row + offset, lanes)) for offset in range(0, strip_rows, lanes)]
+                _online_softmax(problem, positions, base, count, first_row, (scores, maxima, denominators, rescales))
+                for column in ir.loop(0, v_dim, height):
+                    prefetch_next_block(v, base, column // height * strips + strip, ceil_div(v_dim, height) * strips)
+                    _microkernel(
+                        accumulators,
+                        strip * v_pitch + column,
+                        rescales,
+                        count,
+                        _Left(values, column, 1, v_pitch),
+                        scores,
+                        0,
+                    )
 
     for row in ir.loop(0, rows, lanes):
-        for column in ir.loop(0, width, lanes):
-            _turn(totals, (row // block * wide + column) * block + row % block, block, values, column, wide)
+        for column in ir.loop(0, v_dim, lanes):
+            _transpose_square(
+                accumulators,
+                (row // strip_rows * v_pitch + column) * strip_rows + row % strip_rows,
+                strip_rows,
+                values,
+                column,
+                v_pitch,
+            )
         for at in ir.loop(ir.minimum(lanes, rows - row)):
-            _prefetch_row(problem.out, place(row + at + lanes // 2), width)
-            for column in _columns(width):
-                problem.put(place(row + at), 0, column, values[at * wide + column], tops[row + at], sums[row + at])
+            _prefetch_row(problem.out, position(row + at + lanes // 2), v_dim)
+            for column in _columns(v_dim):
+                problem.store(
+                    position(row + at),
+                    0,
+                    column,
+                    values[at * v_pitch + column],
+                    maxima[row + at],
+                    denominators[row + at],
+                )
 
 
-def _tile_height() -> int:
+def _microkernel_height() -> int:
     return ir.capabilities().vector_registers // 4
 
 
-def _turn(source: Array, start: Value, pitch: int, target: Array, first: Value, target_pitch: int) -> None:
-    """Copy a square of a vector's side, transposed."""
+def _transpose_square(source: Array, start: Value, pitch: int, target: Array, first: Value, target_pitch: int) -> None:
+    """Copy a square of lanes x lanes elements, transposed."""
     lanes = ir.capabilities().vector_lanes
     for at, vector in enumerate(transpose([source.load(start + at * pitch, lanes) for at in range(lanes)])):
         target.store(first + at * target_pitch, vector)
 
 
 class _Left(NamedTuple):
-    """A tile's left operand, with its steps from row to row and along the depth."""
+    """The microkernel's left operand, whose elements are broadcast."""
 
     array: Array
     start: Value
-    down: int
-    along: int
+    row_stride: int
+    k_stride: int
 
 
-def _tile(out: Array, first: Value, fades: Array | None, depth: Int, left: _Left, right: Array, start: Int) -> None:
-    """`out[first + i] = out[first + i] * fades + sum(left[i, j] * right[j])`, where rows are `_VECTORS` vectors."""
+def _microkernel(
+    out: Array, first: Value, rescales: Array | None, k_end: Int, left: _Left, right: Array, start: Int
+) -> None:
+    """`out[first + i] = out[first + i] * rescales + sum(left[i, k] * right[k])`, on rows of `_VECTORS` vectors."""
     lanes = ir.capabilities().vector_lanes
-    height = _tile_height()
-    block = _VECTORS * lanes
+    height = _microkernel_height()
+    strip_rows = _VECTORS * lanes
     offsets = range(0, _VECTORS * lanes, lanes)
-    first, depth = ir.cast(first, ir.i64), ir.cast(depth, ir.i64)  # in 64 bits, LLVM walks by pointers
-    cells = [(offset, first * block + (at * block + offset)) for at in range(height) for offset in offsets]
-    starts = (out.load(cell, lanes) * fades.load(offset, lanes) if fades else 0.0 for offset, cell in cells)
-    totals = [ir.Variable(each, lanes) for each in starts]
+    first, k_end = ir.cast(first, ir.i64), ir.cast(k_end, ir.i64)  # 64-bit indices let LLVM step pointers
+    cells = [(offset, first * strip_rows + (at * strip_rows + offset)) for at in range(height) for offset in offsets]
+    starts = (out.load(cell, lanes) * rescales.load(offset, lanes) if rescales else 0.0 for offset, cell in cells)
+    accumulators = [ir.Variable(each, lanes) for each in starts]
 
-    def step(inner: Value) -> None:
-        vectors = [right.load(inner * block + start + offset, lanes) for offset in offsets]
+    def step(k: Value) -> None:
+        vectors = [right.load(k * strip_rows + start + offset, lanes) for offset in offsets]
         for at in range(height):
-            scalar = left.array[inner * left.along + left.start + at * left.down]
-            for vector, total in zip(vectors, totals[at * _VECTORS :]):
+            scalar = left.array[k * left.k_stride + left.start + at * left.row_stride]
+            for vector, total in zip(vectors, accumulators[at * _VECTORS :]):
                 total.value = ir.mad(scalar, vector, total.value)
 
-    for inner in ir.loop(0, depth - 1, 2):
-        step(inner)
-        step(inner + 1)
-    with ir.when(depth % 2 == 1):
-        step(depth - 1)
-    for (_, cell), total in zip(cells, totals):
+    for k in ir.loop(0, k_end - 1, 2):
+        step(k)
+        step(k + 1)
+    with ir.when(k_end % 2 == 1):
+        step(k_end - 1)
+    for (_, cell), total in zip(cells, accumulators):
         out.store(cell, total.value)
 
 
-def _soften(
-    problem: Attention, places: list[At], base: Value, count: Value, row: Value, arrays: tuple[Array, ...]
+def _online_softmax(
+    problem: Attention, positions: list[At], base: Value, count: Value, row: Value, arrays: tuple[Array, ...]
 ) -> None:
-    """Turn a block's products into weights, for the strip that starts at a row."""
-    scores, tops, sums, fades = arrays
+    """Turn a block's scores into P in place, and update the statistics of the strip that starts at `row`."""
+    scores, maxima, denominators, rescales = arrays
     lanes = ir.capabilities().vector_lanes
-    block = _VECTORS * lanes
+    strip_rows = _VECTORS * lanes
     offsets = range(0, _VECTORS * lanes, lanes)
-    before = [tops.load(row + offset, lanes) for offset in offsets]
-    largest = [ir.Variable(each) for each in before]
-    limits = [problem.visible(at[-1]) if problem.causal else None for at in places]
+    old_maxima = [maxima.load(row + offset, lanes) for offset in offsets]
+    row_maxima = [ir.Variable(each) for each in old_maxima]
+    limits = [problem.visible_keys(at[-1]) if problem.causal else None for at in positions]
     for key in ir.loop(count):
-        for offset, top, at, visible in zip(offsets, largest, places, limits):
-            logits = problem.logit((*at, base + key), scores.load(key * block + offset, lanes), visible)
-            scores.store(key * block + offset, logits)
-            top.value = ir.maximum(logits, top.value)
-    shifts = [finite(top.value) for top in largest]
-    totals = []
-    for offset, top, old, shift in zip(offsets, largest, before, shifts):
-        fade = math.exp_nonpositive(old - shift)
-        totals.append(ir.Variable(sums.load(row + offset, lanes) * fade))
-        tops.store(row + offset, top.value)
-        fades.store(offset, fade)
+        for offset, row_max, at, visible in zip(offsets, row_maxima, positions, limits):
+            logits = problem.logit((*at, base + key), scores.load(key * strip_rows + offset, lanes), visible)
+            scores.store(key * strip_rows + offset, logits)
+            row_max.value = ir.maximum(logits, row_max.value)
+    new_maxima = [finite(row_max.value) for row_max in row_maxima]
+    sums = []
+    for offset, row_max, old_max, new_max in zip(offsets, row_maxima, old_maxima, new_maxima):
+        rescale = math.exp_nonpositive(old_max - new_max)
+        sums.append(ir.Variable(denominators.load(row + offset, lanes) * rescale))
+        maxima.store(row + offset, row_max.value)
+        rescales.store(offset, rescale)
     for key in ir.loop(count):
-        for offset, total, shift in zip(offsets, totals, shifts):
-            weights = math.exp_nonpositive(scores.load(key * block + offset, lanes) - shift)
-            scores.store(key * block + offset, weights)
-            total.value += weights
-    for offset, total in zip(offsets, totals):
-        sums.store(row + offset, total.value)
+        for offset, total, new_max in zip(offsets, sums, new_maxima):
+            p = math.exp_nonpositive(scores.load(key * strip_rows + offset, lanes) - new_max)
+            scores.store(key * strip_rows + offset, p)
+            total.value += p
+    for offset, total in zip(offsets, sums):
+        denominators.store(row + offset, total.value)

@@ -1,7 +1,12 @@
-"""Attention for many queries on a GPU's matrix units, with f16 keys and values.
+"""FlashAttention-2 on tensor cores, with warp-level MMA (`mma.sync`, or cooperative matrices), for prefill with f16 KV.
 
-A group takes rows that are (query, head) pairs of one key head, and each subgroup one tile's height of them. Queries
-and weights are each split into two halves, the leading bits and the rest, so the result is as good as float32.
+The rows are the (query, head) pairs of one KV head, so a GQA group shares its loads. A workgroup has four warps, each
+with one MMA's M of rows, whose Q fragments stay in registers. It loads each block of K and V into shared memory, and
+computes S = Q K^T, the online softmax, and P V. A fragment's layout is opaque, so S, P and P V all pass through shared
+memory.
+
+P, and Q unless it is f16, have a hi/lo split: each is the sum of two f16 numbers and takes two MMAs, so that the result
+is as accurate as in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,19 +23,24 @@ from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
-from opwright.kernels.matmul.tile_loaders import RUN, half_scale
+from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 
-_SUBGROUPS = 4
-#: Keys in a block: the first that fits is used.
-_KEYS = (64, 32)
-_MOST_DIM = 128
+_WARPS = 4
+#: Keys in a block. The first size that fits shared memory is used.
+FLASH_MMA_BLOCK_KEYS = (64, 32)
+_MAX_DIM = 128
+#: Words of padding after each row in shared memory, against bank conflicts.
 _PAD = 4
-#: Weights are scaled up by this, so that small ones stay clear of f16's subnormals.
-WEIGHT_SCALE = 16384.0
+#: P is scaled up by this, so that small probabilities stay clear of f16's subnormals.
+P_SCALE = 16384.0
 
 
-class _Memory(NamedTuple):
-    """Strides in words. One array holds a block of keys and one of values, and before that the queries."""
+class _Layout(NamedTuple):
+    """The two shared arrays, in words.
+
+    The first holds Q at the start, and then a block of K followed by one of V. The second holds, in turn, a block's S,
+    the hi and lo parts of its P, and its P V.
+    """
 
     rows: int
     keys: int
@@ -41,181 +51,186 @@ class _Memory(NamedTuple):
         return self.dim // 2 + _PAD
 
     @property
-    def sum_stride(self) -> int:
-        """The other holds a block's products, then both halves of its weights, then its weighted values."""
+    def score_stride(self) -> int:
         return self.keys + _PAD
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return max(2 * self.keys, self.rows) * self.stride, self.rows * self.sum_stride
+        return max(2 * self.keys, self.rows) * self.stride, self.rows * self.score_stride
 
 
 def plan(planner: Planner, problem: Attention) -> bool:
     """Returns whether the device and the problem suit this template."""
     capabilities = planner.capabilities
     queries, dim = problem.q.shape[-2:]
-    size = _SUBGROUPS * capabilities.subgroup_size
-    tile = capabilities.mma_shape
-    if tile is None or max(tile) > 16 or not tile[0] <= capabilities.subgroup_size <= 2 * tile[0]:
+    size = _WARPS * capabilities.subgroup_size
+    shape = capabilities.mma_shape
+    if shape is None or max(shape) > 16 or not shape[0] <= capabilities.subgroup_size <= 2 * shape[0]:
         return False
-    halves = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16 and dim == problem.v.shape[-1]
-    if not halves or dim % 16 or dim > _MOST_DIM or queries < 16 or size > capabilities.max_group_size:
+    f16_kv = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16 and dim == problem.v.shape[-1]
+    if not f16_kv or dim % 16 or dim > _MAX_DIM or queries < 16 or size > capabilities.max_group_size:
         return False
-    options = (_Memory(_SUBGROUPS * tile[0], keys, dim) for keys in _KEYS)
-    memory = next((option for option in options if 4 * sum(option.sizes) <= capabilities.shared_bytes), None)
-    if memory is None:
+    options = (_Layout(_WARPS * shape[0], keys, dim) for keys in FLASH_MMA_BLOCK_KEYS)
+    layout = next((option for option in options if 4 * sum(option.sizes) <= capabilities.shared_bytes), None)
+    if layout is None:
         return False
     arguments, bound = problem.bind(planner)
-    blocks = ceil_div(queries * problem.share, memory.rows)
-    planner.launch(
-        "tile attention",
-        _kernel,
-        (bound, memory, arguments.count(blocks)),
-        arguments,
-        prod(problem.k.shape[:-2]) * blocks,
-        size,
-    )
+    blocks = ceil_div(queries * problem.gqa_group, layout.rows)
+    groups = prod(problem.k.shape[:-2]) * blocks
+    planner.launch("tile attention", _kernel, (bound, layout, arguments.count(blocks)), arguments, groups, size)
     return True
 
 
 class _Thread:
-    """A row belongs to `sharers` threads of its subgroup, which take turns with its runs of columns."""
+    """A thread's part in the softmax. One or two threads of a warp share a row, and take alternate chunks of it."""
 
     def __init__(self) -> None:
-        height = mma_shape()[0]
-        subgroup = ir.capabilities().subgroup_size
-        self.sharers = subgroup // height
-        self.top = ir.thread_id() // subgroup * height
-        self.row = self.top + ir.thread_id() % height
-        self._first = ir.thread_id() % subgroup // height * RUN
+        mma_m = mma_shape()[0]
+        warp_size = ir.capabilities().subgroup_size
+        self.per_row = warp_size // mma_m
+        self.warp_row = ir.thread_id() // warp_size * mma_m
+        self.row = self.warp_row + ir.thread_id() % mma_m
+        self._first = ir.thread_id() % warp_size // mma_m * CHUNK
 
-    def runs(self, width: int) -> list[Value]:
-        return [self._first + start for start in range(0, width, self.sharers * RUN)]
+    def chunks(self, width: int) -> list[Value]:
+        """The first column of each of this thread's chunks."""
+        return [self._first + start for start in range(0, width, self.per_row * CHUNK)]
 
-    def across(self, values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    def reduce_row(self, values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all of a row's values."""
         total = ir.reduce_lanes(reduce(combine, values), combine)
-        return combine(total, ir.shuffle_xor(total, mma_shape()[0])) if self.sharers > 1 else total
+        return combine(total, ir.shuffle_xor(total, mma_shape()[0])) if self.per_row > 1 else total
 
 
-def split(x: Value) -> list[Value]:
-    """Words of the halves that hold the leading 11 bits, and of those nearest to the rest."""
+def split_hi_lo(x: Value) -> list[Value]:
+    """`x` as hi + lo, each in words of two f16. hi has the leading 11 bits, and lo is the rest, rounded."""
     high = ir.bitcast(ir.bits_of(x) & 0xFFFFE000, ir.f32)
     return [ir.bitcast(ir.cast(part, ir.f16), ir.u32) for part in (high, x - high)]
 
 
-def _kernel(problem: Attention, memory: _Memory, blocks: Value) -> None:
+def _kernel(problem: Attention, layout: _Layout, blocks: Value) -> None:
     q = problem.q
     k = problem.k
     thread = _Thread()
-    number, *batch, key_head = views.unravel(ir.group_id(), (blocks, *k.shape[:-2]))
-    first = flat_id((blocks - 1 - number) * memory.rows, ir.i32)  # the longest first, so that groups finish together
-    last = ir.assume(q.shape[-2] * problem.share - 1, 0)
+    number, *batch, kv_head = views.unravel(ir.group_id(), (blocks, *k.shape[:-2]))
+    # Under a causal mask the last rows have the most keys, so they are launched first.
+    first = flat_id((blocks - 1 - number) * layout.rows, ir.i32)
+    last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
     row = ir.minimum(first + thread.row, last)
-    at = (*batch, key_head * problem.share + row % problem.share, row // problem.share)
-    operands, sums = (ir.shared(ir.u32, size) for size in memory.sizes)
-    queries, scale = _query_tiles(q, at, thread, memory, operands)
-    visible, stop = problem.visible(at[-1]), problem.visible(ir.minimum(first + memory.rows - 1, last) // problem.share)
-    top, weight = ir.Variable(-inf), ir.Variable(0.0)
-    totals = [ir.Variable(0.0, RUN) for _ in thread.runs(memory.dim)]
-    for base in ir.loop(0, stop, memory.keys):
-        _fetch((k, problem.v), (*batch, key_head), base, stop, memory, operands)
-        products = _through(sums, _products(queries, memory, operands), thread, memory)
-        keys = (ir.ramp(base + run, RUN) for run in thread.runs(memory.keys))
-        logits = [problem.logit((*at, key), product * scale, visible) for key, product in zip(keys, products)]
-        before = top.value
-        top.value = ir.maximum(thread.across(logits, ir.maximum), before)
-        shift = finite(top.value)
-        fade = math.exp_nonpositive(before - shift)
-        weights = [math.exp_nonpositive(x - shift) for x in logits]
-        weight.value = ir.mad(weight.value, fade, thread.across(weights, Value.__add__))
-        for total, added in zip(totals, _weighted_values(weights, thread, memory, operands, sums)):
-            total.value = ir.mad(total.value, fade, added)
+    at = (*batch, kv_head * problem.gqa_group + row % problem.gqa_group, row // problem.gqa_group)
+    kv_shared, score_shared = (ir.shared(ir.u32, size) for size in layout.sizes)
+    q_fragments, scale = _load_q(q, at, thread, layout, kv_shared)
+    visible = problem.visible_keys(at[-1])
+    stop = problem.visible_keys(ir.minimum(first + layout.rows - 1, last) // problem.gqa_group)
+    row_max, denominator = ir.Variable(-inf), ir.Variable(0.0)
+    accumulators = [ir.Variable(0.0, CHUNK) for _ in thread.chunks(layout.dim)]
+    for base in ir.loop(0, stop, layout.keys):
+        _load_kv((k, problem.v), (*batch, kv_head), base, stop, layout, kv_shared)
+        qks = _read_back(score_shared, _qk(q_fragments, layout, kv_shared), thread, layout)
+        keys = (ir.ramp(base + column, CHUNK) for column in thread.chunks(layout.keys))
+        logits = [problem.logit((*at, key), qk * scale, visible) for key, qk in zip(keys, qks)]
+        old_max = row_max.value
+        row_max.value = ir.maximum(thread.reduce_row(logits, ir.maximum), old_max)
+        new_max = finite(row_max.value)
+        rescale = math.exp_nonpositive(old_max - new_max)
+        ps = [math.exp_nonpositive(x - new_max) for x in logits]
+        denominator.value = ir.mad(denominator.value, rescale, thread.reduce_row(ps, Value.__add__))
+        for accumulator, pv in zip(accumulators, _pv(ps, thread, layout, kv_shared, score_shared)):
+            accumulator.value = ir.mad(accumulator.value, rescale, pv)
     with ir.when(first + thread.row <= last):
-        for run, total in zip(thread.runs(memory.dim), totals):
-            problem.put(at, 0, ir.ramp(run, RUN), total.value, top.value, weight.value * WEIGHT_SCALE, WEIGHT_SCALE)
+        for column, accumulator in zip(thread.chunks(layout.dim), accumulators):
+            problem.store(
+                at, 0, ir.ramp(column, CHUNK), accumulator.value, row_max.value, denominator.value * P_SCALE, P_SCALE
+            )
 
 
-def _query_tiles(q: Source, at: At, thread: _Thread, memory: _Memory, array: Array) -> tuple[list[list[Value]], Value]:
-    """For each part of the queries its tiles along the dimension, and what undoes this row's scaling."""
-    runs = thread.runs(memory.dim)
-    values = [ir.splat(ir.cast(q[(*at, ir.ramp(run, RUN))], ir.f32), RUN) for run in runs]
-    factor, scale = half_scale(thread.across([magnitude_bits(value) for value in values], ir.maximum))
-    parts = [split(value * factor) for value in values]
-    tiles = []
+def _load_q(q: Source, at: At, thread: _Thread, layout: _Layout, array: Array) -> tuple[list[list[Value]], Value]:
+    """Q's fragments as [hi or lo][K step], with each row scaled to fit f16, and the factor that undoes this row's."""
+    columns = thread.chunks(layout.dim)
+    values = [ir.splat(ir.cast(q[(*at, ir.ramp(column, CHUNK))], ir.f32), CHUNK) for column in columns]
+    factor, scale = f16_scale(thread.reduce_row([magnitude_bits(value) for value in values], ir.maximum))
+    parts = [split_hi_lo(value * factor) for value in values]
+    fragments = []
     for part in range(1 if q.dtype is ir.f16 else 2):
-        for run, words in zip(runs, parts):
-            array.store(thread.row * memory.stride + run // 2, words[part])
+        for column, words in zip(columns, parts):
+            array.store(thread.row * layout.stride + column // 2, words[part])
         ir.barrier()
-        starts = range(0, memory.dim // 2, mma_shape()[2] // 2)
-        tiles.append(
-            [ir.load_fragment(array, thread.top * memory.stride + start, memory.stride, "a") for start in starts]
+        starts = range(0, layout.dim // 2, mma_shape()[2] // 2)
+        fragments.append(
+            [ir.load_fragment(array, thread.warp_row * layout.stride + start, layout.stride, "a") for start in starts]
         )
         ir.barrier()
-    return tiles, scale
+    return fragments, scale
 
 
-def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Memory, array: Array) -> None:
-    each = memory.dim // RUN
-    moves = []
-    for start in range(0, memory.keys * each, ir.group_size()):
-        item = (start + ir.thread_id()) % (memory.keys * each)
-        key = item // each
-        column = item % each * RUN
-        for below, source in zip((0, memory.keys), pair):
-            run = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, RUN))]
-            moves.append(((below + key) * memory.stride + column // 2, ir.bitcast(ir.splat(run, RUN), ir.u32)))
-    for place, words in moves:
-        array.store(place, words)
+def _load_kv(pair: Sequence[Source], at: At, base: Value, stop: Value, layout: _Layout, array: Array) -> None:
+    """Load a block of K and of V into shared memory. Keys from `stop` on repeat the last, and are masked later."""
+    chunks_per_row = layout.dim // CHUNK
+    loaded = []
+    for start in range(0, layout.keys * chunks_per_row, ir.group_size()):
+        item = (start + ir.thread_id()) % (layout.keys * chunks_per_row)
+        key = item // chunks_per_row
+        column = item % chunks_per_row * CHUNK
+        for row_offset, source in zip((0, layout.keys), pair):
+            chunk = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, CHUNK))]
+            loaded.append(
+                ((row_offset + key) * layout.stride + column // 2, ir.bitcast(ir.splat(chunk, CHUNK), ir.u32))
+            )
+    for index, words in loaded:
+        array.store(index, words)
     ir.barrier()
 
 
-def _products(queries: list[list[Value]], memory: _Memory, array: Array) -> list[ir.MmaAccumulator]:
-    _, width, deep = mma_shape()
-    totals = [ir.MmaAccumulator() for _ in range(memory.keys // width)]
-    for step, parts in enumerate(zip(*queries)):
-        for number, total in enumerate(totals):
-            keys = ir.load_fragment(array, number * width * memory.stride + step * deep // 2, memory.stride, "b")
+def _qk(q_fragments: list[list[Value]], layout: _Layout, array: Array) -> list[ir.MmaAccumulator]:
+    _, mma_n, mma_k = mma_shape()
+    accumulators = [ir.MmaAccumulator() for _ in range(layout.keys // mma_n)]
+    for step, parts in enumerate(zip(*q_fragments)):
+        for number, accumulator in enumerate(accumulators):
+            keys = ir.load_fragment(array, number * mma_n * layout.stride + step * mma_k // 2, layout.stride, "b")
             for part in parts:
-                total.mma(part, keys)
-    return totals
+                accumulator.mma(part, keys)
+    return accumulators
 
 
-def _through(array: Array, tiles: Sequence[ir.MmaAccumulator], thread: _Thread, memory: _Memory) -> list[Value]:
-    """This thread's runs of a row of tiles."""
-    width = mma_shape()[1]
-    for number, tile in enumerate(tiles):
-        tile.store(array, thread.top * memory.sum_stride + number * width, memory.sum_stride)
+def _read_back(array: Array, fragments: Sequence[ir.MmaAccumulator], thread: _Thread, layout: _Layout) -> list[Value]:
+    """Pass a warp's accumulators through shared memory, and return this thread's chunks of its row."""
+    mma_n = mma_shape()[1]
+    for number, fragment in enumerate(fragments):
+        fragment.store(array, thread.warp_row * layout.score_stride + number * mma_n, layout.score_stride)
     ir.barrier()
-    runs = [array.load(thread.row * memory.sum_stride + run, RUN) for run in thread.runs(width * len(tiles))]
+    chunks = [
+        array.load(thread.row * layout.score_stride + column, CHUNK) for column in thread.chunks(mma_n * len(fragments))
+    ]
     ir.barrier()
-    return [ir.bitcast(run, ir.f32) for run in runs]
+    return [ir.bitcast(column, ir.f32) for column in chunks]
 
 
-def _weighted_values(
-    weights: list[Value], thread: _Thread, memory: _Memory, operands: Array, sums: Array
-) -> list[Value]:
-    _, width, deep = mma_shape()
-    stride = memory.sum_stride
-    for run, weight in zip(thread.runs(memory.keys), weights):
-        for part, words in enumerate(split(weight * WEIGHT_SCALE)):
-            sums.store(thread.row * stride + (part * memory.keys + run) // 2, words)
+def _pv(ps: list[Value], thread: _Thread, layout: _Layout, kv_shared: Array, score_shared: Array) -> list[Value]:
+    """This thread's chunks of one block's P V, times `P_SCALE`."""
+    _, mma_n, mma_k = mma_shape()
+    stride = layout.score_stride
+    for column, p in zip(thread.chunks(layout.keys), ps):
+        for part, words in enumerate(split_hi_lo(p * P_SCALE)):
+            score_shared.store(thread.row * stride + (part * layout.keys + column) // 2, words)
     ir.barrier()
-    keys = range(0, memory.keys, deep)
-    tiles = [
-        [ir.load_fragment(sums, thread.top * stride + (part + key) // 2, stride, "a") for part in (0, memory.keys)]
+    keys = range(0, layout.keys, mma_k)
+    fragments = [
+        [
+            ir.load_fragment(score_shared, thread.warp_row * stride + (part + key) // 2, stride, "a")
+            for part in (0, layout.keys)
+        ]
         for key in keys
     ]
     ir.barrier()
-    found: list[Value] = []
-    for start in range(0, memory.dim, memory.keys):
-        columns = range(start, min(start + memory.keys, memory.dim), width)
-        totals = [ir.MmaAccumulator() for _ in columns]
-        for key, parts in zip(keys, tiles):
-            for column, total in zip(columns, totals):
-                place = (memory.keys + key) * memory.stride + column // 2
-                values = ir.load_fragment(operands, place, memory.stride, "b_transposed")
-                for tile in parts:
-                    total.mma(tile, values)
-        found += _through(sums, totals, thread, memory)
-    return found
+    results: list[Value] = []
+    for start in range(0, layout.dim, layout.keys):
+        columns = range(start, min(start + layout.keys, layout.dim), mma_n)
+        accumulators = [ir.MmaAccumulator() for _ in columns]
+        for key, parts in zip(keys, fragments):
+            for column, accumulator in zip(columns, accumulators):
+                index = (layout.keys + key) * layout.stride + column // 2
+                values = ir.load_fragment(kv_shared, index, layout.stride, "b_transposed")
+                for p_fragment in parts:
+                    accumulator.mma(p_fragment, values)
+        results += _read_back(score_shared, accumulators, thread, layout)
+    return results

@@ -1,8 +1,12 @@
-"""Attention on any GPU. A group takes one query of a few heads over a piece of the keys, with a running softmax.
+"""FlashAttention without tensor cores, for any GPU. With split-KV it is Flash-Decoding, and the usual decode kernel.
 
-A team of its threads spans the head's dimension, and each team takes different keys. Every thread sums its columns for
-all the heads, but does the softmax of only one. It lists the heads by their xor with that one, so that what it
-hands to another thread has a fixed place in both their lists.
+A workgroup takes one query, a few heads of one GQA group, and one split of the keys. It is divided into lane groups,
+each of which spans the head dimension and runs its own online softmax over its share of the keys. At the end they are
+combined through shared memory.
+
+The heads share each load of K and V. Every thread accumulates its columns for all of them, but computes the softmax of
+only one, its own head. It keeps head `own ^ i` in slot i. Then the slot that a `shuffle_xor` sends or receives is a
+constant, and so all slots stay in registers.
 """
 
 from collections.abc import Sequence
@@ -13,27 +17,30 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Int, Value, math
 from opwright.kernels.attention import flash_mma, flash_wgmma
-from opwright.kernels.attention.problem import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
+from opwright.kernels.attention.problem import FLASH_MAX_SPLITS, Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.sources import At, Source
 
-_GROUP_SIZE = 256
-_GROUPS_PER_PROCESSOR = 4
-#: Keys that a team takes in a round, and the most heads that share them.
-_KEYS = 4
-_HEADS = 4
-#: Up to this many keys, the launch that merges pieces costs more than it saves.
-_UNCUT_KEYS = 512
-#: A query is worth a group for each run of this many keys.
-_GROUP_KEYS = 128
+FLASH_SIMT_GROUP_SIZE = 256
+FLASH_SIMT_GROUPS_PER_SM = 4
+#: The most heads that share a workgroup's loads of K and V.
+FLASH_SIMT_MAX_HEADS = 4
+#: Up to this many keys, the second launch of split-KV costs more than splitting saves.
+FLASH_SIMT_UNSPLIT_KEYS = 512
+#: In estimating how many workgroups a problem could use, a row counts as one for each this many keys.
+FLASH_SIMT_KEYS_PER_GROUP = 128
+#: Keys that a lane group takes in one iteration.
+_KEYS_PER_STEP = 4
 
 
-class _Shape(NamedTuple):
-    team: int
+class _Tiling(NamedTuple):
+    #: The size of a lane group, and the width of each thread's loads.
+    threads: int
     lanes: int
+    #: Query heads in a workgroup.
     heads: int
-    pieces: int
+    splits: int
 
 
 def plan(planner: Planner, problem: Attention) -> None:
@@ -41,45 +48,64 @@ def plan(planner: Planner, problem: Attention) -> None:
         return
     capabilities = planner.capabilities
     dim = problem.q.shape[-1]
-    width = problem.v.shape[-1]
-    size = planner.group_size(_GROUP_SIZE)
-    lanes = gcd(dim, width, 8)
-    team = min(ceil_power(max(dim, width) // lanes), 32, size)
-    size = max(team, min(size, floor_power(capabilities.shared_bytes // 8 // (width + 1)) * team))
-    room = (capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size) // (size // team * (width + 1))
-    # Heads share what they load, but one group for each is quicker until there are enough groups anyway.
-    wanted = _GROUPS_PER_PROCESSOR * capabilities.compute_units
+    v_dim = problem.v.shape[-1]
+    size = planner.group_size(FLASH_SIMT_GROUP_SIZE)
+    lanes = gcd(dim, v_dim, 8)
+    threads = min(ceil_power(max(dim, v_dim) // lanes), 32, size)
+    # The final combination needs a row of shared memory for each head of each lane group.
+    size = max(threads, min(size, floor_power(capabilities.shared_bytes // 8 // (v_dim + 1)) * threads))
+    heads_that_fit = (capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size) // (
+        size // threads * (v_dim + 1)
+    )
+    # Sharing loads among heads makes fewer workgroups, so it pays only while enough remain to fill the device.
+    wanted = FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units
     keys = problem.k.shape[-2]
-    spare = problem.rows * max(8, keys // _GROUP_KEYS) // wanted
-    most = min(_HEADS, ceil_power(problem.share), team, room, 512 // max(dim, width), spare)
-    heads = floor_power(max(1, most)) if team <= capabilities.subgroup_size else 1
-    items = problem.rows // problem.share * ceil_div(problem.share, heads)
-    if heads > 1 and room >= 2 * heads and keys > _UNCUT_KEYS and items * MOST_PIECES <= capabilities.compute_units:
-        size = planner.group_size(2 * size)  # more pieces would fill the device too, but take longer to merge
-    pieces, partial = problem.cut(items, wanted if keys > _UNCUT_KEYS else 1, size // team * _KEYS)
+    heads_for_occupancy = problem.rows * max(8, keys // FLASH_SIMT_KEYS_PER_GROUP) // wanted
+    most = min(
+        FLASH_SIMT_MAX_HEADS,
+        ceil_power(problem.gqa_group),
+        threads,
+        heads_that_fit,
+        512 // max(dim, v_dim),
+        heads_for_occupancy,
+    )
+    heads = floor_power(max(1, most)) if threads <= capabilities.subgroup_size else 1
+    groups = problem.rows // problem.gqa_group * ceil_div(problem.gqa_group, heads)
+    if (
+        heads > 1
+        and heads_that_fit >= 2 * heads
+        and keys > FLASH_SIMT_UNSPLIT_KEYS
+        and groups * FLASH_MAX_SPLITS <= capabilities.compute_units
+    ):
+        size = planner.group_size(2 * size)  # more splits would fill the device too, but take longer to combine
+    splits, partial = problem.split_kv(
+        groups, wanted if keys > FLASH_SIMT_UNSPLIT_KEYS else 1, size // threads * _KEYS_PER_STEP
+    )
     arguments, bound = problem.bind(planner)
-    planner.launch("attention", _kernel, (bound, _Shape(team, lanes, heads, pieces)), arguments, items * pieces, size)
-    plan_merge(planner, problem, partial)
+    planner.launch(
+        "attention", _kernel, (bound, _Tiling(threads, lanes, heads, splits)), arguments, groups * splits, size
+    )
+    plan_combine(planner, problem, partial)
 
 
-def _starts(width: int, shape: _Shape) -> list[Value]:
-    """The first column of each of this thread's runs of a row. The last may lie past the end."""
-    step = shape.team * shape.lanes
-    return [ir.thread_id() % shape.team * shape.lanes + step * at for at in range(ceil_div(width, step))]
+def _columns(width: int, tiling: _Tiling) -> list[Value]:
+    """The first column of each of this thread's vectors of a row. The last may lie past the end."""
+    step = tiling.threads * tiling.lanes
+    return [ir.thread_id() % tiling.threads * tiling.lanes + step * at for at in range(ceil_div(width, step))]
 
 
-def _row(source: Source, at: At, shape: _Shape) -> list[Value]:
+def _load_row(source: Source, at: At, tiling: _Tiling) -> list[Value]:
     width = source.shape[-1]
-    runs = []
-    for start in _starts(width, shape):
-        run = ir.cast(source[(*at, ir.ramp(ir.minimum(start, width - shape.lanes), shape.lanes))], ir.f32)
-        runs.append(ir.splat(ir.where(start < width, run, 0.0), shape.lanes))
-    return runs
+    vectors = []
+    for start in _columns(width, tiling):
+        vector = ir.cast(source[(*at, ir.ramp(ir.minimum(start, width - tiling.lanes), tiling.lanes))], ir.f32)
+        vectors.append(ir.splat(ir.where(start < width, vector, 0.0), tiling.lanes))
+    return vectors
 
 
-def _prefetch(source: Source, rows: Sequence[At], shape: _Shape) -> None:
+def _prefetch(source: Source, rows: Sequence[At], tiling: _Tiling) -> None:
     for at in rows:
-        for start in _starts(source.shape[-1], shape):
+        for start in _columns(source.shape[-1], tiling):
             source.prefetch((*at, start))
 
 
@@ -91,110 +117,120 @@ def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
     return total
 
 
-def _own_head(shape: _Shape) -> Value:
-    return ir.thread_id() // (shape.team // shape.heads) % shape.heads
+def _own_head(tiling: _Tiling) -> Value:
+    return ir.thread_id() // (tiling.threads // tiling.heads) % tiling.heads
 
 
-def _of_each_head(own: Value, shape: _Shape) -> list[Value]:
-    """Given a value of this thread's head, those of all the heads in its list."""
-    return [own, *(ir.shuffle_xor(own, place * (shape.team // shape.heads)) for place in range(1, shape.heads))]
+def _all_gather(own: Value, tiling: _Tiling) -> list[Value]:
+    """Given a value of this thread's own head, those of the heads in all its slots."""
+    return [own, *(ir.shuffle_xor(own, slot * (tiling.threads // tiling.heads)) for slot in range(1, tiling.heads))]
 
 
-def _own_share(sums: Sequence[Value], team: int) -> Value:
-    """Hand the other heads' sums to their threads and take this head's from them, in half the list at a time."""
+def _reduce_scatter(sums: Sequence[Value], threads: int) -> Value:
+    """Given a partial sum for each slot, returns the own head's, summed over one thread of each head.
+
+    Each step sends the upper half of the slots to the thread that has the same heads in its lower half.
+    """
     while half := len(sums) // 2:
-        team //= 2
-        sums = [kept + ir.shuffle_xor(arguments, team) for kept, arguments in zip(sums[:half], sums[half:])]
+        threads //= 2
+        sums = [kept + ir.shuffle_xor(sent, threads) for kept, sent in zip(sums[:half], sums[half:])]
     return sums[0]
 
 
-def _kernel(problem: Attention, shape: _Shape) -> None:
+def _kernel(problem: Attention, tiling: _Tiling) -> None:
     q = problem.q
     k = problem.k
     v = problem.v
-    teams = ir.group_size() // shape.team
-    grid = (*k.shape[:-2], q.shape[-2], ceil_div(problem.share, shape.heads), shape.pieces)
-    *batch, key_head, query, chunk, piece = views.unravel(ir.group_id(), grid)
-    first = key_head * problem.share + chunk * shape.heads
-    # The last group of a key head may have too few heads, and then repeats one.
-    heads = ir.minimum(problem.share - chunk * shape.heads, shape.heads) if problem.share % shape.heads else shape.heads
-    places = [(*batch, first + ir.minimum(_own_head(shape) ^ at, heads - 1), query) for at in range(shape.heads)]
-    queries = [_row(q, at, shape) for at in places]
-    start, stop = piece_bounds(problem.visible(query), piece, shape.pieces, teams * _KEYS)
-    top, weight_sum = ir.Variable(-inf), ir.Variable(0.0)
-    totals = [[ir.Variable(0.0, shape.lanes) for _ in _starts(v.shape[-1], shape)] for _ in places]
+    lane_groups = ir.group_size() // tiling.threads
+    grid = (*k.shape[:-2], q.shape[-2], ceil_div(problem.gqa_group, tiling.heads), tiling.splits)
+    *batch, kv_head, query, chunk, split = views.unravel(ir.group_id(), grid)
+    first = kv_head * problem.gqa_group + chunk * tiling.heads
+    # If the GQA group does not divide evenly, its last workgroup fills its spare slots with its last head.
+    heads = (
+        ir.minimum(problem.gqa_group - chunk * tiling.heads, tiling.heads)
+        if problem.gqa_group % tiling.heads
+        else tiling.heads
+    )
+    rows = [(*batch, first + ir.minimum(_own_head(tiling) ^ at, heads - 1), query) for at in range(tiling.heads)]
+    queries = [_load_row(q, at, tiling) for at in rows]
+    start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, lane_groups * _KEYS_PER_STEP)
+    row_max, denominator = ir.Variable(-inf), ir.Variable(0.0)
+    accumulators = [[ir.Variable(0.0, tiling.lanes) for _ in _columns(v.shape[-1], tiling)] for _ in rows]
 
     def keys_from(base: Value) -> list[Value]:
-        return [base + teams * at + ir.thread_id() // shape.team for at in range(_KEYS)]
+        return [base + lane_groups * at + ir.thread_id() // tiling.threads for at in range(_KEYS_PER_STEP)]
 
     def rows_from(base: Value) -> list[At]:
-        return [(*batch, key_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys_from(base)]
+        return [(*batch, kv_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys_from(base)]
 
-    for base in ir.loop(start, stop, teams * _KEYS):
-        if shape.heads > 1 and shape.pieces > 1:  # too few such threads fit on a processor to hide the wait for memory
-            _prefetch(k, rows_from(base + teams * _KEYS), shape)
-            _prefetch(v, rows_from(base), shape)
-        key_rows, value_rows = ([_row(source, at, shape) for at in rows_from(base)] for source in (k, v))
-        shares = [_own_share([_dot(mine, row) for mine in queries], shape.team) for row in key_rows]
-        products = ir.sum_lane_group(shares, shape.team // shape.heads)
-        logits = [problem.logit((*places[0], key), product, stop) for key, product in zip(keys_from(base), products)]
-        factors = [_of_each_head(factor, shape) for factor in _absorb(logits, top, weight_sum)]
-        for parts, (fade, *weights) in zip(totals, zip(*factors)):
+    for base in ir.loop(start, stop, lane_groups * _KEYS_PER_STEP):
+        if tiling.heads > 1 and tiling.splits > 1:  # occupancy is then too low to hide the latency of memory
+            _prefetch(k, rows_from(base + lane_groups * _KEYS_PER_STEP), tiling)
+            _prefetch(v, rows_from(base), tiling)
+        key_rows, value_rows = ([_load_row(source, at, tiling) for at in rows_from(base)] for source in (k, v))
+        partial_qks = [_reduce_scatter([_dot(q_row, row) for q_row in queries], tiling.threads) for row in key_rows]
+        qks = ir.sum_lane_group(partial_qks, tiling.threads // tiling.heads)
+        logits = [problem.logit((*rows[0], key), qk, stop) for key, qk in zip(keys_from(base), qks)]
+        factors = [_all_gather(factor, tiling) for factor in _online_softmax(logits, row_max, denominator)]
+        for parts, (rescale, *ps) in zip(accumulators, zip(*factors)):
             for number, part in enumerate(parts):
-                part.value *= fade
-                for weight, row in zip(weights, value_rows):
-                    part.value = ir.mad(weight, row[number], part.value)
-    _merge_teams(problem, shape, (*batch, first, query), heads, piece, top.value, weight_sum.value, totals)
+                part.value *= rescale
+                for p, row in zip(ps, value_rows):
+                    part.value = ir.mad(p, row[number], part.value)
+    _combine_lane_groups(
+        problem, tiling, (*batch, first, query), heads, split, row_max.value, denominator.value, accumulators
+    )
 
 
-def _absorb(logits: list[Value], top: ir.Variable, weight_sum: ir.Variable) -> list[Value]:
-    """Take logits into a running softmax. Returns the factor for the sums so far, and then the logits' weights."""
-    before = top.value
+def _online_softmax(logits: list[Value], row_max: ir.Variable, denominator: ir.Variable) -> list[Value]:
+    """Update the running max and the denominator. Returns the rescale factor, followed by each logit's P."""
+    old_max = row_max.value
     for logit in logits:
-        top.value = ir.maximum(logit, top.value)
-    shift = finite(top.value)
-    fade = math.exp_nonpositive(before - shift)
-    weights = [math.exp_nonpositive(logit - shift) for logit in logits]
-    weight_sum.value = ir.mad(weight_sum.value, fade, sum(weights[1:], weights[0]))
-    return [fade, *weights]
+        row_max.value = ir.maximum(logit, row_max.value)
+    new_max = finite(row_max.value)
+    rescale = math.exp_nonpositive(old_max - new_max)
+    ps = [math.exp_nonpositive(logit - new_max) for logit in logits]
+    denominator.value = ir.mad(denominator.value, rescale, sum(ps[1:], ps[0]))
+    return [rescale, *ps]
 
 
-def _merge_teams(
+def _combine_lane_groups(
     problem: Attention,
-    shape: _Shape,
+    tiling: _Tiling,
     first: At,
     live_heads: Int,
-    piece: Value,
-    top: Value,
-    weight_sum: Value,
-    totals: list[list[ir.Variable]],
+    split: Value,
+    row_max: Value,
+    denominator: Value,
+    accumulators: list[list[ir.Variable]],
 ) -> None:
-    width = problem.v.shape[-1]
+    """Rescale every lane group's results to the workgroup's max, sum them in shared memory and store them."""
+    v_dim = problem.v.shape[-1]
     size = ir.group_size()
-    heads = shape.heads
-    own = _own_head(shape)
-    teams, team = size // shape.team, ir.thread_id() // shape.team
-    tops = [ir.where(own == head, top, -inf) for head in range(heads)]
-    largest = ir.reduce_lane_group(tops, lambda a, b: list(map(ir.maximum, a, b)), size)
+    heads = tiling.heads
+    own = _own_head(tiling)
+    lane_groups, lane_group = size // tiling.threads, ir.thread_id() // tiling.threads
+    maxima = [ir.where(own == head, row_max, -inf) for head in range(heads)]
+    group_max = ir.reduce_lane_group(maxima, lambda a, b: list(map(ir.maximum, a, b)), size)
 
-    def largest_of(head: Value) -> Value:
-        return reduce(lambda found, at: ir.where(head == at, largest[at], found), range(1, heads), largest[0])
+    def max_of(head: Value) -> Value:
+        return reduce(lambda found, at: ir.where(head == at, group_max[at], found), range(1, heads), group_max[0])
 
-    values, weights = ir.shared(ir.f32, teams * heads * width), ir.shared(ir.f32, teams * heads)
-    fades = _of_each_head(math.exp_nonpositive(top - finite(largest_of(own))), shape)
-    with ir.when(ir.thread_id() % (shape.team // heads) == 0):
-        weights[team * heads + own] = weight_sum * fades[0]
-    for place, (fade, parts) in enumerate(zip(fades, totals)):
-        for start, part in zip(_starts(width, shape), parts):
-            with ir.when(start < width):
-                values.store((team * heads + (own ^ place)) * width + start, part.value * fade)
+    values, denominators = ir.shared(ir.f32, lane_groups * heads * v_dim), ir.shared(ir.f32, lane_groups * heads)
+    rescales = _all_gather(math.exp_nonpositive(row_max - finite(max_of(own))), tiling)
+    with ir.when(ir.thread_id() % (tiling.threads // heads) == 0):
+        denominators[lane_group * heads + own] = denominator * rescales[0]
+    for slot, (rescale, parts) in enumerate(zip(rescales, accumulators)):
+        for start, part in zip(_columns(v_dim, tiling), parts):
+            with ir.when(start < v_dim):
+                values.store((lane_group * heads + (own ^ slot)) * v_dim + start, part.value * rescale)
     ir.barrier()
-    for item in ir.loop(ir.thread_id(), live_heads * width, size):
-        head = item // width
+    for item in ir.loop(ir.thread_id(), live_heads * v_dim, size):
+        head = item // v_dim
         total = ir.Variable(0.0)
-        weight = ir.Variable(0.0)
-        for other in ir.loop(teams, unroll=16):
-            total.value += values[other * heads * width + item]
-            weight.value += weights[other * heads + head]
+        total_denominator = ir.Variable(0.0)
+        for other in ir.loop(lane_groups, unroll=16):
+            total.value += values[other * heads * v_dim + item]
+            total_denominator.value += denominators[other * heads + head]
         at = (*first[:-2], first[-2] + head, first[-1])
-        problem.put(at, piece, item % width, total.value, largest_of(head), weight.value)
+        problem.store(at, split, item % v_dim, total.value, max_of(head), total_denominator.value)

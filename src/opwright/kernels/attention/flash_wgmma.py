@@ -1,7 +1,11 @@
-"""Attention for many queries or a long cache, with f16 keys and values, on a GPU that multiplies panels.
+"""FlashAttention on Hopper's tensor cores, with wgmma, for f16 KV: prefill, and decode over a long cache by split-KV.
 
-A team takes rows that are (query, head) pairs of one key head. Their logits and weights never leave its registers.
-As in `attention_tiles.py`, queries and weights are each split into two halves.
+A workgroup is one warpgroup. It takes 64 rows, which are (query, head) pairs of one KV head, and one split of the keys.
+Blocks of K and V are double buffered in shared memory by `cp.async`. S = Q K^T stays in registers, where the online
+softmax turns it into P, the A operand of the wgmma for P V. Unlike FlashAttention-3 it has no TMA and no warp
+specialisation: softmax overlaps with wgmmas only between the workgroups on an SM.
+
+As in `flash_mma.py`, P and float32 Q have a hi/lo split.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,74 +15,80 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, wgmma
-from opwright.kernels.attention.flash_mma import WEIGHT_SCALE, split
-from opwright.kernels.attention.problem import MOST_PIECES, Attention, finite, piece_bounds, plan_merge
+from opwright.kernels.attention.flash_mma import P_SCALE, split_hi_lo
+from opwright.kernels.attention.problem import FLASH_MAX_SPLITS, Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
-from opwright.kernels.matmul.tile_loaders import RUN, half_scale
+from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 
-#: For each dimension that is served, the keys in a block.
-_KEYS = {64: 128, 128: 64}
-#: The shortest piece of the keys and the most pieces, for many queries and for few.
-_PIECES, _FEW_PIECES = (512, MOST_PIECES), (128, 2 * MOST_PIECES)
-#: With few queries most of a team's rows are idle. From these rows and keys on, its copies still outrun other loads.
-_FEW_ROWS, _LONG_CACHE = 4, 1024
+#: For each head dimension that the kernel serves, the keys in a block.
+FLASH_WGMMA_BLOCK_KEYS = {64: 128, 128: 64}
+#: For split-KV, the fewest keys in a split and the most splits.
+FLASH_WGMMA_PREFILL_SPLITS = (512, FLASH_MAX_SPLITS)
+FLASH_WGMMA_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
+#: In decode most of a wgmma's 64 rows are idle. From this many rows and keys on it still beats the SIMT kernel, since
+#: async copies keep more bytes in flight.
+FLASH_WGMMA_DECODE_MIN_ROWS = 4
+FLASH_WGMMA_DECODE_MIN_KEYS = 1024
 
 
-class _Memory(NamedTuple):
-    """Two stages, each with a block of keys and one of values, and then the parts of the queries."""
+class _Layout(NamedTuple):
+    """Shared memory, in words: two stages, each with a block of K and one of V, and then Q."""
 
     keys: int
     dim: int
-    parts: int
+    #: 2 if Q has a hi/lo split, else 1.
+    q_parts: int
 
     @property
-    def block(self) -> int:
+    def block_words(self) -> int:
         return self.keys * self.dim // 2
 
     def stage(self, base: Value) -> Value:
-        return base // self.keys % 2 * (2 * self.block)
+        return base // self.keys % 2 * (2 * self.block_words)
 
-    def queries(self, part: int) -> int:
-        return 4 * self.block + part * wgmma.M * self.dim // 2
+    def q_offset(self, part: int) -> int:
+        return 4 * self.block_words + part * wgmma.M * self.dim // 2
 
 
 def plan(planner: Planner, problem: Attention) -> bool:
     """Returns whether the device and the problem suit this template."""
     queries, dim = problem.q.shape[-2:]
-    halves = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
-    if not (planner.capabilities.wgmma and halves and dim in _KEYS and dim == problem.v.shape[-1]):
+    f16_kv = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
+    if not (planner.capabilities.wgmma and f16_kv and dim in FLASH_WGMMA_BLOCK_KEYS and dim == problem.v.shape[-1]):
         return False
-    few = queries < 16
-    if few and (queries * problem.share < _FEW_ROWS or problem.k.shape[-2] < _LONG_CACHE):
+    decode = queries < 16
+    if decode and (
+        queries * problem.gqa_group < FLASH_WGMMA_DECODE_MIN_ROWS or problem.k.shape[-2] < FLASH_WGMMA_DECODE_MIN_KEYS
+    ):
         return False
-    memory = _Memory(_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
-    if 4 * memory.queries(memory.parts) > planner.capabilities.shared_bytes:
+    layout = _Layout(FLASH_WGMMA_BLOCK_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
+    if 4 * layout.q_offset(layout.q_parts) > planner.capabilities.shared_bytes:
         return False
-    blocks = ceil_div(queries * problem.share, wgmma.M)
-    items = prod(problem.k.shape[:-2]) * blocks
-    # A processor needs two teams, so that one multiplies while the other finds its weights.
-    pieces, partial = problem.cut(
-        items, 3 * planner.capabilities.compute_units // 2, *(_FEW_PIECES if few else _PIECES)
-    )
+    blocks = ceil_div(queries * problem.gqa_group, wgmma.M)
+    groups = prod(problem.k.shape[:-2]) * blocks
+    # An SM needs two workgroups, so that the wgmmas of one overlap the softmax of the other.
+    wanted = 3 * planner.capabilities.compute_units // 2
+    limits = FLASH_WGMMA_DECODE_SPLITS if decode else FLASH_WGMMA_PREFILL_SPLITS
+    splits, partial = problem.split_kv(groups, wanted, *limits)
     arguments, bound = problem.bind(planner)
-    spec = (bound, memory, arguments.count(blocks), arguments.size(pieces))
-    planner.launch("tile attention", _kernel, spec, arguments, items * pieces, wgmma.WARPGROUP)
-    plan_merge(planner, problem, partial)
+    spec = (bound, layout, arguments.count(blocks), arguments.size(splits))
+    planner.launch("tile attention", _kernel, spec, arguments, groups * splits, wgmma.WARPGROUP)
+    plan_combine(planner, problem, partial)
     return True
 
 
-def _across(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+def _reduce_row(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Combine a row's values over the four threads that share it."""
     total = ir.reduce_lanes(reduce(combine, values), combine)
     return ir.reduce_lane_group([total], lambda a, b: [combine(a[0], b[0])], 4)[0]
 
 
-def _larger(a: Value, b: Value) -> Value:
-    """It passes over a NaN, which still reaches the result through its own weight."""
+def _fmax(a: Value, b: Value) -> Value:
+    """One instruction. It ignores a NaN logit, which still reaches the result through its own P."""
     return ir.native("fmax", a, b)
 
 
@@ -87,130 +97,135 @@ def _exp(x: Value) -> Value:
 
 
 class _Row:
-    """One of a thread's two rows, with its running softmax. Of the row's columns it has every fourth pair."""
+    """One of a thread's two rows of the wgmma accumulator, with its online softmax. It holds every fourth pair."""
 
-    def __init__(self, problem: Attention, outer: At, first: Value, last: Value, half: int) -> None:
-        self._problem, (*batch, key_head) = problem, outer
-        self._place, self._column = wgmma.pair_position(half)
-        self._live = first + self._place <= last
-        row = ir.minimum(first + self._place, last)
-        self._at = (*batch, key_head * problem.share + row % problem.share, row // problem.share)
-        self._visible = problem.visible(self._at[-1])
-        self._top = ir.Variable(-inf)
-        self._weight = ir.Variable(0.0, 2)
-        self._totals = [ir.Variable(0.0, 2) for _ in range(problem.v.shape[-1] // 8)]
-        self._scale = self._fade = ir.value_of(1.0)
+    def __init__(self, problem: Attention, outer: At, first: Value, last: Value, which: int) -> None:
+        self._problem = problem
+        *batch, kv_head = outer
+        self._row, self._column = wgmma.pair_position(which)
+        self._live = first + self._row <= last
+        row = ir.minimum(first + self._row, last)
+        self._at = (*batch, kv_head * problem.gqa_group + row % problem.gqa_group, row // problem.gqa_group)
+        self._visible = problem.visible_keys(self._at[-1])
+        self._max = ir.Variable(-inf)
+        self._denominator = ir.Variable(0.0, 2)
+        self._accumulators = [ir.Variable(0.0, 2) for _ in range(problem.v.shape[-1] // 8)]
+        self._scale = self._rescale = ir.value_of(1.0)
 
-    def store_query(self, memory: _Memory, array: Array) -> None:
-        columns = [self._column * (RUN // 2) + start for start in range(0, memory.dim, 4 * RUN)]
-        runs = [ir.splat(self._problem.q[(*self._at, ir.ramp(column, RUN))], RUN) for column in columns]
-        if memory.parts == 1:
-            parts = [[ir.bitcast(run, ir.u32)] for run in runs]
+    def store_query(self, layout: _Layout, shared: Array) -> None:
+        columns = [self._column * (CHUNK // 2) + start for start in range(0, layout.dim, 4 * CHUNK)]
+        chunks = [ir.splat(self._problem.q[(*self._at, ir.ramp(column, CHUNK))], CHUNK) for column in columns]
+        if layout.q_parts == 1:
+            parts = [[ir.bitcast(chunk, ir.u32)] for chunk in chunks]
         else:
-            runs = [ir.cast(run, ir.f32) for run in runs]
-            factor, self._scale = half_scale(_across([magnitude_bits(run) for run in runs], ir.maximum))
-            parts = [split(run * factor) for run in runs]
+            chunks = [ir.cast(chunk, ir.f32) for chunk in chunks]
+            factor, self._scale = f16_scale(_reduce_row([magnitude_bits(chunk) for chunk in chunks], ir.maximum))
+            parts = [split_hi_lo(chunk * factor) for chunk in chunks]
         for column, words in zip(columns, parts):
-            for part, run in enumerate(words):
-                array.store(memory.queries(part) + wgmma.swizzled(self._place, column, wgmma.M), run)
+            for part, chunk in enumerate(words):
+                shared.store(layout.q_offset(part) + wgmma.swizzled(self._row, column, wgmma.M), chunk)
 
-    def weights(self, products: Sequence[Value], base: Value) -> list[list[Value]]:
-        """For each pair of a block's products, the two words of its weights."""
-        keys = (ir.ramp(base + self._column + 8 * number, 2) for number in range(len(products)))
-        logits = [
-            self._problem.logit((*self._at, key), product * self._scale, self._visible)
-            for key, product in zip(keys, products)
-        ]
-        before = self._top.value
-        self._top.value = _larger(_across(logits, _larger), before)
-        shift = finite(self._top.value)
-        self._fade = _exp(before - shift)
-        weights = [_exp(x - shift) * WEIGHT_SCALE for x in logits]
-        self._weight.value = ir.mad(self._weight.value, self._fade, reduce(Value.__add__, weights))
-        return [split(weight) for weight in weights]
+    def softmax(self, qks: Sequence[Value], base: Value) -> list[list[Value]]:
+        """Update the statistics with a block's S. Returns the hi and lo words of P for each pair."""
+        keys = (ir.ramp(base + self._column + 8 * number, 2) for number in range(len(qks)))
+        logits = [self._problem.logit((*self._at, key), qk * self._scale, self._visible) for key, qk in zip(keys, qks)]
+        old_max = self._max.value
+        self._max.value = _fmax(_reduce_row(logits, _fmax), old_max)
+        new_max = finite(self._max.value)
+        self._rescale = _exp(old_max - new_max)
+        ps = [_exp(x - new_max) * P_SCALE for x in logits]
+        self._denominator.value = ir.mad(self._denominator.value, self._rescale, reduce(Value.__add__, ps))
+        return [split_hi_lo(p) for p in ps]
 
-    def add(self, weighted: Sequence[Value]) -> None:
-        """The matrix units round towards zero, so they sum only one block."""
-        for total, added in zip(self._totals, weighted):
-            total.value = ir.mad(total.value, self._fade, added)
+    def accumulate(self, pv: Sequence[Value]) -> None:
+        """Tensor cores round towards zero, so they sum only one block's P V, and the blocks are added up here."""
+        for accumulator, added in zip(self._accumulators, pv):
+            accumulator.value = ir.mad(accumulator.value, self._rescale, added)
 
-    def finish(self, piece: Value) -> None:
-        weight = _across([self._weight.value], Value.__add__) * (1 / WEIGHT_SCALE)
-        top = self._top.value
+    def finish(self, split: Value) -> None:
+        denominator = _reduce_row([self._denominator.value], Value.__add__) * (1 / P_SCALE)
+        row_max = self._max.value
         with ir.when(self._live):
-            for number, total in enumerate(self._totals):
+            for number, accumulator in enumerate(self._accumulators):
                 column = ir.ramp(self._column + 8 * number, 2)
-                self._problem.put(self._at, piece, column, total.value * (1 / WEIGHT_SCALE), top, weight)
+                self._problem.store(self._at, split, column, accumulator.value * (1 / P_SCALE), row_max, denominator)
 
 
-def _kernel(problem: Attention, memory: _Memory, blocks: Value, pieces: Int) -> None:
+def _kernel(problem: Attention, layout: _Layout, blocks: Value, splits: Int) -> None:
     q = problem.q
     k = problem.k
-    array = ir.shared(ir.u32, memory.queries(memory.parts))
-    number, piece, *outer = views.unravel(ir.group_id(), (blocks, pieces, *k.shape[:-2]))
-    first = flat_id((blocks - 1 - number) * wgmma.M, ir.i32)  # the longest first, so that groups finish together
-    last = ir.assume(q.shape[-2] * problem.share - 1, 0)
-    visible = problem.visible(ir.minimum(first + wgmma.M - 1, last) // problem.share)
-    start, stop = piece_bounds(visible, piece, pieces, memory.keys)
-    _fetch((k, problem.v), tuple(outer), start, stop, memory, array)
-    rows = [_Row(problem, tuple(outer), first, last, half) for half in range(2)]
+    shared = ir.shared(ir.u32, layout.q_offset(layout.q_parts))
+    number, split, *outer = views.unravel(ir.group_id(), (blocks, splits, *k.shape[:-2]))
+    # Under a causal mask the last rows have the most keys, so they are launched first.
+    first = flat_id((blocks - 1 - number) * wgmma.M, ir.i32)
+    last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
+    visible = problem.visible_keys(ir.minimum(first + wgmma.M - 1, last) // problem.gqa_group)
+    start, stop = split_bounds(visible, split, splits, layout.keys)
+    _load_kv((k, problem.v), tuple(outer), start, stop, layout, shared)
+    rows = [_Row(problem, tuple(outer), first, last, which) for which in range(2)]
     for row in rows:
-        row.store_query(memory, array)
-    for base in ir.loop(start, stop, memory.keys):
+        row.store_query(layout, shared)
+    for base in ir.loop(start, stop, layout.keys):
         wgmma.wait_copies(0)
         ir.barrier()
-        total = _start_products(memory.stage(base), memory, array)
-        _fetch((k, problem.v), tuple(outer), base + memory.keys, stop, memory, array)
+        accumulator = _start_qk(layout.stage(base), layout, shared)
+        _load_kv((k, problem.v), tuple(outer), base + layout.keys, stop, layout, shared)
         wgmma.wait_mma(0)
-        products = total.pairs()
-        upper, lower = (row.weights(products[half::2], base) for half, row in enumerate(rows))
-        weights = [words for both in zip(upper, lower) for words in both]
-        weighted = _weighted_values(weights, memory.stage(base) + memory.block, memory, array)
-        for half, row in enumerate(rows):
-            row.add(weighted[half::2])
+        qks = accumulator.pairs()
+        upper, lower = (row.softmax(qks[which::2], base) for which, row in enumerate(rows))
+        ps = [words for both in zip(upper, lower) for words in both]
+        pv = _pv(ps, layout.stage(base) + layout.block_words, layout, shared)
+        for which, row in enumerate(rows):
+            row.accumulate(pv[which::2])
     for row in rows:
-        row.finish(piece)
+        row.finish(split)
 
 
-def _fetch(pair: Sequence[Source], at: At, base: Value, stop: Value, memory: _Memory, array: Array) -> None:
-    """Start to fill a block's stage, if it has any keys. Those past the last repeat it."""
-    each = memory.dim // RUN
+def _load_kv(pair: Sequence[Source], at: At, base: Value, stop: Value, layout: _Layout, shared: Array) -> None:
+    """Start to copy the block of K and V at `base`, if any. Keys from `stop` on repeat the last, and are masked."""
+    chunks_per_row = layout.dim // CHUNK
     with ir.when(base < stop):
-        for start in range(0, memory.keys, wgmma.WARPGROUP // each):
-            key = start + ir.thread_id() // each
-            column = ir.thread_id() % each * RUN
-            place = memory.stage(base) + wgmma.swizzled(ir.thread_id() // each, column, memory.keys)
-            for below, source in zip((0, memory.block), pair):
-                run = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, RUN))]
-                index = place + (below + start * wgmma.ROW_WORDS)
-                if wgmma.can_copy(run):
-                    wgmma.copy_async(array, index, run)
+        for start in range(0, layout.keys, wgmma.WARPGROUP // chunks_per_row):
+            key = start + ir.thread_id() // chunks_per_row
+            column = ir.thread_id() % chunks_per_row * CHUNK
+            first_index = layout.stage(base) + wgmma.swizzled(ir.thread_id() // chunks_per_row, column, layout.keys)
+            for offset, source in zip((0, layout.block_words), pair):
+                chunk = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, CHUNK))]
+                index = first_index + (offset + start * wgmma.ROW_WORDS)
+                if wgmma.can_copy(chunk):
+                    wgmma.copy_async(shared, index, chunk)
                 else:
-                    array.store(index, ir.bitcast(ir.splat(run, RUN), ir.u32))
+                    shared.store(index, ir.bitcast(ir.splat(chunk, CHUNK), ir.u32))
     wgmma.commit_copies()
 
 
-def _start_products(keys: Value, memory: _Memory, array: Array) -> wgmma.Accumulator:
-    total = wgmma.Accumulator(memory.keys)
-    depths = range(0, memory.dim, wgmma.K)
+def _start_qk(k_offset: Value, layout: _Layout, shared: Array) -> wgmma.Accumulator:
+    accumulator = wgmma.Accumulator(layout.keys)
+    ks = range(0, layout.dim, wgmma.K)
     steps = [
-        (memory.queries(part) + wgmma.operand_offset(0, at, wgmma.M), keys + wgmma.operand_offset(0, at, memory.keys))
-        for part in reversed(range(memory.parts))  # the small terms first, so that less of them is rounded away
-        for at in depths
+        (
+            layout.q_offset(part) + wgmma.operand_offset(0, at, wgmma.M),
+            k_offset + wgmma.operand_offset(0, at, layout.keys),
+        )
+        for part in reversed(range(layout.q_parts))  # lo before hi, so that less of it is rounded away
+        for at in ks
     ]
-    total.mma_async(array, steps, replace=True)
-    return total
+    accumulator.mma_async(shared, steps, replace=True)
+    return accumulator
 
 
-def _weighted_values(weights: Sequence[Sequence[Value]], values: Value, memory: _Memory, array: Array) -> list[Value]:
-    lefts = [
-        (ir.pack([words[part] for words in weights[key // 4 : key // 4 + 4]]), key)
+def _pv(ps: Sequence[Sequence[Value]], v_offset: Value, layout: _Layout, shared: Array) -> list[Value]:
+    """This thread's pairs of one block's P V. The pairs of S already have the layout of an A fragment."""
+    p_fragments = [
+        (ir.pack([words[part] for words in ps[key // 4 : key // 4 + 4]]), key)
         for part in (1, 0)
-        for key in range(0, memory.keys, wgmma.K)
+        for key in range(0, layout.keys, wgmma.K)
     ]
-    totals = {column: wgmma.Accumulator(wgmma.SWIZZLE_WIDTH) for column in range(0, memory.dim, wgmma.SWIZZLE_WIDTH)}
-    for column, total in totals.items():
-        steps = [(left, values + wgmma.operand_offset(key, column, memory.keys)) for left, key in lefts]
-        total.mma_async(array, steps, transpose_b=True, replace=True)
+    accumulators = {
+        column: wgmma.Accumulator(wgmma.SWIZZLE_WIDTH) for column in range(0, layout.dim, wgmma.SWIZZLE_WIDTH)
+    }
+    for column, accumulator in accumulators.items():
+        steps = [(fragment, v_offset + wgmma.operand_offset(key, column, layout.keys)) for fragment, key in p_fragments]
+        accumulator.mma_async(shared, steps, transpose_b=True, replace=True)
     wgmma.wait_mma(0)
-    return [pair for total in totals.values() for pair in total.pairs()]
+    return [pair for accumulator in accumulators.values() for pair in accumulator.pairs()]

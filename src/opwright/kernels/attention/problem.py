@@ -1,4 +1,12 @@
-"""What the attention templates share: the problem, and the merge of results over pieces of the keys."""
+"""What the FlashAttention kernels share: the problem, masking, normalisation, and split-KV (Flash-Decoding).
+
+For each row, which is one query of one head, a kernel carries an online softmax: the running max of the logits, the
+denominator, which is the sum of P = exp(logit - max), and the output accumulator, which is the sum of P V. When the max
+rises, the other two are multiplied by the rescale factor exp(old max - new max).
+
+With too few rows to fill the device, the keys are split among workgroups. Each split leaves its accumulator and its
+statistics (max and denominator) in scratch memory, and a second launch combines them in a fixed order.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +23,7 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
 
-MOST_PIECES = 16
+FLASH_MAX_SPLITS = 16
 
 
 @dataclass
@@ -29,105 +37,122 @@ class Attention:
     causal: bool
     #: The number of keys, as a scalar that is read at run time. `k` then gives only the capacity.
     length: Source | None
-    #: `score(at, product, *operands)` is the logit of the query and key at [batch..., head, query, key].
+    #: `score(at, qk, *operands)` turns the dot product at [batch..., head, query, key] into a logit.
     score: Formula
     operands: tuple[Any, ...]
-    #: Query heads for each key head.
-    share: int
-    #: [heads]: one more logit for each, which takes part in the sum of weights alone.
+    #: Query heads for each KV head.
+    gqa_group: int
+    #: Attention sinks, as [heads]: one more logit for each head, which adds to the denominator alone.
     sinks: Source | None = None
-    #: If the keys are cut: [batch..., heads, tokens, piece, dim], and each piece's largest logit and sum of weights.
+    #: With split-KV: the accumulators as [batch..., heads, tokens, split, dim], and the statistics as [..., split, 2].
     partial: tuple[Stored, Stored] | None = None
 
     def bind(self, planner: Planner) -> tuple[Arguments, "Attention"]:
+        """The head dimensions are compiled in."""
         inputs = (self.q, self.k, self.v, self.out, self.length, self.sinks, *(self.partial or ()))
-        arguments = Arguments(
-            planner.capabilities, largest_offset=sources.largest_offset(*inputs, *self.operands), divisibility=8
-        )
-        q, k, v, out, length, sinks, *partial = bind_operands(inputs, arguments)
+        largest_offset = sources.largest_offset(*inputs, *self.operands)
+        arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=8)
+        q, k, v, out, length, sinks, *scratch = bind_operands(inputs, arguments)
         for bound, plain in zip((q, k, v), inputs):
             bound.shape = (*bound.shape[:-1], plain.shape[-1])  # type: ignore[union-attr]
         operands = bind_operands(self.operands, arguments)
-        cut = (partial[0], partial[1]) if partial else None
-        return arguments, Attention(q, k, v, out, self.causal, length, self.score, operands, self.share, sinks, cut)
+        partial = (scratch[0], scratch[1]) if scratch else None
+        problem = Attention(q, k, v, out, self.causal, length, self.score, operands, self.gqa_group, sinks, partial)
+        return arguments, problem
 
-    def visible(self, query: Value) -> Value:
-        """How many keys, from the first, a query sees."""
+    def visible_keys(self, query: Value) -> Value:
+        """How many keys, from the first, a query sees. The causal mask lines the last query up with the last key."""
         capacity = self.k.shape[-2]
         keys = capacity if self.length is None else ir.cast(ir.clamp(self.length[()], 0, 1 << 30), ir.i32)
         return ir.clamp(keys - self.q.shape[-2] + query + 1 if self.causal else keys, 0, capacity)
 
-    def logit(self, at: At, product: Value, visible: Value | None) -> Value:
-        """The logit, or -inf if the key is hidden. If `visible` is given, the key may lie past the end."""
+    def logit(self, at: At, qk: Value, visible: Value | None) -> Value:
+        """The logit, or -inf for a key from `visible` on. Only if `visible` is given may the key lie past the end."""
         inside = at if visible is None else (*at[:-1], ir.minimum(at[-1], self.k.shape[-2] - 1))
-        logit: Value = self.score.function(inside, product, *self.operands)
+        logit: Value = self.score.function(inside, qk, *self.operands)
         return logit if visible is None else ir.where(at[-1] < visible, logit, -inf)
 
-    def put(
-        self, at: At, piece: Int, column: Value, total: Value, largest: Value, weight: Value, unit: float = 1.0
+    def store(
+        self,
+        at: At,
+        split: Int,
+        column: Value,
+        accumulator: Value,
+        row_max: Value,
+        denominator: Value,
+        p_scale: float = 1.0,
     ) -> None:
-        """Store a row's sum of weighted values at these columns, given its largest logit and its sum of weights.
+        """Normalise and store some columns of a row, or with split-KV leave them for `plan_combine`.
 
-        `unit` is the weight of the largest logit.
+        `p_scale` is a factor by which both the accumulator and the denominator are too large.
         """
         if self.partial is None:
             sink = None if self.sinks is None else self.sinks[at[-2]]
-            self.out[(*at, column)] = _normalised(total, largest, weight, sink, unit)
+            self.out[(*at, column)] = _normalised(accumulator, row_max, denominator, sink, p_scale)
             return
-        self.partial[0][(*at, piece, column)] = total
+        accumulators, statistics = self.partial
+        accumulators[(*at, split, column)] = accumulator
         with ir.when(ir.lane(column, 0) == 0):
-            self.partial[1][(*at, piece, 0)] = largest
-            self.partial[1][(*at, piece, 1)] = weight
+            statistics[(*at, split, 0)] = row_max
+            statistics[(*at, split, 1)] = denominator
 
-    def cut(self, items: int, wanted: int, shortest: int, most: int = MOST_PIECES) -> tuple[int, Sequence[Stored]]:
-        """Cut the keys so that there are about `wanted` groups. Returns the pieces and what `plan_merge` reads."""
-        pieces = max(1, min(most, ceil_div(wanted, items), self.k.shape[-2] // shortest))
-        if pieces == 1:
+    def split_kv(
+        self, groups: int, wanted_groups: int, min_keys: int, max_splits: int = FLASH_MAX_SPLITS
+    ) -> tuple[int, Sequence[Stored]]:
+        """Split the keys, to make about `wanted_groups` of `groups`. Returns the splits and `plan_combine`'s input."""
+        splits = max(1, min(max_splits, ceil_div(wanted_groups, groups), self.k.shape[-2] // min_keys))
+        if splits == 1:
             return 1, ()
-        totals, notes = (sources.scratch(ir.f32, (*self.out.shape[:-1], pieces, n)) for n in (self.v.shape[-1], 2))
-        self.partial = (totals[0], notes[0])
-        return pieces, (totals[1], notes[1])
+        accumulators = sources.scratch(ir.f32, (*self.out.shape[:-1], splits, self.v.shape[-1]))
+        statistics = sources.scratch(ir.f32, (*self.out.shape[:-1], splits, 2))
+        self.partial = (accumulators[0], statistics[0])
+        return splits, (accumulators[1], statistics[1])
 
     @property
     def rows(self) -> int:
         return prod(self.q.shape[:-1])
 
 
-def finite(largest: Value) -> Value:
-    """What to subtract from logits. If all are -inf so far, their weights must come out as 0 and not as NaN."""
-    return ir.maximum(largest, -3.4028234663852886e38)
+def finite(row_max: Value) -> Value:
+    """The max to subtract from logits. While all are masked it is -inf, which would make P a NaN in place of 0."""
+    return ir.maximum(row_max, -3.4028234663852886e38)
 
 
-def piece_bounds(visible: Value, piece: Value, pieces: Int, step: int) -> tuple[Value, Value]:
-    length = (visible + pieces * step - 1) // ir.assume(pieces * step, 1) * step
-    start = ir.assume(piece * length, 0, 1 << 30)
+def split_bounds(visible: Value, split: Value, splits: Int, step: int) -> tuple[Value, Value]:
+    """The range of keys of one split. Only the visible keys are shared out, in multiples of `step`."""
+    length = (visible + splits * step - 1) // ir.assume(splits * step, 1) * step
+    start = ir.assume(split * length, 0, 1 << 30)
     return start, ir.minimum(start + length, visible)
 
 
-def _normalised(total: Value, largest: Value, weight: Value, sink: Value | None, unit: float = 1.0) -> Value:
+def _normalised(
+    accumulator: Value, row_max: Value, denominator: Value, sink: Value | None, p_scale: float = 1.0
+) -> Value:
+    """Divide by the denominator, to which a sink adds. A row whose keys are all masked gives zeros."""
     if sink is not None:
         sink = ir.cast(sink, ir.f32)
-        top = finite(ir.maximum(largest, sink))
-        fade = math.exp_nonpositive(largest - top)
-        total = total * fade
-        weight = ir.mad(weight, fade, math.exp_nonpositive(sink - top) * unit)
-    return total * ir.where(weight == 0, 0.0, 1.0 / weight)
+        new_max = finite(ir.maximum(row_max, sink))
+        rescale = math.exp_nonpositive(row_max - new_max)
+        accumulator = accumulator * rescale
+        denominator = ir.mad(denominator, rescale, math.exp_nonpositive(sink - new_max) * p_scale)
+    return accumulator * ir.where(denominator == 0, 0.0, 1.0 / denominator)
 
 
-def plan_merge(planner: Planner, problem: Attention, partial: Sequence[Stored]) -> None:
+def plan_combine(planner: Planner, problem: Attention, partial: Sequence[Stored]) -> None:
+    """Plan the second launch of split-KV, if the keys were split."""
     if not partial:
         return
-    pieces = partial[0].shape[-2]
+    splits = partial[0].shape[-2]
 
-    def merge(at: At, out: Stored, sinks: Source | None, totals: Source, notes: Source) -> None:
-        tops = [notes[(*at[:-1], piece, 0)] for piece in range(pieces)]
-        largest = finite(reduce(ir.maximum, tops))
+    def combine(at: At, out: Stored, sinks: Source | None, accumulators: Source, statistics: Source) -> None:
+        maxima = [statistics[(*at[:-1], split, 0)] for split in range(splits)]
+        row_max = finite(reduce(ir.maximum, maxima))
         total = ir.value_of(0.0)
-        weight = ir.value_of(0.0)
-        for piece, top in enumerate(tops):
-            factor = math.exp_nonpositive(top - largest)
-            total = ir.mad(totals[(*at[:-1], piece, at[-1])], factor, total)
-            weight = ir.mad(notes[(*at[:-1], piece, 1)], factor, weight)
-        out[at] = _normalised(total, largest, weight, None if sinks is None else sinks[at[-3]])
+        denominator = ir.value_of(0.0)
+        for split, split_max in enumerate(maxima):
+            rescale = math.exp_nonpositive(split_max - row_max)
+            total = ir.mad(accumulators[(*at[:-1], split, at[-1])], rescale, total)
+            denominator = ir.mad(statistics[(*at[:-1], split, 1)], rescale, denominator)
+        out[at] = _normalised(total, row_max, denominator, None if sinks is None else sinks[at[-3]])
 
-    plan_each(planner, Formula(merge), problem.out.shape, (problem.out, problem.sinks, *partial))
+    plan_each(planner, Formula(combine), problem.out.shape, (problem.out, problem.sinks, *partial))

@@ -1,7 +1,8 @@
-"""Rounds rows of activations to 8 bits, for products with quantised weights.
+"""Activation quantisation to int8 (much as ggml's Q8_1), and the integer dot product with quantised weights.
 
-A unit of 32 activations becomes eight words of signed codes and a record of four floats: the scale, which is the
-unit's largest magnitude over 127, and the sums of the codes of its first half, its second half and all of it.
+A unit of 32 activations becomes eight words of signed codes and a header of four floats. These are the scale, which is
+the unit's largest magnitude over 127, and the sums of its first 16 codes, its last 16 and all 32. The sums let the dot
+product apply the weights' zero point and minimum once for each group.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from opwright.quant.packing import Packing
 
 #: Words that a unit takes.
 UNIT_WORDS = 12
-#: Activations that a GPU thread rounds at once. Four threads share a unit.
+#: Activations that a GPU thread quantises at once. Four threads share a unit.
 GPU_LANES = 8
 _TINY = 2.0**-120  # a smaller magnitude has no finite reciprocal scale, and counts as zero
 
@@ -24,12 +25,12 @@ _TINY = 2.0**-120  # a smaller magnitude has no finite reciprocal scale, and cou
 class Unit(NamedTuple):
     words: Sequence[Value]
     scale: Value
-    #: Of the first half, the second half and the whole.
+    #: Of the first 16 codes, the last 16 and all 32.
     sums: Sequence[Value]
 
 
-#: Where the four words of a unit's part (0 and 1 are codes, 2 is the record) lie in an array.
-Place = Callable[[Int, Int], Value]
+#: Gives the index of four words, from a unit's number and a part: 0 and 1 are its codes, and 2 is its header.
+Layout = Callable[[Int, Int], Value]
 
 
 def magnitude_bits(x: Value) -> Value:
@@ -37,48 +38,49 @@ def magnitude_bits(x: Value) -> Value:
     return ir.bits_of(ir.cast(x, ir.f32)) & 0x7FFFFFFF
 
 
-def stage(row: Row, source: Source, array: Array, place: Place) -> None:
+def quantize_row(row: Row, source: Source, array: Array, layout: Layout) -> None:
+    """A CPU thread takes a whole unit at a time. On a GPU four threads share one, and reduce by shuffles."""
     for chunk, value in chunks(row, source):
         value = ir.cast(value, ir.f32)
-        team = UNIT // value.lanes
+        threads = UNIT // value.lanes
         column = ir.lane(chunk.at[-1], 0)
         # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
         largest = ir.reduce_lanes(magnitude_bits(value), ir.maximum)
-        largest = ir.bitcast(ir.reduce_lane_group([largest], lambda a, b: [ir.maximum(a[0], b[0])], team)[0], ir.f32)
+        largest = ir.bitcast(ir.reduce_lane_group([largest], lambda a, b: [ir.maximum(a[0], b[0])], threads)[0], ir.f32)
         codes = ir.cast(ir.rint(value * ir.where(largest > _TINY, 127.0 / largest, 0.0)), ir.i32)
         words = ir.bitcast(ir.cast(codes, ir.i8), ir.u32)
         scale = largest * (1 / 127)
         unit = column // UNIT
-        if team == 1:
-            halves = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
-            array.store(place(unit, 0), words)
-            record = [scale, *(ir.cast(total, ir.f32) for total in (*halves, halves[0] + halves[1]))]
-            array.store(place(unit, 2), ir.bits_of(ir.pack(record)))
+        if threads == 1:
+            sums_of_16 = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
+            array.store(layout(unit, 0), words)
+            header = [scale, *(ir.cast(total, ir.f32) for total in (*sums_of_16, sums_of_16[0] + sums_of_16[1]))]
+            array.store(layout(unit, 2), ir.bits_of(ir.pack(header)))
             continue
-        own = ir.reduce_lanes(codes, Value.__add__)
-        member = column // GPU_LANES % team
-        both = own << (16 * (member // 2))  # each half's sum in 16 bits of one word, to be merged at once
-        (both,) = ir.sum_lane_group([both], team)
-        first = both << 16 >> 16
-        second = (both - first) >> 16
+        own_sum = ir.reduce_lanes(codes, Value.__add__)
+        member = column // GPU_LANES % threads
+        packed_sums = own_sum << (16 * (member // 2))  # both sums of 16 in one word, so one reduction serves
+        (packed_sums,) = ir.sum_lane_group([packed_sums], threads)
+        first = packed_sums << 16 >> 16
+        second = (packed_sums - first) >> 16
         total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
         with ir.when(chunk.fresh):
-            array.store(place(unit, member // 2) + member % 2 * 2, words)
-            array[place(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
+            array.store(layout(unit, member // 2) + member % 2 * 2, words)
+            array[layout(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
 
 
-def load_unit(array: Array, place: Place, unit: Int) -> Unit:
+def load_unit(array: Array, layout: Layout, unit: Int) -> Unit:
     if ir.capabilities().is_cpu:  # one at a time, since each is broadcast straight from memory
-        items = [array[place(unit, at // 4) + at % 4] for at in range(UNIT_WORDS)]
+        items = [array[layout(unit, at // 4) + at % 4] for at in range(UNIT_WORDS)]
     else:
-        wide = [array.load(place(unit, part), 4) for part in range(3)]
+        wide = [array.load(layout(unit, part), 4) for part in range(3)]
         items = [ir.lane(wide[at // 4], at % 4) for at in range(UNIT_WORDS)]
     scale, *sums = (ir.bitcast(item, ir.f32) for item in items[8:])
     return Unit(items[:8], scale, sums)
 
 
-def mma(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
-    """`total` plus the product of a unit of weights and a unit of activations."""
+def dot_unit(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
+    """`total` plus the dot product of a unit of weights and one of activations, by `dp4a`, VNNI or the like."""
     form = packing.format
     codes = packing.codes(loaded)
     factors = packing.factors(loaded)
@@ -93,12 +95,12 @@ def mma(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> 
     words = len(codes) // len(factors)
     for group, (scale, minimum) in enumerate(factors):
         span = slice(group * words, (group + 1) * words)
-        activations = unit.sums[group if factors[1:] else 2]
+        activation_sum = unit.sums[group if factors[1:] else 2]
         product = ir.cast(ir.dot(0, codes[span], unit.words[span], low, high), ir.f32)
         if zero:
-            product = ir.mad(activations, float(-zero), product)  # exact: these are small multiples of 1/8
+            product = ir.mad(activation_sum, float(-zero), product)  # exact: these are small multiples of 1/8
         if minimum is None:
             total = ir.mad(product, scale * unit.scale, total)
         else:
-            total = ir.mad(ir.mad(-minimum, activations, product * scale), unit.scale, total)
+            total = ir.mad(ir.mad(-minimum, activation_sum, product * scale), unit.scale, total)
     return total

@@ -1,6 +1,12 @@
-"""Chooses the template for a product.
+"""Picks the GEMM or GEMV kernel for a matmul.
 
-`x` is [batch..., rows..., depth] and `w` is [batch..., columns, depth]. The result is [batch..., rows..., columns].
+`x` is [batch..., M..., K] and `w` is [batch..., N, K]. The result is [batch..., M..., N]. The first row that applies:
+
+    quantised, on a CPU                         qmatmul_cpu
+    quantised, small M                          qmatvec_gpu
+    quantised or f16, with tensor cores         gemm_tensor_cores
+    small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
+    any other                                   gemm_cpu or gemm_simt
 """
 
 from collections.abc import Sequence
@@ -14,45 +20,47 @@ from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import LINE_BYTES, STREAM_AHEAD, At, Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
-from opwright.kernels.matmul.siblings import Part
-from opwright.kernels.matmul.tile_loaders import RUN
+from opwright.kernels.matmul.siblings import Sibling
+from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.row import Row
 from opwright.kernels.reduce.rows import materialize, plan_rows
 
-#: Up to this many rows, a GPU reads quantised weights once for each, which beats any tile.
-_GPU_MATVEC_ROWS = 8
-#: The same for dense weights.
-_GPU_DOT_ROWS = 4
+#: Up to this M, one quantised GEMV for each row of `x` beats any GEMM tile, though each reads all the weights.
+QMATVEC_GPU_MAX_M = 8
+#: Up to this M or N, a dense matmul runs as dot products.
+GEMV_GPU_MAX_M = 4
 
 
 def plan_products(planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]]) -> None:
-    """Plan products that share `x`."""
+    """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
-    parts = [Part(w, epilogue) for w, epilogue in products if isinstance(w, Quantized)]
-    if len(parts) == len(products) and (cpu or prod(x.shape[parts[0].weights.ndim - 2 : -1]) <= _GPU_MATVEC_ROWS):
-        (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, parts)
+    siblings = [Sibling(w, epilogue) for w, epilogue in products if isinstance(w, Quantized)]
+    if len(siblings) == len(products) and (
+        cpu or prod(x.shape[siblings[0].weights.ndim - 2 : -1]) <= QMATVEC_GPU_MAX_M
+    ):
+        (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
-    if (tiling := _tiling(planner, x, products)) is not None:
-        x = x if _along_depth(x) else materialize(planner, x)
+    if (tiling := _tensor_core_tiling(planner, x, products)) is not None:
+        x = x if _is_k_major(x) else materialize(planner, x)
         products = [
-            (readable(planner, w) if _along_depth(w) else materialize(planner, w), epilogue) for w, epilogue in products
+            (readable(planner, w) if _is_k_major(w) else materialize(planner, w), epilogue) for w, epilogue in products
         ]
-        gemm_tensor_cores.plan(planner, x if parts else readable(planner, x), products, tiling)
+        gemm_tensor_cores.plan(planner, x if siblings else readable(planner, x), products, tiling)
         return
     x = readable(planner, x)
     for w, epilogue in products:
         _plan_dense(planner, x, readable(planner, w), epilogue)
 
 
-def _tiling(
+def _tensor_core_tiling(
     planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]]
 ) -> gemm_tensor_cores.Tiling | None:
-    """How the matrix units would take these products, if they can."""
+    """The tiling for the tensor cores, or None if they cannot take these matmuls."""
     w = products[0][0]
-    rows = prod(x.shape[w.ndim - 2 : -1])
-    columns = [each.shape[-2] for each, _ in products]
-    halves = x.dtype is ir.f16 and w.dtype is ir.f16 and min(rows, *columns) > _GPU_DOT_ROWS
-    if not (isinstance(w, Quantized) or halves) or x.shape[-1] % RUN:
+    m = prod(x.shape[w.ndim - 2 : -1])
+    n = [each.shape[-2] for each, _ in products]
+    both_f16 = x.dtype is ir.f16 and w.dtype is ir.f16 and min(m, *n) > GEMV_GPU_MAX_M
+    if not (isinstance(w, Quantized) or both_f16) or x.shape[-1] % CHUNK:
         return None
     return gemm_tensor_cores.choose_tiling(planner.capabilities, x, [each for each, _ in products])
 
@@ -62,7 +70,8 @@ def readable(planner: Planner, source: Source) -> Source:
     return source if sources.is_cheap(source) else materialize(planner, source)
 
 
-def _along_depth(source: Source) -> bool:
+def _is_k_major(source: Source) -> bool:
+    """Whether K is the fastest axis in memory, judged by the first stored matrix that the source reads."""
     stored = [part for part in sources.parts(source) if isinstance(part, Stored) and part.ndim > 1]
     return not stored or abs(stored[0].strides[-1]) <= abs(stored[0].strides[-2]) or stored[0].strides[-2] == 0
 
@@ -70,15 +79,15 @@ def _along_depth(source: Source) -> bool:
 def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
     dtype = arithmetic_type(epilogue.result.dtype)
     cpu = planner.capabilities.is_cpu
-    rows = prod(x.shape[w.ndim - 2 : -1])
-    columns = w.shape[-2]
-    few = 1 if cpu else _GPU_DOT_ROWS
-    if (rows <= few and _along_depth(w)) or (columns <= few and _along_depth(x)):
+    m = prod(x.shape[w.ndim - 2 : -1])
+    n = w.shape[-2]
+    gemv_limit = 1 if cpu else GEMV_GPU_MAX_M
+    if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif cpu:
-        gemm_cpu.plan(planner, x, w, epilogue, dtype, _along_depth(w))
+        gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
     else:
-        gemm_simt.plan(planner, x, w, epilogue, dtype, (_along_depth(x), _along_depth(w)))
+        gemm_simt.plan(planner, x, w, epilogue, dtype, (_is_k_major(x), _is_k_major(w)))
 
 
 def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:
@@ -93,7 +102,7 @@ def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:
 
 
 def _as_dot_products(x: Source, w: Source, dtype: DType) -> Source:
-    """A product with few rows or few columns is a sum along each row of a broadcast."""
+    """A GEMV as a row reduction: broadcast both operands to [batch..., M..., N, K] and sum their product along K."""
     batch = w.ndim - 2
     domain = (*x.shape[:-1], *w.shape[-2:])
     left, right = views.contiguous_strides(x.shape), views.contiguous_strides(w.shape)

@@ -1,7 +1,8 @@
-"""Dense products on a CPU: a register tile of sums, over rows of `x` and a panel of `w` that each task packs.
+"""Dense GEMM on a CPU, in the manner of GotoBLAS and BLIS: cache blocking, a packed panel and a microkernel.
 
-A panel is one run of sums deep, so it stays in the first-level cache while the task's tiles pass over it. Meanwhile
-they prefetch the next.
+Each task of the thread pool computes an MC x NC block of the result. It packs a panel of `w`, `K_BLOCK` deep and one
+register tile wide, which stays in the L1 cache while the microkernel runs down the block's rows. Meanwhile the next
+panel is prefetched. A long K is taken in slices of KC, so that the task's part of `x` stays in the L2 cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,115 +20,115 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Source, Stored
 from opwright.kernels.core.transpose import transpose
-from opwright.kernels.matmul.operands import CHAIN
+from opwright.kernels.matmul.operands import K_BLOCK
 
-#: A task takes rows of `x` of up to this many bytes whole. It takes longer ones in slices of half as many, between
-#: which it keeps the sums of all its panels.
-_WHOLE_BYTES = 1536
-#: The most vectors across a task that keeps its sums.
-_MOST_VECTORS = 16
-#: The most tiles two vectors wide down a task, whose slice of `x` and sums then fit the second-level cache.
-_MOST_TILES = 22
-#: Fetching an element takes about as long as this many products with it.
-_FETCH_COST = 12
-#: Rows that lie a multiple of this many bytes apart evict each other from the caches.
-_CLASHING_BYTES = 4096
-#: Up to this many rows, a product waits for `w`, which comes sooner in the fewer runs of a narrow panel.
-_FEW_ROWS = 36
-#: Rows by which prefetching leads, since a task reads only a short run of each.
-_AHEAD = 3
+#: Rows of `x` of up to this many bytes are one slice of K. Longer ones are taken in slices of half as many, and the
+#: task then keeps the accumulators of its whole block in memory.
+GEMM_CPU_UNSLICED_BYTES = 1536
+#: The largest NC, in vectors, when K is sliced.
+GEMM_CPU_MAX_NC_VECTORS = 16
+#: The largest MC, in register tiles two vectors wide. A task's slice of `x` and its accumulators then fit the L2 cache.
+GEMM_CPU_MAX_MC_TILES = 22
+#: Fetching an element takes about as long as this many multiply-adds with it.
+GEMM_CPU_FETCH_COST = 12
+#: Rows that lie a multiple of this many bytes apart fall in the same cache sets, and evict each other.
+_ALIASING_BYTES = 4096
+#: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
+GEMM_CPU_NARROW_MAX_M = 36
+#: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
+GEMM_CPU_PREFETCH_ROWS = 3
 
 
 class _Tiling(NamedTuple):
     dtype: DType
     lanes: int
-    #: The register tile is this many rows by this many vectors.
-    rows: int
+    #: The microkernel's register tile is MR rows by this many vectors, which make NR columns.
+    mr: int
     vectors: int
-    #: Whether `w` is read along its rows and turned, and whether `x` is read where it lies and not from a copy.
-    turn: bool
-    in_place: bool
-    #: Whether the depth fills a vector, and whether it is taken in slices.
-    deep: bool
+    #: `w` is read along K, and transposed in registers as it is packed.
+    transpose_w: bool
+    #: `x` is not packed.
+    x_in_place: bool
+    k_fills_vector: bool
+    #: K is more than one slice.
     sliced: bool
-    #: Columns that are stored at once: one, if they fill no vector. An epilogue runs faster on two vectors than on one.
-    stored: int
+    #: Columns that are stored at once: 1 if N is under a vector. An epilogue runs faster on two vectors than on one.
+    store_lanes: int
 
     @property
-    def width(self) -> int:
+    def nr(self) -> int:
         return self.vectors * self.lanes
 
     @property
-    def most_rows(self) -> int:
-        return _MOST_TILES * self.rows * self.vectors // 2
+    def max_mc(self) -> int:
+        return GEMM_CPU_MAX_MC_TILES * self.mr * self.vectors // 2
 
     @property
-    def slice(self) -> int:
-        return ceil_div(_WHOLE_BYTES // (self.dtype.itemsize << self.sliced), CHAIN) * CHAIN
+    def kc(self) -> int:
+        return ceil_div(GEMM_CPU_UNSLICED_BYTES // (self.dtype.itemsize << self.sliced), K_BLOCK) * K_BLOCK
 
 
-def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, turn: bool) -> None:
-    """Sums are carried in `dtype`, in runs of `CHAIN` terms. `turn` says that `w` is best read along its last axis."""
-    capabilities, (*batch, columns, depth) = planner.capabilities, w.shape
-    rows = prod(x.shape[len(batch) : -1])
+def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, transpose_w: bool) -> None:
+    """Accumulators are of `dtype`. `transpose_w` says that `w` is K-major."""
+    capabilities = planner.capabilities
+    *batch, n, k = w.shape
+    m = prod(x.shape[len(batch) : -1])
     lanes = capabilities.vector_lanes * 4 // dtype.itemsize
-    # With 32 registers, 6 x 4 loads less for each product than 12 x 2, but wastes more past the last column.
-    roomy = capabilities.vector_registers >= 32
-    vectors = 4 if roomy and rows > _FEW_ROWS and (columns % (4 * lanes) == 0 or columns > 32 * lanes) else 2
-    height = 2 * ceil_div(rows, 2 * ceil_div(rows, 24 // vectors if roomy else 6))
-    flat = sources.reshape(x, (*batch, rows, depth))
-    in_place = height <= 6 and _is_plain(flat, dtype)  # each row takes an address register
-    turn = turn or columns < lanes
-    sliced = depth * dtype.itemsize > _WHOLE_BYTES
-    stored = 1 if columns < lanes else lanes if columns % (2 * lanes) else 2 * lanes
-    tiling = _Tiling(dtype, lanes, height, vectors, turn, in_place, depth >= lanes, sliced, stored)
-    band, span = _task_shape(tiling, prod(batch), rows, columns, capabilities.compute_units)
-    bands, spans = ceil_div(rows, band), ceil_div(columns, span)
+    # With 32 registers, a 6 x 4 tile needs fewer loads for each FMA than 12 x 2, but wastes more past the end of N.
+    many_registers = capabilities.vector_registers >= 32
+    vectors = 4 if many_registers and m > GEMM_CPU_NARROW_MAX_M and (n % (4 * lanes) == 0 or n > 32 * lanes) else 2
+    mr = 2 * ceil_div(m, 2 * ceil_div(m, 24 // vectors if many_registers else 6))
+    flat = sources.reshape(x, (*batch, m, k))
+    x_in_place = mr <= 6 and _is_plain(flat, dtype)  # each row takes an address register
+    transpose_w = transpose_w or n < lanes
+    sliced = k * dtype.itemsize > GEMM_CPU_UNSLICED_BYTES
+    store_lanes = 1 if n < lanes else lanes if n % (2 * lanes) else 2 * lanes
+    tiling = _Tiling(dtype, lanes, mr, vectors, transpose_w, x_in_place, k >= lanes, sliced, store_lanes)
+    mc, nc = _task_shape(tiling, prod(batch), m, n, capabilities.compute_units)
+    blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
-    spec = (
-        bind(flat if in_place else x, arguments),
-        bind(w, arguments),
-        epilogue.bind(arguments),
-        tiling,
-    )
-    counts = map(arguments.count, (rows, band, bands, span, spans))
-    planner.launch("matmul", _kernel, (*spec, *counts), arguments, prod(batch) * bands * spans)
+    spec = (bind(flat if x_in_place else x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)
+    counts = map(arguments.count, (m, mc, blocks_m, nc, blocks_n))
+    planner.launch("matmul", _kernel, (*spec, *counts), arguments, prod(batch) * blocks_m * blocks_n)
 
 
 def _is_plain(x: Source, dtype: DType) -> bool:
     if not isinstance(x, Stored) or x.dtype is not dtype:
         return False
-    return bool(x.strides[-1] == 1 and x.strides[-2] * dtype.itemsize % _CLASHING_BYTES)
+    return bool(x.strides[-1] == 1 and x.strides[-2] * dtype.itemsize % _ALIASING_BYTES)
 
 
 @lru_cache(64)
-def _task_shape(tiling: _Tiling, items: int, rows: int, columns: int, processors: int) -> tuple[int, int]:
-    """The rows and columns of a task with which the last processor finishes first. They change no sum's order."""
+def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tuple[int, int]:
+    """The MC and NC with the least estimated time on this many cores. They do not change the order of any sum."""
 
     def even_parts(extent: int, unit: int, most: int) -> list[int]:
         counts = {ceil_div(extent, size) for size in range(unit, most + 1, unit)}
         return sorted({ceil_div(extent, count * unit) * unit for count in counts})
 
     def time(shape: tuple[int, int]) -> float:
-        band, span = shape
-        rounds = ceil_div(items * ceil_div(rows, band) * ceil_div(columns, span), processors)
-        return (rounds + 0.1) * (band + _FETCH_COST) * (span + _FETCH_COST)  # some processor is always a little late
+        mc, nc = shape
+        waves = ceil_div(items * ceil_div(m, mc) * ceil_div(n, nc), cores)
+        return (
+            (waves + 0.1) * (mc + GEMM_CPU_FETCH_COST) * (nc + GEMM_CPU_FETCH_COST)
+        )  # some core always starts a little late
 
-    widest = _MOST_VECTORS * tiling.lanes * (1 if tiling.sliced else 4)
-    bands, spans = even_parts(rows, tiling.rows, tiling.most_rows), even_parts(columns, tiling.width, widest)
-    return min(product(bands, spans), key=time)
+    widest = GEMM_CPU_MAX_NC_VECTORS * tiling.lanes * (1 if tiling.sliced else 4)
+    mcs = even_parts(m, tiling.mr, tiling.max_mc)
+    ncs = even_parts(n, tiling.nr, widest)
+    return min(product(mcs, ncs), key=time)
 
 
-class _Band(NamedTuple):
-    """A task's rows: `height` from `top` on, in the item of the batch at `outer`."""
+class _Block(NamedTuple):
+    """A task's rows: `height` from `m0` on, in the item of the batch at `outer`."""
 
     outer: At
-    top: Value
+    m0: Value
     height: Value
 
     def at(self, source: Source, row: Value) -> At:
-        """The position of a row. One past the end stands for the last, so that it is safe to read."""
-        number = ir.assume(self.top + ir.minimum(row, self.height - 1), 0)
+        """The position of a row. A row past the end is clamped to the last, so loads need no mask."""
+        number = ir.assume(self.m0 + ir.minimum(row, self.height - 1), 0)
         return (*self.outer, *views.unravel(number, source.shape[len(self.outer) : -1]))
 
 
@@ -136,129 +137,139 @@ def _kernel(
     w: Source,
     epilogue: Epilogue,
     tiling: _Tiling,
-    rows: Value,
-    tall: Value,
-    bands: Value,
-    span: Value,
-    spans: Value,
+    m: Value,
+    mc: Value,
+    blocks_m: Value,
+    nc: Value,
+    blocks_n: Value,
 ) -> None:
-    (*batch, columns, depth), width = w.shape, tiling.width
-    *outer, band_number, span_number = views.unravel(ir.cast(ir.group_id(), rows.dtype), (*batch, bands, spans))
-    top, left = flat_id(band_number * tall, rows.dtype), flat_id(span_number * span, rows.dtype)
-    band = _Band(tuple(outer), top, ir.minimum(tall, rows - top))
-    right = ir.minimum(left + span, columns)
-    tiles = ir.assume((band.height + tiling.rows - 1) // tiling.rows, 1, tiling.most_rows)
-    panel = ir.private(tiling.dtype, (CHAIN + tiling.lanes) * width)
-    sums = ir.private(tiling.dtype, tiling.most_rows * (_MOST_VECTORS * tiling.lanes if tiling.sliced else width))
-    for start in ir.loop(0, depth, tiling.slice):
-        stop = ir.minimum(start + tiling.slice, depth)
-        element = _slice_of(x, band, tiling, tiles * tiling.rows, start, stop)
-        for column in ir.loop(left, right, width):
-            # After its last run comes the next panel, the next slice, or the next task, which is likely this thread's.
-            last = column + width >= right
-            after = ir.where(last & (stop < depth), left, column + width)
-            again = ir.where(last, ir.where(stop < depth, stop, 0), start)
-            for k in ir.loop(start, stop, CHAIN):
-                end = ir.minimum(k + CHAIN, depth)
-                _pack(w, band.outer, tiling, panel, column, k, end)
-                coming = ir.where(end < stop, column, after), ir.where(end < stop, end, again)
+    *batch, n, k_end = w.shape
+    nr = tiling.nr
+    *outer, block_m, block_n = views.unravel(ir.cast(ir.group_id(), m.dtype), (*batch, blocks_m, blocks_n))
+    m0, n0 = flat_id(block_m * mc, m.dtype), flat_id(block_n * nc, m.dtype)
+    block = _Block(tuple(outer), m0, ir.minimum(mc, m - m0))
+    n_stop = ir.minimum(n0 + nc, n)
+    tiles = ir.assume((block.height + tiling.mr - 1) // tiling.mr, 1, tiling.max_mc)
+    panel = ir.private(tiling.dtype, (K_BLOCK + tiling.lanes) * nr)
+    accumulators = ir.private(
+        tiling.dtype, tiling.max_mc * (GEMM_CPU_MAX_NC_VECTORS * tiling.lanes if tiling.sliced else nr)
+    )
+    for start in ir.loop(0, k_end, tiling.kc):
+        stop = ir.minimum(start + tiling.kc, k_end)
+        element = _pack_x(x, block, tiling, tiles * tiling.mr, start, stop)
+        for column in ir.loop(n0, n_stop, nr):
+            # What to prefetch at the end of this slice of these columns: the next columns, else the next slice, else
+            # the start of the next task, which this thread is likely to run.
+            last = column + nr >= n_stop
+            next_column = ir.where(last & (stop < k_end), n0, column + nr)
+            next_start = ir.where(last, ir.where(stop < k_end, stop, 0), start)
+            for k in ir.loop(start, stop, K_BLOCK):
+                end = ir.minimum(k + K_BLOCK, k_end)
+                _pack_panel(w, block.outer, tiling, panel, column, k, end)
+                next_panel = ir.where(end < stop, column, next_column), ir.where(end < stop, end, next_start)
                 for tile in ir.loop(tiles):
-                    row = tile * tiling.rows
-                    first = ir.cast((column - left) * (tiling.most_rows * tiling.sliced) + row * width, ir.i64)
-                    _prefetch(w, band.outer, tiling, *coming, tile, tiles)
-                    _keep(_tile(tiling, element, row, panel, k, end), sums, first, k == 0)
-                    with ir.when(end == depth):
-                        for at in ir.loop(ir.minimum(tiling.rows, band.height - row)):
-                            place = band.at(epilogue.target, row + at)
-                            _drain(epilogue, tiling, place, column, columns, sums, first + at * width)
+                    row = tile * tiling.mr
+                    first = ir.cast((column - n0) * (tiling.max_mc * tiling.sliced) + row * nr, ir.i64)
+                    _prefetch(w, block.outer, tiling, *next_panel, tile, tiles)
+                    _accumulate(_microkernel(tiling, element, row, panel, k, end), accumulators, first, k == 0)
+                    with ir.when(end == k_end):
+                        for at in ir.loop(ir.minimum(tiling.mr, block.height - row)):
+                            place = block.at(epilogue.target, row + at)
+                            _epilogue_store(epilogue, tiling, place, column, n, accumulators, first + at * nr)
 
 
-#: Reads `x` at a tile's first row, a row of the tile and a depth.
+#: Reads an element of `x`, given a register tile's first row, a row within that tile, and K.
 _Element = Callable[[Value, int, Value], Value]
 
 
-def _slice_of(x: Source, band: _Band, tiling: _Tiling, rows: Value, start: Value, stop: Value) -> _Element:
-    if tiling.in_place:
+def _pack_x(x: Source, block: _Block, tiling: _Tiling, rows: Value, start: Value, stop: Value) -> _Element:
+    """Copy the block's rows of `x` for one slice of K, unless they can be read in place."""
+    if tiling.x_in_place:
         assert isinstance(x, Stored)
         wide = replace(x, index=ir.i64)
-        return lambda row, at, k: wide[(*band.at(x, row + at), k)]
-    pitch = tiling.slice + tiling.lanes
-    block = ir.private(tiling.dtype, tiling.most_rows * pitch)
+        return lambda row, at, k: wide[(*block.at(x, row + at), k)]
+    pitch = tiling.kc + tiling.lanes
+    packed = ir.private(tiling.dtype, tiling.max_mc * pitch)
     for row in ir.loop(rows):
-        for place, along in _runs(tiling, x.shape[-1], start, stop):
-            x.prefetch((*band.at(x, row + _AHEAD), ir.lane(along, 0)))
-            block.store(row * pitch + place, ir.splat(x[(*band.at(x, row), along)], tiling.lanes))
-    return lambda row, at, k: block[ir.cast(row * pitch - start, ir.i64) + k + (at * pitch + tiling.lanes)]
+        for place, ks in _k_vectors(tiling, x.shape[-1], start, stop):
+            x.prefetch((*block.at(x, row + GEMM_CPU_PREFETCH_ROWS), ir.lane(ks, 0)))
+            packed.store(row * pitch + place, ir.splat(x[(*block.at(x, row), ks)], tiling.lanes))
+    return lambda row, at, k: packed[ir.cast(row * pitch - start, ir.i64) + k + (at * pitch + tiling.lanes)]
 
 
-def _runs(tiling: _Tiling, depth: Int, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
-    """Loop over vectors of depths, each with its place in a packed operand.
+def _k_vectors(tiling: _Tiling, k_end: Int, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    """Loop over K a vector at a time. Yields the vector's place in a packed operand, and its positions along K.
 
-    Packed operands start a vector's depth early, for a last vector that overlaps the one before.
+    A packed operand has one vector of room before `start`, since the last vector of K is moved back to end with K.
     """
     for k in ir.loop(start, stop, tiling.lanes):
-        k = last_vector(k, depth, tiling.lanes) if tiling.deep else k
-        along = ir.ramp(k, tiling.lanes)
-        yield k - start + tiling.lanes, along if tiling.deep else ir.minimum(along, depth - 1)
+        k = last_vector(k, k_end, tiling.lanes) if tiling.k_fills_vector else k
+        ks = ir.ramp(k, tiling.lanes)
+        yield k - start + tiling.lanes, ks if tiling.k_fills_vector else ir.minimum(ks, k_end - 1)
 
 
 def _prefetch(w: Source, outer: At, tiling: _Tiling, left: Value, start: Value, tile: Value, tiles: Value) -> None:
-    """One tile's share of a panel. So many short runs defeat the processor's own prefetching."""
-    runs, length = (tiling.width, CHAIN) if tiling.turn else (CHAIN, tiling.width)
+    """Prefetch one microkernel call's share of the next panel. Its many short runs defeat the hardware prefetcher."""
+    runs, length = (tiling.nr, K_BLOCK) if tiling.transpose_w else (K_BLOCK, tiling.nr)
     for run in ir.loop(tile, runs, tiles):
         for at in range(0, length, LINE_BYTES // w.dtype.itemsize):
-            w.prefetch((*outer, left + run, start + at) if tiling.turn else (*outer, left + at, start + run))
+            w.prefetch((*outer, left + run, start + at) if tiling.transpose_w else (*outer, left + at, start + run))
 
 
-def _pack(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, start: Value, stop: Value) -> None:
-    """Fill the panel as [depth][column]."""
-    (*_, columns, depth), lanes = w.shape, tiling.lanes
-    for half in ir.loop(0, tiling.width, lanes):
-        first = ir.assume(ir.minimum(left + half, columns - lanes), 0) if tiling.stored > 1 else left + half
-        if not tiling.turn:
+def _pack_panel(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, start: Value, stop: Value) -> None:
+    """Fill the panel as [K][column]."""
+    *_, n, k_end = w.shape
+    lanes = tiling.lanes
+    for offset in ir.loop(0, tiling.nr, lanes):
+        first = ir.assume(ir.minimum(left + offset, n - lanes), 0) if tiling.store_lanes > 1 else left + offset
+        if not tiling.transpose_w:
             for k in ir.loop(start, stop):
                 panel.store(
-                    (k - start + lanes) * tiling.width + half, ir.splat(w[(*outer, ir.ramp(first, lanes), k)], lanes)
+                    (k - start + lanes) * tiling.nr + offset, ir.splat(w[(*outer, ir.ramp(first, lanes), k)], lanes)
                 )
             continue
-        for place, along in _runs(tiling, depth, start, stop):
-            read = (w[(*outer, ir.minimum(first + at, columns - 1), along)] for at in range(lanes))
+        for place, ks in _k_vectors(tiling, k_end, start, stop):
+            read = (w[(*outer, ir.minimum(first + at, n - 1), ks)] for at in range(lanes))
             for at, vector in enumerate(transpose([ir.splat(ir.cast(each, tiling.dtype), lanes) for each in read])):
-                panel.store((place + at) * tiling.width + half, vector)
+                panel.store((place + at) * tiling.nr + offset, vector)
 
 
-def _tile(tiling: _Tiling, element: _Element, row: Value, panel: Array, start: Value, stop: Value) -> list[ir.Variable]:
-    """One run of sums, as [row][vector]."""
+def _microkernel(
+    tiling: _Tiling, element: _Element, row: Value, panel: Array, start: Value, stop: Value
+) -> list[ir.Variable]:
+    """Accumulate one register tile over a panel, by broadcasts of `x` and FMAs. Returns it as [row][vector]."""
     lanes = tiling.lanes
-    together = 1 if stop.multiple % 2 else 2
-    totals = [ir.Variable(ir.cast(0, tiling.dtype), lanes) for _ in range(tiling.vectors * tiling.rows)]
-    # Counted in 64 bits and from the panel's early start, the depth leads LLVM to walk all rows with one pointer.
-    for step in ir.loop(ir.cast(start, ir.i64) + lanes, stop + lanes, together):
-        for k in (step + at for at in range(together)):
-            columns = [panel.load((k - start) * tiling.width + half, lanes) for half in range(0, tiling.width, lanes)]
-            for at in range(tiling.rows):
+    unroll = 1 if stop.multiple % 2 else 2
+    totals = [ir.Variable(ir.cast(0, tiling.dtype), lanes) for _ in range(tiling.vectors * tiling.mr)]
+    # With a 64-bit counter that includes the panel's leading room, LLVM addresses all rows from one induction variable.
+    for step in ir.loop(ir.cast(start, ir.i64) + lanes, stop + lanes, unroll):
+        for k in (step + at for at in range(unroll)):
+            columns = [panel.load((k - start) * tiling.nr + offset, lanes) for offset in range(0, tiling.nr, lanes)]
+            for at in range(tiling.mr):
                 scalar = element(row, at, k - lanes)
                 for column, total in zip(columns, totals[at * tiling.vectors :]):
                     total.value = ir.mad(scalar, column, total.value)
     return totals
 
 
-def _keep(totals: list[ir.Variable], sums: Array, first: Value, fresh: Value) -> None:
+def _accumulate(totals: list[ir.Variable], accumulators: Array, first: Value, is_first: Value) -> None:
     lanes = totals[0].value.lanes
-    with ir.when(~fresh):
+    with ir.when(~is_first):
         for number, total in enumerate(totals):
-            total.value += sums.load(first + number * lanes, lanes)
+            total.value += accumulators.load(first + number * lanes, lanes)
     for number, total in enumerate(totals):
-        sums.store(first + number * lanes, total.value)
+        accumulators.store(first + number * lanes, total.value)
 
 
-def _drain(epilogue: Epilogue, tiling: _Tiling, row: At, left: Value, columns: Int, sums: Array, first: Value) -> None:
+def _epilogue_store(
+    epilogue: Epilogue, tiling: _Tiling, row: At, left: Value, n: Int, accumulators: Array, first: Value
+) -> None:
     """Store one row of a tile."""
-    overlaps = tiling.stored == tiling.lanes and ir.value_of(columns).multiple % tiling.lanes
-    for column in ir.loop(left, ir.minimum(left + tiling.width, columns), tiling.stored):
-        total = sums.load(first + (column - left), tiling.stored)
+    overlaps = tiling.store_lanes == tiling.lanes and ir.value_of(n).multiple % tiling.lanes
+    for column in ir.loop(left, ir.minimum(left + tiling.nr, n), tiling.store_lanes):
+        total = accumulators.load(first + (column - left), tiling.store_lanes)
         if overlaps:
-            column = last_vector(column, columns, tiling.lanes)
+            column = last_vector(column, n, tiling.lanes)
             if tiling.dtype.is_float:
-                total = ir.where(total == total, total, nan)  # two tasks write the overlap, and their NaNs may differ
-        epilogue.put((*row, ir.ramp(column, tiling.stored) if tiling.stored > 1 else column), total)
+                total = ir.where(total == total, total, nan)  # two tasks may write the overlap: give both one NaN
+        epilogue.put((*row, ir.ramp(column, tiling.store_lanes) if tiling.store_lanes > 1 else column), total)

@@ -1,6 +1,8 @@
-"""A group's part of a product, from tiles that each subgroup multiplies in its registers.
+"""Tensor core GEMM with warp-level MMA: `mma.sync` on CUDA, and cooperative matrices on Vulkan.
 
-Both operands pass through shared memory in two stages: while one is multiplied the next is fetched and decoded.
+The workgroup's tile is divided among a grid of warps, each with its accumulators in registers. K tiles are double
+buffered in shared memory, and prefetched through registers: while tile i is multiplied, tile i + 1 is converted to f16
+(dequantised, if need be) and stored to the other buffer, and the global loads of tile i + 2 are in flight.
 """
 
 from collections.abc import Sequence
@@ -13,34 +15,41 @@ from opwright.ir.mma import mma_shape
 from opwright.kernels.core.sources import Quantized
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
-from opwright.kernels.matmul.tile_loaders import RUN, Move, Put
+from opwright.kernels.matmul.tile_loaders import CHUNK, Store, Transfer
 
-#: Words after each row in shared memory, which spread a column over the banks.
+#: Words of padding after each row in shared memory, against bank conflicts.
 _PAD = 4
+
+#: A warp's accumulators, as [along M][along N].
+_Accumulators = list[list[ir.MmaAccumulator]]
 
 
 class Tiling(NamedTuple):
-    #: What a group computes, and the depth of a stage.
-    rows: int
-    columns: int
-    depth: int
-    #: Its subgroups, down and across.
-    down: int
-    across: int
+    #: The workgroup's tile.
+    m: int
+    n: int
+    k: int
+    #: Its grid of warps.
+    warps_m: int
+    warps_n: int
 
     def threads(self, capabilities: Capabilities) -> int:
-        return self.down * self.across * capabilities.subgroup_size
+        return self.warps_m * self.warps_n * capabilities.subgroup_size
 
     @property
     def stride(self) -> int:
-        return self.depth // 2 + _PAD
+        """Words from row to row in shared memory."""
+        return self.k // 2 + _PAD
 
     @property
-    def words(self) -> int:
-        return 2 * (self.rows + self.columns) * self.stride
+    def shared_words(self) -> int:
+        return 2 * (self.m + self.n) * self.stride
 
-    def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
-        _drain(_multiply(x, w, first, self, memory), self, memory, lanes, put)
+    def multiply(
+        self, x: Matrix, w: Matrix, origin: tuple[Value, Value], shared: Array, lanes: int, store: Store
+    ) -> None:
+        """Compute and store the tile whose first M and N are `origin`."""
+        _epilogue(_main_loop(x, w, origin, self, shared), self, shared, lanes, store)
 
 
 #: Each with its speed on a full H200, relative to the best. The shallow ones are for 48 KiB of shared memory.
@@ -56,112 +65,123 @@ _SPEEDS = {
 
 
 def tilings(capabilities: Capabilities, quantized: bool) -> dict[Tiling, float]:
-    """Those that fit the device, each with the time of a tile."""
+    """Those that fit the device, each with the relative time of a tile."""
     if capabilities.mma_shape is None or max(capabilities.mma_shape) > 16:
         return {}
 
     def fits(tiling: Tiling) -> bool:
         threads = tiling.threads(capabilities)
-        sums = tiling.rows * tiling.columns // threads * (1 if quantized else 2)  # in each thread's registers
-        return 4 * tiling.words <= capabilities.shared_bytes and threads <= capabilities.max_group_size and sums <= 128
+        accumulator_registers = tiling.m * tiling.n // threads * (1 if quantized else 2)
+        return (
+            4 * tiling.shared_words <= capabilities.shared_bytes
+            and threads <= capabilities.max_group_size
+            and accumulator_registers <= 128
+        )
 
-    return {tiling: tiling.rows * tiling.columns / speed for tiling, speed in _SPEEDS.items() if fits(tiling)}
-
-
-def _corner(tiling: Tiling) -> tuple[Value, Value]:
-    """This subgroup's place, down and across."""
-    subgroup = ir.thread_id() // ir.capabilities().subgroup_size
-    return subgroup // tiling.across, subgroup % tiling.across
+    return {tiling: tiling.m * tiling.n / speed for tiling, speed in _SPEEDS.items() if fits(tiling)}
 
 
-def _multiply(
-    x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array
-) -> list[list[ir.MmaAccumulator]]:
-    height, width, _ = mma_shape()
-    depth = x.source.shape[-1]
-    stages = _Stages(x, w, first, tiling, memory)
-    tall, wide = tiling.rows // tiling.down // height, tiling.columns // tiling.across // width
+def _warp_position(tiling: Tiling) -> tuple[Value, Value]:
+    """This warp's place in the grid of warps, along M and along N."""
+    warp = ir.thread_id() // ir.capabilities().subgroup_size
+    return warp // tiling.warps_n, warp % tiling.warps_n
 
-    def product(base: Int, stop: Int) -> list[list[ir.MmaAccumulator]]:
-        sums = [[ir.MmaAccumulator() for _ in range(wide)] for _ in range(tall)]
-        for start in ir.loop(base, stop, tiling.depth):
-            stages.run(start, sums)
-        return sums
 
-    if isinstance(w.source, Quantized):  # its own rounding is far coarser than any drift
-        return product(0, depth)
-    totals = [[ir.MmaAccumulator() for _ in range(wide)] for _ in range(tall)]
-    for base in ir.loop(0, depth, length := tile_loaders.chain(depth)):
-        for total, part in zip(chain(*totals), chain(*product(base, ir.minimum(base + length, depth)))):
+def _main_loop(x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling, shared: Array) -> _Accumulators:
+    mma_m, mma_n, _ = mma_shape()
+    k = x.source.shape[-1]
+    pipeline = _Pipeline(x, w, origin, tiling, shared)
+    mmas_m = tiling.m // tiling.warps_m // mma_m
+    mmas_n = tiling.n // tiling.warps_n // mma_n
+
+    def zeros() -> _Accumulators:
+        return [[ir.MmaAccumulator() for _ in range(mmas_n)] for _ in range(mmas_m)]
+
+    def accumulate(k_start: Int, k_stop: Int) -> _Accumulators:
+        accumulators = zeros()
+        for start in ir.loop(k_start, k_stop, tiling.k):
+            pipeline.run(start, accumulators)
+        return accumulators
+
+    # Quantisation's own error is far above that of the tensor cores' rounding, so one accumulator is enough.
+    if isinstance(w.source, Quantized):
+        return accumulate(0, k)
+    totals = zeros()
+    interval = tile_loaders.promotion_interval(k)
+    for base in ir.loop(0, k, interval):
+        for total, part in zip(chain(*totals), chain(*accumulate(base, ir.minimum(base + interval, k)))):
             total.add(part)
     return totals
 
 
-class _Stages:
-    """Making it fills the first stage, and fetches the second."""
+class _Pipeline:
+    """The two buffers, each with the rows of `x` and then those of `w`, and the registers that prefetch for them."""
 
-    def __init__(self, x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array) -> None:
+    def __init__(self, x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling, shared: Array) -> None:
+        """Emits the prologue, which stores the first K tile and starts to load the second."""
         self._tiling = tiling
-        self._memory = memory
+        self._shared = shared
         zero = ir.value_of(0)
-        of_w = tile_loaders.moves(w, first[1], tiling.columns, tiling.depth)
-        self._moves = [move._replace(below=tiling.rows + move.below) for move in of_w]
-        self._moves += tile_loaders.moves(x, first[0], tiling.rows, tiling.depth)
-        firsts = [move.load(zero) for move in self._moves]
-        self._held = [[ir.Variable(word) for word in move.load(zero + tiling.depth)] for move in self._moves]
-        for move, words in zip(self._moves, firsts):
-            for run in range(move.runs):
-                self._put(move, words, run, zero, zero)
+        of_w = tile_loaders.transfers(w, origin[1], tiling.n, tiling.k)
+        self._transfers = [each._replace(row_offset=tiling.m + each.row_offset) for each in of_w]
+        self._transfers += tile_loaders.transfers(x, origin[0], tiling.m, tiling.k)
+        first_tile = [each.load(zero) for each in self._transfers]
+        self._prefetched = [[ir.Variable(word) for word in each.load(zero + tiling.k)] for each in self._transfers]
+        for transfer, words in zip(self._transfers, first_tile):
+            for chunk in range(transfer.chunks):
+                self._store(transfer, words, chunk, zero, zero)
 
-    def _put(self, move: Move, words: Sequence[Value], run: int, start: Value, stage: Value) -> None:
+    def _store(self, transfer: Transfer, words: Sequence[Value], chunk: int, start: Value, buffer: Value) -> None:
         stride = self._tiling.stride
-        place = stage + (move.row * stride + move.first // 2) + (move.below * stride + run * RUN // 2)
-        self._memory.store(place, move.halves(words, run, start))
+        index = buffer + (transfer.row * stride + transfer.k // 2) + (transfer.row_offset * stride + chunk * CHUNK // 2)
+        self._shared.store(index, transfer.to_f16(words, chunk, start))
 
-    def run(self, start: Value, sums: list[list[ir.MmaAccumulator]]) -> None:
+    def run(self, start: Value, accumulators: _Accumulators) -> None:
+        """Multiply the K tile at `start`, and fill the other buffer with the next."""
         tiling = self._tiling
-        memory = self._memory
-        height, width, deep = mma_shape()
+        shared = self._shared
+        mma_m, mma_n, mma_k = mma_shape()
+        mmas_m, mmas_n = len(accumulators), len(accumulators[0])
         stride = tiling.stride
-        half = tiling.words // 2
-        steps = tiling.depth // deep
-        down, across = _corner(tiling)
+        buffer_words = tiling.shared_words // 2
+        steps = tiling.k // mma_k
+        warp_m, warp_n = _warp_position(tiling)
         ir.barrier()
-        stage = start // tiling.depth % 2 * half
-        following = start + tiling.depth
-        loaded = [[word.value for word in words] for words in self._held]
+        buffer = start // tiling.k % 2 * buffer_words
+        next_start = start + tiling.k
+        loaded = [[word.value for word in words] for words in self._prefetched]
         for step in range(steps):
-            left = stage + step * (deep // 2) + down * (len(sums) * height * stride)
-            right = stage + step * (deep // 2) + (tiling.rows + across * len(sums[0]) * width) * stride
-            columns = [ir.load_fragment(memory, right + at * width * stride, stride, "b") for at in range(len(sums[0]))]
-            rows = [ir.load_fragment(memory, left + at * height * stride, stride, "a") for at in range(len(sums))]
-            # The next stage's moves are spread between the products, and each is fetched again as soon as it is done.
-            for number, (move, words, variables) in enumerate(zip(self._moves, loaded, self._held)):
-                for run in range(move.runs):
-                    if (number + run) % steps == step:
-                        self._put(move, words, run, following, half - stage)
-                if (number if move.runs == 1 else 0) % steps == step:
-                    for variable, word in zip(variables, move.load(following + tiling.depth)):
-                        variable.value = word
-            for row, line in zip(rows, sums):
-                for column, total in zip(columns, line):
-                    total.mma(row, column)
+            a_index = buffer + step * (mma_k // 2) + warp_m * (mmas_m * mma_m * stride)
+            b_index = buffer + step * (mma_k // 2) + (tiling.m + warp_n * mmas_n * mma_n) * stride
+            b_fragments = [ir.load_fragment(shared, b_index + j * mma_n * stride, stride, "b") for j in range(mmas_n)]
+            a_fragments = [ir.load_fragment(shared, a_index + i * mma_m * stride, stride, "a") for i in range(mmas_m)]
+            # The next tile's stores, and the loads of the tile after it, are interleaved with the steps of MMAs.
+            for number, (transfer, words, registers) in enumerate(zip(self._transfers, loaded, self._prefetched)):
+                for chunk in range(transfer.chunks):
+                    if (number + chunk) % steps == step:
+                        self._store(transfer, words, chunk, next_start, buffer_words - buffer)
+                if (number if transfer.chunks == 1 else 0) % steps == step:
+                    for register, word in zip(registers, transfer.load(next_start + tiling.k)):
+                        register.value = word
+            for a, row in zip(a_fragments, accumulators):
+                for b, accumulator in zip(b_fragments, row):
+                    accumulator.mma(a, b)
 
 
-def _drain(sums: list[list[ir.MmaAccumulator]], tiling: Tiling, memory: Array, lanes: int, put: Put) -> None:
-    """Pass the sums through shared memory a strip at a time, since only there is their layout known."""
-    height, width, _ = mma_shape()
-    down, across = _corner(tiling)
-    stride = tiling.columns + 2 * _PAD
-    tall = tiling.rows // tiling.down
+def _epilogue(accumulators: _Accumulators, tiling: Tiling, shared: Array, lanes: int, store: Store) -> None:
+    """A cooperative matrix's layout in registers is opaque, so results go through shared memory, an MMA's M at once."""
+    mma_m, mma_n, _ = mma_shape()
+    warp_m, warp_n = _warp_position(tiling)
+    stride = tiling.n + 2 * _PAD
+    warp_rows = tiling.m // tiling.warps_m
     ir.barrier()
-    for strip, line in enumerate(sums):
+    for i, fragments in enumerate(accumulators):
 
-        def put_strip(items: Sequence[tuple[Value, Value, Value]], top: int = strip * height) -> None:
-            put([(row // height * tall + top + row % height, column, value) for row, column, value in items])
+        def store_strip(items: Sequence[tuple[Value, Value, Value]], first_row: int = i * mma_m) -> None:
+            store([(row // mma_m * warp_rows + first_row + row % mma_m, column, value) for row, column, value in items])
 
-        for at, total in enumerate(line):
-            total.store(memory, down * (height * stride) + (across * len(line) + at) * width, stride)
+        for j, accumulator in enumerate(fragments):
+            accumulator.store(shared, warp_m * (mma_m * stride) + (warp_n * len(fragments) + j) * mma_n, stride)
         ir.barrier()
-        tile_loaders.drain(memory, (1, tiling.down * height, tiling.columns), stride, lanes, 4, put_strip)
+        tile_loaders.epilogue_store(shared, (1, tiling.warps_m * mma_m, tiling.n), stride, lanes, 4, store_strip)
         ir.barrier()

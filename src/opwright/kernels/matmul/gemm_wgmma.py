@@ -1,6 +1,8 @@
-"""A group's part of a product, from panels in shared memory that each team multiplies while it fetches the next.
+"""The wgmma GEMM: Hopper's asynchronous tensor cores, fed by a multi-stage `cp.async` pipeline.
 
-The stages form a ring. One is being multiplied, the one before may still be, and the others are being filled.
+The tile's rows are divided among warpgroups, and both operands are read from shared memory with the 128-byte swizzle.
+There is no TMA and no warp specialisation: every thread both copies and multiplies. The stages form a ring, in which
+one is being multiplied, the wgmmas of the one before may still be in flight, and the rest are being filled.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,46 +13,49 @@ from opwright import ir
 from opwright.ir import Array, Capabilities, Value, wgmma
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
-from opwright.kernels.matmul.tile_loaders import RUN, Move, Put
+from opwright.kernels.matmul.tile_loaders import CHUNK, Store, Transfer
 
-#: Words after each row of sums in shared memory, which spread a column over the banks.
+#: Words of padding after each row of accumulators in shared memory, against bank conflicts.
 _PAD = 8
 
-#: Emits a piece of the work of filling a stage.
-_Chore = Callable[[], None]
+#: Emits one copy or store into a stage. They are deferred so that they can be interleaved with the wgmmas.
+_CopyStep = Callable[[], None]
 
 
 class Tiling(NamedTuple):
-    #: What a group computes, and the depth of a stage.
-    rows: int
-    columns: int
-    depth: int
+    #: The workgroup's tile. A stage holds one K tile of both operands.
+    m: int
+    n: int
+    k: int
     stages: int
-    #: They share out the rows.
-    teams: int
-    #: A stage's products are started in this many batches, with a share of the fetching after each.
+    warpgroups: int
+    #: A stage's wgmmas are issued in this many batches, with a share of the copy steps after each.
     batches: int
 
     def threads(self, capabilities: Capabilities) -> int:
-        return self.teams * wgmma.WARPGROUP
+        return self.warpgroups * wgmma.WARPGROUP
 
     @property
     def stage_words(self) -> int:
-        return (self.rows + self.columns) * self.depth // 2
+        return (self.m + self.n) * self.k // 2
 
     @property
-    def words(self) -> int:
-        return max(self.stages * self.stage_words, self.rows * (self.columns + _PAD))
+    def shared_words(self) -> int:
+        """The epilogue reuses the memory of the stages."""
+        return max(self.stages * self.stage_words, self.m * (self.n + _PAD))
 
-    def multiply(self, x: Matrix, w: Matrix, first: tuple[Value, Value], memory: Array, lanes: int, put: Put) -> None:
-        sums = _multiply(x, w, first, self, memory)
-        stride = self.columns + _PAD
-        for top, total in zip(_tops(self), sums):
-            for number, pair in enumerate(total):
+    def multiply(
+        self, x: Matrix, w: Matrix, origin: tuple[Value, Value], shared: Array, lanes: int, store: Store
+    ) -> None:
+        """Compute and store the tile whose first M and N are `origin`."""
+        totals = _main_loop(x, w, origin, self, shared)
+        stride = self.n + _PAD
+        for first_row, pairs in zip(_first_rows(self), totals):
+            for number, pair in enumerate(pairs):
                 row, column = wgmma.pair_position(number)
-                memory.store((top + row) * stride + column, ir.bitcast(pair.value, ir.u32))
+                shared.store((first_row + row) * stride + column, ir.bitcast(pair.value, ir.u32))
         ir.barrier()
-        tile_loaders.drain(memory, (1, self.rows, self.columns), stride, lanes, 8, put)
+        tile_loaders.epilogue_store(shared, (1, self.m, self.n), stride, lanes, 8, store)
 
 
 #: Each with the nanoseconds that a processor of an H100 takes for each 64 of the depth.
@@ -65,98 +70,114 @@ _TIMES = {
 
 def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
     """Those that fit the device, each with the time of a tile."""
-    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.words <= capabilities.shared_bytes}
+    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
 
 
-def _tops(tiling: Tiling) -> list[Value]:
-    """The first row of each of this team's sums."""
-    tall = tiling.rows // tiling.teams
-    return [ir.thread_id() // wgmma.WARPGROUP * tall + row for row in range(0, tall, wgmma.M)]
+def _first_rows(tiling: Tiling) -> list[Value]:
+    """The tile's row at which each of this warpgroup's accumulators starts."""
+    rows = tiling.m // tiling.warpgroups
+    return [ir.thread_id() // wgmma.WARPGROUP * rows + row for row in range(0, rows, wgmma.M)]
 
 
 class _Ring(Protocol):
     @property
-    def depth(self) -> int: ...
+    def k(self) -> int: ...
     @property
     def stages(self) -> int: ...
     @property
     def stage_words(self) -> int: ...
 
 
-class Feed:
-    """Fills one operand's part of the stages. What cannot be copied goes through registers, one stage ahead."""
+class TileLoader:
+    """Fills one operand's part of each stage, which starts `base` words into it.
 
-    def __init__(self, matrix: Matrix, first: Value, rows: int, base: int, tiling: _Ring, memory: Array) -> None:
+    Aligned, K-major f16 goes by async copy. Anything else (quantised, strided or computed) is loaded into registers
+    one stage ahead, converted and stored. So of `async_copies` and `register_stores`, one is always empty.
+    """
+
+    def __init__(self, matrix: Matrix, first_row: Value, rows: int, base: int, tiling: _Ring, shared: Array) -> None:
         self._rows = rows
         self._base = base
         self._tiling = tiling
-        self._memory = memory
-        moves = tile_loaders.moves(matrix, first, rows, tiling.depth)
+        self._shared = shared
+        transfers = tile_loaders.transfers(matrix, first_row, rows, tiling.k)
         zero = ir.value_of(0)
-        assert all(move.below % 8 == 0 for move in moves), "rows that far apart have their runs in the same order"
-        # The loop's depths are multiples of a stage's, which is all that is known of them.
-        later = ir.assume(ir.Variable(0).value, 0, None, tiling.depth)
-        self.is_copied = moves[0].runs == 1 and all(wgmma.can_copy(moves[0].plain(at)) for at in (zero, later))
-        self._copied, self._held = (moves, []) if self.is_copied else ([], moves)
-        self.first_stores = self._stores([move.load(zero) for move in self._held], zero)
-        self._words = [[ir.Variable(word) for word in move.load(zero + tiling.depth)] for move in self._held]
+        assert all(each.row_offset % 8 == 0 for each in transfers), "a thread's rows must have the same swizzle"
+        # Stands for the main loop's counter, of which all that is known is that it is a multiple of the K tile.
+        any_start = ir.assume(ir.Variable(0).value, 0, None, tiling.k)
+        probe = transfers[0]
+        self.is_async = probe.chunks == 1 and all(wgmma.can_copy(probe.load_dense(at)) for at in (zero, any_start))
+        self._async = transfers if self.is_async else []
+        self._via_registers = [] if self.is_async else transfers
+        self.prologue_stores = self._stores([each.load(zero) for each in self._via_registers], zero)
+        self._prefetched = [[ir.Variable(word) for word in each.load(zero + tiling.k)] for each in self._via_registers]
 
-    def _place(self, move: Move, run: int, start: Value) -> Value:
-        mine = stage_of(start, self._tiling) + wgmma.swizzled(move.row, move.first + run * RUN, self._rows)
-        return mine + (self._base + move.below * wgmma.ROW_WORDS)
+    def _index(self, transfer: Transfer, chunk: int, start: Value) -> Value:
+        stage = stage_offset(start, self._tiling)
+        index = stage + wgmma.swizzled(transfer.row, transfer.k + chunk * CHUNK, self._rows)
+        return index + (self._base + transfer.row_offset * wgmma.ROW_WORDS)
 
-    def copies(self, start: Value) -> list[_Chore]:
-        def copy(move: Move) -> None:
-            wgmma.copy_async(self._memory, self._place(move, 0, start), move.plain(start), move.inside(start))
+    def async_copies(self, start: Value) -> list[_CopyStep]:
+        """The copies of the K tile at `start`, which fill with zeros past the end of K."""
 
-        return [partial(copy, move) for move in self._copied]
+        def copy(transfer: Transfer) -> None:
+            index = self._index(transfer, 0, start)
+            wgmma.copy_async(self._shared, index, transfer.load_dense(start), transfer.in_bounds(start))
 
-    def stores(self, start: Value) -> list[_Chore]:
-        """Of the stage that is held. The one after it is fetched at once."""
-        held = [[word.value for word in words] for words in self._words]
-        for move, variables in zip(self._held, self._words):
-            for variable, word in zip(variables, move.load(start + self._tiling.depth)):
-                variable.value = word
-        return self._stores(held, start)
+        return [partial(copy, transfer) for transfer in self._async]
 
-    def _stores(self, loaded: Sequence[Sequence[Value]], start: Value) -> list[_Chore]:
-        def store(move: Move, words: Sequence[Value], run: int) -> None:
-            self._memory.store(self._place(move, run, start), move.halves(words, run, start))
+    def register_stores(self, start: Value) -> list[_CopyStep]:
+        """The stores of the prefetched K tile, which is at `start`. The loads of the next are emitted at once."""
+        loaded = [[word.value for word in words] for words in self._prefetched]
+        for transfer, registers in zip(self._via_registers, self._prefetched):
+            for register, word in zip(registers, transfer.load(start + self._tiling.k)):
+                register.value = word
+        return self._stores(loaded, start)
 
-        return [partial(store, move, words, run) for move, words in zip(self._held, loaded) for run in range(move.runs)]
+    def _stores(self, loaded: Sequence[Sequence[Value]], start: Value) -> list[_CopyStep]:
+        def store(transfer: Transfer, words: Sequence[Value], chunk: int) -> None:
+            self._shared.store(self._index(transfer, chunk, start), transfer.to_f16(words, chunk, start))
 
-
-def do(chores: Iterable[_Chore]) -> None:
-    for chore in chores:
-        chore()
-
-
-def stage_of(start: Value, tiling: _Ring) -> Value:
-    return start // tiling.depth % tiling.stages * tiling.stage_words
+        return [
+            partial(store, transfer, words, chunk)
+            for transfer, words in zip(self._via_registers, loaded)
+            for chunk in range(transfer.chunks)
+        ]
 
 
-def _multiply(
-    x: Matrix, w: Matrix, first: tuple[Value, Value], tiling: Tiling, memory: Array
+def emit(steps: Iterable[_CopyStep]) -> None:
+    for step in steps:
+        step()
+
+
+def stage_offset(start: Value, tiling: _Ring) -> Value:
+    """The first word of the stage that holds the K tile at `start`."""
+    return start // tiling.k % tiling.stages * tiling.stage_words
+
+
+def _main_loop(
+    x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling, shared: Array
 ) -> list[list[ir.Variable]]:
-    """For each of this team's `_tops`, the thread's pairs of sums."""
-    depth = x.source.shape[-1]
-    starts = [ir.value_of(stage * tiling.depth) for stage in range(tiling.stages - 2)]
-    # Weights come first, since they may be read before the kernel that makes `x` has ended.
-    of_w = Feed(w, first[1], tiling.columns, tiling.rows * tiling.depth // 2, tiling, memory)
-    do(chore for start in starts for chore in of_w.copies(start))
-    of_x = Feed(x, first[0], tiling.rows, 0, tiling, memory)
-    for start in starts:
-        do(of_x.copies(start))
+    """Returns this thread's pairs of results, for each of `_first_rows`."""
+    k = x.source.shape[-1]
+    prologue = [ir.value_of(stage * tiling.k) for stage in range(tiling.stages - 2)]
+    # Weights come first: with programmatic dependent launch, they can be read before the kernel that makes `x` ends.
+    w_loader = TileLoader(w, origin[1], tiling.n, tiling.m * tiling.k // 2, tiling, shared)
+    emit(step for start in prologue for step in w_loader.async_copies(start))
+    x_loader = TileLoader(x, origin[0], tiling.m, 0, tiling, shared)
+    for start in prologue:
+        emit(x_loader.async_copies(start))
         wgmma.commit_copies()
-    do(of_w.first_stores + of_x.first_stores)
-    totals = [[ir.Variable(0.0, 2) for _ in range(tiling.columns // 4)] for _ in _tops(tiling)]
-    for base in ir.loop(0, depth, chain := tile_loaders.chain(depth), runs=True):
-        sums = [wgmma.Accumulator(tiling.columns) for _ in totals]
-        for start in ir.loop(base, ir.minimum(base + chain, depth), tiling.depth, runs=True):
-            _run_stage(start, (of_w, of_x), sums, tiling, memory)
+    emit(w_loader.prologue_stores + x_loader.prologue_stores)
+    totals = [[ir.Variable(0.0, 2) for _ in range(tiling.n // 4)] for _ in _first_rows(tiling)]
+    interval = tile_loaders.promotion_interval(k)
+    for base in ir.loop(0, k, interval, runs=True):
+        accumulators = [wgmma.Accumulator(tiling.n) for _ in totals]
+        for start in ir.loop(base, ir.minimum(base + interval, k), tiling.k, runs=True):
+            _run_stage(start, (w_loader, x_loader), accumulators, tiling, shared)
         wgmma.wait_mma(0)
-        for variables, part in zip(totals, sums):
-            for total, pair in zip(variables, part.pairs()):
+        for pairs, accumulator in zip(totals, accumulators):
+            for total, pair in zip(pairs, accumulator.pairs()):
                 total.value += pair
     wgmma.wait_copies(0)
     ir.barrier()
@@ -164,23 +185,26 @@ def _multiply(
 
 
 def _run_stage(
-    start: Value, feeds: Sequence[Feed], sums: Sequence[wgmma.Accumulator], tiling: Tiling, memory: Array
+    start: Value,
+    loaders: Sequence[TileLoader],
+    accumulators: Sequence[wgmma.Accumulator],
+    tiling: Tiling,
+    shared: Array,
 ) -> None:
-    lead = tiling.stages - 2
-    part = tiling.depth // tiling.batches
-    stage = stage_of(start, tiling)
-    wgmma.wait_copies(lead - 1)
+    """Issue the wgmmas of the K tile at `start`, interleaved with the copies of later tiles."""
+    lookahead = tiling.stages - 2
+    batch_k = tiling.k // tiling.batches
+    stage = stage_offset(start, tiling)
+    wgmma.wait_copies(lookahead - 1)
     ir.barrier()
-    chores = [chore for feed in feeds for chore in feed.copies(start + lead * tiling.depth)]
-    chores += [chore for feed in feeds for chore in feed.stores(start + tiling.depth)]
+    copy_steps = [step for loader in loaders for step in loader.async_copies(start + lookahead * tiling.k)]
+    copy_steps += [step for loader in loaders for step in loader.register_stores(start + tiling.k)]
     for batch in range(tiling.batches):
-        steps = range(batch * part, (batch + 1) * part, wgmma.K)
-        columns = [
-            stage + (tiling.rows * tiling.depth // 2 + wgmma.operand_offset(0, at, tiling.columns)) for at in steps
-        ]
-        for top, total in zip(_tops(tiling), sums):
-            rows = [stage + wgmma.operand_offset(top, at, tiling.rows) for at in steps]
-            total.mma_async(memory, list(zip(rows, columns)))
-        do(chores[batch :: tiling.batches])
+        ks = range(batch * batch_k, (batch + 1) * batch_k, wgmma.K)
+        b = [stage + (tiling.m * tiling.k // 2 + wgmma.operand_offset(0, k, tiling.n)) for k in ks]
+        for first_row, accumulator in zip(_first_rows(tiling), accumulators):
+            a = [stage + wgmma.operand_offset(first_row, k, tiling.m) for k in ks]
+            accumulator.mma_async(shared, list(zip(a, b)))
+        emit(copy_steps[batch :: tiling.batches])
     wgmma.commit_copies()
-    wgmma.wait_mma(len(sums) * tiling.batches)
+    wgmma.wait_mma(len(accumulators) * tiling.batches)  # for the stage before, which the next iteration refills

@@ -1,4 +1,4 @@
-"""What the templates of dense products share."""
+"""What the GEMM kernels share: an operand seen as a matrix, and the length of a blocked sum."""
 
 from typing import NamedTuple
 
@@ -7,18 +7,19 @@ from opwright.ir import Int, Value
 from opwright.kernels.core import views
 from opwright.kernels.core.sources import At, Source
 
-#: The most terms that are added one after another. Equal terms all round the same way, and more would pass the bound.
-CHAIN = 64
+#: The CPU and SIMT GEMMs sum K in blocks of this many terms, and then add up the blocks. In one long sum the rounding
+#: errors of equal terms all have one sign, and would pass the accuracy bound.
+K_BLOCK = 64
 
 
 class Matrix(NamedTuple):
-    """An operand as `rows` rows of its last axis, after `outer` has picked one of the batch."""
+    """One item of the batch, at `outer`, as a matrix of [rows, K]. Its rows may span several axes of the source."""
 
     source: Source
     outer: At
     rows: Int
 
     def at(self, row: Value) -> At:
-        """The position of a row. One past the end stands for the last, so that it is safe to read."""
+        """The position of a row. A row past the end is clamped to the last, so loads need no mask."""
         inner = self.source.shape[len(self.outer) : -1]
         return (*self.outer, *views.unravel(ir.assume(ir.minimum(row, self.rows - 1), 0), inner))

@@ -1,4 +1,4 @@
-"""Products that share their input run as one launch, in which each has its own range of groups."""
+"""Horizontal fusion: quantised matmuls that share `x` are one launch, in which each has its own range of workgroups."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,21 @@ from opwright.kernels.core.launch import Arguments
 from opwright.kernels.core.sources import Epilogue, Quantized
 
 
-class Part(NamedTuple):
+class Sibling(NamedTuple):
+    """One of the matmuls that share an input."""
+
     weights: Quantized
     epilogue: Epilogue
 
     @property
-    def rows(self) -> int:
+    def n(self) -> int:
         return int(self.weights.shape[-2])
 
     def first_row(self, item: Int) -> Int:
         """Where the weights for an item of the batch begin, if they have a batch."""
         return self.weights.number((item, 0)) if self.weights.ndim > 2 else 0
 
-    def bind(self, arguments: Arguments) -> "Part":
+    def bind(self, arguments: Arguments) -> "Sibling":
         weights = bind(self.weights, arguments)
-        weights.shape = (*weights.shape[:-2], *self.weights.shape[-2:])  # weights have few shapes: compile them in
-        return Part(weights, self.epilogue.bind(arguments))
+        weights.shape = (*weights.shape[:-2], *self.weights.shape[-2:])  # a model has few N and K: compile them in
+        return Sibling(weights, self.epilogue.bind(arguments))

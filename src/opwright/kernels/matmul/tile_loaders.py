@@ -1,4 +1,4 @@
-"""How the operands of a product reach shared memory as f16, a stage of the depth at a time, and how its sums leave."""
+"""Shared by the tensor core GEMMs: loading K tiles into shared memory as f16, dequantisation, the epilogue store."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -12,109 +12,126 @@ from opwright.kernels.matmul.operands import Matrix
 from opwright.quant.formats import UNIT
 from opwright.quant.packing import Packing
 
-#: Halves that a thread moves at once.
-RUN = 8
+#: The f16 elements in 16 bytes, which is what a thread loads or stores at once.
+CHUNK = 8
 
-#: Takes sums from a group's tile, each with its row and first column there.
-Put = Callable[[Sequence[tuple[Value, Value, Value]]], None]
+#: Applies the epilogue to vectors of results and stores them. Each is (row, first column, value) within the tile.
+Store = Callable[[Sequence[tuple[Value, Value, Value]]], None]
 
 
-def chain(depth: Int) -> Value:
-    """How much of a dense product's depth the matrix units may sum at a time.
+def promotion_interval(k: Int) -> Value:
+    """How much of a dense GEMM's K the tensor cores accumulate, before that is added to a second f32 accumulator.
 
-    They round towards zero, so a sum of one sign drifts with its length, while its bound grows with the square root.
+    Tensor cores round towards zero, so the error of a sum of one sign grows linearly with its length, while the
+    accuracy bound grows with the square root of K. The interval is 128, and doubles at K = 1,024, 4,096 and 16,384.
     """
-    return reduce(Value.__mul__, (ir.where(ir.value_of(depth) >= 1024 << step, 2, 1) for step in (0, 2, 4))) * 128
+    return reduce(Value.__mul__, (ir.where(ir.value_of(k) >= 1024 << step, 2, 1) for step in (0, 2, 4))) * 128
 
 
-def half_scale(largest_bits: Value) -> tuple[Value, Value]:
-    """The power of two that brings a largest magnitude near the top of f16's range, and its reciprocal."""
+def f16_scale(largest_bits: Value) -> tuple[Value, Value]:
+    """Given a magnitude's f32 bits: the power of two that brings it near the top of f16's range, and its reciprocal."""
     exponent = ir.clamp(largest_bits >> 23, 15, 254) - 14
     return ir.bitcast((254 - exponent) << 23, ir.f32), ir.bitcast(exponent << 23, ir.f32)
 
 
-class Move(NamedTuple):
-    """A thread's share of filling a stage: it loads some words, and stores runs of halves that it makes of them.
+class Transfer(NamedTuple):
+    """What one thread moves of one row, from global to shared memory: a chunk of f16, or a unit of quantised weights.
 
-    The methods take the stage's first depth, which may lie past the end.
+    `load` and `to_f16` are apart so that MMAs can hide the load's latency. The methods take `start`, the K at which
+    the tile begins, which may lie past the end.
     """
 
     source: Source
     at: At
-    #: Its row in the tile is `row + below`. A thread's moves differ in `below` alone.
+    #: Its row in the tile is `row + row_offset`. A thread's transfers differ only in that constant.
     row: Value
-    below: int
-    #: Its first depth in the stage.
-    first: Value
-    #: Whether the depth is a whole number of stages.
-    whole: bool
+    row_offset: int
+    #: Its first K within the tile.
+    k: Value
+    #: K is known to be a multiple of the tile's, so the last tile needs no zero fill.
+    even_k: bool
 
     @property
-    def runs(self) -> int:
-        return UNIT // RUN if isinstance(self.source, Quantized) else 1
+    def chunks(self) -> int:
+        """The chunks of f16 that it stores."""
+        return UNIT // CHUNK if isinstance(self.source, Quantized) else 1
 
-    def inside(self, start: Value) -> Value:
-        return start + self.first < ir.value_of(self.source.shape[-1])
+    def in_bounds(self, start: Value) -> Value:
+        return start + self.k < ir.value_of(self.source.shape[-1])
 
-    def plain(self, start: Value) -> Value:
-        along = ir.assume(ir.minimum(start + self.first, self.source.shape[-1] - RUN), 0)
-        return ir.splat(self.source[(*self.at, ir.ramp(along, RUN))], RUN)
+    def load_dense(self, start: Value) -> Value:
+        k = ir.assume(ir.minimum(start + self.k, self.source.shape[-1] - CHUNK), 0)
+        return ir.splat(self.source[(*self.at, ir.ramp(k, CHUNK))], CHUNK)
 
     def load(self, start: Value) -> list[Value]:
+        """The raw words."""
         if not isinstance(source := self.source, Quantized):
-            return [ir.bitcast(self.plain(start), ir.u32)]
-        # Past the end this repeats the last unit, which meets zeros in the other operand.
-        return source.row(source.number(self.at)).load(
-            ir.minimum((start + self.first) // UNIT, source.packing.units - 1)
-        )
+            return [ir.bitcast(self.load_dense(start), ir.u32)]
+        # Past the end of K this loads the last unit again. That is harmless, since `x` is filled with zeros there.
+        row = source.row(source.number(self.at))
+        return row.load(ir.minimum((start + self.k) // UNIT, source.packing.units - 1))
 
-    def halves(self, words: Sequence[Value], run: int, start: Value) -> Value:
+    def to_f16(self, words: Sequence[Value], chunk: int, start: Value) -> Value:
+        """One chunk of what `load` gave, as four words of two f16."""
         if isinstance(self.source, Quantized):
-            return decoded(self.source.packing, words, run * RUN)
-        return words[0] if self.whole else ir.where(self.inside(start), words[0], 0)
+            return dequantize(self.source.packing, words, chunk * CHUNK)
+        return words[0] if self.even_k else ir.where(self.in_bounds(start), words[0], 0)
 
 
-def moves(matrix: Matrix, first: Value, count: int, depth: int) -> list[Move]:
-    """This thread's, for so many rows from the first. If there are too few to go round, some are done twice."""
-    length = UNIT if isinstance(matrix.source, Quantized) else RUN
-    each = depth // length
-    whole = ir.value_of(matrix.source.shape[-1]).multiple % depth == 0
-    together = gcd(count, ir.group_size() // each)
-    number = ir.thread_id() % (together * each)
-    row, column = number // each, number % each
-    if length == UNIT and each > 2:  # eight threads store at once: two units of four rows lie in different banks
-        row, column = number // (4 * each) * 4 + number // 2 % 4, number // 8 % (each // 2) * 2 + number % 2
+def transfers(matrix: Matrix, first_row: Value, rows: int, tile_k: int) -> list[Transfer]:
+    """This thread's share of a tile of [rows, tile_k]. Spare threads repeat the work of others."""
+    length = UNIT if isinstance(matrix.source, Quantized) else CHUNK
+    per_row = tile_k // length
+    even_k = ir.value_of(matrix.source.shape[-1]).multiple % tile_k == 0
+    rows_at_once = gcd(rows, ir.group_size() // per_row)
+    thread = ir.thread_id() % (rows_at_once * per_row)
+    row, column = thread // per_row, thread % per_row
+    if length == UNIT and per_row > 2:
+        # Shared memory serves 16-byte stores 8 threads at a time. Two units of four rows have no bank conflict.
+        row = thread // (4 * per_row) * 4 + thread // 2 % 4
+        column = thread // 8 % (per_row // 2) * 2 + thread % 2
     return [
-        Move(matrix.source, matrix.at(first + row + below), row, below, column * length, whole)
-        for below in range(0, count, together)
+        Transfer(matrix.source, matrix.at(first_row + row + offset), row, offset, column * length, even_k)
+        for offset in range(0, rows, rows_at_once)
     ]
 
 
-def decoded(packing: Packing, loaded: Sequence[Value], first: int) -> Value:
-    """A run of a unit as f16. A code is placed in the mantissa of a float, which is quicker than converting it."""
+def dequantize(packing: Packing, loaded: Sequence[Value], first: int) -> Value:
+    """The chunk of a loaded unit that starts at element `first`, as four words of two f16.
+
+    This avoids the slow conversion from integer to float. A code is or-ed into the mantissa of a magic number, which
+    gives the float `magic + code`, and one FMA then applies the scale and takes away the magic and the zero point.
+    """
     form = packing.format
     scale, minimum = packing.factors(loaded)[first // form.group]
-    place, base = (16, 128.0) if form.top < 128 else (8, 32768.0)
-    offset = scale * -(base + form.zero) - (0.0 if minimum is None else minimum)
+    ones_bit, magic = (16, 128.0) if form.top < 128 else (8, 32768.0)
+    offset = scale * -(magic + form.zero) - (0.0 if minimum is None else minimum)
     values = []
-    for word in packing.codes(loaded)[first // 4 : (first + RUN) // 4]:
-        for shift in range(-place, 32 - place, 8):
-            code = (word >> shift if shift >= 0 else word << -shift) & (0xFF << place)
-            values.append(ir.mad(ir.bitcast(code | ir.bits_of(ir.value_of(base)), ir.f32), scale, offset))
+    for word in packing.codes(loaded)[first // 4 : (first + CHUNK) // 4]:
+        for shift in range(-ones_bit, 32 - ones_bit, 8):
+            code = (word >> shift if shift >= 0 else word << -shift) & (0xFF << ones_bit)
+            values.append(ir.mad(ir.bitcast(code | ir.bits_of(ir.value_of(magic)), ir.f32), scale, offset))
     return ir.bitcast(ir.cast(ir.pack(values), ir.f16), ir.u32)
 
 
-def drain(memory: Array, shape: tuple[int, int, int], stride: int, lanes: int, most: int, put: Put) -> None:
-    """Add up and pass on sums that lie in shared memory as [part][row][column], up to `most` runs at a time."""
-    parts, rows, each = *shape[:2], shape[2] // lanes
-    rounds = rows * each // ir.group_size()
-    batch = max(count for count in range(1, most + 1) if rounds % count == 0)
+def epilogue_store(
+    shared: Array, shape: tuple[int, int, int], stride: int, lanes: int, max_batch: int, store: Store
+) -> None:
+    """Read accumulators back from shared memory in coalesced order, and hand them to `store`.
+
+    `shape` is [split-K slices, rows, columns], and the slices are summed in a fixed order. A thread passes on up to
+    `max_batch` vectors of `lanes` columns at a time.
+    """
+    slices, rows, columns = shape
+    per_row = columns // lanes
+    rounds = rows * per_row // ir.group_size()
+    batch = max(count for count in range(1, max_batch + 1) if rounds % count == 0)
 
     def item(number: Value) -> tuple[Value, Value, Value]:
-        row = number // each
-        column = number % each * lanes
-        loaded = (memory.load((part * rows + row) * stride + column, lanes) for part in range(parts))
+        row = number // per_row
+        column = number % per_row * lanes
+        loaded = (shared.load((k_slice * rows + row) * stride + column, lanes) for k_slice in range(slices))
         return row, column, reduce(Value.__add__, (ir.bitcast(words, ir.f32) for words in loaded))
 
     for start in ir.loop(0, rounds, batch):
-        put([item((start + at) * ir.group_size() + ir.thread_id()) for at in range(batch)])
+        store([item((start + at) * ir.group_size() + ir.thread_id()) for at in range(batch)])
