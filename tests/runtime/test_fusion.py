@@ -120,7 +120,8 @@ def test_live_buffers_never_overlap_and_hazards_have_barriers(twin, lanes):
         for at, own in enumerate(uses):
             for ref, array in (use for use in own if use[0].buffer in plan._places):
                 span = plan._places[ref.buffer]
-                earlier = [holder for holder in holders if holder[0].overlaps(span)]
+                here = [holder for holder in holders if holder[0].owner == span.owner]
+                earlier = [holder for holder in here if holder[0].start < span.stop and span.start < holder[0].stop]
                 assert array.writable or [x for x in earlier if x[2]][-1][1] is ref.buffer
                 assert all(any(waits[x[3] + 1 : at + 1]) for x in earlier if x[3] < at and (x[2] or array.writable))
                 reused += any(holder[1] is not ref.buffer for holder in earlier)
@@ -170,3 +171,37 @@ def test_a_cast_to_halves_before_a_product_is_an_epilogue_where_it_can_be():
     assert kernels(lambda x, w: product(ow.rms_norm(x), w), x, w) == [("rms_norm", "cast"), ("linear",)]
     assert kernels(lambda x, w: (y := ow.rms_norm(x), product(y, w)), x, w) == [("rms_norm",), ("cast", "linear")]
     assert kernels(product, x, w) == [("cast", "linear")]
+
+
+ROWS, WIDTH = 4096, 64
+#: Calls on a table, 12 ids and a state as large as the table, and how many passes over 12 rows each makes.
+SPARSE = {
+    "gather": (lambda table, ids, state: ow.gather(table, ids, mode="zero"), 2),
+    "gather of a formula": (lambda table, ids, state: ow.gather(table * 2, ids, mode="zero"), 2),
+    "gather into a norm": (lambda table, ids, state: ow.rms_norm(ow.gather(table, ids, mode="zero")), 2),
+    "take_along_axis": (lambda table, ids, state: ow.take_along_axis(table, ids[:, None], 0, mode="zero"), 2),
+    "add_id": (lambda table, ids, state: ow.add_id(state.value[:12], table, ids), 3),
+    "write_rows": (lambda table, ids, state: ow.write_rows(state, table[:12], ids, mode="drop"), 2),
+    "nearest": (lambda table, ids, state: ow.interpolate(table, (12, WIDTH), mode="nearest"), 2),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_kernel_that_picks_rows_counts_only_their_bytes(name):
+    (function, passes), table = SPARSE[name], ow.ones((ROWS, WIDTH))
+    report = ow.compile(function).explain(table, ow.arange(12, dtype="int32"), ow.State(table))
+    assert 0 <= report.bytes_moved - passes * 12 * WIDTH * 4 < 12 * 64  # the rest is ids
+
+
+def test_so_does_one_on_quantised_rows():
+    table = ow.quantize(ow.ones((ROWS, WIDTH)), "q8_0")
+    report = ow.compile(lambda table, ids: ow.gather(table, ids, mode="zero")).explain(table, ow.arange(12))
+    assert report.bytes_moved == table.nbytes * 12 // ROWS + 12 * WIDTH * 4 + 12 * 8
+
+
+def test_attention_over_a_run_time_length_claims_no_bandwidth():
+    q, cache = ow.ones((1, 1, WIDTH)), ow.ones((1, ROWS, WIDTH))
+    function = ow.compile(lambda q, cache, length: ow.attention(q, cache, cache, length=length))
+    bounded, whole = (function.profile(q, cache, length) for length in (ow.tensor(3), None))
+    assert bounded.kernels[0].at_most and "<=" in str(bounded) and "GB/s" not in str(bounded).splitlines()[1]
+    assert not whole.kernels[0].at_most and "GB/s" in str(whole).splitlines()[1]

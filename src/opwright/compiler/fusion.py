@@ -5,6 +5,7 @@
 3. An elementwise kernel that is the only reader of a product or a row formula becomes that one's epilogue.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from opwright.ir import bf16, f16, f32
 from opwright.quant.formats import Format
 from opwright.tensors.tensor import Tensor
 
-#: Limits on one kernel, which bound its arguments and the time to build it.
+#: Limits on one kernel, which bound the time to build it: its nodes, and the copies of any one node's code.
 _MOST_NODES = 24
 _MOST_PATHS = 8
 _MOST_PRODUCTS = 4
@@ -43,6 +44,13 @@ class Fused:
 
     def reads(self) -> Iterator[Tensor]:
         return (tensor for node in (*self.roots, *self.inlined) for _, tensor in node.tensors())
+
+    def cut(self) -> set[Node]:
+        """The nodes that, if they are stored, part it into an earlier and a later half and leave its neighbours be."""
+        members = self.members
+        middle = len(members) // 2
+        read_later = {tensor._base for node in members[middle:] for _, tensor in node.tensors()}
+        return {*self.roots, *self.epilogues.values(), *(node for node in members[:middle] if node in read_later)}
 
 
 class _Use(NamedTuple):
@@ -156,7 +164,8 @@ class _Fuser:
             outer = self.roles[reader]
             whole = _is_whole(view, node)
             direct = reader.kind == "elementwise"
-            paths += outer.paths
+            # A formula that picks elements may emit its read twice: as one wide load, and as a gather to fall back on.
+            paths += outer.paths * (2 if reader.kind == "indexed" else 1)
             repeated |= outer.repeated or position not in reader.once or view.size > node.size
             aligned &= whole and direct and outer.aligned
             into_product = reader.kind == "product" and position == 0
@@ -166,8 +175,11 @@ class _Fuser:
     def overwritten(self, tensors: Iterator[Tensor], after: int, until: int) -> bool:
         """Whether a state that these show may be written between two places, so that a read cannot move across."""
         states = [tensor for tensor in tensors if tensor._layout.mutable]
-        writes = (target for write in self.writes if after < write.number <= until for target in write.targets)
-        return bool(states) and any(may_alias(state, target) for target in writes for state in states)
+        if not states:
+            return False
+        first, last = (bisect_right(self.writes, place, key=lambda write: write.number) for place in (after, until))
+        targets = (target for at in range(first, last) for target in self.writes[at].targets)
+        return any(may_alias(state, target) for target in targets for state in states)
 
     def make_epilogue(self, kernel: Fused) -> None:
         read = {base for tensor in kernel.reads() if isinstance(base := tensor._base, Node) and base in self.home}

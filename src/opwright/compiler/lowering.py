@@ -6,8 +6,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from opwright import ir
-from opwright.compiler.fusion import Fused
+from opwright.compiler import traffic
+from opwright.compiler.fusion import Fused, fuse
 from opwright.compiler.trace import Node, identity, signature
+from opwright.errors import KernelError
 from opwright.ir import Capabilities
 from opwright.kernels.attention import flash_cpu, flash_simt
 from opwright.kernels.attention.problem import Attention
@@ -35,6 +37,33 @@ class _Planned(NamedTuple):
     number: int
 
 
+class _Crowded(Exception):
+    """These kernels need more arguments than the device takes."""
+
+    def __init__(self, kernels: list[Fused]) -> None:
+        self.kernels = kernels
+
+
+def fuse_and_lower(
+    nodes: Sequence[Node], outputs: set[Node], capabilities: Capabilities
+) -> tuple[list[Fused], list[Launch]]:
+    """Only planning tells how many arguments a kernel has. One with too many is cut in two, until all fit."""
+    stored = set(outputs)
+    while True:
+        kernels = fuse(nodes, stored)
+        try:
+            return kernels, lower(kernels, capabilities)
+        except _Crowded as error:
+            cuts = {node for kernel in error.kernels for node in kernel.cut()}
+            if cuts <= stored:
+                name = error.kernels[0].roots[0].operator
+                limit = capabilities.max_arguments
+                raise KernelError(
+                    f"{name}: its operands need more than the device's {limit} kernel arguments"
+                ) from None
+            stored |= cuts
+
+
 def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
     """A launch's buffers are nodes, the storage of captured tensors, and scratch.
 
@@ -51,12 +80,18 @@ def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
         for number, pattern in enumerate(patterns):
             refs = [_renamed(ref, renamed) for ref in pattern.arguments.refs]
             planned.append(_Planned(pattern.rebound(refs, operators), pattern, kernel, number))
+    if crowded := [each.kernel for each in planned if each.launch.arguments.passed > capabilities.max_arguments]:
+        raise _Crowded(crowded)
     return _merged(planned, capabilities)
 
 
 def _plan(kernel: Fused, capabilities: Capabilities) -> list[Launch]:
     planner = Planner(capabilities)
     _Lowering(kernel, planner).plan()
+    for launch in planner.launches:
+        if launch.arguments.passed > capabilities.max_arguments and not kernel.inlined:  # it cannot be cut
+            launch.arguments.compile_sizes_in()
+    traffic.discount(kernel, planner.launches)
     return planner.launches
 
 
@@ -86,7 +121,8 @@ def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]
     runs: list[list[_Planned]] = []
     for each in planned:
         last = runs[-1] if runs and can_merge(each.launch) and can_merge(runs[-1][0].launch) else []
-        if 0 < len(last) < MOST_MERGED and not any(_conflict(each.launch, other.launch) for other in last):
+        fits = sum(part.launch.arguments.passed + 1 for part in (*last, each)) <= capabilities.max_arguments
+        if 0 < len(last) < MOST_MERGED and fits and not any(_conflict(each.launch, other.launch) for other in last):
             last.append(each)
         else:
             runs.append([each])

@@ -21,6 +21,8 @@ class Capabilities:
     shared_bytes: int = 16384
     #: The largest single allocation.
     max_allocation: int = 1 << 27
+    #: The arguments that one kernel may take, at 8 bytes each. OpenCL promises 1,024 bytes.
+    max_arguments: int = 128
     float64: bool = False
     #: Conversions between f32 and f16 round to nearest even and keep subnormals. If not, integer code does them.
     native_half: bool = False

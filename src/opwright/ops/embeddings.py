@@ -11,6 +11,7 @@ from opwright.backends.device import Device
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value, math
+from opwright.kernels.core.formula import touching
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, op
 from opwright.ops.helpers.rules import Indices, accept, as_indices, integer, real, require
@@ -26,6 +27,7 @@ def _add_id_reference(x: Array, table: Array, ids: Array) -> Any:
     return x + np.vstack([table, np.full(table.shape[1], -0.0)])[np.where(known, ids.astype(np.int64), -1)]
 
 
+@touching(1)
 def _added(at: At, x: Source, table: Source, ids: Source) -> Value:
     row, known = located(ids[at[:-1]], table.shape[0], wraps=False)
     return x[at] + ir.where(known, table[row, at[-1]], -0.0)

@@ -29,8 +29,9 @@ def _common_type(tensors: Any) -> DType:
 
 
 def _join(parts: Sequence[Tensor], axis: int, fuses: bool = True) -> Tensor:
+    """Only the first round `fuses` what computes its parts. A round inside another would multiply their code."""
     if len(parts) > _MOST_PARTS:
-        groups = [_join(parts[at : at + _MOST_PARTS], axis) for at in range(0, len(parts), _MOST_PARTS)]
+        groups = [_join(parts[at : at + _MOST_PARTS], axis, fuses) for at in range(0, len(parts), _MOST_PARTS)]
         return _join(groups, axis, fuses=False)
 
     def value(at: At, *parts: Source) -> Value:

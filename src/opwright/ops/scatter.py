@@ -9,6 +9,7 @@ from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
 from opwright.ir import Int, Value
+from opwright.kernels.core.formula import touching
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import cast_reference
 from opwright.ops.creation import zeros
@@ -103,6 +104,7 @@ def take_along_axis(x: Tensor, indices: Indices, axis: int = -1, mode: str = "ra
         return zeros(shape, dtype=dtype, device=x.device)
     spread = tuple(n == 1 for n in x.shape)  # a quantised tensor has no broadcast view
 
+    @touching(0)
     def value(at: At, x: Source, indices: Source) -> Value:
         place: list[Int] = [0 if one else i for i, one in zip(at, spread)]
         place[axis], inside = located(indices[at], x.shape[axis], wraps)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from opwright.kernels.core.launch import Launch
 from opwright.runtime.plan import Plan
 from opwright.runtime.segments import Copy, Segments
 
@@ -19,6 +20,8 @@ class KernelReport:
     bytes_moved: int
     #: Only `profile` measures it.
     seconds: float | None = None
+    #: `bytes_moved` is only a bound, since a length on the device says how much of a KV cache it reads.
+    at_most: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,23 +44,28 @@ class Explanation:
     def __repr__(self) -> str:
         count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
         lines = [f"{self.name}: {count}, {self.bytes_moved:,} bytes moved, {self.arena_bytes:,} bytes of arena"]
-        for number, kernel in enumerate(self.kernels):
-            timing = ""
-            if kernel.seconds:
-                timing = f"{kernel.seconds * 1e6:10.1f} us {kernel.bytes_moved / kernel.seconds / 1e9:7.1f} GB/s"
-            lines.append(
-                f"{number:4} {kernel.device:9} {kernel.template:13} {kernel.groups:7} groups {kernel.bytes_moved:13,} B"
-                f"{timing}  {' + '.join(kernel.operators)}"
-            )
+        lines += [f"{number:4} {_row(kernel)}" for number, kernel in enumerate(self.kernels)]
         lines += [f"copy from {copy.source} to {copy.target}: {copy.bytes_moved:,} B" for copy in self.copies]
         return "\n".join([*lines, *(f"fallback: {reason}" for reason in self.fallbacks)])
+
+
+def _row(kernel: KernelReport) -> str:
+    moved = f"{'<=' * kernel.at_most}{kernel.bytes_moved:,} B"
+    timing = ""
+    if kernel.seconds:
+        rate = "" if kernel.at_most else f"{kernel.bytes_moved / kernel.seconds / 1e9:.1f} GB/s"
+        timing = f"{kernel.seconds * 1e6:10.1f} us {rate:>12}"
+    operators = " + ".join(kernel.operators)
+    return f"{kernel.device:9} {kernel.template:13} {kernel.groups:7} groups {moved:>15}{timing}  {operators}"
+
+
+def _report(device: str, launch: Launch, seconds: float | None) -> KernelReport:
+    moved = launch.arguments.traffic
+    return KernelReport(launch.template, launch.operators, device, launch.groups, moved, seconds, launch.reads_less)
 
 
 def explain(name: str, whole: Plan | Segments, fallbacks: Sequence[str], seconds: Sequence[float] = ()) -> Explanation:
     plans, copies = ([whole], []) if isinstance(whole, Plan) else (whole.plans, whole.copies())
     launches = [(plan.device.name, launch) for plan in plans for launch in plan.launches]
-    kernels = tuple(
-        KernelReport(launch.template, launch.operators, device, launch.groups, launch.arguments.traffic, time)
-        for (device, launch), time in zip_longest(launches, seconds)
-    )
+    kernels = tuple(_report(*placed, time) for placed, time in zip_longest(launches, seconds))
     return Explanation(name, kernels, sum(sum(plan.arenas) for plan in plans), tuple(copies), tuple(fallbacks))

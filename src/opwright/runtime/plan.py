@@ -9,8 +9,8 @@ import numpy as np
 from opwright.backends.device import Device, Header, Program, Region, Slot, Step
 from opwright.compiler import arena
 from opwright.compiler.arena import Span
-from opwright.compiler.fusion import Fused, fuse
-from opwright.compiler.lowering import is_external, lower
+from opwright.compiler.fusion import Fused
+from opwright.compiler.lowering import fuse_and_lower, is_external, lower
 from opwright.compiler.placement import NoRoom
 from opwright.compiler.trace import Node
 from opwright.errors import OutOfMemoryError, OutOfRangeError
@@ -50,11 +50,12 @@ class Plan(Guarded):
             _Output(self._slots[x._base] if isinstance(x._base, Node) else x._base, x._layout, x._offset)
             for x in outputs
         ]
-        self._checks = [node for node in nodes if node.kind == "check"]
+        checks = [node for node in nodes if node.kind == "check"]
+        self._messages = [node.options.message for node in checks]
+        self._checks = {node: at for at, node in enumerate(checks)}
         self._calls = frozenset(node.call for node in nodes)
         self._any_state = any(node.layout.mutable for node in inputs)
-        kernels = fuse(nodes, set(fresh))
-        self.launches = lower(kernels, device.capabilities)
+        kernels, self.launches = fuse_and_lower(nodes, set(fresh), device.capabilities)
         buffers = {ref.buffer for launch in self.launches for ref in launch.arguments.refs}
         sizes = {buffer: _bytes_of(buffer) for buffer in buffers if not isinstance(buffer, Storage)}
         if cause := too_large(max(sizes.values(), default=0), device):
@@ -79,7 +80,7 @@ class Plan(Guarded):
             if self._keep and not self._kept:
                 self._kept = [self._allocator.allocate(size) for size in self.arenas]
             if self._checks and self._faults is None:
-                self._faults = self._allocator.allocate(_FAULT_BYTES * len(self._checks))
+                self._faults = self._allocator.allocate(_FAULT_BYTES * len(self._messages))
                 self._clear_faults()
         except OutOfMemoryError as error:
             raise self.no_room(error) from None
@@ -111,7 +112,7 @@ class Plan(Guarded):
         self.launches = []
         self._places = {}
         self._slots = {}
-        self._checks = [Node("check", node.dtype, (), node.device, options=node.options) for node in self._checks]
+        self._checks = {}
 
     def _step(self, launch: Launch, function: object, header: Header, wait: bool) -> Step:
         arguments = launch.arguments
@@ -131,7 +132,7 @@ class Plan(Guarded):
             return Slot(len(self._slots) + number, start + ref.offset)
         assert isinstance(buffer, Node)
         if buffer.kind == "check" and self._faults:
-            return self._faults.memory, _FAULT_BYTES * self._checks.index(buffer)
+            return self._faults.memory, _FAULT_BYTES * self._checks[buffer]
         return Slot(self._slots[buffer], ref.offset)
 
     def _span(self, buffer: Hashable) -> Span:
@@ -166,16 +167,16 @@ class Plan(Guarded):
         return results
 
     def _raise_faults(self, faults: Storage) -> None:
-        records = np.empty((len(self._checks), 2), np.int64)
+        records = np.empty((len(self._messages), 2), np.int64)
         self.device.read((faults.memory, 0), records.reshape(-1).view(np.uint8))
-        for node, (raised, index) in zip(self._checks, records.tolist()):
+        for message, (raised, index) in zip(self._messages, records.tolist()):
             if raised:
                 self._clear_faults()
-                raise OutOfRangeError(node.options.message.format(index))
+                raise OutOfRangeError(message.format(index))
 
     def _clear_faults(self) -> None:
         assert self._faults is not None
-        self.device.write((self._faults.memory, 0), np.zeros(_FAULT_BYTES * len(self._checks), np.uint8))
+        self.device.write((self._faults.memory, 0), np.zeros(_FAULT_BYTES * len(self._messages), np.uint8))
 
     def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:
         """The median seconds of each launch, from running them in order, one at a time."""

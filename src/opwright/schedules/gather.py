@@ -5,6 +5,7 @@ from math import prod
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.ir import DType, Value
+from opwright.kernels.core.formula import touching
 from opwright.kernels.core.sources import At, Source
 from opwright.schedules.indices import located
 from opwright.tensors.tensor import Tensor
@@ -14,6 +15,7 @@ def gather_along(x: Tensor, indices: Tensor, axis: int, dtype: DType, *, wraps: 
     """Index one axis of `x`, which is not empty. Without `wraps`, an index outside [0, n) gives zeros."""
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
+    @touching(0)
     def value(at: At, x: Source, indices: Source) -> Value:
         end = axis + indices.ndim
         position, inside = located(indices[at[axis:end]], x.shape[axis], wraps)

@@ -6,6 +6,7 @@ from opwright import ir
 from opwright.compiler import primitives
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.core.formula import touching
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.core.views import Shape
@@ -21,6 +22,7 @@ def resize_nearest(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
     return primitives.indexed(_picked, shape, x, *tables, dtype=dtype, once=[0] if prod(shape) <= x.size else [])
 
 
+@touching(0)
 def _picked(at: At, x: Source, *tables: Source | None) -> Value:
     return x.nearby([i if table is None else ir.assume(table[i], 0) for i, table in zip(at, tables)])
 

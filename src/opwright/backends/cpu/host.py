@@ -34,6 +34,7 @@ class Processor(NamedTuple):
             max_groups=2**31 - 1,
             shared_bytes=1 << 20,  # on the stack
             max_allocation=memory_bytes,
+            max_arguments=1 << 20,
             float64=True,
             native_half=has("f16c") or arm,
             native_fma=has("fma") or arm,

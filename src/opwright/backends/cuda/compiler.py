@@ -28,6 +28,7 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         subgroup_size=32,
         shared_bytes=shared_bytes,
         max_allocation=memory_bytes,
+        max_arguments=4096 // 8,
         float64=True,
         native_half=True,
         native_fma=True,

@@ -98,6 +98,7 @@ class OpenClDevice(Device):
             subgroup_size=preferred_subgroup(found.subgroup_sizes),
             shared_bytes=handle.local_mem_size - (_NVIDIA_RESERVED_BYTES if nvidia else 0),
             max_allocation=handle.max_mem_alloc_size,
+            max_arguments=min(handle.max_parameter_size // 8, 255),  # many drivers compile by way of SPIR-V
             float64="cl_khr_fp64" in handle.extensions.split(),
             native_half="half" in found.features,
             native_fma=True,

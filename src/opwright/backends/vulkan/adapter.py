@@ -9,6 +9,8 @@ from opwright.backends.vulkan.driver import NULL, create, ffi, lib, listed, poin
 from opwright.ir import Capabilities
 
 VERSION_1_2, VERSION_1_3 = (1 << 22 | minor << 12 for minor in (2, 3))
+#: The size of the uniform block that holds one launch's arguments.
+ARGUMENT_BYTES = 4096
 
 _TILES = "VK_KHR_cooperative_matrix"
 _SUBSET = "VK_KHR_portability_subset"
@@ -195,6 +197,7 @@ class Adapter:
             subgroup_size=dialect.subgroup_size,
             shared_bytes=limits.maxComputeSharedMemorySize,
             max_allocation=min(largest, self.v13.maxBufferSize if self.v13 else largest) // 256 * 256,
+            max_arguments=ARGUMENT_BYTES // 8,
             float64=False,  # float64's math functions are the device's own, and Vulkan has none
             native_half=self.has("shaderFloat16") and all(16 in widths for widths in controls),
             native_fma=False,  # Vulkan lets Fma round twice

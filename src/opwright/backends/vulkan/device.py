@@ -9,10 +9,10 @@ from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Progra
 from opwright.backends.spirv.emitter import uses_subgroups
 from opwright.backends.spirv.module import Module
 from opwright.backends.spirv.shader import shader_module
-from opwright.backends.vulkan.adapter import VERSION_1_3, Adapter
+from opwright.backends.vulkan.adapter import ARGUMENT_BYTES, VERSION_1_3, Adapter
 from opwright.backends.vulkan.context import Context
 from opwright.backends.vulkan.driver import NULL, check, ffi, lib, listed, pointer, text, vk
-from opwright.backends.vulkan.pipelines import ARGUMENT_BYTES, Shader
+from opwright.backends.vulkan.pipelines import Shader
 from opwright.backends.vulkan.program import VulkanProgram
 from opwright.errors import DeviceError, KernelError, OutOfMemoryError
 from opwright.ir import Kernel

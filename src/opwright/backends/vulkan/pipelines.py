@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opwright.backends.cache_files import cache_folder, write_whole
-from opwright.backends.vulkan.adapter import Adapter
+from opwright.backends.vulkan.adapter import ARGUMENT_BYTES, Adapter
 from opwright.backends.vulkan.driver import NULL, check, create, ffi, lib, pointer, vk
 from opwright.backends.vulkan.memory import Block
 from opwright.errors import DeviceError, KernelError
 
-#: The size of the uniform block that holds one launch's arguments.
-ARGUMENT_BYTES = 4096
 #: A cache that has grown past this starts again, since all of it is read by each process.
 _MAX_CACHE_BYTES = 64 << 20
 _DIGEST_BYTES = 32

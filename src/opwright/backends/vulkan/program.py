@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.backends.device import Memory, Program, Region, Slot, Step
+from opwright.backends.vulkan.adapter import ARGUMENT_BYTES
 from opwright.backends.vulkan.context import Context
 from opwright.backends.vulkan.driver import check, lib, pointer, vk
 from opwright.backends.vulkan.memory import GRAIN
-from opwright.backends.vulkan.pipelines import ARGUMENT_BYTES
 from opwright.backends.vulkan.queue import before_program, between_steps, offset_in_block
 from opwright.lifetime import releasing
 

@@ -37,11 +37,28 @@ class Formula:
     def cheap(self) -> bool:
         return hasattr(self.function, "addresses")
 
+    @property
+    def touches(self) -> dict[int, int]:
+        return getattr(self.function, "touches", {})
+
 
 def addressing(function: _Function) -> _Function:
     """Mark a formula that only picks an element. It is then computed where it is read, however often that is."""
     function.addresses = True  # type: ignore[attr-defined]
     return function
+
+
+def touching(operand: int, elements: int = 1) -> Callable[[_Function], _Function]:
+    """Mark a formula that reads or writes only this many elements of an operand at each position, as a gather does.
+
+    `explain` then counts those, and not the whole operand.
+    """
+
+    def mark(function: _Function) -> _Function:
+        function.touches = {operand: elements}  # type: ignore[attr-defined]
+        return function
+
+    return mark
 
 
 def describe(item: object, inside: tuple[object, ...] = ()) -> str:

@@ -54,10 +54,20 @@ class Arguments:
         self.arrays: list[Array] = []
         self.params: list[Value] = []
         self.values: list[float] = []
-        #: The least bytes of memory traffic that the kernel can cause.
-        self.traffic = 0
+        #: For each buffer, the bytes of its distinct elements that the kernel reads or writes.
+        self.nbytes: list[int] = []
         #: Sources that are already bound, by identity.
         self.bound: dict[Any, Any] = {}
+
+    @property
+    def passed(self) -> int:
+        """The most arguments that a back end passes: a buffer may be an object and an offset, and the grid adds one."""
+        return 2 * len(self.refs) + len(self.params) + 1
+
+    @property
+    def traffic(self) -> int:
+        """The least bytes of memory traffic that the kernel can cause."""
+        return sum(self.nbytes)
 
     def buffer(self, ref: Ref, dtype: DType, nbytes: int, writable: bool = False) -> Array:
         for known, array in zip(self.refs, self.arrays):
@@ -66,7 +76,7 @@ class Arguments:
         align = 1 if self.capabilities.is_cpu else gcd(ref.align, ref.offset, 16)
         self.refs.append(ref)
         self.arrays.append(buffer(len(self.arrays), dtype, writable=writable, align=align, constant=ref.constant))
-        self.traffic += nbytes
+        self.nbytes.append(nbytes)
         return self.arrays[-1]
 
     def number(self, value: float, dtype: DType) -> Value:
@@ -93,6 +103,19 @@ class Arguments:
         high = (INDEX_LIMIT if self.index is ir.i32 else 1 << 62) - 1
         return self._param(scalar(len(self.params), self.index, multiple, high, multiple), value)
 
+    def compile_sizes_in(self) -> None:
+        """Turn the integer arguments into constants, in place. Other sizes then need another kernel."""
+        pairs = list(zip(self.params, self.values))
+        self.params, self.values = [], []
+        for param, value in pairs:
+            if param.dtype.is_float:
+                param.attr = len(self.params)
+                self._param(param, value)
+            else:
+                param.op = "const"
+                param.attr = param.low = param.high = int(value)
+                param.multiple = abs(param.low)
+
     def absorb(self, other: "Arguments") -> None:
         """Append another kernel's arguments to these, renumbering them in place."""
         for ref, array in zip(other.refs, other.arrays):
@@ -102,7 +125,7 @@ class Arguments:
         for param, value in zip(other.params, other.values):
             param.attr = len(self.params)
             self._param(param, value)
-        self.traffic += other.traffic
+        self.nbytes += other.nbytes
 
     def _param(self, param: Value, value: float) -> Value:
         self.params.append(param)
@@ -123,6 +146,8 @@ class Launch:
     group_size: int = 1
     #: The operators that it computes.
     operators: tuple[str, ...] = ()
+    #: A length on the device says how much of its operands it reads, so its traffic is an upper bound.
+    reads_less: bool = False
     _key: str = field(default="", repr=False)
 
     @property

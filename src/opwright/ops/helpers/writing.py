@@ -5,6 +5,7 @@ from collections.abc import Callable
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.ir import Value
+from opwright.kernels.core.formula import touching
 from opwright.kernels.core.sources import At, Quantized, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.quantize.blocks import no_grid
@@ -33,11 +34,13 @@ def fitted(values: Tensor, state: State, domain: Shape, whole_rows: bool) -> Ten
 def write_at(target: Target, state: State, values: Tensor, indices: Tensor, whole_rows: bool) -> Tensor:
     """No two of the `fitted` values may have one target."""
 
+    @touching(0)
     def store(at: At, out: Stored, values: Source, indices: Source) -> None:
         place, inside = target(at, out.shape, indices)
         with ir.when(inside):
             out[place] = values[at]
 
+    @touching(0, UNIT)
     def store_unit(at: At, out: Quantized, blocks: Source, indices: Source, *extents: Value) -> None:
         (*row, unit), inside = target(at, out.shape, indices)
         block = (_row_number(at[:-1], extents), unit // (out.packing.format.block // UNIT))

@@ -1,0 +1,32 @@
+"""How much of each buffer a kernel moves, for `explain` and `profile`."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from math import prod
+
+from opwright.compiler.fusion import Fused
+from opwright.kernels.core.launch import Launch
+
+
+def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
+    """Templates count their operands whole. Take off what a gather, a scatter or a run-time length leaves alone."""
+    root = kernel.roots[0]
+    shares = _shares(kernel)
+    for launch in launches:
+        launch.reads_less = root.kind == "attention" and root.operands[3] is not None
+        arguments = launch.arguments
+        arguments.nbytes = [
+            round(nbytes * min(shares.get(ref.buffer, 1), 1)) for ref, nbytes in zip(arguments.refs, arguments.nbytes)
+        ]
+
+
+def _shares(kernel: Fused) -> dict[Hashable, float]:
+    """The fraction of each value that the kernel touches, passed down from its results to its operands."""
+    shares: dict[Hashable, float] = defaultdict(float, dict.fromkeys((*kernel.roots, *kernel.epilogues.values()), 1))
+    for node in reversed(kernel.members):
+        positions = prod(node.options.domain) if node.kind in ("each", "write") else node.size
+        touches = node.formula.touches if node.formula else {}
+        for at, operand in node.tensors():
+            part = min(1, positions * touches[at] / max(operand.size, 1)) if at in touches else 1
+            shares[operand._base] += min(shares[node], 1) * part
+    return shares
