@@ -1,5 +1,6 @@
 """The errors that opwright raises. Each is an `Error` and also the built-in exception that matches it."""
 
+import mmap
 import sys
 import warnings
 from contextlib import suppress
@@ -54,6 +55,14 @@ def require(condition: object, message: str) -> None:
     """Raise an `ArgumentError` unless the condition holds."""
     if not condition:
         raise ArgumentError(message)
+
+
+def require_memory(nbytes: int, purpose: str) -> None:
+    """Call it before a native library that ends the process when it cannot allocate. No page is touched."""
+    try:
+        mmap.mmap(-1, nbytes).close()
+    except (OSError, MemoryError):
+        raise OutOfMemoryError(f"there is no room for the {nbytes:,} bytes that {purpose} needs") from None
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -33,7 +34,8 @@ def counting_function():
 
 def counts_are_right(threads, runs=50):
     device = CpuDevice()
-    device.threads = threads
+    with mock.patch.object(host, "usable_cores", return_value=pool.MAX_THREADS):  # as on a larger machine
+        device.threads = threads
     steps = [Step(*counting_function(), size, (Slot(0, 0),), (n + 1,), True) for n, size in enumerate(SIZES)]
     counts, memory, program = np.zeros(100, np.int32), device.allocate(400), device.record(steps, 1)
     device.write((memory, 0), counts.view(np.uint8))
@@ -46,6 +48,18 @@ def counts_are_right(threads, runs=50):
 def test_every_group_runs_once_with_any_number_of_threads():
     for threads in (1, 2, 3, host.usable_cores() + 9, 2):
         assert counts_are_right(threads), threads
+
+
+def test_no_more_threads_run_than_there_are_processors(monkeypatch):
+    device, woken = CpuDevice(), []
+    program = device.record([Step(*counting_function(), 100, (Slot(0, 0),), (1,), True)], 1)
+    monkeypatch.setattr(pool.Pool, "wake", lambda self, threads: woken.append(threads))
+    monkeypatch.setattr(host, "usable_cores", lambda hyperthreads: 4)
+    for count in (64, 3):
+        device.threads = count
+        program.run([(device.allocate(400), 0)])
+        assert device.threads == count
+    assert woken == [4, 3]
 
 
 def test_many_threads_may_call_at_once():

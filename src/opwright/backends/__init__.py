@@ -126,7 +126,7 @@ def find_device(device: Device | str | None) -> Device:
 
 
 def set_threads(count: int) -> None:
-    """Set how many threads the CPU uses. No result depends on it."""
+    """Set how many threads the CPU uses, up to the processors that the process has. No result depends on it."""
     find_device("cpu").threads = count  # type: ignore[attr-defined]
 
 

@@ -50,6 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:  # an OSError is the machine's, such as a full disk under the output
         complain(error)
         return 2
+    except (MemoryError, ImportError) as error:  # a library's code takes memory too
+        words = "out of memory" if isinstance(error, MemoryError) else "cannot load a library"
+        complain(Error(f"{words}: {error}".removesuffix(": ")))
+        return 2
 
 
 def _flush() -> None:

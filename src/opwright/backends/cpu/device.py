@@ -31,13 +31,14 @@ class CpuDevice(Device):
         self.description = host.description()
         self.driver = f"llvmlite {llvmlite.__version__}"
         self.memory_bytes = host.memory_bytes()
-        self._threads = [min(host.usable_cores(), MAX_THREADS)]
+        #: The threads that were asked for, and those that run. Programs share the list, so they see a change.
+        self._threads = [min(host.usable_cores(), MAX_THREADS)] * 2
         self.capabilities = self.processor.capabilities(self._threads[0], self.memory_bytes)
         self.target = " ".join([self.driver, *self.processor[:2], *sorted(self.processor.features)])
 
     @property
     def threads(self) -> int:
-        """How many threads share a kernel's work. It changes no result."""
+        """How many threads may share a kernel's work. It changes no result."""
         return self._threads[0]
 
     @threads.setter
@@ -46,7 +47,8 @@ class CpuDevice(Device):
             isinstance(count, Integral) and 1 <= count <= MAX_THREADS,
             f"threads must be 1 to {MAX_THREADS}, not {count!r}",
         )
-        self._threads[0] = int(count)
+        # A thread with no processor of its own would hold up each step until it got its turn.
+        self._threads[:] = int(count), min(int(count), host.usable_cores(hyperthreads=True))
 
     def allocate(self, size: int) -> Memory:
         try:

@@ -71,10 +71,11 @@ def memory_bytes() -> int:
     return min([total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def usable_cores(root: Path = Path("/sys")) -> int:
-    """One thread for each core in the affinity mask, within the container's quota. Hyperthreads share vector units."""
+def usable_cores(root: Path = Path("/sys"), hyperthreads: bool = False) -> int:
+    """The cores in the affinity mask, within the container's quota. Hyperthreads share a core's vector units."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {_read(root / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    siblings = {cpu: _read(root / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed}
+    cores = {cpu if hyperthreads else siblings[cpu] or cpu for cpu in allowed}
     cgroup = root / "fs/cgroup"
     older = [field for name in ("quota", "period") for field in _read(cgroup / f"cpu/cpu.cfs_{name}_us").split()]
     fields = _read(cgroup / "cpu.max").split() or older

@@ -7,10 +7,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from opwright.backends.cpu.host import Processor, host_processor
-from opwright.errors import KernelError
+from opwright.errors import KernelError, require_memory
 
 #: LLVM's context is not safe to share between threads.
 _lock = threading.RLock()
+#: More than LLVM allocates for any unit of kernels, and for each character of its text.
+_LLVM_BYTES = 16 << 20
+_LLVM_BYTES_PER_CHARACTER = 64
 
 
 def _machine(processor: Processor) -> Any:
@@ -44,6 +47,7 @@ def _optimized(text: str, processor: Processor) -> Any:
 
 
 def compile_object(text: str, processor: Processor) -> bytes:
+    require_memory(_LLVM_BYTES + _LLVM_BYTES_PER_CHARACTER * len(text), "the compiler")
     with _lock, _optimized(text, processor) as module:
         return bytes(_shared_machine(processor).emit_object(module))
 
@@ -61,6 +65,7 @@ def _engine() -> Any:
 
 
 def link(binary: bytes) -> None:
+    require_memory(_LLVM_BYTES, "the linker")
     with _lock:
         _engine().add_object_file(llvm.ObjectFileRef.from_data(binary))
         _engine().finalize_object()

@@ -5,6 +5,7 @@ import os
 import struct
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -49,7 +50,8 @@ class Pool:
                 for number in [number for number in list(self._sleeping) if number < threads]:
                     self._sleeping.pop(number).release()
                 for number in range(self._started, threads):
-                    self._start(number)
+                    with suppress(RuntimeError):  # the system has no more threads, and the others do its share
+                        self._start(number)
                     self._started = number + 1
 
     def _start(self, number: int) -> None:
@@ -74,7 +76,7 @@ _pool = cache(Pool)
 
 class CpuProgram(Program):
     def __init__(self, steps: Sequence[Step], slots: int, threads: list[int]) -> None:
-        """`threads` holds the device's current thread count."""
+        """`threads` ends with the device's current thread count."""
         with _creating:
             self._pool = _pool()
         self._threads = threads if any(step.groups > 1 for step in steps) else [1]
@@ -91,7 +93,7 @@ class CpuProgram(Program):
 
     def run(self, slots: Sequence[Region]) -> None:
         pool = self._pool
-        threads = self._threads[0]
+        threads = self._threads[-1]
         addresses = self._pack(*[memory.address + offset for memory, offset in slots])
         if threads > 1:
             pool.wake(threads)

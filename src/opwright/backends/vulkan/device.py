@@ -9,6 +9,7 @@ from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Progra
 from opwright.backends.spirv.emitter import uses_subgroups
 from opwright.backends.spirv.module import Module
 from opwright.backends.spirv.shader import shader_module
+from opwright.backends.vulkan import loop_limit
 from opwright.backends.vulkan.adapter import ARGUMENT_BYTES, VERSION_1_3, Adapter
 from opwright.backends.vulkan.context import Context
 from opwright.backends.vulkan.driver import NULL, check, ffi, lib, listed, pointer, text, vk
@@ -16,14 +17,15 @@ from opwright.backends.vulkan.pipelines import Shader
 from opwright.backends.vulkan.program import VulkanProgram
 from opwright.errors import DeviceError, KernelError, OutOfMemoryError
 from opwright.ir import Kernel
+from opwright.lifetime import releasing
 
 _KINDS: dict[int, Kind] = {
     lib.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "gpu",
     lib.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
 _NO_DRIVER = "no Vulkan driver was found: install your GPU's, or mesa-vulkan-drivers on Debian"
-#: Before each shader of a binary: the bytes of its name and of its code, and its two flags.
-_ENTRY = struct.Struct("<II??")
+#: Before each shader of a binary: the bytes of its name and of its code, and its three flags.
+_ENTRY = struct.Struct("<II???")
 
 
 def _instance() -> Any:
@@ -73,6 +75,9 @@ class VulkanDevice(Device):
             self.float_mode[f"f{bits} rounding"] = "nearest" if bits in dialect.nearest_even else "unspecified"
             self.float_mode[f"f{bits} subnormals"] = "kept" if bits in dialect.keeps_subnormals else "unspecified"
         self._context = Context(adapter)
+        self._cuts_loops = adapter.v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE
+        #: The pipelines that end with a canary for that.
+        self._with_canary: set[Any] = set()
 
     def allocate(self, size: int) -> Memory:
         if size > (most := self.capabilities.max_allocation):
@@ -100,7 +105,12 @@ class VulkanDevice(Device):
             raise KernelError(f"{self.name} has subgroups of {self.dialect.subgroup_size}, not of {wanted}")
         if (count := len(kernel.buffers) + len(kernel.scalars)) >= ARGUMENT_BYTES // 8:
             raise KernelError(f"{kernel.name} has {count} arguments, and {self.name} takes {ARGUMENT_BYTES // 8 - 1}")
+        if self._needs_canary(kernel):
+            kernel = loop_limit.with_canary(kernel, self.capabilities)
         return shader_module(kernel, self.capabilities, self.dialect)
+
+    def _needs_canary(self, kernel: Kernel) -> bool:
+        return self._cuts_loops and loop_limit.has_loop(kernel)
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return "\n\n".join(self._module(kernel).text() for kernel in kernels)
@@ -110,7 +120,7 @@ class VulkanDevice(Device):
         for kernel in kernels:
             name = kernel.name.encode()
             code = self._module(kernel).binary()
-            flags = uses_subgroups(kernel), self.dialect.full_subgroups(kernel)
+            flags = uses_subgroups(kernel), self.dialect.full_subgroups(kernel), self._needs_canary(kernel)
             parts += [_ENTRY.pack(len(name), len(code), *flags), name, code]
         return b"".join(parts)
 
@@ -130,10 +140,19 @@ class VulkanDevice(Device):
             raise KernelError(f"the binary lacks {header.name}")
         with self._context as context:
             pipelines = context.pipelines
-        return pipelines.build(header.name, module[header.name])  # slow, and safe outside the lock
+        pipeline = pipelines.build(header.name, module[header.name])  # slow, and safe outside the lock
+        if module[header.name].has_canary:
+            self._with_canary.add(pipeline)
+        return pipeline
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
-        return VulkanProgram(self._context, steps, self.capabilities.max_groups)
+        if not any(step.function in self._with_canary for step in steps):
+            return VulkanProgram(self._context, steps, self.capabilities.max_groups)
+        flag = (self.allocate(loop_limit.FLAG_BYTES), 0)
+        steps = [x._replace(buffers=(*x.buffers, flag)) if x.function in self._with_canary else x for x in steps]
+        program = VulkanProgram(self._context, steps, self.capabilities.max_groups)
+        token = releasing(self._context.later, partial(self._context.free, flag[0]))
+        return loop_limit.CheckedProgram(self, program, flag, token)
 
     def synchronize(self) -> None:
         with self._context as context:

@@ -21,6 +21,7 @@ class Shader(NamedTuple):
     code: bytes
     uses_subgroups: bool
     full_subgroups: bool
+    has_canary: bool = False
 
 
 class Pipelines:
