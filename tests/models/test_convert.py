@@ -20,6 +20,7 @@ from opwright.models.formats.gguf import read_gguf
 from opwright.models.formats.gguf_writer import TensorData, write_gguf
 from opwright.models.llm import convert
 from opwright.models.llm.checkpoint import open_checkpoint
+from opwright.models.llm.recipes import FILE_TYPES, LOAD_TYPES
 
 
 def converted(source, path, kind="float32"):
@@ -186,3 +187,49 @@ def test_a_run_that_is_stopped_leaves_only_the_old_file(tmp_path, event, status,
     result = subprocess.run([sys.executable, "-c", MIDWAY.format(event)], cwd=out, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (status, message)
     assert [path.read_text() for path in out.iterdir()] == ["old"]
+
+
+def test_the_next_run_removes_what_a_killed_run_left_and_spares_a_live_one(tmp_path):
+    (out := write_model(tmp_path) / "out").mkdir()
+    command = [sys.executable, "-c", MIDWAY.format("print(flush=True); sys.stdin.read()")]
+    with subprocess.Popen(command, cwd=out, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        its_own = set(out.iterdir())
+        assert any(path.suffix == ".partial" for path in its_own)
+        for path in its_own:
+            os.utime(path, (0, 0))  # however long it has been still
+        assert its_own | {converted(tmp_path, out / "other.gguf")} == set(out.iterdir())
+        child.kill()
+    assert its_own < set(out.iterdir())
+    assert {converted(tmp_path, out / "m.gguf"), out / "other.gguf"} == set(out.iterdir())
+
+
+def test_a_partial_file_without_a_lock_is_removed_once_it_is_old(tmp_path):
+    old, fresh, foreign = (tmp_path / f".{stem}.partial" for stem in ("a" * 32, "b" * 32, "notes"))
+    for path in (old, fresh, foreign):
+        path.touch()
+    for path in (old, foreign):
+        os.utime(path, (0, 0))
+    write_gguf(tmp_path / "m.gguf", {}, [])
+    assert set(tmp_path.iterdir()) == {fresh, foreign, tmp_path / "m.gguf"}
+
+
+@pytest.mark.parametrize("kind", ["q4_k_m", "q5_k_m", "float16", "bfloat16", "float32"])
+def test_load_gives_each_matrix_the_type_and_values_that_convert_does(tmp_path, kind):
+    write_model(tmp_path, model_type="qwen3", hidden_size=256, head_dim=16, intermediate_size=40)
+    loaded = ow.models.load(tmp_path, "cpu", kind)._network.weights
+    stored = ow.models.load(converted(tmp_path, tmp_path / "m.gguf", kind), "cpu")._network.weights
+    assert {name: each.dtype for name, each in loaded.items()} == {name: each.dtype for name, each in stored.items()}
+    for name in ("output", "layers.0.v", "layers.0.o", "layers.0.down"):
+        pair = (ow.dequantize(x) if str(x.dtype).startswith("q") else x for x in (loaded[name], stored[name]))
+        np.testing.assert_array_equal(*(x.astype("float32").numpy() for x in pair))
+
+
+def test_generate_takes_every_type_that_convert_takes(tmp_path, capsys):
+    assert set(FILE_TYPES) <= set(LOAD_TYPES)
+    words = ["generate", "a", "--model", str(tmp_path), "--device", "cpu", "--max-tokens", "1", "--quantize"]
+    write_model(tmp_path)
+    assert main([*words, "Q4_K_M"]) == 0
+    spoiled(1e6)(tmp_path)
+    assert main([*words, "float16"]) == 2
+    assert "'lm_head.weight' holds 1000000.0" in capsys.readouterr().err

@@ -9,6 +9,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from tiny import write_model
+from tiny_media import write_dinov2, write_whisper
 
 from opwright.errors import ArgumentTypeError, ModelError
 from opwright.models.formats.hub import locate
@@ -24,7 +26,8 @@ REPOS = {
     "gated": SHARDED,
 }
 CLIENT = """
-import sys
+import sys, warnings
+warnings.showwarning = lambda message, *_: print(message)
 from opwright.errors import ModelError
 from opwright.models.formats.hub import locate
 for name in sys.argv[1:]:
@@ -39,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
         _, repo, *rest = self.path.partition("?")[0].removeprefix("/api/models")[1:].split("/")
-        if repo == "unreachable":
+        if repo == "unreachable" or self.server.is_down:
             return
         if repo not in REPOS:
             self.answer(404, {"X-Error-Code": "RepoNotFound"})
@@ -76,10 +79,11 @@ def hub(tmp_path):
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
     environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-    def fetch(*names, **settings):
+    def fetch(*names, client=CLIENT, is_down=False, **settings):
         """Each name's path or error, and the requests that they took."""
         server.requests = []
-        command = [sys.executable, "-c", CLIENT, *names]
+        server.is_down = is_down
+        command = [sys.executable, "-c", client, *names]
         output = subprocess.check_output(command, env=environment | settings, text=True)
         return output.splitlines(), server.requests
 
@@ -102,6 +106,55 @@ def test_fetches_only_what_is_needed_and_only_once(hub):
     os.unlink(os.path.realpath(os.path.join(paths[0], "2.safetensors")))
     again, requests = hub(*names)
     assert (again, downloads(requests)) == (paths, {"2.safetensors"})
+
+
+def half_fill(home, repo, names):
+    """Cache these files alone, as another tool would."""
+    root = home / "hub" / f"models--test--{repo}"
+    (snapshot := root / "snapshots" / COMMIT).mkdir(parents=True)
+    (root / "refs").mkdir()
+    (root / "refs" / "main").write_text(COMMIT)
+    for name in names:
+        (snapshot / name).write_bytes(REPOS[repo][name])
+    return str(snapshot)
+
+
+def test_a_half_filled_cache_is_completed_when_the_hub_can_be_asked(hub, tmp_path):
+    snapshot = half_fill(tmp_path, "sharded", set(SHARDED) - {"extra.json"})
+    assert hub("test/sharded", HF_HUB_OFFLINE="1") == ([snapshot], [])
+    (warning, path), _ = hub("test/sharded", is_down=True)
+    assert "loading without extra.json, absent.json" in warning and path == snapshot
+    paths, requests = hub("test/sharded")
+    assert (paths, downloads(requests)) == ([snapshot], {"extra.json"})
+    assert all(COMMIT in path for _, path in requests if "/test/" in path)  # not "main", which may have moved on
+    assert hub("test/sharded") == ([snapshot], [])
+
+
+LOADER = """
+import sys, opwright as ow
+for name in sys.argv[1:]:
+    model = ow.models.load(name, "cpu")
+    print(type(model).__name__)
+"""
+
+
+def test_every_kind_of_model_fetches_its_settings_into_a_half_filled_cache(hub, tmp_path, monkeypatch):
+    writers = {"language": write_model, "vision": write_dinov2, "speech": write_whisper}
+    left_out = set()
+    for repo, write in writers.items():
+        (source := tmp_path / repo).mkdir()
+        write(source)
+        monkeypatch.setitem(REPOS, repo, {file.name: file.read_bytes() for file in source.iterdir()})
+        cached = REPOS[repo].keys() & {"config.json", "model.safetensors", "tokenizer.json"}
+        half_fill(tmp_path, repo, cached)
+        left_out |= {(repo, name) for name in REPOS[repo].keys() - cached}
+    names = [f"test/{repo}" for repo in writers]
+    kinds, _ = hub(*names, client=LOADER)
+    assert kinds == ["LanguageModel", "VisionModel", "SpeechModel"]
+    assert {("language", "tokenizer_config.json"), ("speech", "generation_config.json")} <= left_out
+    for repo, name in left_out:
+        assert (tmp_path / "hub" / f"models--test--{repo}" / "snapshots" / COMMIT / name).exists(), (repo, name)
+    assert hub(*names, client=LOADER) == (kinds, [])
 
 
 def test_each_failure_is_one_line_that_names_its_cause(hub):

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from releases import snapshot, surface
+from releases import converted, snapshot, surface
 
 from opwright.check import records
 
@@ -52,6 +52,13 @@ def test_a_check_record_opens_whole(release):
 def test_a_json_report_keeps_its_fields(release, command, fields, monkeypatch):
     monkeypatch.setenv("OPWRIGHT_NO_FALLBACK", "1")
     assert set(fields) <= set(snapshot.report_fields(command, release / "records"))
+
+
+@pytest.mark.parametrize(("release", "name", "entry"), recorded("converted.json"))
+def test_a_converted_model_gives_the_same_results(release, name, entry, tmp_path):
+    # The logits are near 1, and the KV cache rounds to float16.
+    expected = entry["results"] | {"logits": pytest.approx(entry["results"]["logits"], abs=5e-3)}
+    assert converted.results(entry, tmp_path / "model.gguf") == expected
 
 
 FLAG = {"values": None, "required": False, "choices": ["a", "b"], "default": "a"}
