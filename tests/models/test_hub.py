@@ -144,6 +144,8 @@ def test_every_kind_of_model_fetches_its_settings_into_a_half_filled_cache(hub, 
     for repo, write in writers.items():
         (source := tmp_path / repo).mkdir()
         write(source)
+        if repo == "speech":  # it only decodes ids, so it has no use for this
+            (source / "tokenizer_config.json").unlink()
         monkeypatch.setitem(REPOS, repo, {file.name: file.read_bytes() for file in source.iterdir()})
         cached = REPOS[repo].keys() & {"config.json", "model.safetensors", "tokenizer.json"}
         half_fill(tmp_path, repo, cached)

@@ -67,7 +67,7 @@ def _built(path: Path, header: Header, tensors: dict[str, StoredTensor]) -> GGUF
 
 
 def _joined(paths: list[Path], known: dict[Path, Header], totals: Counter[str]) -> dict[str, StoredTensor]:
-    """No tensor is built until every part is within the limits."""
+    """The tensors of all parts. None is built until every part's header has passed the limits."""
     parts = []
     for number, path in enumerate(paths):
         with nullcontext(known[path]) if path in known else open_header(path, totals) as part:

@@ -65,7 +65,7 @@ class Header:
         totals["bytes"] += self.position
 
     def integer(self, key: str, default: int | None = None) -> int | None:
-        """None if it is of another type."""
+        """A key's value, `default` if it is missing, or None if it is not an integer."""
         if key not in self.metadata:
             return default
         value = self.metadata[key]() if self.kinds[key] in NUMBERS else None
@@ -152,7 +152,7 @@ class Header:
         return name, struct.unpack_from(f"<{rank}QIQ", self.data, self.skip(8 * rank + 12))
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """The file need not be open any more."""
+        """Built from the records alone, so this works after the file is closed."""
         start = self.position + -self.position % self.alignment
         tensors: dict[str, StoredTensor] = {}
         for stored_name, (*extents, type_id, offset) in self.records:

@@ -1,4 +1,7 @@
-"""Runs of strings in a GGUF header. Each is a length of eight bytes, and then UTF-8."""
+"""Parses arrays of strings in a GGUF header with NumPy, since a vocabulary has too many for a Python loop.
+
+Each string is a length field of eight bytes, and then UTF-8.
+"""
 
 import mmap
 import struct
@@ -14,9 +17,10 @@ _SEPARATOR = "\0\1\2\3\4\5\6\7"
 
 
 def step_over_strings(data: mmap.mmap, start: int, count: int) -> tuple[int, Callable[[], list[str]]]:
-    """Where they end, which is past the data's end if they do not fit, and a function that decodes them.
+    """The offset after `count` strings (past the data's end if they do not fit), and a function that decodes them.
 
-    Strings can be made to defeat the quick search. So it may miss on an eighth of them, and the rest are only skipped.
+    The vectorised search fails on long or unusual strings. Once it has failed on an eighth of them, a plain loop skips
+    the rest, so that no file can make this slow.
     """
     try:
         found = _bounds(data, start, count, most_misses=count // (8 * _RUN))
@@ -36,7 +40,7 @@ def step_over_strings(data: mmap.mmap, start: int, count: int) -> tuple[int, Cal
 
 
 def _bounds(data: mmap.mmap, start: int, count: int, most_misses: int) -> NDArray[np.int64]:
-    """Where each string's length field starts, and then where the last ends. It stops early after too many misses."""
+    """The offset of each string, and the end of the last. Stops once the search has failed on `most_misses` runs."""
     runs = [np.array([start])]
     while count and most_misses:
         end = int(runs[-1][-1])
@@ -53,7 +57,8 @@ def _bounds(data: mmap.mmap, start: int, count: int, most_misses: int) -> NDArra
 def _short_string_ends(data: mmap.mmap, start: int, count: int) -> NDArray[np.int64]:
     """Where the next strings end, counted from `start`, for as many as can be found without a loop.
 
-    A length under 256 is one byte and seven zeros. Take the places that look so, for as long as each leads to the next.
+    A length under 256 is one byte and seven zeros, so every such pattern is a candidate for a length field. Candidates
+    are accepted for as long as each starts exactly where the string before it ends.
     """
     window = np.frombuffer(data[start : start + 32 * min(count, _RUN)], np.uint8)
     filled = np.flatnonzero(window != 0)

@@ -53,7 +53,7 @@ def write_gguf(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensor
 
 
 def check_destination(path: Path) -> None:
-    """A rename would replace a device or a pipe, and would find a missing folder only after all the work."""
+    """Refuse a bad path before any work. The final rename would replace a device or a pipe with a plain file."""
     try:
         exists = path.exists()
     except OSError as error:

@@ -41,8 +41,8 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
             raise ModelError(f"{path / shard} lacks tensor {name!r}, which {INDEX} places there")
     # As in transformers, a shard's tensors count even if the index leaves them out.
     tensors: dict[str, StoredTensor] = {}
-    for shard in shards.values():
-        for name, tensor in shard.items():
+    for contents in shards.values():
+        for name, tensor in contents.items():
             first = tensors.setdefault(name, tensor)
             if first is not tensor and not first.equals(tensor):
                 raise ModelError(f"{tensor.where} is also in {first.source.path.name}, with other values")

@@ -14,7 +14,7 @@ MAX_JSON_BYTES = 16 << 20
 
 
 class Source(NamedTuple):
-    """A file as it was when its header was read."""
+    """A file's size and time when its header was read, to notice if it changes before its tensors are."""
 
     path: Path
     size: int
