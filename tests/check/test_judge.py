@@ -48,6 +48,29 @@ def test_an_element(accuracy, expected, dtype, right, wrong):
     assert [got for got in right + wrong if is_right(accuracy, expected, got, dtype)] == right
 
 
+def judged_in_norm(allowances, errors, **options):
+    accuracy = ow.Accuracy("within 1 each", slack=lambda eps, x: 1, norm=lambda eps, x: np.array(allowances))
+    cases = [ow.case(ow.literal([0.0] * 4))]
+    operator = ow.op(reference=np.copy, accuracy=accuracy, dtypes=("float32",), cases=cases)(ow.copy)
+    (outcome,) = ow.check.compare(
+        operator, lambda x: x + np.float32(errors)[: len(x)], case="/contiguous$", **options
+    ).outcomes
+    return outcome
+
+
+def test_one_error_may_exceed_its_norm_wise_allowance_but_not_all_together():
+    assert judged_in_norm(0.25, [0.4, 0, 0, 0]).share == pytest.approx(0.8)
+    assert "the norm of the errors" in judged_in_norm(0.25, [0.3] * 4).message
+
+
+def test_the_norm_leaves_out_infinite_allowances_and_differences():
+    assert judged_in_norm([INF, 0.1, 0.1, 0.1], [0.9, 0, 0, 0]).status == "passed"
+    assert judged_in_norm([INF, 0.1, 0.1, 0.1], [0, 0.9, 0, 0]).status == "failed"
+    first = {"the first differs": lambda x: np.arange(len(x)) == 0}
+    assert judged_in_norm(0.1, [0.9, 0, 0, 0], differences=first).status == "differs"
+    assert judged_in_norm(0.1, [0.9, 0.9, 0, 0], differences=first).status == "failed"
+
+
 def test_a_subnormal_may_be_zero_only_where_the_device_may_flush():
     assert is_right(ow.EXACT, 1e-40, 0, "float32", may_flush=True)
     assert not is_right(ow.EXACT, 1e-40, 0, "float32")

@@ -139,16 +139,29 @@ def _judged(subject: Subject, call: Call, expectation: Expectation, results: lis
     for difference in subject.differences(call):
         with np.errstate(all="ignore"):
             where = difference.where(*expectation.args, **expectation.kwargs)
-        if any((verdict.wrong & where).any() for verdict in verdicts):
-            verdicts = [_excused(verdict, where) for verdict in verdicts]
+        remaining = [_differing(verdict, where) for verdict in verdicts]
+        if any((old.wrong & where).any() or old.failed > new.failed for old, new in zip(verdicts, remaining)):
+            verdicts = remaining
             explained = difference.text
     for number, verdict in enumerate(verdicts):
-        if count := int(verdict.wrong.sum()):
-            text = f"{count:,} of {verdict.wrong.size:,} elements are wrong (the bound: {call.accuracy.text})"
-            return Finding(text, verdict.worst(number))
-    return Finding(
-        share=max((float(verdict.share.max(initial=0)) for verdict in verdicts), default=0), difference=explained
+        if verdict.failed:
+            return Finding(f"{_complaint(verdict)} (the bound: {call.accuracy.text})", verdict.worst(number))
+    shares = (max(float(verdict.share.max(initial=0)), verdict.norm_share) for verdict in verdicts)
+    return Finding(share=max(shares, default=0), difference=explained)
+
+
+def _complaint(verdict: Verdict) -> str:
+    if count := int(verdict.wrong.sum()):
+        return f"{count:,} of {verdict.wrong.size:,} elements are wrong"
+    return (
+        f"the norm of the errors of {verdict.wrong.size:,} elements is {verdict.norm_share:.3g} times what is allowed"
     )
+
+
+def _differing(verdict: Verdict, where: np.ndarray) -> Verdict:
+    """The verdict without the elements that another library defines otherwise."""
+    norm = verdict.norm and verdict.norm.without(np.broadcast_to(where, verdict.wrong.shape).reshape(-1))
+    return _excused(verdict, where)._replace(norm=norm)
 
 
 def _excused(verdict: Verdict, where: np.ndarray) -> Verdict:

@@ -1,7 +1,6 @@
-"""Judges each element of a result against the float64 reference, by its operator's bound."""
+"""Judges a result against the float64 reference, by its operator's element-wise and norm-wise bounds."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +27,25 @@ class Element(NamedTuple):
     ulps: float | None
 
 
+class NormWise(NamedTuple):
+    """For each element, its error beyond its own rounding, and its allowance. Both are 0 where it is left out."""
+
+    errors: Array
+    allowances: Array
+
+    @property
+    def share(self) -> float:
+        """The norm of the errors over its bound."""
+        scale = max(self.errors.max(initial=0), self.allowances.max(initial=0))  # so that no square overflows
+        if not self.errors.any():
+            return 0.0
+        with np.errstate(divide="ignore"):
+            return float(np.linalg.norm(self.errors / scale) / np.linalg.norm(self.allowances / scale))
+
+    def without(self, where: Array) -> "NormWise":
+        return NormWise(np.where(where, 0.0, self.errors), np.where(where, 0.0, self.allowances))
+
+
 class Verdict(NamedTuple):
     #: For each element, whether it is wrong, and its error over its bound.
     wrong: Array
@@ -35,9 +53,21 @@ class Verdict(NamedTuple):
     expected: Array
     got: Array
     dtype: str
+    norm: NormWise | None = None
+
+    @property
+    def norm_share(self) -> float:
+        return 0.0 if self.norm is None else self.norm.share
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.wrong.any()) or self.norm_share > 1
 
     def worst(self, result: int) -> Element:
-        at = int(np.argmax(np.where(self.wrong.reshape(-1), np.nan_to_num(self.share, nan=np.inf) + 1, 0)))
+        if self.norm is None or self.wrong.any():
+            at = int(np.argmax(np.where(self.wrong.reshape(-1), np.nan_to_num(self.share, nan=np.inf) + 1, 0)))
+        else:
+            at = int(np.argmax(self.norm.errors))
         expected = self.expected[at : at + 1]
         got = self.got[at : at + 1]
         ulps = None
@@ -64,6 +94,7 @@ class Expectation:
     def __init__(self, call: Call, flushed: bool = False) -> None:
         self.accuracy = call.accuracy
         self._flushed = flushed
+        self._allowances: dict[tuple[Callable[..., Any], int], list[Array]] = {}
         self.args, self.kwargs = call.arguments(self._argument)
         self.results = self._arrays(call.operator.definition.reference)
 
@@ -78,19 +109,15 @@ class Expectation:
             returned = function(*before, *self.args, **self.kwargs)
         return [np.asarray(item) for item in (leaves(returned) if isinstance(returned, tuple | list) else [returned])]
 
-    @cached_property
-    def _slacks(self) -> dict[int, list[Array]]:
-        return {}
-
-    def _slack(self, number: int, precision: int) -> Array:
-        shape = self.results[number].shape
-        if self.accuracy.slack is None:
+    def _allowance(self, function: Callable[..., Any] | None, number: int, precision: int) -> Array:
+        """What the accuracy's `slack` or `norm` gives for each element of a result."""
+        if function is None:
             return np.zeros(1)
-        if precision not in self._slacks:
-            self._slacks[precision] = self._arrays(self.accuracy.slack, 2.0**-precision)
-        slacks = self._slacks[precision]
-        slack = np.broadcast_to(slacks[number if len(slacks) > 1 else 0], shape).reshape(-1)
-        return np.where(np.isnan(slack), 0.0, slack)
+        if (function, precision) not in self._allowances:
+            self._allowances[function, precision] = self._arrays(function, 2.0**-precision)
+        arrays = self._allowances[function, precision]
+        array = np.broadcast_to(arrays[number if len(arrays) > 1 else 0], self.results[number].shape).reshape(-1)
+        return np.where(np.isnan(array), 0.0, array)
 
     def judge(self, results: Sequence[Result], may_flush: bool = False) -> list[Verdict]:
         """With `may_flush`, a subnormal float32 or bfloat16 result may be zero."""
@@ -105,10 +132,12 @@ class Expectation:
         expected = self.results[number].reshape(-1)
         got = result.stored.reshape(-1)
         dtype = result.dtype
+        norm = None
         if values.is_float(dtype) and not (self.accuracy.copies and expected.dtype.kind in "iu"):
             expected = expected.astype(np.float64)
             got = values.decode(got, dtype)
             wrong, share = self._judge_reals(number, expected, got, dtype, may_flush)
+            norm = self._judge_norm(number, expected, got, dtype, wrong)
         else:
             if values.is_float(dtype):
                 got = values.bits(got)
@@ -117,9 +146,23 @@ class Expectation:
                 got = values.bits(got)  # any byte but 0 and 1 is wrong
             wrong = got != expected
             if wrong.any():
-                wrong &= np.isfinite(self._slack(number, _SINGLE.precision))
+                wrong &= np.isfinite(self._allowance(self.accuracy.slack, number, _SINGLE.precision))
             share = np.where(wrong, np.inf, 0.0)
-        return Verdict(wrong.reshape(result.stored.shape), share, expected, got, dtype)
+        return Verdict(wrong.reshape(result.stored.shape), share, expected, got, dtype, norm)
+
+    def _judge_norm(self, number: int, expected: Array, got: Array, dtype: str, wrong: Array) -> NormWise | None:
+        """It leaves out what the element-wise bound settles: wrong, unspecified and non-finite elements."""
+        if self.accuracy.norm is None:
+            return None
+        computed = _DOUBLE if dtype == "float64" else _SINGLE
+        allowances = self._allowance(self.accuracy.norm, number, computed.precision)
+        if np.isinf(allowances).all():
+            return None
+        rounding = self.accuracy.ulps * computed.ulp(expected) + computed.smallest_normal
+        rounding = rounding + FORMATS.get(dtype, _DOUBLE).ulp(np.maximum(np.abs(got), np.abs(expected))) / 2
+        errors = np.maximum(np.abs(got - expected) - rounding, 0)
+        slack = self._allowance(self.accuracy.slack, number, computed.precision)
+        return NormWise(errors, allowances).without(wrong | ~np.isfinite(errors + allowances + slack))
 
     def _judge_reals(
         self, number: int, expected: Array, got: Array, dtype: str, may_flush: bool
@@ -133,7 +176,7 @@ class Expectation:
             right |= (got == 0) & (np.abs(expected) < _SINGLE.smallest_normal)
         if right.all() or (accuracy.ulps == 0 and accuracy.slack is None):
             return ~right, np.where(right, 0.0, np.inf)
-        slack = self._slack(number, computed.precision)
+        slack = self._allowance(accuracy.slack, number, computed.precision)
         bound = accuracy.ulps * computed.ulp(expected) + slack
         if accuracy.slack is not None:  # an allowance cannot be finer than the numbers are
             bound = bound + (computed.smallest_normal if may_flush and computed is _SINGLE else computed.smallest)

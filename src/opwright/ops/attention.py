@@ -1,5 +1,6 @@
 """Fused attention."""
 
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import dequantize
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, literal, op, ordinary
+from opwright.ops.definition import FLOATS, Accuracy, Array, Case, Data, Random, case, data, literal, op, ordinary
 from opwright.ops.helpers.rules import accept, as_indices, broadcast_shapes, flag, integer, real, require
-from opwright.ops.products import matmul
+from opwright.ops.products import REAL_SIZES, distinct_activations, exact_weights, matmul
 from opwright.ops.softmax import alibi_slopes, softmax
 from opwright.quant.formats import FORMATS, Format
 from opwright.tensors.dtypes import promote
@@ -51,16 +52,25 @@ def _logits(
     return np.where(seen, z, -np.inf)
 
 
-def _reference(q: Array, k: Array, v: Array, *, sinks: Any = None, **options: Any) -> Any:
+def _probabilities(q: Array, k: Array, *, sinks: Any = None, **options: Any) -> Any:
     z = _logits(q, np.asarray(k), **options)
     sink = -np.inf if sinks is None else sinks[:, None, None]
     top = np.maximum(z.max(-1, keepdims=True, initial=-1e300), sink)
     weights = np.exp(z - top)
     total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
-    return weights / np.where(total == 0, 1, total) @ np.repeat(np.asarray(v), q.shape[-3] // v.shape[-3], -3)
+    return weights / np.where(total == 0, 1, total)
 
 
-def _slack(eps: float, q: Array, k: Array, v: Array, *, sinks: Any = None, **options: Any) -> Any:
+def _for_each_head(q: Array, v: Array) -> Array:
+    return np.repeat(np.asarray(v), q.shape[-3] // v.shape[-3], -3)
+
+
+def _reference(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    return _probabilities(q, k, **options) @ _for_each_head(q, v)
+
+
+def _relative_error(eps: float, q: Array, k: Array, *, sinks: Any = None, **options: Any) -> Any:
+    """Of one term of a query's sum. An absolute error in a logit is a relative error in its probability."""
     mask = options.get("mask")
     plain: dict[str, Any] = {"mask": None, "softcap": None, "scale": abs(options.get("scale") or 0) or None}
     sizes = _logits(np.abs(q), np.abs(np.asarray(k)), **options | plain)
@@ -69,7 +79,41 @@ def _slack(eps: float, q: Array, k: Array, v: Array, *, sinks: Any = None, **opt
     largest = sizes.max(-1, keepdims=True, initial=0)
     if sinks is not None:
         largest = np.maximum(largest, np.where(np.isfinite(sinks), np.abs(sinks), 0)[:, None, None])
-    return (16 + 2 * np.sqrt(k.shape[-2]) + 8 * largest) * eps * _reference(q, k, np.abs(v), sinks=sinks, **options)
+    return (16 + 2 * np.sqrt(k.shape[-2]) + 8 * largest) * eps
+
+
+def _slack(eps: float, q: Array, k: Array, v: Array, **options: Any) -> Any:
+    return _relative_error(eps, q, k, **options) * _reference(q, k, np.abs(v), **options)
+
+
+def _norm(eps: float, q: Array, k: Array, v: Array, **options: Any) -> Any:
+    """The terms' own errors are independent, so they add in quadrature. The denominator's error scales the result."""
+    p, values = _probabilities(q, k, **options), _for_each_head(q, v)
+    return _relative_error(eps, q, k, **options) * (np.sqrt(p**2 @ values**2) + np.abs(p @ values))
+
+
+def _selecting(rng: Random, shape: tuple[int, ...]) -> Array:
+    """Queries with one element of ±1, which select the keys whose code there is extreme. The first selects all keys."""
+    q = np.eye(shape[-1])[rng.integers(shape[-1], size=shape[:-1])] * rng.choice([-1, 1], (*shape[:-1], 1))
+    q[0, 0] = 0
+    return q
+
+
+def _real_size_cases() -> list[Case]:
+    """In the exact cases logits are multiples of 1,024 and values are integers. So every weight is 0 or 1, every sum is
+    exact, and only the final division rounds.
+    """
+    exact = Accuracy("exact sums, then 2 ULP for the division", 2, slack=lambda eps, *args, **options: 2.0**-40)
+    cases = []
+    for (queries, keys), dtypes in zip(REAL_SIZES, cycle([("q8_0", "q4_0"), ("q4_0", "q8_0")])):
+        dim = 64 if keys == 4096 else 32
+        k, v = (exact_weights(1, keys, dim, dtype=dtype) for dtype in dtypes)
+        q = data(2, queries, dim, dtype="float32", values=_selecting)
+        cases.append(case(q, k, v, scale=1024.0).judged(exact))
+    for queries in (1, 20):
+        k, v = ordinary(1, 4096, 32, dtype="q8_0"), ordinary(1, 4096, 32, dtype="q4_0")
+        cases.append(case(distinct_activations(2, queries, 32), k, v, scale=0.05, causal=True))
+    return cases
 
 
 def _faint(*shape: int) -> Data:
@@ -132,7 +176,12 @@ def _composed(
 
 @op(
     reference=_reference,
-    accuracy=Accuracy("(16 + 2 sqrt(keys) + 8 times the logits' size) eps of the weighted mean of |v|", slack=_slack),
+    accuracy=Accuracy(
+        "(16 + 2 sqrt(keys) + 8 times the logits' size) eps of the weighted mean of |v|. In norm, as much of |result|"
+        " plus the 2-norm of the weighted values",
+        slack=_slack,
+        norm=_norm,
+    ),
     dtypes=FLOATS,
     ggml=("FLASH_ATTN_EXT",),
     cases=[
@@ -189,6 +238,7 @@ def _composed(
             causal=True,
             length=literal(150, "int32"),
         ).only("float16"),
+        *_real_size_cases(),
     ],
     rejects=[
         case(data(3, 2, 8), data(2, 2, 8), data(2, 2, 8)),

@@ -33,6 +33,8 @@ class Accuracy:
     The bound is `ulps` units in the last place of the type that is computed in (float32, or float64 for float64),
     plus `slack`, plus half a unit of the result's type if that is narrower. With neither, a result must be the
     correctly rounded reference, with its sign of zero.
+
+    `norm` bounds all the errors together. That is far tighter for long sums, whose rounding errors mostly cancel.
     """
 
     #: The bound in words, for the docs.
@@ -43,6 +45,9 @@ class Accuracy:
     slack: Callable[..., Any] | None = None
     #: The result copies bits, NaN payloads and subnormals included. The reference is given the raw bits as integers.
     copies: bool = False
+    #: `norm(eps, *args, **kwargs)` is a second allowance for each element. Any one error may exceed it, but the 2-norm
+    #: of a result's errors may not exceed the 2-norm of these allowances. An infinite one leaves its element out.
+    norm: Callable[..., Any] | None = None
 
 
 COPY = Accuracy("bit-exact", copies=True)

@@ -1,5 +1,7 @@
 """The matmul of a mixture of experts, in which each token picks its own weights."""
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,9 +11,18 @@ from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, OutOfRangeError
 from opwright.ops.creation import zeros
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, case, data, literal, op, ordinary
+from opwright.ops.definition import FLOATS, Accuracy, Array, Case, Data, case, data, literal, op, ordinary
 from opwright.ops.helpers.rules import Indices, accept, as_indices, require
-from opwright.ops.products import linear
+from opwright.ops.products import (
+    EXACT_SUM,
+    REAL_SIZES,
+    distinct_activations,
+    exact_activations,
+    exact_weights,
+    linear,
+    linear_norm,
+    linear_slack,
+)
 from opwright.quant.formats import FORMATS, Format
 from opwright.schedules.expert_routing import expert_matmul
 from opwright.tensors.dtypes import promote
@@ -26,17 +37,29 @@ def _by_expert(function: Any, x: Array, w: Array, ids: Array) -> Any:
     return out
 
 
-def _slack(eps: float, x: Array, w: Array, ids: Array) -> Any:
-    return _by_expert(lambda x, w: linear.definition.accuracy.slack(eps, x, w), x, w, ids)  # type: ignore[misc]
+def _of_linear(allowance: Callable[..., Any], eps: float, x: Array, w: Array, ids: Array) -> Any:
+    return _by_expert(partial(allowance, eps), x, w, ids)
 
 
 def _ids(*shape: int, experts: int, dtype: str = "int32") -> Data:
     return data(*shape, dtype=dtype, within=(0, experts))
 
 
+def _real_size_cases() -> list[Case]:
+    """As for `linear`. One token reads its experts directly, and 8 or 20 tokens are first sorted by expert."""
+    cases = []
+    for (tokens, depth), dtype in zip(REAL_SIZES, ("q4_k", "q6_k", "q4_0", "q8_0", "q5_0", "q4_k")):
+        w = exact_weights(3, 16, depth, dtype=dtype)
+        cases.append(case(exact_activations(tokens, 1, depth), w, _ids(tokens, 2, experts=3)).judged(EXACT_SUM))
+    w = data(2, 64, 4096, dtype="q4_0")
+    return [*cases, case(distinct_activations(20, 1, 4096), w, literal([[0, 1], [1, 0]] * 10, "int32"))]
+
+
 @op(
     reference=lambda x, w, ids: _by_expert(linear.definition.reference, x, w, ids),
-    accuracy=Accuracy("that of `linear`", slack=_slack),
+    accuracy=Accuracy(
+        "that of `linear`", slack=partial(_of_linear, linear_slack), norm=partial(_of_linear, linear_norm)
+    ),
     ggml=("MUL_MAT_ID",),
     cases=[
         case(data(1, 40), data(5, 21, 40), _ids(2, experts=5)),
@@ -46,6 +69,7 @@ def _ids(*shape: int, experts: int, dtype: str = "int32") -> Data:
         case(ordinary(70, 1, 96), data(4, 48, 96, dtype="q4_0"), _ids(70, 2, experts=4)).only("float32", "bfloat16"),
         case(data(40, 1, 8), data(4, 5, 8), literal([[2]] * 40, "uint32")).only("float32"),
         case(data(0, 1, 8), data(2, 3, 8), _ids(0, 2, experts=2)).only("float32"),
+        *_real_size_cases(),
     ],
     rejects=[
         case(data(1, 8), data(2, 3, 8), literal([0, 2], "int32")).raises(OutOfRangeError),

@@ -1,7 +1,9 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from opwright.ops.definition import (
     Accuracy,
     Array,
     Case,
+    Data,
     Dequantized,
     Random,
     case,
@@ -33,6 +36,10 @@ from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 _NARROW_FLOATS = ("float32", "float16", "bfloat16")
+#: (M, K) of an 8B model's layers. A GPU takes its GEMV kernel for 1 and 8 rows, and its GEMM kernel for 20.
+REAL_SIZES = [(rows, depth) for depth in (4096, 14336) for rows in (1, 8, 20)]
+#: A correct result exceeds the norm-wise bound with a probability below exp(-_TAIL), which is 2e-9.
+_TAIL = 20
 
 
 def _product(x: Tensor, w: Tensor, dtype: DType) -> Tensor:
@@ -42,7 +49,7 @@ def _product(x: Tensor, w: Tensor, dtype: DType) -> Tensor:
 
 
 def precisely(product: Callable[[Any, Any], Any], a: Array, b: Array) -> Any:
-    """For references: a sum in float64 rounds as much as the float64 result that it is to judge."""
+    """A reference's matmul. Float64 inputs get long doubles, or it would round as much as the result that it judges."""
     a, b = np.asarray(a), np.asarray(b)
     if any(x.dtype == np.float64 and not np.array_equal(x, x.astype(np.float32), equal_nan=True) for x in (a, b)):
         return product(a.astype(np.longdouble), b.astype(np.longdouble)).astype(np.float64)
@@ -104,13 +111,48 @@ def _linear_reference(x: Array, w: Array, bias: Array | None = None) -> Any:
     return precisely(np.matmul, x, w.T) + (0 if bias is None else bias)
 
 
-def _linear_slack(eps: float, x: Array, w: Array, bias: Array | None = None) -> Any:
-    weights = np.abs(np.asarray(w)).T
-    slack = sum_slack(eps, np.abs(x) @ weights, x.shape[-1]) + (0 if bias is None else 2 * eps * np.abs(bias))
+def _accumulation_slack(eps: float, x: Array, w: Array, bias: Array | None) -> Any:
+    sizes = np.abs(x) @ np.abs(np.asarray(w)).T
+    return sum_slack(eps, sizes, x.shape[-1]) + (0 if bias is None else 2 * eps * np.abs(bias))
+
+
+def _steps(x: Array) -> Any:
+    """For each activation, the step of its 8-bit code: 1/127 of the largest magnitude in its block."""
+    return np.abs(x).reshape(*x.shape[:-1], -1, UNIT).max(-1).repeat(UNIT, -1) / 127
+
+
+def linear_slack(eps: float, x: Array, w: Array, bias: Array | None = None) -> Any:
+    slack = _accumulation_slack(eps, x, w, bias)
     if isinstance(w, Dequantized) and x.size:
-        largest = np.abs(x).reshape(*x.shape[:-1], -1, UNIT).max(-1).repeat(UNIT, -1)
-        slack = slack + (largest / 254 + np.abs(x) / 1024 + 2.0**-120) @ weights
+        slack = slack + (_steps(x) / 2 + np.abs(x) / 1024 + 2.0**-120) @ np.abs(np.asarray(w)).T
     return slack
+
+
+def _quantization_noise(x: Array, w: Array) -> Any:
+    """Allowances whose norm bounds the error that rounding the rows of `x` to 8 bits leaves in `x @ w.T`.
+
+    Each activation's error is independent and uniform within half a step, so its variance is step^2 / 12. With C the
+    covariance of the outputs' errors, their norm exceeds sqrt(trace C) + sqrt(2 t |C|) with probability below exp(-t).
+    """
+    variances = _steps(x) ** 2 / 12
+    deviations = np.sqrt(variances @ (w**2).T)
+    if not 0 < (total := np.linalg.norm(deviations)) < np.inf:
+        return deviations
+    scaled = w * np.sqrt(variances.max(0))
+    repeats = max(Counter(row.tobytes() for row in x).values())  # equal rows have equal errors
+    spectral_norm = repeats * np.linalg.eigvalsh(scaled @ scaled.T)[-1]
+    return deviations * (1 + np.sqrt(2 * _TAIL * spectral_norm) / total)
+
+
+def linear_norm(eps: float, x: Array, w: Array, bias: Array | None = None) -> Any:
+    """Tensor cores round both operands to f16 instead. That noise is under a fifth of the 8-bit noise, except that
+    equal activations all round the same way, which scales the result by up to 1 + 2^-11.
+    """
+    if not isinstance(w, Dequantized) or x.size == 0:
+        return np.inf
+    w = np.asarray(w)
+    noise = _quantization_noise(x.reshape(-1, x.shape[-1]), w).reshape(*x.shape[:-1], -1)
+    return noise + 2.0**-11 * np.abs(x @ w.T) + _accumulation_slack(max(eps, 2.0**-24), x, w, bias)
 
 
 def _whole_activations(rng: Random, shape: tuple[int, ...]) -> Array:
@@ -119,11 +161,37 @@ def _whole_activations(rng: Random, shape: tuple[int, ...]) -> Array:
     return x
 
 
+def _small_activations(rng: Random, shape: tuple[int, ...]) -> Array:
+    """Integers from -3 to 3, and one ±127 in each block, which makes the step of its 8-bit codes 1."""
+    blocks = rng.integers(-3, 4, shape).reshape(-1, UNIT)
+    blocks[np.arange(len(blocks)), rng.integers(UNIT, size=len(blocks))] = rng.choice([-127, 127], len(blocks))
+    return blocks.reshape(shape)
+
+
+def distinct_activations(*shape: int) -> Data:
+    """Normal values that the runner never broadcasts, since equal rows would loosen the norm-wise bound."""
+    return data(*shape, dtype="float32", values=lambda rng, shape: rng.normal(size=shape))
+
+
+def exact_activations(*shape: int) -> Data:
+    """Activations that are exact in 8 bits and in f16. With `exact_weights` and K up to 14,336, the positive terms and
+    the negative terms each sum to less than 2^24. So no accumulator rounds, in any order or rounding mode.
+    """
+    return data(*shape, dtype="float32", values=_small_activations)
+
+
+def exact_weights(*shape: int, dtype: str) -> Data:
+    """Weights that are integers of at most 11 bits, in a plain dtype or a common quantised one."""
+    if dtype in FORMATS:
+        return data(*shape, dtype=dtype, values=_whole_blocks(FORMATS[dtype], None))
+    return data(*shape, dtype=dtype, values=lambda rng, shape: rng.integers(-63, 64, shape))
+
+
 def _whole_blocks(form: Format, fill: int | None) -> Callable[[Random, tuple[int, ...]], Array]:
     """Blocks whose weights have at most 11 bits, with random codes or with every code byte `fill`."""
 
     def blocks(rng: Random, shape: tuple[int, ...]) -> Array:
-        size = (shape[0] * shape[1] // form.block, form.bytes)
+        size = (int(np.prod(shape)) // form.block, form.bytes)
         raw = rng.integers(0, 256, size, np.uint8) if fill is None else np.full(size, fill, np.uint8)
         return exact_blocks(form, raw, rng)
 
@@ -137,7 +205,7 @@ def _quantized_cases(form: Format) -> list[Case]:
         w = data(20, depth, dtype=name, values=_whole_blocks(form, None))
         return [
             case(ordinary(depth), data(37, depth, dtype=name)).only("float32"),
-            case(data(20, depth, dtype="float32", values=_whole_activations), w).judged(_WHOLE),
+            case(data(20, depth, dtype="float32", values=_whole_activations), w).judged(EXACT_SUM),
         ]
     cases = [
         case(ordinary(depth), data(37, depth, dtype=name)),
@@ -148,12 +216,27 @@ def _quantized_cases(form: Format) -> list[Case]:
         largest = (lambda rng, shape: np.full(shape, 127)) if fill is not None else _whole_activations
         extent = form.block if fill is not None else depth  # keeps the sums below 2^24
         w = data(20, extent, dtype=name, values=_whole_blocks(form, fill))
-        cases.append(case(data(rows, extent, dtype="float32", values=largest), w).judged(_WHOLE))
+        cases.append(case(data(rows, extent, dtype="float32", values=largest), w).judged(EXACT_SUM))
     return [each.only(*_NARROW_FLOATS) for each in cases]
 
 
 #: Exact, but for the sign of a sum that is zero.
-_WHOLE = Accuracy(EXACT.text, slack=lambda eps, *args: 0.0)
+EXACT_SUM = Accuracy(EXACT.text, slack=lambda eps, *args: 0.0)
+
+
+def _real_size_cases() -> list[Case]:
+    """Exact cases show any lost or misplaced term. Random ones show rounding that is worse than it should be."""
+    exact = [
+        case(exact_activations(rows, depth), exact_weights(20, depth, dtype=dtype)).judged(EXACT_SUM)
+        for sizes, dtypes in ((REAL_SIZES, cycle(COMMON)), (REAL_SIZES[1::2], ("float16", "bfloat16", "float32")))
+        for (rows, depth), dtype in zip(sizes, dtypes)
+    ]
+    # The norm-wise bound tightens with the number of outputs. These have enough to tell truncation from rounding.
+    random = [
+        case(distinct_activations(rows, 4096), data(outputs, 4096, dtype=dtype))
+        for rows, outputs, dtype in ((1, 256, "q4_0"), (8, 96, "q6_k"), (20, 64, "q4_k"))
+    ]
+    return exact + random
 
 
 def _add(total: Value, bias: Value) -> Value:
@@ -163,9 +246,10 @@ def _add(total: Value, bias: Value) -> Value:
 @op(
     reference=_linear_reference,
     accuracy=Accuracy(
-        f"{SUM_TEXT}. With quantised weights each activation may also be off by 1/254 of the largest in its run of 32,"
-        " and each term by 2^-10",
-        slack=_linear_slack,
+        f"{SUM_TEXT}. With quantised weights each activation may also be off by 1/254 of the largest in its block of"
+        " 32, and each term by 2^-10. In norm, those errors add as independent roundings to nearest do",
+        slack=linear_slack,
+        norm=linear_norm,
     ),
     ggml=("MUL_MAT",),
     cases=[
@@ -177,6 +261,7 @@ def _add(total: Value, bias: Value) -> Value:
         case(data(0, 32), data(4, 32, dtype="q8_0")).only("float32"),
         case(ordinary(1, 14336), data(8, 14336, dtype="q4_k")).only("float32"),
         *(each for form in FORMATS.values() for each in _quantized_cases(form)),
+        *_real_size_cases(),
     ],
     rejects=[
         case(data(2, 3), data(4, 5)),
