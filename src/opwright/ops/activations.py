@@ -20,12 +20,12 @@ from opwright.tensors.tensor import Tensor, TensorLike
 _FAR = [case(data(1021, within=(-110, 110)))]
 
 
-def _floor(eps: float, *args: Any, **kwargs: Any) -> float:
+def _underflow_slack(eps: float, *args: Any, **kwargs: Any) -> float:
     """An exponential that is subnormal may count as zero."""
     return 2.0**-118 if float_limits(eps).bits == 32 else 2.0**-1010
 
 
-_SMOOTH = Accuracy("6 ULP, or 2^-118", 6, _floor)
+_SMOOTH = Accuracy("6 ULP, or 2^-118", 6, _underflow_slack)
 
 
 def _relu(x: Value) -> Value:
@@ -85,7 +85,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def _weighted(x: Value, weight: Value) -> Value:
-    """`x * weight`, where the weight is zero far below zero. There -inf gives the limit and not NaN."""
+    """`x * weight`, for a weight that is 0 at very negative `x`. The clamp makes -inf give that limit, not NaN."""
     return ir.maximum(-1e30, x) * weight
 
 
@@ -123,7 +123,8 @@ def _softplus(x: Value) -> Value:
     small = math.exp_nonpositive(-abs(x))
     if small.dtype is ir.f64:
         return ir.maximum(x, 0.0) + math.log1p(small)
-    # Up to 1, `log1p` needs no division and no special value: 1 + small is 1 + f or twice that, with f near 0.
+    # `log1p` for [0, 1] alone, which needs no division and no special cases. Write 1 + small as 1 + f or as
+    # 2 (1 + f), whichever has f nearer 0, and take a polynomial in f.
     doubled = small > sqrt(2) - 1
     f = ir.where(doubled, ir.mad(small, 0.5, -0.5), small)
     return ir.maximum(x, 0.0) + (ir.mad(polynomial(f, LOG1P), f * f, f) + ir.where(doubled, log(2), 0.0))
@@ -157,7 +158,9 @@ def _gelu_weight(x: Array, approximate: str = "none") -> Any:
 def _tail_slack(eps: float, x: Array, weight: Array) -> Any:
     """In the tail, the rounding of the weight's argument is magnified by about the logarithm of the weight."""
     size = np.abs(_weighted_reference(x, weight))
-    return np.where(np.isfinite(size), (16 - 6 * np.log(np.maximum(weight, 1e-320))) * eps * size, 0) + _floor(eps)
+    return np.where(
+        np.isfinite(size), (16 - 6 * np.log(np.maximum(weight, 1e-320))) * eps * size, 0
+    ) + _underflow_slack(eps)
 
 
 _TAIL = "(16 + 6 |log(activation / x)|) eps, or 2^-118"

@@ -50,14 +50,16 @@ def divide(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """Magnitudes are divided, so that neither a zero nor the lowest integer can trap."""
-    above, below = (ir.cast(ir.where(x < 0, -x, x), UNSIGNED[x.dtype.itemsize]) for x in (a, b))
-    whole = above // ir.maximum(below, 1)
-    quotient = ir.cast(ir.where((a < 0) ^ (b < 0), ir.where(whole * below == above, -whole, ~whole), whole), a.dtype)
+    """Floor division and its remainder. It divides magnitudes, so that neither x / 0 nor INT_MIN / -1 can trap."""
+    dividend, divisor = (ir.cast(ir.where(x < 0, -x, x), UNSIGNED[x.dtype.itemsize]) for x in (a, b))
+    whole = dividend // ir.maximum(divisor, 1)
+    quotient = ir.cast(
+        ir.where((a < 0) ^ (b < 0), ir.where(whole * divisor == dividend, -whole, ~whole), whole), a.dtype
+    )
     return ir.where(b == 0, 0, quotient), ir.where(b == 0, 0, a - quotient * b)
 
 
-def _crosses(rest: Value, b: Value) -> Value:
+def _signs_differ(rest: Value, b: Value) -> Value:
     return (rest != 0.0) & (math.signbit(rest) ^ math.signbit(b))
 
 
@@ -66,10 +68,10 @@ def _floor_quotient(a: Value, b: Value) -> Value:
         return _integer_divmod(a, b)[0]
     a, b = (ir.cast(x, arithmetic_type(a.dtype)) for x in (a, b))
     ratio = math.divide(a, b)
-    # The nearest whole number is right or one too large, and the sign of what it leaves says which.
+    # The nearest integer is the floor or one above it. It is above if the remainder's sign differs from that of b.
     near = ir.rint(ratio)
     rest = ir.where(near == 0.0, a, math.fma(-near, b, a))
-    quotient = math.copysign(near - ir.cast(_crosses(rest, b), a.dtype), ratio)
+    quotient = math.copysign(near - ir.cast(_signs_differ(rest, b), a.dtype), ratio)
     return ir.where(b == 0.0, ratio, ir.where(math.isinf(a), nan, quotient))
 
 
@@ -77,7 +79,7 @@ def _remainder(a: Value, b: Value) -> Value:
     if not a.dtype.is_float:
         return _integer_divmod(a, b)[1]
     rest = math.fmod(a, b)
-    return math.copysign(ir.where(_crosses(rest, b), rest + b, rest), b)
+    return math.copysign(ir.where(_signs_differ(rest, b), rest + b, rest), b)
 
 
 _DIVISIONS = [

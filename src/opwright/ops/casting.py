@@ -64,7 +64,7 @@ def _converted(x: Value, dtype: DType, toward_zero: bool) -> Value:
     if not dtype.is_half:
         return _truncated(x, dtype)[0]
     if _exceeds(x.dtype, ir.f32):
-        # An odd last bit stands for all that was lost, so that the second rounding is as good as the only one.
+        # Round to odd: the last bit is sticky, so that rounding again, to 16 bits, has no double-rounding error.
         kept, inexact = _truncated(x, ir.f32)
         x = ir.bitcast(ir.bits_of(kept) | ir.cast(inexact, ir.u32), ir.f32)
     return half.narrow(ir.cast(x, ir.f32), dtype, True) if toward_zero else x
@@ -189,6 +189,6 @@ def dequantize(q: Tensor) -> Tensor:
     rejects=[case(1.0).raises(ArgumentTypeError)],
 )
 def copy(x: Tensor) -> Tensor:
-    """A row-major copy. A quantised tensor has no views, so unless it shows a state it is its own copy."""
+    """A row-major copy. A quantised tensor has no views, so unless it is a state's value it is its own copy."""
     dtype = accept("x", x, (*PLAIN, *FORMATS))
     return primitives.convert(x, dtype) if x.dtype is dtype else primitives.copy(x)

@@ -13,14 +13,14 @@ from opwright.ir.types import arithmetic_type
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
 from opwright.ops.helpers.rules import accept, float_type, integer, require
-from opwright.ops.helpers.windows import PerAxis, both_sides, slid, window_of
+from opwright.ops.helpers.windows import PerAxis, sliding_windows, symmetric_pads, window_of
 from opwright.ops.products import SUM_TEXT, precisely, sum_slack
 from opwright.schedules.convolution import convolve, with_bias
 from opwright.tensors.tensor import Tensor
 
 
 def operand_type(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> DType:
-    """Check what convolutions and their transposes share."""
+    """Check the arguments that convolutions and transposed convolutions share, and return the promoted dtype."""
     dtype = float_type(x=x, weight=weight)
     require(x.ndim in (rank + 1, rank + 2), f"x has shape {x.shape}, and must have {rank + 1} or {rank + 2} axes")
     require(weight.ndim == rank + 2, f"weight has shape {weight.shape}, and must have {rank + 2} axes")
@@ -44,7 +44,7 @@ def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups:
     require(x.shape[1] == channels * groups, f"x has {x.shape[1]} channels, and weight takes {channels * groups}")
     require(0 not in x.shape[2:], f"x has shape {x.shape}, and a convolved axis must not be empty")
     window = window_of(rank, kernel, *sliding)
-    shape = (len(x), outputs, *window.places(x.shape[2:]))
+    shape = (len(x), outputs, *window.output_size(x.shape[2:]))
     require_bias(bias, outputs)
     if x.size == 0 or outputs == 0:
         return with_bias(zeros(shape, dtype=arithmetic_type(dtype), device=x.device), bias, dtype)
@@ -62,8 +62,8 @@ def _reference(
         totals = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
-        pads = both_sides(padding, rank)
-    windows = slid(x, kernel, stride, pads, dilation)
+        pads = symmetric_pads(padding, rank)
+    windows = sliding_windows(x, kernel, stride, pads, dilation)
     parts = []
     for patches, filters in zip(np.split(windows, groups, 1), np.split(weight, groups)):
         parts.append(precisely(partial(np.tensordot, axes=[[1, *range(-rank, 0)]] * 2), patches, filters))

@@ -26,12 +26,13 @@ def filler(name: str, value: Any, dtype: DType) -> Number:
     if type(value) not in (bool, int, float):
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
     if dtype.is_float and dtype is not ir.f64 and 0 < abs(value) < 1 << 1023:
-        value = _rounded_to_odd(value, 24 if dtype.is_half else 53)  # a half travels as float32, an int as float64
+        # It is rounded again on the way: a 16-bit float is passed as float32, and an int goes through float64.
+        value = _rounded_to_odd(value, 24 if dtype.is_half else 53)
     return primitives.number(bool(value) if dtype is ir.boolean else value, dtype)
 
 
 def _rounded_to_odd(value: float, bits: int) -> float:
-    """An odd last bit stands for all that is lost, so that a later, coarser rounding is as good as the only one."""
+    """Round to odd: the last bit is sticky, so that a later, coarser rounding has no double-rounding error."""
     top, bottom = value.as_integer_ratio()
     lost = max(top.bit_length() - bits, 0)
     kept, rest = divmod(top, 1 << lost)
@@ -184,7 +185,7 @@ def arange(
 
 
 def _spaced(at: At, start: Source, stop: Source, step: Source, steps: Source) -> Value:
-    """Each half counts from its own end, so that both ends are exact."""
+    """The first half counts up from `start` and the second down from `stop`, so that both ends are exact."""
     left = steps[()] - at[0]
     return ir.where(
         at[0] <= left,

@@ -1,4 +1,4 @@
-"""Vectors that stand for an id or a time."""
+"""Embeddings that are added by id, and the sinusoidal embedding of a timestep."""
 
 from functools import lru_cache
 from math import inf, pi
@@ -16,7 +16,7 @@ from opwright.kernels.core.sources import At, Source
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, op
 from opwright.ops.helpers.rules import Indices, accept, as_indices, integer, real, require
 from opwright.ops.padding import pad
-from opwright.schedules.indices import located
+from opwright.schedules.indices import bounds_checked
 from opwright.tensors.dtypes import promote
 from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
@@ -29,7 +29,7 @@ def _add_id_reference(x: Array, table: Array, ids: Array) -> Any:
 
 @touching(1)
 def _added(at: At, x: Source, table: Source, ids: Source) -> Value:
-    row, known = located(ids[at[:-1]], table.shape[0], wraps=False)
+    row, known = bounds_checked(ids[at[:-1]], table.shape[0], wraps=False)
     return x[at] + ir.where(known, table[row, at[-1]], -0.0)
 
 
@@ -63,13 +63,14 @@ def add_id(x: Tensor, table: Tensor, ids: Indices) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _half_turns(count: int, period: float, dtype: DType, device: Device) -> Tensor:
+    """The frequencies divided by pi, for `sinpi` and `cospi`."""
     return from_host([period ** (-j / count) / pi for j in range(count)], dtype, device)
 
 
 def _wave(at: At, timesteps: Source, frequencies: Source) -> Value:
     step, is_sine, j = at
     angle = ir.cast(timesteps[step], frequencies.dtype) * frequencies[j]
-    if is_sine.lanes > 1:  # a reader that it is fused into may run across both halves
+    if is_sine.lanes > 1:  # a kernel that this is fused into may ask for cosines and sines in one vector
         return ir.where(is_sine == 1, math.sinpi(angle), math.cospi(angle))
     return ir.choose(is_sine == 1, lambda: math.sinpi(angle), lambda: math.cospi(angle))
 

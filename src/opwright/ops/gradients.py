@@ -23,7 +23,7 @@ from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, TensorLike
 
 
-def _alike(**tensors: Tensor) -> DType:
+def _same_shape(**tensors: Tensor) -> DType:
     """The promoted dtype of two float tensors of rows, which have one shape."""
     dtype = promote([accept(name, x, FLOATS, 1) for name, x in tensors.items()])
     (first, a), (second, b) = tensors.items()
@@ -62,9 +62,9 @@ def silu_back(grad: TensorLike, x: TensorLike) -> Tensor:
 
 
 def _softmax_back(row: Row, grad: Source, y: Source, scale: Source) -> Term:
-    given, weight = _widened(grad, scale.dtype), _widened(y, scale.dtype)
-    total = row.sum(lambda at: given(at) * weight(at))
-    return lambda at: (given(at) - total) * weight(at) * scale[()]
+    upstream, weight = _widened(grad, scale.dtype), _widened(y, scale.dtype)
+    total = row.sum(lambda at: upstream(at) * weight(at))
+    return lambda at: (upstream(at) - total) * weight(at) * scale[()]
 
 
 def _softmax_slack(eps: float, grad: Array, y: Array, axis: int = -1, *, scale: float = 1.0) -> Any:
@@ -72,7 +72,7 @@ def _softmax_slack(eps: float, grad: Array, y: Array, axis: int = -1, *, scale: 
     return eps * np.abs(scale * y) * (4 * np.abs(grad) + (4 + sum_error(y.shape[axis])) * total)
 
 
-def _shares(*shape: int) -> Data:
+def _probabilities(*shape: int) -> Data:
     return data(*shape, within=(0, 2 / shape[-1]))
 
 
@@ -83,9 +83,9 @@ def _shares(*shape: int) -> Data:
     ),
     ggml=("SOFT_MAX_BACK",),
     cases=[
-        case(ordinary(2, 3, 67), _shares(2, 3, 67)),
-        case(ordinary(5, 8), _shares(5, 8), 0, scale=-0.3),
-        case(ordinary(600_001), _shares(600_001)).only("float32"),
+        case(ordinary(2, 3, 67), _probabilities(2, 3, 67)),
+        case(ordinary(5, 8), _probabilities(5, 8), 0, scale=-0.3),
+        case(ordinary(600_001), _probabilities(600_001)).only("float32"),
     ],
     rejects=[
         case(data(2, 3), data(3)),
@@ -98,7 +98,7 @@ def softmax_back(grad: Tensor, y: Tensor, axis: int = -1, *, scale: float = 1.0)
 
     It is `scale * y * (grad - sum(grad * y))`.
     """
-    dtype = _alike(grad=grad, y=y)
+    dtype = _same_shape(grad=grad, y=y)
     axis = axis_of(axis, y.ndim)
     require(isfinite(real("scale", scale)), f"scale is {scale}, and must be finite")
     operands = (axis_last(grad, axis), axis_last(y, axis), primitives.number(scale, dtype))
@@ -106,14 +106,14 @@ def softmax_back(grad: Tensor, y: Tensor, axis: int = -1, *, scale: float = 1.0)
 
 
 def _rms_back(row: Row, grad: Source, x: Source, eps: Source) -> Term:
-    given, value = _widened(grad, eps.dtype), _widened(x, eps.dtype)
+    upstream, value = _widened(grad, eps.dtype), _widened(x, eps.dtype)
     squares, products = row.reduce(
-        lambda at: (value(at) * value(at), value(at) * given(at)), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0)
+        lambda at: (value(at) * value(at), value(at) * upstream(at)), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0)
     )
     power = squares / row.size + eps[()]
     along = products / row.size / power
     scale = math.rsqrt(power)
-    return lambda at: (given(at) - value(at) * along) * scale
+    return lambda at: (upstream(at) - value(at) * along) * scale
 
 
 def _rms_terms(grad: Array, x: Array, eps: float = 1e-6) -> tuple[Any, Any]:
@@ -142,13 +142,13 @@ def rms_norm_back(grad: Tensor, x: Tensor, eps: float = 1e-6) -> Tensor:
 
     It is `(grad - x * mean(x * grad) / r^2) / r`, where `r^2 = mean(x^2) + eps`.
     """
-    dtype = _alike(grad=grad, x=x)
+    dtype = _same_shape(grad=grad, x=x)
     require(0 <= real("eps", eps) < inf, f"eps is {eps}, and must be finite and not negative")
     return primitives.rows(_rms_back, grad, x, primitives.number(eps, dtype), dtype=dtype, reductions=1, keep=True)
 
 
 def _tiles(grad: Array, shape: Any) -> tuple[Array, tuple[int, ...]]:
-    """An axis of tiles before each axis, and the positions of those."""
+    """For references: `grad` with each axis split into (tile, position), and which of the new axes count tiles."""
     shape = (1,) * (grad.ndim - len(shape)) + tuple(shape)
     split = [extent for whole, n in zip(grad.shape, shape) for extent in (whole // max(n, 1), n)]
     return grad.reshape(split), tuple(range(0, len(split), 2))
@@ -189,8 +189,8 @@ def tile_back(grad: Tensor, shape: int | Sequence[int]) -> Tensor:
 def _shifted(row: Row, logits: Source, wide: DType) -> Term:
     """The logits less their largest. A row of -inf stays as it is."""
     logit = _widened(logits, wide)
-    peak = row.max(logit)
-    return lambda at: logit(at) - ir.where(peak == -inf, 0.0, peak)
+    row_max = row.max(logit)
+    return lambda at: logit(at) - ir.where(row_max == -inf, 0.0, row_max)
 
 
 def _row_loss(row: Row, logits: Source, labels: Source, wide: DType) -> Value:
@@ -204,7 +204,7 @@ def _row_loss(row: Row, logits: Source, labels: Source, wide: DType) -> Value:
     return mass * ir.where(total == 0.0, 0.0, math.log(total)) - weighted
 
 
-def _log_shares(logits: Array) -> Any:
+def _log_probabilities(logits: Array) -> Any:
     total = np.logaddexp.reduce(logits - _largest(logits), -1, keepdims=True)
     return logits - _largest(logits) - np.where(np.isneginf(total), 0, total)
 
@@ -214,7 +214,7 @@ def _largest(logits: Array) -> Any:
 
 
 def _loss_reference(logits: Array, labels: Array) -> Any:
-    return -np.where(labels == 0, 0, labels * _log_shares(logits)).sum() / np.float64(prod(logits.shape[:-1]))
+    return -np.where(labels == 0, 0, labels * _log_probabilities(logits)).sum() / np.float64(prod(logits.shape[:-1]))
 
 
 def _loss_slack(eps: float, logits: Array, labels: Array) -> Any:
@@ -229,14 +229,14 @@ def _logits(*shape: int) -> Data:
 
 
 def _spiked(rng: Random, shape: tuple[int, ...]) -> Array:
-    """A long row's sums are mostly its two ends, so that missing either shows."""
+    """Rows whose first and last elements dominate their sums, so that a kernel which skips either end fails."""
     x = rng.uniform(0, 2**-14, shape)
     x[..., [0, -1]] = 14
     return x
 
 
 _LOSSES = [
-    case(_logits(2, 3, 67), _shares(2, 3, 67)),
+    case(_logits(2, 3, 67), _probabilities(2, 3, 67)),
     case(literal([[0, -inf, 1, 200], [-inf] * 4, [3, 2, -300, 0]]), literal([[0.5, 0, 0, 0.5], [0] * 4, [0, 0, 1, 0]])),
     case(data(600_001, values=_spiked), data(600_001, values=_spiked)).only("float32"),
 ]
@@ -247,8 +247,8 @@ _BAD_LOSSES = [
 ]
 
 
-def _classes(logits: Tensor, labels: Tensor) -> DType:
-    dtype = _alike(logits=logits, labels=labels)
+def _loss_type(logits: Tensor, labels: Tensor) -> DType:
+    dtype = _same_shape(logits=logits, labels=labels)
     require(logits.shape[-1] > 0, f"logits has shape {logits.shape}, and needs a class on its last axis")
     return dtype
 
@@ -268,7 +268,7 @@ def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
     A label of 0 adds nothing, even where its logit is -inf.
     """
-    dtype = _classes(logits, labels)
+    dtype = _loss_type(logits, labels)
     wide = arithmetic_type(dtype)
     loss = mean(primitives.rows(_row_loss, logits, labels, wide, dtype=wide, reductions=2, keep=False))
     return loss if dtype is wide else primitives.convert(loss, dtype)
@@ -283,14 +283,16 @@ def _loss_back(row: Row, logits: Source, labels: Source, factor: Source) -> Term
 
 
 def _loss_back_reference(grad: Any, logits: Array, labels: Array) -> Any:
-    return (np.exp(_log_shares(logits)) - labels) * grad / prod(logits.shape[:-1])
+    return (np.exp(_log_probabilities(logits)) - labels) * grad / prod(logits.shape[:-1])
 
 
 def _loss_back_slack(eps: float, grad: Any, logits: Array, labels: Array) -> Any:
-    shares = np.exp(_log_shares(logits))
-    drift = np.where(shares > 0, _largest(logits) - logits, 0)
-    factor = 4 + sum_error(logits.shape[-1]) + drift + (shares * drift).sum(-1, keepdims=True)
-    return (eps * (factor * shares + 4 * np.abs(labels)) + underflow(eps)) * np.abs(grad) / prod(logits.shape[:-1])
+    probabilities = np.exp(_log_probabilities(logits))
+    drift = np.where(probabilities > 0, _largest(logits) - logits, 0)
+    factor = 4 + sum_error(logits.shape[-1]) + drift + (probabilities * drift).sum(-1, keepdims=True)
+    return (
+        (eps * (factor * probabilities + 4 * np.abs(labels)) + underflow(eps)) * np.abs(grad) / prod(logits.shape[:-1])
+    )
 
 
 @op(
@@ -305,7 +307,7 @@ def cross_entropy_loss_back(grad: TensorLike, logits: Tensor, labels: Tensor) ->
 
     It is `grad * (softmax(logits) - labels) / rows`. `grad` is a number, or a tensor with no axes.
     """
-    dtype = _classes(logits, labels)
+    dtype = _loss_type(logits, labels)
     rows = prod(logits.shape[:-1])
     result_type(FLOATS, grad=grad)
     factor: Any

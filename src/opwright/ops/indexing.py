@@ -12,12 +12,12 @@ from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, EXACT, PLAIN, Array, case, data, literal, op
 from opwright.ops.helpers.indices import check_range
 from opwright.ops.helpers.rules import Indices, accept, as_indices, axis_of, choice
-from opwright.ops.helpers.writing import fitted, write_at
+from opwright.ops.helpers.writing import values_to_write, write_at
 from opwright.quant.formats import FORMATS
 from opwright.quant.samples import COMMON
-from opwright.schedules.duplicate_indices import last_places
+from opwright.schedules.duplicate_indices import keep_last
 from opwright.schedules.gather import gather_along
-from opwright.schedules.indices import located
+from opwright.schedules.indices import bounds_checked
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 
@@ -156,19 +156,19 @@ def write_rows(state: State, rows: Tensor, positions: Indices, axis: int = 0, mo
     axis = axis_of(axis, len(state.shape))
     wraps = mode == "raise"
     domain = (*state.shape[:axis], *positions.shape, *state.shape[axis + 1 :])
-    rows = fitted(rows, state, domain, axis < len(state.shape) - 1)
+    rows = values_to_write(rows, state, domain, axis < len(state.shape) - 1)
     if wraps:
         check_range("position", positions, state.shape[axis])
     if 0 in state.shape:
         return state.value
     if positions.size > 1 and rows.size:
-        places = last_places(positions.reshape(1, -1), state.shape[axis], wraps)
+        places = keep_last(positions.reshape(1, -1), state.shape[axis], wraps)
         positions = places.reshape(positions.shape)
         wraps = False
 
     def target(at: At, shape: At, positions: Source) -> tuple[At, Value]:
         end = axis + positions.ndim
-        position, inside = located(positions[at[axis:end]], shape[axis], wraps)
+        position, inside = bounds_checked(positions[at[axis:end]], shape[axis], wraps)
         return (*at[:axis], position, *at[end:]), inside
 
     return write_at(target, state, rows, positions, axis < len(state.shape) - 1)

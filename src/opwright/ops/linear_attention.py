@@ -8,7 +8,15 @@ from opwright.errors import ArgumentTypeError
 from opwright.ir import math
 from opwright.ops.definition import Array, Case, Data, Random, case, data, op, ordinary
 from opwright.ops.helpers.pointwise import apply
-from opwright.ops.helpers.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
+from opwright.ops.helpers.recurrences import (
+    Steps,
+    divides,
+    initial_state,
+    judged_by,
+    run_recurrence,
+    shaped,
+    working_type,
+)
 from opwright.ops.helpers.rules import flag, float_type, real
 from opwright.tensors.tensor import Tensor
 
@@ -86,13 +94,13 @@ def gated_linear_attn(
     """
     dtype = float_type(q=q, k=k, v=v, decay=decay)
     sizes = _sizes(v, q=q, k=k, decay=decay)
-    state = first_state(state, _KEYS_FIRST, sizes, dtype, v)
-    return carry(state, dtype, scale=_scale(scale, sizes[2]), keys_first=True, q=q, k=k, v=v, decay=decay)
+    state = initial_state(state, _KEYS_FIRST, sizes, dtype, v)
+    return run_recurrence(state, dtype, scale=_scale(scale, sizes[2]), keys_first=True, q=q, k=k, v=v, decay=decay)
 
 
 def _wkv6(*by_key: int, values: int) -> Case:
-    given = _gated(*by_key, values=values)
-    return case(*given.args, ordinary(*by_key[2:]), **given.kwargs)
+    gated = _gated(*by_key, values=values)
+    return case(*gated.args, ordinary(*by_key[2:]), **gated.kwargs)
 
 
 @op(
@@ -118,8 +126,8 @@ def rwkv_wkv6(
     dtype = float_type(r=r, k=k, v=v, decay=decay, bonus=bonus)
     sizes = _sizes(v, r=r, k=k, decay=decay)
     bonus = bonus.reshape(1, 1, *shaped("bonus", bonus, "heads keys", *sizes[1:3]))
-    state = first_state(state, _KEYS_FIRST, sizes, dtype, v)
-    return carry(state, dtype, keys_first=True, q=r, k=k, v=v, decay=decay, bonus=bonus)
+    state = initial_state(state, _KEYS_FIRST, sizes, dtype, v)
+    return run_recurrence(state, dtype, keys_first=True, q=r, k=k, v=v, decay=decay, bonus=bonus)
 
 
 def _wkv7(*by_key: int, values: int) -> Case:
@@ -154,8 +162,8 @@ def rwkv_wkv7(
     """
     dtype = float_type(r=r, k=k, v=v, decay=decay, a=a, b=b)
     sequences, heads, keys, values = _sizes(v, r=r, k=k, decay=decay, a=a, b=b)
-    state = first_state(state, _VALUES_FIRST, (sequences, heads, values, keys), dtype, v)
-    return carry(state, dtype, q=r, k=k, v=v, decay=decay, a=a, b=b)
+    state = initial_state(state, _VALUES_FIRST, (sequences, heads, values, keys), dtype, v)
+    return run_recurrence(state, dtype, q=r, k=k, v=v, decay=decay, a=a, b=b)
 
 
 def _delta_steps(
@@ -247,7 +255,9 @@ def gated_delta_net(
         divides(name, "heads", x.shape[2], heads)
     shaped("beta", beta, _BY_KEY, sequences, tokens, heads)
     shaped("g", g, _BY_KEY, sequences, tokens, heads, *[keys] * (g.ndim > 3))
-    state = first_state(state, _VALUES_FIRST, (sequences, heads, values, keys), dtype, v)
+    state = initial_state(state, _VALUES_FIRST, (sequences, heads, values, keys), dtype, v)
     decay = apply(math.exp, working_type(dtype, state), g if g.ndim > 3 else g[..., None])
     options: dict[str, Any] = {"snapshots": snapshots, "tiled": not flag("interleaved", interleaved)}
-    return carry(state, dtype, scale=_scale(scale, keys), **options, q=q, k=k, v=v, decay=decay, beta=beta[..., None])
+    return run_recurrence(
+        state, dtype, scale=_scale(scale, keys), **options, q=q, k=k, v=v, decay=decay, beta=beta[..., None]
+    )

@@ -184,8 +184,8 @@ def where(condition: Tensor, a: TensorLike, b: TensorLike) -> Tensor:
     accept("condition", condition, ("bool",))
     dtype = result_type(PLAIN, a=a, b=b)
     sides = (cast(x, dtype) if isinstance(x, Tensor) and x.dtype is not dtype else x for x in (a, b))
-    given = (x if isinstance(x, Tensor) else filler("", x, dtype) for x in sides)
-    return primitives.elementwise(lambda c, a, b: ir.where(c, a, b), condition, *given, dtype=dtype)
+    branches = (x if isinstance(x, Tensor) else filler("", x, dtype) for x in sides)
+    return primitives.elementwise(lambda c, a, b: ir.where(c, a, b), condition, *branches, dtype=dtype)
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -202,7 +202,7 @@ def smaller(a: Value, b: Value) -> Value:
 
 
 def signed_extreme(result: Any, has_zero: Any, sign: float) -> Any:
-    """For references: NumPy returns either of two zeros. `has_zero` says where one of this sign was on offer."""
+    """For references: NumPy returns either of two zeros. `has_zero` says where an operand was a zero of this `sign`."""
     if result.dtype.kind != "f":
         return result
     return np.where(result == 0, np.copysign(0.0, np.where(has_zero, sign, -sign)), result)

@@ -27,7 +27,7 @@ from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def _diagonal(k: int, *sides: int) -> Number:
-    """Every diagonal beyond the matrix acts as the first one there."""
+    """`k` as an operand. All diagonals outside the matrix act alike, so it is clamped, and then fits its type."""
     most = max(sides)
     return primitives.number(min(max(k, -most), most), ir.i32 if most < 1 << 30 else ir.i64)
 
@@ -147,9 +147,9 @@ def _out_prod_reference(a: Array, b: Array) -> Any:
     ],
 )
 def out_prod(a: Tensor, b: Tensor) -> Tensor:
-    """The sum of the outer products of rows: [..., depth, m] and [..., depth, n] give `b.T @ a`, as [..., n, m].
+    """The sum of the outer products of rows: [..., k, m] and [..., k, n] give `b.T @ a`, as [..., n, m].
 
-    Each batch extent of `a` divides that of `b`, and a matrix of `a` serves that many neighbours.
+    Each batch extent of `a` divides that of `b`, and each matrix of `a` serves a run of consecutive ones of `b`.
     A quantised `a` counts as float32.
     """
     accept("a", a, (*FLOATS, *FORMATS), 2)

@@ -91,7 +91,8 @@ def _adamw(weight: Value, m: Value, v: Value, grad: Value, *settings: Value) -> 
     return weight - lr * (m * scale_m / (math.sqrt(v * scale_v) + eps) + decay * weight), m, v
 
 
-def _unbiasing(step: Value, log_beta: Value) -> Value:
+def _bias_correction(step: Value, log_beta: Value) -> Value:
+    """Adam's bias correction, 1 / (1 - beta^step)."""
     return -1.0 / math.expm1(ir.where(step < 1.0, 1.0, step) * log_beta)
 
 
@@ -174,10 +175,10 @@ def opt_step_adamw(
     settings = [_changing("lr", lr, wide), _setting("weight_decay", weight_decay, wide), _setting("eps", eps, wide)]
     steps = _changing("step", step, wide)
     for beta in betas:
-        settings += [primitives.number(share, wide) for share in (beta, 1 - beta)]
+        settings += [primitives.number(weight, wide) for weight in (beta, 1 - beta)]
         log_beta = log(beta) if beta else -inf
         if isinstance(steps, Tensor):
-            settings.append(apply(_unbiasing, wide, steps, log_beta))
+            settings.append(apply(_bias_correction, wide, steps, log_beta))
         else:
             settings.append(primitives.number(-1 / expm1(steps.value * log_beta), wide))
     update_in_place(_adamw, wide, [weights, m, v], grad, *settings)

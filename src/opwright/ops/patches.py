@@ -1,4 +1,4 @@
-"""Cutting an image into patches, and adding patches back into one."""
+"""im2col and col2im: cutting an image into patches, and adding patches back into one."""
 
 from collections.abc import Sequence
 from math import prod
@@ -16,20 +16,20 @@ from opwright.kernels.core.sources import At
 from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, require
-from opwright.ops.helpers.windows import PerAxis, both_sides, slid, window_of
-from opwright.schedules.sliding_window import flattened
+from opwright.ops.helpers.windows import PerAxis, sliding_windows, symmetric_pads, window_of
+from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
 
 def _unfold_reference(x: Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
     rank = x.ndim - 2
     kernel = tuple(np.broadcast_to(kernel_size, rank))
-    windows = slid(x, kernel, stride, both_sides(padding, rank), dilation)
+    windows = sliding_windows(x, kernel, stride, symmetric_pads(padding, rank), dilation)
     by_tap = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
     return by_tap.reshape(len(x), x.shape[1] * prod(kernel), prod(by_tap.shape[-rank:]))
 
 
-def _tap(at: At, *operands: Any) -> Value:
+def _patch_element(at: At, *operands: Any) -> Value:
     planes = Planes(*operands)
     return planes.element(at[0], at[2:], views.unravel(at[1], planes.window.kernel))
 
@@ -52,7 +52,7 @@ def _tap(at: At, *operands: Any) -> Value:
     ],
 )
 def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1) -> Tensor:
-    """Every patch of [batch, channels, ...], over one to three axes, as [batch, channels * kernel, places].
+    """Every patch of [batch, channels, ...], over one to three axes, as [batch, channels * kernel, positions].
 
     This is im2col. ggml's result is the view `.transpose(0, 2, 1)`. Convolutions never need it.
     """
@@ -60,24 +60,23 @@ def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerA
     require(3 <= x.ndim <= 5, f"x has shape {x.shape}, and must be [batch, channels] and one to three axes")
     window = window_of(x.ndim - 2, kernel_size, stride, extents("padding", padding), dilation)
     batch, channels = x.shape[:2]
-    places = window.places(x.shape[2:])
+    positions = window.output_size(x.shape[2:])
     taps = prod(window.kernel)
-    shape = (batch, channels * taps, prod(places))
+    shape = (batch, channels * taps, prod(positions))
     if x.size == 0:
         return zeros(shape, dtype=dtype, device=x.device)
-    return primitives.indexed(_tap, (batch * channels, taps, *places), *flattened(x, window), dtype=dtype).reshape(
-        shape
-    )
+    by_tap = (batch * channels, taps, *positions)
+    return primitives.indexed(_patch_element, by_tap, *window_operands(x, window), dtype=dtype).reshape(shape)
 
 
-def added_back(patches: Any, size: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Any:
-    """For references: add [..., kernel..., places...] into [..., size...]."""
+def col2im_reference(patches: Any, size: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Any:
+    """For references: add [..., kernel..., positions...] into [..., size...]."""
     rank = len(size)
     stride, padding, dilation = (np.broadcast_to(each, rank) for each in (stride, padding, dilation))
-    kernel, places = patches.shape[-2 * rank : -rank], patches.shape[-rank:]
+    kernel, positions = patches.shape[-2 * rank : -rank], patches.shape[-rank:]
     canvas: Any = np.zeros((*patches.shape[: -2 * rank], *(size + 2 * padding)))
     for tap in np.ndindex(kernel):
-        where = (slice(k * d, k * d + n * s, s) for k, d, n, s in zip(tap, dilation, places, stride))
+        where = (slice(k * d, k * d + n * s, s) for k, d, n, s in zip(tap, dilation, positions, stride))
         canvas[(..., *where)] += patches[(..., *tap, *[slice(None)] * rank)]
     return canvas[(..., *(slice(p, p + n) for p, n in zip(padding, size)))]
 
@@ -87,9 +86,9 @@ def _fold_reference(
 ) -> Any:
     size = np.atleast_1d(output_size)
     kernel = np.broadcast_to(kernel_size, len(size))
-    places = (size + np.multiply(padding, 2) - np.multiply(dilation, kernel - 1) - 1) // stride + 1
-    patches = x.reshape(len(x), x.shape[1] // prod(kernel), *kernel, *places)
-    return added_back(patches, tuple(size), stride, padding, dilation)
+    positions = (size + np.multiply(padding, 2) - np.multiply(dilation, kernel - 1) - 1) // stride + 1
+    patches = x.reshape(len(x), x.shape[1] // prod(kernel), *kernel, *positions)
+    return col2im_reference(patches, tuple(size), stride, padding, dilation)
 
 
 def _fold_slack(eps: float, x: Array, *args: Any, **options: Any) -> Any:
@@ -122,14 +121,14 @@ def fold(
     size = extents("output_size", output_size)
     require(1 <= len(size) <= 3, f"output_size is {size}, and must have one to three extents")
     window = window_of(len(size), kernel_size, stride, extents("padding", padding), dilation)
-    places = window.places(size)
+    positions = window.output_size(size)
     taps = prod(window.kernel)
-    fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == prod(places)
-    require(fits, f"x has shape {x.shape}, and must be [batch, channels * {taps}, {prod(places)}]")
+    fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == prod(positions)
+    require(fits, f"x has shape {x.shape}, and must be [batch, channels * {taps}, {prod(positions)}]")
     batch = len(x)
     channels = x.shape[1] // taps
     if x.size == 0:
         return zeros((batch, channels, *size), dtype=dtype, device=x.device)
-    patches = x.reshape(batch * channels, taps, *places)
+    patches = x.reshape(batch * channels, taps, *positions)
     planes = primitives.indexed(sum_of_patches, (batch * channels, *size), patches, window, dtype=dtype)
     return planes.reshape(batch, channels, *size)

@@ -1,4 +1,4 @@
-"""The largest element or the mean of each window."""
+"""Max pooling and average pooling."""
 
 from functools import partial
 from math import inf, prod
@@ -18,31 +18,33 @@ from opwright.ops import reductions
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, flag, require
-from opwright.ops.helpers.windows import PerAxis, slid, window_of
-from opwright.schedules.sliding_window import flattened
+from opwright.ops.helpers.windows import PerAxis, sliding_windows, window_of
+from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
 
-def _pool(rank: int, x: Tensor, counted: bool | None, ceil_mode: bool, kernel: Any, stride: Any, *rest: Any) -> Tensor:
-    """`counted` says whether a mean counts the padding, and is None for a maximum."""
+def _pool(
+    rank: int, x: Tensor, counts_padding: bool | None, ceil_mode: bool, kernel: Any, stride: Any, *rest: Any
+) -> Tensor:
+    """`counts_padding` says whether a mean counts the padding, and is None for a maximum."""
     dtype = accept("x", x, FLOATS, rank)
     size = x.shape[-rank:]
     require(0 not in size, f"x has shape {x.shape}, and a pooled axis must not be empty")
     window = window_of(rank, kernel, kernel if stride is None else stride, extents("padding", rest[0]), rest[1])
     if flag("ceil_mode", ceil_mode):
-        window = _reaching_the_end(window, size)
-    places = window.places(size)
-    shape = (*x.shape[:-rank], *places)
+        window = _with_ceil_mode(window, size)
+    output_size = window.output_size(size)
+    shape = (*x.shape[:-rank], *output_size)
     if x.size == 0:
         return zeros(shape, dtype=dtype, device=x.device)
     if window.kernel == size == window.padded(size):
-        return (reductions.max if counted is None else reductions.mean)(x, tuple(range(-rank, 0))).reshape(shape)
-    formula, options = (_largest, ()) if counted is None else (_mean, (counted,))
-    planes = (prod(x.shape[:-rank]), *places)
-    return primitives.indexed(formula, planes, *options, *flattened(x, window), dtype=dtype).reshape(shape)
+        return (reductions.max if counts_padding is None else reductions.mean)(x, tuple(range(-rank, 0))).reshape(shape)
+    formula, options = (_largest, ()) if counts_padding is None else (_mean, (counts_padding,))
+    planes = (prod(x.shape[:-rank]), *output_size)
+    return primitives.indexed(formula, planes, *options, *window_operands(x, window), dtype=dtype).reshape(shape)
 
 
-def _reaching_the_end(window: Window, size: Shape) -> Window:
+def _with_ceil_mode(window: Window, size: Shape) -> Window:
     """Pad further for one more, partial window, unless that would start in the padding."""
     after = []
     for n, span, stride, before in zip(size, window.spans, window.stride, window.before):
@@ -60,13 +62,13 @@ def _largest(at: At, *operands: Any) -> Value:
     return planes.reduce(at[0], at[1:], lowest, lowest, step)
 
 
-def _mean(at: At, counted: bool, *operands: Any) -> Value:
+def _mean(at: At, counts_padding: bool, *operands: Any) -> Value:
     planes = Planes(*operands)
     count = ir.value_of(1)
     window = planes.window
     zero = ir.cast(0, arithmetic_type(planes.flat.dtype))
-    for start, k, n, before, after in zip(planes.corner(at[1:]), window.kernel, planes.extents, *window[3:]):
-        margin = before if counted else 0
+    for start, k, n, before, after in zip(planes.origin(at[1:]), window.kernel, planes.extents, *window[3:]):
+        margin = before if counts_padding else 0
         count *= k if after == margin else ir.minimum(start + k, n + margin) - ir.maximum(start, -margin)
         count = ir.maximum(count, 0)
     total = planes.reduce(at[0], at[1:], zero, zero, lambda total, tap, element: total + element)
@@ -74,16 +76,16 @@ def _mean(at: At, counted: bool, *operands: Any) -> Value:
 
 
 def _windows(rank: int, x: Array, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool, *fills: float) -> Any:
-    """`fills` are for the padding, and for what lies beyond it."""
+    """For references. `fills` are the values of the padding, and of what `ceil_mode` reads beyond it."""
     kernel, pad = np.broadcast_to(kernel, rank), np.broadcast_to(pad, rank)
     stride = np.broadcast_to(kernel if stride is None else stride, rank)
     size = np.array(x.shape[-rank:])
     room = size + 2 * pad - (kernel - 1) * dilation - 1
-    places = room // stride + 1
-    places += ceil & (room % stride > 0) & (places * stride < size + pad)
+    output_size = room // stride + 1
+    output_size += ceil & (room % stride > 0) & (output_size * stride < size + pad)
     padded = np.pad(x, [(0, 0)] * (x.ndim - rank) + [(p, p) for p in pad], constant_values=fills[0])
-    every: Any = slid(padded, tuple(kernel), stride, [(0, s) for s in stride], dilation, fills[1])
-    return every[(..., *map(slice, places), *[slice(None)] * rank)]
+    every: Any = sliding_windows(padded, tuple(kernel), stride, [(0, s) for s in stride], dilation, fills[1])
+    return every[(..., *map(slice, output_size), *[slice(None)] * rank)]
 
 
 def _max_reference(

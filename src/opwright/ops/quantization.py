@@ -35,14 +35,15 @@ def _as_rows(x: Tensor, dtype: DTypeLike) -> tuple[Tensor, Format]:
 
 @Eager
 def stored_blocks(x: Tensor, dtype: DTypeLike) -> Tensor:
-    """`x` quantised, as a GGUF file holds it: uint16 [rows..., blocks, half words]."""
+    """`x` quantised, as a GGUF file holds it: uint16 [rows..., blocks, words]."""
     rows, form = _as_rows(x, dtype)
     inner = (x.shape[-1] // form.block, form.bytes // 2)
     blocks = primitives.template(plan_encoding, (len(rows), *inner), rows, form, dtype=ir.u16, once=[0])
     return blocks.reshape(*x.shape[:-1], *inner)
 
 
-def _half_above(x: Array) -> Any:
+def _f16_upper_bound(x: Array) -> Any:
+    """The most that rounding to float16 can make of `x`."""
     return x * (1 + 2.0**-9) + 2.0**-24
 
 
@@ -68,17 +69,17 @@ def _iq4_nl_slack(x: Array) -> tuple[Any, Any]:
 
 def _minimums_slack(x: Array, top: int) -> tuple[Any, Any]:
     groups = x.reshape(-1, 8, 32)
-    depth = np.maximum(-groups.min(-1, keepdims=True), 0)
-    dmin = _half_above(depth.max(1, keepdims=True) / 63)
-    step = (groups.max(-1, keepdims=True) + depth + dmin) / top
-    d = _half_above(step.max(1, keepdims=True) / 63)
+    offset = np.maximum(-groups.min(-1, keepdims=True), 0)
+    dmin = _f16_upper_bound(offset.max(1, keepdims=True) / 63)
+    step = (groups.max(-1, keepdims=True) + offset + dmin) / top
+    d = _f16_upper_bound(step.max(1, keepdims=True) / 63)
     return np.broadcast_to(step + d, groups.shape), np.maximum(d, dmin)
 
 
 def _q6_k_slack(x: Array) -> tuple[Any, Any]:
     groups = np.abs(x).reshape(-1, 16, 16)
     step = groups.max(-1, keepdims=True) / 31
-    d = _half_above(step.max(1, keepdims=True) / 127)
+    d = _f16_upper_bound(step.max(1, keepdims=True) / 127)
     return np.broadcast_to(step + d, groups.shape), d
 
 

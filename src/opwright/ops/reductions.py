@@ -58,7 +58,7 @@ def _reduce(reduction: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: 
     return reduce_axes(reduction, x, axes, dtype).reshape(shape)
 
 
-def _rank(x: Value, least: bool) -> Value:
+def _order_key(x: Value, least: bool) -> Value:
     """An integer that is largest for the element to choose. A NaN beats everything, and the two zeros are equal."""
     x = ir.cast(x, arithmetic_type(x.dtype))
     if not x.dtype.is_float:
@@ -67,22 +67,23 @@ def _rank(x: Value, least: bool) -> Value:
     return ir.where(isnan(x), bits.dtype.max, ir.where(bits < 0, -(bits & bits.dtype.max), bits))
 
 
-def _earlier_best(a: Sequence[Value], b: Sequence[Value]) -> Sequence[Value]:
+def _first_best(a: Sequence[Value], b: Sequence[Value]) -> Sequence[Value]:
+    """Of two (key, position), the larger key, or the earlier position in a tie."""
     wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
     return ir.maximum(a[0], b[0]), ir.where(wins, a[1], b[1])
 
 
-def _position(x: Tensor, axis: int | None, keepdims: bool, least: bool) -> Tensor:
+def _arg_extreme(x: Tensor, axis: int | None, keepdims: bool, least: bool) -> Tensor:
     wide = arithmetic_type(accept("x", x))
-    rank = (ir.i64 if wide is ir.f64 else ir.i32) if wide.is_float else wide
+    key_type = (ir.i64 if wide is ir.f64 else ir.i32) if wide.is_float else wide
     axis = None if axis is None else integer("axis", axis)
     index = ir.i32 if (x.size if axis is None else x.shape[axis_of(axis, x.ndim)]) < INDEX_LIMIT else ir.i64
 
     def term(element: Value, position: Value) -> Sequence[Value]:
-        return _rank(element, least), ir.cast(position, index)
+        return _order_key(element, least), ir.cast(position, index)
 
     return _reduce(
-        Reduction(term, _earlier_best, (rank.min, index.max), (rank, index)), x, axis, keepdims, ir.i64, None
+        Reduction(term, _first_best, (key_type.min, index.max), (key_type, index)), x, axis, keepdims, ir.i64, None
     )
 
 
@@ -119,7 +120,7 @@ _TIED = [
 )
 def argmax(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The int64 position of the first largest element, or of the first NaN. With no axis, `x` counts as flat."""
-    return _position(x, axis, keepdims, least=False)
+    return _arg_extreme(x, axis, keepdims, least=False)
 
 
 @op(
@@ -131,7 +132,7 @@ def argmax(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Ten
 )
 def argmin(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """As `argmax`, for the smallest element."""
-    return _position(x, axis, keepdims, least=True)
+    return _arg_extreme(x, axis, keepdims, least=True)
 
 
 def _total_type(x: Tensor) -> DType:
@@ -199,7 +200,10 @@ _WHOLE = Accuracy("exact", slack=lambda eps, *args, **kwargs: 0.0)
     rejects=_BAD_SETS,
 )
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum over some axes, or all. Halves are summed in float32. Integers and bools give int64, bar uint64."""
+    """The sum over some axes, or all.
+
+    16-bit floats are summed in float32. Integers and bools give int64, except that uint64 stays uint64.
+    """
     dtype = _total_type(x)
     return _reduce(summing(dtype), x, axis, keepdims, dtype, 0)
 
@@ -286,7 +290,7 @@ def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(folding(smaller, math.inf if dtype.is_float else dtype.max, dtype), x, axis, keepdims, dtype, None)
 
 
-def _lone(value: int) -> list[Case]:
+def _decided_by_an_end(value: int) -> list[Case]:
     """Rows in which the first or the last element alone decides, and one in which none does."""
 
     def values(rng: Random, shape: tuple[int, ...]) -> Array:
@@ -301,7 +305,7 @@ def _lone(value: int) -> list[Case]:
     reference=np.any,
     accuracy=EXACT,
     dtypes=PLAIN,
-    cases=[*_ONE_AXIS[:7], *_SOME_AXES, *_EMPTY, *_lone(1)],
+    cases=[*_ONE_AXIS[:7], *_SOME_AXES, *_EMPTY, *_decided_by_an_end(1)],
     rejects=_BAD_SETS,
 )
 def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -314,7 +318,7 @@ def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     reference=np.all,
     accuracy=EXACT,
     dtypes=PLAIN,
-    cases=[*_ONE_AXIS[:7], *_SOME_AXES, *_EMPTY, *_lone(0)],
+    cases=[*_ONE_AXIS[:7], *_SOME_AXES, *_EMPTY, *_decided_by_an_end(0)],
     rejects=_BAD_SETS,
 )
 def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

@@ -1,7 +1,7 @@
-"""Rotary position embedding.
+"""Rotary position embedding (RoPE), with YaRN and M-RoPE.
 
-A float32 angle is off by 0.03 at position 1e6. So a frequency is kept in turns, as a 64-bit binary fraction: its
-product with a position then wraps at whole turns, exactly.
+A float32 angle is off by 0.03 at position 1e6. So a frequency is kept in turns (revolutions), as a 64-bit fixed-point
+fraction. Its integer product with a position then overflows at whole turns, which is an exact range reduction.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from opwright.ops.helpers.rules import Indices, accept, as_indices, choice, exte
 from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
 
-#: The range of a factor, in which the fraction keeps enough bits.
+#: Divided by a factor in this range, a fixed-point frequency keeps enough bits.
 _LEAST_FACTOR, _MOST_FACTOR = 2.0**-10, 2.0**60
 
 
@@ -35,7 +35,7 @@ def _constants(numbers: tuple[int, ...], dtype: str, device: Device) -> Tensor:
 
 
 def _divided(frequency: Value, factor: Value) -> Value:
-    """Long division by the 24 bits of a float32, then a shift by its exponent."""
+    """A fixed-point frequency over a float32: long division by its 24-bit mantissa, then a shift by its exponent."""
     bits = ir.bits_of(factor)
     mantissa = ir.cast((bits & 0x7FFFFF) | 0x800000, ir.u64)
     exponent = ir.cast((bits >> 23) & 0xFF, ir.i32) - 127
@@ -43,12 +43,12 @@ def _divided(frequency: Value, factor: Value) -> Value:
     return (quotient >> ir.clamp(exponent, 0, 63)) << ir.clamp(-exponent, 0, 63)
 
 
-def _wave(
-    at: At, positions: Source, frequencies: Source, factors: Source | None, dtype: DType, owners: Source | None
+def _cos_sin(
+    at: At, positions: Source, frequencies: Source, factors: Source | None, dtype: DType, section_ids: Source | None
 ) -> Value:
-    """[..., tokens, 2, pairs]: the cosines, which are sines a quarter turn on, and then the sines."""
+    """[..., tokens, 2, pairs]: the cosines and then the sines. A cosine is the sine of a quarter turn more."""
     *token, is_sine, pair = at
-    token = token if owners is None else [owners[pair], *token]
+    token = token if section_ids is None else [section_ids[pair], *token]
     factor = None if factors is None else ir.cast(factors[pair], ir.f32)
     frequency = frequencies[pair] if factor is None else _divided(frequencies[pair], factor)
     position = ir.cast(ir.cast(positions[token], ir.i64), ir.u64)
@@ -58,8 +58,10 @@ def _wave(
     return wave if factor is None else ir.where((factor >= _LEAST_FACTOR) & (factor <= _MOST_FACTOR), wave, nan)
 
 
-def _table(positions: Tensor, rates: list[float], factors: Any, owners: Sequence[int] | None, dtype: DType) -> Tensor:
-    """`rates` holds each pair's angle at position 1, and `owners` the row of `positions` that it reads."""
+def _cos_sin_table(
+    positions: Tensor, rates: list[float], factors: Any, section_ids: Sequence[int] | None, dtype: DType
+) -> Tensor:
+    """`rates` holds each pair's angle at position 1, and `section_ids` the row of `positions` that it reads."""
     numbers = (1.0,) * len(rates)
     device = positions.device
     if isinstance(factors, Sequence):
@@ -69,34 +71,34 @@ def _table(positions: Tensor, rates: list[float], factors: Any, owners: Sequence
             require(_LEAST_FACTOR <= factor <= _MOST_FACTOR, f"factors holds {factor}, which is outside [2^-10, 2^60]")
     elif factors is not None:
         accept("factors", factors, FLOATS[:3])
-    given = (len(numbers),) if factors is None else factors.shape
-    require(given == (len(rates),), f"factors has shape {given}, and must have {(len(rates),)}")
+    factors_shape = (len(numbers),) if factors is None else factors.shape
+    require(factors_shape == (len(rates),), f"factors has shape {factors_shape}, and must have {(len(rates),)}")
     turns = tuple(round(rate / factor / tau * 2**64) % 2**64 for rate, factor in zip(rates, numbers))
-    rows = None if owners is None else _constants(tuple(owners), "int32", device)
+    rows = None if section_ids is None else _constants(tuple(section_ids), "int32", device)
     shape = (*positions.shape[rows is not None :], 2, len(rates))
     operands = (positions, _constants(turns, "uint64", device), factors, dtype, rows)
-    return primitives.indexed(_wave, shape, *operands, dtype=dtype)
+    return primitives.indexed(_cos_sin, shape, *operands, dtype=dtype)
 
 
-def _weighted(at: At, table: Source, of_cosine: Source, of_sine: Source) -> Value:
+def _scaled_table(at: At, table: Source, of_cosine: Source, of_sine: Source) -> Value:
     return table[at] * ir.where(at[-2] == 1, of_sine[()], of_cosine[()])
 
 
-def _dealt(sections: Sequence[int], sectioning: str, pairs: int) -> list[tuple[int, int]]:
+def _section_of_pairs(sections: Sequence[int], sectioning: str, pairs: int) -> list[tuple[int, int]]:
     """For each pair, the section that it belongs to and its number within that."""
     sizes = extents("sections", sections)
     require(any(sizes), f"sections is {sizes}, and must hold a pair")
     if sectioning == "interleaved":
         require(len(sizes) in (3, 4), f"sections is {sizes}, and must hold 3 or 4 to be interleaved")
         spare = 3 if len(sizes) == 4 else 0
-        dealt = [(j % 3 if j // 3 < sizes[j % 3] else spare, j // 3) for j in range(min(sum(sizes), pairs))]
+        assigned = [(j % 3 if j // 3 < sizes[j % 3] else spare, j // 3) for j in range(min(sum(sizes), pairs))]
     else:
-        dealt = [(section, j) for section, size in enumerate(sizes) for j in range(min(size, pairs))]
-    return list(islice(cycle(dealt), pairs))
+        assigned = [(section, j) for section, size in enumerate(sizes) for j in range(min(size, pairs))]
+    return list(islice(cycle(assigned), pairs))
 
 
-def _yarn_shares(pairs: int, period: float, base: float, context: int, betas: Any, truncate: bool) -> list[float]:
-    """How much of its own frequency each pair keeps: all if it turns `betas[0]` times in the context, or more."""
+def _yarn_ramp(pairs: int, period: float, base: float, context: int, betas: Any, truncate: bool) -> list[float]:
+    """YaRN's ramp: 1 for a pair that turns `betas[0]` times or more in the context, and 0 from `betas[1]` down."""
     require(integer("yarn_context", context) > 0, f"yarn_context is {context}, and must be positive")
     fits = isinstance(betas, Sequence) and len(betas) == 2 and all(0 < real("a beta", x) < inf for x in betas)
     require(fits and base > 1, f"YaRN needs two positive yarn_betas and a base above 1, not {betas} and {base}")
@@ -107,23 +109,25 @@ def _yarn_shares(pairs: int, period: float, base: float, context: int, betas: An
     return [1 - min(max((pair - low) / max(high - low, 0.001), 0), 1) for pair in range(pairs)]
 
 
-def _turned(x: Tensor, table: Tensor, offset: int, style: str, dtype: DType) -> Tensor:
+def _rotated(x: Tensor, table: Tensor, offset: int, style: str, dtype: DType) -> Tensor:
     half = table.shape[-1]
-    turned = 2 * half
+    rotary_dims = 2 * half
     whole = 2 * half == x.shape[-1]
 
     def value(at: At, x: Source, table: Source) -> Value:
-        j = at[-1] + -offset % turned if offset else at[-1]
-        j = j if whole else j % turned
+        j = at[-1] + -offset % rotary_dims if offset else at[-1]
+        j = j if whole else j % rotary_dims
         partner, pair, first = (
-            (j ^ 1, j // 2, (j & 1) == 0) if style == "pairs" else ((j + half) % turned, j % half, j < half)
+            (j ^ 1, j // 2, (j & 1) == 0) if style == "pairs" else ((j + half) % rotary_dims, j % half, j < half)
         )
         cos, sin = (table[(*at[:-2], which, pair)] for which in (0, 1))
         own, other = x[at], x[(*at[:-1], partner + offset if offset else partner)]
         result = ir.mad(own, cos, other * ir.where(first, -sin, sin))
         if whole:
             return result
-        return ir.where((at[-1] >= offset) & (at[-1] < offset + turned) if offset else at[-1] < turned, result, own)
+        return ir.where(
+            (at[-1] >= offset) & (at[-1] < offset + rotary_dims) if offset else at[-1] < rotary_dims, result, own
+        )
 
     return primitives.indexed(value, x.shape, x, broadcast_to(table, (*x.shape[:-2], 2, half)), dtype=dtype, once=[0])
 
@@ -140,11 +144,11 @@ def _sectioned(positions: Array, count: int, sections: Any = None, sectioning: s
         return positions[..., None, None], j / count
     sector = j % sum(sections)
     ends = np.cumsum(sections)
-    owner = np.searchsorted(ends, sector, "right")
+    section = np.searchsorted(ends, sector, "right")
     if sectioning == "interleaved":
-        owner = np.where(sector < 3 * np.take(sections, sector % 3), sector % 3, 3 % len(sections))
-    powers = 2 * (sector - (ends - sections)[owner]) / count if sectioning == "vision" else j / count
-    return np.moveaxis(positions[owner], 0, -1)[..., None, :], powers
+        section = np.where(sector < 3 * np.take(sections, sector % 3), sector % 3, 3 % len(sections))
+    powers = 2 * (sector - (ends - sections)[section]) / count if sectioning == "vision" else j / count
+    return np.moveaxis(positions[section], 0, -1)[..., None, :], powers
 
 
 def _scaling(count: int, base: float = 10000.0, scale: float = 1.0, magnitude: float = 1.0, **options: Any) -> Any:
@@ -300,9 +304,12 @@ def rope(
     choice("sectioning", sectioning, ("blocks", "interleaved", "vision"))
     base, scale, magnitude = real("base", base), real("scale", scale), real("magnitude", magnitude)
     room = x.shape[-1] - integer("offset", offset)
-    turned = room if dims is None else integer("dims", dims)
+    rotary_dims = room if dims is None else integer("dims", dims)
     require(offset >= 0, f"offset is {offset}, and must not be negative")
-    require(0 < turned <= room and turned % 2 == 0, f"dims is {turned}, and must be even and from 2 to {room}")
+    require(
+        0 < rotary_dims <= room and rotary_dims % 2 == 0,
+        f"dims is {rotary_dims}, and must be even and from 2 to {room}",
+    )
     require(1 <= base < inf, f"base is {base}, and must be finite and at least 1")
     require(0 < scale <= 4, f"scale is {scale}, and must lie in (0, 4]")  # so that a frequency is below one turn
     require(isfinite(magnitude), f"magnitude is {magnitude}, and must be finite")
@@ -310,15 +317,15 @@ def rope(
     fits = len(tokens) <= x.ndim - 2 and all(a in (1, b) for a, b in zip(tokens[::-1], x.shape[-3::-1]))
     require(fits and tokens[-1] == x.shape[-3], f"positions has shape {positions.shape}, and x has {x.shape}")
 
-    half = turned // 2
+    half = rotary_dims // 2
     wide = arithmetic_type(dtype)
-    owners = None
+    section_ids = None
     steps = list(range(half))
-    period = turned
+    period = rotary_dims
     if sections is None:
         require(sectioning == "blocks", f"sectioning {sectioning!r} needs sections")
     else:
-        owners, within = zip(*_dealt(sections, sectioning, half))
+        section_ids, within = zip(*_section_of_pairs(sections, sectioning, half))
         count = len(extents("sections", sections))
         require(len(positions) == count, f"positions has shape {positions.shape}, and needs {count} rows for sections")
         steps, period = (list(within), half) if sectioning == "vision" else (steps, period)
@@ -328,12 +335,12 @@ def rope(
         require(unused, "yarn_betas, yarn_mix and yarn_truncate need yarn_context")
     else:
         require(0 < real("yarn_mix", yarn_mix) <= 1, f"yarn_mix is {yarn_mix}, and must lie in (0, 1]")
-        shares = _yarn_shares(half, period, base, yarn_context, yarn_betas, yarn_truncate)
+        shares = _yarn_ramp(half, period, base, yarn_context, yarn_betas, yarn_truncate)
         scales = [scale + (1 - scale) * share * yarn_mix for share in shares]
         magnitude *= 1 - log(scale) / 10
     rates = [base ** (-2 * step / period) * each for step, each in zip(steps, scales)]
-    table = _table(positions, rates, factors, owners, wide)
+    table = _cos_sin_table(positions, rates, factors, section_ids, wide)
     if flag("backward", backward) or magnitude != 1:
         weights = (primitives.number(weight, wide) for weight in (magnitude, -magnitude if backward else magnitude))
-        table = primitives.indexed(_weighted, table.shape, table, *weights, dtype=wide, once=[0])
-    return _turned(x, table, offset, style, dtype)
+        table = primitives.indexed(_scaled_table, table.shape, table, *weights, dtype=wide, once=[0])
+    return _rotated(x, table, offset, style, dtype)

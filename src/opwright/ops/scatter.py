@@ -42,10 +42,10 @@ from opwright.ops.helpers.rules import (
     integer,
     require,
 )
-from opwright.ops.helpers.writing import fitted, write_at
+from opwright.ops.helpers.writing import values_to_write, write_at
 from opwright.quant.formats import FORMATS
-from opwright.schedules.duplicate_indices import last_places
-from opwright.schedules.indices import located
+from opwright.schedules.duplicate_indices import keep_last
+from opwright.schedules.indices import bounds_checked
 from opwright.schedules.scatter_add import scatter_add
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, broadcast_to
@@ -102,12 +102,12 @@ def take_along_axis(x: Tensor, indices: Indices, axis: int = -1, mode: str = "ra
         check_range("index", indices, x.shape[axis])
     if x.size == 0:
         return zeros(shape, dtype=dtype, device=x.device)
-    spread = tuple(n == 1 for n in x.shape)  # a quantised tensor has no broadcast view
+    broadcast = tuple(n == 1 for n in x.shape)  # broadcast by hand, since a quantised tensor has no views
 
     @touching(0)
     def value(at: At, x: Source, indices: Source) -> Value:
-        place: list[Int] = [0 if one else i for i, one in zip(at, spread)]
-        place[axis], inside = located(indices[at], x.shape[axis], wraps)
+        place: list[Int] = [0 if one else i for i, one in zip(at, broadcast)]
+        place[axis], inside = bounds_checked(indices[at], x.shape[axis], wraps)
         return x[place] if wraps else ir.where(inside, x[place], 0)
 
     return primitives.indexed(value, shape, x, broadcast_to(indices, shape), dtype=dtype)
@@ -162,21 +162,21 @@ def put_along_axis(state: State, indices: Indices, values: Tensor, axis: int = -
     fits = indices.ndim == rank and all(m == n or (m and n % m == 0) for m, n in zip(indices.shape, domain))
     require(fits, f"indices has shape {indices.shape}, and its other extents must divide those of {state.shape}")
     whole_rows = indices.shape[-1] == 1 and axis < rank - 1
-    values = fitted(values, state, domain, whole_rows)
+    values = values_to_write(values, state, domain, whole_rows)
     if wraps:
         check_range("index", indices, state.shape[axis])
     if 0 in state.shape or 0 in domain:
         return state.value
     if domain[axis] > 1:
         lines = axis_last(indices, axis)
-        places = last_places(lines.reshape(-1, domain[axis]), state.shape[axis], wraps)
+        places = keep_last(lines.reshape(-1, domain[axis]), state.shape[axis], wraps)
         indices = axis_back(places.reshape(lines.shape), axis)
         wraps = False
     repeats = tuple(m != n for m, n in zip(indices.shape, domain))
 
     def target(at: At, shape: At, indices: Source) -> tuple[At, Value]:
         index = indices[[i % n if repeated else i for i, n, repeated in zip(at, indices.shape, repeats)]]
-        place, inside = located(ir.lane(index, 0), shape[axis], wraps)
+        place, inside = bounds_checked(ir.lane(index, 0), shape[axis], wraps)
         return (*at[:axis], place, *at[axis + 1 :]), inside
 
     return write_at(target, state, values, indices, whole_rows)
@@ -198,7 +198,7 @@ def _back_slack(eps: float, grad: Array, *args: Any, **kwargs: Any) -> Any:
 
 
 def _skewed(rng: Random, shape: tuple[int, ...]) -> Array:
-    """Runs of every length: half are 0, a quarter 1, and so on."""
+    """Indices that repeat any number of times: half are 0, a quarter are 1, and so on."""
     return rng.geometric(0.5, shape) - 1
 
 

@@ -21,10 +21,10 @@ from opwright.tensors.tensor import Tensor, broadcast_to
 _MASKS = ("float16", "bfloat16", "float32")
 
 
-def _peak(row: Row, logit: Term, sink: Value | None = None) -> Value:
-    """What to take from every logit. It is 0 for a row of -inf, whose exponentials are then zeros and not NaN."""
-    peak = row.max(logit) if sink is None else ir.maximum(row.max(logit), sink)
-    return ir.where(peak == -inf, 0.0, peak)
+def _row_max(row: Row, logit: Term, sink: Value | None = None) -> Value:
+    """What to subtract from every logit. It is 0 for a row of -inf, whose exponentials are then zeros and not NaN."""
+    row_max = row.max(logit) if sink is None else ir.maximum(row.max(logit), sink)
+    return ir.where(row_max == -inf, 0.0, row_max)
 
 
 def _softmax(
@@ -47,15 +47,15 @@ def _softmax(
 
     z = logit if is_cheap(x) else row.keep(logit)
     sink = None if sinks is None else ir.cast(sinks[(*row.index, 0)], wide)
-    peak = _peak(row, z, sink)
-    weight = row.keep(lambda at: math.exp_nonpositive(z(at) - peak))
-    total = row.sum(weight) if sink is None else row.sum(weight) + math.exp_nonpositive(sink - peak)
+    row_max = _row_max(row, z, sink)
+    weight = row.keep(lambda at: math.exp_nonpositive(z(at) - row_max))
+    total = row.sum(weight) if sink is None else row.sum(weight) + math.exp_nonpositive(sink - row_max)
     reciprocal = ir.where(total == 0.0, 0.0, 1.0 / total)
     return lambda at: weight(at) * reciprocal
 
 
-def _fitted(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The mask with the rank of `x`, and with its extents wherever it need not repeat by modulo."""
+def _broadcast_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The mask, broadcast towards `shape`. An axis that only divides that of `shape` is left for a modulo."""
     accept("mask", mask, _MASKS)
     extents = (1,) * (len(shape) - mask.ndim) + mask.shape
     fits = len(extents) == len(shape) and all(m in (1, n) for m, n in zip(extents[-2:], shape[-2:]))
@@ -90,9 +90,9 @@ def _terms(x: Array, scale: float = 1.0, mask: Any = None, max_bias: float = 0.0
 def _shifted(x: Array, axis: int, sinks: Any = None, **options: Any) -> tuple[Any, Any]:
     z = np.add(*_terms(x, **options))
     sink = -np.inf if sinks is None else _per_head(sinks, x)
-    peak = np.maximum(z.max(axis, keepdims=True, initial=-np.inf), sink)
-    peak = np.where(np.isneginf(peak), 0, peak)
-    return z - peak, sink - peak
+    row_max = np.maximum(z.max(axis, keepdims=True, initial=-np.inf), sink)
+    row_max = np.where(np.isneginf(row_max), 0, row_max)
+    return z - row_max, sink - row_max
 
 
 def _reference(x: Array, axis: int = -1, **options: Any) -> Any:
@@ -123,7 +123,7 @@ def _mask(*shape: int, dtype: str = "float32") -> Data:
 
 
 def _spiked(rng: Random, shape: tuple[int, ...]) -> Array:
-    """A long row's sum is mostly its two ends, so that missing either shows."""
+    """Rows whose first and last elements dominate their sums, so that a kernel which skips either end fails."""
     x = rng.normal(size=shape)
     x[..., [0, -1]] = 14
     return x
@@ -204,7 +204,7 @@ def softmax(
         require(axis != x.ndim - 3, f"sinks belong to heads, and axis {axis} runs across the heads")
         sinks = spread(sinks)
     slopes = spread(from_host(alibi_slopes(heads, max_bias), arithmetic_type(dtype), x.device)) if max_bias else None
-    mask = None if mask is None else axis_last(_fitted(mask, x.shape), axis)
+    mask = None if mask is None else axis_last(_broadcast_mask(mask, x.shape), axis)
     rows = axis_last(x, axis)
     repeats = () if mask is None else tuple(m != n for m, n in zip(mask.shape, rows.shape))
     operands = (None if scale == 1 else primitives.number(scale, dtype), mask, repeats, slopes, sinks)
@@ -221,10 +221,10 @@ def _log_softmax(row: Row, x: Source) -> Term:
     def logit(at: At) -> Value:
         return ir.cast(x[at], arithmetic_type(x.dtype))
 
-    peak = _peak(row, logit)
-    total = row.sum(lambda at: math.exp_nonpositive(logit(at) - peak))
+    row_max = _row_max(row, logit)
+    total = row.sum(lambda at: math.exp_nonpositive(logit(at) - row_max))
     log_total = ir.where(total == 0.0, 0.0, math.log(total))
-    return lambda at: (logit(at) - peak) - log_total
+    return lambda at: (logit(at) - row_max) - log_total
 
 
 @op(

@@ -12,7 +12,7 @@ from opwright.kernels.core.sources import At, Source
 from opwright.kernels.sort.keys import LONGEST_ROW, position
 from opwright.ops.definition import PLAIN, Accuracy, Array, Random, case, data, literal, op
 from opwright.ops.helpers.rules import accept, axis_back, axis_last, axis_of, flag, integer, require
-from opwright.schedules.top_k import first_positions
+from opwright.schedules.top_k import sorted_keys
 from opwright.tensors.tensor import Tensor
 
 
@@ -20,7 +20,7 @@ def _value(at: At, x: Source, keys: Source) -> Value:
     return x[at[0], position(keys[at])]
 
 
-def _first(x: Tensor, count: int | None, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+def _sorted_prefix(x: Tensor, count: int | None, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     """The values and indices of the first `count` in order. The one that a caller drops is never computed."""
     dtype = accept("x", x, rank=1)
     axis = axis_of(axis, x.ndim)
@@ -33,7 +33,7 @@ def _first(x: Tensor, count: int | None, axis: int, descending: bool) -> tuple[T
         values, indices = (primitives.indexed(lambda at: 0, shape, dtype=t, device=x.device) for t in (dtype, ir.i64))
     else:
         x = x.reshape(-1, n)
-        keys = first_positions(x, shape[-1], descending)
+        keys = sorted_keys(x, shape[-1], descending)
         values = primitives.indexed(_value, keys.shape, x, keys, dtype=dtype)
         indices = primitives.elementwise(position, keys, dtype=ir.i64)
     return axis_back(values.reshape(shape), axis), axis_back(indices.reshape(shape), axis)
@@ -77,7 +77,7 @@ _SORT_REJECTS = [case(data()), case(data(3), 1), case(data(3), descending="yes")
 @op(reference=_sort_reference, accuracy=_ORDER, dtypes=PLAIN, cases=_SORT_CASES, rejects=_SORT_REJECTS)
 def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
     """The elements in order along an axis. Equal ones keep their order, and NaN comes last in both directions."""
-    return _first(x, None, axis, flag("descending", descending))[0]
+    return _sorted_prefix(x, None, axis, flag("descending", descending))[0]
 
 
 @op(
@@ -90,7 +90,7 @@ def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
 )
 def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
     """The int64 indices that `sort` takes its elements from."""
-    return _first(x, None, axis, flag("descending", descending))[1]
+    return _sorted_prefix(x, None, axis, flag("descending", descending))[1]
 
 
 @op(
@@ -119,4 +119,4 @@ def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
 )
 def top_k(x: Tensor, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` largest along an axis and their int64 indices, in the order of `sort(x, descending=True)`."""
-    return _first(x, integer("k", k), axis, True)
+    return _sorted_prefix(x, integer("k", k), axis, True)

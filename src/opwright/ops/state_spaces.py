@@ -9,7 +9,15 @@ from opwright.ir import math
 from opwright.ops.activations import softplus
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op, ordinary
 from opwright.ops.helpers.pointwise import apply
-from opwright.ops.helpers.recurrences import Steps, carry, divides, first_state, judged_by, shaped, working_type
+from opwright.ops.helpers.recurrences import (
+    Steps,
+    divides,
+    initial_state,
+    judged_by,
+    run_recurrence,
+    shaped,
+    working_type,
+)
 from opwright.ops.helpers.rules import Indices, as_indices, float_type, in_type, require
 from opwright.ops.indexing import gather
 from opwright.schedules.conv_causal import causal_conv1d
@@ -129,24 +137,24 @@ def ssm_scan(
     shaped("a", a, "heads size", heads, *[size] * (a.ndim > 1))
     divides("b", "groups", groups, heads)
     if ids is not None:
-        state = _chosen(state, as_indices("ids", ids, x), (sequences, heads, dim, size))
-    state = first_state(state, _STATE, (sequences, heads, dim, size), dtype, x)
+        state = _gathered_states(state, as_indices("ids", ids, x), (sequences, heads, dim, size))
+    state = initial_state(state, _STATE, (sequences, heads, dim, size), dtype, x)
     wide = working_type(dtype, state)
     step = softplus(in_type(dt, wide))[..., None]
     v = apply(lambda x, step: x * step, wide, x, step)
     if a.ndim == 1:
         decay = apply(lambda step, a: math.exp(step * a), wide, step, a[:, None])
-        return carry(state, dtype, snapshots=snapshots, q=c, k=b, v=v, decay=decay)
-    # Each element has a decay of its own, so the heads of a group may as well be one wide head.
+        return run_recurrence(state, dtype, snapshots=snapshots, q=c, k=b, v=v, decay=decay)
+    # In Mamba-1 every element of the state has its own decay. The heads of a group then share all else, and run as one.
     merged = (groups, heads // max(groups, 1) * dim)
     v, step = (broadcast_to(term, x.shape).reshape(sequences, tokens, *merged) for term in (v, step))
     rates = broadcast_to(a[:, None], (heads, dim, size)).reshape(*merged, size)
     first = state.reshape(sequences, *merged, size)
-    out, new = carry(first, dtype, snapshots=snapshots, q=c, k=b, v=v, step=step, rates=rates)
+    out, new = run_recurrence(first, dtype, snapshots=snapshots, q=c, k=b, v=v, step=step, rates=rates)
     return out.reshape(x.shape), new.reshape(*new.shape[:-4], *state.shape)
 
 
-def _chosen(states: Tensor | None, ids: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _gathered_states(states: Tensor | None, ids: Tensor, shape: tuple[int, ...]) -> Tensor:
     require(states is not None, "ids needs a state to choose from")
     assert states is not None
     float_type(state=states)

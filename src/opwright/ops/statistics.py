@@ -1,4 +1,4 @@
-"""Measures that are built on sums."""
+"""Variance, standard deviation and counts."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def count_equal(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def _variance(x: Tensor, axis: Axes, ddof: int, keepdims: bool) -> tuple[Tensor, DType]:
-    """In 32 bits or more, and the dtype of the result."""
+    """The variance in 32 bits or more, and the dtype to round it to."""
     dtype = accept("x", x)
     dtype = dtype if dtype.is_float else ir.f32
     require(integer("ddof", ddof) >= 0, f"ddof is {ddof}, and must not be negative")
@@ -88,6 +88,6 @@ def var(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) 
 
 @Eager
 def std(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`, taken before a half is rounded."""
+    """The square root of `var`, taken before any rounding to 16 bits."""
     variance, dtype = _variance(x, axis, ddof, keepdims)
     return apply(math.sqrt, dtype, variance)

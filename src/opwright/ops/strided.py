@@ -23,20 +23,23 @@ from opwright.tensors.tensor import Tensor
 
 
 def _nested_axes(shape: Shape, strides: Shape) -> list[tuple[int, int, int]]:
-    """The stride, extent and row-major stride of each axis above 1, the longest stride first."""
+    """(stride, extent, row-major stride) of each axis longer than 1, by falling stride. Refuses any overlap."""
     axes = sorted(each for each in zip(strides, shape, contiguous_strides(shape)) if each[1] > 1)
-    reach = 0
+    largest_offset = 0
     for stride, extent, _ in axes:
-        require(stride > reach, f"strides {strides} overlap or interleave for values of shape {shape}")
-        reach += stride * (extent - 1)
+        require(stride > largest_offset, f"strides {strides} overlap or interleave for values of shape {shape}")
+        largest_offset += stride * (extent - 1)
     return axes[::-1]
 
 
 def _copy_with(x: Tensor, values: Tensor, strides: Shape, offset: int, accumulate: bool) -> Tensor:
-    """Each element works out which of the values it gets. Strides are compiled in, since it divides by them."""
+    """The scatter as a gather: each element of the result works out which of the values it gets, if any.
+
+    That divides by the strides, so they are compiled in.
+    """
     axes = _nested_axes(values.shape, strides)
     span = 1 + sum(stride * (extent - 1) for stride, extent, _ in axes)
-    # The span bounds the outermost axis, so that a longer one compiles nothing.
+    # The outermost extent is left out, as 0, so that another one needs no new kernel. The run-time `span` bounds it.
     steps = tuple((stride, extent if at else 0, step) for at, (stride, extent, step) in enumerate(axes))
 
     def value(at: At, x: Source, values: Source, offset: Source, span: Source) -> Value:

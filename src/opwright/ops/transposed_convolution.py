@@ -11,27 +11,28 @@ from opwright.ops.creation import zeros
 from opwright.ops.definition import Array, case, data, op
 from opwright.ops.helpers.rules import extents, require
 from opwright.ops.helpers.windows import PerAxis, per_axis, window_of
-from opwright.ops.patches import added_back
+from opwright.ops.patches import col2im_reference
 from opwright.ops.products import precisely
 from opwright.schedules.conv_transposed import convolve_transposed
 from opwright.schedules.convolution import with_bias
 from opwright.tensors.tensor import Tensor
 
 
-def _spread(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:
+def _conv_transpose(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:
     dtype = operand_type(rank, x, weight, bias, groups)
     if x.ndim == rank + 1:
-        return _spread(rank, x[None], weight, bias, groups, *sliding)[0]
-    (batch, channels, *places), (_, outputs, *kernel) = x.shape, weight.shape
+        return _conv_transpose(rank, x[None], weight, bias, groups, *sliding)[0]
+    batch, channels, *input_size = x.shape
+    _, outputs, *kernel = weight.shape
     require(channels == len(weight), f"x has {channels} channels, and weight takes {len(weight)}")
     stride, padding, output_padding, dilation = sliding
     window = window_of(rank, kernel, stride, extents("padding", padding), dilation)
     extra = per_axis("output_padding", output_padding, rank, 0)
     fits = all(e < max(s, d) for e, s, d in zip(extra, window.stride, window.dilation))
     require(fits, f"output_padding is {output_padding}, and must be below the stride or the dilation")
-    sizes = zip(places, window.stride, window.spans, window.before, extra)
+    sizes = zip(input_size, window.stride, window.spans, window.before, extra)
     size = tuple((n - 1) * s + span - 2 * p + e for n, s, span, p, e in sizes)
-    require(min(*places, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
+    require(min(*input_size, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
     shape = (batch, groups * outputs, *size)
     wide = arithmetic_type(dtype)
     require_bias(bias, groups * outputs)
@@ -58,7 +59,9 @@ def _reference(
         [np.moveaxis(precisely(partial(np.tensordot, axes=(0, 1)), w, part), rank + 1, 0) for part, w in pairs], 1
     )
     reached = np.subtract(x.shape[2:], 1) * stride + np.subtract(weight.shape[2:], 1) * dilation + 1
-    out = added_back(patches, tuple(reached - np.multiply(padding, 2) + output_padding), stride, padding, dilation)
+    out = col2im_reference(
+        patches, tuple(reached - np.multiply(padding, 2) + output_padding), stride, padding, dilation
+    )
     return out if bias is None else out + bias.reshape(-1, *[1] * rank)
 
 
@@ -89,7 +92,7 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """As `conv_transpose2d`, over one axis: `x` is [batch, channels, length]."""
-    return _spread(1, x, weight, bias, groups, stride, padding, output_padding, dilation)
+    return _conv_transpose(1, x, weight, bias, groups, stride, padding, output_padding, dilation)
 
 
 @op(
@@ -116,4 +119,4 @@ def conv_transpose2d(
 
     `padding` is cut from both ends of an axis, and `output_padding` extends its far end.
     """
-    return _spread(2, x, weight, bias, groups, stride, padding, output_padding, dilation)
+    return _conv_transpose(2, x, weight, bias, groups, stride, padding, output_padding, dilation)

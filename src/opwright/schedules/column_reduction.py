@@ -1,7 +1,7 @@
-"""Reductions down columns, where neighbours in memory belong to different results.
+"""Column reduction, as a multi-pass split reduction. Neighbours in memory belong to different results.
 
-Lanes and threads take neighbouring columns, so that every load is contiguous. The rows are dealt out to piles, each
-launch leaves one partial result for each pile, and the next launch takes those as its rows.
+Vector lanes and threads take neighbouring columns, so that every load is contiguous. The rows are dealt round-robin
+into splits. Each launch leaves one partial result for each split, and the next launch takes those as its rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,7 @@ from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import merged_shape, unravel
 from opwright.kernels.reduce.row import Span, merge_in_blocks
+from opwright.tensors.layout import MAX_RANK
 from opwright.tensors.tensor import Tensor
 
 
@@ -34,12 +35,15 @@ class Reduction(NamedTuple):
 
 
 def column_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
-    """The last of the axes that are kept, for as long as they have shorter strides than all that are reduced."""
+    """The trailing kept axes whose strides are shorter than those of all reduced axes.
+
+    If there are none, or they hold too few columns, the list is empty and a row reduction is better.
+    """
     strides = {axis: abs(stride) for axis, stride in enumerate(x._layout.strides) if x.shape[axis] > 1}
     shortest = min((stride for axis, stride in strides.items() if axis in axes), default=None)
     kept = [axis for axis in strides if axis not in axes]
-    apart = [axis for axis in kept if shortest is not None and strides[axis] >= shortest]
-    columns = [axis for axis in kept if axis > max(apart, default=-1)]
+    outside = [axis for axis in kept if shortest is not None and strides[axis] >= shortest]
+    columns = [axis for axis in kept if axis > max(outside, default=-1)]
     enough = prod(x.shape[axis] for axis in columns) >= tuning.COLUMN_MIN_COLUMNS.on(x.device.capabilities)
     return columns if enough else []
 
@@ -53,37 +57,45 @@ def reduce_columns(
         merged_shape(tuple(x.shape[axis] for axis in group), tuple(x._layout.strides[axis] for axis in group))
         for group in (others, axes, columns)
     )
-    if len(outer) + len(rows) + len(inner) > 8:
+    if len(outer) + len(rows) + len(inner) > MAX_RANK:
         outer, rows, inner = ((prod(group),) for group in (outer, rows, inner))
     x = x.transpose((*others, *axes, *columns)).reshape(*outer, *rows, *inner)
-    ranks, shape = (len(outer), len(rows)), (prod(outer) * prod(inner[:-1]), inner[-1])
+    ranks = (len(outer), len(rows))
+    shape = (prod(outer) * prod(inner[:-1]), inner[-1])
     count = n = prod(rows)
     large = x.size >= tuning.COLUMN_LARGE_SIZE
-    pile = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities) if large else tuning.COLUMN_SPLIT_ROWS
+    split_rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities) if large else tuning.COLUMN_SPLIT_ROWS
+    # Partial results of different dtypes, such as a value and its position, share one tensor as raw bits.
     word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
 
     def store(at: At, out: Stored, x: Source, ranks: tuple[int, int] | None) -> None:
-        line, number, column = at
-        for slot, value in enumerate(_merged(reduction, x, ranks, (line, column), number, out.shape[2])):
-            out[slot, line, number, column] = ir.bits_of(value)
+        line, split, column = at
+        for slot, value in enumerate(_reduce_split(reduction, x, ranks, (line, column), split, out.shape[2])):
+            out[slot, line, split, column] = ir.bits_of(value)
 
     def value(at: At, x: Source, ranks: tuple[int, int] | None, count: Source) -> Value:
-        return reduction.finish(_merged(reduction, x, ranks, at, 0, 1), count[()])
+        return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1), count[()])
 
     first: tuple[int, int] | None = ranks
-    while n > pile:
-        n = ceil_div(n, pile)
+    while n > split_rows:
+        n = ceil_div(n, split_rows)
         domain = (shape[0], n, shape[1])
         partials = (len(reduction.dtypes), *domain)
-        x = primitives.each(store, domain, x, first, shape=partials, dtype=word, vectors=True, once=[0], work=pile)
+        x = primitives.each(
+            store, domain, x, first, shape=partials, dtype=word, vectors=True, once=[0], work=split_rows
+        )
         first = None
     return primitives.indexed(value, shape, x, first, primitives.number(count, ir.i64), dtype=dtype, once=[0])
 
 
-def _merged(
+def _reduce_split(
     reduction: Reduction, x: Source, ranks: tuple[int, int] | None, at: At, first: Int, step: Int
 ) -> Sequence[Value]:
-    """Merge rows `first`, `first + step`, ... of the elements, or without `ranks` those of the partial results."""
+    """Reduce rows `first`, `first + step`, ... of one column.
+
+    In the first pass `x` is the input, and `ranks` counts its outer and its reduced axes. In later passes `ranks` is
+    None, and `x` holds partial results.
+    """
     line, column = at
     if ranks is None:
         n = x.shape[2]

@@ -14,7 +14,7 @@ from opwright.kernels.conv import direct
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
-from opwright.schedules.sliding_window import flattened
+from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
 
@@ -51,4 +51,4 @@ def _load_lanes(x: Tensor, window: Window, shape: Shape) -> int:
 def _operands(x: Tensor, weight: Tensor, groups: int, window: Window, lanes: int, wide: DType) -> tuple[Any, ...]:
     # The padding's zero is a run-time value. A driver may fold `w * 0` to 0, which is wrong for an infinite weight.
     zero = primitives.number(0, wide)
-    return weight, x.shape[1], len(weight) // groups, zero, (lanes,), *flattened(x, window)
+    return weight, x.shape[1], len(weight) // groups, zero, (lanes,), *window_operands(x, window)

@@ -14,7 +14,7 @@ from opwright.tensors.tensor import Tensor
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, dtype: DType) -> Tensor:
     """`x` is [batch, channels, ...] and `weight` [outputs, channels / groups, ...]. Neither is empty."""
-    shape = (len(x), len(weight), *window.places(x.shape[2:]))
+    shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
     if not _is_thin(len(weight) // groups, prod(weight.shape[1:]), prod(shape)):
         return with_bias(implicit_gemm(x, weight, groups, window, wide).reshape(shape), bias, dtype)

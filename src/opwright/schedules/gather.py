@@ -7,7 +7,7 @@ from opwright.compiler import primitives
 from opwright.ir import DType, Value
 from opwright.kernels.core.formula import touching
 from opwright.kernels.core.sources import At, Source
-from opwright.schedules.indices import located
+from opwright.schedules.indices import bounds_checked
 from opwright.tensors.tensor import Tensor
 
 
@@ -18,11 +18,12 @@ def gather_along(x: Tensor, indices: Tensor, axis: int, dtype: DType, *, wraps: 
     @touching(0)
     def value(at: At, x: Source, indices: Source) -> Value:
         end = axis + indices.ndim
-        position, inside = located(indices[at[axis:end]], x.shape[axis], wraps)
+        position, inside = bounds_checked(indices[at[axis:end]], x.shape[axis], wraps)
         element = x[(*at[:axis], position, *at[end:])]
-        if ir.capabilities().is_cpu and axis < end < len(at) and at[-1].lanes > 1:  # no processor foresees the next row
+        # The hardware prefetcher cannot guess which row the next index names.
+        if ir.capabilities().is_cpu and axis < end < len(at) and at[-1].lanes > 1:
             following = indices[(*at[axis : end - 1], ir.minimum(at[end - 1] + 1, indices.shape[-1] - 1))]
-            place = (*at[:axis], located(following, x.shape[axis], wraps)[0], *at[end:])
+            place = (*at[:axis], bounds_checked(following, x.shape[axis], wraps)[0], *at[end:])
             x.prefetch([ir.lane(each, 0) for each in place])
         return element if wraps else ir.where(inside, element, 0)
 

@@ -19,27 +19,27 @@ def update_in_place(
     capabilities = grad.device.capabilities
     size = grad.size
     count = len(states)
-    lanes = capabilities.vector_lanes if capabilities.is_cpu else 4
+    lanes = capabilities.vector_lanes if capabilities.is_cpu else 4  # a 16-byte access
 
     def store(at: At, *operands: Any) -> None:
         *sources, (width,) = operands
         place = ir.ramp(at[0] * width, width)
-        given = (ir.cast(x[place] if x.ndim else x[()], wide) for x in sources)
-        for state, value in zip(sources[:count], rule(*given)):
+        elements = (ir.cast(x[place] if x.ndim else x[()], wide) for x in sources)
+        for state, value in zip(sources[:count], rule(*elements)):
             state[place] = value
 
     flat = [state.value.reshape(size) for state in states]
 
-    def apart(x: Any) -> Any:
-        """Both writes must read an operand as it is now."""
-        shows = isinstance(x, Tensor) and any(primitives.may_alias(x, target) for target in flat)
-        return primitives.convert(x, x.dtype) if shows else x
+    def snapshot(x: Any) -> Any:
+        """Copy an operand that may be a view of a state, since the tail's launch runs after the first has written."""
+        aliased = isinstance(x, Tensor) and any(primitives.may_alias(x, target) for target in flat)
+        return primitives.convert(x, x.dtype) if aliased else x
 
-    # A map would overlap its last two vectors, and so update some elements twice.
-    whole = size - size % lanes
-    grad = apart(grad).reshape(size)
-    settings = tuple(map(apart, settings))
-    for start, stop in ((0, whole), (whole, size)):
+    # The tail is a launch of its own. A CPU's map would overlap its last two vectors, and update some elements twice.
+    vector_end = size - size % lanes
+    grad = snapshot(grad).reshape(size)
+    settings = tuple(map(snapshot, settings))
+    for start, stop in ((0, vector_end), (vector_end, size)):
         if start < stop:
             width = gcd(stop - start, lanes)
             targets = [target[start:stop] for target in flat]

@@ -1,4 +1,7 @@
-"""Positions that come from data: making them safe, and finding those that come twice."""
+"""Indices that come from data: bounds checks, and sorting them.
+
+An index's target is the position that it names on an axis. With `wraps`, a negative index counts from the end.
+"""
 
 from opwright import ir
 from opwright.compiler import primitives
@@ -7,12 +10,12 @@ from opwright.ir import DType, Int, Value
 from opwright.kernels.core.launch import INDEX_LIMIT
 from opwright.kernels.core.sources import Source
 from opwright.kernels.sort.keys import LONGEST_ROW, int32_of, position
-from opwright.schedules.top_k import first_positions
+from opwright.schedules.top_k import sorted_keys
 from opwright.tensors.tensor import Tensor
 
 
-def located(index: Value, extent: Int, wraps: bool) -> tuple[Value, Value]:
-    """A position that is safe to use on an axis that is not empty, and whether the index names it."""
+def bounds_checked(index: Value, extent: Int, wraps: bool) -> tuple[Value, Value]:
+    """A position that is always safe to access on an axis that is not empty, and whether the index was in range."""
     extent = ir.value_of(extent)
     index = ir.cast(index, ir.i32 if index.dtype is ir.i32 and extent.dtype is ir.i32 else ir.i64)
     if wraps:
@@ -21,24 +24,27 @@ def located(index: Value, extent: Int, wraps: bool) -> tuple[Value, Value]:
     return ir.assume(ir.cast(ir.where(inside, index, 0), extent.dtype), 0, extent.high - 1), inside
 
 
-def place_of(index: Value, extent: Int, wraps: bool) -> Value:
-    """The position that an index names, or the extent if it names none."""
-    place, inside = located(index, extent, wraps)
-    return ir.where(inside, place, extent)
+def target_of(index: Value, extent: Int, wraps: bool) -> Value:
+    """An index out of range gets the target `extent`, which sorts after every real one."""
+    target, inside = bounds_checked(index, extent, wraps)
+    return ir.where(inside, target, extent)
 
 
-def place_type(extent: int) -> DType:
+def target_type(extent: int) -> DType:
     return ir.i32 if extent < INDEX_LIMIT else ir.i64
 
 
-def in_order(lines: Tensor, extent: int, wraps: bool) -> tuple[Tensor | None, Tensor]:
-    """Keys whose `position`s sort each line of a matrix of indices stably, after the places if no key can hold one."""
+def sort_indices(lines: Tensor, extent: int, wraps: bool) -> tuple[Tensor | None, Tensor]:
+    """Stably sort each row of a matrix of indices by target. Returns the unsorted targets, and the sorted keys.
+
+    A key's `position` is where its index was. A key also holds an int32 target, so those targets are returned as None.
+    """
     require(lines.shape[1] <= LONGEST_ROW, f"there are {lines.shape[1]} indices, and may be at most {LONGEST_ROW}")
-    places = primitives.elementwise(place_of, lines, extent, wraps, dtype=place_type(extent))
-    return None if places.dtype is ir.i32 else places, first_positions(places, lines.shape[1], False)
+    targets = primitives.elementwise(target_of, lines, extent, wraps, dtype=target_type(extent))
+    return None if targets.dtype is ir.i32 else targets, sorted_keys(targets, lines.shape[1], False)
 
 
-def place_at(places: Source | None, keys: Source, line: Int, rank: Int) -> Value:
-    """Of what `in_order` gives, the place that has this rank in its line."""
+def sorted_target(targets: Source | None, keys: Source, line: Int, rank: Int) -> Value:
+    """The target that has this rank in its line, given what `sort_indices` returned."""
     key = keys[line, rank]
-    return int32_of(key) if places is None else places[line, position(key)]
+    return int32_of(key) if targets is None else targets[line, position(key)]

@@ -1,4 +1,8 @@
-"""Merge sort."""
+"""Merge sort of rows of keys, which for top-k keeps only the smallest of each run.
+
+Short runs are sorted first: by rank on a CPU, and by a bitonic network on a GPU. They are then merged in pairs by merge
+path, one launch for each doubling. While a GPU has threads to spare it does a multiway merge, which saves launches.
+"""
 
 from math import ceil, log
 
@@ -16,57 +20,63 @@ from opwright.tensors.tensor import Tensor
 def smallest_keys(keys: Tensor, count: int, fused: bool = True) -> Tensor:
     """The `count` smallest of each row, in order. With `fused`, a GPU may compute the keys where it sorts them."""
     rows, length = keys.shape
-    cpu = keys.device.capabilities.is_cpu
-    if cpu and count <= tuning.TOP_K_CPU_MAX_SELECTED:
-        return primitives.each(
-            select_smallest, (rows,), keys, shape=(rows, count), dtype=ir.u64, work=length * count // 4
-        )
-    if cpu:
-        flat = (keys.size,)
-        run = RUN
-        step = RUN
-        keys = primitives.each(rank_sort, flat, keys.reshape(-1), shape=flat, dtype=ir.u64, vectors=True)
-    else:
+    if not keys.device.capabilities.is_cpu:
         keys, run = _runs_on_gpu(keys, count, fused and keys.size >= tuning.SORT_GPU_MIN_FUSED_KEYS)
-        step = bitonic_gpu.HELD
-        length = keys.shape[1]
+        return _merge_in_pairs(keys, rows, run, count, bitonic_gpu.HELD)
+    if count <= tuning.TOP_K_CPU_MAX_SELECTED:
+        work = length * count // 4
+        return primitives.each(select_smallest, (rows,), keys, shape=(rows, count), dtype=ir.u64, work=work)
+    flat = (keys.size,)
+    keys = primitives.each(rank_sort, flat, keys.reshape(-1), shape=flat, dtype=ir.u64, vectors=True)
+    return _merge_in_pairs(keys, rows, RUN, count, RUN)
+
+
+def _merge_in_pairs(keys: Tensor, rows: int, run: int, count: int, per_thread: int) -> Tensor:
+    """Merge sorted runs of `run` keys until each row is one. A thread writes `per_thread` keys."""
+    length = keys.size // rows
     index = ir.i32 if keys.size < INDEX_LIMIT else ir.i64
     while run < length:
-        merged, kept = _cut(length, 2 * run, count, step)
-        sizes = [primitives.number(size, index) for size in (length, run, kept, merged, run.bit_length())]
-        domain = (rows * kept // step,)
-        keys = primitives.each(
-            merge_path, domain, keys.reshape(-1), (step,), *sizes, shape=(rows * kept,), dtype=ir.u64
-        )
-        length, run = kept, merged
+        out_run, out_length = _merged_lengths(length, 2 * run, count, per_thread)
+        sizes = [primitives.number(size, index) for size in (length, run, out_length, out_run, run.bit_length())]
+        operands = (keys.reshape(-1), (per_thread,), *sizes)
+        size = rows * out_length
+        keys = primitives.each(merge_path, (size // per_thread,), *operands, shape=(size,), dtype=ir.u64)
+        length, run = out_length, out_run
     return keys.reshape(rows, length)[:, :count]
 
 
-def _cut(length: int, span: int, count: int, step: int) -> tuple[int, int]:
-    """The lengths of a run and of a row, once each `span` keys are one run that keeps `count` in whole steps."""
-    run = min(span, ceil_div(count, step) * step)
+def _merged_lengths(length: int, span: int, count: int, per_thread: int) -> tuple[int, int]:
+    """The lengths of a run and of a row, once every `span` keys have become one run.
+
+    A run keeps only its first `count` keys, rounded up to a multiple of `per_thread`.
+    """
+    run = min(span, ceil_div(count, per_thread) * per_thread)
     return run, length // span * run + min(length % span, run)
 
 
 def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
-    """Rows of sorted runs, and the length of one. They are merged for as long as launches cost more than work."""
+    """Rows of sorted runs, and the length of a run.
+
+    A multiway merge searches every run for each key, so it is used only while that costs less than more launches.
+    """
     rows, length = keys.shape
     capabilities = keys.device.capabilities
     block = min(ceil_power(length), bitonic_gpu.longest_block(capabilities))
-    run, length = _cut(length, block, count, bitonic_gpu.HELD)
+    run, length = _merged_lengths(length, block, count, bitonic_gpu.HELD)
     keys = primitives.template(
         bitonic_gpu.plan_blocks, (rows, length), keys, block, run, dtype=ir.u64, once=[0] * fused
     )
     while run < length:
-        most = min(
+        max_ways = min(
             tuning.SORT_GPU_SEARCHES_PER_UNIT * capabilities.compute_units // keys.size,
             bitonic_gpu.most_ways(capabilities),
         )
-        if most < 3:
+        if max_ways < 3:
             break
         runs = ceil_div(length, run)
-        ways = ceil(runs ** (1 / ceil(log(runs - 0.5, most))) - 1e-9)  # the same in each of the fewest launches
-        merged, length = _cut(length, ways * run, count, bitonic_gpu.HELD)
+        # Take the fewest launches that will do, and let each merge about the same number of runs.
+        ways = ceil(runs ** (1 / ceil(log(runs - 0.5, max_ways))) - 1e-9)
+        merged, length = _merged_lengths(length, ways * run, count, bitonic_gpu.HELD)
         keys = primitives.template(bitonic_gpu.plan_merge, (rows, length), keys, run, ways, merged, dtype=ir.u64)
         run = merged
     return keys, run

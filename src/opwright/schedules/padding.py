@@ -14,7 +14,7 @@ def zero_padded(x: Tensor, widths: Sequence[Sequence[int]]) -> Tensor:
 
 
 def materialized(x: Tensor) -> Tensor:
-    """A row-major copy that a matmul will read from memory. It would fuse a plain copy away."""
+    """A row-major copy that is really stored. A GEMM would fuse a plain copy in, and read the old strides."""
     return zero_padded(x, [(0, 0)] * x.ndim)
 
 
@@ -27,7 +27,7 @@ def padded(x: Tensor, widths: Sequence[Sequence[int]], mode: str, fill: Number) 
         position = list(at)
         inside = ir.value_of(True)
         for (axis, far), shift in zip(axes, before):
-            position[axis] = ir.assume(_source(at[axis] - shift, x.shape[axis], mode, far), 0)
+            position[axis] = ir.assume(_copied_position(at[axis] - shift, x.shape[axis], mode, far), 0)
             inside &= position[axis] == at[axis] - shift
         element = x.consecutive(position) if position else x[()]
         return ir.where(inside, element, ir.cast(fill[()], x.dtype)) if mode == "constant" else element
@@ -35,8 +35,8 @@ def padded(x: Tensor, widths: Sequence[Sequence[int]], mode: str, fill: Number) 
     return primitives.indexed(value, shape, x, fill, *(widths[axis][0] for axis, _ in axes), dtype=x.dtype, once=[0])
 
 
-def _source(j: Value, n: Int, mode: str, far: bool) -> Value:
-    """The position that `j` copies, which may lie off either end. `far` pads go over the axis more than once."""
+def _copied_position(j: Value, n: Int, mode: str, far: bool) -> Value:
+    """The input position for `j`, which may lie off either end. With `far`, a pad is as long as the axis or longer."""
     if mode in ("constant", "edge") or ir.value_of(n).high == 1:
         return ir.clamp(j, 0, n - 1)
     if mode == "wrap":

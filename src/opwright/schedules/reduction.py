@@ -26,7 +26,7 @@ def reduce_axes(reduction: Reduction, x: Tensor, axes: Sequence[int], dtype: DTy
 
 
 def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """With these axes joined into the last."""
+    """`x` with these axes merged into one last axis."""
     kept = [each for each in range(x.ndim) if each not in axes]
     outer = [x.shape[each] for each in kept]
     merged = [*outer[:-2], math.prod(outer[-2:])] if len(outer) == 8 else outer
@@ -34,7 +34,7 @@ def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def folding(combine: Callable[[Value, Value], Value], identity: float, dtype: DType) -> Reduction:
-    """Merges elements, each converted to `dtype` and held in 32 bits or more."""
+    """The reduction by one associative operation. Elements are converted to `dtype`, and held in 32 bits or more."""
     wide = arithmetic_type(dtype)
     dtype = wide if dtype.is_float else dtype
 

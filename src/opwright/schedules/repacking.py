@@ -1,4 +1,4 @@
-"""Repacks quantised blocks, as a file holds them, into the planes that a device's kernels read."""
+"""Weight repacking: quantised blocks, as a file holds them, become the planes that a device's kernels read."""
 
 from math import prod
 

@@ -1,4 +1,8 @@
-"""Separable resampling."""
+"""Separable image resampling: nearest, bilinear and bicubic, with or without antialiasing.
+
+Small launches first make a table for each axis, of the input positions that each output reads and their weights. The
+filters work on [planes, rows, columns], and `count` is their taps along an axis: 2 for bilinear, or 4 for bicubic.
+"""
 
 from math import prod
 
@@ -19,15 +23,18 @@ def resize_nearest(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
         None if n == m else primitives.indexed(taps.nearest, (m,), n, m, dtype=ir.i32, device=x.device)
         for n, m in zip(x.shape, shape)
     ]
-    return primitives.indexed(_picked, shape, x, *tables, dtype=dtype, once=[0] if prod(shape) <= x.size else [])
+    return primitives.indexed(
+        _nearest_element, shape, x, *tables, dtype=dtype, once=[0] if prod(shape) <= x.size else []
+    )
 
 
 @touching(0)
-def _picked(at: At, x: Source, *tables: Source | None) -> Value:
+def _nearest_element(at: At, x: Source, *tables: Source | None) -> Value:
     return x.nearby([i if table is None else ir.assume(table[i], 0) for i, table in zip(at, tables)])
 
 
 def resize_filtered(x: Tensor, shape: tuple[int, int, int], count: int, aligned: bool, dtype: DType) -> Tensor:
+    """Both passes in one launch. The result is flat."""
     wide = arithmetic_type(dtype)
     counts = []
     tables = []
@@ -46,11 +53,12 @@ def resize_filtered(x: Tensor, shape: tuple[int, int, int], count: int, aligned:
 
 
 def resize_antialiased(x: Tensor, shape: tuple[int, int, int], count: int, dtype: DType) -> Tensor:
+    """The filter widens as an axis shrinks. There is a launch for each axis, unless a GPU can fuse the two."""
     wide = arithmetic_type(dtype)
     capabilities = x.device.capabilities
-    # Filtering across gathers, so it is done when there are fewest rows.
+    # The horizontal pass needs gathers, so it runs on whichever of the input and the output has fewer rows.
     axes = [axis for axis in ((1, 2) if shape[1] < x.shape[1] else (2, 1)) if shape[axis] != x.shape[axis]]
-    tables = {axis: _smooth_tables(x, axis, shape[axis], count, wide) for axis in axes}
+    tables = {axis: _antialias_tables(x, axis, shape[axis], count, wide) for axis in axes}
     if axes == [1, 2] and antialias_gpu.can_shrink(capabilities, len(tables[2][1]), wide):
         return primitives.template(antialias_gpu.plan_shrink, shape, x, *tables[1], *tables[2], dtype=dtype)
     for axis in axes:
@@ -61,7 +69,7 @@ def resize_antialiased(x: Tensor, shape: tuple[int, int, int], count: int, dtype
     return x
 
 
-def _smooth_tables(x: Tensor, axis: int, m: int, count: int, wide: DType) -> tuple[Tensor, Tensor]:
+def _antialias_tables(x: Tensor, axis: int, m: int, count: int, wide: DType) -> tuple[Tensor, Tensor]:
     n = x.shape[axis]
     ends = primitives.indexed(taps.smooth_ends, (2, m), n, m, (count,), dtype=ir.i32, device=x.device)
     size = (taps.most_smooth_taps(n, m, count), m)

@@ -20,11 +20,11 @@ from opwright.tensors.tensor import Tensor
 def prefix_sum(x: Tensor, axis: int, dtype: DType) -> Tensor:
     """Inclusive running sums along an axis."""
     lines = x.reshape(prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :]))
-    return _running_sums(lines, dtype).reshape(x.shape)
+    return _scan_middle_axis(lines, dtype).reshape(x.shape)
 
 
-def _running_sums(x: Tensor, dtype: DType) -> Tensor:
-    """Along the middle of three axes."""
+def _scan_middle_axis(x: Tensor, dtype: DType) -> Tensor:
+    """Of [outer, n, inner]. With an `inner` above 1, vector lanes or threads take neighbouring columns."""
     outer, n, inner = x.shape
     capabilities = x.device.capabilities
     wide = arithmetic_type(dtype)
@@ -35,9 +35,9 @@ def _running_sums(x: Tensor, dtype: DType) -> Tensor:
     )
     domain = (outer, ceil_div(n, length), inner)
     fixed = (length, lanes, wide)
-    sums = None
+    block_sums = None
     options: dict[str, Any] = {"vectors": inner > 1, "work": min(n, length), "once": [0]}
     if n > length:
         totals = primitives.each(scan_block, domain, x, None, fixed, False, shape=domain, dtype=wide, **options)
-        sums = _running_sums(totals, wide)
-    return primitives.each(scan_block, domain, x, sums, fixed, True, shape=x.shape, dtype=dtype, **options)
+        block_sums = _scan_middle_axis(totals, wide)
+    return primitives.each(scan_block, domain, x, block_sums, fixed, True, shape=x.shape, dtype=dtype, **options)

@@ -1,4 +1,9 @@
-"""Deterministic scatter-add."""
+"""Scatter-add without atomics: a sort by index, then a segmented reduction, in a fixed order.
+
+Once the indices are sorted, the rows with one target form a segment. So that no thread adds many rows, however often
+one index comes, there is a tree of partial sums: level 0 is the sorted rows, and each further level sums aligned blocks
+of the one before. A segment takes its two ragged ends from each level, and leaves the blocks between to the next.
+"""
 
 from opwright import ir
 from opwright.compiler import primitives
@@ -7,82 +12,84 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.sort.keys import position
-from opwright.schedules.indices import in_order, place_at
+from opwright.schedules.indices import sort_indices, sorted_target
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor
 
-#: The rows that share an index are neighbours once sorted. Blocks of this many are summed first, then blocks of
-#: those, and so on. So no thread adds many rows, however often one index comes.
+#: The entries of one level that make an entry of the next.
 _BLOCK = 16
 
 
 def scatter_add(rows: Tensor, indices: Tensor, extent: int, wraps: bool) -> Tensor:
-    """[outer, indices, inner] gives [outer, extent, inner]."""
+    """Add each of [outer, indices, inner] into [outer, extent, inner] at its index. Nothing is empty."""
     outer, n, inner = rows.shape
     wide = arithmetic_type(plain_dtype(rows.dtype))
-    places, keys = in_order(indices.reshape(1, n), extent, wraps)
-    halvings = primitives.number(n.bit_length(), ir.i32)
-    starts = primitives.indexed(_start, (extent + 1,), places, keys, halvings, dtype=ir.i32)
+    targets, keys = sort_indices(indices.reshape(1, n), extent, wraps)
+    search_steps = primitives.number(n.bit_length(), ir.i32)
+    starts = primitives.indexed(_segment_start, (extent + 1,), targets, keys, search_steps, dtype=ir.i32)
     levels = [rows]
     while levels[-1].shape[1] > 2 * _BLOCK:
         shape = (outer, levels[-1].shape[1] // _BLOCK, inner)
         span = primitives.number(_BLOCK ** len(levels), ir.i32)
-        operands = (levels[-1], places, keys, span, len(levels) == 1)
-        levels.append(primitives.each(_block, shape, *operands, shape=shape, dtype=wide, vectors=True, work=_BLOCK))
+        operands = (levels[-1], targets, keys, span, len(levels) == 1)
+        levels.append(primitives.each(_block_sum, shape, *operands, shape=shape, dtype=wide, vectors=True, work=_BLOCK))
     parts = tuning.SCATTER_ADD_VECTORS.on(rows.device.capabilities)
-    parts = parts if inner % (parts * 128) == 0 else 1
-    domain, given = (outer, extent, inner // parts), (starts, keys, (parts,), *levels)
+    parts = parts if inner % (parts * 128) == 0 else 1  # each part must be whole loads of a warp: 32 threads by 4
+    domain = (outer, extent, inner // parts)
+    operands = (starts, keys, (parts,), *levels)
     shape = (outer, extent, inner)
     work = 1 + n // extent
-    return primitives.each(_total, domain, *given, shape=shape, dtype=rows.dtype, vectors=True, work=work)
+    return primitives.each(_segment_sum, domain, *operands, shape=shape, dtype=rows.dtype, vectors=True, work=work)
 
 
-def _start(at: At, places: Source | None, keys: Source, halvings: Source) -> Value:
-    """How many of the places lie below this one."""
+def _segment_start(at: At, targets: Source | None, keys: Source, search_steps: Source) -> Value:
+    """Binary search: how many of the sorted targets lie below this one."""
     n = keys.shape[1]
     below = ir.Variable(0, at[0].lanes)
-    for halving in ir.loop(halvings[()]):
-        trial = below.value + (1 << (halvings[()] - 1 - halving))
-        less = place_at(places, keys, 0, ir.assume(ir.minimum(trial, n) - 1, 0)) < at[0]
+    for search_step in ir.loop(search_steps[()]):
+        trial = below.value + (1 << (search_steps[()] - 1 - search_step))
+        less = sorted_target(targets, keys, 0, ir.assume(ir.minimum(trial, n) - 1, 0)) < at[0]
         below.value = ir.where((trial <= n) & less, trial, below.value)
     return below.value
 
 
-def _term(at: At, rank: Value, rows: Source, keys: Source | None, wide: DType) -> Value:
-    """One of the sorted rows, or without `keys` the sum of a block."""
+def _entry(at: At, rank: Value, rows: Source, keys: Source | None, wide: DType) -> Value:
+    """An entry of a level. Level 0 is never stored: it is the input, read in the order of `keys`."""
     rank = ir.assume(rank, 0)
     return ir.cast(rows[at[0], rank if keys is None else position(keys[0, rank]), at[2]], wide)
 
 
-def _block(at: At, out: Stored, rows: Source, places: Source | None, keys: Source, span: Source, sorts: bool) -> None:
-    """A block is only ever used if all its `span` rows share a place, so the others stay unwritten."""
+def _block_sum(
+    at: At, out: Stored, rows: Source, targets: Source | None, keys: Source, span: Source, first_level: bool
+) -> None:
+    """Only a block whose `span` rows all have one target is ever read, so the others are left unwritten."""
     total = ir.Variable(ir.cast(0, out.dtype), at[2].lanes)
     first = at[1] * span[()]
-    with ir.when(place_at(places, keys, 0, first) == place_at(places, keys, 0, first + span[()] - 1)):
+    with ir.when(sorted_target(targets, keys, 0, first) == sorted_target(targets, keys, 0, first + span[()] - 1)):
         for i in ir.loop(_BLOCK, unroll=4):
-            total.value = total.value + _term(at, at[1] * _BLOCK + i, rows, keys if sorts else None, out.dtype)
+            total.value = total.value + _entry(at, at[1] * _BLOCK + i, rows, keys if first_level else None, out.dtype)
         out[at] = total.value
 
 
-def _total(at: At, out: Stored, starts: Source, keys: Source, spread: tuple[int], *levels: Source) -> None:
-    """Each level gives the two ends of the run, and leaves its whole blocks to the next."""
+def _segment_sum(at: At, out: Stored, starts: Source, keys: Source, fixed: tuple[int], *levels: Source) -> None:
+    """The sum of the rows with target `at[1]`. It takes one vector from each of `parts` equal parts of a row."""
     wide = arithmetic_type(out.dtype)
-    (parts,) = spread
-    places = [(*at[:2], at[2] + part * (out.shape[2] // parts)) for part in range(parts)]
-    totals = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
+    (parts,) = fixed
+    outputs = [(*at[:2], at[2] + part * (out.shape[2] // parts)) for part in range(parts)]
+    totals = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in outputs]
     low, high = (ir.assume(starts[at[1] + end], 0) for end in (0, 1))
     with ir.when(low < high):
         for rows in levels:
             first = (low + _BLOCK - 1) // _BLOCK
             last = first if rows is levels[-1] else ir.maximum(high // _BLOCK, first)
             skipped = (last - first) * _BLOCK
-            sums = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in places]
+            sums = [ir.Variable(ir.cast(0, wide), at[2].lanes) for _ in outputs]
             for i in ir.loop(low, high - skipped, unroll=int(parts == 1)):
                 rank = ir.where(i < first * _BLOCK, i, i + skipped)
-                for place, each in zip(places, sums):
-                    each.value += _term(place, rank, rows, keys if rows is levels[0] else None, wide)
+                for output, each in zip(outputs, sums):
+                    each.value += _entry(output, rank, rows, keys if rows is levels[0] else None, wide)
             for total, each in zip(totals, sums):
                 total.value += each.value
             low, high = first, last
-    for place, total in zip(places, totals):
-        out[place] = total.value
+    for output, total in zip(outputs, totals):
+        out[output] = total.value

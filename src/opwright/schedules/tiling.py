@@ -16,13 +16,15 @@ from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def tiled(x: Tensor, reps: Sequence[int]) -> Tensor:
+    """`reps` has a count for each axis."""
     shape = [count * n for count, n in zip(reps, x.shape)]
     pairs = [pair for count, n in zip(reps, x.shape) for pair in ((1, count), (n, n)) if pair[1] != 1]
     short = x.ndim > 0 and reps[-1] > 1 and 1 < x.shape[-1] < tuning.TILE_MIN_BROADCAST_WIDTH
-    if len(pairs) <= MAX_RANK and not short:  # a copy of a view with a broadcast axis before each that repeats
+    if len(pairs) <= MAX_RANK and not short:
+        # Put a broadcast axis before each axis that repeats, and copy that view.
         view = broadcast_to(x.reshape([old for old, _ in pairs]), [new for _, new in pairs])
         return primitives.convert(view, x.dtype).reshape(shape)
-    width = x.shape[-1]  # compiled in, since a vector is slow to divide by anything else
+    width = x.shape[-1]  # compiled in, since dividing a vector by a run-time value is slow
 
     def value(at: At, x: Source) -> Value:
         return x.consecutive((*(i % n for i, n in zip(at[:-1], x.shape)), at[-1] % width))

@@ -31,8 +31,8 @@ def _row_blocks(a: Tensor, b: Tensor, unit: bool, wide: DType, join: Join) -> li
     half = ceil_div(n, 2 * tuning.TRSM_REGISTER_ROWS) * tuning.TRSM_REGISTER_ROWS
     top = solve_lower(a[..., :half, :half], b[..., :half, :], unit, wide, join)
     known = primitives.product(a[..., half:, :half], top.transpose(*range(top.ndim - 2), -1, -2), wide)
-    rest = primitives.elementwise(lambda b, known: ir.cast(b, wide) - known, b[..., half:, :], known, dtype=wide)
-    return [top, *_row_blocks(a[..., half:, half:], rest, unit, wide, join)]
+    residual = primitives.elementwise(lambda b, known: ir.cast(b, wide) - known, b[..., half:, :], known, dtype=wide)
+    return [top, *_row_blocks(a[..., half:, half:], residual, unit, wide, join)]
 
 
 def _by_substitution(a: Tensor, b: Tensor, unit: bool, wide: DType) -> Tensor:
@@ -45,27 +45,31 @@ def _by_substitution(a: Tensor, b: Tensor, unit: bool, wide: DType) -> Tensor:
 
 
 def _substitute(at: At, x: Stored, a: Source, b: Source, unit: bool, rows: tuple[int]) -> None:
-    """Solve one column, or a vector of them. Each element is stored once, so a column may come twice."""
+    """Forward substitution for one column, or a vector of them, `rows` rows at a time.
+
+    Each element of `x` is stored once, with its final value, so it does no harm if two vectors overlap.
+    """
     *batch, column = at
     n = a.shape[-1]
-    run = 1 if ir.capabilities().is_cpu else rows[0]  # a GPU reads a row of `a` by vectors
-    for start in ir.loop(0, n, rows[0]):
-        if run > 1:
-            for below in (ir.minimum(start + rows[0] + row, n - 1) for row in range(rows[0])):
+    (height,) = rows
+    a_lanes = 1 if ir.capabilities().is_cpu else height  # a GPU reads a row of `a` by vectors
+    for start in ir.loop(0, n, height):
+        if a_lanes > 1:
+            for below in (ir.minimum(start + height + row, n - 1) for row in range(height)):
                 b.prefetch((*batch, below, ir.lane(column, 0)))
                 a.prefetch((*batch, below, ir.minimum(ir.lane(column, 0), below)))
-        block = [ir.minimum(start + row, n - 1) for row in range(rows[0])]
-        rests = [ir.Variable(ir.cast(b[(*batch, row, column)], x.dtype), column.lanes) for row in block]
-        for first in ir.loop(0, start, run, unroll=2 if run == 1 else 1):
-            factors = [a[(*batch, row, ir.ramp(first, run))] for row in block]
-            for known in range(run):
+        block = [ir.minimum(start + row, n - 1) for row in range(height)]
+        residuals = [ir.Variable(ir.cast(b[(*batch, row, column)], x.dtype), column.lanes) for row in block]
+        for first in ir.loop(0, start, a_lanes, unroll=2 if a_lanes == 1 else 1):
+            factors = [a[(*batch, row, ir.ramp(first, a_lanes))] for row in block]
+            for known in range(a_lanes):
                 negated = -x[(*batch, first + known, column)]
-                for factor, rest in zip(factors, rests):
-                    rest.value = ir.mad(ir.lane(factor, known), negated, rest.value)
-        for number, (row, rest) in enumerate(zip(block, rests)):
-            solved = rest.value = rest.value if unit else rest.value / a[(*batch, row, row)]
-            for below, other in zip(block[number + 1 :], rests[number + 1 :]):
+                for factor, residual in zip(factors, residuals):
+                    residual.value = ir.mad(ir.lane(factor, known), negated, residual.value)
+        for number, (row, residual) in enumerate(zip(block, residuals)):
+            solved = residual.value = residual.value if unit else residual.value / a[(*batch, row, row)]
+            for below, other in zip(block[number + 1 :], residuals[number + 1 :]):
                 other.value = ir.mad(a[(*batch, below, row)], -solved, other.value)
-        for number, (row, rest) in enumerate(zip(block, rests)):
+        for number, (row, residual) in enumerate(zip(block, residuals)):
             with ir.when(start + number < n):
-                x[(*batch, row, column)] = rest.value
+                x[(*batch, row, column)] = residual.value

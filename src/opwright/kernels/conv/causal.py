@@ -11,23 +11,25 @@ from opwright.kernels.core.sources import At, Source, Stored
 
 
 def result(at: At, x: Source, weight: Source, fixed: tuple[int | None, DType]) -> Value:
-    return _filtered(at, x, weight, *fixed)
+    """`fixed` holds the number of taps if they are unrolled, or else None, and the accumulator's type."""
+    return _dot(at, x, weight, *fixed)
 
 
 def result_tile(
     at: At, out: Stored, x: Source, weight: Source, across: Int, fixed: tuple[int, int, int | None, DType]
 ) -> None:
-    """Read along the tokens and write along the channels, as each lies in memory."""
-    (tokens, channels, taps, wide), (sequence, band, row, column) = fixed, at
+    """Compute a tile with vectors along the tokens, transpose it in registers, and store it along the channels."""
+    tokens, channels, taps, wide = fixed
+    sequence, channel_block, row, column = at
     start = last_vector(row * tokens, out.shape[1], tokens)
-    first = (band * across + column) * channels
-    rows = [_filtered((sequence, ir.ramp(start, tokens), first + c), x, weight, taps, wide) for c in range(channels)]
+    first = (channel_block * across + column) * channels
+    rows = [_dot((sequence, ir.ramp(start, tokens), first + c), x, weight, taps, wide) for c in range(channels)]
     for token, vector in enumerate(_transposed([ir.splat(vector, tokens) for vector in rows])):
         out[sequence, start + token, ir.ramp(first, channels)] = vector
 
 
 def single_token(at: At, out: Stored, x: Source, weight: Source, fixed: tuple[int, DType]) -> None:
-    """For one token, both operands are a plain run of channels times taps."""
+    """A decoding step. Both operands are [channels * taps] in memory: multiply them, and sum each `taps` lanes."""
     taps, wide = fixed
     lanes = at[2].lanes
     run = ir.ramp(ir.lane(at[2], 0) * taps, lanes * taps)
@@ -35,7 +37,7 @@ def single_token(at: At, out: Stored, x: Source, weight: Source, fixed: tuple[in
     out[at] = reduce(add, (ir.shuffle(products, range(tap, lanes * taps, taps)) for tap in range(taps)))
 
 
-def _filtered(at: At, x: Source, weight: Source, taps: int | None, wide: DType) -> Value:
+def _dot(at: At, x: Source, weight: Source, taps: int | None, wide: DType) -> Value:
     def term(tap: Any) -> tuple[Value, Value]:
         return ir.cast(x[at[0], at[2], at[1] + tap], wide), ir.cast(weight[at[2], tap], wide)
 
@@ -48,7 +50,7 @@ def _filtered(at: At, x: Source, weight: Source, taps: int | None, wide: DType) 
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
-    """The columns of vectors, of which there are a power of two, and no more than each has lanes."""
+    """Transpose by interleaving. The number of rows is a power of two, and at most their number of lanes."""
     count = len(rows)
     lanes = rows[0].lanes
     half = len(rows) // 2

@@ -11,15 +11,17 @@ from opwright.kernels.core.sources import At, Source
 
 
 def sum_of_patches(at: At, patches: Source, window: Window) -> Value:
+    """One element of [planes, size...], from patches of [planes, taps, patch positions...]."""
     total = ir.Variable(ir.cast(0, arithmetic_type(patches.dtype)), max(i.lanes for i in at))
 
-    def walk(tap: Int, place: At, inside: Value) -> None:
-        axis = len(place)
+    def walk(tap: Int, patch_at: At, inside: Value) -> None:
+        axis = len(patch_at)
         if axis == len(window.kernel):
-            total.value += ir.where(inside, patches.nearby((at[0], tap, *place)), 0)
+            total.value += ir.where(inside, patches.nearby((at[0], tap, *patch_at)), 0)
             return
         kernel, stride, dilation, before = (each[axis] for each in window[:4])
-        # Of the taps, only every `period`-th can land on one position.
+        # Tap k of patch p lands on p * stride + k * dilation. So the taps that land here are `period` apart, and a
+        # modular inverse gives the first.
         period = stride // gcd(stride, dilation)
         position = at[1 + axis] + before
         last = patches.shape[2 + axis] - 1
@@ -28,10 +30,10 @@ def sum_of_patches(at: At, patches: Source, window: Window) -> Value:
         for step in ir.loop(ceil_div(kernel, period)):
             k = first + step * period
             start = position - ir.wide_product(k, dilation)
-            number = ir.maximum(start, 0) // stride
-            hits = (k < kernel) & (number * stride == start) & (number <= last)
-            nearest = ir.cast(ir.minimum(number, last), position.dtype)
-            walk(tap * kernel + ir.minimum(k, kernel - 1), (*place, ir.assume(nearest, 0)), inside & hits)
+            patch = ir.maximum(start, 0) // stride
+            hits = (k < kernel) & (patch * stride == start) & (patch <= last)
+            nearest = ir.cast(ir.minimum(patch, last), position.dtype)
+            walk(tap * kernel + ir.minimum(k, kernel - 1), (*patch_at, ir.assume(nearest, 0)), inside & hits)
 
     walk(0, (), ir.value_of(True))
     return total.value

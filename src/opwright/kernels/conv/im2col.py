@@ -9,11 +9,16 @@ from opwright.kernels.core.sources import At, Source
 
 
 @addressing
-def patch_element(at: At, rows: Source, window: Window, sizes: tuple[int, int, int], *places: Int) -> Value:
-    (image, group, place, depth), (channels, live, run) = at, sizes
-    corner = views.unravel(place, places)
-    tap = views.unravel(depth // run, window.kernel)
-    along = depth % run
+def patch_element(at: At, rows: Source, window: Window, sizes: tuple[int, int, int], *output_size: Int) -> Value:
+    """One element of [batch, groups, output positions, K], from a padded, channels-last image.
+
+    Along K, each tap of `window` has `run` elements: `used` that are consecutive in the image, and then zeros.
+    """
+    image, group, output, k_index = at
+    channels, used, run = sizes
+    corner = views.unravel(output, output_size)
+    tap = views.unravel(k_index // run, window.kernel)
+    along = k_index % run
     *outer, column = (i * s + k * d for i, s, k, d in zip(corner, window.stride, tap, window.dilation))
     element = rows[(image, group, *outer, column * channels + along)]
-    return element if live == run else ir.where(along < live, element, 0)
+    return element if used == run else ir.where(along < used, element, 0)

@@ -18,20 +18,24 @@ Step: TypeAlias = Callable[[Value, At, Value], Value]
 
 
 class Window(NamedTuple):
+    """Each field has a number for each spatial axis. A tap is one position in the kernel."""
+
     kernel: Shape
     stride: Shape
     dilation: Shape
+    #: The padding at either end.
     before: Shape
     after: Shape
 
     @property
     def spans(self) -> Shape:
+        """The size of the dilated kernel."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation))
 
     def padded(self, extents: Shape) -> Shape:
         return tuple(map(sum, zip(extents, self.before, self.after)))
 
-    def places(self, extents: Shape) -> Shape:
+    def output_size(self, extents: Shape) -> Shape:
         """How many times it fits along each axis."""
         padded = self.padded(extents)
         fits = all(n >= span for n, span in zip(padded, self.spans))
@@ -40,9 +44,10 @@ class Window(NamedTuple):
 
 
 class Planes:
-    """A row-major tensor that is not empty, as planes over which a window slides.
+    """A flat, row-major tensor that is not empty, as 1-, 2- or 3-D planes over which a window slides.
 
-    A tap in the padding reads a neighbouring row and is masked, so that borders take wide loads too.
+    A tap in the padding loads from the neighbouring row and is then masked, so that borders keep their vector loads.
+    Only a window that would leave the whole tensor takes a slower path, which clamps each offset.
     """
 
     def __init__(self, flat: Source, window: Window, index: DType, *extents: Int) -> None:
@@ -51,23 +56,24 @@ class Planes:
         self.index = index
         self.extents = extents
 
-    def corner(self, place: At) -> list[Value]:
-        return [ir.cast(i, self.index) * s - p for i, s, p in zip(place, self.window.stride, self.window.before)]
+    def origin(self, output: At) -> list[Value]:
+        """The input position of an output's first tap. It is negative in the padding."""
+        return [ir.cast(i, self.index) * s - p for i, s, p in zip(output, self.window.stride, self.window.before)]
 
-    def element(self, plane: Value, place: At, tap: At) -> Value:
+    def element(self, plane: Value, output: At, tap: At) -> Value:
         """What one tap sees, or zero."""
-        position = self._position(self.corner(place), tap)
+        position = self._position(self.origin(output), tap)
         offset = self._offset(plane, position)
         safe = ir.all_lanes((offset >= 0) & (offset < self.flat.shape[0]))
         value = ir.choose(safe, lambda: self._read(offset, True), lambda: self._read(offset, False))
         return ir.where(self._inside(position), value, 0)
 
-    def reduce(self, plane: Value, place: At, first: Value, fill: Value, step: Step) -> Value:
+    def reduce(self, plane: Value, output: At, first: Value, fill: Value, step: Step) -> Value:
         """Apply `step` to each tap in turn. One in the padding sees `fill`."""
-        corner = self.corner(place)
+        origin = self.origin(output)
         kernel = self.window.kernel
-        end = self._offset(plane, self._position(corner, [k - 1 for k in kernel]))
-        safe = ir.all_lanes((self._offset(plane, corner) >= 0) & (end < self.flat.shape[0]))
+        end = self._offset(plane, self._position(origin, [k - 1 for k in kernel]))
+        safe = ir.all_lanes((self._offset(plane, origin) >= 0) & (end < self.flat.shape[0]))
         total = ir.Variable(first, max(first.lanes, end.lanes))
 
         def walk(tap: At, safe: bool) -> None:
@@ -81,7 +87,7 @@ class Planes:
                 for k in map(ir.value_of, range(count)) if unrolled else ir.loop(count):
                     walk((*tap, k), safe)
                 return
-            position = self._position(corner, tap)
+            position = self._position(origin, tap)
             value = ir.cast(self._read(self._offset(plane, position), safe), fill.dtype)
             total.value = step(total.value, tap, ir.where(self._inside(position), value, fill))
 
@@ -94,37 +100,41 @@ class Planes:
             walk((), False)
         return total.value
 
-    def sweep(self, plane: Value, place: At, rows: int, grain: int, fill: Value) -> Iterator[tuple[int, Shape, Value]]:
-        """Each row, tap and element, for `rows` rows of results from `place` on, whose last index is a plain ramp.
+    def unrolled_taps(
+        self, plane: Value, output: At, rows: int, load_lanes: int, fill: Value
+    ) -> Iterator[tuple[int, Shape, Value]]:
+        """Yield (row, tap, element) for every tap of `rows` rows of results, from `output` down.
 
-        Every input is read once, in aligned vectors. `grain` divides the width and the first column.
+        The last index of `output` is a scalar or a ramp of consecutive columns. Each input is loaded once, in aligned
+        vectors of `load_lanes`, which must divide the input's width and the first column.
         """
-        *outer, column = place
+        *outer, column = output
         window = self.window
-        *corner, left = self.corner((*outer, ir.lane(column, 0)))
-        left = ir.assume(left + window.before[-1], 0, None, grain)
+        *origin, left = self.origin((*outer, ir.lane(column, 0)))
+        left = ir.assume(left + window.before[-1], 0, None, load_lanes)
 
         def vector(position: Sequence[Value], number: int) -> Value:
-            position = (*position, left + number * grain)
-            lasts = (*(n - 1 for n in self.extents[:-1]), self.extents[-1] - grain)
+            position = (*position, left + number * load_lanes)
+            lasts = (*(n - 1 for n in self.extents[:-1]), self.extents[-1] - load_lanes)
             start = self._offset(plane, [ir.clamp(i, 0, last) for i, last in zip(position, lasts)])
-            run = self.flat[ir.ramp(ir.assume(start, 0, None, grain), grain)]
+            run = self.flat[ir.ramp(ir.assume(start, 0, None, load_lanes), load_lanes)]
             return ir.where(self._inside(position), ir.cast(run, fill.dtype), fill)
 
+        # For each input row, as an offset from the origin: the result rows that read it, and with which row of taps.
         uses: dict[Shape, list[tuple[int, Shape]]] = {}
         for row, *tap in product(range(rows), *map(range, window.kernel[:-1])):
             line = [k * d for k, d in zip(tap, window.dilation)]
             uses.setdefault((*line[:-1], *(i + row * window.stride[-2] for i in line[-1:])), []).append((row, (*tap,)))
         for steps in sorted(uses):
-            read = cache(partial(vector, [i + step for i, step in zip(corner, steps)]))
+            read = cache(partial(vector, [i + step for i, step in zip(origin, steps)]))
             for k in range(window.kernel[-1]):
                 first = k * window.dilation[-1] - window.before[-1]
                 columns = (first + lane * window.stride[-1] for lane in range(column.lanes))
-                element = ir.pack([ir.lane(read(i // grain), i % grain) for i in columns])
+                element = ir.pack([ir.lane(read(i // load_lanes), i % load_lanes) for i in columns])
                 yield from ((row, (*tap, k), element) for row, tap in uses[steps])
 
-    def _position(self, corner: Sequence[Value], tap: Sequence[Int]) -> list[Value]:
-        return [c + ir.cast(k, self.index) * d for c, k, d in zip(corner, tap, self.window.dilation)]
+    def _position(self, origin: Sequence[Value], tap: Sequence[Int]) -> list[Value]:
+        return [c + ir.cast(k, self.index) * d for c, k, d in zip(origin, tap, self.window.dilation)]
 
     def _offset(self, plane: Value, position: Sequence[Value]) -> Value:
         offset = ir.cast(plane, self.index)

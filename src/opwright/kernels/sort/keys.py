@@ -1,4 +1,7 @@
-"""Sort keys."""
+"""Radix keys for sorting: 32 bits that order as an element's value does, above 32 bits that hold its position.
+
+No two keys of a row are equal, so any way of sorting them is stable.
+"""
 
 from opwright import ir
 from opwright.ir import Value
@@ -8,7 +11,7 @@ from opwright.kernels.core.sources import At, Source
 
 #: Positions, padding included, must fit an int32.
 LONGEST_ROW = INDEX_LIMIT
-#: The length of a CPU's first runs. Every row of keys is a multiple of it.
+#: The length of the sorted runs from which a CPU's merge sort starts. Every row of keys is padded to a multiple of it.
 RUN = 32
 _INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
 
@@ -36,16 +39,17 @@ def pack_key(ordinal: Value, column: Value) -> Value:
 
 
 def key_at(at: At, x: Source, descending: bool) -> Value:
-    """A position past the end of the row is padding, which comes after everything."""
+    """The key of an element of a matrix. Positions past the end of a row are padding, whose keys sort last."""
     row, column = at
     ordinal = ordinal_of(x.consecutive((row, ir.minimum(column, x.shape[1] - 1))), descending)
     return pack_key(ir.where(column < x.shape[1], ordinal, ir.cast(ir.u32.max, ir.u32)), column)
 
 
 def position(key: Value) -> Value:
+    """Where in its row a key's element was."""
     return ir.assume(ir.cast(key, ir.i32), 0)
 
 
 def int32_of(key: Value) -> Value:
-    """The element, if it is an int32 in rising order."""
+    """A key's element, if that was an int32 and the order ascending."""
     return ir.cast(key >> 32, ir.i32) ^ ir.i32.min

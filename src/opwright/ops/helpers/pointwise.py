@@ -22,14 +22,14 @@ class Definer(Protocol):
 
 
 def apply(formula: Formula, dtype: DType, *operands: Any, result: DType | None = None) -> Tensor:
-    """A formula of tensors and numbers, which it sees in the type that `dtype` is computed in."""
+    """An elementwise formula of tensors and numbers, which are first converted to `dtype`'s arithmetic type."""
     wide = arithmetic_type(dtype)
 
     def widened(*values: Value) -> Value:
         return formula(*(ir.cast(value, wide) for value in values))
 
-    given = (x if isinstance(x, Tensor) else primitives.number(x, dtype) for x in operands)
-    return primitives.elementwise(widened, *given, dtype=result or dtype)
+    prepared = (x if isinstance(x, Tensor) else primitives.number(x, dtype) for x in operands)
+    return primitives.elementwise(widened, *prepared, dtype=result or dtype)
 
 
 def promoted(formula: Formula, dtypes: Sequence[str] = PLAIN, /, **operands: Any) -> Tensor:

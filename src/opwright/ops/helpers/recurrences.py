@@ -24,7 +24,7 @@ def working_type(dtype: DType, state: Tensor) -> DType:
 
 
 def shaped(name: str, x: Tensor, axes: str, *extents: int | None) -> tuple[int, ...]:
-    """Require these extents, of which None may be any."""
+    """Require these extents, where None allows any, and return the shape. `axes` names them for the message."""
     fits = x.ndim == len(extents) and all(wanted in (None, found) for wanted, found in zip(extents, x.shape))
     wanted = ", ".join(axis if n is None else f"{axis} = {n}" for axis, n in zip(axes.split(), extents))
     require(fits, f"{name} has shape {x.shape}, and must be [{wanted}]")
@@ -37,7 +37,7 @@ def divides(name: str, what: str, count: int, total: int) -> None:
     )
 
 
-def first_state(state: Tensor | None, axes: str, shape: tuple[int, ...], dtype: DType, beside: Tensor) -> Tensor:
+def initial_state(state: Tensor | None, axes: str, shape: tuple[int, ...], dtype: DType, beside: Tensor) -> Tensor:
     if state is None:
         return zeros(shape, dtype=arithmetic_type(dtype), device=beside.device)
     accept("state", state, FLOATS)
@@ -45,7 +45,7 @@ def first_state(state: Tensor | None, axes: str, shape: tuple[int, ...], dtype: 
     return state
 
 
-def carry(
+def run_recurrence(
     state: Tensor,
     dtype: DType,
     *,
@@ -55,7 +55,7 @@ def carry(
     tiled: bool = False,
     **terms: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The output in `dtype`, and the new state in the old one's. `Rule` explains the terms."""
+    """The output in `dtype`, and the new state in the old state's dtype. `Rule` explains the terms."""
     slots = 1 if snapshots is None else integer("snapshots", snapshots)
     keys = state.shape[-2 if keys_first else -1]
     require(slots > 0, f"snapshots must be positive, not {snapshots}")
@@ -81,7 +81,7 @@ class Steps(NamedTuple):
     state: Array | None
     a: Array | None = None
     b: Array | None = None
-    #: With a bonus the output reads the old state, and the token's own part by this weight.
+    #: RWKV-6's: the output then reads the state before the token, plus this times the token's `outer(k, v)`.
     bonus: Array | None = None
     keys_first: bool = True
     snapshots: int | None = None
@@ -95,20 +95,22 @@ class Steps(NamedTuple):
         yield state
         for t in range(tokens):
             moved = 0 if self.a is None or self.b is None else self.b[:, t, ..., None] * _dot(self.a[:, t], state)
-            state = self.decay[:, t, ..., None] * state + moved + self.own(t)
+            state = self.decay[:, t, ..., None] * state + moved + self.update(t)
             yield state
 
-    def own(self, t: int) -> Any:
+    def update(self, t: int) -> Any:
+        """`outer(k, v)` of token t."""
         return self.k[:, t, :, :, None] * self.v[:, t, :, None, :]
 
-    def seen(self, t: int, states: list[Array]) -> Any:
-        return states[t + 1] if self.bonus is None else states[t] + self.bonus[..., None] * self.own(t)
+    def state_read(self, t: int, states: list[Array]) -> Any:
+        """The state that token t's query is applied to."""
+        return states[t + 1] if self.bonus is None else states[t] + self.bonus[..., None] * self.update(t)
 
     def results(self) -> tuple[Array, Array]:
         states = list(self.states())
         out = np.zeros_like(self.v)
         for t in range(out.shape[1]):
-            out[:, t] = _dot(self.q[:, t], self.seen(t, states))[..., 0, :]
+            out[:, t] = _dot(self.q[:, t], self.state_read(t, states))[..., 0, :]
         return out, self._returned(states)
 
     def errors(self) -> tuple[Array, Array]:
@@ -123,8 +125,8 @@ class Steps(NamedTuple):
                 a, b = self.a[:, t, :, None, :], self.b[:, t, ..., None]
                 gain = np.linalg.norm(self.decay[:, t, ..., None] * np.eye(a.shape[-1]) + b * a, 2, (-2, -1), True)
                 read = _norm(b) * (np.abs(a) @ np.abs(states[t]))
-            errors.append(gain * errors[-1] + np.maximum(gain, 1) * _norm(states[t]) + _norm(self.own(t)) + read)
-            column = (errors[-1] if self.bonus is None else errors[-2]) + _norm(self.seen(t, states))
+            errors.append(gain * errors[-1] + np.maximum(gain, 1) * _norm(states[t]) + _norm(self.update(t)) + read)
+            column = (errors[-1] if self.bonus is None else errors[-2]) + _norm(self.state_read(t, states))
             out[:, t] = (_norm(self.q[:, t, ..., None]) * column)[..., 0, :]
         return out, self._returned([np.broadcast_to(error, states[0].shape) for error in errors])
 

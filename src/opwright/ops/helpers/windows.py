@@ -35,8 +35,8 @@ def window_of(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) 
     return window._replace(before=tuple((n - 1) // 2 for n in spans), after=tuple(n // 2 for n in spans))
 
 
-def slid(x: Array, kernel: Sequence[int], stride: Any, pads: Any, dilation: Any, fill: float = 0) -> Array:
-    """For references: every window over the last axes, as [..., places..., kernel...]. `pads` are pairs."""
+def sliding_windows(x: Array, kernel: Sequence[int], stride: Any, pads: Any, dilation: Any, fill: float = 0) -> Array:
+    """For references: every window over the last axes, as [..., positions..., kernel...]. `pads` are pairs."""
     rank = len(kernel)
     stride, dilation = (np.broadcast_to(each, rank) for each in (stride, dilation))
     padded = np.pad(x, [(0, 0)] * (x.ndim - rank) + list(pads), constant_values=fill)
@@ -45,5 +45,5 @@ def slid(x: Array, kernel: Sequence[int], stride: Any, pads: Any, dilation: Any,
     return every[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]  # type: ignore[no-any-return]
 
 
-def both_sides(padding: Any, rank: int) -> list[tuple[int, int]]:
+def symmetric_pads(padding: Any, rank: int) -> list[tuple[int, int]]:
     return [(each, each) for each in np.broadcast_to(padding, rank)]

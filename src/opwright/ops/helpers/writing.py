@@ -18,12 +18,13 @@ from opwright.quant.readers import Block
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, broadcast_to
 
-#: From a value's position, the state's shape and the indices: where the value goes, and whether it is stored at all.
+#: Takes a value's position, the state's shape and the indices. Gives the value's place in the state, and whether that
+#: is in range.
 Target = Callable[[At, At, Source], tuple[At, Value]]
 
 
-def fitted(values: Tensor, state: State, domain: Shape, whole_rows: bool) -> Tensor:
-    """The values, converted and broadcast. With `whole_rows`, no index moves along the last axis."""
+def values_to_write(values: Tensor, state: State, domain: Shape, whole_rows: bool) -> Tensor:
+    """The values, converted and broadcast to `domain`. `whole_rows` says that the last axis is not indexed."""
     if not isinstance(state.dtype, Format):
         return broadcast_to(values if values.dtype is state.dtype else cast(values, state.dtype), domain)
     require(whole_rows, f"a {state.dtype} state is written in whole rows, so no index may move along its last axis")
@@ -32,7 +33,7 @@ def fitted(values: Tensor, state: State, domain: Shape, whole_rows: bool) -> Ten
 
 
 def write_at(target: Target, state: State, values: Tensor, indices: Tensor, whole_rows: bool) -> Tensor:
-    """No two of the `fitted` values may have one target."""
+    """Store `values_to_write` at their targets, which must all differ. A quantised state is written by blocks."""
 
     @touching(0)
     def store(at: At, out: Stored, values: Source, indices: Source) -> None:
