@@ -116,7 +116,8 @@ def _power(a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return math.pow(a, b)
     lanes = max(a.lanes, b.lanes)
-    result, square = ir.Variable(ir.cast(1, a.dtype), lanes), ir.Variable(a, lanes)
+    result = ir.Variable(ir.cast(1, a.dtype), lanes)
+    square = ir.Variable(a, lanes)
     for bit in ir.loop(a.dtype.bits):
         factor = square.value
         result.value = result.value * ir.where(((b >> bit) & 1) == 1, factor, 1)

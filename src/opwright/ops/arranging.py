@@ -82,7 +82,8 @@ def repeat(x: Tensor, repeats: int, axis: int | None = None) -> Tensor:
     dtype = accept("x", x)
     repeats = integer("repeats", repeats)
     require(repeats >= 0, f"repeats is {repeats}, and must not be negative")
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    x = x.reshape(x.size) if axis is None else x
+    axis = 0 if axis is None else axis_of(axis, x.ndim)
     shape = (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :])
 
     def value(at: At, x: Source) -> Value:

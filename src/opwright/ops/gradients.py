@@ -62,7 +62,8 @@ def silu_back(grad: TensorLike, x: TensorLike) -> Tensor:
 
 
 def _softmax_back(row: Row, grad: Source, y: Source, scale: Source) -> Term:
-    upstream, weight = _widened(grad, scale.dtype), _widened(y, scale.dtype)
+    upstream = _widened(grad, scale.dtype)
+    weight = _widened(y, scale.dtype)
     total = row.sum(lambda at: upstream(at) * weight(at))
     return lambda at: (upstream(at) - total) * weight(at) * scale[()]
 
@@ -106,7 +107,8 @@ def softmax_back(grad: Tensor, y: Tensor, axis: int = -1, *, scale: float = 1.0)
 
 
 def _rms_back(row: Row, grad: Source, x: Source, eps: Source) -> Term:
-    upstream, value = _widened(grad, eps.dtype), _widened(x, eps.dtype)
+    upstream = _widened(grad, eps.dtype)
+    value = _widened(x, eps.dtype)
     squares, products = row.reduce(
         lambda at: (value(at) * value(at), value(at) * upstream(at)), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0)
     )

@@ -20,8 +20,10 @@ from opwright.ops.helpers.recurrences import (
 from opwright.ops.helpers.rules import flag, float_type, real
 from opwright.tensors.tensor import Tensor
 
-_BY_KEY, _BY_VALUE = "sequences tokens heads keys", "sequences tokens heads values"
-_KEYS_FIRST, _VALUES_FIRST = "sequences heads keys values", "sequences heads values keys"
+_BY_KEY = "sequences tokens heads keys"
+_BY_VALUE = "sequences tokens heads values"
+_KEYS_FIRST = "sequences heads keys values"
+_VALUES_FIRST = "sequences heads values keys"
 
 
 def _sizes(v: Tensor, **by_key: Tensor) -> tuple[int, int, int, int]:
@@ -179,7 +181,8 @@ def _delta_steps(
     interleaved: bool = False,
 ) -> Steps:
     def for_each_head(x: Array) -> Array:
-        x, copies = np.repeat(x, v.shape[0] // max(x.shape[0], 1), 0), v.shape[2] // max(x.shape[2], 1)
+        x = np.repeat(x, v.shape[0] // max(x.shape[0], 1), 0)
+        copies = v.shape[2] // max(x.shape[2], 1)
         return np.repeat(x, copies, 2) if interleaved else np.tile(x, (copies, 1))
 
     q = for_each_head(q) * (q.shape[-1] ** -0.5 if scale is None else scale)

@@ -213,7 +213,8 @@ def _extreme(function: Any, sign: float, a: Any, b: Any) -> Any:
     return signed_extreme(function(a, b), first | second, sign)
 
 
-_maximum, _minimum = partial(_extreme, np.maximum, 1.0), partial(_extreme, np.minimum, -1.0)
+_maximum = partial(_extreme, np.maximum, 1.0)
+_minimum = partial(_extreme, np.minimum, -1.0)
 _ZEROS = [case(literal([[0.0], [-0.0], [np.nan]]), literal([0.0, -0.0, np.nan, 1, -1])).only(*FLOATS)]
 
 

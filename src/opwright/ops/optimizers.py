@@ -87,7 +87,8 @@ def opt_step_sgd(weights: State, grad: Tensor, *, lr: Tensor | float = 1e-3, wei
 
 def _adamw(weight: Value, m: Value, v: Value, grad: Value, *settings: Value) -> Sequence[Value]:
     lr, decay, eps, keep_m, take_m, scale_m, keep_v, take_v, scale_v = settings
-    m, v = m * keep_m + grad * take_m, v * keep_v + grad * grad * take_v
+    m = m * keep_m + grad * take_m
+    v = v * keep_v + grad * grad * take_v
     return weight - lr * (m * scale_m / (math.sqrt(v * scale_v) + eps) + decay * weight), m, v
 
 
@@ -100,7 +101,8 @@ def _moments(
     grad: Array, m: Array, v: Array, step: Any, betas: Any = (0.9, 0.999), eps: float = 1e-8
 ) -> tuple[Any, Any, Any]:
     """The direction of the step, and the new moments."""
-    m, v = betas[0] * m + (1 - betas[0]) * grad, betas[1] * v + (1 - betas[1]) * grad**2
+    m = betas[0] * m + (1 - betas[0]) * grad
+    v = betas[1] * v + (1 - betas[1]) * grad**2
     first, second = (-np.expm1(np.maximum(step, 1) * np.log(beta)) for beta in betas)
     return m / first / (np.sqrt(v / second) + eps), m, v
 

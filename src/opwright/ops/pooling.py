@@ -39,7 +39,8 @@ def _pool(
         return zeros(shape, dtype=dtype, device=x.device)
     if window.kernel == size == window.padded(size):
         return (reductions.max if counts_padding is None else reductions.mean)(x, tuple(range(-rank, 0))).reshape(shape)
-    formula, options = (_largest, ()) if counts_padding is None else (_mean, (counts_padding,))
+    formula = _largest if counts_padding is None else _mean
+    options = () if counts_padding is None else (counts_padding,)
     planes = (prod(x.shape[:-rank]), *output_size)
     return primitives.indexed(formula, planes, *options, *window_operands(x, window), dtype=dtype).reshape(shape)
 

@@ -117,11 +117,17 @@ def _rotated(x: Tensor, table: Tensor, offset: int, style: str, dtype: DType) ->
     def value(at: At, x: Source, table: Source) -> Value:
         j = at[-1] + -offset % rotary_dims if offset else at[-1]
         j = j if whole else j % rotary_dims
-        partner, pair, first = (
-            (j ^ 1, j // 2, (j & 1) == 0) if style == "pairs" else ((j + half) % rotary_dims, j % half, j < half)
-        )
+        if style == "pairs":
+            partner = j ^ 1
+            pair = j // 2
+            first = (j & 1) == 0
+        else:
+            partner = (j + half) % rotary_dims
+            pair = j % half
+            first = j < half
         cos, sin = (table[(*at[:-2], which, pair)] for which in (0, 1))
-        own, other = x[at], x[(*at[:-1], partner + offset if offset else partner)]
+        own = x[at]
+        other = x[(*at[:-1], partner + offset if offset else partner)]
         result = ir.mad(own, cos, other * ir.where(first, -sin, sin))
         if whole:
             return result
@@ -302,7 +308,9 @@ def rope(
     positions = as_indices("positions", positions, x, 1 if sections is None else 2)
     choice("style", style, ("pairs", "halves"))
     choice("sectioning", sectioning, ("blocks", "interleaved", "vision"))
-    base, scale, magnitude = real("base", base), real("scale", scale), real("magnitude", magnitude)
+    base = real("base", base)
+    scale = real("scale", scale)
+    magnitude = real("magnitude", magnitude)
     room = x.shape[-1] - integer("offset", offset)
     rotary_dims = room if dims is None else integer("dims", dims)
     require(offset >= 0, f"offset is {offset}, and must not be negative")
@@ -328,7 +336,9 @@ def rope(
         section_ids, within = zip(*_section_of_pairs(sections, sectioning, half))
         count = len(extents("sections", sections))
         require(len(positions) == count, f"positions has shape {positions.shape}, and needs {count} rows for sections")
-        steps, period = (list(within), half) if sectioning == "vision" else (steps, period)
+        if sectioning == "vision":
+            steps = list(within)
+            period = half
     scales = [scale] * half
     if yarn_context is None:
         unused = (yarn_betas, yarn_mix, yarn_truncate) == ((32, 1), 1, True)

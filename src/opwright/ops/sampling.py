@@ -93,7 +93,8 @@ def sample(logits: Tensor, random: Tensor, *, temperature: float, top_k: int = 0
     temperature = real("temperature", temperature)
     top_k = integer("top_k", top_k)
     top_p = real("top_p", top_p)
-    rows, n = logits.shape[:-1], logits.shape[-1]
+    rows = logits.shape[:-1]
+    n = logits.shape[-1]
     require(0 < n <= LONGEST_ROW, f"logits has shape {logits.shape}, and needs rows of 1 to {LONGEST_ROW} elements")
     require(random.shape == rows, f"random has shape {random.shape}, and must have one element a row: {rows}")
     require(0 <= temperature < inf, f"temperature must be finite and not negative, not {temperature}")

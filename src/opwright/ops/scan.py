@@ -41,5 +41,6 @@ def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     """Running sums along an axis, or of the flattened tensor. Integers and bools are summed in 64 bits."""
     dtype = accept("x", x)
     dtype = dtype if dtype.is_float else ir.u64 if dtype.kind == "uint" else ir.i64
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    x = x.reshape(x.size) if axis is None else x
+    axis = 0 if axis is None else axis_of(axis, x.ndim)
     return prefix_sum(x, axis, dtype)

@@ -60,7 +60,9 @@ _WILD = [2, -1, 2**32, 2**32 + 1, -(2**63), 2**63 - 1, 1, 2]
 
 
 def _take_reference(x: Array, indices: Array, axis: int = -1, mode: str = "raise") -> Any:
-    x, indices, extent = np.asarray(x), indices.astype(np.int64), x.shape[axis]
+    x = np.asarray(x)
+    indices = indices.astype(np.int64)
+    extent = x.shape[axis]
     if mode == "zero":
         x = np.insert(x, extent, 0, axis)
         indices = np.where((indices >= 0) & (indices < extent), indices, extent)

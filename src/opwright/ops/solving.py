@@ -71,7 +71,9 @@ def solve_triangular(
     A zero on the diagonal gives infinities or NaN, and no error.
     """
     dtype = float_type(a=a, b=b)
-    upper, left, unit = flag("upper", upper), flag("left", left), flag("unitriangular", unitriangular)
+    upper = flag("upper", upper)
+    left = flag("left", left)
+    unit = flag("unitriangular", unitriangular)
     fits = min(a.ndim, b.ndim) >= 2 and a.shape[-2] == a.shape[-1] == b.shape[-2 if left else -1]
     require(fits, f"a of shape {a.shape} must be square, and match the {'rows' if left else 'columns'} of b, {b.shape}")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -84,7 +86,8 @@ def solve_triangular(
         a = a.transpose(*swapped)
         b = b.transpose(*swapped)
     if backward:
-        a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
+        a = a[..., ::-1, ::-1]
+        b = b[..., ::-1, :]
     x = solve_lower(a, b, unit, arithmetic_type(dtype), concatenate)
     if left and not backward:
         return in_type(x, dtype)

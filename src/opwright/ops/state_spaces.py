@@ -80,7 +80,8 @@ def _scan_steps(
 def _scan(x: tuple[int, ...], groups: int, size: int, each: bool = False, states: int = 0, **options: Any) -> Case:
     sequences, tokens, heads, dim = x
     a = data(x[2], *[size] * each, within=(-1, 0))
-    b, state = ordinary(sequences, tokens, groups, size), ordinary(states or sequences, heads, dim, size)
+    b = ordinary(sequences, tokens, groups, size)
+    state = ordinary(states or sequences, heads, dim, size)
     return case(ordinary(*x), ordinary(sequences, tokens, heads), a, b, b, state, **options)
 
 

@@ -47,7 +47,9 @@ def _copy_with(x: Tensor, values: Tensor, strides: Shape, offset: int, accumulat
         result = ir.Variable(x[at], at[0].lanes)
         within = (rest >= 0) & (rest < span[()])
         with ir.when(ir.any_lane(within)):
-            rest, number, inside = ir.assume(ir.where(within, rest, 0), 0), ir.cast(0, rest.dtype), within
+            rest = ir.assume(ir.where(within, rest, 0), 0)
+            number = ir.cast(0, rest.dtype)
+            inside = within
             for stride, extent, step in steps:
                 index, rest = rest // stride, rest % stride
                 number = number + index * step

@@ -76,16 +76,16 @@ def reduce_columns(
     def value(at: At, x: Source, ranks: tuple[int, int] | None, count: Source) -> Value:
         return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1), count[()])
 
-    first: tuple[int, int] | None = ranks
+    input_ranks: tuple[int, int] | None = ranks
     while n > split_rows:
         n = ceil_div(n, split_rows)
         domain = (shape[0], n, shape[1])
         partials = (len(reduction.dtypes), *domain)
         x = primitives.each(
-            store, domain, x, first, shape=partials, dtype=word, vectors=True, once=[0], work=split_rows
+            store, domain, x, input_ranks, shape=partials, dtype=word, vectors=True, once=[0], work=split_rows
         )
-        first = None
-    return primitives.indexed(value, shape, x, first, primitives.number(count, ir.i64), dtype=dtype, once=[0])
+        input_ranks = None
+    return primitives.indexed(value, shape, x, input_ranks, primitives.number(count, ir.i64), dtype=dtype, once=[0])
 
 
 def _reduce_split(

@@ -40,7 +40,8 @@ def _clamped(index: Value, experts: Value) -> Value:
 
 
 def _grouped_gemm(x: Tensor, w: Tensor, ids: Tensor, tile_rows: int, dtype: DType) -> Tensor:
-    experts, tokens = len(w), len(ids)
+    experts = len(w)
+    tokens = len(ids)
     one_hot = primitives.indexed(lambda at, ids: ids[at[1]] == at[0], (experts, tokens), ids, dtype=ir.boolean)
     counts = prefix_sum(one_hot, 1, ir.i64)  # [e, t] is how many of tokens 0 to t go to expert e
     expert_tiles = primitives.elementwise(lambda n: (n + tile_rows - 1) // tile_rows, counts[:, -1], dtype=ir.i32)

@@ -30,9 +30,8 @@ def _scan_middle_axis(x: Tensor, dtype: DType) -> Tensor:
     wide = arithmetic_type(dtype)
     if inner == 1 and not capabilities.is_cpu:
         return primitives.template(plan_scan, (outer, n), x.reshape(outer, n), dtype=dtype, once=[0])
-    length, lanes = (
-        (tuning.SCAN_COLUMN_BLOCK, 1) if inner > 1 else (tuning.SCAN_CPU_ROW_BLOCK, capabilities.vector_lanes)
-    )
+    length = tuning.SCAN_COLUMN_BLOCK if inner > 1 else tuning.SCAN_CPU_ROW_BLOCK
+    lanes = 1 if inner > 1 else capabilities.vector_lanes
     domain = (outer, ceil_div(n, length), inner)
     fixed = (length, lanes, wide)
     block_sums = None

@@ -16,7 +16,7 @@ from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def tiled(x: Tensor, reps: Sequence[int]) -> Tensor:
-    """`reps` has a count for each axis."""
+    """`x` repeated `reps[i]` times along each axis i."""
     shape = [count * n for count, n in zip(reps, x.shape)]
     pairs = [pair for count, n in zip(reps, x.shape) for pair in ((1, count), (n, n)) if pair[1] != 1]
     short = x.ndim > 0 and reps[-1] > 1 and 1 < x.shape[-1] < tuning.TILE_MIN_BROADCAST_WIDTH
@@ -33,14 +33,15 @@ def tiled(x: Tensor, reps: Sequence[int]) -> Tensor:
 
 
 def sum_of_tiles(grad: Tensor, shape: Shape, dtype: DType) -> Tensor:
-    """`grad` is not empty, and has the rank of `shape`."""
+    """The sum of the tiles of this shape in `grad`, which is not empty and has the same rank."""
     wide = arithmetic_type(dtype)
     counts = [m // n for m, n in zip(grad.shape, shape)]
     while prod(counts) > tuning.TILE_MAX_SERIAL_SUM:
         axis = counts.index(max(counts))
         tiles = grad.reshape(prod(grad.shape[:axis]), counts[axis], -1)
         total = reduce_axes(summing(wide), tiles if tiles.dtype is wide else primitives.convert(tiles, wide), [1], wide)
-        grad, counts[axis] = total.reshape(*grad.shape[:axis], shape[axis], *grad.shape[axis + 1 :]), 1
+        grad = total.reshape(*grad.shape[:axis], shape[axis], *grad.shape[axis + 1 :])
+        counts[axis] = 1
     if prod(counts) > 1:
         grad = primitives.indexed(_tiles_added, shape, grad, tuple(counts), wide, dtype=dtype)
     return primitives.convert(grad, dtype)

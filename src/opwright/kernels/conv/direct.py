@@ -33,11 +33,8 @@ def _sums(
     column = place[-1]
     # Unrolling needs consecutive columns of one row. A kernel that this is fused into may ask for any positions.
     consecutive = lanes == 1 or (column.op == "ramp" and column.attr == tuple(range(lanes)))
-    load_lanes = (
-        gcd(fixed[0], ir.lane(column, 0).multiple)
-        if fixed[0] and consecutive and all(i.lanes == 1 for i in at[:-1])
-        else 0
-    )
+    unrolled = fixed[0] > 0 and consecutive and all(i.lanes == 1 for i in at[:-1])
+    load_lanes = gcd(fixed[0], ir.lane(column, 0).multiple) if unrolled else 0
     totals = [ir.Variable(zero, lanes) for _ in range(rows)]
     for channel in ir.loop(channels):
 
@@ -46,7 +43,7 @@ def _sums(
 
         plane = image * inputs + output // group_outputs * channels + channel
         sums = [ir.cast(0, zero.dtype)] * rows
-        if load_lanes:
+        if unrolled:
             for row, tap, element in planes.unrolled_taps(plane, tuple(place), rows, load_lanes, zero):
                 sums[row] = add(sums[row], tap, element)
         else:

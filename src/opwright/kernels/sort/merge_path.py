@@ -37,6 +37,7 @@ def merge_path(at: At, out: Stored, keys: Source, per_thread: tuple[int], *sizes
         taken = (trial <= high) & (keys[last] < keys[ir.clamp(diagonal - 1 - last, left, stop - 1)])
         cursor.value = ir.where(taken, trial, cursor.value)
     for written in ir.loop(per_thread[0], unroll=4):
-        first, second = head(cursor.value, right), head(diagonal + written - cursor.value, stop)
+        first = head(cursor.value, right)
+        second = head(diagonal + written - cursor.value, stop)
         out[start + written] = ir.minimum(first, second)
         cursor.value = cursor.value + ir.cast(first < second, length.dtype)

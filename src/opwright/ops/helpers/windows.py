@@ -40,7 +40,8 @@ def sliding_windows(x: Array, kernel: Sequence[int], stride: Any, pads: Any, dil
     rank = len(kernel)
     stride, dilation = (np.broadcast_to(each, rank) for each in (stride, dilation))
     padded = np.pad(x, [(0, 0)] * (x.ndim - rank) + list(pads), constant_values=fill)
-    spans, axes = tuple(dilation * (np.array(kernel) - 1) + 1), tuple(range(-rank, 0))
+    spans = tuple(dilation * (np.array(kernel) - 1) + 1)
+    axes = tuple(range(-rank, 0))
     every: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)
     return every[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]  # type: ignore[no-any-return]
 
