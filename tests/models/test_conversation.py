@@ -1,7 +1,7 @@
 """A chat answers as a fresh generation would, and computes only what is new."""
 
 import pytest
-from tiny import finished, prose, write_model
+from tiny import END, END_ID, finished, prose, write_model
 
 import opwright as ow
 from opwright.models.llm.runner import Context
@@ -74,3 +74,49 @@ def test_a_refused_message_changes_nothing(model, arguments, kind, words):
     with pytest.raises(kind, match=words):
         chat.send(*arguments)
     assert len(chat.messages) == 2 and turn(model, chat, "two").cached_tokens >= first.prompt_tokens
+
+
+def test_only_a_message_that_asks_for_it_has_control_tokens(model):
+    chat = model.chat(END)
+    chat.messages.append({"role": "assistant", "content": END})  # as if the model had spelled it out
+    for parse_special, count in ((False, 0), (True, 1), (False, 1)):
+        chat.send(END, 0, parse_special=parse_special)
+        assert chat._prompt.count(END_ID) == count
+    plain, parsed = (model.generate(END, parse_special=asked).prompt_tokens for asked in (False, True))
+    assert plain - parsed == len(END) - 1
+    assert model.generate(END, chat=False).prompt_tokens == 1 and model.tokenize(END) == [END_ID]
+
+
+def test_content_as_parts(model):
+    parts = [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}]
+    expected = finished(model.generate("one two", 5))
+    assert finished(model.generate([{"role": "user", "content": parts}], 5)) == expected
+    assert finished(model.chat().send(parts, 5)) == expected
+
+
+def test_template_arguments(tmp_path):
+    (write_model(tmp_path) / "chat_template.jinja").write_text("{{ 'think' if enable_thinking is not false else '.' }}")
+    model = ow.models.load(tmp_path, "cpu")
+    for ask in (model.generate, model.chat().send):
+        assert (ask("a").prompt_tokens, ask("a", template_args={"enable_thinking": False}).prompt_tokens) == (5, 1)
+    with pytest.raises(ValueError, match=r"template_args.*chat=True"):
+        model.generate("a", chat=False, template_args={"enable_thinking": False})
+
+
+def test_detokenize_shows_control_tokens_on_request(model):
+    ids = model.tokenize(f"é{END}b")
+    assert (model.detokenize(ids), model.detokenize(ids, special=True)) == ("éb", f"é{END}b")
+
+
+def test_finish_reason(model, tmp_path):
+    answer = model.generate("a", 4)
+    next(answer)
+    assert answer.finish_reason is None
+    tokens = finished(answer)
+    assert (len(tokens), answer.finish_reason) == (4, "length")
+    for cut in (model.generate("a", 0), model.generate(prose(1199), chat=False), model.chat().send("a", 4)):
+        finished(cut)
+        assert cut.finish_reason == "length"
+    ending = ow.models.load(write_model(tmp_path, eos_token_id=tokens[-1]), "cpu")
+    for whole in (ending.generate("a", 4), ending.chat().send("a")):
+        assert finished(whole) == tokens[: tokens.index(tokens[-1])] and whole.finish_reason == "stop"

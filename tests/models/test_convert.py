@@ -49,7 +49,7 @@ def test_a_special_token_without_an_embedding_is_refused_only_when_it_is_used(tm
     model = ow.models.load(tmp_path, "cpu")
     assert open_checkpoint(converted(tmp_path, tmp_path / "m.gguf")).tokenizer.encode("a b") == model.tokenize("a b")
     with pytest.raises(IndexError, match="257 is outside the vocabulary"):
-        model.generate("<pad>")
+        model.generate("<pad>", parse_special=True)
     engine.add_tokens(["word"])
     engine.save(path)
     with pytest.raises(ow.Error, match="259 tokens but only 257 embeddings"):

@@ -90,7 +90,7 @@ def test_both_sources_agree(smol, from_gguf):
         assert tokenizer.decode(np.array(ids), show_special=True) == text
         assert tokenizer.decode(ids) == text.removesuffix("<|im_end|>")
         assert (tokenizer.size, tokenizer.bos_id, tokenizer.eos_id, tokenizer.adds_bos) == (49152, 1, 2, False)
-    assert (smol.tokenizer.end_ids, from_gguf.end_ids) == ({2}, {0, 2})
+    assert smol.tokenizer.end_ids == from_gguf.end_ids == {0, 2, 4}  # <|endoftext|>, <|im_end|> and <reponame>
 
 
 def test_a_stream_never_gives_half_a_character(from_gguf):
@@ -144,6 +144,8 @@ def test_bad_arguments(from_gguf):
     [
         ({"model": "bert"}, "model is 'bert'"),
         ({"model": "gpt2", "pre": "novel"}, "pre is 'novel'"),
+        ({"model": "gpt2", "metaspace.prepend_scheme": "always"}, "prepend_scheme is 'always'"),
+        ({"suppress_tokens": [5]}, "suppress_tokens is"),
         ({"model": "gpt2"}, "merges is missing"),
         ({"tokens": [1, 2]}, "list of strings"),
         ({"scores": [0.0]}, "scores is"),

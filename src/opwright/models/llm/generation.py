@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,19 +15,22 @@ from opwright.models.llm.runner import Sampling
 
 @dataclass
 class Generation(Iterator[str]):
-    """Yields text as it comes, and keeps count."""
+    """Yields text as it comes, and counts tokens and time."""
 
     prompt_tokens: int
     #: The tokens generated so far.
     tokens: list[int]
-    #: Until the first token, and from the second to the last. Compiling the decode step is in neither.
+    #: The time until the first token.
     prompt_seconds: float = 0.0
+    #: The time from the second token to the last. The second is left out, as it waits for the decode step to compile.
     decode_seconds: float = 0.0
     #: The tokens that `decode_seconds` covers.
     decoded_tokens: int = 0
     #: The prompt's tokens that a chat had in its cache already.
     cached_tokens: int = 0
     _pieces: Iterator[str] = field(default_factory=lambda: iter(()), repr=False)
+    #: "stop" if the model ended the answer, "length" if `max_tokens` or the context did, and None until then.
+    finish_reason: Literal["stop", "length"] | None = None
 
     def __next__(self) -> str:
         return next(self._pieces)

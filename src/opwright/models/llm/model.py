@@ -17,6 +17,8 @@ from opwright.models.llm.checkpoint import Checkpoint
 from opwright.models.llm.generation import Generation, Request, whole
 from opwright.models.llm.runner import Context
 from opwright.models.pool import Loan, Pool
+from opwright.models.tokenizers.chat import encode_chat
+from opwright.models.tokenizers.messages import Messages
 
 
 class LanguageModel:
@@ -39,8 +41,9 @@ class LanguageModel:
         """The ids of a text, with the start token if the model uses one."""
         return self._checkpoint.tokenizer.encode(text)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._checkpoint.tokenizer.decode(self._checked(token_ids))
+    def detokenize(self, token_ids: Sequence[int], special: bool = False) -> str:
+        """The text of the ids. Control tokens are left out, unless `special` asks for their text too."""
+        return self._checkpoint.tokenizer.decode(self._checked(token_ids), show_special=special)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[Any]:
         """The float32 logits after each token, as [tokens, vocabulary], from an empty context."""
@@ -50,7 +53,7 @@ class LanguageModel:
 
     def generate(
         self,
-        prompt: str | Sequence[Mapping[str, str]],
+        prompt: str | Messages,
         max_tokens: int = 128,
         temperature: float = 0.0,
         chat: bool = True,
@@ -59,14 +62,23 @@ class LanguageModel:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
     ) -> Generation:
         """Yield the answer as it comes, until the model ends it, `max_tokens` are out or the context is full.
 
         With `chat` the prompt goes through the model's chat template, and may be a list of messages with a "role"
-        and a "content". A temperature of 0 takes the likeliest token. `top_k=0` and `top_p=1` keep every token.
+        and a "content". `template_args` are more variables for the template, such as `enable_thinking`. Text that
+        spells a control token stays text there, unless `parse_special` is on. Without `chat` it is always parsed.
+
+        A temperature of 0 takes the likeliest token. `top_k=0` and `top_p=1` keep every token.
         """
         request = Request.checked(max_tokens, temperature, top_k, top_p, seed, ignore_eos)
-        return self._start(self._prompt_tokens(prompt, chat), request, self._borrow, continues=not chat)
+        require(
+            chat or not template_args, f"template_args {template_args!r:.80} need chat=True, which uses the template"
+        )
+        tokens = self._prompt_tokens(prompt, chat, template_args, parse_special)
+        return self._start(tokens, request, self._borrow, continues=not chat)
 
     def chat(self, system: str | None = None) -> Chat:
         """Begin a conversation, which has a cache of its own."""
@@ -80,27 +92,21 @@ class LanguageModel:
         result._pieces = self._text(self._choose(weakref.proxy(result), tokens, request, borrow), continues)
         return result
 
-    def _prompt_tokens(self, prompt: str | Sequence[Mapping[str, str]], chat: bool) -> list[int]:
-        tokens = self._fitting(self._encode(prompt, chat), self.context_length - 1)
+    def _prompt_tokens(
+        self, prompt: str | Messages, chat: bool, template_args: Mapping[str, Any] | None, parse_special: bool
+    ) -> list[int]:
+        if isinstance(prompt, str) and not chat:
+            tokens = self.tokenize(prompt)
+        else:
+            tokens = encode_chat(self._checkpoint.tokenizer, _messages(prompt, chat), template_args, parse_special)
+        tokens = self._fitting(tokens, self.context_length - 1)
         require(tokens, "the prompt is empty")
         return tokens
-
-    def _encode(self, prompt: str | Sequence[Mapping[str, str]], chat: bool) -> list[int]:
-        if isinstance(prompt, str):
-            if not chat:
-                return self.tokenize(prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        listed = isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray)
-        if not chat or not listed or not all(isinstance(item, Mapping) for item in prompt):
-            raise ArgumentTypeError(
-                f"prompt must be a string, or with chat=True a list of messages, not {prompt!r:.80}"
-            )
-        return self._checkpoint.tokenizer.encode_chat(prompt)
 
     def _choose(
         self, result: Generation, tokens: list[int], request: Request, borrow: Callable[[], Loan[Context]]
     ) -> Iterator[int]:
-        """The context may hold the first of the tokens already."""
+        """Yield the answer's tokens. A chat's cache may hold the start of the prompt already, which is then skipped."""
         ends = () if request.ignore_eos else self._checkpoint.tokenizer.end_ids
         sampling = request.sampling
         rng = np.random.default_rng(request.seed)
@@ -116,10 +122,13 @@ class LanguageModel:
                 result.decode_seconds += perf_counter() - start
                 result.decoded_tokens += 1
             if token in ends:
+                result.finish_reason = "stop"
                 break
             result.tokens.append(token)
             yield token
             start = perf_counter()
+        else:
+            result.finish_reason = "length"
         self._contexts.take_idle()  # one spare cache is enough, and this one will be it
 
     def _text(self, tokens: Iterator[int], continues: bool) -> Iterator[str]:
@@ -149,3 +158,12 @@ class LanguageModel:
             len(tokens) <= most, f"the prompt's {len(tokens)} tokens do not fit the context of {self.context_length}"
         )
         return tokens
+
+
+def _messages(prompt: str | Messages, chat: bool) -> Messages:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    listed = isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray)
+    if not chat or not listed or not all(isinstance(item, Mapping) for item in prompt):
+        raise ArgumentTypeError(f"prompt must be a string, or with chat=True a list of messages, not {prompt!r:.80}")
+    return prompt

@@ -1,48 +1,81 @@
-"""Render a model's chat template within limits.
-
-A template is a program from a stranger. Jinja's sandbox keeps it from Python's internals, but one expression can still
-take hours or gigabytes inside a single C call. So it runs in a child process, which can be limited and stopped.
-"""
+"""Messages to the token ids of a prompt, through the model's chat template."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from opwright.errors import ArgumentTypeError, ModelError
+from opwright.errors import ArgumentTypeError, ModelError, require
+from opwright.models.tokenizers.control_text import Mask
+from opwright.models.tokenizers.messages import Messages, forms, words_shown
+from opwright.models.tokenizers.templates import render
+from opwright.models.tokenizers.tokenizer import Tokenizer, require_unicode
 
-MAX_CPU_SECONDS = 2
-MAX_WALL_SECONDS = 20  # generous, so that a busy machine does not fail a good template
-MAX_MEMORY_BYTES = 192 << 20  # where the system enforces it, as Linux does; large inputs add to it
-MAX_ADDED_CHARACTERS = 1 << 20  # beyond twice the input
+
+def encode_chat(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    template_args: Mapping[str, Any] | None = None,
+    parse_special: bool = False,
+) -> list[int]:
+    """Only the template makes control tokens, unless `parse_special` lets the messages and arguments make them too."""
+    arguments = _checked(template_args)
+    template = _template(tokenizer, arguments)
+    candidates = forms(messages)
+    mask = Mask(tokenizer, template, _json("messages", candidates[-1]) + _json("template_args", arguments))
+    defaults = _default_variables(tokenizer)
+    outputs = []
+    errors = []
+    for form in candidates:
+        given = {**arguments, "messages": form}
+        masked = given if parse_special else mask.apply(given)
+        runs = [defaults | given] if masked == given else [defaults | given, defaults | masked]
+        try:
+            outputs.append(render(template, runs, mask.originals))
+        except ModelError as error:
+            errors.append(error)
+    if not outputs:
+        raise errors[0]
+    texts = max(outputs, key=lambda texts: words_shown(candidates[0], texts[0]))
+    require_unicode(texts[0])
+    ids = tokenizer.split(texts[0]) if parse_special else mask.encode(texts[0], texts[-1])
+    if tokenizer.adds_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
+        ids.insert(0, tokenizer.bos_id)  # the template has left it out
+    return ids
 
 
-def render_chat(template: str, variables: dict[str, Any]) -> str:
+def _checked(template_args: Mapping[str, Any] | None) -> dict[str, Any]:
+    if template_args is None:
+        return {}
+    if not isinstance(template_args, Mapping) or not all(isinstance(name, str) for name in template_args):
+        raise ArgumentTypeError(f"template_args must be a dict whose keys are strings, not {template_args!r:.80}")
+    require("messages" not in template_args, "template_args must not have 'messages', which the prompt gives")
+    return dict(template_args)
+
+
+def _template(tokenizer: Tokenizer, arguments: Mapping[str, Any]) -> str:
+    if tokenizer.tool_template and arguments.get("tools") is not None:
+        return tokenizer.tool_template
+    if not tokenizer.chat_template:
+        raise ModelError("the model has no chat template; give it plain text with chat=False, or --raw")
+    return tokenizer.chat_template
+
+
+def _json(name: str, value: Any) -> str:
     try:
-        size = len(json.dumps(variables))
-    except (TypeError, ValueError) as error:
-        raise ArgumentTypeError(f"messages must hold only text, numbers, lists and dicts: {error}") from error
-    request = {
-        "template": template,
-        "variables": variables,
-        "path": [entry for entry in sys.path if isinstance(entry, str) and entry],
-        "seconds": MAX_CPU_SECONDS,
-        "memory": MAX_MEMORY_BYTES + 32 * size,
-        "characters": MAX_ADDED_CHARACTERS + 2 * size,
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"{name} must hold only text, numbers, lists and dicts: {error}") from error
+
+
+def _default_variables(tokenizer: Tokenizer) -> dict[str, Any]:
+    def text(number: int | None) -> str:
+        return "" if number is None else tokenizer.piece(number).decode(errors="replace")
+
+    return {
+        **tokenizer.named_tokens,
+        "bos_token": text(tokenizer.bos_id),
+        "eos_token": text(tokenizer.eos_id),
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
     }
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("chat_worker.py"))]
-    try:
-        child = subprocess.run(
-            command, input=json.dumps(request).encode(), capture_output=True, timeout=MAX_WALL_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise ModelError(f"the model's chat template did not finish within {MAX_WALL_SECONDS} s") from None
-    except OSError as error:
-        raise ModelError(f"cannot start {sys.executable!r} to render the chat template: {error}") from error
-    if child.returncode < 0:
-        raise ModelError(f"the model's chat template was stopped: it may use {MAX_CPU_SECONDS} s of processor time")
-    if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ModelError(f"the model's chat template failed: {cause}")
-    return child.stdout.decode(errors="surrogatepass")

@@ -9,25 +9,26 @@ from collections.abc import Callable
 
 
 def merge(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
-    """Cut after each character, then remove the cut of lowest rank, leftmost first, until no cut has a rank."""
+    """Start from single characters, and join the adjacent pair of lowest rank, leftmost first, while any has a rank."""
+    # The symbols are a linked list of their boundaries. A queued pair is stale once a boundary of it has gone.
     end = len(text)
     after = {cut: cut + 1 for cut in range(end)}
     before = {cut + 1: cut for cut in range(end)}
-    offers: list[tuple[float, int, int, int]] = []
+    queue: list[tuple[float, int, int, int]] = []
 
-    def offer(cut: int) -> None:
+    def enqueue(cut: int) -> None:
         if 0 < cut < end:
             start, stop = before[cut], after[cut]
             if (place := rank(text[start:cut], text[cut:stop])) is not None:
-                heapq.heappush(offers, (place, start, cut, stop))
+                heapq.heappush(queue, (place, start, cut, stop))
 
     for cut in range(1, end):
-        offer(cut)
-    while offers:
-        _, start, cut, stop = heapq.heappop(offers)
+        enqueue(cut)
+    while queue:
+        _, start, cut, stop = heapq.heappop(queue)
         if after.get(start) == cut and after[cut] == stop:
             del after[cut], before[cut]
             after[start], before[stop] = stop, start
-            offer(start)
-            offer(stop)
+            enqueue(start)
+            enqueue(stop)
     return [text[start:stop] for start, stop in after.items()]

@@ -1,9 +1,10 @@
 """SentencePiece BPE from a GGUF vocabulary."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Container
 
 from opwright.errors import ModelError
+from opwright.models.tokenizers.bpe import Encoder
 from opwright.models.tokenizers.merging import merge
 
 SPACE = "\u2581"
@@ -15,12 +16,8 @@ def sentencepiece_piece(token: str) -> bytes:
     return bytes.fromhex(match[1]) if match else token.replace(SPACE, " ").encode()
 
 
-def sentencepiece_encoder(tokens: list[str], scores: list[float], adds_space: bool) -> Callable[[str], list[int]]:
+def sentencepiece_encoder(tokens: list[str], scores: list[float], adds_space: bool) -> Encoder:
     ids = dict(zip(tokens, range(len(tokens))))
-
-    def rank(left: str, right: str) -> float | None:
-        number = ids.get(left + right)
-        return None if number is None else -scores[number]
 
     def spell(symbol: str) -> list[int]:
         if symbol in ids:
@@ -30,7 +27,11 @@ def sentencepiece_encoder(tokens: list[str], scores: list[float], adds_space: bo
         except KeyError:
             raise ModelError(f"the model's vocabulary has neither the character {symbol!r} nor its bytes") from None
 
-    def encode(text: str) -> list[int]:
+    def encode(text: str, banned: Container[str]) -> list[int]:
+        def rank(left: str, right: str) -> float | None:
+            number = ids.get(joined := left + right)
+            return None if number is None or joined in banned else -scores[number]
+
         text = (" " + text if adds_space else text).replace(" ", SPACE)
         return [token for symbol in merge(text, rank) for token in spell(symbol)]
 

@@ -9,22 +9,26 @@ import numpy as np
 from opwright.errors import ModelError
 from opwright.models.formats.gguf import GGUF
 from opwright.models.tokenizers import from_gguf
-from opwright.models.tokenizers.byte_bpe import SCHEMES, word_cutter
+from opwright.models.tokenizers.ends import named_ends
 from opwright.models.tokenizers.from_json import TOKENIZER, load_engine
+from opwright.models.tokenizers.keys import END_ROLES, TOKEN_ROLES
+from opwright.models.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 from opwright.models.tokenizers.sentencepiece import BYTE_TOKEN
 from opwright.models.tokenizers.tokenizer import Tokenizer
 
-#: A text that each of the schemes cuts in its own way.
+#: A converted vocabulary must give the same tokens for this text.
 _PROBE = (
     "It's HE'LL we've camelCase HTTPServer 1234567 x 89 3.14159, a+b<=c; (paren) \"quoted\"!\n/next\n\n"
     "  two   three\t\ttabs \r\n café привет 中文。 \U0001f600 "
 )
+#: Tells apart the pre-tokenizers that agree on the text above. llama.cpp's may differ from a model's own here.
+_FINER_PROBE = "cafe\u0301 \u0915\u093f a\u200cb 'tis x.\n\n \n/ a        b \u3042\uac00\u4e2da `~` 12345 \u0663\u00bd"
 
 
 def vocabulary_metadata(folder: Path, tokenizer: Tokenizer, size: int) -> dict[str, Any]:
     """It is padded to `size` tokens, since llama.cpp wants one for each embedding."""
     path = folder / TOKENIZER
-    engine = load_engine(path)
+    engine = load_engine(folder)
     model = json.loads(engine.to_str())["model"]
     added = {number: token for number, token in engine.get_added_tokens_decoder().items() if number < size}
     if model["type"] != "BPE":
@@ -42,22 +46,30 @@ def vocabulary_metadata(folder: Path, tokenizer: Tokenizer, size: int) -> dict[s
         if (unknown := engine.token_to_id(model["unk_token"] or "")) is not None:
             fields["unknown_token_id"], types[unknown] = unknown, from_gguf.UNKNOWN
     else:
-        scheme = _scheme(engine, model["ignore_merges"], path)
-        fields |= {"model": "gpt2", "pre": scheme, "merges": [" ".join(merge) for merge in merges]}
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in (fields | _framing(tokenizer, tokens)).items()}
+        pre = _pre_tokenizer_name(engine, model["ignore_merges"], path)
+        fields |= {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (fields | _roles(tokenizer, tokens, path)).items()}
     if tokenizer.chat_template:
         metadata["tokenizer.chat_template"] = tokenizer.chat_template
+    if tokenizer.tool_template:
+        metadata["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
+        metadata["tokenizer.chat_templates"] = ["tool_use"]
     if from_gguf.tokenizer_from_gguf(GGUF(path, metadata, {})).encode(_PROBE) != tokenizer.encode(_PROBE):
         raise ModelError(f"{path} cannot be converted: as a GGUF vocabulary it would give other tokens")
     return metadata
 
 
-def _framing(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
-    # A reader knows the usual end tokens by name, and a file has room for two more.
+def _roles(tokenizer: Tokenizer, tokens: list[str], path: Path) -> dict[str, Any]:
     ends = sorted(number for number in tokenizer.end_ids if 0 <= number < len(tokens))
     eos = next(iter(ends), None) if tokenizer.eos_id is None else tokenizer.eos_id
-    more = [number for number in ends if number != eos and tokens[number] not in from_gguf.END_TOKENS]
-    ids = {"bos": tokenizer.bos_id, "eos": eos, **dict(zip(("eot", "eom"), more))}
+    # A reader finds the usual end tokens by name. Each of the others needs a key.
+    found = named_ends(tokenizer.added, tokenizer.control_ids, tokenizer.chat_template or "")
+    listed = [eos, *(number for number in ends if number != eos and number not in found)]
+    if len(listed) > len(END_ROLES):
+        raise ModelError(f"{path} cannot be converted: GGUF can list {len(END_ROLES)} end tokens, not {listed}")
+    ids = {role: tokenizer.added.get(tokenizer.named_tokens.get(name, "")) for name, role in TOKEN_ROLES.items()}
+    ids = {role: number for role, number in ids.items() if number is not None and number < len(tokens)}
+    ids |= {"bos": tokenizer.bos_id, **dict(zip(END_ROLES, listed))}
     fields: dict[str, Any] = {f"{role}_token_id": number for role, number in ids.items() if number is not None}
     fields["add_bos_token"] = tokenizer.adds_bos and tokenizer.bos_id is not None
     fields["add_eos_token"] = tokenizer.adds_eos and tokenizer.eos_id is not None
@@ -70,14 +82,17 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> Any:
     return np.array([-ranks.get(token, len(merges)) for token in tokens], np.float32)
 
 
-def _scheme(engine: Any, whole_words: bool, path: Path) -> str:
-    """A GGUF file can only name how text is cut into words. Find the name by what the cutting does."""
-    words = engine.pre_tokenizer and engine.pre_tokenizer.pre_tokenize_str(_PROBE)
-    alike = [
-        name
-        for name, scheme in SCHEMES.items()
-        if words and [word for word, _ in word_cutter(scheme).pre_tokenize_str(_PROBE)] == [word for word, _ in words]
-    ]
+def _pre_tokenizer_name(engine: Any, ignore_merges: bool, path: Path) -> str:
+    """A GGUF file can only name its pre-tokenizer, so look for one that splits text as the engine's does."""
+
+    def agrees(name: str, text: str) -> bool:
+        splitters = (engine.pre_tokenizer, PRE_TOKENIZERS[name].splitter())
+        ours, theirs = ([word for word, _ in splitter.pre_tokenize_str(text)] for splitter in splitters)
+        return ours == theirs
+
+    alike = [name for name in PRE_TOKENIZERS if engine.pre_tokenizer and agrees(name, _PROBE)]
     if not alike:
         raise ModelError(f"{path} cannot be converted: it cuts text into words in a way that has no known name in GGUF")
-    return min(alike, key=lambda name: SCHEMES[name].whole_words != whole_words)
+    return max(
+        alike, key=lambda name: (agrees(name, _FINER_PROBE), PRE_TOKENIZERS[name].ignore_merges == ignore_merges)
+    )

@@ -2,18 +2,24 @@
 
 import codecs
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfRangeError
-from opwright.models.tokenizers.chat import render_chat
+from opwright.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     size: int
-    split: Callable[[str], list[int]] = field(repr=False)  # text -> ids, with nothing added
-    piece: Callable[[int], bytes] = field(repr=False)  # id -> the bytes that it stands for
+    #: Text to ids, with no BOS or EOS.
+    split: Callable[[str], list[int]] = field(repr=False)
+    #: The same for a mix of texts and ids. The second argument has added tokens that stay text in those texts.
+    split_parts: Callable[[Sequence[str | int], Container[str]], list[int]] = field(repr=False)
+    #: An id to the bytes that it stands for.
+    piece: Callable[[int], bytes] = field(repr=False)
+    #: The tokens that are matched whole in a text, before the rest is split into words.
+    added: Mapping[str, int] = field(repr=False)
+    #: Decoding leaves these out.
     control_ids: frozenset[int] = field(repr=False)
     end_ids: frozenset[int]  # any of these ends generation
     bos_id: int | None
@@ -22,15 +28,18 @@ class Tokenizer:
     adds_eos: bool
     adds_space: bool  # encoding puts a space before the text, as SentencePiece does
     chat_template: str | None = field(repr=False)
+    #: Takes the place of `chat_template` when there are tools.
+    tool_template: str | None = field(repr=False)
+    #: Variables for the template, such as `eos_token`.
+    named_tokens: Mapping[str, str] = field(repr=False)
+    #: Added tokens that the model's files declare to be part of a chat's structure.
+    chat_markers: frozenset[str] = field(default=frozenset(), repr=False)
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """Special tokens in the text become their ids. `add_special` adds BOS and EOS if the model wants them."""
         if not isinstance(text, str):
             raise ArgumentTypeError(f"text must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"text is not valid Unicode: {text[error.start]!r} at index {error.start}") from None
+        require_unicode(text)
         ids = self.split(text)
         if add_special and self.adds_bos and self.bos_id is not None:
             ids.insert(0, self.bos_id)
@@ -46,26 +55,12 @@ class Tokenizer:
         """Decode one id at a time. With `continues` the ids follow earlier text, so a leading space is real."""
         return StreamDecoder(self, self.adds_space and not continues, show_special)
 
-    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """Lay out messages, each with a role and a content, by the model's chat template."""
-        if not self.chat_template:
-            raise ModelError("the model has no chat template; give it plain text with chat=False, or --raw")
-        variables = {
-            "messages": [dict(message) for message in messages],
-            "add_generation_prompt": True,
-            "bos_token": "" if self.bos_id is None else self.piece(self.bos_id).decode(errors="replace"),
-            "eos_token": "" if self.eos_id is None else self.piece(self.eos_id).decode(errors="replace"),
-            "tools": None,
-            "documents": None,
-        }
-        return render_chat(self.chat_template, variables)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The ids of `chat_text`, with BOS added only if the model wants it and the template left it out."""
-        ids = self.encode(self.chat_text(messages), add_special=False)
-        if self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            ids.insert(0, self.bos_id)
-        return ids
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"text is not valid Unicode: {text[error.start]!r} at index {error.start}") from None
 
 
 class StreamDecoder:

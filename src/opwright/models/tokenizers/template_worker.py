@@ -1,0 +1,151 @@
+"""The child process of templates.py. It speaks JSON on standard input and output, and imports no opwright."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import KeysView, ValuesView
+from functools import partial
+from typing import Any, NoReturn
+
+
+def _limit(seconds: int, memory: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        # The time spent so far, on imports and the request, is not the template's.
+        seconds += round(time.process_time())
+        for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, memory)):
+            with contextlib.suppress(ValueError, OSError):  # already lower, or not offered by this system
+                resource.setrlimit(kind, (most, most))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+class _Masking:
+    """String operations that treat each stand-in as the character that it replaces, and keep it in their result."""
+
+    QUERIES = ("startswith", "endswith", "find", "rfind", "index", "rindex", "count")
+    SPLITS = ("split", "rsplit", "partition", "rpartition")
+    STRIPS = ("strip", "lstrip", "rstrip", "removeprefix", "removesuffix")
+
+    def __init__(self, stand_ins: dict[str, str]) -> None:
+        self._stand_ins = stand_ins
+        self._table = str.maketrans(stand_ins)
+
+    def unmask(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.translate(self._table)
+        if isinstance(value, dict):
+            return {self.unmask(key): self.unmask(item) for key, item in value.items()}
+        if isinstance(value, KeysView | ValuesView):
+            return [self.unmask(item) for item in value]
+        return type(value)(map(self.unmask, value)) if type(value) in (list, tuple) else value
+
+    def call(self, text: str, method: str, *args: Any, **options: Any) -> Any:
+        if method == "replace":
+            return self.replace(text, *args, **options)
+        plain = self.unmask(text)
+        result = getattr(plain, method)(*map(self.unmask, args), **options)
+        if method in self.STRIPS:
+            start = len(plain) - len(result) if method in ("lstrip", "removeprefix") else plain.index(result)
+            return text[start : start + len(result)]
+        if method in self.SPLITS:
+            # A stand-in is one character for one, so each piece lies at the same place in the masked text.
+            gap = len(args[0] or "") if args and method.endswith("split") else 0
+            pieces = []
+            start = 0
+            for piece in result:
+                start = plain.index(piece, start)
+                pieces.append(text[start : start + len(piece)])
+                start += len(piece) + gap
+            return type(result)(pieces)
+        return result
+
+    def replace(self, text: Any, old: Any, new: Any, count: int | None = None) -> str:
+        most = -1 if count is None else count
+        if old == "":
+            return str(text).replace("", str(new), most)
+        return str(new).join(self.call(str(text), "split", str(old), most))
+
+    def to_json(self, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        """Templates expect plain JSON, where Jinja's own filter escapes it for HTML."""
+        text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+        for stand_in, original in self._stand_ins.items() if ensure_ascii else ():
+            text = text.replace(
+                json.dumps(stand_in)[1:-1], stand_in if original.isascii() else json.dumps(original)[1:-1]
+            )
+        return text
+
+
+def _environment(masking: _Masking) -> Any:
+    from jinja2.ext import Extension
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Environment(ImmutableSandboxedEnvironment):
+        def call(self, context: Any, function: Any, /, *args: Any, **options: Any) -> Any:
+            text = getattr(function, "__self__", None)
+            if type(text) is str and function.__name__ in (
+                *masking.QUERIES,
+                *masking.SPLITS,
+                *masking.STRIPS,
+                "replace",
+            ):
+                function = partial(masking.call, text, function.__name__)
+                options = {name: value for name, value in options.items() if not name.startswith("_")}  # Jinja's own
+            return super().call(context, function, *args, **options)
+
+    class Generation(Extension):
+        """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation])
+    environment.filters |= {"tojson": masking.to_json, "replace": masking.replace, "unmask": masking.unmask}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: time.strftime(form)}
+    return environment
+
+
+def _compile(environment: Any, source: str) -> Any:
+    """Unmask both sides of every comparison, which includes `in`."""
+    from jinja2 import nodes
+
+    tree = environment.parse(source)
+    for comparison in list(tree.find_all(nodes.Compare)):
+        for side in (comparison, *comparison.ops):
+            side.expr = nodes.Filter(side.expr, "unmask", [], [], None, None, lineno=comparison.lineno)
+    return environment.from_string(tree.set_environment(environment))
+
+
+def _render(template: Any, variables: dict[str, Any], most: int) -> str:
+    chunks = []
+    size = 0
+    for chunk in template.generate(variables):
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > most:
+            _refuse(f"its output is over the limit of {most} characters")
+    return "".join(chunks)
+
+
+def _serve(request: dict[str, Any]) -> list[str]:
+    sys.path += request["path"]
+    environment = _environment(_Masking(request["stand_ins"]))
+    _limit(request["seconds"], request["memory"])
+    template = _compile(environment, request["template"])
+    return [_render(template, variables, request["characters"]) for variables in request["runs"]]
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_serve(json.load(sys.stdin.buffer))))
+    except MemoryError:
+        sys.exit("it ran out of the memory that it may use")
+    except Exception as error:
+        sys.exit(" ".join(str(error)[:300].split()) or type(error).__name__)

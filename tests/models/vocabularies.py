@@ -1,0 +1,27 @@
+"""Small vocabularies with chat tokens, as a folder and as its GGUF twin."""
+
+import json
+
+import tokenizers
+from families import write_family
+
+from opwright.models.formats.gguf import GGUF
+from opwright.models.tokenizers.from_gguf import tokenizer_from_gguf
+from opwright.models.tokenizers.from_json import tokenizer_from_folder
+from opwright.models.tokenizers.to_gguf import vocabulary_metadata
+
+
+def write_vocabulary(folder, family, special=(), plain=(), **settings):
+    path = str(write_family(folder, family, eos_token_id=2) / "tokenizer.json")
+    engine = tokenizers.Tokenizer.from_file(path)
+    engine.add_special_tokens(list(special))
+    engine.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in plain])
+    engine.save(path)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"} | settings))
+    return folder
+
+
+def twins(folder):
+    tokenizer = tokenizer_from_folder(folder)
+    metadata = vocabulary_metadata(folder, tokenizer, tokenizer.size)
+    return tokenizer, tokenizer_from_gguf(GGUF(folder, metadata, {}))
