@@ -144,7 +144,9 @@ def test_a_prompt_from_a_file_or_a_pipe_is_its_clean_twin(tmp_path, capsys, monk
         (b"y\n" * (9 << 20), "", "over the limit"),
         (b"", "--file absent.txt", "'absent.txt': No such file"),
         (b"", "--file .", "directory"),
-        (b"", "--file a b", "not both"),
+        (b"x", "--file - -", "cannot both"),
+        (b"", "hello --template-args [1]", "--template-args.*not a JSON object"),
+        (b"", "hello --raw --template-args {}", "--template-args needs"),
         (b"", "--interactive --raw", "--raw"),
         (b"", "--interactive --top-p 7", "top_p"),
         (b"x" * 1300, "--interactive", "context of 1200"),
@@ -155,6 +157,51 @@ def test_a_prompt_from_a_file_or_a_pipe_is_its_clean_twin(tmp_path, capsys, monk
 def test_bad_files_and_pipes(folder, capsys, monkeypatch, data, flags, cause):
     pipe(monkeypatch, data)
     assert_one_line(main(unprompted(folder, *flags.split())), *capsys.readouterr(), cause)
+
+
+def test_a_prompt_and_a_pipe_go_together(folder, capsys, monkeypatch):
+    expected = "".join(ow.models.load(folder, "cpu", "auto").generate("Summarise\n\nMy notes", 6))
+    pipe(monkeypatch, b"My notes\n")
+    assert main(unprompted(folder, "Summarise", "--file", "-")) == 0
+    out, err = capsys.readouterr()
+    assert out == f"{expected}\n" and "not read" not in err
+
+
+@pytest.mark.parametrize("data", [b"My notes", b""])
+def test_a_pipe_that_is_not_asked_for_is_left_alone_with_a_notice(folder, capsys, monkeypatch, data):
+    source, sink = os.pipe()
+    with open(source) as stdin, open(sink, "wb", 0) as writer:  # it stays open, so a read would block
+        writer.write(data)
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(unprompted(folder, "Summarise")) == 0
+        writer.close()
+        assert stdin.read() == data.decode()
+    assert re.match(r"opwright: standard input is not read; add --file - .*\n", capsys.readouterr().err)
+    with open(os.devnull) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(unprompted(folder, "Summarise")) == 0 and "not read" not in capsys.readouterr().err
+
+
+def test_the_readmes_first_command_finishes(capsys):
+    assert main(["generate", "Why is the sky blue?", "--device", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert out.endswith(".\n") and "cut" not in err and int(re.search(r"(\d+) new", err)[1]) > 128
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"), [("hello", "cut at 6 tokens; raise --max-tokens"), (prose(1180), "context of 1200 .* full")]
+)
+def test_a_cut_answer_says_why(folder, capsys, prompt, cause):
+    assert main(unprompted(folder, prompt)) == 0
+    assert re.fullmatch(f"opwright: the answer was .*{cause}.*\ncpu .*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("flags", [[], ["--interactive"]])
+def test_template_arguments(folder, capsys, monkeypatch, flags):
+    (folder / "chat_template.jinja").write_text("{{ 'x' * length }}")
+    pipe(monkeypatch, b"")
+    assert main(unprompted(folder, "hello", "--template-args", '{"length": 77}', *flags)) == 0
+    assert ": 77 prompt tokens" in capsys.readouterr().err
 
 
 def test_a_chat_through_a_pipe(folder, capsys, monkeypatch):

@@ -16,7 +16,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def complain(error: Exception) -> None:
-    """In one line."""
+    """Print an error as one line."""
     print("opwright:", *filter(None, map(str.strip, str(error).splitlines())), file=sys.stderr)
 
 

@@ -1,15 +1,15 @@
-"""Reads prompts from a file, a pipe or a terminal."""
+"""Reads prompts from a file or a pipe."""
 
 import codecs
+import os
+import stat
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib import import_module
 
 from opwright.errors import ArgumentError, require
 
 _MOST_BYTES = 16 << 20
-#: UTF-32's first mark begins with UTF-16's, so it comes before it.
+#: Byte order marks. UTF-32's little-endian one begins with UTF-16's, so it is tried first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -31,7 +31,7 @@ def read_prompt(path: str) -> str:
     except OSError as error:
         raise ArgumentError(f"cannot read the prompt from {name}: {error.strerror}") from None
     require(len(data) <= _MOST_BYTES, f"the prompt in {name} is over the limit of {_MOST_BYTES} bytes")
-    text = _decoded(data, name).replace("\r\n", "\n").removesuffix("\n")  # editors and `echo` add the last
+    text = _decoded(data, name).replace("\r\n", "\n").removesuffix("\n")  # editors and `echo` add a final newline
     require(text, f"the prompt in {name} is empty")
     return text
 
@@ -44,17 +44,13 @@ def piped_lines() -> Iterator[str]:
         yield _decoded(data, "standard input").rstrip("\r\n")
 
 
-def typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import_module("readline")  # it gives `input` editing and a history
-    while True:
-        try:
-            yield input("> ")
-        except UnicodeDecodeError as error:
-            print(f"opwright: that line is not {error.encoding}", file=sys.stderr)
-        except EOFError:
-            print()
-            return
+def input_is_redirected() -> bool:
+    """Whether standard input is a pipe or a file with something in it. This reads nothing, so it cannot block."""
+    try:
+        status = os.fstat(sys.stdin.fileno())
+    except (AttributeError, OSError, ValueError):  # it is closed, or is not a real file
+        return False
+    return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
 
 
 def _decoded(data: bytes, name: str) -> str:
