@@ -36,10 +36,10 @@ def scatter_add(rows: Tensor, indices: Tensor, extent: int, wraps: bool) -> Tens
     parts = tuning.SCATTER_ADD_VECTORS.on(rows.device.capabilities)
     parts = parts if inner % (parts * 128) == 0 else 1  # each part must be whole loads of a warp: 32 threads by 4
     domain = (outer, extent, inner // parts)
-    operands = (starts, keys, (parts,), *levels)
+    inputs = (starts, keys, (parts,), *levels)
     shape = (outer, extent, inner)
     work = 1 + n // extent
-    return primitives.each(_segment_sum, domain, *operands, shape=shape, dtype=rows.dtype, vectors=True, work=work)
+    return primitives.each(_segment_sum, domain, *inputs, shape=shape, dtype=rows.dtype, vectors=True, work=work)
 
 
 def _segment_start(at: At, targets: Source | None, keys: Source, search_steps: Source) -> Value:
