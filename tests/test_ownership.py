@@ -176,7 +176,7 @@ class Walk:
 
     def interrupt(self):
         try:
-            with ctrl_c_after(int(2 ** self.rng.uniform(0, 12))):
+            with ctrl_c_after(self.rng.randrange(self.rng.choice((30, 150, 150, 4000)))):
                 self.rng.choice((self.create, self.use, self.use))()
         except KeyboardInterrupt as error:
             if self.rng.random() < 0.5:
@@ -232,7 +232,7 @@ def test_with_generations_and_chats(folder, seed):
 
 @ignores_lost_interrupts
 def test_with_tensors_states_and_compiled_functions(device):
-    take_a_walk(0, 150, device)
+    take_a_walk(1, 600, device)
 
 
 @ignores_lost_interrupts

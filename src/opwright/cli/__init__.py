@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(sys, name) is None:  # it was closed
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
-        with _interruptible():
+        with _interruptible(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(Warning(f"warning: {message}"))
             try:
                 return _dispatch(list(sys.argv[1:] if argv is None else argv))
             finally:

@@ -6,14 +6,14 @@ and outputs, like those in a tuple. The tensors in any other object are constant
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright.compiler.signature import float_key, is_users_class, leaves, rebuilt, same_sequence
+from opwright.compiler.signature import float_key, is_users, leaves, rebuilt, same_sequence
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 
@@ -31,7 +31,7 @@ class Watched:
     def __init__(self, item: Any, skipped: Any = ()) -> None:
         self.item = item
         seen = {id(item)}
-        named = _fields(item) if is_users_class(type(item)) else {"": item}
+        named = _fields(item) if is_users(item) else {"": item}
         self.fields = {name: _value_key(x, seen if name else set()) for name, x in named.items() if name not in skipped}
         self.key = (type(item), _Opaque(item) if _has_identity(item) else None, *self.fields.items())
 
@@ -59,7 +59,7 @@ def opened(nest: Any, dataclass_tensors: bool = True) -> Any:
     """The nest with each of the user's objects as a `Watched`, or as an `Opened` if its tensors are to be traced."""
 
     def wrap(item: Any) -> Any:
-        if not is_users_class(type(item)):
+        if not is_users(item):
             return item
         return _open(item, ()) if dataclass_tensors else Watched(item)
 
@@ -92,16 +92,16 @@ def _open(item: Any, outer: tuple[int, ...]) -> Any:
 
 
 def _is_dataclass(item: Any) -> bool:
-    return is_users_class(type(item)) and dataclasses.is_dataclass(type(item))
+    return is_users(item) and dataclasses.is_dataclass(type(item))
 
 
 def _has_identity(item: Any) -> bool:
     """Whether it may be more than its fields, so that its own hash and equality count too."""
-    return is_users_class(type(item)) and not dataclasses.is_dataclass(type(item))
+    return is_users(item) and not dataclasses.is_dataclass(type(item))
 
 
 def _fields(item: Any) -> dict[str, Any]:
-    slots = {name: getattr(item, name) for name in _slots(type(item)) if hasattr(item, name)}
+    slots = {name: getattr(item, name) for name in _slots(item.__class__) if hasattr(item, name)}
     return {**getattr(item, "__dict__", {}), **slots}
 
 
@@ -111,7 +111,7 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
-def _value_key(item: Any, seen: set[int], depth: int = 0) -> Hashable:
+def _value_key(item: Any, seen: set[int], depth: int = 0) -> object:
     """Equal only for values that trace alike, which 2 and 2.0, or 0.0 and -0.0, may not."""
     kind = type(item)
     if kind is float:
@@ -129,7 +129,7 @@ def _value_key(item: Any, seen: set[int], depth: int = 0) -> Hashable:
 def _parts(item: Any) -> list[Any] | None:
     if isinstance(item, tuple | list | set | frozenset | dict):
         return list(item.items() if isinstance(item, dict) else item) if len(item) <= _MOST_ITEMS else None
-    return list(_fields(item).items()) if is_users_class(type(item)) else None
+    return list(_fields(item).items()) if is_users(item) else None
 
 
 class _Opaque:

@@ -6,7 +6,7 @@ from dataclasses import is_dataclass
 from enum import Enum
 from functools import lru_cache
 from math import copysign
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,9 +26,13 @@ class NeedsConversion(Exception):
     """The arguments hold NumPy values or the user's own objects."""
 
 
+def is_users(item: object) -> bool:
+    """Whether it may have fields that change a trace. The objects of Python, NumPy and opwright are plain values."""
+    return _is_users_class(cast(Any, type(item)))
+
+
 @lru_cache(maxsize=1024)
-def is_users_class(kind: type) -> bool:
-    """Whether its instances may have fields that change a trace. Those of Python, NumPy and opwright are values."""
+def _is_users_class(kind: Any) -> bool:
     package = str(kind.__module__).partition(".")[0]
     if package in sys.stdlib_module_names:
         return kind.__name__ in ("Namespace", "SimpleNamespace")
@@ -62,7 +66,7 @@ def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
         flatten(item._tensor, key, tensors)
     elif isinstance(item, frozenset):
         key.append((kind, frozenset(zip(item, map(type, item)))))
-    elif isinstance(item, _NUMPY) or (is_users_class(kind) and (isinstance(item, Hashable) or is_dataclass(kind))):
+    elif isinstance(item, _NUMPY) or (is_users(item) and (isinstance(item, Hashable) or is_dataclass(kind))):
         raise NeedsConversion
     else:
         key.append((kind, item))  # 1 equals True, but they may trace differently

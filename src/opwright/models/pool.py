@@ -34,5 +34,6 @@ class Pool(Generic[_T]):
 
     def take_idle(self) -> list[_T]:
         """Remove the items that nobody has."""
-        entries = self._entries.copy().items()
-        return [item for key, (borrower, item) in entries if borrower() is None and self._entries.pop(key, None)]
+        entries = self._entries.copy()
+        claimed = [self._entries.pop(key, None) for key, (borrower, _) in entries.items() if borrower() is None]
+        return [entry[1] for entry in claimed if entry]

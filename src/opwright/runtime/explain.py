@@ -67,5 +67,5 @@ def _report(device: str, launch: Launch, seconds: float | None) -> KernelReport:
 def explain(name: str, whole: Plan | Segments, fallbacks: Sequence[str], seconds: Sequence[float] = ()) -> Explanation:
     plans, copies = ([whole], []) if isinstance(whole, Plan) else (whole.plans, whole.copies())
     launches = [(plan.device.name, launch) for plan in plans for launch in plan.launches]
-    kernels = tuple(_report(*placed, time) for placed, time in zip_longest(launches, seconds))
+    kernels = tuple(_report(device, launch, time) for (device, launch), time in zip_longest(launches, seconds))
     return Explanation(name, kernels, sum(sum(plan.arenas) for plan in plans), tuple(copies), tuple(fallbacks))

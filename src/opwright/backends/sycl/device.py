@@ -83,22 +83,22 @@ class SyclDevice(Device):
     def allocate(self, size: int) -> Memory:
         if size > (most := self.capabilities.max_allocation):
             raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes: its limit is {most:,} in one piece")
-        with self._queue as queue:
-            if not (address := queue.allocate(size)):
+        with self._queue.entered():
+            if not (address := self._queue.allocate(size)):
                 raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes")
         return Memory(size, address)
 
     def free(self, memory: Memory) -> None:
-        with self._queue as queue:
-            queue.free(memory.address)
+        with self._queue.entered():
+            self._queue.free(memory.address)
 
     def write(self, region: Region, data: Bytes) -> None:
-        with self._queue as queue:
-            queue.copy(region[0].address + region[1], data.ctypes.data, data.size)
+        with self._queue.entered():
+            self._queue.copy(region[0].address + region[1], data.ctypes.data, data.size)
 
     def read(self, region: Region, data: Bytes) -> None:
-        with self._queue as queue:
-            queue.copy(data.ctypes.data, region[0].address + region[1], data.size)
+        with self._queue.entered():
+            self._queue.copy(data.ctypes.data, region[0].address + region[1], data.size)
 
     def _module(self, kernels: Sequence[Kernel]) -> Module:
         wanted = self.capabilities.subgroup_size
@@ -114,8 +114,8 @@ class SyclDevice(Device):
         return self._module(kernels).binary()
 
     def load(self, binary: bytes) -> Any:
-        with self._queue as queue:
-            handle = queue.queue
+        with self._queue.entered():
+            handle = self._queue.queue
         try:
             return dpctl.program.create_program_from_spirv(handle, binary, self._options)
         except dpctl.program.SyclProgramCompilationError:
@@ -127,9 +127,9 @@ class SyclDevice(Device):
         return module.get_sycl_kernel(symbol(header.name))
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
-        with self._queue as queue:
+        with self._queue.entered():
             return SyclProgram(queue, steps, slots, self.capabilities.max_groups)
 
     def synchronize(self) -> None:
-        with self._queue as queue:
-            queue.finish()
+        with self._queue.entered():
+            self._queue.finish()

@@ -48,6 +48,6 @@ class SyclProgram(Program):
         return [kernel, self._queue.address, start, types, len(words), ranges, ranges + 24, 1, 0, 0]
 
     def run(self, slots: Sequence[Region]) -> None:
-        with self._queue as queue:
+        with self._queue.entered():
             if failure := self._table.run([memory.address + offset for memory, offset in slots]):
-                raise queue.failure(f"launching {self._names[failure.call]}")
+                raise self._queue.failure(f"launching {self._names[failure.call]}")

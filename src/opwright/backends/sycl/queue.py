@@ -49,16 +49,13 @@ class Queue:
         self.queue: Any = None
         self.address = 0
 
-    def __enter__(self) -> "Queue":
+    def entered(self) -> threading.RLock:
+        """The lock that keeps one thread's steps together in the queue."""
         if os.getpid() != self._process:
             raise DeviceError("SYCL does not work in a forked child: start processes with the spawn method")
         if not self.address:
             self._open()
-        self._lock.acquire()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        return self._lock
 
     def _open(self) -> None:
         with self._lock:
@@ -98,8 +95,13 @@ class Queue:
         self._library.DPCTLfree_with_queue(address, self.address)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        if size:
+        if not size:
+            return
+        try:
             self._wait(self._library.DPCTLQueue_Memcpy(self.address, target, source, size), "a copy")
+        except KeyboardInterrupt:
+            self._library.DPCTLQueue_Wait(self.address)  # the host's array is about to be freed
+            raise
 
     def finish(self) -> None:
         self._wait(self._library.DPCTLQueue_SubmitBarrier(self.address), "a wait")

@@ -1,11 +1,11 @@
 """The logical device with all that belongs to it, behind one lock."""
 
 import atexit
-import contextlib
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from opwright.backends.device import Memory
@@ -17,7 +17,7 @@ from opwright.errors import DeviceError, Error, OutOfMemoryError
 
 
 class Context:
-    """Enter it with `with` before using its parts. They are made on first use, because they take device memory."""
+    """Use its parts only in `with context.entered()`. They are made on first use, because they take device memory."""
 
     heap: Heap
     pipelines: Pipelines
@@ -30,21 +30,16 @@ class Context:
         self._device: Any = None
         self._chores: deque[Callable[[], None]] = deque()
 
-    def __enter__(self) -> "Context":
+    def entered(self) -> AbstractContextManager[bool]:
+        """The lock itself, since Ctrl-C could come between the steps of an `__enter__` that is written in Python."""
         if os.getpid() != self._process:
             raise DeviceError("Vulkan does not work in a forked child: start processes with the spawn method")
-        self._lock.acquire()
-        try:
-            if self._device is None:
-                self._open()
-            self._do_chores()
-        except BaseException:
-            self._lock.release()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        if self._device is None or self._chores:
+            with self._lock:
+                if self._device is None:
+                    self._open()
+                self._do_chores()
+        return self._lock
 
     def _open(self) -> None:
         device = self._adapter.open()
@@ -57,7 +52,7 @@ class Context:
     def _close(self) -> None:
         """A driver that is unloaded while it runs a kernel can crash."""
         if os.getpid() == self._process and self._lock.acquire(timeout=10):
-            with contextlib.suppress(Error):
+            with suppress(Error):
                 self.queue.finish()
                 self.pipelines.save()
             self._lock.release()
@@ -68,12 +63,9 @@ class Context:
 
     def tidy(self) -> None:
         """Do the chores now, unless some thread is inside."""
-        if os.getpid() == self._process and self._lock.acquire(blocking=False):
-            try:
-                with contextlib.suppress(Error):  # the next entry reports a lost device
-                    self._do_chores()
-            finally:
-                self._lock.release()
+        if os.getpid() == self._process and not self._lock.locked():
+            with self._lock, suppress(Error):  # the next entry reports a lost device
+                self._do_chores()
 
     def _do_chores(self) -> None:
         while self._chores:

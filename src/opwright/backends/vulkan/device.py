@@ -82,9 +82,9 @@ class VulkanDevice(Device):
     def allocate(self, size: int) -> Memory:
         if size > (most := self.capabilities.max_allocation):
             raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes: its limit is {most:,} in one piece")
-        with self._context as context:
+        with self._context.entered():
             try:
-                return context.allocate(size)
+                return self._context.allocate(size)
             except OutOfMemoryError as error:
                 raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes: {error}") from None
 
@@ -93,12 +93,12 @@ class VulkanDevice(Device):
         self._context.tidy()
 
     def write(self, region: Region, data: Bytes) -> None:
-        with self._context as context:
-            context.queue.write(region, data)
+        with self._context.entered():
+            self._context.queue.write(region, data)
 
     def read(self, region: Region, data: Bytes) -> None:
-        with self._context as context:
-            context.queue.read(region, data)
+        with self._context.entered():
+            self._context.queue.read(region, data)
 
     def _module(self, kernel: Kernel) -> Module:
         if (wanted := self.capabilities.subgroup_size) > self.dialect.subgroup_size:
@@ -138,8 +138,8 @@ class VulkanDevice(Device):
     def function(self, module: dict[str, Shader], header: Header) -> Any:
         if header.name not in module:
             raise KernelError(f"the binary lacks {header.name}")
-        with self._context as context:
-            pipelines = context.pipelines
+        with self._context.entered():
+            pipelines = self._context.pipelines
         pipeline = pipelines.build(header.name, module[header.name])  # slow, and safe outside the lock
         if module[header.name].has_canary:
             self._with_canary.add(pipeline)
@@ -155,5 +155,5 @@ class VulkanDevice(Device):
         return loop_limit.CheckedProgram(self, program, flag, token)
 
     def synchronize(self) -> None:
-        with self._context as context:
-            context.queue.finish()
+        with self._context.entered():
+            self._context.queue.finish()

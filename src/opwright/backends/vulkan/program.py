@@ -67,7 +67,7 @@ class VulkanProgram(Program):
         self._addresses: list[int] | None = None
         launches = [launch for step in steps for launch in split_grid(step, max_groups)]
         starts = self._lay_out(launches)
-        with context:
+        with context.entered():
             table = context.allocate(self._words.nbytes + ARGUMENT_BYTES)
             self._token = releasing(_release, context, table, self._commands)
             self._region = (table, 0)
@@ -111,7 +111,8 @@ class VulkanProgram(Program):
 
     def run(self, slots: Sequence[Region]) -> None:
         addresses = [memory.address + offset for memory, offset in slots]
-        with self._context as context:
+        context = self._context
+        with context.entered():
             if addresses != self._addresses:
                 self._addresses = None
                 self._words[self._positions] = np.array(addresses, np.uint64)[self._slots] + self._offsets

@@ -18,6 +18,7 @@ _HALF_BYTES = 16 << 20
 _INLINE_BYTES = 65536
 #: How far the host may run ahead of the device, in submissions with copies, and how many copies one may hold.
 _MAX_BATCHES = _MAX_COPIES = 256
+#: One wait is short, so that Ctrl-C works.
 _WAIT_NANOSECONDS = 100_000_000
 
 _COMPUTE, _TRANSFER = lib.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, lib.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -64,7 +65,9 @@ class Queue:
         # Waking from a sleep takes longer than many kernels, but a software driver needs the core.
         self._spin_seconds = 0.0 if adapter.type == lib.VK_PHYSICAL_DEVICE_TYPE_CPU else 0.02
         self._submitted = self._finished = self._copies = 0
+        #: The command buffer that takes copies, and one that is ended and not yet submitted.
         self._open: Any = None
+        self._ended: Any = None
         self._batches: deque[tuple[int, Any]] = deque()
         self._retired: deque[tuple[int, Callable[[], None]]] = deque()
         self._prepare_structures()
@@ -95,19 +98,24 @@ class Queue:
             lib.vkFreeCommandBuffers(self._device, self._pool, len(buffers), list(buffers))
 
     def submit(self, commands: Any = None) -> None:
-        """Send the open copies, then these commands."""
-        copies = self._open
-        self._open = None
-        self._copies = 0
+        """Send the open copies, then these commands.
+
+        Ctrl-C may come after any call. So each step is noted just before the call that takes it, and none is lost.
+        """
+        if self._open is not None:
+            self._ended, self._open = self._open, None
+            check(lib.vkEndCommandBuffer(self._ended))
+        copies = self._ended
         buffers = [each for each in (copies, commands) if each is not None]
         if not buffers:
             return
-        if copies is not None:
-            check(lib.vkEndCommandBuffer(copies))
         self._commands[0 : len(buffers)] = buffers
         self._submit.commandBufferCount = len(buffers)
-        self._number[0] = self._submitted = self._submitted + 1  # counted first: an interrupt must not reuse a number
-        if result := lib.vkQueueSubmit(self._queue, 1, pointer(self._submit), NULL):
+        submission = pointer(self._submit)
+        self._number[0] = self._submitted = self._submitted + 1
+        self._ended = None
+        self._copies = 0
+        if result := lib.vkQueueSubmit(self._queue, 1, submission, NULL):
             self._submitted -= 1
             check(result)
         if copies is not None:
@@ -124,9 +132,7 @@ class Queue:
         while not self._has_finished(number):
             if perf_counter() >= sleep_at:
                 self._number[0] = number
-                check(
-                    lib.vkWaitSemaphores(self._device, pointer(self._wait), _WAIT_NANOSECONDS)
-                )  # short, so that Ctrl-C works
+                check(lib.vkWaitSemaphores(self._device, pointer(self._wait), _WAIT_NANOSECONDS))
 
     def finish(self) -> None:
         self.submit()
@@ -144,7 +150,7 @@ class Queue:
 
     def _next_copy(self) -> Any:
         """The open command buffer, ready for a copy."""
-        if self._copies >= _MAX_COPIES:
+        if self._copies >= _MAX_COPIES or self._ended is not None:
             self.submit()
         if self._open is None:
             if len(self._batches) >= _MAX_BATCHES:

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from opwright.errors import ModelError
+from opwright.errors import ModelError, require_memory
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.sources import open_source, read_small_file
 from opwright.models.tokenizers import folder_settings
@@ -71,6 +71,7 @@ def load_engine(folder: Path) -> Any:
     path = folder / TOKENIZER
     with open_source(path) as (file, _):
         data = file.read()
+    require_memory((16 << 20) + 40 * len(data), f"reading {path}")
     try:
         engine = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
     except Exception as error:  # the library raises nothing narrower
