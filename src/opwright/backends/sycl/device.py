@@ -128,7 +128,7 @@ class SyclDevice(Device):
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
         with self._queue.entered():
-            return SyclProgram(queue, steps, slots, self.capabilities.max_groups)
+            return SyclProgram(self._queue, steps, slots, self.capabilities.max_groups)
 
     def synchronize(self) -> None:
         with self._queue.entered():
