@@ -20,7 +20,7 @@ from opwright.kernels.core.merge import MOST_MERGED, can_merge, merge
 from opwright.kernels.core.sources import Elementwise, Epilogue, Indexed, Quantized, Result, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape, contiguous_strides
 from opwright.kernels.matmul import experts
-from opwright.kernels.matmul.dispatch import plan_products
+from opwright.kernels.matmul.dispatch import plan_matmuls
 from opwright.kernels.reduce.rows import plan_rows
 from opwright.quant.formats import Format
 from opwright.tensors.layout import packing_of
@@ -183,7 +183,7 @@ class _Lowering:
             return
         elif root.kind == "product":
             products = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
-            plan_products(planner, self.source(root.operands[0]), products)
+            plan_matmuls(planner, self.source(root.operands[0]), products)
         elif root.kind == "rows":
             plan_rows(planner, self.formula(root), self.epilogue(root))
         elif root.kind == "attention":

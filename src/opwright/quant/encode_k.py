@@ -17,24 +17,24 @@ from opwright.quant.encode import Read, Write, inverse, limited
 from opwright.quant.formats import Q4_K, Q5_K, Q6_K, UNIT, Format
 
 
-def team_size(capabilities: Capabilities) -> int:
+def threads_per_block(capabilities: Capabilities) -> int:
     """The neighbouring threads that must encode a block together. On a GPU each holds 32 elements in registers."""
     return 1 if capabilities.is_cpu else 8
 
 
 def _member() -> Value:
-    return ir.thread_id() % team_size(ir.capabilities())
+    return ir.thread_id() % threads_per_block(ir.capabilities())
 
 
 def _share(count: int) -> tuple[Value, int]:
     """The first of this thread's share of some items, and how many it has."""
-    each = count // team_size(ir.capabilities())
+    each = count // threads_per_block(ir.capabilities())
     return _member() * each, each
 
 
 def _block_maximum(x: Value) -> Value:
     own = ir.reduce_lanes(x, ir.maximum)
-    return ir.reduce_lane_group([own], lambda a, b: [ir.maximum(a[0], b[0])], team_size(ir.capabilities()))[0]
+    return ir.reduce_lane_group([own], lambda a, b: [ir.maximum(a[0], b[0])], threads_per_block(ir.capabilities()))[0]
 
 
 def _by_group(x: Value) -> Callable[[Int], Value]:

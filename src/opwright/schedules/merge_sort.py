@@ -22,7 +22,7 @@ def smallest_keys(keys: Tensor, count: int, fused: bool = True) -> Tensor:
     rows, length = keys.shape
     if not keys.device.capabilities.is_cpu:
         keys, run = _runs_on_gpu(keys, count, fused and keys.size >= tuning.SORT_GPU_MIN_FUSED_KEYS)
-        return _merge_in_pairs(keys, rows, run, count, bitonic_gpu.HELD)
+        return _merge_in_pairs(keys, rows, run, count, bitonic_gpu.KEYS_PER_THREAD)
     if count <= tuning.TOP_K_CPU_MAX_SELECTED:
         work = length * count // 4
         return primitives.each(select_smallest, (rows,), keys, shape=(rows, count), dtype=ir.u64, work=work)
@@ -62,7 +62,7 @@ def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
     rows, length = keys.shape
     capabilities = keys.device.capabilities
     block = min(ceil_power(length), bitonic_gpu.longest_block(capabilities))
-    run, length = _merged_lengths(length, block, count, bitonic_gpu.HELD)
+    run, length = _merged_lengths(length, block, count, bitonic_gpu.KEYS_PER_THREAD)
     keys = primitives.template(
         bitonic_gpu.plan_blocks, (rows, length), keys, block, run, dtype=ir.u64, once=[0] * fused
     )
@@ -76,7 +76,7 @@ def _runs_on_gpu(keys: Tensor, count: int, fused: bool) -> tuple[Tensor, int]:
         runs = ceil_div(length, run)
         # Take the fewest launches that will do, and let each merge about the same number of runs.
         ways = ceil(runs ** (1 / ceil(log(runs - 0.5, max_ways))) - 1e-9)
-        merged, length = _merged_lengths(length, ways * run, count, bitonic_gpu.HELD)
+        merged, length = _merged_lengths(length, ways * run, count, bitonic_gpu.KEYS_PER_THREAD)
         keys = primitives.template(bitonic_gpu.plan_merge, (rows, length), keys, run, ways, merged, dtype=ir.u64)
         run = merged
     return keys, run

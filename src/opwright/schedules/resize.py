@@ -65,15 +65,15 @@ def resize_antialiased(x: Tensor, shape: tuple[int, int, int], count: int, dtype
         windows = separable.windows_for(capabilities, x.shape[2], shape[2], 1, wide) if axis == 2 else 0
         resized = (*x.shape[:axis], shape[axis], *x.shape[axis + 1 :])
         operands = (_widened(x, wide), *tables[axis], (axis, windows))
-        x = primitives.indexed(separable.smooth, resized, *operands, dtype=dtype if axis == axes[-1] else wide)
+        x = primitives.indexed(separable.antialias, resized, *operands, dtype=dtype if axis == axes[-1] else wide)
     return x
 
 
 def _antialias_tables(x: Tensor, axis: int, m: int, count: int, wide: DType) -> tuple[Tensor, Tensor]:
     n = x.shape[axis]
-    ends = primitives.indexed(taps.smooth_ends, (2, m), n, m, (count,), dtype=ir.i32, device=x.device)
-    size = (taps.most_smooth_taps(n, m, count), m)
-    return ends, primitives.indexed(taps.smooth_weight, size, n, m, (count,), wide, dtype=wide, device=x.device)
+    ends = primitives.indexed(taps.antialias_ends, (2, m), n, m, (count,), dtype=ir.i32, device=x.device)
+    size = (taps.most_antialias_taps(n, m, count), m)
+    return ends, primitives.indexed(taps.antialias_weight, size, n, m, (count,), wide, dtype=wide, device=x.device)
 
 
 def _widened(x: Tensor, wide: DType) -> Tensor:

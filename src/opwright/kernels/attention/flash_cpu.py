@@ -64,7 +64,8 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     queries = ir.private(ir.f32, heads * q.shape[-1])
     for head in ir.loop(heads):
         _copy_row(q, (*batch, first + head, query), queries, head * q.shape[-1])
-    partial_qks, ps = ir.private(ir.f32, heads * lanes * lanes), ir.private(ir.f32, heads * lanes)
+    partial_qks = ir.private(ir.f32, heads * lanes * lanes)
+    ps = ir.private(ir.f32, heads * lanes)
     maxima, denominators, rescales = (ir.private(ir.f32, heads * count) for count in (1, lanes, 1))
     maxima.store(0, ir.splat(-inf, heads))
     denominators.store(0, ir.splat(0.0, heads * lanes))

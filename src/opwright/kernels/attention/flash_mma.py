@@ -122,7 +122,8 @@ def _kernel(problem: Attention, layout: _Layout, blocks: Value) -> None:
     q_fragments, scale = _load_q(q, at, thread, layout, kv_shared)
     visible = problem.visible_keys(at[-1])
     stop = problem.visible_keys(ir.minimum(first + layout.rows - 1, last) // problem.gqa_group)
-    row_max, denominator = ir.Variable(-inf), ir.Variable(0.0)
+    row_max = ir.Variable(-inf)
+    denominator = ir.Variable(0.0)
     accumulators = [ir.Variable(0.0, CHUNK) for _ in thread.chunks(layout.dim)]
     for base in ir.loop(0, stop, layout.keys):
         _load_kv((k, problem.v), (*batch, kv_head), base, stop, layout, kv_shared)
@@ -173,9 +174,8 @@ def _load_kv(pair: Sequence[Source], at: At, base: Value, stop: Value, layout: _
         column = item % chunks_per_row * CHUNK
         for row_offset, source in zip((0, layout.keys), pair):
             chunk = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, CHUNK))]
-            loaded.append(
-                ((row_offset + key) * layout.stride + column // 2, ir.bitcast(ir.splat(chunk, CHUNK), ir.u32))
-            )
+            index = (row_offset + key) * layout.stride + column // 2
+            loaded.append((index, ir.bitcast(ir.splat(chunk, CHUNK), ir.u32)))
     for index, words in loaded:
         array.store(index, words)
     ir.barrier()
@@ -202,7 +202,7 @@ def _read_back(array: Array, fragments: Sequence[ir.MmaAccumulator], thread: _Th
         array.load(thread.row * layout.score_stride + column, CHUNK) for column in thread.chunks(mma_n * len(fragments))
     ]
     ir.barrier()
-    return [ir.bitcast(column, ir.f32) for column in chunks]
+    return [ir.bitcast(chunk, ir.f32) for chunk in chunks]
 
 
 def _pv(ps: list[Value], thread: _Thread, layout: _Layout, kv_shared: Array, score_shared: Array) -> list[Value]:

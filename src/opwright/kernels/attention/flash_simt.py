@@ -154,7 +154,8 @@ def _kernel(problem: Attention, tiling: _Tiling) -> None:
     rows = [(*batch, first + ir.minimum(_own_head(tiling) ^ at, heads - 1), query) for at in range(tiling.heads)]
     queries = [_load_row(q, at, tiling) for at in rows]
     start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, lane_groups * _KEYS_PER_STEP)
-    row_max, denominator = ir.Variable(-inf), ir.Variable(0.0)
+    row_max = ir.Variable(-inf)
+    denominator = ir.Variable(0.0)
     accumulators = [[ir.Variable(0.0, tiling.lanes) for _ in _columns(v.shape[-1], tiling)] for _ in rows]
 
     def keys_from(base: Value) -> list[Value]:
@@ -209,14 +210,16 @@ def _combine_lane_groups(
     size = ir.group_size()
     heads = tiling.heads
     own = _own_head(tiling)
-    lane_groups, lane_group = size // tiling.threads, ir.thread_id() // tiling.threads
+    lane_groups = size // tiling.threads
+    lane_group = ir.thread_id() // tiling.threads
     maxima = [ir.where(own == head, row_max, -inf) for head in range(heads)]
     group_max = ir.reduce_lane_group(maxima, lambda a, b: list(map(ir.maximum, a, b)), size)
 
     def max_of(head: Value) -> Value:
         return reduce(lambda found, at: ir.where(head == at, group_max[at], found), range(1, heads), group_max[0])
 
-    values, denominators = ir.shared(ir.f32, lane_groups * heads * v_dim), ir.shared(ir.f32, lane_groups * heads)
+    values = ir.shared(ir.f32, lane_groups * heads * v_dim)
+    denominators = ir.shared(ir.f32, lane_groups * heads)
     rescales = _all_gather(math.exp_nonpositive(row_max - finite(max_of(own))), tiling)
     with ir.when(ir.thread_id() % (tiling.threads // heads) == 0):
         denominators[lane_group * heads + own] = denominator * rescales[0]

@@ -22,7 +22,8 @@ FIXED_ELEMENTS = 1 << 18
 #: The fewest elements in a task of the CPU's thread pool. Fewer would cost more to schedule than to compute.
 TASK_ELEMENTS = 1 << 14
 #: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
-_STRIP_THREADS, _STRIP_BYTES = 4, 32
+_STRIP_THREADS = 4
+_STRIP_BYTES = 32
 
 
 def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
@@ -200,10 +201,8 @@ def _cpu(
 ) -> None:
     group = ir.cast(ir.group_id(), rows.dtype)
     width = shape[-1] if shape else 1
-    first_row, start = (
-        flat_id(group // tiles_across * tile_height, rows.dtype),
-        flat_id(group % tiles_across * tile_width, rows.dtype),
-    )
+    first_row = flat_id(group // tiles_across * tile_height, rows.dtype)
+    start = flat_id(group % tiles_across * tile_width, rows.dtype)
     for row in ir.loop(first_row, ir.minimum(first_row + tile_height, rows), runs=True):
         outer = views.unravel(row, shape[:-1])
         for column in ir.loop(start, ir.minimum(start + tile_width, width), lanes, runs=True):

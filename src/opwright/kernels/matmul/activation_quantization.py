@@ -64,7 +64,7 @@ def quantize_row(row: Row, source: Source, array: Array, layout: Layout) -> None
         first = packed_sums << 16 >> 16
         second = (packed_sums - first) >> 16
         total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
-        with ir.when(chunk.fresh):
+        with ir.when(chunk.valid):
             array.store(layout(unit, member // 2) + member % 2 * 2, words)
             array[layout(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
 

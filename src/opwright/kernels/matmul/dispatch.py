@@ -31,38 +31,36 @@ QMATVEC_GPU_MAX_M = 8
 GEMV_GPU_MAX_M = 4
 
 
-def plan_products(planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]]) -> None:
+def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
     """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
-    siblings = [Sibling(w, epilogue) for w, epilogue in products if isinstance(w, Quantized)]
-    if len(siblings) == len(products) and (
-        cpu or prod(x.shape[siblings[0].weights.ndim - 2 : -1]) <= QMATVEC_GPU_MAX_M
-    ):
+    siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
+    if len(siblings) == len(matmuls) and (cpu or prod(x.shape[siblings[0].weights.ndim - 2 : -1]) <= QMATVEC_GPU_MAX_M):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
-    if (tiling := _tensor_core_tiling(planner, x, products)) is not None:
+    if (tiling := _tensor_core_tiling(planner, x, matmuls)) is not None:
         x = x if _is_k_major(x) else materialize(planner, x)
-        products = [
-            (readable(planner, w) if _is_k_major(w) else materialize(planner, w), epilogue) for w, epilogue in products
+        matmuls = [
+            (readable(planner, w) if _is_k_major(w) else materialize(planner, w), epilogue) for w, epilogue in matmuls
         ]
-        gemm_tensor_cores.plan(planner, x if siblings else readable(planner, x), products, tiling)
+        gemm_tensor_cores.plan(planner, x if siblings else readable(planner, x), matmuls, tiling)
         return
     x = readable(planner, x)
-    for w, epilogue in products:
+    for w, epilogue in matmuls:
         _plan_dense(planner, x, readable(planner, w), epilogue)
 
 
 def _tensor_core_tiling(
-    planner: Planner, x: Source, products: Sequence[tuple[Source, Epilogue]]
+    planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]
 ) -> gemm_tensor_cores.Tiling | None:
     """The tiling for the tensor cores, or None if they cannot take these matmuls."""
-    w = products[0][0]
+    w = matmuls[0][0]
     m = prod(x.shape[w.ndim - 2 : -1])
-    n = [each.shape[-2] for each, _ in products]
+    n = [each.shape[-2] for each, _ in matmuls]
     both_f16 = x.dtype is ir.f16 and w.dtype is ir.f16 and min(m, *n) > GEMV_GPU_MAX_M
     if not (isinstance(w, Quantized) or both_f16) or x.shape[-1] % CHUNK:
         return None
-    return gemm_tensor_cores.choose_tiling(planner.capabilities, x, [each for each, _ in products])
+    return gemm_tensor_cores.choose_tiling(planner.capabilities, x, [each for each, _ in matmuls])
 
 
 def readable(planner: Planner, source: Source) -> Source:

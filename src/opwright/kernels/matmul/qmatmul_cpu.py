@@ -19,7 +19,7 @@ from opwright.kernels.core.sources import LINE_BYTES, Source
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import UNIT_WORDS
 from opwright.kernels.matmul.siblings import Sibling
-from opwright.kernels.reduce.row import Row, Walk
+from opwright.kernels.reduce.row import Row, RowTiling
 from opwright.quant.formats import UNIT
 
 #: Tokens that share each unpacked unit of weights.
@@ -68,7 +68,7 @@ def _layout(units: int, tile_m: int, tile: Int, token: Int) -> activation_quanti
 def _quantize(x: Source, activations: Array, tile_m: int, tokens: Value, per_task: int) -> None:
     first = flat_id(ir.cast(ir.group_id(), tokens.dtype) * per_task, tokens.dtype)
     for token in ir.loop(first, ir.minimum(first + per_task, tokens), runs=True):
-        row = Row(views.unravel(token, x.shape[:-1]), x.shape[-1], Walk(1, UNIT))
+        row = Row(views.unravel(token, x.shape[:-1]), x.shape[-1], RowTiling(1, UNIT))
         activation_quantization.quantize_row(
             row, x, activations, _layout(x.shape[-1] // UNIT, tile_m, token // tile_m, token % tile_m)
         )

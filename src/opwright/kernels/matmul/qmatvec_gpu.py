@@ -21,7 +21,7 @@ from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import GPU_LANES, UNIT_WORDS, Unit
 from opwright.kernels.matmul.siblings import Sibling
-from opwright.kernels.reduce.row import Row, Walk
+from opwright.kernels.reduce.row import Row, RowTiling
 from opwright.quant.formats import UNIT
 
 #: One full workgroup on each SM quantises the activations the fewest times. It was the fastest on an H200.
@@ -98,7 +98,7 @@ def _layout(units: int, start: Int) -> activation_quantization.Layout:
 
 def _quantize_row(x: Source, token: Value, activations: Array, start: Int) -> None:
     width = x.shape[-1]
-    row = Row(views.unravel(token, x.shape[:-1]), width, Walk.of(width, ir.group_size(), GPU_LANES))
+    row = Row(views.unravel(token, x.shape[:-1]), width, RowTiling.of(width, ir.group_size(), GPU_LANES))
     activation_quantization.quantize_row(row, x, activations, _layout(width // UNIT, start))
 
 

@@ -1,1 +1,1 @@
-"""Encoding and repacking of quantised blocks."""
+"""Weight quantisation: encoding ggml's blocks, and repacking them for a device."""

@@ -1,1 +1,1 @@
-"""Recurrences over tokens: state spaces and linear attention."""
+"""Linear recurrences over tokens: state-space models and linear attention."""

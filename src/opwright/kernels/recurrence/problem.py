@@ -1,7 +1,8 @@
-"""Recurrences that carry a matrix for each head from token to token: state spaces and linear attention.
+"""Linear recurrences in their recurrent (token by token) form: Mamba's selective scan, RWKV, GLA and the delta rule.
 
-Each column of the matrix, that is, all the keys of one value, changes on its own. So a thread, or a team of them,
-keeps a tile of whole columns close at hand and walks the tokens. The forms differ only in how they hold a tile.
+Each head has a state matrix of keys by values. A column of it, which is all the keys of one value, is updated
+independently of the others. So a thread or a lane group keeps a tile of whole columns in registers or in the L1 cache,
+and loops over the tokens. The update is written once, here, and the CPU and GPU kernels each supply a `Tile`.
 """
 
 from abc import ABC, abstractmethod
@@ -40,7 +41,7 @@ class Rule(NamedTuple):
     names: tuple[str, ...]
     #: The state is [..., keys, values], not [..., values, keys].
     keys_first: bool = False
-    #: Shared heads repeat as a whole, not one by one.
+    #: Shared heads repeat as 0, 1, 0, 1 and not as 0, 0, 1, 1.
     tiled: bool = False
 
 
@@ -49,13 +50,17 @@ class Chunk(NamedTuple):
 
     key: Value
     terms: Terms
-    #: The state at these keys, for each of the tile's columns, and what replaces it.
+    #: The state at these keys, for each of the tile's columns, and the function that stores its new value.
     state: Sequence[Value]
-    keep: Callable[[Sequence[Value]], None]
+    write_back: Callable[[Sequence[Value]], None]
 
 
 class Tile(ABC):
-    """`columns` are scalars and a chunk's keys a vector, or there is one vector of columns and keys are scalars."""
+    """Some whole columns of one head's state.
+
+    It is vectorised along one axis: `columns` are scalars and a chunk's keys are a vector, or `columns` is one vector
+    and keys are scalars.
+    """
 
     columns: Sequence[Value]
     key_lanes: int
@@ -65,8 +70,8 @@ class Tile(ABC):
         """All the columns as one vector."""
         return ir.ramp(self.columns[0], len(self.columns)) if self.columns[1:] else self.columns[0]
 
-    def spread(self, vector: Value) -> list[Value]:
-        """Split a vector over `values` as `columns` is."""
+    def per_column(self, vector: Value) -> list[Value]:
+        """Split a vector that has a lane for each column into one value for each entry of `columns`."""
         return [ir.lane(vector, at) for at in range(len(self.columns))] if self.columns[1:] else [vector]
 
     @abstractmethod
@@ -74,7 +79,7 @@ class Tile(ABC):
 
     @abstractmethod
     def total(self, sums: Sequence[Value]) -> Value:
-        """Finish each column's sum over the keys. Returns a vector over `values`."""
+        """Finish each column's sum over the keys. Returns a vector with a lane for each column."""
 
 
 @dataclass
@@ -117,67 +122,69 @@ class Recurrence:
     def cell(self, key: Value, column: Value) -> At:
         return (key, column) if self.rule.keys_first else (column, key)
 
-    def first(self, place: At, key: Value, column: Value) -> Value:
+    def initial_state(self, place: At, key: Value, column: Value) -> Value:
         """The state that a sequence and head start from."""
-        return self._wide(self.state[(*place, *self.cell(key, column))], max(key.lanes, column.lanes))
+        return self._widened(self.state[(*place, *self.cell(key, column))], max(key.lanes, column.lanes))
 
     def positions(self, place: At, token: Int, index: Int, by_value: bool) -> Iterator[tuple[str, Source, At]]:
+        """Where to read a token's terms, by value or by key, at `index`. `place` is (sequence, head)."""
         sequences, _, heads, _ = self.out.shape
         for name, source in self.terms.items():
             if name != "rates" and (name in BY_VALUE) == by_value:
-                sequence = _shared(place[0], sequences, source.shape[0], False)
-                head = _shared(place[1], heads, source.shape[2], self.rule.tiled)
+                sequence = _shared_index(place[0], sequences, source.shape[0], False)
+                head = _shared_index(place[1], heads, source.shape[2], self.rule.tiled)
                 at = (sequence, 0 if is_one(source.shape[1]) else token, head, 0 if is_one(source.shape[3]) else index)
                 yield name, source, tuple(map(ir.value_of, at))
 
     def read(self, place: At, token: Int, index: Value, by_value: bool) -> Terms:
-        return {name: self._wide(source[at]) for name, source, at in self.positions(place, token, index, by_value)}
+        return {name: self._widened(source[at]) for name, source, at in self.positions(place, token, index, by_value)}
 
     def advance(self, tile: Tile, head: Value, terms: Terms) -> Value:
         """Take a tile through one token, given its terms by value. Returns the output."""
         values = terms["v"]
-        steps = tile.spread(terms["step"]) if "step" in terms else []
+        steps = tile.per_column(terms["step"]) if "step" in terms else []
         if "beta" in terms:
-            values = terms["beta"] * (values - self._recall(tile))
-        recalled = tile.spread(self._recall(tile)) if "a" in self.terms else []
+            values = terms["beta"] * (values - self._read_state(tile))
+        recalled = tile.per_column(self._read_state(tile)) if "a" in self.terms else []
         sums = self._zeros(tile)
-        spread = tile.spread(values)
-        for key, given, state, keep in tile.chunks():
-            kept = []
-            for at, (column, old, value, total) in enumerate(zip(tile.columns, state, spread, sums)):
-                decay = math.exp(steps[at] * self.terms["rates"][head, column, key]) if steps else given["decay"]
-                added = given["k"] * value
+        column_values = tile.per_column(values)
+        for key, by_key, state, write_back in tile.chunks():
+            new_state = []
+            for at, (column, old, value, total) in enumerate(zip(tile.columns, state, column_values, sums)):
+                decay = math.exp(steps[at] * self.terms["rates"][head, column, key]) if steps else by_key["decay"]
+                added = by_key["k"] * value
                 if recalled:
-                    added = ir.mad(given["b"], recalled[at], added)
-                kept.append(ir.mad(old, decay, added))
-                seen = ir.mad(given["bonus"], added, old) if "bonus" in given else kept[-1]
-                total.value = ir.mad(given["q"], seen, total.value)
-            keep(kept)
+                    added = ir.mad(by_key["b"], recalled[at], added)
+                new_state.append(ir.mad(old, decay, added))
+                read_out = ir.mad(by_key["bonus"], added, old) if "bonus" in by_key else new_state[-1]
+                total.value = ir.mad(by_key["q"], read_out, total.value)
+            write_back(new_state)
         return tile.total([total.value for total in sums]) * self.scale[()]
 
-    def _recall(self, tile: Tile) -> Value:
-        """What the state holds for this token's key, or along `a`."""
+    def _read_state(self, tile: Tile) -> Value:
+        """Each column's dot product with `a`, or in the delta rule with the decayed key."""
         sums = self._zeros(tile)
-        for _, given, state, _ in tile.chunks():
-            probe = given["a"] if "a" in given else given["k"] * given["decay"]
+        for _, by_key, state, _ in tile.chunks():
+            probe = by_key["a"] if "a" in by_key else by_key["k"] * by_key["decay"]
             for old, total in zip(state, sums):
                 total.value = ir.mad(probe, old, total.value)
         return tile.total([total.value for total in sums])
 
     def _zeros(self, tile: Tile) -> list[ir.Variable]:
-        return [ir.Variable(self._wide(ir.value_of(0.0)), tile.key_lanes * column.lanes) for column in tile.columns]
+        return [ir.Variable(self._widened(ir.value_of(0.0)), tile.key_lanes * column.lanes) for column in tile.columns]
 
-    def _wide(self, value: Value, lanes: int | None = None) -> Value:
+    def _widened(self, value: Value, lanes: int | None = None) -> Value:
         return ir.splat(ir.cast(value, self.out.dtype), lanes or value.lanes)
 
     @property
-    def saving_tokens(self) -> Int:
-        """How many of the last tokens must go through `tokens`, for the snapshot after each."""
+    def snapshot_tokens(self) -> Int:
+        """How many of the last tokens have the state saved after them. Those must go through the loop of `tokens`."""
         return 0 if is_one(self.new.shape[0]) else self.new.shape[0]
 
     def tokens(self, save: Callable[[Int], None], start: Int = 0) -> Iterator[Value]:
         """Loop over the tokens from `start`, and call `save(slot)` whenever the state is one that is returned."""
-        count, slots = self.out.shape[1], self.new.shape[0]
+        count = self.out.shape[1]
+        slots = self.new.shape[0]
         if not is_one(slots):
             for slot in ir.loop(count, slots):
                 save(slot)
@@ -199,7 +206,7 @@ def is_one(extent: Int) -> bool:
     return isinstance(extent, int) and extent == 1
 
 
-def _shared(position: Value, count: Int, distinct: Int, tiled: bool) -> Int:
+def _shared_index(position: Value, count: Int, distinct: Int, tiled: bool) -> Int:
     if is_one(distinct):
         return 0
     return position % distinct if tiled else position // ir.maximum(count // distinct, 1)

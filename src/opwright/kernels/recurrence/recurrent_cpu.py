@@ -1,4 +1,8 @@
-"""Recurrences on a CPU. Vectors lie along the state's last axis, and a task's columns stay in the nearest cache."""
+"""Linear recurrences on a CPU, token by token.
+
+A task takes a block of one head's columns, small enough to stay in the L1 cache, and updates it a register tile at a
+time. Vectors lie along the state's last axis.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,17 +17,16 @@ from opwright.kernels.core.map import TASK_ELEMENTS
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import Chunk, Recurrence, Tile, is_one
 
-#: Elements of the state that a task walks the tokens with.
-_HELD = 1 << 12
-#: A head's terms lie too far apart for the hardware to foresee them, so they are fetched this many tokens early.
-_AHEAD = 1
+#: The most elements of the state in one task, which then stay in the L1 cache.
+RECURRENCE_CPU_STATE_ELEMENTS = 1 << 12
+#: How many tokens ahead terms are prefetched. A head's terms lie too far apart for the hardware prefetcher.
+RECURRENCE_CPU_PREFETCH_TOKENS = 1
 
 
-class _Shape(NamedTuple):
+class _Tiling(NamedTuple):
     key_lanes: int
-    #: Columns in a tile, and in a task.
-    width: int
-    band: int
+    tile_columns: int
+    task_columns: int
 
 
 def plan(planner: Planner, problem: Recurrence) -> None:
@@ -33,130 +36,136 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     lanes = capabilities.vector_lanes
     if problem.rule.keys_first:
         key_lanes = 1
-        width = gcd(values, 4 * lanes)
+        tile_columns = gcd(values, 4 * lanes)
     else:
-        key_lanes, width = gcd(keys, lanes), gcd(values, capabilities.vector_registers // 4)
+        key_lanes = gcd(keys, lanes)
+        tile_columns = gcd(values, capabilities.vector_registers // 4)
     wanted = max(ceil_div(TASK_ELEMENTS, tokens * keys), sequences * heads * values // (4 * capabilities.compute_units))
-    most = max(width, min(_HELD // keys, wanted, values))
-    band = max(count for count in range(width, most + 1, width) if values % count == 0)
+    most = max(tile_columns, min(RECURRENCE_CPU_STATE_ELEMENTS // keys, wanted, values))
+    task_columns = max(count for count in range(tile_columns, most + 1, tile_columns) if values % count == 0)
     arguments, bound = problem.bind(planner)
-    planner.launch(
-        "recurrence", _kernel, (bound, _Shape(key_lanes, width, band)), arguments, sequences * heads * values // band
-    )
+    spec = (bound, _Tiling(key_lanes, tile_columns, task_columns))
+    planner.launch("recurrence", _kernel, spec, arguments, sequences * heads * values // task_columns)
 
 
 @dataclass
-class _Band:
-    """A task's columns. For a single token they go straight from the old state to the new one, and none is held."""
+class _Block:
+    """A task's columns. For a single token they go straight from the old state to the new one, with no copy between."""
 
     problem: Recurrence
-    shape: _Shape
+    tiling: _Tiling
     place: At
     start: Value
-    held: Array | None
+    cached: Array | None
 
     def tiles(self) -> Iterator[list[Value]]:
-        for offset in ir.loop(0, self.shape.band, self.shape.width, runs=True):
+        for offset in ir.loop(0, self.tiling.task_columns, self.tiling.tile_columns, runs=True):
             if self.problem.rule.keys_first:
-                yield [ir.ramp(offset, self.shape.width)]
+                yield [ir.ramp(offset, self.tiling.tile_columns)]
             else:
-                yield [offset + at for at in range(self.shape.width)]
+                yield [offset + at for at in range(self.tiling.tile_columns)]
 
-    def key_runs(self) -> Iterator[Value]:
-        for key in ir.loop(0, self.problem.keys, self.shape.key_lanes, runs=True):
-            yield ir.ramp(key, self.shape.key_lanes)
+    def key_vectors(self) -> Iterator[Value]:
+        for key in ir.loop(0, self.problem.keys, self.tiling.key_lanes, runs=True):
+            yield ir.ramp(key, self.tiling.key_lanes)
 
     def cells(self) -> Iterator[tuple[Value, Value]]:
         for offsets in self.tiles():
-            for key in self.key_runs():
+            for key in self.key_vectors():
                 yield from ((key, offset) for offset in offsets)
 
     def load(self, key: Value, offset: Value) -> Value:
-        if self.held is None:
-            return self.problem.first(self.place, key, self.start + offset)
-        return self.held[self._index(key, offset)]
+        if self.cached is None:
+            return self.problem.initial_state(self.place, key, self.start + offset)
+        return self.cached[self._index(key, offset)]
 
     def store(self, key: Value, offset: Value, value: Value) -> None:
-        if self.held is None:
+        if self.cached is None:
             self._put(0, key, offset, value)
-            if not self.problem.rule.keys_first:  # a tile's rows are read side by side, which looks like no stream
-                coming = (*self.place, self.start + offset + self.shape.width, ir.lane(key, 0))
-                self.problem.new.prefetch((0, *coming))
-                self.problem.state.prefetch(coming)
+            if not self.problem.rule.keys_first:  # interleaved reads of several rows defeat the hardware prefetcher
+                next_tile = (*self.place, self.start + offset + self.tiling.tile_columns, ir.lane(key, 0))
+                self.problem.new.prefetch((0, *next_tile))
+                self.problem.state.prefetch(next_tile)
         else:
-            self.held[self._index(key, offset)] = value
+            self.cached[self._index(key, offset)] = value
 
     def save(self, slot: Int) -> None:
-        for key, offset in self.cells() if self.held else ():
+        for key, offset in self.cells() if self.cached else ():
             self._put(slot, key, offset, self.load(key, offset))
 
     def _put(self, slot: Int, key: Value, offset: Value, value: Value) -> None:
         self.problem.new[(slot, *self.place, *self.problem.cell(key, self.start + offset))] = value
 
     def _index(self, key: Value, offset: Value) -> Value:
-        return key * self.shape.band + offset if self.problem.rule.keys_first else offset * self.problem.keys + key
+        return (
+            key * self.tiling.task_columns + offset
+            if self.problem.rule.keys_first
+            else offset * self.problem.keys + key
+        )
 
 
 class _Tile(Tile):
-    def __init__(self, band: _Band, offsets: list[Value], token: Value) -> None:
-        self.band = band
+    def __init__(self, block: _Block, offsets: list[Value], token: Value) -> None:
+        self.block = block
         self.offsets = offsets
         self.token = token
-        self.columns = [band.start + offset for offset in offsets]
-        self.key_lanes = band.shape.key_lanes
+        self.columns = [block.start + offset for offset in offsets]
+        self.key_lanes = block.tiling.key_lanes
 
     def chunks(self) -> Iterator[Chunk]:
-        band = self.band
-        for key in band.key_runs():
+        block = self.block
+        for key in block.key_vectors():
 
-            def keep(state: Sequence[Value], key: Value = key) -> None:
+            def write_back(state: Sequence[Value], key: Value = key) -> None:
                 for offset, value in zip(self.offsets, state):
-                    band.store(key, offset, value)
+                    block.store(key, offset, value)
 
-            terms = band.problem.read(band.place, self.token, key, False)
-            yield Chunk(key, terms, [band.load(key, offset) for offset in self.offsets], keep)
+            terms = block.problem.read(block.place, self.token, key, False)
+            yield Chunk(key, terms, [block.load(key, offset) for offset in self.offsets], write_back)
 
     def total(self, sums: Sequence[Value]) -> Value:
         if self.key_lanes == 1:
             return ir.pack(sums)
-        # Each step halves the lanes that a column has, and the vectors too, so that all lanes stay busy.
+        # Horizontal sums of several vectors at once: each step halves a column's lanes, and packs two vectors into one.
         run = self.key_lanes
         while run > 1:
             run //= 2
             pairs = zip(sums[::2], sums[1::2]) if sums[1:] else [(sums[0], None)]
-            sums = [_halved(first, second, run) for first, second in pairs]
+            sums = [_add_neighbouring_runs(first, second, run) for first, second in pairs]
         return ir.concatenate(sums)
 
 
-def _halved(first: Value, second: Value | None, run: int) -> Value:
-    """Add each run of lanes to the next."""
+def _add_neighbouring_runs(first: Value, second: Value | None, run: int) -> Value:
+    """Add every even-numbered run of `run` lanes to the run after it, over both vectors."""
     low = [at for at in range(first.lanes * (1 if second is None else 2)) if at // run % 2 == 0]
     return ir.shuffle(first, low, second) + ir.shuffle(first, [at + run for at in low], second)
 
 
-def _kernel(problem: Recurrence, shape: _Shape) -> None:
+def _kernel(problem: Recurrence, tiling: _Tiling) -> None:
     sequences, tokens, heads, values = problem.out.shape
-    sequence, head, piece = views.unravel(ir.group_id(), (sequences, heads, ir.maximum(values // shape.band, 1)))
+    sequence, head, block_number = views.unravel(
+        ir.group_id(), (sequences, heads, ir.maximum(values // tiling.task_columns, 1))
+    )
     direct = is_one(tokens) and is_one(problem.new.shape[0])
-    held = None if direct else ir.private(problem.out.dtype, shape.band * problem.keys)
-    band = _Band(problem, shape, (sequence, head), piece * shape.band, held)
-    for key, offset in () if direct else band.cells():
-        band.store(key, offset, problem.first(band.place, key, band.start + offset))
-    for token in problem.tokens(band.save):
+    cached = None if direct else ir.private(problem.out.dtype, tiling.task_columns * problem.keys)
+    block = _Block(problem, tiling, (sequence, head), block_number * tiling.task_columns, cached)
+    for key, offset in () if direct else block.cells():
+        block.store(key, offset, problem.initial_state(block.place, key, block.start + offset))
+    for token in problem.tokens(block.save):
         if not direct:
-            _prefetch(band, token + _AHEAD)
-        for offsets in band.tiles():
-            tile = _Tile(band, offsets, token)
-            terms = problem.read(band.place, token, tile.values, True)
+            _prefetch(block, token + RECURRENCE_CPU_PREFETCH_TOKENS)
+        for offsets in block.tiles():
+            tile = _Tile(block, offsets, token)
+            terms = problem.read(block.place, token, tile.values, True)
             problem.out[sequence, token, head, tile.values] = problem.advance(tile, head, terms)
 
 
-def _prefetch(band: _Band, token: Value) -> None:
-    problem = band.problem
+def _prefetch(block: _Block, token: Value) -> None:
+    problem = block.problem
     for key in ir.loop(0, problem.keys, 16):
-        for _, source, at in problem.positions(band.place, token, key, False):
+        for _, source, at in problem.positions(block.place, token, key, False):
             source.prefetch(at)
-    for offset in ir.loop(0, band.shape.band, 16):
-        for _, source, at in problem.positions(band.place, token, band.start + offset, True):
+    for offset in ir.loop(0, block.tiling.task_columns, 16):
+        for _, source, at in problem.positions(block.place, token, block.start + offset, True):
             source.prefetch(at)
-        problem.out.prefetch((band.place[0], token, band.place[1], band.start + offset))
+        problem.out.prefetch((block.place[0], token, block.place[1], block.start + offset))

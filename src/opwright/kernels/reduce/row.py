@@ -1,4 +1,8 @@
-"""One row, as the threads that share it see it."""
+"""The reduction of one row, by a lane group on a GPU or by one thread on a CPU.
+
+Each thread accumulates interleaved vectors of the row. The vector's lanes are then folded, and the threads combine by a
+butterfly of warp shuffles, and across warps through shared memory. The order is fixed, so results are deterministic.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,46 +20,51 @@ from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Rowwise, Source
 
 #: The longest row whose values a CPU thread keeps on its stack.
-KEPT_ELEMENTS = 1 << 14
-MOST_UNROLLED = 8
-#: A long row is merged in nested blocks of these many rounds. In one chain of additions, the rounding errors
-#: of similar terms would all lean one way.
-_BLOCK_ROUNDS = (1024, 32)
+ROW_CPU_MAX_KEPT = 1 << 14
+#: The most iterations over a row that are unrolled.
+ROW_MAX_UNROLLED = 8
+#: A long row is summed in nested blocks of these many iterations. In one long sum, the rounding errors of similar terms
+#: would all have one sign.
+_BLOCK_ITERATIONS = (1024, 32)
 
 Term = Callable[[At], Value]
 Span = tuple[Int, Int]
 
 
-class Walk(NamedTuple):
-    """How a row is shared: `team` threads each take `lanes` elements a round."""
+class RowTiling(NamedTuple):
+    """In one iteration over a row, each of `threads` threads takes a vector of `lanes` elements."""
 
-    team: int
+    threads: int
     lanes: int
-    #: The rounds, if they are few enough to unroll. Values that a formula uses twice then stay in registers.
-    rounds: int = 0
-    #: The row goes on after those rounds, in a loop.
-    more: bool = False
+    #: Iterations that are unrolled, or 0 for a plain loop. What they load stays in registers for a formula's next pass.
+    unrolled: int = 0
+    #: A loop takes the rest of the row, after the unrolled iterations.
+    has_tail: bool = False
 
     @staticmethod
-    def of(width: int, team: int, lanes: int) -> "Walk":
-        rounds = ceil_div(width, team * lanes)
-        return Walk(team, lanes, (rounds if rounds < 4 else ceil_power(rounds)) if rounds <= MOST_UNROLLED else 0)
+    def of(width: int, threads: int, lanes: int) -> "RowTiling":
+        steps = ceil_div(width, threads * lanes)
+        return RowTiling(
+            threads, lanes, (steps if steps < 4 else ceil_power(steps)) if steps <= ROW_MAX_UNROLLED else 0
+        )
 
 
 @dataclass
 class Chunk:
+    """One thread's vector of positions in one iteration."""
+
     at: At
-    #: Which lanes are new. The others repeat positions that are in the row, so they are safe to read.
-    fresh: Value
+    #: The mask of lanes that count. The others are clamped to positions that another chunk covers, so they can be read.
+    valid: Value
 
 
 class Row:
     """What a row formula is given. `index` is the position along the leading axes, and `size` the row's length."""
 
-    def __init__(self, index: At, size: Int, walk: Walk, span: Span | None = None) -> None:
+    def __init__(self, index: At, size: Int, tiling: RowTiling, span: Span | None = None) -> None:
         self.index = index
         self.size = size
-        self._walk = walk
+        self._tiling = tiling
         self._span = span or (0, size)
 
     def sum(self, term: Term) -> Value:
@@ -71,27 +80,27 @@ class Row:
         self, term: Callable[[At], Sequence[Value]], combine: Combine, identity: Sequence[Operand]
     ) -> Sequence[Value]:
         """Merge tuples of values over the row. `combine` must be commutative, and the order is fixed on a device."""
-        team, lanes, *_ = self._walk
-        empty = [ir.cast(value, dtype) for value, dtype in zip(identity, self._types(term))]
+        threads, lanes, *_ = self._tiling
+        neutral = [ir.cast(value, dtype) for value, dtype in zip(identity, self._types(term))]
 
         def terms(chunks: Iterator[Chunk]) -> Iterator[Sequence[Value]]:
             for chunk in chunks:
-                yield [ir.where(chunk.fresh, ir.cast(x, e.dtype), e) for x, e in zip(term(chunk.at), empty)]
+                yield [ir.where(chunk.valid, ir.cast(x, e.dtype), e) for x, e in zip(term(chunk.at), neutral)]
 
         parts = list(terms(self._unrolled()))
-        if rest := self._rest():
-            blocks = [count * team * lanes for count in _BLOCK_ROUNDS]
-            first = [ir.splat(e, lanes) for e in empty]
-            parts.append(merge_in_blocks(lambda span: terms(self._looped(span)), combine, first, rest, blocks))
+        if tail := self._tail():
+            blocks = [count * threads * lanes for count in _BLOCK_ITERATIONS]
+            first = [ir.splat(e, lanes) for e in neutral]
+            parts.append(merge_in_blocks(lambda span: terms(self._looped(span)), combine, first, tail, blocks))
         merged = reduce(combine, parts)
         merged = [ir.splat(value, lanes) for value in merged]
         while (half := merged[0].lanes // 2) >= 1:
             merged = combine(*([ir.shuffle(x, range(at, at + half)) for x in merged] for at in (0, half)))
-        return ir.reduce_lane_group(merged, combine, team)
+        return ir.reduce_lane_group(merged, combine, threads)
 
     def keep(self, term: Term) -> Term:
         """`term`, computed once for a row that is short enough to hold. Use it for what is needed twice."""
-        if not ir.capabilities().is_cpu or ir.value_of(self.size).high > KEPT_ELEMENTS:
+        if not ir.capabilities().is_cpu or ir.value_of(self.size).high > ROW_CPU_MAX_KEPT:
             return term
         kept = None
         for chunk in self._chunks():
@@ -107,31 +116,35 @@ class Row:
 
     def _chunks(self) -> Iterator[Chunk]:
         yield from self._unrolled()
-        if rest := self._rest():
-            yield from self._looped(rest)
+        if tail := self._tail():
+            yield from self._looped(tail)
 
-    def _rest(self) -> Span | None:
-        """What the unrolled rounds leave."""
-        (team, lanes, rounds, more), (start, stop) = self._walk, self._span
-        return (start + rounds * team * lanes, stop) if more or not rounds else None
+    def _tail(self) -> Span | None:
+        """The part of the row that the unrolled iterations leave to a loop."""
+        threads, lanes, unrolled, has_tail = self._tiling
+        start, stop = self._span
+        return (start + unrolled * threads * lanes, stop) if has_tail or not unrolled else None
 
     def _unrolled(self) -> Iterator[Chunk]:
-        team, lanes, rounds, more = self._walk
-        return (self._chunk(self._span[0] + at * team * lanes, more) for at in range(rounds))
+        threads, lanes, unrolled, has_tail = self._tiling
+        return (self._chunk(self._span[0] + at * threads * lanes, has_tail) for at in range(unrolled))
 
     def _looped(self, block: Span) -> Iterator[Chunk]:
-        (team, lanes, *_), (start, stop) = self._walk, self._span
-        whole = team == 1 or (isinstance(stop, int) and isinstance(start, int) and (stop - start) % (team * lanes) == 0)
-        return (self._chunk(base, whole) for base in ir.loop(*block, team * lanes, unroll=4, runs=True))
+        threads, lanes, *_ = self._tiling
+        start, stop = self._span
+        in_bounds = threads == 1 or (
+            isinstance(stop, int) and isinstance(start, int) and (stop - start) % (threads * lanes) == 0
+        )
+        return (self._chunk(base, in_bounds) for base in ir.loop(*block, threads * lanes, unroll=4, runs=True))
 
-    def _chunk(self, base: Int, whole: bool) -> Chunk:
-        team, lanes, *_ = self._walk
-        wanted = ir.thread_id() % team * lanes + base
+    def _chunk(self, base: Int, in_bounds: bool) -> Chunk:
+        threads, lanes, *_ = self._tiling
+        wanted = ir.thread_id() % threads * lanes + base
         if ir.capabilities().is_cpu:
             column = ir.ramp(last_vector(wanted, self.size, lanes), lanes)
             exact = ir.value_of(self.size).multiple % lanes == 0
             return Chunk((*self.index, column), ir.value_of(True) if exact else column >= wanted)
-        if whole:
+        if in_bounds:
             return Chunk((*self.index, ir.ramp(wanted, lanes)), ir.value_of(True))
         column = ir.ramp(ir.assume(ir.minimum(wanted, self.size - lanes), 0), lanes)
         return Chunk((*self.index, column), wanted < self._span[1])
@@ -140,19 +153,22 @@ class Row:
 def merge_in_blocks(
     terms: Callable[[Span], Iterator[Sequence[Value]]],
     combine: Combine,
-    empty: Sequence[Value],
+    neutral: Sequence[Value],
     span: Span,
     blocks: Sequence[int],
 ) -> Sequence[Value]:
-    """Merge what a loop over a span that is not empty yields, through nested blocks of these falling lengths."""
+    """A blocked sum, or other reduction: combine the terms of a span in nested blocks, whose lengths `blocks` gives.
+
+    `terms(span)` loops over a part of the span. The span must not be empty, and the longest block comes first.
+    """
     start, stop = span
     blocks = [length for length in blocks if length < ir.value_of(stop).high - ir.value_of(start).low]
 
     def by_block() -> Iterator[Sequence[Value]]:
         for first in ir.loop(start, stop, blocks[0], runs=True):
-            yield merge_in_blocks(terms, combine, empty, (first, ir.minimum(first + blocks[0], stop)), blocks[1:])
+            yield merge_in_blocks(terms, combine, neutral, (first, ir.minimum(first + blocks[0], stop)), blocks[1:])
 
-    totals = [ir.Variable(value) for value in empty]
+    totals = [ir.Variable(value) for value in neutral]
     for new in by_block() if blocks else terms(span):
         for total, value in zip(totals, combine([total.value for total in totals], new)):
             total.value = value
@@ -161,12 +177,13 @@ def merge_in_blocks(
 
 def chunks(row: Row, source: Source) -> Iterator[tuple[Chunk, Value]]:
     """Run the reductions that a source needs for this row, then go through its elements."""
-    enter(row, source)
+    run_reductions(row, source)
     for chunk in row._chunks():
         yield chunk, ir.splat(source[chunk.at], chunk.at[-1].lanes)
 
 
-def enter(row: Row, source: Source) -> None:
+def run_reductions(row: Row, source: Source) -> None:
+    """Emit every row formula that the source reads, so that its elements in this row can then be read."""
     for part in dict.fromkeys(reversed(list(sources.parts(source)))):  # the innermost first
         if isinstance(part, Rowwise):
             part.outcome = part.formula.function(row, *part.operands)

@@ -1,7 +1,11 @@
-"""The row template: formulas that reduce along the last axis, such as sums, norms and softmax.
+"""Row reductions: sums, norms, softmax, and any other formula that reduces along the last axis.
 
-Few long rows are cut into pieces, so that they fill the device. Each reduction of the formula is then a launch
-that leaves a partial result for each piece, and later launches merge these in a fixed order.
+On a GPU a lane group takes a row: part of a warp for a short one, and up to a workgroup for a long one. On a CPU a task
+takes whole rows.
+
+With too few rows to fill the device, long rows are split among workgroups. Each reduction in the formula then has a
+launch, which leaves a partial result for each split, and later launches combine those in a fixed order. For a dense
+GEMV, whose dot products are such rows, this is split-K.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,20 +24,20 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_powe
 from opwright.kernels.core.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lane_group_item, lanes_for, plan_copy
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
-from opwright.kernels.reduce.row import MOST_UNROLLED, Row, Walk, chunks, enter
+from opwright.kernels.reduce.row import ROW_MAX_UNROLLED, Row, RowTiling, chunks, run_reductions
 
-#: The most values that one reduction may carry when its row is cut.
+#: The most values that one reduction may carry when its row is split.
 _PARTIAL_VALUES = 4
-#: Vectors of a row that a GPU thread holds, where the row is short enough for one group to hold it.
-_GPU_ROUNDS = 4
-#: Elements that a GPU thread holds of a longer row that is read again. The rest is then likelier to stay in a cache.
-_HELD = 32
-#: A cache that a stream passes through keeps an operand of up to this many bytes until its next use.
-_CACHED_BYTES = 1 << 20
+#: Vectors of a row that a GPU thread keeps in registers, if one workgroup can hold the whole row that way.
+ROW_GPU_VECTORS = 4
+#: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
+ROW_GPU_CACHED_ELEMENTS = 32
+#: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
+ROW_GPU_REUSE_BYTES = 1 << 20
 
 
-class _Pieces(NamedTuple):
-    pieces: Int
+class _Split(NamedTuple):
+    splits: Int
     length: Value
     #: Partial results of earlier reductions, and where to leave this launch's, as [row, piece, value] of raw bits.
     earlier: tuple[Stored, ...]
@@ -46,18 +50,21 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     *outer, width = domain = rowwise[0].operands[0].shape
     rows = prod(outer)
     reductions = sum(part.reductions for part in rowwise)
-    length = _piece_length(planner.capabilities, rows, width) if all(part.reductions for part in rowwise) else width
-    pieces = ceil_div(width, length)
-    partials = [sources.scratch(ir.u64, (rows, pieces, _PARTIAL_VALUES)) for _ in range(reductions * (pieces > 1))]
+    length = _split_length(planner.capabilities, rows, width) if all(part.reductions for part in rowwise) else width
+    splits = ceil_div(width, length)
+    partials = [sources.scratch(ir.u64, (rows, splits, _PARTIAL_VALUES)) for _ in range(reductions * (splits > 1))]
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
-        walk = walk_for(planner, length, width, (source, epilogue))
-        if not (planner.capabilities.is_cpu or walk.rounds or partials) and reductions + (source.shape == domain) > 1:
-            walk = _holding(walk, source, domain)
+        tiling = _tiling_for(planner, length, width, (source, epilogue))
+        if (
+            not (planner.capabilities.is_cpu or tiling.unrolled or partials)
+            and reductions + (source.shape == domain) > 1
+        ):
+            tiling = _cache_in_registers(tiling, source, domain)
         arguments = Arguments(
             planner.capabilities,
             largest_offset=sources.largest_offset(source, epilogue),
-            divisibility=walk.lanes,
+            divisibility=tiling.lanes,
             fixed=rows * width >= FIXED_ELEMENTS and rows > 1,
         )
         arguments.streams = planner.capabilities.is_cpu
@@ -65,19 +72,19 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
             bind(source, arguments),
             epilogue.bind(arguments) if last else None,
             bind_shape(domain, arguments),
-            walk,
-            () if planner.capabilities.is_cpu else _sharing_axes(source, domain),
+            tiling,
+            () if planner.capabilities.is_cpu else _broadcast_axes(source, domain),
         )
-        cut = None
+        split = None
         if partials:
             earlier = tuple(bind(reader, arguments) for _, reader in partials[:stage])
             target = None if last else bind(partials[stage][0], arguments)
-            cut = _Pieces(arguments.count(pieces), arguments.count(length, 1024), earlier, target)
-        items = rows if last and source.shape != domain else rows * pieces
-        size = planner.group_size(max(walk.team, 128))
-        band = max(1, TASK_ELEMENTS // length) if planner.capabilities.is_cpu else size // walk.team
-        counts = (arguments.count(items), arguments.count(band))
-        planner.launch("rows", _kernel, (*spec, cut, *counts), arguments, ceil_div(items, band), size)
+            split = _Split(arguments.count(splits), arguments.count(length, 1024), earlier, target)
+        items = rows if last and source.shape != domain else rows * splits
+        size = planner.group_size(max(tiling.threads, 128))
+        per_group = max(1, TASK_ELEMENTS // length) if planner.capabilities.is_cpu else size // tiling.threads
+        counts = (arguments.count(items), arguments.count(per_group))
+        planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
 
 
 def materialize(planner: Planner, source: Source) -> Stored:
@@ -90,93 +97,103 @@ def materialize(planner: Planner, source: Source) -> Stored:
     return result
 
 
-def walk_for(planner: Planner, length: int, width: int, operands: Sequence[object]) -> Walk:
+def _tiling_for(planner: Planner, length: int, width: int, operands: Sequence[object]) -> RowTiling:
     capabilities = planner.capabilities
     lanes = lanes_for(capabilities, width, operands)
     if capabilities.is_cpu:
-        return Walk(1, 2 * lanes if width % (2 * lanes) == 0 or width >= 16 * lanes else lanes)  # two chains of sums
-    team = planner.group_size(
-        min(ceil_power(ceil_div(length, lanes * (_GPU_ROUNDS if length > 32 * lanes else 1))), 1024)
+        return RowTiling(
+            1, 2 * lanes if width % (2 * lanes) == 0 or width >= 16 * lanes else lanes
+        )  # two vectors hide an add's latency
+    threads = planner.group_size(
+        min(ceil_power(ceil_div(length, lanes * (ROW_GPU_VECTORS if length > 32 * lanes else 1))), 1024)
     )
-    return Walk.of(length, team, lanes)
+    return RowTiling.of(length, threads, lanes)
 
 
-def _by_element(source: Source, domain: Shape) -> list[Stored]:
+def _full_size_operands(source: Source, domain: Shape) -> list[Stored]:
     return [part for part in sources.parts(source) if isinstance(part, Stored) and part.shape == domain]
 
 
-def _holding(walk: Walk, source: Source, domain: Shape) -> Walk:
-    """Unroll the first rounds of a long row, so that they are read once."""
-    streams = {part.buffer for part in _by_element(source, domain) if part.strides[-1]}
-    rounds = min(_HELD // (walk.lanes * max(len(streams), 1)), MOST_UNROLLED)
-    return walk._replace(rounds=rounds, more=rounds > 0)
+def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> RowTiling:
+    """Unroll the first iterations of a long row, so that their elements stay in registers and are read only once."""
+    streams = {part.buffer for part in _full_size_operands(source, domain) if part.strides[-1]}
+    unrolled = min(ROW_GPU_CACHED_ELEMENTS // (tiling.lanes * max(len(streams), 1)), ROW_MAX_UNROLLED)
+    return tiling._replace(unrolled=unrolled, has_tail=unrolled > 0)
 
 
-def _sharing_axes(source: Source, domain: Shape) -> tuple[int, ...]:
-    """The leading axes along which a large operand repeats, as a mask does. Rows that share it are taken together."""
-    large = [part for part in _by_element(source, domain) if part.nbytes > _CACHED_BYTES]
+def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
+    """The leading axes along which a large operand, such as a mask, is broadcast."""
+    large = [part for part in _full_size_operands(source, domain) if part.nbytes > ROW_GPU_REUSE_BYTES]
     return tuple(axis for axis, n in enumerate(domain[:-1]) if n > 1 and any(not x.strides[axis] for x in large))
 
 
-def _piece_length(capabilities: Capabilities, rows: int, width: int) -> int:
-    shortest = 1 << (16 if capabilities.is_cpu else 12)
-    if width <= 8 * shortest and (capabilities.is_cpu or width <= 4 * shortest or rows >= capabilities.compute_units):
+def _split_length(capabilities: Capabilities, rows: int, width: int) -> int:
+    """The length of a split, which is the whole width if the rows are not to be split."""
+    min_length = 1 << (16 if capabilities.is_cpu else 12)
+    if width <= 8 * min_length and (
+        capabilities.is_cpu or width <= 4 * min_length or rows >= capabilities.compute_units
+    ):
         return width
-    if rows >= 2 * capabilities.compute_units and width <= 1 << 20:  # beyond that, pieces also bound rounding errors
+    if rows >= 2 * capabilities.compute_units and width <= 1 << 20:  # longer rows are split for accuracy too
         return width
-    return max(shortest, ceil_power(ceil_div(width, 1024)))
+    return max(min_length, ceil_power(ceil_div(width, 1024)))
 
 
 def _kernel(
     source: Source,
     epilogue: Epilogue | None,
     domain: tuple[Int, ...],
-    walk: Walk,
-    sharing: tuple[int, ...],
-    cut: _Pieces | None,
+    tiling: RowTiling,
+    broadcast_axes: tuple[int, ...],
+    split: _Split | None,
     items: Value,
-    band: Value,
+    per_group: Value,
 ) -> None:
     if ir.capabilities().is_cpu:
-        first = flat_id(ir.cast(ir.group_id(), items.dtype) * band, items.dtype)
-        for item in ir.loop(first, ir.minimum(first + band, items), runs=True):
-            _item(source, epilogue, domain, walk, sharing, cut, item, ir.value_of(True))
+        first = flat_id(ir.cast(ir.group_id(), items.dtype) * per_group, items.dtype)
+        for item in ir.loop(first, ir.minimum(first + per_group, items), runs=True):
+            _item(source, epilogue, domain, tiling, broadcast_axes, split, item, ir.value_of(True))
     else:
-        _item(source, epilogue, domain, walk, sharing, cut, *lane_group_item(walk.team, items))
+        _item(source, epilogue, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
 
 
 def _item(
     source: Source,
     epilogue: Epilogue | None,
     domain: tuple[Int, ...],
-    walk: Walk,
-    sharing: tuple[int, ...],
-    cut: _Pieces | None,
+    tiling: RowTiling,
+    broadcast_axes: tuple[int, ...],
+    split: _Split | None,
     item: Value,
     live: Value,
 ) -> None:
     reduced = source.ndim < len(domain)
-    leader = live & (ir.thread_id() % walk.team == 0)
-    if cut is None:
-        row = Row(_index(item, domain, sharing), domain[-1], walk)
+    leader = live & (ir.thread_id() % tiling.threads == 0)
+    if split is None:
+        row = Row(_row_index(item, domain, broadcast_axes), domain[-1], tiling)
     else:
-        number, piece = (item, ir.value_of(0)) if epilogue and reduced else (item // cut.pieces, item % cut.pieces)
-        row = _CutRow(_index(number, domain, sharing), domain[-1], walk, cut, (number, piece), leader)
+        number, split_number = (
+            (item, ir.value_of(0)) if epilogue and reduced else (item // split.splits, item % split.splits)
+        )
+        row = _SplitRow(
+            _row_index(number, domain, broadcast_axes), domain[-1], tiling, split, (number, split_number), leader
+        )
     if epilogue is None:
         with suppress(_StageOver):
-            enter(row, source)
+            run_reductions(row, source)
     elif reduced:
-        enter(row, source)
+        run_reductions(row, source)
         with ir.when(leader):
             epilogue.put(row.index, source[row.index])
     else:
         for chunk, value in chunks(row, source):
-            with ir.when(live if ir.capabilities().is_cpu else live & chunk.fresh):
+            with ir.when(live if ir.capabilities().is_cpu else live & chunk.valid):
                 epilogue.put(chunk.at, value)
 
 
-def _index(number: Value, domain: tuple[Int, ...], sharing: tuple[int, ...]) -> At:
-    order = sorted(range(len(domain) - 1), key=sharing.__contains__)
+def _row_index(number: Value, domain: tuple[Int, ...], broadcast_axes: tuple[int, ...]) -> At:
+    """The broadcast axes vary fastest, so rows that read the same data run together and share it in the cache."""
+    order = sorted(range(len(domain) - 1), key=broadcast_axes.__contains__)
     places = views.unravel(number, tuple(domain[axis] for axis in order))
     return tuple(places[order.index(axis)] for axis in range(len(order)))
 
@@ -185,13 +202,15 @@ class _StageOver(Exception):
     """Stops a formula once the reduction that this launch is for has been emitted."""
 
 
-class _CutRow(Row):
+class _SplitRow(Row):
+    """One split of a row. The formula is replayed in each launch, and gets one reduction further each time."""
+
     def __init__(
-        self, index: At, size: Int, walk: Walk, cut: _Pieces, place: tuple[Value, Value], leader: Value
+        self, index: At, size: Int, tiling: RowTiling, split: _Split, place: tuple[Value, Value], leader: Value
     ) -> None:
-        start = flat_id(place[1] * cut.length, cut.length.dtype)
-        super().__init__(index, size, walk, (start, ir.minimum(start + cut.length, size)))
-        self._cut = cut
+        start = flat_id(place[1] * split.length, split.length.dtype)
+        super().__init__(index, size, tiling, (start, ir.minimum(start + split.length, size)))
+        self._split = split
         self._place = place
         self._leader = leader
         self._stage = 0
@@ -202,21 +221,21 @@ class _CutRow(Row):
     def reduce(
         self, term: Callable[[At], Sequence[Value]], combine: Combine, identity: Sequence[Operand]
     ) -> Sequence[Value]:
-        cut = self._cut
+        split = self._split
         self._stage = self._stage + 1
-        if self._stage > len(cut.earlier):
-            if cut.target is None or len(identity) > _PARTIAL_VALUES:
+        if self._stage > len(split.earlier):
+            if split.target is None or len(identity) > _PARTIAL_VALUES:
                 raise KernelError("a row formula has more reductions than declared, or one of over 4 values")
             values = super().reduce(term, combine, identity)
             with ir.when(self._leader):
                 for at, value in enumerate(values):
-                    cut.target[(*self._place, at)] = ir.bits_of(value)
+                    split.target[(*self._place, at)] = ir.bits_of(value)
             raise _StageOver
         dtypes = self._types(term)
-        partials = cut.earlier[self._stage - 1]
+        partials = split.earlier[self._stage - 1]
 
         def partial(at: At) -> list[Value]:
             bits = (ir.cast(partials[self._place[0], at[-1], n], UNSIGNED[t.itemsize]) for n, t in enumerate(dtypes))
             return [ir.bitcast(value, dtype) for value, dtype in zip(bits, dtypes)]
 
-        return Row((), cut.pieces, Walk(self._walk.team, 1)).reduce(partial, combine, identity)
+        return Row((), split.splits, RowTiling(self._tiling.threads, 1)).reduce(partial, combine, identity)

@@ -1,7 +1,7 @@
-"""Shrinks both axes of [planes, rows, columns] with antialiasing, in one launch of a GPU.
+"""Antialiased downscaling of [planes, rows, columns] on a GPU: both passes of a separable filter, fused in one launch.
 
-A group takes a strip of one output row. It filters the columns that the strip reads downwards into shared memory, and
-then filters those across, so that the image in between is never stored.
+A workgroup takes a strip of one output row. It runs the vertical pass into shared memory, for the input columns that
+the strip reads, and then the horizontal pass from there. So the intermediate image is never stored.
 """
 
 from collections.abc import Callable
@@ -15,24 +15,29 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_powe
 from opwright.kernels.core.map import FIXED_ELEMENTS, flat_id
 from opwright.kernels.core.sources import Source, Stored
 
-#: The most input columns that a group holds.
-_SPAN = 2048
-_GROUP_SIZE = 256
+#: The most input columns that a workgroup of the antialiasing kernel holds in shared memory.
+RESIZE_GPU_SHARED_COLUMNS = 2048
+RESIZE_GPU_GROUP_SIZE = 256
 
 
 def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:
-    """`taps` is the most that an output has across."""
-    return not capabilities.is_cpu and taps <= _SPAN // 8 and _SPAN * dtype.itemsize <= capabilities.shared_bytes
+    """`taps` is the most horizontal taps that any output has."""
+    return (
+        not capabilities.is_cpu
+        and taps <= RESIZE_GPU_SHARED_COLUMNS // 8
+        and RESIZE_GPU_SHARED_COLUMNS * dtype.itemsize <= capabilities.shared_bytes
+    )
 
 
 def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> None:
-    """The tables are the ends and the weights down, and then those across."""
+    """`tables` are the vertical filter's first and last taps and its weights, and then the horizontal filter's."""
     planes, height, width = out.shape
     n = x.shape[2]
     taps = tables[3].shape[0]
     lanes = gcd(n, 4 if x.dtype.itemsize >= 4 else 8)
-    # First taps are n / width apart, give or take one, and the span starts and ends on whole vectors.
-    strips = ceil_div(width, (_SPAN - taps - 2 * lanes) * width // n + 1)
+    # A strip's inputs must fit shared memory. Neighbouring outputs start n / width columns apart, give or take one, and
+    # the range is widened to whole vectors at both ends.
+    strips = ceil_div(width, (RESIZE_GPU_SHARED_COLUMNS - taps - 2 * lanes) * width // n + 1)
     largest_offset = sources.largest_offset(out, x, *tables)
     fixed = prod(x.shape) >= FIXED_ELEMENTS
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
@@ -42,7 +47,7 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
         arguments.count(ceil_div(width, strips)),
         *bind_operands((out, x, *tables), arguments),
     )
-    size = planner.group_size(min(max(ceil_power(n // lanes), 32), _GROUP_SIZE))
+    size = planner.group_size(min(max(ceil_power(n // lanes), 32), RESIZE_GPU_GROUP_SIZE))
     planner.launch("shrink", _kernel, spec, arguments, planes * height * strips, size)
 
 
@@ -57,15 +62,15 @@ def _average(element: Callable[[Value], Value], ends: Source, weights: Source, i
 
 
 def _kernel(lanes: int, strips: Value, strip: Value, out: Stored, x: Source, *tables: Source) -> None:
-    plane, row, piece = views.unravel(
+    plane, row, strip_number = views.unravel(
         flat_id(ir.cast(ir.group_id(), strips.dtype), strips.dtype), (*out.shape[:2], strips)
     )
-    left = ir.assume(piece * strip, 0)
+    left = ir.assume(strip_number * strip, 0)
     right = ir.minimum(left + strip, out.shape[2])
     ends = tables[2]
     size = ir.group_size()
     first = ir.assume(ends[0, left], 0) // lanes * lanes
-    line = ir.shared(tables[1].dtype, _SPAN)
+    line = ir.shared(tables[1].dtype, RESIZE_GPU_SHARED_COLUMNS)
     for at in ir.loop(ir.thread_id() * lanes, ends[1, right - 1] + 1 - first, size * lanes):
         columns = ir.ramp(ir.assume(first + at, 0, None, lanes), lanes)
         line.store(at, _average(lambda k: x[plane, k, columns], tables[0], tables[1], row, lanes))  # noqa: B023
