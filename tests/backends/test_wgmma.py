@@ -9,6 +9,7 @@ from opwright.check.api import examine_all
 from opwright.check.on_device import OnDevice
 from opwright.check.selection import Selection, find_operators
 from opwright.ir import wgmma
+from opwright.kernels import tuning
 from opwright.kernels.matmul import gemm_wgmma, gemm_wgmma_dequant
 
 
@@ -98,17 +99,19 @@ def name(tiling):
     return "-".join(map(str, tiling))
 
 
-@pytest.mark.parametrize("tiling", gemm_wgmma._TIMES, ids=name)
+@pytest.mark.parametrize("tiling", [gemm_wgmma.Tiling(*shape) for shape in tuning.GEMM_WGMMA_TIMES], ids=name)
 def test_each_dense_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
-    monkeypatch.setattr(gemm_wgmma, "_TIMES", {tiling: 1})
+    monkeypatch.setattr(tuning, "GEMM_WGMMA_TIMES", {tiling: 1})
     depth = (tiling.stages + 1) * tiling.k + 24
     (x, ours_x), (w, ours_w) = integers(gpu, tiling.m + 5, depth), integers(gpu, tiling.n + 12, depth)
     assert_product(x, w, ours_x, ours_w)
 
 
-@pytest.mark.parametrize("tiling", gemm_wgmma_dequant._TIMES, ids=name)
+@pytest.mark.parametrize(
+    "tiling", [gemm_wgmma_dequant.Tiling(*shape) for shape in tuning.GEMM_WGMMA_DEQUANT_TIMES], ids=name
+)
 def test_each_quantized_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
-    monkeypatch.setattr(gemm_wgmma_dequant, "_TIMES", {tiling: 1})
+    monkeypatch.setattr(tuning, "GEMM_WGMMA_DEQUANT_TIMES", {tiling: 1})
     assert_quantized_product(gpu, tiling.m + 5, tiling.n + 12, tiling.stages * tiling.k + 128)
 
 
@@ -122,7 +125,7 @@ def test_operands_that_cannot_be_copied_go_through_registers(gpu):
 
 
 def test_more_tiles_down_than_a_band_has(gpu, monkeypatch):
-    monkeypatch.setattr(gemm_wgmma, "_TIMES", {min(gemm_wgmma._TIMES): 1})
+    monkeypatch.setattr(tuning, "GEMM_WGMMA_TIMES", {min(tuning.GEMM_WGMMA_TIMES): 1})
     (x, ours_x), (w, ours_w) = integers(gpu, 1200, 16), integers(gpu, 72, 16)
     assert_product(x, w, ours_x, ours_w)
 

@@ -11,7 +11,7 @@ from opwright.compiler.fusion import Fused, fuse
 from opwright.compiler.trace import Node, identity, signature
 from opwright.errors import KernelError
 from opwright.ir import Capabilities
-from opwright.kernels.attention import flash_cpu, flash_simt
+from opwright.kernels.attention.dispatch import plan_attention
 from opwright.kernels.attention.problem import Attention
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import Launch, Planner, Ref, Scratch
@@ -220,7 +220,7 @@ class _Lowering:
         problem = Attention(
             q, k, v, out, node.options.causal, length, node.formula, tuple(operands), q.shape[-3] // k.shape[-3], sinks
         )
-        (flash_cpu if self.planner.capabilities.is_cpu else flash_simt).plan(self.planner, problem)
+        plan_attention(self.planner, problem)
 
     def epilogue(self, node: Node) -> Epilogue:
         last = self.kernel.epilogues.get(node)

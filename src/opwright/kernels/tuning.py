@@ -1,6 +1,7 @@
 """Measured thresholds and tile sizes. They choose between algorithms and size their work, for speed alone.
 
-A value that differs by family of device is a `ByFamily`. One that a single family reads has CPU or GPU in its name.
+A value that differs by family of device is a `ByFamily`. One that a single family reads has CPU or GPU in its name, or
+the kind of GPU kernel that reads it: WGMMA (Hopper), MMA (other tensor cores) or SIMT (no tensor cores).
 Hardware limits are not here: they come from the device's `Capabilities`.
 """
 
@@ -19,6 +20,146 @@ class ByFamily(NamedTuple, Generic[_T]):
         return self.cpu if capabilities.is_cpu else self.gpu
 
 
+# All kernels
+
+#: From this many elements on, it pays to compile the inner extents in as constants.
+FIXED_SIZES_MIN_ELEMENTS = 1 << 18
+#: The fewest elements in a task of the CPU's thread pool. Fewer would cost more to schedule than to compute.
+CPU_TASK_ELEMENTS = 1 << 14
+#: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
+TRANSPOSE_GPU_STRIP_THREADS = 4
+TRANSPOSE_GPU_STRIP_BYTES = 32
+#: The prefetch distance for stores, and for `Source.consecutive`. A CPU must read a cache line before it writes to it,
+#: and prefetching makes a large fill a third quicker.
+CPU_PREFETCH_BYTES = 2048
+#: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
+CPU_STREAM_PREFETCH_BYTES = 4096
+
+# Matmul on a GPU
+
+#: Up to this M, one quantised GEMV for each row of `x` beats any GEMM tile, though each reads all the weights.
+QMATVEC_GPU_MAX_M = 8
+#: Up to this M or N, a dense matmul runs as dot products.
+GEMV_GPU_MAX_M = 4
+#: One full workgroup on each SM quantises the activations the fewest times. It was the fastest on an H200.
+QMATVEC_GPU_GROUP_SIZE = 1024
+#: Units of weights that a thread prefetches for its next iteration. It takes twice as many if codes are under 4 bits.
+QMATVEC_GPU_UNITS_IN_FLIGHT = 2
+#: The factor by which K may grow when it is rounded up to a multiple of the lane group.
+QMATVEC_GPU_MAX_PADDING = 1.15
+#: Grouped order: workgroups go down this many tiles of M before they move along N. Those that run together then share
+#: their operands in the L2 cache.
+GEMM_GROUP_M = 16
+#: (M, N, K, warps along M, warps along N) of the MMA GEMM, and its speed on a full H200 relative to the best. Those
+#: with K = 32 are for 48 KiB of shared memory.
+GEMM_MMA_SPEEDS = {
+    (256, 64, 128, 4, 2): 1.0,
+    (128, 128, 64, 2, 2): 0.9,
+    (128, 128, 32, 2, 2): 0.8,
+    (128, 64, 64, 2, 2): 0.72,
+    (128, 64, 32, 2, 2): 0.6,
+    (64, 64, 64, 2, 2): 0.45,
+    (32, 64, 32, 1, 4): 0.25,
+}
+#: (M, N, K, stages, warpgroups, batches) of the wgmma GEMM, and the nanoseconds that an SM of an H100 takes for each 64
+#: of K.
+GEMM_WGMMA_TIMES = {
+    (128, 192, 64, 5, 2, 4): 610,
+    (128, 128, 64, 5, 2, 2): 420,
+    (64, 128, 64, 4, 1, 4): 260,
+    (64, 64, 64, 7, 1, 2): 215,
+    (64, 32, 128, 6, 1, 2): 150,
+}
+#: (M, N, split-K, stages) of the dequantising wgmma GEMM, and the nanoseconds that an SM of an H100 takes for each 128
+#: of K.
+GEMM_WGMMA_DEQUANT_TIMES = {
+    (256, 128, 1, 3): 1750,
+    (128, 128, 1, 4): 1130,
+    (64, 128, 1, 4): 870,
+    (128, 64, 2, 3): 700,
+    (64, 64, 2, 4): 500,
+    (32, 64, 4, 4): 340,
+}
+
+# Matmul on a CPU
+
+#: Rows of `x` of up to this many bytes are one slice of K. Longer ones are taken in slices of half as many, and the
+#: task then keeps the accumulators of its whole block in memory.
+GEMM_CPU_UNSLICED_BYTES = 1536
+#: The largest NC, in vectors, when K is sliced.
+GEMM_CPU_MAX_NC_VECTORS = 16
+#: The largest MC, in register tiles two vectors wide. A task's slice of `x` and its accumulators then fit the L2 cache.
+GEMM_CPU_MAX_MC_TILES = 22
+#: Fetching an element takes about as long as this many multiply-adds with it.
+GEMM_CPU_FETCH_COST = 12
+#: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
+GEMM_CPU_NARROW_MAX_M = 36
+#: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
+GEMM_CPU_PREFETCH_ROWS = 3
+#: Tokens that share each unpacked unit of weights.
+QMATMUL_CPU_TILE_M = 64
+#: The fewest bytes of weights in a task of a GEMV.
+QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
+#: The least distance between prefetch streams. Those much nearer than a page gain nothing.
+QMATMUL_CPU_STREAM_BYTES = 3000
+
+# FlashAttention
+
+#: From this many queries on, a GPU uses its tensor cores whatever the length of the cache.
+FLASH_GPU_PREFILL_MIN_QUERIES = 16
+#: The most splits of split-KV. Each one adds to the time of the launch that combines them.
+FLASH_MAX_SPLITS = 16
+#: For each head dimension that the kernel serves, the keys in a block.
+FLASH_WGMMA_BLOCK_KEYS = {64: 128, 128: 64}
+#: Split-KV aims at this many workgroups for each SM. With two, the wgmmas of one overlap the softmax of the other.
+FLASH_WGMMA_GROUPS_PER_SM = 1.5
+#: For split-KV, the fewest keys in a split and the most splits.
+FLASH_WGMMA_PREFILL_SPLITS = (512, FLASH_MAX_SPLITS)
+FLASH_WGMMA_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
+#: In decode most of a wgmma's 64 rows are idle. From this many rows and keys on it still beats the SIMT kernel, since
+#: async copies keep more bytes in flight.
+FLASH_WGMMA_DECODE_MIN_ROWS = 4
+FLASH_WGMMA_DECODE_MIN_KEYS = 1024
+#: Keys in a block. The first size that fits shared memory is used.
+FLASH_MMA_BLOCK_KEYS = (64, 32)
+#: The SIMT kernel's threads in a workgroup, and the workgroups for each SM at which split-KV aims.
+FLASH_SIMT_GROUP_SIZE = 256
+FLASH_SIMT_GROUPS_PER_SM = 4
+#: The most heads that share a workgroup's loads of K and V, and the most columns that they may have in all.
+FLASH_SIMT_MAX_HEADS = 4
+FLASH_SIMT_MAX_COLUMNS = 512
+#: Up to this many keys, the second launch of split-KV costs more than splitting saves.
+FLASH_SIMT_UNSPLIT_KEYS = 512
+#: In estimating how many workgroups a problem could use, a row counts as one for each this many keys.
+FLASH_SIMT_KEYS_PER_GROUP = 128
+#: Keys in a block of the prefill kernel.
+FLASH_CPU_BLOCK_KEYS = 64
+#: Tasks to aim at for each core. Causal ones differ in length, so it takes more of them to balance the load.
+FLASH_CPU_PREFILL_TASKS = 6
+FLASH_CPU_CAUSAL_TASKS = 12
+FLASH_CPU_DECODE_TASKS = 2
+#: The fewest keys in a split of split-KV.
+FLASH_CPU_MIN_SPLIT_KEYS = 128
+#: In decode, the most heads that share a task's loads of K and V.
+FLASH_CPU_MAX_HEADS = 4
+#: The most columns of Q and of the output, summed over a task's strips. They then fit the L2 cache.
+FLASH_CPU_TASK_COLUMNS = 1024
+
+# Reductions along rows
+
+#: The longest row whose values a CPU thread keeps on its stack.
+ROW_CPU_MAX_KEPT = 1 << 14
+#: The most iterations over a row that are unrolled.
+ROW_MAX_UNROLLED = 8
+#: Vectors of a row that a GPU thread keeps in registers, if one workgroup can hold the whole row that way.
+ROW_GPU_VECTORS = 4
+#: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
+ROW_GPU_CACHED_ELEMENTS = 32
+#: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
+ROW_GPU_REUSE_BYTES = 1 << 20
+#: The fewest elements in a split of a long row.
+ROW_MIN_SPLIT = ByFamily(cpu=1 << 16, gpu=1 << 12)
+
 # Mixture of experts
 
 #: Tokens for the average expert from which sorting them by expert, for a grouped GEMM, beats one GEMV each.
@@ -32,6 +173,13 @@ EXPERT_TILE_ROWS = ByFamily(cpu=(4, 64), gpu=(32, 128))
 SCAN_COLUMN_BLOCK = 64
 #: Elements in a block of a scan along rows.
 SCAN_CPU_ROW_BLOCK = 2048
+#: The vectors of a row's tile that one GPU thread holds.
+SCAN_GPU_VECTORS = 4
+#: The size of a workgroup, and so the most threads that share a row.
+SCAN_GPU_GROUP_SIZE = 256
+#: A row of more tiles than this is split. The second limit holds if there are enough rows to fill the device.
+SCAN_GPU_MAX_TILES = 4
+SCAN_GPU_MAX_TILES_WHEN_FULL = 64
 
 # Convolution and pooling
 
@@ -88,6 +236,12 @@ TOP_K_FILTER_MIN_RATIO = 16
 TOP_K_FILTER_MIN_LENGTH = 256
 #: `sample` shortlists at least this many tokens, so that every `top_k` up to it runs the same kernels.
 SAMPLE_MIN_SHORTLIST = 64
+#: Threads in a workgroup of the bitonic sort and of the merge.
+SORT_GPU_GROUP_SIZE = 256
+#: The most binary searches that a thread of the merge interleaves.
+SORT_GPU_SEARCHES_PER_THREAD = 8
+#: The fewest neighbouring keys in a workgroup of the merge. Their searches of a run read mostly the same addresses.
+SORT_GPU_MIN_MERGE_KEYS = 16
 
 # Reductions down columns
 
@@ -105,3 +259,35 @@ COLUMN_MIN_COLUMNS = ByFamily(cpu=4, gpu=1)
 TILE_MIN_BROADCAST_WIDTH = 16
 #: One thread adds up at most this many tiles. More are first summed along an axis by a parallel reduction.
 TILE_MAX_SERIAL_SUM = 16
+
+# Linear recurrences
+
+#: The most elements of the state in one task, which then stay in the L1 cache.
+RECURRENCE_CPU_STATE_ELEMENTS = 1 << 12
+#: How many tokens ahead terms are prefetched. A head's terms lie too far apart for the hardware prefetcher.
+RECURRENCE_CPU_PREFETCH_TOKENS = 1
+#: Threads in a workgroup.
+RECURRENCE_GPU_GROUP_SIZE = 128
+#: A lane group takes several columns, which share its loads, only while this many threads remain for each SM. Fewer
+#: are enough when tokens are batched.
+RECURRENCE_GPU_THREADS = 256
+RECURRENCE_GPU_BATCHED_THREADS = 96
+#: The most tokens in a batch, and the registers that their terms may take.
+RECURRENCE_GPU_BATCH = 8
+RECURRENCE_GPU_BATCH_REGISTERS = 176
+#: How many batches ahead terms are prefetched into the L2 cache.
+RECURRENCE_GPU_PREFETCH_BATCHES = 3
+
+# Resizing
+
+#: The widest strip of a CPU thread, whose window and tables then stay in the L1 cache.
+RESIZE_CPU_STRIP = 1024
+#: Threads that keep one SM busy.
+RESIZE_GPU_THREADS = 1024
+#: Up to this many loads and permutes are faster than one gather.
+RESIZE_CPU_MAX_PERMUTES = 5
+#: A GPU thread's band is at most this many bytes of each output column, for each tap.
+RESIZE_GPU_BAND_BYTES = 16
+#: A workgroup of the antialiasing kernel: the most input columns that it holds in shared memory, and its most threads.
+RESIZE_GPU_SHARED_COLUMNS = 2048
+RESIZE_GPU_GROUP_SIZE = 256

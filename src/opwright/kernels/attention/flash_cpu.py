@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
+from opwright.kernels import tuning
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, floor_power
@@ -19,13 +20,8 @@ from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
 from opwright.kernels.core.transpose import sum_each, transpose
 
-FLASH_CPU_BLOCK_KEYS = 64
-#: In decode, the most heads that share a task's loads of K and V.
-FLASH_CPU_MAX_HEADS = 4
 #: Vectors of rows in a strip, which is the width of the microkernel's register tile.
 _VECTORS = 3
-#: The most columns of Q and of the output, summed over a task's strips. They then fit the L2 cache.
-FLASH_CPU_TASK_COLUMNS = 1024
 
 
 def plan(planner: Planner, problem: Attention) -> None:
@@ -38,20 +34,22 @@ def plan(planner: Planner, problem: Attention) -> None:
         arguments, bound = problem.bind(planner)
         items = prod(problem.k.shape[:-2])
         strips = ceil_div(rows, _VECTORS * capabilities.vector_lanes)
-        wanted = (12 if problem.causal else 6) * capabilities.compute_units  # causal tasks differ in length
+        per_core = tuning.FLASH_CPU_CAUSAL_TASKS if problem.causal else tuning.FLASH_CPU_PREFILL_TASKS
+        wanted = per_core * capabilities.compute_units
         tasks = ceil_div(strips, max(1, min(_max_strips(dim, v_dim), items * strips // wanted)))
         counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
         planner.launch("attention", _prefill, (bound, *counts), arguments, items * tasks)
         return
-    heads = max(count for count in range(1, FLASH_CPU_MAX_HEADS + 1) if problem.gqa_group % count == 0)
-    splits, partial = problem.split_kv(problem.rows // heads, 2 * capabilities.compute_units, 128)
+    heads = max(count for count in range(1, tuning.FLASH_CPU_MAX_HEADS + 1) if problem.gqa_group % count == 0)
+    wanted = tuning.FLASH_CPU_DECODE_TASKS * capabilities.compute_units
+    splits, partial = problem.split_kv(problem.rows // heads, wanted, tuning.FLASH_CPU_MIN_SPLIT_KEYS)
     arguments, bound = problem.bind(planner)
     planner.launch("attention", _decode, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits)
     plan_combine(planner, problem, partial)
 
 
 def _max_strips(dim: int, v_dim: int) -> int:
-    return max(1, FLASH_CPU_TASK_COLUMNS // (dim + v_dim))
+    return max(1, tuning.FLASH_CPU_TASK_COLUMNS // (dim + v_dim))
 
 
 def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
@@ -152,14 +150,14 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
 
     def prefetch_next_block(source: Source, base: Value, share: Value, shares: Value) -> None:
         """Spread over the microkernel's calls, each of which prefetches one share."""
-        for key in ir.loop(share, FLASH_CPU_BLOCK_KEYS, shares):
-            _prefetch_row(source, (*batch, kv_head, base + FLASH_CPU_BLOCK_KEYS + key))
+        for key in ir.loop(share, tuning.FLASH_CPU_BLOCK_KEYS, shares):
+            _prefetch_row(source, (*batch, kv_head, base + tuning.FLASH_CPU_BLOCK_KEYS + key))
 
-    keys, values = (ir.private(ir.f32, FLASH_CPU_BLOCK_KEYS * pitch) for pitch in (k_pitch, v_pitch))
+    keys, values = (ir.private(ir.f32, tuning.FLASH_CPU_BLOCK_KEYS * pitch) for pitch in (k_pitch, v_pitch))
     queries, accumulators, maxima, denominators = (
         ir.private(ir.f32, most * count * strip_rows) for count in (k_pitch, v_pitch, 1, 1)
     )
-    scores, rescales = (ir.private(ir.f32, count * strip_rows) for count in (FLASH_CPU_BLOCK_KEYS, 1))
+    scores, rescales = (ir.private(ir.f32, count * strip_rows) for count in (tuning.FLASH_CPU_BLOCK_KEYS, 1))
     # Q is transposed by way of `keys`, and at the end the output by way of `values`.
     for row in ir.loop(0, strips * strip_rows, lanes):
         maxima.store(row, ir.splat(-inf, lanes))
@@ -180,19 +178,19 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
         accumulators.store(item, ir.splat(0.0, lanes))
 
     stop = problem.visible_keys(position(rows - 1)[-1])
-    for base in ir.loop(0, stop, FLASH_CPU_BLOCK_KEYS):
-        for key in ir.loop(ir.minimum(FLASH_CPU_BLOCK_KEYS, stop - base)):
+    for base in ir.loop(0, stop, tuning.FLASH_CPU_BLOCK_KEYS):
+        for key in ir.loop(ir.minimum(tuning.FLASH_CPU_BLOCK_KEYS, stop - base)):
             _copy_row(k, (*batch, kv_head, base + key), keys, key * k_pitch)
             _copy_row(v, (*batch, kv_head, base + key), values, key * v_pitch)
         for strip in ir.loop(strips):
             first_row = strip * strip_rows
             count = ir.minimum(
-                FLASH_CPU_BLOCK_KEYS, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base
+                tuning.FLASH_CPU_BLOCK_KEYS, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base
             )
             with ir.when(count > 0):
                 for key in ir.loop(0, count, height):
                     prefetch_next_block(
-                        k, base, key // height * strips + strip, FLASH_CPU_BLOCK_KEYS // height * strips
+                        k, base, key // height * strips + strip, tuning.FLASH_CPU_BLOCK_KEYS // height * strips
                     )
                     _microkernel(
                         scores, key, None, dim, _Left(keys, key * k_pitch, k_pitch, 1), queries, first_row * k_pitch

@@ -15,8 +15,9 @@ from math import inf, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Value, math
+from opwright.ir import Array, Capabilities, Value, math
 from opwright.ir.mma import mma_shape
+from opwright.kernels import tuning
 from opwright.kernels.attention.problem import Attention, finite
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
@@ -26,8 +27,6 @@ from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 
 _WARPS = 4
-#: Keys in a block. The first size that fits shared memory is used.
-FLASH_MMA_BLOCK_KEYS = (64, 32)
 _MAX_DIM = 128
 #: Words of padding after each row in shared memory, against bank conflicts.
 _PAD = 4
@@ -59,26 +58,33 @@ class _Layout(NamedTuple):
         return max(2 * self.keys, self.rows) * self.stride, self.rows * self.score_stride
 
 
-def plan(planner: Planner, problem: Attention) -> bool:
-    """Returns whether the device and the problem suit this template."""
-    capabilities = planner.capabilities
-    queries, dim = problem.q.shape[-2:]
-    size = _WARPS * capabilities.subgroup_size
+def _layout(capabilities: Capabilities, dim: int) -> _Layout | None:
+    """The one with the largest block of keys that fits shared memory."""
+    assert capabilities.mma_shape is not None
+    options = (_Layout(_WARPS * capabilities.mma_shape[0], keys, dim) for keys in tuning.FLASH_MMA_BLOCK_KEYS)
+    return next((option for option in options if 4 * sum(option.sizes) <= capabilities.shared_bytes), None)
+
+
+def supports(capabilities: Capabilities, problem: Attention) -> bool:
     shape = capabilities.mma_shape
-    if shape is None or max(shape) > 16 or not shape[0] <= capabilities.subgroup_size <= 2 * shape[0]:
+    warp_size = capabilities.subgroup_size
+    dim = problem.q.shape[-1]
+    if shape is None or max(shape) > 16 or not shape[0] <= warp_size <= 2 * shape[0]:
         return False
-    f16_kv = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16 and dim == problem.v.shape[-1]
-    if not f16_kv or dim % 16 or dim > _MAX_DIM or queries < 16 or size > capabilities.max_group_size:
+    if not problem.suits_tensor_cores or dim % 16 or dim > _MAX_DIM:
         return False
-    options = (_Layout(_WARPS * shape[0], keys, dim) for keys in FLASH_MMA_BLOCK_KEYS)
-    layout = next((option for option in options if 4 * sum(option.sizes) <= capabilities.shared_bytes), None)
-    if layout is None:
-        return False
+    return _WARPS * warp_size <= capabilities.max_group_size and _layout(capabilities, dim) is not None
+
+
+def plan(planner: Planner, problem: Attention) -> None:
+    queries, dim = problem.q.shape[-2:]
+    layout = _layout(planner.capabilities, dim)
+    assert layout is not None
     arguments, bound = problem.bind(planner)
     blocks = ceil_div(queries * problem.gqa_group, layout.rows)
     groups = prod(problem.k.shape[:-2]) * blocks
+    size = _WARPS * planner.capabilities.subgroup_size
     planner.launch("tile attention", _kernel, (bound, layout, arguments.count(blocks)), arguments, groups, size)
-    return True
 
 
 class _Thread:
@@ -227,8 +233,8 @@ def _pv(ps: list[Value], thread: _Thread, layout: _Layout, kv_shared: Array, sco
         columns = range(start, min(start + layout.keys, layout.dim), mma_n)
         accumulators = [ir.MmaAccumulator() for _ in columns]
         for key, parts in zip(keys, fragments):
-            for column, accumulator in zip(columns, accumulators):
-                index = (layout.keys + key) * layout.stride + column // 2
+            for v_column, accumulator in zip(columns, accumulators):
+                index = (layout.keys + key) * layout.stride + v_column // 2
                 values = ir.load_fragment(kv_shared, index, layout.stride, "b_transposed")
                 for p_fragment in parts:
                     accumulator.mma(p_fragment, values)

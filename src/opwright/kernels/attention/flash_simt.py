@@ -15,21 +15,13 @@ from math import gcd, inf
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Int, Value, math
-from opwright.kernels.attention import flash_mma, flash_wgmma
-from opwright.kernels.attention.problem import FLASH_MAX_SPLITS, Attention, finite, plan_combine, split_bounds
+from opwright.ir import Capabilities, Int, Value, math
+from opwright.kernels import tuning
+from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.sources import At, Source
 
-FLASH_SIMT_GROUP_SIZE = 256
-FLASH_SIMT_GROUPS_PER_SM = 4
-#: The most heads that share a workgroup's loads of K and V.
-FLASH_SIMT_MAX_HEADS = 4
-#: Up to this many keys, the second launch of split-KV costs more than splitting saves.
-FLASH_SIMT_UNSPLIT_KEYS = 512
-#: In estimating how many workgroups a problem could use, a row counts as one for each this many keys.
-FLASH_SIMT_KEYS_PER_GROUP = 128
 #: Keys that a lane group takes in one iteration.
 _KEYS_PER_STEP = 4
 
@@ -44,48 +36,39 @@ class _Tiling(NamedTuple):
 
 
 def plan(planner: Planner, problem: Attention) -> None:
-    if flash_wgmma.plan(planner, problem) or flash_mma.plan(planner, problem):
-        return
     capabilities = planner.capabilities
     dim = problem.q.shape[-1]
     v_dim = problem.v.shape[-1]
-    size = planner.group_size(FLASH_SIMT_GROUP_SIZE)
+    size = planner.group_size(tuning.FLASH_SIMT_GROUP_SIZE)
     lanes = gcd(dim, v_dim, 8)
     threads = min(ceil_power(max(dim, v_dim) // lanes), 32, size)
     # The final combination needs a row of shared memory for each head of each lane group.
     size = max(threads, min(size, floor_power(capabilities.shared_bytes // 8 // (v_dim + 1)) * threads))
-    heads_that_fit = (capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size) // (
-        size // threads * (v_dim + 1)
-    )
-    # Sharing loads among heads makes fewer workgroups, so it pays only while enough remain to fill the device.
-    wanted = FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units
-    keys = problem.k.shape[-2]
-    heads_for_occupancy = problem.rows * max(8, keys // FLASH_SIMT_KEYS_PER_GROUP) // wanted
-    most = min(
-        FLASH_SIMT_MAX_HEADS,
-        ceil_power(problem.gqa_group),
-        threads,
-        heads_that_fit,
-        512 // max(dim, v_dim),
-        heads_for_occupancy,
-    )
-    heads = floor_power(max(1, most)) if threads <= capabilities.subgroup_size else 1
+    free_words = capabilities.shared_bytes // 4 - 16 * size // capabilities.subgroup_size
+    heads_that_fit = free_words // (size // threads * (v_dim + 1))
+    heads = _heads_per_group(capabilities, problem, threads, heads_that_fit)
     groups = problem.rows // problem.gqa_group * ceil_div(problem.gqa_group, heads)
-    if (
-        heads > 1
-        and heads_that_fit >= 2 * heads
-        and keys > FLASH_SIMT_UNSPLIT_KEYS
-        and groups * FLASH_MAX_SPLITS <= capabilities.compute_units
-    ):
+    long_cache = problem.k.shape[-2] > tuning.FLASH_SIMT_UNSPLIT_KEYS
+    underfilled = groups * tuning.FLASH_MAX_SPLITS <= capabilities.compute_units
+    if long_cache and underfilled and heads > 1 and heads_that_fit >= 2 * heads:
         size = planner.group_size(2 * size)  # more splits would fill the device too, but take longer to combine
-    splits, partial = problem.split_kv(
-        groups, wanted if keys > FLASH_SIMT_UNSPLIT_KEYS else 1, size // threads * _KEYS_PER_STEP
-    )
+    wanted = tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units if long_cache else 1
+    splits, partial = problem.split_kv(groups, wanted, size // threads * _KEYS_PER_STEP)
     arguments, bound = problem.bind(planner)
-    planner.launch(
-        "attention", _kernel, (bound, _Tiling(threads, lanes, heads, splits)), arguments, groups * splits, size
-    )
+    spec = (bound, _Tiling(threads, lanes, heads, splits))
+    planner.launch("attention", _kernel, spec, arguments, groups * splits, size)
     plan_combine(planner, problem, partial)
+
+
+def _heads_per_group(capabilities: Capabilities, problem: Attention, threads: int, heads_that_fit: int) -> int:
+    """Sharing loads among heads makes fewer workgroups, so it pays only while enough remain to fill the device."""
+    if threads > capabilities.subgroup_size:  # heads trade values by shuffles
+        return 1
+    possible_groups = problem.rows * max(8, problem.k.shape[-2] // tuning.FLASH_SIMT_KEYS_PER_GROUP)
+    for_occupancy = possible_groups // (tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units)
+    for_registers = tuning.FLASH_SIMT_MAX_COLUMNS // max(problem.q.shape[-1], problem.v.shape[-1])
+    limits = (ceil_power(problem.gqa_group), threads, heads_that_fit, for_registers, for_occupancy)
+    return floor_power(max(1, min(tuning.FLASH_SIMT_MAX_HEADS, *limits)))
 
 
 def _columns(width: int, tiling: _Tiling) -> list[Value]:

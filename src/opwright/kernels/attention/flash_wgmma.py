@@ -14,25 +14,16 @@ from math import e, inf, log2, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value, wgmma
+from opwright.ir import Array, Capabilities, Int, Value, wgmma
+from opwright.kernels import tuning
 from opwright.kernels.attention.flash_mma import P_SCALE, split_hi_lo
-from opwright.kernels.attention.problem import FLASH_MAX_SPLITS, Attention, finite, plan_combine, split_bounds
+from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
-
-#: For each head dimension that the kernel serves, the keys in a block.
-FLASH_WGMMA_BLOCK_KEYS = {64: 128, 128: 64}
-#: For split-KV, the fewest keys in a split and the most splits.
-FLASH_WGMMA_PREFILL_SPLITS = (512, FLASH_MAX_SPLITS)
-FLASH_WGMMA_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
-#: In decode most of a wgmma's 64 rows are idle. From this many rows and keys on it still beats the SIMT kernel, since
-#: async copies keep more bytes in flight.
-FLASH_WGMMA_DECODE_MIN_ROWS = 4
-FLASH_WGMMA_DECODE_MIN_KEYS = 1024
 
 
 class _Layout(NamedTuple):
@@ -53,32 +44,32 @@ class _Layout(NamedTuple):
     def q_offset(self, part: int) -> int:
         return 4 * self.block_words + part * wgmma.M * self.dim // 2
 
+    @property
+    def words(self) -> int:
+        return self.q_offset(self.q_parts)
 
-def plan(planner: Planner, problem: Attention) -> bool:
-    """Returns whether the device and the problem suit this template."""
-    queries, dim = problem.q.shape[-2:]
-    f16_kv = problem.k.dtype is ir.f16 and problem.v.dtype is ir.f16
-    if not (planner.capabilities.wgmma and f16_kv and dim in FLASH_WGMMA_BLOCK_KEYS and dim == problem.v.shape[-1]):
+
+def _layout(q: Source) -> _Layout:
+    dim = q.shape[-1]
+    return _Layout(tuning.FLASH_WGMMA_BLOCK_KEYS[dim], dim, 1 if q.dtype is ir.f16 else 2)
+
+
+def supports(capabilities: Capabilities, problem: Attention) -> bool:
+    if not (capabilities.wgmma and problem.suits_tensor_cores and problem.q.shape[-1] in tuning.FLASH_WGMMA_BLOCK_KEYS):
         return False
-    decode = queries < 16
-    if decode and (
-        queries * problem.gqa_group < FLASH_WGMMA_DECODE_MIN_ROWS or problem.k.shape[-2] < FLASH_WGMMA_DECODE_MIN_KEYS
-    ):
-        return False
-    layout = _Layout(FLASH_WGMMA_BLOCK_KEYS[dim], dim, 1 if problem.q.dtype is ir.f16 else 2)
-    if 4 * layout.q_offset(layout.q_parts) > planner.capabilities.shared_bytes:
-        return False
-    blocks = ceil_div(queries * problem.gqa_group, wgmma.M)
+    return 4 * _layout(problem.q).words <= capabilities.shared_bytes
+
+
+def plan(planner: Planner, problem: Attention, prefill: bool) -> None:
+    blocks = ceil_div(problem.q.shape[-2] * problem.gqa_group, wgmma.M)
     groups = prod(problem.k.shape[:-2]) * blocks
-    # An SM needs two workgroups, so that the wgmmas of one overlap the softmax of the other.
-    wanted = 3 * planner.capabilities.compute_units // 2
-    limits = FLASH_WGMMA_DECODE_SPLITS if decode else FLASH_WGMMA_PREFILL_SPLITS
+    wanted = int(tuning.FLASH_WGMMA_GROUPS_PER_SM * planner.capabilities.compute_units)
+    limits = tuning.FLASH_WGMMA_PREFILL_SPLITS if prefill else tuning.FLASH_WGMMA_DECODE_SPLITS
     splits, partial = problem.split_kv(groups, wanted, *limits)
     arguments, bound = problem.bind(planner)
-    spec = (bound, layout, arguments.count(blocks), arguments.size(splits))
+    spec = (bound, _layout(problem.q), arguments.count(blocks), arguments.size(splits))
     planner.launch("tile attention", _kernel, spec, arguments, groups * splits, wgmma.WARPGROUP)
     plan_combine(planner, problem, partial)
-    return True
 
 
 def _reduce_row(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -154,7 +145,7 @@ class _Row:
 def _kernel(problem: Attention, layout: _Layout, blocks: Value, splits: Int) -> None:
     q = problem.q
     k = problem.k
-    shared = ir.shared(ir.u32, layout.q_offset(layout.q_parts))
+    shared = ir.shared(ir.u32, layout.words)
     number, split, *outer = views.unravel(ir.group_id(), (blocks, splits, *k.shape[:-2]))
     # Under a causal mask the last rows have the most keys, so they are launched first.
     first = flat_id((blocks - 1 - number) * wgmma.M, ir.i32)

@@ -16,14 +16,13 @@ from typing import Any
 
 from opwright import ir
 from opwright.ir import Int, Value, math
+from opwright.kernels import tuning
 from opwright.kernels.core import sources
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
-
-FLASH_MAX_SPLITS = 16
 
 
 @dataclass
@@ -97,7 +96,7 @@ class Attention:
             statistics[(*at, split, 1)] = denominator
 
     def split_kv(
-        self, groups: int, wanted_groups: int, min_keys: int, max_splits: int = FLASH_MAX_SPLITS
+        self, groups: int, wanted_groups: int, min_keys: int, max_splits: int = tuning.FLASH_MAX_SPLITS
     ) -> tuple[int, Sequence[Stored]]:
         """Split the keys, to make about `wanted_groups` of `groups`. Returns the splits and `plan_combine`'s input."""
         splits = max(1, min(max_splits, ceil_div(wanted_groups, groups), self.k.shape[-2] // min_keys))
@@ -111,6 +110,11 @@ class Attention:
     @property
     def rows(self) -> int:
         return prod(self.q.shape[:-1])
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        """K and V are f16, and have one head dimension."""
+        return bool(self.k.dtype is ir.f16 and self.v.dtype is ir.f16 and self.k.shape[-1] == self.v.shape[-1])
 
 
 def finite(row_max: Value) -> Value:

@@ -10,20 +10,13 @@ from typing import Any
 
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind_operands, bind_shape
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
 from opwright.kernels.core.sources import Elementwise, Number, Source, Stored
 from opwright.kernels.core.views import Shape
-
-#: From this many elements on, it pays to compile the inner extents in as constants.
-FIXED_ELEMENTS = 1 << 18
-#: The fewest elements in a task of the CPU's thread pool. Fewer would cost more to schedule than to compute.
-TASK_ELEMENTS = 1 << 14
-#: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
-_STRIP_THREADS = 4
-_STRIP_BYTES = 32
 
 
 def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
@@ -35,7 +28,7 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
         assert isinstance(merged, Stored)
         target = merged
         source = sources.reshape(source, shape)
-    large = not planner.capabilities.is_cpu and prod(target.shape) >= FIXED_ELEMENTS
+    large = not planner.capabilities.is_cpu and prod(target.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS
     if large and (axis := _transposed_axis(source)) is not None:
         _plan_transposed(planner, target, source, axis)
     else:
@@ -58,7 +51,10 @@ def _plan_transposed(planner: Planner, target: Stored, source: Source, axis: int
     width = target.shape[-1]
     size = planner.group_size(256)
     lanes = lanes_for(planner.capabilities, width, (target, source))
-    strip = min(width // lanes, max(_STRIP_THREADS, _STRIP_BYTES // (lanes * target.dtype.itemsize)))
+    strip = min(
+        width // lanes,
+        max(tuning.TRANSPOSE_GPU_STRIP_THREADS, tuning.TRANSPOSE_GPU_STRIP_BYTES // (lanes * target.dtype.itemsize)),
+    )
     count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
     largest_offset = max(count, sources.largest_offset(target, source))
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=True)
@@ -92,7 +88,7 @@ def plan_each(
         capabilities,
         largest_offset=largest_offset,
         divisibility=lanes,
-        fixed=total >= FIXED_ELEMENTS and len(shape) > 1,
+        fixed=total >= tuning.FIXED_SIZES_MIN_ELEMENTS and len(shape) > 1,
     )
     transposed = vectors and any(map(_is_transposed, sources.parts(*operands)))
     arguments.streams = capabilities.is_cpu and not transposed and not scatters
@@ -105,7 +101,7 @@ def plan_each(
         return
     # A scalar formula is taken to cost as much at each position as 32 elements of a vectorised one.
     task_elements = max(
-        ceil_div(TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.compute_units)
+        ceil_div(tuning.CPU_TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.compute_units)
     )
     # A transposed operand is read in narrow strips, so that each cache line serves many rows before it is evicted.
     widest = 16 if transposed else task_elements

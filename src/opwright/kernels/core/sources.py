@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from opwright import ir
 from opwright.errors import KernelError
 from opwright.ir import DType, Int, Operand, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import views
 from opwright.kernels.core.binding import Bindable, bind, bind_operands
 from opwright.kernels.core.formula import Formula, addressing
@@ -24,11 +25,6 @@ from opwright.quant.packing import PackedRow, Packing
 
 #: A position: one integer for each axis. Any of them may be a vector.
 At: TypeAlias = tuple[Value, ...]
-#: The prefetch distance for stores, in bytes. A CPU must read a cache line before it writes to it, and prefetching
-#: makes a large fill a third quicker.
-_AHEAD = 2048
-#: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
-STREAM_AHEAD = 4096
 LINE_BYTES = 64
 
 
@@ -55,7 +51,7 @@ class Source(Bindable, ABC):
         alignment = 1 if ir.capabilities().is_cpu else last.lanes
         regular = ir.all_lanes(last == ir.ramp(first, last.lanes)) & (first % alignment == 0)
         if ir.capabilities().is_cpu and all(each.lanes == 1 for each in outer):
-            self.prefetch((*outer, first + _AHEAD // self.dtype.itemsize))
+            self.prefetch((*outer, first + tuning.CPU_PREFETCH_BYTES // self.dtype.itemsize))
         return ir.choose(
             regular, lambda: self[(*outer, ir.ramp(ir.assume(first, 0, None, alignment), last.lanes))], lambda: self[at]
         )
@@ -127,7 +123,7 @@ class Stored(Source):
     def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
         offset = self._offset(self._position(at))
         if self.streamed and offset.op == "ramp":
-            self.buffer.prefetch(ir.lane(offset, 0) + _AHEAD // self.dtype.itemsize)
+            self.buffer.prefetch(ir.lane(offset, 0) + tuning.CPU_PREFETCH_BYTES // self.dtype.itemsize)
         self.buffer[offset] = value
 
     def store_max(self, at: Sequence[Int], value: Int) -> None:

@@ -15,27 +15,25 @@ from math import prod
 from opwright import ir
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
-from opwright.kernels.core.sources import LINE_BYTES, STREAM_AHEAD, At, Epilogue, Quantized, Rowwise, Source, Stored
+from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.row import Row
 from opwright.kernels.reduce.rows import materialize, plan_rows
 
-#: Up to this M, one quantised GEMV for each row of `x` beats any GEMM tile, though each reads all the weights.
-QMATVEC_GPU_MAX_M = 8
-#: Up to this M or N, a dense matmul runs as dot products.
-GEMV_GPU_MAX_M = 4
-
 
 def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
     """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
-    if len(siblings) == len(matmuls) and (cpu or prod(x.shape[siblings[0].weights.ndim - 2 : -1]) <= QMATVEC_GPU_MAX_M):
+    if len(siblings) == len(matmuls) and (
+        cpu or prod(x.shape[siblings[0].weights.ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
+    ):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
     if (tiling := _tensor_core_tiling(planner, x, matmuls)) is not None:
@@ -57,7 +55,7 @@ def _tensor_core_tiling(
     w = matmuls[0][0]
     m = prod(x.shape[w.ndim - 2 : -1])
     n = [each.shape[-2] for each, _ in matmuls]
-    both_f16 = x.dtype is ir.f16 and w.dtype is ir.f16 and min(m, *n) > GEMV_GPU_MAX_M
+    both_f16 = x.dtype is ir.f16 and w.dtype is ir.f16 and min(m, *n) > tuning.GEMV_GPU_MAX_M
     if not (isinstance(w, Quantized) or both_f16) or x.shape[-1] % CHUNK:
         return None
     return gemm_tensor_cores.choose_tiling(planner.capabilities, x, [each for each, _ in matmuls])
@@ -79,7 +77,7 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     cpu = planner.capabilities.is_cpu
     m = prod(x.shape[w.ndim - 2 : -1])
     n = w.shape[-2]
-    gemv_limit = 1 if cpu else GEMV_GPU_MAX_M
+    gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
     if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif cpu:
@@ -93,7 +91,7 @@ def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:
         if ir.capabilities().is_cpu:
             size = w.dtype.itemsize
             for lane in range(0, at[-1].lanes, LINE_BYTES // size):
-                w.prefetch((*at[:-1], ir.lane(at[-1], 0) + lane + STREAM_AHEAD // size))
+                w.prefetch((*at[:-1], ir.lane(at[-1], 0) + lane + tuning.CPU_STREAM_PREFETCH_BYTES // size))
         return ir.cast(x[at], dtype) * ir.cast(w[at], dtype)
 
     return row.sum(term)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, DType, Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
@@ -22,21 +23,8 @@ from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Source, Stor
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.matmul.operands import K_BLOCK
 
-#: Rows of `x` of up to this many bytes are one slice of K. Longer ones are taken in slices of half as many, and the
-#: task then keeps the accumulators of its whole block in memory.
-GEMM_CPU_UNSLICED_BYTES = 1536
-#: The largest NC, in vectors, when K is sliced.
-GEMM_CPU_MAX_NC_VECTORS = 16
-#: The largest MC, in register tiles two vectors wide. A task's slice of `x` and its accumulators then fit the L2 cache.
-GEMM_CPU_MAX_MC_TILES = 22
-#: Fetching an element takes about as long as this many multiply-adds with it.
-GEMM_CPU_FETCH_COST = 12
 #: Rows that lie a multiple of this many bytes apart fall in the same cache sets, and evict each other.
 _ALIASING_BYTES = 4096
-#: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
-GEMM_CPU_NARROW_MAX_M = 36
-#: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
-GEMM_CPU_PREFETCH_ROWS = 3
 
 
 class _Tiling(NamedTuple):
@@ -61,11 +49,11 @@ class _Tiling(NamedTuple):
 
     @property
     def max_mc(self) -> int:
-        return GEMM_CPU_MAX_MC_TILES * self.mr * self.vectors // 2
+        return tuning.GEMM_CPU_MAX_MC_TILES * self.mr * self.vectors // 2
 
     @property
     def kc(self) -> int:
-        return ceil_div(GEMM_CPU_UNSLICED_BYTES // (self.dtype.itemsize << self.sliced), K_BLOCK) * K_BLOCK
+        return ceil_div(tuning.GEMM_CPU_UNSLICED_BYTES // (self.dtype.itemsize << self.sliced), K_BLOCK) * K_BLOCK
 
 
 def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, transpose_w: bool) -> None:
@@ -76,12 +64,14 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     lanes = capabilities.vector_lanes * 4 // dtype.itemsize
     # With 32 registers, a 6 x 4 tile needs fewer loads for each FMA than 12 x 2, but wastes more past the end of N.
     many_registers = capabilities.vector_registers >= 32
-    vectors = 4 if many_registers and m > GEMM_CPU_NARROW_MAX_M and (n % (4 * lanes) == 0 or n > 32 * lanes) else 2
+    vectors = (
+        4 if many_registers and m > tuning.GEMM_CPU_NARROW_MAX_M and (n % (4 * lanes) == 0 or n > 32 * lanes) else 2
+    )
     mr = 2 * ceil_div(m, 2 * ceil_div(m, 24 // vectors if many_registers else 6))
     flat = sources.reshape(x, (*batch, m, k))
     x_in_place = mr <= 6 and _is_plain(flat, dtype)  # each row takes an address register
     transpose_w = transpose_w or n < lanes
-    sliced = k * dtype.itemsize > GEMM_CPU_UNSLICED_BYTES
+    sliced = k * dtype.itemsize > tuning.GEMM_CPU_UNSLICED_BYTES
     store_lanes = 1 if n < lanes else lanes if n % (2 * lanes) else 2 * lanes
     tiling = _Tiling(dtype, lanes, mr, vectors, transpose_w, x_in_place, k >= lanes, sliced, store_lanes)
     mc, nc = _task_shape(tiling, prod(batch), m, n, capabilities.compute_units)
@@ -110,10 +100,10 @@ def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tupl
         mc, nc = shape
         waves = ceil_div(items * ceil_div(m, mc) * ceil_div(n, nc), cores)
         return (
-            (waves + 0.1) * (mc + GEMM_CPU_FETCH_COST) * (nc + GEMM_CPU_FETCH_COST)
+            (waves + 0.1) * (mc + tuning.GEMM_CPU_FETCH_COST) * (nc + tuning.GEMM_CPU_FETCH_COST)
         )  # some core always starts a little late
 
-    widest = GEMM_CPU_MAX_NC_VECTORS * tiling.lanes * (1 if tiling.sliced else 4)
+    widest = tuning.GEMM_CPU_MAX_NC_VECTORS * tiling.lanes * (1 if tiling.sliced else 4)
     mcs = even_parts(m, tiling.mr, tiling.max_mc)
     ncs = even_parts(n, tiling.nr, widest)
     return min(product(mcs, ncs), key=time)
@@ -152,7 +142,7 @@ def _kernel(
     tiles = ir.assume((block.height + tiling.mr - 1) // tiling.mr, 1, tiling.max_mc)
     panel = ir.private(tiling.dtype, (K_BLOCK + tiling.lanes) * nr)
     accumulators = ir.private(
-        tiling.dtype, tiling.max_mc * (GEMM_CPU_MAX_NC_VECTORS * tiling.lanes if tiling.sliced else nr)
+        tiling.dtype, tiling.max_mc * (tuning.GEMM_CPU_MAX_NC_VECTORS * tiling.lanes if tiling.sliced else nr)
     )
     for start in ir.loop(0, k_end, tiling.kc):
         stop = ir.minimum(start + tiling.kc, k_end)
@@ -192,7 +182,7 @@ def _pack_x(x: Source, block: _Block, tiling: _Tiling, rows: Value, start: Value
     packed = ir.private(tiling.dtype, tiling.max_mc * pitch)
     for row in ir.loop(rows):
         for place, ks in _k_vectors(tiling, x.shape[-1], start, stop):
-            x.prefetch((*block.at(x, row + GEMM_CPU_PREFETCH_ROWS), ir.lane(ks, 0)))
+            x.prefetch((*block.at(x, row + tuning.GEMM_CPU_PREFETCH_ROWS), ir.lane(ks, 0)))
             packed.store(row * pitch + place, ir.splat(x[(*block.at(x, row), ks)], tiling.lanes))
     return lambda row, at, k: packed[ir.cast(row * pitch - start, ir.i64) + k + (at * pitch + tiling.lanes)]
 

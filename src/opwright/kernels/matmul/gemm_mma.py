@@ -12,6 +12,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value
 from opwright.ir.mma import mma_shape
+from opwright.kernels import tuning
 from opwright.kernels.core.sources import Quantized
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
@@ -52,18 +53,6 @@ class Tiling(NamedTuple):
         _epilogue(_main_loop(x, w, origin, self, shared), self, shared, lanes, store)
 
 
-#: Each with its speed on a full H200, relative to the best. The shallow ones are for 48 KiB of shared memory.
-_SPEEDS = {
-    Tiling(256, 64, 128, 4, 2): 1.0,
-    Tiling(128, 128, 64, 2, 2): 0.9,
-    Tiling(128, 128, 32, 2, 2): 0.8,
-    Tiling(128, 64, 64, 2, 2): 0.72,
-    Tiling(128, 64, 32, 2, 2): 0.6,
-    Tiling(64, 64, 64, 2, 2): 0.45,
-    Tiling(32, 64, 32, 1, 4): 0.25,
-}
-
-
 def tilings(capabilities: Capabilities, quantized: bool) -> dict[Tiling, float]:
     """Those that fit the device, each with the relative time of a tile."""
     if capabilities.mma_shape is None or max(capabilities.mma_shape) > 16:
@@ -78,7 +67,8 @@ def tilings(capabilities: Capabilities, quantized: bool) -> dict[Tiling, float]:
             and accumulator_registers <= 128
         )
 
-    return {tiling: tiling.m * tiling.n / speed for tiling, speed in _SPEEDS.items() if fits(tiling)}
+    speeds = {Tiling(*shape): speed for shape, speed in tuning.GEMM_MMA_SPEEDS.items()}
+    return {tiling: tiling.m * tiling.n / speed for tiling, speed in speeds.items() if fits(tiling)}
 
 
 def _warp_position(tiling: Tiling) -> tuple[Value, Value]:

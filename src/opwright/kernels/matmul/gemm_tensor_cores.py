@@ -16,6 +16,7 @@ from typing import Any
 
 from opwright import ir
 from opwright.ir import Capabilities, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind, bind_operands
 from opwright.kernels.core.formula import Formula
@@ -31,10 +32,6 @@ from opwright.kernels.reduce.row import Row, Term
 from opwright.kernels.reduce.rows import plan_rows
 
 Tiling = gemm_mma.Tiling | gemm_wgmma.Tiling | gemm_wgmma_dequant.Tiling
-
-#: Grouped order: workgroups go down this many tiles of M before they move along N. Those that run together then share
-#: their operands in the L2 cache.
-GEMM_GROUP_M = 16
 
 
 def choose_tiling(capabilities: Capabilities, x: Source, weights: Sequence[Source]) -> Tiling | None:
@@ -94,9 +91,9 @@ def plan(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]
 
 def _grouped_order(number: Value, tiles_m: Value, tiles_n: Value) -> tuple[Value, Value]:
     """The tile, along M and along N, of the workgroup with this number."""
-    first_m = number // tiles_n // GEMM_GROUP_M * GEMM_GROUP_M
+    first_m = number // tiles_n // tuning.GEMM_GROUP_M * tuning.GEMM_GROUP_M
     within = ir.assume(number - first_m * tiles_n, 0)
-    height = ir.assume(ir.minimum(tiles_m - first_m, GEMM_GROUP_M), 1)
+    height = ir.assume(ir.minimum(tiles_m - first_m, tuning.GEMM_GROUP_M), 1)
     return first_m + within % height, within // height
 
 

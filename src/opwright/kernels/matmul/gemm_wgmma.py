@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Value, wgmma
+from opwright.kernels import tuning
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK, Store, Transfer
@@ -58,19 +59,10 @@ class Tiling(NamedTuple):
         tile_loaders.epilogue_store(shared, (1, self.m, self.n), stride, lanes, 8, store)
 
 
-#: Each with the nanoseconds that a processor of an H100 takes for each 64 of the depth.
-_TIMES = {
-    Tiling(128, 192, 64, 5, 2, 4): 610,
-    Tiling(128, 128, 64, 5, 2, 2): 420,
-    Tiling(64, 128, 64, 4, 1, 4): 260,
-    Tiling(64, 64, 64, 7, 1, 2): 215,
-    Tiling(64, 32, 128, 6, 1, 2): 150,
-}
-
-
 def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
     """Those that fit the device, each with the time of a tile."""
-    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
+    times = {Tiling(*shape): time for shape, time in tuning.GEMM_WGMMA_TIMES.items()}
+    return {tiling: time for tiling, time in times.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
 
 
 def _first_rows(tiling: Tiling) -> list[Value]:

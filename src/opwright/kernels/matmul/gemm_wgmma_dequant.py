@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Operand, Value, wgmma
+from opwright.kernels import tuning
 from opwright.kernels.core.sources import Quantized, Stored
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.gemm_wgmma import TileLoader, emit, stage_offset
@@ -69,20 +70,10 @@ class Tiling(NamedTuple):
         tile_loaders.epilogue_store(shared, (self.split_k, self.m, self.n), stride, lanes, 8, store)
 
 
-#: Each with the nanoseconds that a processor of an H100 takes for a depth of 128.
-_TIMES = {
-    Tiling(256, 128, 1, 3): 1750,
-    Tiling(128, 128, 1, 4): 1130,
-    Tiling(64, 128, 1, 4): 870,
-    Tiling(128, 64, 2, 3): 700,
-    Tiling(64, 64, 2, 4): 500,
-    Tiling(32, 64, 4, 4): 340,
-}
-
-
 def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
     """Those that fit the device, each with the time of a tile."""
-    return {tiling: time for tiling, time in _TIMES.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
+    times = {Tiling(*shape): time for shape, time in tuning.GEMM_WGMMA_DEQUANT_TIMES.items()}
+    return {tiling: time for tiling, time in times.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
 
 
 class KPermuted(Stored):

@@ -10,10 +10,11 @@ from math import prod
 
 from opwright import ir
 from opwright.ir import Array, Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
-from opwright.kernels.core.map import TASK_ELEMENTS, flat_id
+from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import LINE_BYTES, Source
 from opwright.kernels.matmul import activation_quantization
@@ -22,25 +23,18 @@ from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row, RowTiling
 from opwright.quant.formats import UNIT
 
-#: Tokens that share each unpacked unit of weights.
-QMATMUL_CPU_TILE_M = 64
-#: The fewest bytes of weights in a task of a GEMV.
-QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
-#: The least distance between prefetch streams. Those much nearer than a page gain nothing.
-QMATMUL_CPU_STREAM_BYTES = 3000
-
 
 def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
     capabilities = planner.capabilities
     tokens = prod(x.shape[:-1])
     units = x.shape[-1] // UNIT
     # Batched weights (experts) differ from item to item, so a tile of tokens is then one item of the batch.
-    tile_m = prod(x.shape[1:-1]) if siblings[0].weights.ndim > 2 else 1 if tokens == 1 else QMATMUL_CPU_TILE_M
+    tile_m = prod(x.shape[1:-1]) if siblings[0].weights.ndim > 2 else 1 if tokens == 1 else tuning.QMATMUL_CPU_TILE_M
     tiles = ceil_div(tokens, tile_m)
     target, activations = sources.scratch(ir.u32, (tiles * tile_m * units * UNIT_WORDS,))
 
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, target), fixed=True)
-    per_task = max(1, TASK_ELEMENTS // x.shape[-1])
+    per_task = max(1, tuning.CPU_TASK_ELEMENTS // x.shape[-1])
     spec = (bind(x, arguments), bind(target, arguments).buffer, tile_m, arguments.count(tokens), per_task)
     planner.launch("quantise rows", _quantize, spec, arguments, ceil_div(tokens, per_task))
 
@@ -51,7 +45,7 @@ def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
     blocks = [ceil_div(sibling.n, lanes) for sibling in siblings]
     per_task = max(
         1,
-        QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, tile_m)),
+        tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, tile_m)),
         sum(blocks) // (16 * capabilities.compute_units),
     )
     counts = [ceil_div(count, per_task) for count in blocks]
@@ -116,7 +110,9 @@ def _units(sibling: Sibling, item: Int, block: Value) -> Iterator[tuple[Value, l
     block_bytes = packing.row_bytes * lanes
     block = block + origin // lanes
     # Memory serves several streams faster than one, so a large block is fetched from a few places at once.
-    streams = max(1, min(ceil_div(block_bytes, packing.units * LINE_BYTES), block_bytes // QMATMUL_CPU_STREAM_BYTES))
+    streams = max(
+        1, min(ceil_div(block_bytes, packing.units * LINE_BYTES), block_bytes // tuning.QMATMUL_CPU_STREAM_BYTES)
+    )
     step_bytes = ceil_div(block_bytes, packing.units * streams)
     for outer in ir.loop(packing.units // units_per_scale):
         for position in ir.loop(units_per_scale):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power, floor_power
@@ -23,11 +24,6 @@ from opwright.kernels.matmul.activation_quantization import GPU_LANES, UNIT_WORD
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row, RowTiling
 from opwright.quant.formats import UNIT
-
-#: One full workgroup on each SM quantises the activations the fewest times. It was the fastest on an H200.
-QMATVEC_GPU_GROUP_SIZE = 1024
-#: Units of weights that a thread prefetches for its next iteration. It takes twice as many if codes are under 4 bits.
-QMATVEC_GPU_UNITS_IN_FLIGHT = 2
 
 
 class _Tiling(NamedTuple):
@@ -52,8 +48,8 @@ def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
     if 4 * (UNIT_WORDS * units + 16 * size // capabilities.subgroup_size) > capabilities.shared_bytes:
         target, activations = sources.scratch(ir.u32, (tokens * units * UNIT_WORDS,))
         arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
-        spec = (bind(x, arguments), bind(target, arguments).buffer)
-        planner.launch("quantise rows", _quantize, spec, arguments, tokens, size)
+        operands = (bind(x, arguments), bind(target, arguments).buffer)
+        planner.launch("quantise rows", _quantize, operands, arguments, tokens, size)
     arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
     inputs = (bind(x, arguments), None) if activations is None else (None, bind(activations, arguments).buffer)
     bound = tuple(sibling.bind(arguments) for sibling in siblings)
@@ -64,21 +60,22 @@ def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
 def _choose(planner: Planner, units: int, siblings: Sequence[Sibling]) -> tuple[int, _Tiling]:
     """The workgroup's size and the tiling.
 
-    The lane group is the widest that pads K by at most 15%. Siblings share the SMs in proportion to their bytes.
+    The lane group is the widest that wastes little on padding K. Siblings share the SMs in proportion to their bytes.
     """
     widest = planner.capabilities.subgroup_size if planner.capabilities.subgroup_size > 1 else 8
     candidates = (threads for threads in (32, 16, 8, 4, 2, 1) if threads <= widest)
-    threads = next(
-        threads for threads in candidates if ceil_div(units, threads) * threads <= 1.15 * units or threads <= 4
-    )
+    padded_limit = tuning.QMATVEC_GPU_MAX_PADDING * units
+    threads = next(count for count in candidates if ceil_div(units, count) * count <= padded_limit or count <= 4)
     costs = [sibling.n * sibling.weights.packing.row_bytes for sibling in siblings]
-    groups = planner.capabilities.compute_units * (QMATVEC_GPU_GROUP_SIZE // planner.group_size(QMATVEC_GPU_GROUP_SIZE))
+    groups = planner.capabilities.compute_units * (
+        tuning.QMATVEC_GPU_GROUP_SIZE // planner.group_size(tuning.QMATVEC_GPU_GROUP_SIZE)
+    )
     group_rows = [ceil_div(sibling.n, max(1, groups * cost // sum(costs))) for sibling, cost in zip(siblings, costs)]
     size = planner.group_size(
-        min(ceil_power(max(64, max(group_rows) * threads, units * UNIT // GPU_LANES)), QMATVEC_GPU_GROUP_SIZE)
+        min(ceil_power(max(64, max(group_rows) * threads, units * UNIT // GPU_LANES)), tuning.QMATVEC_GPU_GROUP_SIZE)
     )
     units_per_thread = ceil_div(units, threads)
-    in_flight = QMATVEC_GPU_UNITS_IN_FLIGHT * (
+    in_flight = tuning.QMATVEC_GPU_UNITS_IN_FLIGHT * (
         2 if max(sibling.weights.packing.format.bits for sibling in siblings) < 4 else 1
     )
     unroll = next(

@@ -11,16 +11,11 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
-from opwright.kernels.core.map import TASK_ELEMENTS
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import Chunk, Recurrence, Tile, is_one
-
-#: The most elements of the state in one task, which then stay in the L1 cache.
-RECURRENCE_CPU_STATE_ELEMENTS = 1 << 12
-#: How many tokens ahead terms are prefetched. A head's terms lie too far apart for the hardware prefetcher.
-RECURRENCE_CPU_PREFETCH_TOKENS = 1
 
 
 class _Tiling(NamedTuple):
@@ -40,8 +35,11 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     else:
         key_lanes = gcd(keys, lanes)
         tile_columns = gcd(values, capabilities.vector_registers // 4)
-    wanted = max(ceil_div(TASK_ELEMENTS, tokens * keys), sequences * heads * values // (4 * capabilities.compute_units))
-    most = max(tile_columns, min(RECURRENCE_CPU_STATE_ELEMENTS // keys, wanted, values))
+    wanted = max(
+        ceil_div(tuning.CPU_TASK_ELEMENTS, tokens * keys),
+        sequences * heads * values // (4 * capabilities.compute_units),
+    )
+    most = max(tile_columns, min(tuning.RECURRENCE_CPU_STATE_ELEMENTS // keys, wanted, values))
     task_columns = max(count for count in range(tile_columns, most + 1, tile_columns) if values % count == 0)
     arguments, bound = problem.bind(planner)
     spec = (bound, _Tiling(key_lanes, tile_columns, task_columns))
@@ -153,7 +151,7 @@ def _kernel(problem: Recurrence, tiling: _Tiling) -> None:
         block.store(key, offset, problem.initial_state(block.place, key, block.start + offset))
     for token in problem.tokens(block.save):
         if not direct:
-            _prefetch(block, token + RECURRENCE_CPU_PREFETCH_TOKENS)
+            _prefetch(block, token + tuning.RECURRENCE_CPU_PREFETCH_TOKENS)
         for offsets in block.tiles():
             tile = _Tile(block, offsets, token)
             terms = problem.read(block.place, token, tile.values, True)

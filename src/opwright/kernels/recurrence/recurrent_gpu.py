@@ -10,22 +10,12 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.map import lane_group_item
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import BY_VALUE, Chunk, Recurrence, Terms, Tile
-
-RECURRENCE_GPU_GROUP_SIZE = 128
-#: A lane group takes several columns, which share its loads, only while this many threads remain for each SM. Fewer
-#: are enough when tokens are batched.
-RECURRENCE_GPU_THREADS = 256
-RECURRENCE_GPU_BATCHED_THREADS = 96
-#: The most tokens in a batch, and the registers that their terms may take.
-RECURRENCE_GPU_BATCH = 8
-RECURRENCE_GPU_BATCH_REGISTERS = 176
-#: How many batches ahead terms are prefetched into the L2 cache.
-RECURRENCE_GPU_PREFETCH_BATCHES = 3
 
 
 class _Tiling(NamedTuple):
@@ -43,16 +33,16 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     capabilities = planner.capabilities
     keys = problem.keys
     sequences, tokens, heads, values = problem.out.shape
-    size = planner.group_size(RECURRENCE_GPU_GROUP_SIZE)
+    size = planner.group_size(tuning.RECURRENCE_GPU_GROUP_SIZE)
     columns = sequences * heads * values
     threads = min(ceil_power(ceil_div(keys, 4)), 16 if keys <= 256 else 32, size)
-    is_long = tokens >= 2 * RECURRENCE_GPU_BATCH and threads <= capabilities.subgroup_size
+    is_long = tokens >= 2 * tuning.RECURRENCE_GPU_BATCH and threads <= capabilities.subgroup_size
     # Over few tokens the state is most of the traffic, so vectors follow its last axis and a warp's accesses coalesce.
     vector_columns = problem.rule.keys_first and not is_long
     key_lanes = 1 if vector_columns else gcd(keys, 4)
     width = gcd(values, 4 if vector_columns or keys <= 128 else 2)
     wanted_threads = (
-        RECURRENCE_GPU_BATCHED_THREADS if is_long else RECURRENCE_GPU_THREADS
+        tuning.RECURRENCE_GPU_BATCHED_THREADS if is_long else tuning.RECURRENCE_GPU_THREADS
     ) * capabilities.compute_units
     while not vector_columns and width > 1 and columns // width * threads < wanted_threads:
         width //= 2
@@ -60,7 +50,8 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     batch = (
         floor_power(
             min(
-                max(RECURRENCE_GPU_BATCH_REGISTERS * 4 // (words * problem.out.dtype.itemsize), 1), RECURRENCE_GPU_BATCH
+                max(tuning.RECURRENCE_GPU_BATCH_REGISTERS * 4 // (words * problem.out.dtype.itemsize), 1),
+                tuning.RECURRENCE_GPU_BATCH,
             )
         )
         if is_long
@@ -146,7 +137,8 @@ def _kernel(problem: Recurrence, tiling: _Tiling, items: Value) -> None:
             # Each lane group of a head prefetches one token of a later batch, so that between them they cover it.
             tile.prefetch(
                 ir.minimum(
-                    first + RECURRENCE_GPU_PREFETCH_BATCHES * tiling.batch + tile_number % tiling.batch, tokens - 1
+                    first + tuning.RECURRENCE_GPU_PREFETCH_BATCHES * tiling.batch + tile_number % tiling.batch,
+                    tokens - 1,
                 )
             )
             next_first = ir.assume(ir.minimum(first + tiling.batch, tokens - tiling.batch), 0)

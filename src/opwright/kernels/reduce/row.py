@@ -14,15 +14,12 @@ from opwright import ir
 from opwright.ir import DType, Int, Operand, Value
 from opwright.ir.threads import Combine
 from opwright.ir.types import arithmetic_type
+from opwright.kernels import tuning
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import ceil_div, ceil_power
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Rowwise, Source
 
-#: The longest row whose values a CPU thread keeps on its stack.
-ROW_CPU_MAX_KEPT = 1 << 14
-#: The most iterations over a row that are unrolled.
-ROW_MAX_UNROLLED = 8
 #: A long row is summed in nested blocks of these many iterations. In one long sum, the rounding errors of similar terms
 #: would all have one sign.
 _BLOCK_ITERATIONS = (1024, 32)
@@ -45,7 +42,7 @@ class RowTiling(NamedTuple):
     def of(width: int, threads: int, lanes: int) -> "RowTiling":
         steps = ceil_div(width, threads * lanes)
         return RowTiling(
-            threads, lanes, (steps if steps < 4 else ceil_power(steps)) if steps <= ROW_MAX_UNROLLED else 0
+            threads, lanes, (steps if steps < 4 else ceil_power(steps)) if steps <= tuning.ROW_MAX_UNROLLED else 0
         )
 
 
@@ -100,7 +97,7 @@ class Row:
 
     def keep(self, term: Term) -> Term:
         """`term`, computed once for a row that is short enough to hold. Use it for what is needed twice."""
-        if not ir.capabilities().is_cpu or ir.value_of(self.size).high > ROW_CPU_MAX_KEPT:
+        if not ir.capabilities().is_cpu or ir.value_of(self.size).high > tuning.ROW_CPU_MAX_KEPT:
             return term
         kept = None
         for chunk in self._chunks():

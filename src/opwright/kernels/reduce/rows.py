@@ -18,22 +18,17 @@ from opwright.errors import KernelError
 from opwright.ir import Capabilities, Int, Operand, Value
 from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind, bind_shape
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import FIXED_ELEMENTS, TASK_ELEMENTS, flat_id, lane_group_item, lanes_for, plan_copy
+from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
-from opwright.kernels.reduce.row import ROW_MAX_UNROLLED, Row, RowTiling, chunks, run_reductions
+from opwright.kernels.reduce.row import Row, RowTiling, chunks, run_reductions
 
 #: The most values that one reduction may carry when its row is split.
 _PARTIAL_VALUES = 4
-#: Vectors of a row that a GPU thread keeps in registers, if one workgroup can hold the whole row that way.
-ROW_GPU_VECTORS = 4
-#: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
-ROW_GPU_CACHED_ELEMENTS = 32
-#: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
-ROW_GPU_REUSE_BYTES = 1 << 20
 
 
 class _Split(NamedTuple):
@@ -65,7 +60,7 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
             planner.capabilities,
             largest_offset=sources.largest_offset(source, epilogue),
             divisibility=tiling.lanes,
-            fixed=rows * width >= FIXED_ELEMENTS and rows > 1,
+            fixed=rows * width >= tuning.FIXED_SIZES_MIN_ELEMENTS and rows > 1,
         )
         arguments.streams = planner.capabilities.is_cpu
         spec = (
@@ -82,7 +77,9 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
             split = _Split(arguments.count(splits), arguments.count(length, 1024), earlier, target)
         items = rows if last and source.shape != domain else rows * splits
         size = planner.group_size(max(tiling.threads, 128))
-        per_group = max(1, TASK_ELEMENTS // length) if planner.capabilities.is_cpu else size // tiling.threads
+        per_group = (
+            max(1, tuning.CPU_TASK_ELEMENTS // length) if planner.capabilities.is_cpu else size // tiling.threads
+        )
         counts = (arguments.count(items), arguments.count(per_group))
         planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
 
@@ -105,7 +102,7 @@ def _tiling_for(planner: Planner, length: int, width: int, operands: Sequence[ob
             1, 2 * lanes if width % (2 * lanes) == 0 or width >= 16 * lanes else lanes
         )  # two vectors hide an add's latency
     threads = planner.group_size(
-        min(ceil_power(ceil_div(length, lanes * (ROW_GPU_VECTORS if length > 32 * lanes else 1))), 1024)
+        min(ceil_power(ceil_div(length, lanes * (tuning.ROW_GPU_VECTORS if length > 32 * lanes else 1))), 1024)
     )
     return RowTiling.of(length, threads, lanes)
 
@@ -117,19 +114,19 @@ def _full_size_operands(source: Source, domain: Shape) -> list[Stored]:
 def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> RowTiling:
     """Unroll the first iterations of a long row, so that their elements stay in registers and are read only once."""
     streams = {part.buffer for part in _full_size_operands(source, domain) if part.strides[-1]}
-    unrolled = min(ROW_GPU_CACHED_ELEMENTS // (tiling.lanes * max(len(streams), 1)), ROW_MAX_UNROLLED)
+    unrolled = min(tuning.ROW_GPU_CACHED_ELEMENTS // (tiling.lanes * max(len(streams), 1)), tuning.ROW_MAX_UNROLLED)
     return tiling._replace(unrolled=unrolled, has_tail=unrolled > 0)
 
 
 def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
     """The leading axes along which a large operand, such as a mask, is broadcast."""
-    large = [part for part in _full_size_operands(source, domain) if part.nbytes > ROW_GPU_REUSE_BYTES]
+    large = [part for part in _full_size_operands(source, domain) if part.nbytes > tuning.ROW_GPU_REUSE_BYTES]
     return tuple(axis for axis, n in enumerate(domain[:-1]) if n > 1 and any(not x.strides[axis] for x in large))
 
 
 def _split_length(capabilities: Capabilities, rows: int, width: int) -> int:
     """The length of a split, which is the whole width if the rows are not to be split."""
-    min_length = 1 << (16 if capabilities.is_cpu else 12)
+    min_length = tuning.ROW_MIN_SPLIT.on(capabilities)
     if width <= 8 * min_length and (
         capabilities.is_cpu or width <= 4 * min_length or rows >= capabilities.compute_units
     ):

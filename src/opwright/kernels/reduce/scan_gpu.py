@@ -14,19 +14,13 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Value
 from opwright.ir.types import arithmetic_type
+from opwright.kernels import tuning
 from opwright.kernels.core import sources
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for
 from opwright.kernels.core.sources import Source, Stored
 
-#: The vectors of a tile that one thread holds.
-SCAN_GPU_VECTORS = 4
-#: The size of a workgroup, and so the most threads that share a row.
-SCAN_GPU_GROUP_SIZE = 256
-#: A row of more tiles than this is split. The second limit holds if there are enough rows to fill the device.
-SCAN_GPU_MAX_TILES = 4
-SCAN_GPU_MAX_TILES_WHEN_FULL = 64
 #: The most totals that a thread adds up from shared memory between two barriers.
 _RADIX = 8
 
@@ -45,12 +39,14 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
     capabilities = planner.capabilities
     rows, width = x.shape
     lanes = lanes_for(capabilities, width, (out, x))
-    size = planner.group_size(SCAN_GPU_GROUP_SIZE)
-    threads = min(ceil_power(ceil_div(width, lanes * SCAN_GPU_VECTORS)), size)
-    tile = threads * lanes * SCAN_GPU_VECTORS
+    size = planner.group_size(tuning.SCAN_GPU_GROUP_SIZE)
+    threads = min(ceil_power(ceil_div(width, lanes * tuning.SCAN_GPU_VECTORS)), size)
+    tile = threads * lanes * tuning.SCAN_GPU_VECTORS
     length = (
         width
-        if width <= tile * (SCAN_GPU_MAX_TILES_WHEN_FULL if rows >= capabilities.compute_units else SCAN_GPU_MAX_TILES)
+        if width
+        <= tile
+        * (tuning.SCAN_GPU_MAX_TILES_WHEN_FULL if rows >= capabilities.compute_units else tuning.SCAN_GPU_MAX_TILES)
         else tile
     )
     splits = ceil_div(width, length)
@@ -81,9 +77,9 @@ def _kernel(
     row, split = (item, ir.value_of(0)) if writes_scan and sums is None else (item // splits, item % splits)
     zero = ir.cast(0, arithmetic_type(out.dtype))
     carry = ir.Variable(zero if sums is None else ir.where(split > 0, sums[row, ir.maximum(split - 1, 0)], zero))
-    for start in ir.loop(0, length, threads * lanes * SCAN_GPU_VECTORS, runs=True) if loops else [0]:
+    for start in ir.loop(0, length, threads * lanes * tuning.SCAN_GPU_VECTORS, runs=True) if loops else [0]:
         first = flat_id(split * length, length.dtype) + start + thread % threads * lanes
-        columns = [first + number * threads * lanes for number in range(SCAN_GPU_VECTORS)]
+        columns = [first + number * threads * lanes for number in range(tuning.SCAN_GPU_VECTORS)]
         places = [(row, ir.ramp(ir.assume(ir.minimum(column, width - lanes), 0), lanes)) for column in columns]
         vectors = [ir.where(column < width, ir.cast(x[at], zero.dtype), zero) for column, at in zip(columns, places)]
         thread_scans = [list(accumulate(ir.lane(vector, j) for j in range(lanes))) for vector in vectors]

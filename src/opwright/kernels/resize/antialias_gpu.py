@@ -9,23 +9,20 @@ from math import gcd, prod
 
 from opwright import ir
 from opwright.ir import Capabilities, DType, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import FIXED_ELEMENTS, flat_id
+from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Source, Stored
-
-#: The most input columns that a workgroup of the antialiasing kernel holds in shared memory.
-RESIZE_GPU_SHARED_COLUMNS = 2048
-RESIZE_GPU_GROUP_SIZE = 256
 
 
 def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:
     """`taps` is the most horizontal taps that any output has."""
     return (
         not capabilities.is_cpu
-        and taps <= RESIZE_GPU_SHARED_COLUMNS // 8
-        and RESIZE_GPU_SHARED_COLUMNS * dtype.itemsize <= capabilities.shared_bytes
+        and taps <= tuning.RESIZE_GPU_SHARED_COLUMNS // 8
+        and tuning.RESIZE_GPU_SHARED_COLUMNS * dtype.itemsize <= capabilities.shared_bytes
     )
 
 
@@ -37,9 +34,9 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
     lanes = gcd(n, 4 if x.dtype.itemsize >= 4 else 8)
     # A strip's inputs must fit shared memory. Neighbouring outputs start n / width columns apart, give or take one, and
     # the range is widened to whole vectors at both ends.
-    strips = ceil_div(width, (RESIZE_GPU_SHARED_COLUMNS - taps - 2 * lanes) * width // n + 1)
+    strips = ceil_div(width, (tuning.RESIZE_GPU_SHARED_COLUMNS - taps - 2 * lanes) * width // n + 1)
     largest_offset = sources.largest_offset(out, x, *tables)
-    fixed = prod(x.shape) >= FIXED_ELEMENTS
+    fixed = prod(x.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
     spec = (
         lanes,
@@ -47,7 +44,7 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
         arguments.count(ceil_div(width, strips)),
         *bind_operands((out, x, *tables), arguments),
     )
-    size = planner.group_size(min(max(ceil_power(n // lanes), 32), RESIZE_GPU_GROUP_SIZE))
+    size = planner.group_size(min(max(ceil_power(n // lanes), 32), tuning.RESIZE_GPU_GROUP_SIZE))
     planner.launch("shrink", _kernel, spec, arguments, planes * height * strips, size)
 
 
@@ -70,7 +67,7 @@ def _kernel(lanes: int, strips: Value, strip: Value, out: Stored, x: Source, *ta
     ends = tables[2]
     size = ir.group_size()
     first = ir.assume(ends[0, left], 0) // lanes * lanes
-    line = ir.shared(tables[1].dtype, RESIZE_GPU_SHARED_COLUMNS)
+    line = ir.shared(tables[1].dtype, tuning.RESIZE_GPU_SHARED_COLUMNS)
     for at in ir.loop(ir.thread_id() * lanes, ends[1, right - 1] + 1 - first, size * lanes):
         columns = ir.ramp(ir.assume(first + at, 0, None, lanes), lanes)
         line.store(at, _average(lambda k: x[plane, k, columns], tables[0], tables[1], row, lanes))  # noqa: B023

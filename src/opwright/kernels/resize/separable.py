@@ -11,18 +11,10 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Source, Stored
-
-#: The widest strip of a CPU thread, whose window and tables then stay in the L1 cache.
-RESIZE_CPU_STRIP = 1024
-#: Threads that keep one SM busy.
-RESIZE_GPU_THREADS = 1024
-#: Up to this many loads and permutes are faster than one gather.
-RESIZE_CPU_MAX_PERMUTES = 5
-#: A GPU thread's band is at most this many bytes of each output column, for each tap.
-RESIZE_GPU_BAND_BYTES = 16
 
 
 class Tiling(NamedTuple):
@@ -36,12 +28,12 @@ class Tiling(NamedTuple):
         if capabilities.is_cpu:
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
             return Tiling(
-                lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, RESIZE_CPU_STRIP))
+                lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, tuning.RESIZE_CPU_STRIP))
             )
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
         lanes = gcd(width, 8 if itemsize < 4 else 4)
-        longest = RESIZE_GPU_BAND_BYTES * taps // min(itemsize, 4)
-        rows_per_thread = prod(shape) // (lanes * RESIZE_GPU_THREADS * capabilities.compute_units)
+        longest = tuning.RESIZE_GPU_BAND_BYTES * taps // min(itemsize, 4)
+        rows_per_thread = prod(shape) // (lanes * tuning.RESIZE_GPU_THREADS * capabilities.compute_units)
         return Tiling(lanes, min(max(rows_per_thread, 2), longest), lanes)
 
 
@@ -79,7 +71,7 @@ def windows_for(capabilities: Capabilities, n: int, m: int, taps: int, dtype: DT
         return 0
     spread = max(ceil_div((lanes - 1) * n, m), ceil_div((lanes - 1) * (n - 1), m - 1))
     windows = ceil_div(spread + taps, lanes)
-    return windows if windows <= RESIZE_CPU_MAX_PERMUTES and windows * lanes <= n else 0
+    return windows if windows <= tuning.RESIZE_CPU_MAX_PERMUTES and windows * lanes <= n else 0
 
 
 def steps_for(capabilities: Capabilities, n: int, m: int, lanes: int, aligned: bool) -> tuple[int, ...]:
@@ -221,7 +213,7 @@ def _cpu(tile: _Tile, strip: Int, windows: int) -> None:
     """The window is a ring buffer on the stack, so that input and output are both streamed a row at a time."""
     lanes = tile.lanes
     vertical = tile.vertical
-    pitch = RESIZE_CPU_STRIP + 16  # padded, so that the rows do not share cache sets
+    pitch = tuning.RESIZE_CPU_STRIP + 16  # padded, so that the rows do not share cache sets
     ring = ir.private(tile.x.dtype, vertical.taps * pitch)
 
     def starts() -> Iterator[Value]:

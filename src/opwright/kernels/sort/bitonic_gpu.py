@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Capabilities, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
@@ -20,11 +21,6 @@ from opwright.kernels.core.sources import Source, Stored
 
 #: The lengths of rows and runs are multiples of this.
 KEYS_PER_THREAD = 4
-SORT_GPU_GROUP_SIZE = 256
-#: The most binary searches that a thread of the merge interleaves.
-SORT_GPU_SEARCHES_PER_THREAD = 8
-#: The fewest neighbouring keys in a workgroup of the merge. Their searches of a run read mostly the same addresses.
-SORT_GPU_MIN_MERGE_KEYS = 16
 
 
 class _Search(NamedTuple):
@@ -35,23 +31,23 @@ class _Search(NamedTuple):
 
 
 def longest_block(capabilities: Capabilities) -> int:
-    return KEYS_PER_THREAD * Planner(capabilities).group_size(SORT_GPU_GROUP_SIZE)
+    return KEYS_PER_THREAD * Planner(capabilities).group_size(tuning.SORT_GPU_GROUP_SIZE)
 
 
 def most_ways(capabilities: Capabilities) -> int:
     """The most runs that `plan_merge` can merge into one."""
     return (
         1
-        + Planner(capabilities).group_size(SORT_GPU_GROUP_SIZE)
-        // SORT_GPU_MIN_MERGE_KEYS
-        * SORT_GPU_SEARCHES_PER_THREAD
+        + Planner(capabilities).group_size(tuning.SORT_GPU_GROUP_SIZE)
+        // tuning.SORT_GPU_MIN_MERGE_KEYS
+        * tuning.SORT_GPU_SEARCHES_PER_THREAD
     )
 
 
 def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: int) -> None:
     """Sort each block of a row, and keep its `kept` smallest keys as a run. `block` is a power of two."""
     rows, length = keys.shape
-    size = planner.group_size(SORT_GPU_GROUP_SIZE)
+    size = planner.group_size(tuning.SORT_GPU_GROUP_SIZE)
     threads = block // KEYS_PER_THREAD
     arguments = Arguments(
         planner.capabilities, largest_offset=sources.largest_offset(keys), divisibility=KEYS_PER_THREAD
@@ -137,8 +133,8 @@ def _merge_in_thread(keys: Sequence[Value], size: int, descending: Sequence[Valu
 def plan_merge(planner: Planner, out: Stored, keys: Source, run: int, ways: int, kept: int) -> None:
     """Merge every `ways` runs into one, and keep its `kept` smallest. A key's place is the count of smaller keys."""
     rows, length = keys.shape
-    size = planner.group_size(SORT_GPU_GROUP_SIZE)
-    helpers = ceil_power(ceil_div(ways - 1, SORT_GPU_SEARCHES_PER_THREAD))
+    size = planner.group_size(tuning.SORT_GPU_GROUP_SIZE)
+    helpers = ceil_power(ceil_div(ways - 1, tuning.SORT_GPU_SEARCHES_PER_THREAD))
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(keys))
     counts = map(arguments.count, (rows * length, run, ways, kept, run.bit_length()))
     spec = (*bind_operands((out, keys), arguments), _Search(helpers, ceil_div(ways - 1, helpers)), *counts)
