@@ -1,4 +1,4 @@
-"""What the threads of a group do together: teams, shared memory, exchanges and tiles."""
+"""What the threads of a workgroup do together: reductions, shared memory, shuffles and MMA."""
 
 import itertools
 
@@ -41,8 +41,8 @@ def test_reduce_lane_group_with_and_without_subgroups(gpu):
                 out[(turn * len(sizes) + row) * 2 * threads + at] = total + ir.cast(most, ir.i32)
 
     def wanted(turn, size):
-        teams = x.reshape(-1, size).astype(np.int64)
-        return np.repeat(((teams + turn).sum(1) << 32) + teams.max(1), size)
+        lane_groups = x.reshape(-1, size).astype(np.int64)
+        return np.repeat(((lane_groups + turn).sum(1) << 32) + lane_groups.max(1), size)
 
     expected = np.array([wanted(turn, size) for turn in range(2) for size in sizes])
     for target in (gpu, *subgroup_twins(gpu)):
@@ -65,7 +65,7 @@ def test_the_largest_group_can_use_all_the_shared_memory(gpu):
     np.testing.assert_array_equal(got, (np.arange(threads)[::-1, None] + np.arange(rows) + 3).sum(1))
 
 
-def test_exchange_of_every_type_and_mask(gpu):
+def test_shuffle_xor_of_every_type_and_mask(gpu):
     targets = [twin for twin in (gpu, *subgroup_twins(gpu)) if twin.capabilities.subgroup_size > 1]
     if not targets:
         pytest.skip("the device has no subgroups")
@@ -83,7 +83,7 @@ def test_exchange_of_every_type_and_mask(gpu):
 
 
 @pytest.mark.parametrize("role", ["b", "b_transposed"])
-def test_tiles_multiply(gpu, role):
+def test_mma_multiplies(gpu, role):
     if gpu.capabilities.mma_shape is None:
         pytest.skip("the device has no tiles")
     (rows, columns, depth), threads = gpu.capabilities.mma_shape, gpu.capabilities.subgroup_size

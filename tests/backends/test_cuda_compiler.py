@@ -20,7 +20,7 @@ if os.environ.get("CI") != "true":
 
 from opwright.backends.cuda import compiler
 
-#: The multiprocessors and the most shared memory for one group, of a T4, an RTX 3090, an H200 and an RTX 5090.
+#: The SMs and the most shared memory for one workgroup, of a T4, an RTX 3090, an H200 and an RTX 5090.
 GPUS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
 F32, F16 = "float32", "float16"
 
@@ -42,7 +42,7 @@ CALLS = {
     "running sums": (lambda x: ow.cumsum(x, 1), [((512, 4096), F32)], {"scan"}),
     "selection": (lambda x: ow.top_k(x, 40), [((128256,), F32)], {"sort"}),
     "whole rows": (ow.rms_norm, [((512, 4096), F32), ((4096,), F32)], {"rows"}),
-    "cut rows": (lambda x: ow.argmax(x, axis=-1), [((1, 128256), F32)], {"rows"}),
+    "split rows": (lambda x: ow.argmax(x, axis=-1), [((1, 128256), F32)], {"rows"}),
     **{f"{name} matvec": (ow.linear, [((1, 4096), F32), ((4096, 4096), name)], {"matvec"}) for name in COMMON},
     "matvec with a table": (ow.linear, [((1, 4096), F32), ((4096, 4096), "nvfp4")], {"matvec"}),
     "deep matvec": (ow.linear, [((8, 28672), F32), ((256, 28672), "q4_k")], {"matvec"}),
@@ -70,10 +70,10 @@ CALLS = {
         [((32, 1, 128), F32), ((8, 4096, 128), "q8_0"), ((8, 4096, 128), F16), ((), "uint32")],
         {"attention"},
     ),
-    "decode attention over halves": (
+    "decode attention over f16": (
         decode_attention,
         [((32, 1, 128), F32), ((8, 4096, 128), F16), ((8, 4096, 128), F16), ((), "uint32")],
-        {"map"},  # which merges the pieces. Their template depends on the architecture
+        {"map"},  # which combines the splits. Their template depends on the architecture
     ),
     "prefill attention": (
         lambda q, k, v: ow.attention(q, k, v, causal=True),
@@ -120,15 +120,15 @@ def test_it_compiles(name, architecture):
 
 
 @pytest.mark.parametrize("architecture", GPUS, ids="sm_{}".format)
-def test_the_calls_are_merged_and_cut_as_their_names_say(architecture):
+def test_the_calls_are_merged_and_split_as_their_names_say(architecture):
     (merged,) = launches("merged maps", architecture)
     assert merged.operators == ("silu", "multiply")
     assert len(launches("whole rows", architecture)) == 1
-    assert len(launches("cut rows", architecture)) > 1
+    assert len(launches("split rows", architecture)) > 1
 
 
 @pytest.mark.parametrize("name", ["tile matmul", "quantised tile matmul", "convolution", "prefill attention"])
-def test_hopper_copies_and_multiplies_in_the_background(name):
+def test_hopper_uses_wgmma_and_async_copies(name):
     text = compiler.source(built(launches(name, 90))[-1:], stand_in(90).capabilities, 90)
     assert "wgmma.mma_async" in text and "copy_async" in text and "mma_multiply" not in text
 

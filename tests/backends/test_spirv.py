@@ -79,7 +79,7 @@ def control(x, y, count):
     y[ir.group_id()] = ir.reduce_lane_group([total.value], lambda a, b: [a[0] + b[0]], THREADS)[0]
 
 
-def tile_product(x, y, role):
+def mma_product(x, y, role):
     """The first subgroup multiplies the two tiles of halves in `x`, and adds the product to itself."""
     (rows, columns, depth), thread = ir.capabilities().mma_shape, ir.thread_id()
     first, words = rows * depth // 2, (rows + columns) * depth // 2
@@ -107,7 +107,7 @@ def built(body, capabilities):
 
 def tiles(x, y, count):
     for role in ("b", "b_transposed"):
-        tile_product(x, y, role)
+        mma_product(x, y, role)
 
 
 def every_kernel_module(capabilities):
@@ -190,5 +190,5 @@ def test_cooperative_matrices_multiply(role):
         a, b = (np.random.default_rng(n).integers(-9, 9, (size, depth)) for n, size in enumerate((rows, columns)))
         halves = np.concatenate([a.ravel(), (b if role == "b" else b.T).ravel()]).astype(np.float16)
         result = np.zeros((rows, columns), np.float32)
-        run_kernel(device, lambda x, y: tile_product(x, y, role), [halves], [result], group_size=THREADS)
+        run_kernel(device, lambda x, y: mma_product(x, y, role), [halves], [result], group_size=THREADS)
         np.testing.assert_array_equal(result, 2 * a @ b.T)

@@ -1,4 +1,4 @@
-"""The templates that multiply panels. Without a GPU that can, a model of the instructions runs on Intel's OpenCL."""
+"""The kernels that use wgmma. Without a Hopper GPU, a model of the instructions runs on Intel's OpenCL."""
 
 import numpy as np
 import pytest
@@ -13,13 +13,13 @@ from opwright.kernels import tuning
 from opwright.kernels.matmul import gemm_wgmma, gemm_wgmma_dequant
 
 
-def half_at(array, first, row, column):
-    """The hardware finds a run's place from the bits of its address."""
+def f16_at(array, first, row, column):
+    """The hardware takes the 128-byte swizzle from the bits of the address."""
     index = first + row * wgmma.ROW_WORDS + column // 2
-    return half_of(array[index ^ (index >> 5 & 7) << 2], column)
+    return f16_of(array[index ^ (index >> 5 & 7) << 2], column)
 
 
-def half_of(word, column):
+def f16_of(word, column):
     return ir.cast(ir.bitcast(ir.cast(word >> 16 * (column % 2), ir.u16), ir.f16), ir.f32)
 
 
@@ -28,7 +28,7 @@ def rolled(count):
     return ir.loop(count - (ir.group_id() >> 29))
 
 
-class ModelSum:
+class ModelAccumulator:
     def __init__(self, columns):
         self.count = columns // 2
         self.sums = ir.private(ir.f32, self.count)
@@ -50,15 +50,15 @@ class ModelSum:
                 half, left = at // 2 % 2, ir.cast(lefts[4 * step], ir.i32)
                 row, column = thread // 32 * 16 + thread % 32 // 4 + half * 8, at // 4 * 8 + thread % 4 * 2 + at % 2
                 for k in rolled(wgmma.K):
-                    a = half_of(held[half * 8 + k // 2], k) if in_registers else half_at(array, left, row, k)
-                    self.sums[at] += a * half_at(array, rights[step], *((k, column) if transpose_b else (column, k)))
+                    a = f16_of(held[half * 8 + k // 2], k) if in_registers else f16_at(array, left, row, k)
+                    self.sums[at] += a * f16_at(array, rights[step], *((k, column) if transpose_b else (column, k)))
 
     def pairs(self):
         return [ir.pack([self.sums[at], self.sums[at + 1]]) for at in range(0, self.count, 2)]
 
 
-def copy_at_once(array, index, value, wanted=True):
-    array.store(index, ir.where(wanted, ir.bitcast(value, ir.u32), 0))
+def copy_at_once(array, index, value, in_bounds=True):
+    array.store(index, ir.where(in_bounds, ir.bitcast(value, ir.u32), 0))
 
 
 @pytest.fixture
@@ -68,8 +68,8 @@ def gpu(monkeypatch):
     able = (x for x in backends.devices() if x.backend == "opencl" and x.capabilities.subgroup_size > 1)
     device = next((x for x in able if "intel" in x.driver.lower()), None)
     if device is None:
-        pytest.skip("left out: no device multiplies panels, and Intel's OpenCL is not installed")
-    monkeypatch.setattr(wgmma, "Accumulator", ModelSum)
+        pytest.skip("left out: no device has wgmma, and Intel's OpenCL is not installed")
+    monkeypatch.setattr(wgmma, "Accumulator", ModelAccumulator)
     monkeypatch.setattr(wgmma, "copy_async", copy_at_once)
     monkeypatch.setattr(wgmma, "exp2", lambda x: ir.native("exp2", x))
     for name in ("commit_copies", "wait_copies", "wait_mma"):
@@ -83,16 +83,16 @@ def integers(device, *shape):
     return values, ow.tensor(values, device=device)
 
 
-def assert_product(x, w, ours_x, ours_w):
+def assert_gemm(x, w, ours_x, ours_w):
     function = ow.compile(ow.linear)
     assert function.explain(ours_x, ours_w).kernels[-1].template == "tile matmul"
     np.testing.assert_array_equal(function(ours_x, ours_w).numpy(), x.astype(np.float32) @ w.astype(np.float32).T)
 
 
-def assert_quantized_product(device, rows, columns, depth):
+def assert_quantized_gemm(device, rows, columns, depth):
     (x, _), (w, _) = integers(device, rows, depth), integers(device, columns, depth)
     w[:, ::32], x[:, ::32] = 127, np.sign(x[:, ::32]) * (np.arange(0, depth, 32) < 256)  # so that q8_0's scales are 1
-    assert_product(x, w, ow.tensor(x, device=device), ow.quantize(ow.tensor(w, device=device), "q8_0"))
+    assert_gemm(x, w, ow.tensor(x, device=device), ow.quantize(ow.tensor(w, device=device), "q8_0"))
 
 
 def name(tiling):
@@ -104,7 +104,7 @@ def test_each_dense_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
     monkeypatch.setattr(tuning, "GEMM_WGMMA_TIMES", {tiling: 1})
     depth = (tiling.stages + 1) * tiling.k + 24
     (x, ours_x), (w, ours_w) = integers(gpu, tiling.m + 5, depth), integers(gpu, tiling.n + 12, depth)
-    assert_product(x, w, ours_x, ours_w)
+    assert_gemm(x, w, ours_x, ours_w)
 
 
 @pytest.mark.parametrize(
@@ -112,25 +112,25 @@ def test_each_dense_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
 )
 def test_each_quantized_tiling_goes_round_its_stages(gpu, monkeypatch, tiling):
     monkeypatch.setattr(tuning, "GEMM_WGMMA_DEQUANT_TIMES", {tiling: 1})
-    assert_quantized_product(gpu, tiling.m + 5, tiling.n + 12, tiling.stages * tiling.k + 128)
+    assert_quantized_gemm(gpu, tiling.m + 5, tiling.n + 12, tiling.stages * tiling.k + 128)
 
 
-def test_quantized_weights_whose_depth_is_no_whole_span(gpu):
-    assert_quantized_product(gpu, 70, 40, 864)
+def test_quantized_weights_whose_k_is_no_multiple_of_128(gpu):
+    assert_quantized_gemm(gpu, 70, 40, 864)
 
 
-def test_operands_that_cannot_be_copied_go_through_registers(gpu):
+def test_operands_that_rule_out_async_copies_go_through_registers(gpu):
     (x, ours_x), (w, ours_w) = integers(gpu, 70, 465), integers(gpu, 33, 928)
-    assert_product(x[:, 1:], w[:, ::2], ours_x[:, 1:], ours_w[:, ::2])
+    assert_gemm(x[:, 1:], w[:, ::2], ours_x[:, 1:], ours_w[:, ::2])
 
 
-def test_more_tiles_down_than_a_band_has(gpu, monkeypatch):
+def test_more_tiles_along_m_than_one_group_of_the_grouped_order(gpu, monkeypatch):
     monkeypatch.setattr(tuning, "GEMM_WGMMA_TIMES", {min(tuning.GEMM_WGMMA_TIMES): 1})
     (x, ours_x), (w, ours_w) = integers(gpu, 1200, 16), integers(gpu, 72, 16)
-    assert_product(x, w, ours_x, ours_w)
+    assert_gemm(x, w, ours_x, ours_w)
 
 
-def test_attention(gpu):
+def test_flash_attention(gpu):
     selection = Selection(pattern=r"/(20/float16/mixed|2[01]/float16/contiguous)$")
     report = examine_all(OnDevice(gpu), find_operators(["attention"]), selection)
     assert report.passed and len(report.outcomes) == 3, report
@@ -138,7 +138,7 @@ def test_attention(gpu):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_one_query_over_a_long_cache(gpu, dim):
+def test_split_kv_decode_over_a_long_cache(gpu, dim):
     rng, function = np.random.default_rng(0), ow.compile(lambda q, k, v, n: ow.attention(q, k, v, length=n))
     q, (k, v) = rng.normal(size=(10, 1, dim)).astype("f4"), rng.normal(size=(2, 2, 4096, dim)).astype("f2")
     k[:, 3001:] = v[:, 3001:] = np.nan

@@ -94,7 +94,7 @@ REFUSED = [
     (lambda x, out: out.store(0, x[0] // 0), "not provably positive"),
     (lambda x, out: out.store(0, ir.cast(x[0], ir.f64) * 0.5), "no float64"),
     (lambda x, out: out.store(0, ir.shuffle_xor(x[0], 8)), "leaves the subgroup"),
-    (lambda x, out: ir.MmaAccumulator().store(ir.shared(ir.f32, 256), 0, 16), "no tile multiply"),
+    (lambda x, out: ir.MmaAccumulator().store(ir.shared(ir.f32, 256), 0, 16), "no MMA instruction"),
     (lambda x, out: x.store(0, 1), "not writable"),
     (lambda x, out: ir.table(ir.i32, [1]).store(0, 1), "not writable"),
     (lambda x, out: out.store(0, ir.private(ir.i32, 4)[4]), "outside a private array"),

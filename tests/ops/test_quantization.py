@@ -108,8 +108,8 @@ def as_tiles_decode(w):
 
 
 @formats(FORMATS, everywhere=())
-def test_the_matrix_units_are_given_the_weights(device, name):
-    """No software driver has matrix units, so their decoder runs in a kernel of its own."""
+def test_the_tensor_cores_are_given_the_dequantised_weights(device, name):
+    """No software driver has tensor cores, so their dequantisation runs in a kernel of its own."""
     form, rng = FORMATS[name], np.random.default_rng(0)
     raw = exact_blocks(form, random_blocks(form, 3 * 701, rng), rng)
     expected = gguf.dequantize(raw, kind(name)).reshape(701, -1)

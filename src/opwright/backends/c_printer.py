@@ -152,7 +152,8 @@ class CPrinter(ABC):
             self.line(f"{kind} {name} = {self.expression(value, args)};")
 
     def expression(self, value: Value, args: list[str]) -> str:
-        op, dtype = value.op, value.dtype
+        op = value.op
+        dtype = value.dtype
         if op in ("add", "sub", "mul", "shl") and dtype.kind == "int" and (op == "shl" or not cannot_wrap(value)):
             unsigned = self.type(UNSIGNED[dtype.itemsize])  # signed overflow is undefined in C
             return f"({self.type(dtype)})(({unsigned}){args[0]} {_OPERATORS[op]} ({unsigned}){args[1]})"

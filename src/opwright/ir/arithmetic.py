@@ -176,7 +176,9 @@ def assume(x: Int, low: int | None = None, high: int | None = None, multiple: in
         return x
     if multiple == 1 and (parts := ramps.split(x)) is not None:
         base, offsets = parts
-        first, last, spread = low - min(offsets), high - max(offsets), high - low + max(offsets) - min(offsets)
+        first = low - min(offsets)
+        last = high - max(offsets)
+        spread = high - low + max(offsets) - min(offsets)
         if x.dtype.min <= first and last <= x.dtype.max and spread < 1 << x.dtype.bits:  # no lane has wrapped
             return ramps.ramp(assume(base, first, last), offsets)
     promised = builder.narrow(builder.append("assume", x.dtype, x.lanes, (x,)), low, high, x.multiple)

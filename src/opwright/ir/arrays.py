@@ -64,7 +64,7 @@ class Array:
         builder.append("store", self.stored, value.lanes, (_index(start), value), self)
 
     def store_max(self, index: Int, value: Int) -> None:
-        """Raise one element to at least a value. Any threads may do so at once, and the order changes nothing."""
+        """An atomic max on one element. The order in which threads get there does not change the result."""
         args = (_index(index), cast(value, i32))
         if self.space != "buffer" or self.dtype is not i32 or any(arg.lanes > 1 for arg in args):
             raise KernelError("store_max takes one element of an int32 buffer")
@@ -113,7 +113,7 @@ def _index(at: Int) -> Value:
 
 
 def shared(dtype: DType, size: int) -> Array:
-    """An array that the threads of a group share. It starts undefined."""
+    """An array in the workgroup's shared memory. It starts undefined."""
     return Array("shared", dtype, size=size)
 
 

@@ -1,6 +1,6 @@
 """Collects the instructions that Python code emits while a kernel is built.
 
-Every instruction passes through here, so it has plain loops and comparisons where `max` or a generator would be a call.
+Every instruction passes through here, so for speed it uses plain loops and comparisons, not `max` or generators.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Release(IntEnum):
-    """What may move out of a block, if it depends on nothing inside. A load may leave only a loop that surely runs."""
+    """What may be hoisted out of a block in which it is invariant. A load may leave only a loop that surely runs."""
 
     NOTHING = 0
     ARITHMETIC = 1
@@ -35,7 +35,7 @@ class Builder:
         self.capabilities = capabilities
         self.group_size = group_size
         self.blocks: list[list[Value]] = [[]]
-        #: The pure instructions of the open blocks, so that each is computed once, and the keys of each block's own.
+        #: For common subexpression elimination: the pure instructions of the open blocks, and each block's keys.
         self.known: dict[object, Value] = {}
         self.keys: list[list[object]] = [[]]
         self.releases = [Release.NOTHING]
@@ -146,7 +146,8 @@ def pure(op: str, dtype: DType, lanes: int, args: tuple[Value, ...], attr: Any =
     depth = builder.outermost(op, args)
     if value is None:
         value = nodes.Value(op, dtype, lanes, args, attr)
-        value.depth, block = depth, builder.blocks[depth]
+        value.depth = depth
+        block = builder.blocks[depth]
         block.insert(len(block) - (block is not builder.blocks[-1]), value)  # before the loop that is still open
     if not dtype.is_float and value.op not in ("const", "param"):
         narrow(value, low, high, multiple)

@@ -32,7 +32,7 @@ class Variable:
 def loop(start: Int, stop: Int | None = None, step: Int = 1, *, unroll: int = 1, runs: bool = False) -> Iterator[Value]:
     """A loop in the kernel, used like `range`: the Python body runs once, to record it. Do not `break` out of it.
 
-    `runs` promises at least one round, so that loads which do not depend on the counter may be done before it.
+    `runs` promises at least one iteration, so that loads which do not depend on the counter may be hoisted.
     `unroll` is a hint: 1 leaves it to the compiler, and 0 asks for none.
     """
     given = [value_of(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
@@ -44,8 +44,10 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1, *, unroll: int = 1,
         yield first
         return
     counter = _block("loop", (first, last, stride), unroll)
-    counter.dtype, counter.multiple = dtype, gcd(first.multiple, stride.multiple)
-    counter.low, counter.high = first.low, max(first.low, (last.high - 1) // counter.multiple * counter.multiple)
+    counter.dtype = dtype
+    counter.multiple = gcd(first.multiple, stride.multiple)
+    counter.low = first.low
+    counter.high = max(first.low, (last.high - 1) // counter.multiple * counter.multiple)
     release = Release.LOADS if runs or first.high < last.low else Release.ARITHMETIC
     with builder.current().inside(counter.body, release):
         yield counter

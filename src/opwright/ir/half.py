@@ -1,4 +1,4 @@
-"""Conversions between float32 and the half types in integer code, which no driver's rounding mode can change."""
+"""Conversions between float32 and f16 or bf16 in integer code, which no driver's rounding mode can change."""
 
 from __future__ import annotations
 

@@ -50,7 +50,8 @@ def dot(total: Operand, codes: Sequence[Value], words: Sequence[Value], low: int
     operands = [cast(x, i32) for x in (total, *codes, *words)]
     has = builder.capabilities()
     uniform = all(x.lanes == 1 or x.op == "splat" for x in operands)
-    if has.native_dot and not (has.is_cpu and uniform):  # equal lanes become a scalar, for which a CPU has none
+    # Equal lanes would fold to a scalar, and a CPU's instruction has no scalar form.
+    if has.native_dot and not (has.is_cpu and uniform):
         lanes = max(x.lanes for x in operands)
         return builder.pure("dot", i32, lanes, tuple(splat(x, lanes) for x in operands), (low, high))
     result = operands[0]
@@ -67,7 +68,7 @@ def lookup(table: Sequence[int], word: Value) -> Value:
     if has.native_lookup and word.lanes == has.vector_lanes and word.op != "splat":
         return builder.pure("lookup", u32, word.lanes, (word,), tuple(table))
     options = [cast(entry * 0x01010101, u32) for entry in table]
-    for bit in range(len(table).bit_length() - 1):  # each bit of the bytes halves the options, for all four at once
+    for bit in range(len(table).bit_length() - 1):  # a tree of selects, one level for each bit of the index
         mask = ((word >> bit) & 0x01010101) * 0xFF
         options = [low ^ ((low ^ high) & mask) for low, high in zip(options[::2], options[1::2])]
     return options[0]

@@ -21,7 +21,8 @@ def buffer(slot: int, dtype: DType, *, writable: bool = False, align: int = 16, 
 def scalar(slot: int, dtype: DType, low: int | None = None, high: int | None = None, multiple: int = 1) -> Value:
     """The kernel's scalar argument number `slot`, of 32 or 64 bits, with what the caller promises of it."""
     value = Value("param", dtype, attr=slot)
-    value.low, value.high = dtype.min if low is None else low, dtype.max if high is None else high
+    value.low = dtype.min if low is None else low
+    value.high = dtype.max if high is None else high
     value.multiple = multiple
     return value
 
@@ -60,7 +61,8 @@ def _live(block: list[Value], used: set[Value], read: set[Value]) -> list[Value]
             kept += reversed(_live(value.body if value.args[0].attr else value.orelse, used, read))
             continue
         if value.op in ("loop", "if"):
-            value.orelse, value.body = _live(value.orelse, used, read), _live(value.body, used, read)
+            value.orelse = _live(value.orelse, used, read)
+            value.body = _live(value.body, used, read)
             needed = bool(value.body or value.orelse)
         elif value.op == "set":
             needed = value.args[0] in read

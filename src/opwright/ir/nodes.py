@@ -5,7 +5,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | `op` | `args` | `attr` | Meaning |
 |---|---|---|---|
 | const, param | | number; position | In no block. A param is a scalar argument of the kernel. |
-| group_id, thread_id | | | int32 positions in the flat grid and in the group |
+| group_id, thread_id | | | int32 positions in the flat grid and in the workgroup |
 | add, sub, mul, div | a, b | | Integers wrap and `div` truncates. Floats round once and are never contracted. |
 | rem, min, max, and, or, xor, shl, shr | a, b | | Integers, by their signedness; `and`, `or`, `xor` also bools |
 | neg, abs, sqrt, floor, ceil, trunc, rint | a | | Floats |
@@ -27,14 +27,17 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | variable, get, set | first value; variable; variable, value | | |
 | loop | start, stop, step | unroll hint | Runs `body`, in which it is the counter. The step is positive. |
 | if | condition | | Runs `body` or `orelse` |
-| barrier | | | Joins the group's threads, and orders their use of shared arrays |
-| shuffle_xor | a | mask | `a` from the thread of the subgroup whose number differs by xor with the mask |
-| mma_zero, mma_multiply, mma_add | ; sum, a, b; sum, other | | Declares an f32 tile of zeros; adds a b, or another |
-| mma_load | index | (array, stride, role) | An f16 tile from a shared array of words: see `mma.py` |
-| mma_store | index, sum | (array, stride) | Writes an f32 tile by rows to a shared array |
-| async_copy | buffer's index, index, wanted | (buffer, array) | Starts to copy 16 bytes or zeros: see `wgmma.py` |
-| wgmma | sums, operands | (array, columns, ...) | Starts to add products to a variable |
-| async_commit, async_wait, wgmma_wait, wgmma_fence_registers | | | Order those two with the other instructions |
+| barrier | | | Joins the workgroup's threads, and orders their use of shared arrays |
+| shuffle_xor | a | mask | `a` from the thread of the warp whose number differs by xor with the mask |
+| mma_zero | | | Declares a warp's f32 accumulator, of zeros: see `mma.py` |
+| mma_multiply, mma_add | accumulator, a, b; accumulator, other | | Adds a b on the tensor cores; adds another |
+| mma_load | index | (array, stride, role) | An f16 fragment from a shared array of words |
+| mma_store | index, accumulator | (array, stride) | Writes an accumulator by rows to a shared array |
+| async_copy | buffer's index, index, in bounds | (buffer, array) | Starts to copy 16 bytes or zeros: see `wgmma.py` |
+| async_commit, async_wait | | ; pending | Ends a group of copies; waits for all but the last groups |
+| wgmma | accumulator, operands | (array, columns, ...) | Starts a warpgroup's MMAs into a variable |
+| wgmma_wait | | pending | Waits for all but the last `wgmma` instructions |
+| wgmma_fence_registers | accumulator | | Keeps the compiler from reading the variable before that wait |
 
 Narrow integers, f16 and bf16 appear only in constants, memory, `select`, `cast` and `bitcast`, and a half is its 16
 bits. `scalarize` removes every vector but wide loads and stores, for back ends that have no others.
@@ -186,7 +189,7 @@ Int: TypeAlias = Value | int
 
 @dataclass(eq=False)
 class Kernel:
-    """A finished kernel. It is launched over a flat grid of groups with its buffers, then its scalars, in order."""
+    """A finished kernel. It is launched over a flat grid of workgroups, with its buffers and then its scalars."""
 
     name: str
     buffers: list[Array]

@@ -50,13 +50,16 @@ class _Scalarizer:
     def nested(self, value: Value, args: list[list[Value]]) -> None:
         copy = builder.append(value.op, value.dtype, 1, tuple(arg[0] for arg in args), value.attr)
         builder.narrow(copy, value.low, value.high, value.multiple)
-        copy.body, copy.orelse, self.lanes[value] = [], [], [copy]
+        copy.body = []
+        copy.orelse = []
+        self.lanes[value] = [copy]
         for source, target in ((value.body, copy.body), (value.orelse, copy.orelse)):
             with builder.current().inside(target):
                 self.block(source)
 
     def instruction(self, value: Value, args: list[list[Value]]) -> list[Value]:
-        op, attr = value.op, value.attr
+        op = value.op
+        attr = value.attr
         match op:
             case "splat":
                 return args[0] * value.lanes

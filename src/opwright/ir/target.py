@@ -7,16 +7,16 @@ from dataclasses import dataclass
 class Capabilities:
     """The defaults describe the least GPU that opwright supports. Tests lower a real device's record towards them."""
 
-    #: Lanes of 32 bits in a vector register. Above 1 the CPU templates are used, and a group is one thread.
+    #: Lanes of 32 bits in a vector register. Above 1 the CPU templates are used, and a workgroup is one thread.
     vector_lanes: int = 1
     #: Vector registers that a CPU template may keep live.
     vector_registers: int = 16
-    #: Groups that run side by side at full speed: multiprocessors or threads.
+    #: Workgroups that run side by side at full speed: a GPU's SMs, or a CPU's cores.
     compute_units: int = 8
     max_group_size: int = 128
-    #: Groups on one axis of the driver's grid. Kernels see one flat grid, which the back end folds.
+    #: Workgroups on one axis of the driver's grid. Kernels see one flat grid, which the back end folds.
     max_groups: int = 65535
-    #: Threads that `shuffle_xor` spans. With 1, reductions go through shared memory.
+    #: The size of a warp: the threads that `shuffle_xor` spans. With 1, reductions go through shared memory.
     subgroup_size: int = 1
     shared_bytes: int = 16384
     #: The largest single allocation.
@@ -28,17 +28,17 @@ class Capabilities:
     native_half: bool = False
     #: The `fma` instruction rounds once. If not, `fma` is emulated.
     native_fma: bool = False
-    #: The `dot` instruction exists. If not, it is written out with shifts and multiplies.
+    #: The `dot` instruction exists (`dp4a`, VNNI). If not, it is written out with shifts and multiplies.
     native_dot: bool = False
     #: `dot` is fastest with unsigned bytes on the left, over their whole range.
     unsigned_dot: bool = False
     #: The `lookup` instruction exists for a whole vector. If not, it is written out with masks.
     native_lookup: bool = False
-    #: The `pick_bytes` instruction exists, which stands in for `lookup`.
+    #: The `pick_bytes` instruction exists (`prmt`), which stands in for `lookup`.
     picks_bytes: bool = False
-    #: Rows, columns and depth of the f16 tile multiply, if there is one.
+    #: M, N and K of the tensor cores' f16 MMA (`mma.py`), if there is one.
     mma_shape: tuple[int, int, int] | None = None
-    #: The instructions of `wgmma.py` exist. Then subgroups have 32 threads.
+    #: Hopper's wgmma and async copies (`wgmma.py`) exist. Then warps have 32 threads.
     wgmma: bool = False
 
     @property

@@ -1,4 +1,8 @@
-"""A thread's place in the grid, and how the threads of a group work together."""
+"""A thread's place in the grid, and how the threads of a workgroup cooperate: barriers, shuffles and reductions.
+
+A workgroup (`group`) is CUDA's thread block, and a subgroup is its warp. A lane group is a power of two of consecutive
+threads, which may be part of a warp or several warps.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +13,7 @@ from opwright.ir.control import when
 from opwright.ir.nodes import Value
 from opwright.ir.types import arithmetic_type, i32, u32
 
-#: Kernels are launched with fewer groups than this.
+#: Kernels are launched with fewer workgroups than this.
 MAX_GROUPS = 1 << 30
 
 #: Merges two partial results, each a tuple of values.
@@ -32,7 +36,7 @@ def thread_id() -> Value:
 
 
 def barrier() -> None:
-    """Wait for the whole group. What it wrote to shared arrays before is visible after."""
+    """Wait for the whole workgroup. What it wrote to shared arrays before is visible after."""
     if builder.current().group_size > 1:
         builder.append("barrier")
 
@@ -46,24 +50,25 @@ def shuffle_xor(x: Value, mask: int) -> Value:
 
 
 def reduce_lane_group(values: Sequence[Value], combine: Combine, size: int) -> Sequence[Value]:
-    """Merge partial results over each team of `size` consecutive threads, a power of two. All get the result.
+    """Combine partial results over each lane group of `size` threads. All of them get the result.
 
-    The whole group must call this together. `combine` must be commutative, so that all get the same bits.
+    It is a butterfly of shuffles within a warp, and goes through shared memory beyond. The whole workgroup must call
+    this together. `combine` must be commutative, so that all get the same bits.
     """
     subgroup = min(builder.capabilities().subgroup_size, size)
     values = _butterfly(values, combine, subgroup)
     while subgroup < size:
-        values, subgroup = _across_parts(values, combine, subgroup, size)
+        values, subgroup = _reduce_through_shared(values, combine, subgroup, size)
     return values
 
 
 def sum_lane_group(values: Sequence[Value], size: int) -> Sequence[Value]:
-    """The sum of each value over the team."""
+    """The sum of each value over the lane group."""
     return reduce_lane_group(values, lambda a, b: [x + y for x, y in zip(a, b)], size)
 
 
 def any_thread(condition: Value) -> Value:
-    """Whether the condition holds in some thread of the group, which must all call this. It may guard a barrier."""
+    """Whether the condition holds in some thread of the workgroup. All must call this. It may guard a barrier."""
     if group_size() == 1:
         return condition
     flag = shared(i32, 1)
@@ -74,7 +79,7 @@ def any_thread(condition: Value) -> Value:
         flag[0] = 1
     barrier()
     found = flag[0] != 0
-    barrier()  # a loop may come round and clear it
+    barrier()  # the next iteration of a loop may clear the flag
     return found
 
 
@@ -84,7 +89,9 @@ def _butterfly(values: Sequence[Value], combine: Combine, size: int) -> Sequence
     return values
 
 
-def _across_parts(values: Sequence[Value], combine: Combine, part: int, size: int) -> tuple[Sequence[Value], int]:
+def _reduce_through_shared(
+    values: Sequence[Value], combine: Combine, part: int, size: int
+) -> tuple[Sequence[Value], int]:
     """Given one result in each run of `part` threads, merge neighbouring runs. Returns the new length of a run."""
     thread = thread_id()
     subgroup = min(builder.capabilities().subgroup_size, part)
@@ -107,7 +114,8 @@ def _across_parts(values: Sequence[Value], combine: Combine, part: int, size: in
         merged = read(first)
         for slot in range(1, count):
             merged = combine(merged, read(first + slot))
-    # A loop may come round and write the arrays again. With small subgroups they are large, and worth reusing.
+    # The next iteration of a loop may write the arrays again, so there is a barrier. After it they are free for the
+    # next reduction, which is worth a barrier in any case if small subgroups make them large.
     if len(builder.current().blocks) > 1 or builder.capabilities().subgroup_size < 8:
         barrier()
         for kind, array in zip(kinds, arrays):

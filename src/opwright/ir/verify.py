@@ -51,9 +51,9 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
     if value.op == "shuffle_xor" and value.attr >= capabilities.subgroup_size:
         raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
     if value.op.startswith("mma_") and capabilities.mma_shape is None:
-        raise KernelError("the device has no tile multiply")
+        raise KernelError("the device has no MMA instruction")
     if value.op.startswith(("wgmma", "async_")) and not capabilities.wgmma:
-        raise KernelError("the device has no panel multiply")
+        raise KernelError("the device has no wgmma instruction")
     array = array_of(value)
     if array is None or value.op in ("prefetch", "wgmma"):
         return
@@ -66,7 +66,7 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
 
 
 def _check_barriers(body: list[Value]) -> None:
-    """A barrier that only some threads of a group reach would hang, so none may depend on the thread."""
+    """A barrier that only some threads of a workgroup reach would hang, so none may depend on the thread."""
     varying: set[Value] = set()
 
     def visit(block: list[Value], divergent: bool) -> None:
@@ -82,6 +82,6 @@ def _check_barriers(body: list[Value]) -> None:
                 visit(value.body + value.orelse, divergent or value in varying)
 
     count = -1
-    while count != len(varying):  # a variable set late in a loop varies early in its next round
+    while count != len(varying):  # a variable set late in a loop varies early in its next iteration
         count = len(varying)
         visit(body, False)

@@ -280,7 +280,7 @@ def attention(
     quantised, and must then have the whole batch.
 
     `softcap` c turns each scaled product z into `c * tanh(z / c)`, before the mask. `max_bias` (ALiBi, which needs
-    a float mask) and `sinks` are as in `softmax`. On a GPU's matrix units, an infinity in `v` may give NaN.
+    a float mask) and `sinks` are as in `softmax`. On a GPU's tensor cores, an infinity in `v` may give NaN.
     """
     dtype = accept("q", q, FLOATS, 3)
     for name, x in (("k", k), ("v", v)):

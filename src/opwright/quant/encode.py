@@ -15,7 +15,7 @@ from opwright.quant.formats import UNIT
 Read = Callable[[Value], Value]
 #: Stores a vector of bytes, or an f16, at an even offset in the block.
 Write = Callable[[Int, Value], None]
-#: Adding this and truncating rounds ties away from zero. A whole half would also lift the float just below it to 1.
+#: Adding this and truncating rounds ties away from zero. With exactly 0.5, the float just below 0.5 would give 1.
 _UNDER_HALF = 0.5 - 2.0**-25
 
 
@@ -45,12 +45,12 @@ def _repeated(of_block: Value, times: int = UNIT) -> Value:
 
 
 def _places(x: Value, count: int = UNIT) -> Value:
-    """Of each lane within its block."""
+    """The position of each lane within its block."""
     return ir.ramp(0, x.lanes) // (x.lanes // count)
 
 
 def _largest_magnitude(x: Value) -> Value:
-    # As bits a NaN is the largest, so that it spoils its block's scale.
+    # Compared as bits a NaN is the largest, so it reaches its block's scale.
     return _over_block(magnitude_bits(x), ir.maximum)
 
 

@@ -1,7 +1,7 @@
-"""Turns float32 values into one stored block of IQ4_NL, whose 16 levels are unevenly spaced.
+"""Quantises float32 values to one block of IQ4_NL, whose 16 levels are unevenly spaced.
 
 Each lane tries a scale of its own, and then the one that best fits the levels so chosen. As in the K formats, the least
-squared error of what would really be decoded wins, among the trials that put no element too far off.
+squared error after dequantisation wins, among the trials that put no element too far off.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,8 @@ def _search(block: ir.Array, largest: Value) -> Value:
     levels = [float(level) for level in iq4_levels()]
     lanes = len(_TARGETS)
     trial = ir.Variable(largest * ir.pack([ir.value_of(1 / target) for target in _TARGETS]))
-    best, least = ir.Variable(largest * (1 / levels[0]), lanes), ir.Variable(inf, lanes)
+    best = ir.Variable(largest * (1 / levels[0]), lanes)
+    least = ir.Variable(inf, lanes)
     for _ in ir.loop(2):
         scale = _as_stored(trial.value)
         squared, worst, along, length = (ir.Variable(0.0, lanes) for _ in range(4))

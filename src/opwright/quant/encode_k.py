@@ -1,9 +1,9 @@
-"""Turns float32 values into one stored block of a K format, searching for each group's factors.
+"""Quantises float32 values to one super-block of a K-quant, searching for each group's scale and minimum.
 
 The block's f16 factors are fixed first, so that every group has small factors which clip nothing. The search then
-tries the integers near those, by the squared error of what would really be decoded. A trial that puts any element
-further off than one step of the first is passed over, which bounds the worst error. Each lane works on one group,
-and on a GPU the lanes are spread over a team of threads.
+tries the integers near those, by the squared error after dequantisation. A trial is rejected if any element's error is
+over one step of the first trial, which bounds the worst error. Each vector lane works on one group, and on a GPU the
+groups are spread over eight threads.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,14 +22,14 @@ def threads_per_block(capabilities: Capabilities) -> int:
     return 1 if capabilities.is_cpu else 8
 
 
-def _member() -> Value:
+def _thread_in_block() -> Value:
     return ir.thread_id() % threads_per_block(ir.capabilities())
 
 
 def _share(count: int) -> tuple[Value, int]:
     """The first of this thread's share of some items, and how many it has."""
     each = count // threads_per_block(ir.capabilities())
-    return _member() * each, each
+    return _thread_in_block() * each, each
 
 
 def _block_maximum(x: Value) -> Value:
@@ -38,11 +38,11 @@ def _block_maximum(x: Value) -> Value:
 
 
 def _by_group(x: Value) -> Callable[[Int], Value]:
-    """Make every group's value known to the whole team."""
+    """Make every group's value known to all the block's threads."""
     array = (ir.private if ir.capabilities().is_cpu else ir.shared)(x.dtype, ir.group_size() * x.lanes)
     array.store(ir.thread_id() * x.lanes, x)
     ir.barrier()
-    return lambda group: array[(ir.thread_id() - _member()) * x.lanes + group]
+    return lambda group: array[(ir.thread_id() - _thread_in_block()) * x.lanes + group]
 
 
 class _Errors(NamedTuple):
@@ -108,9 +108,9 @@ def _level(form: Format, x: Value, per_step: Value) -> Value:
 
 
 def _stored_factor(write: Write, at: int, least: Value) -> Value:
-    """Store an f16 that is just above a number, and return it."""
+    """Store a factor as an f16, rounded up, and return the rounded value."""
     half = ir.cast(least * (1 + 2.0**-11) + 2.0**-25, ir.f16)
-    with ir.when(_member() == 0):
+    with ir.when(_thread_in_block() == 0):
         write(at, half)
     return ir.cast(half, ir.f32)
 
@@ -118,25 +118,25 @@ def _stored_factor(write: Write, at: int, least: Value) -> Value:
 def _with_minimums(form: Format, read: Read, write: Write) -> Callable[[Int], Value]:
     """Store the factors, and return what gives this thread's share of a group's codes."""
     groups = _Groups(form, read)
-    depth = ir.maximum(-groups.low, 0.0)
-    dmin = _stored_factor(write, 2, _block_maximum(depth) * (1 / 63))
-    first_minimum = limited(ir.ceil(depth * inverse(dmin)), 0, 63)
-    reach = groups.high + first_minimum * dmin
-    widest = ir.where(groups.largest < inf, _block_maximum(reach), groups.largest)
+    below_zero = ir.maximum(-groups.low, 0.0)
+    dmin = _stored_factor(write, 2, _block_maximum(below_zero) * (1 / 63))
+    first_minimum = limited(ir.ceil(below_zero * inverse(dmin)), 0, 63)
+    span = groups.high + first_minimum * dmin
+    widest = ir.where(groups.largest < inf, _block_maximum(span), groups.largest)
     d = _stored_factor(write, 0, widest * (1 / (form.top * 63)))
-    first = limited(ir.ceil(reach * inverse(d) * (1 / form.top)), 0, 63)
+    first = limited(ir.ceil(span * inverse(d) * (1 / form.top)), 0, 63)
     best = _Best((first, first_minimum), groups.errors(first * d, first_minimum * dmin), first * d)
     for less in ir.loop(-1, 8):
         scale = limited(first - less, 0, 63)
-        offset = ir.Variable((form.top * scale * d - groups.high + depth) * 0.5)  # the levels lie midway in the values
+        offset = ir.Variable((form.top * scale * d - groups.high + below_zero) * 0.5)  # centres the levels
         for _ in ir.loop(2):
             minimum = ir.rint(limited(offset.value * inverse(dmin), 0, 63))
             errors = groups.errors(scale * d, minimum * dmin)
             best.offer((scale, minimum), errors)
-            offset.value = minimum * dmin + 2.0 * errors.mean  # twice, since codes that change take back a part
+            offset.value = minimum * dmin + 2.0 * errors.mean  # overshoots, since codes that change undo a part
     scale, minimum = (factor.value for factor in best.factors)
     small = [_by_group(ir.cast(factor, ir.i32))(ir.ramp(0, 8)) for factor in (scale, minimum)]
-    with ir.when(_member() == 0):
+    with ir.when(_thread_in_block() == 0):
         _write_six_bits(write, *small)
     per_step = _by_group(inverse(scale * d))
     offsets = _by_group(minimum * dmin)

@@ -27,7 +27,7 @@ class Field(NamedTuple):
     """A group's scale or minimum."""
 
     read: Factor
-    #: What it takes on a device.
+    #: The bits that it takes on a device.
     bits: int = 8
     signed: bool = False
     #: The float that its integer stands for.
@@ -42,7 +42,7 @@ class Format:
     #: Elements and bytes in a block.
     block: int
     bytes: int
-    #: What a code takes on a device.
+    #: The bits that a code takes on a device.
     bits: int
     zero: float
     codes: Codes
@@ -54,9 +54,9 @@ class Format:
     minimum: Field | None = None
     #: The block holds `-dmin`.
     adds_minimum: bool = False
-    #: `d` is cut into this many pieces, the lowest first. Each is the top of a half word.
+    #: `d` is cut into this many pieces, the lowest first. Each is the top of a 16-bit word.
     d_pieces: int = 1
-    #: The bits of a code only choose among these values of `code - zero`.
+    #: A non-linear format's codebook: the bits of a code index these values of `code - zero`.
     levels: Callable[[], Sequence[int]] | None = None
     #: A bit for each run of 8 elements, whose codes are then `4 * bits + raised`.
     raised: Factor | None = None
@@ -79,7 +79,7 @@ class Format:
         """The widest integer to which every stored block is aligned."""
         return u8 if self.bytes % 2 else u16
 
-    def halves(self, block: Block) -> list[Value]:
+    def f16_factors(self, block: Block) -> list[Value]:
         """The bits of `d` and `dmin`, of those that it has."""
         if self.d_at is None:
             return []

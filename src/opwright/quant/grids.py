@@ -1,6 +1,6 @@
-"""The formats that store runs of 4 or 8 elements as positions in a grid, and the tables of the `gguf` package.
+"""The IQ formats that store 4 or 8 elements as one index into a codebook (a grid), and the `gguf` package's tables.
 
-A position is looked up once, when a block is repacked, and becomes a small code for each element. Codes of signed
+An index is looked up once, when a block is repacked, and becomes a small code for each element. Codes of signed
 magnitudes rise with their value: the upper half of them are the positive ones.
 """
 
@@ -47,7 +47,9 @@ def _ranks(block: Block, point: Value, half: int = 0) -> Value:
 
 def _signed(ranks: Value, signs: Value, i: int, bits: int) -> Value:
     """Word i of a unit's codes, given the signs of its run of 8."""
-    negative = (((signs >> (4 * (i % 2))) & 0xF) * 0x00204081) & BYTE_ONES  # the product spreads them out
+    negative = (
+        ((signs >> (4 * (i % 2))) & 0xF) * 0x00204081
+    ) & BYTE_ONES  # the multiplication moves each bit to its own byte
     return (ranks | (BYTE_ONES << (bits - 1))) ^ (negative * ((1 << bits) - 1))
 
 

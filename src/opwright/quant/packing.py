@@ -1,8 +1,12 @@
 """The layout of quantised weights on a device, which is the same scheme for every format.
 
-Stored blocks of 18, 34 or 210 bytes defeat wide loads, so a row is repacked into planes: the low bits of its codes,
-their high bits, the blocks' f16 factors and the units' small factors. On a CPU as many rows as a vector has lanes are
-interleaved item by item, so that each lane works on a row of its own and no sum ever crosses lanes.
+A *code* is a weight's small integer. A *unit* is 32 consecutive weights of a row, which is what kernels load and
+dequantise at once: a whole block of Q4_0, or an eighth of a K-quant's super-block. A *group* here is the 16 or 32
+weights that share a scale, and *factors* are scales and minimums.
+
+Stored blocks of 18, 34 or 210 bytes defeat wide loads, so a row is repacked into planes (a structure of arrays): the
+low bits of its codes, their high bits, the blocks' f16 factors and the units' small factors. On a CPU as many rows as a
+vector has lanes are interleaved item by item, so that each lane works on a row of its own and no sum crosses lanes.
 """
 
 from collections.abc import Sequence
@@ -60,7 +64,7 @@ class Packing:
 
     @cached_property
     def _small_bits(self) -> int:
-        """Of a unit's scales and minimums. Its `raised` bits follow them."""
+        """The bits of a unit's scales and minimums. Its `raised` bits follow them."""
         form = self.format
         return UNIT // form.group * sum(field.bits for field in (form.scale, form.minimum) if field is not None)
 
@@ -97,11 +101,11 @@ class Packing:
     def codes(self, loaded: Sequence[Value]) -> list[Value]:
         """The eight words of a loaded unit, each with four unsigned codes."""
         parts: list[list[Value]] = []
-        below = 0  # bits of each code so far, which is also the words that they took
+        below = 0  # bits of a code in the earlier planes, which is also their words in a unit
         for width in self.widths:
-            share = 8 // width
+            per_byte = 8 // width
             mask = ((1 << width) - 1) * BYTE_ONES
-            moves = ((loaded[below + i // share], width * (i % share) - below) for i in range(_WORDS))
+            moves = ((loaded[below + i // per_byte], width * (i % per_byte) - below) for i in range(_WORDS))
             parts.append([(word >> by if by >= 0 else word << -by) & (mask << below) for word, by in moves])
             below += width
         form = self.format
@@ -123,8 +127,10 @@ class Packing:
     def factors(self, loaded: Sequence[Value]) -> list[Factors]:
         """One for each group of a loaded unit. Only its last words are needed."""
         form = self.format
-        halves, *_ = loaded[len(self.widths) - len(self.planes) :]
-        d, dmin = (ir.cast(ir.bitcast(ir.cast(bits, ir.u16), ir.f16), ir.f32) for bits in (halves, halves >> 16))
+        f16_factors, *_ = loaded[len(self.widths) - len(self.planes) :]
+        d, dmin = (
+            ir.cast(ir.bitcast(ir.cast(bits, ir.u16), ir.f16), ir.f32) for bits in (f16_factors, f16_factors >> 16)
+        )
         small = ir.cast(loaded[-1], ir.i32)
         found = []
         at = 0
@@ -149,8 +155,8 @@ class Packing:
         new = np.zeros((other.padded_rows(rows) // other.interleave, other.interleave * other.row_bytes), np.uint8)
         for start, item, count in self.planes:
             source, target = (
-                sets[:, start * ways : (start + count * item.itemsize) * ways].view(item.storage)
-                for sets, ways in ((old, self.interleave), (new, other.interleave))
+                sets[:, start * interleave : (start + count * item.itemsize) * interleave].view(item.storage)
+                for sets, interleave in ((old, self.interleave), (new, other.interleave))
             )
             by_row = source.reshape(-1, count, self.interleave).transpose(0, 2, 1).reshape(-1, count)[:rows]
             by_row = np.pad(by_row, [(0, other.padded_rows(rows) - rows), (0, 0)])
@@ -167,9 +173,10 @@ class PackedRow:
         self.row = row
 
     def _index(self, plane: Plane, item: Int) -> Value:
-        ways, size = self.packing.interleave, plane.item.itemsize
-        first = self.row // ways * (self.packing.row_bytes * ways // size) + self.row % ways
-        return first + (item + plane.start // size) * ways
+        interleave = self.packing.interleave
+        size = plane.item.itemsize
+        first = self.row // interleave * (self.packing.row_bytes * interleave // size) + self.row % interleave
+        return first + (item + plane.start // size) * interleave
 
     def _read(self, plane: Plane, item: Int) -> Value:
         return ir.cast(self.array.view(plane.item)[self._index(plane, item)], ir.u32)
@@ -187,7 +194,7 @@ class PackedRow:
         return [self._read(plane, item) for plane, item in zip(planes, items)]
 
     def load(self, unit: Int, block: Int | None = None) -> list[Value]:
-        """A unit's words, for `Packing.codes` and `Packing.factors`. Loading is apart so that it can run ahead.
+        """A unit's words, for `Packing.codes` and `Packing.factors`. Loading is separate, for prefetching.
 
         A loop over the units of a block passes `block`, so that what they share is read once.
         """
@@ -196,20 +203,20 @@ class PackedRow:
         return codes + self._factor_words(unit, block)
 
     def element(self, column: Value) -> Value:
-        """The decoded float32 at a column, or at a vector of them."""
+        """The dequantised float32 at a column, or at a vector of them."""
         form = self.packing.format
         unit = column // UNIT
         word = column // 4 % _WORDS
         code = ir.cast(0, ir.u32)
         below = 0
         for plane, width in zip(self.packing.planes, self.packing.widths):
-            share = 8 // width
-            stored = self._read(plane, unit * width + word // share)
-            code |= ((stored >> (8 * (column % 4) + width * (word % share))) & ((1 << width) - 1)) << below
+            per_byte = 8 // width
+            stored = self._read(plane, unit * width + word // per_byte)
+            code |= ((stored >> (8 * (column % 4) + width * (word % per_byte))) & ((1 << width) - 1)) << below
             below += width
         words = self._factor_words(unit, None)
         code = self.packing.code(code, column, words[-1])
-        first, *rest = (decode(form, code, factors) for factors in self.packing.factors(words))
+        first, *rest = (dequantize(form, code, factors) for factors in self.packing.factors(words))
         return ir.where(column % UNIT < form.group, first, rest[0]) if rest else first
 
     def store(self, block: Block, unit: Value) -> None:
@@ -221,14 +228,16 @@ class PackedRow:
         below = 0
         for width, plane in zip(self.packing.widths, planes):
             parts = [(word >> below) & (((1 << width) - 1) * BYTE_ONES) for word in codes]
-            share = 8 // width
-            words = [_joined([(part, width) for part in parts[at : at + share]]) for at in range(0, _WORDS, share)]
+            per_byte = 8 // width
+            words = [
+                _joined([(part, width) for part in parts[at : at + per_byte]]) for at in range(0, _WORDS, per_byte)
+            ]
             self._write_words(plane, unit * width, words)
             below += width
         if form.d_at is not None:
             with ir.when(inner == 0):
-                halves = form.halves(block)
-                self._write(next(planes), unit // (form.block // UNIT), _joined([(half, 16) for half in halves]))
+                f16_factors = form.f16_factors(block)
+                self._write(next(planes), unit // (form.block // UNIT), _joined([(half, 16) for half in f16_factors]))
         groups = UNIT // form.group
         fields = [field for field in (form.scale, form.minimum) if field is not None]
         small = [
@@ -253,12 +262,12 @@ class PackedRow:
 
 
 def _joined(fields: Sequence[tuple[Value, int]]) -> Value:
-    """Each field comes with its width."""
+    """Pack bit fields into a word, the first lowest. Each comes with its width."""
     starts = accumulate((width for _, width in fields), initial=0)
     return reduce(Value.__or__, (ir.cast(field, ir.u32) << at for (field, _), at in zip(fields, starts)))
 
 
-def decode(form: Format, code: Value, factors: Factors) -> Value:
+def dequantize(form: Format, code: Value, factors: Factors) -> Value:
     """The float32 that an unsigned code stands for, rounded as ggml rounds it."""
     value = factors.scale * ir.cast(ir.cast(code, ir.i32) - form.zero, ir.f32)
     return value if factors.minimum is None else value - factors.minimum

@@ -14,7 +14,7 @@ _PAIRS = 0x03030303
 
 
 class Block:
-    """Reads one stored block, given a reader of its items: half words, or bytes if its size is odd."""
+    """Reads one stored block, given a reader of its items: 16-bit words, or bytes if its size is odd."""
 
     def __init__(self, item: Callable[[Int], Value], item_bytes: int, grid: Callable[[Int], Value]) -> None:
         self._item = item
@@ -60,7 +60,9 @@ def five_bits(at: int) -> Codes:
 
     def codes(block: Block, unit: Value, i: int) -> Value:
         fifth_bits = (block.word(at) >> (4 * i)) & 0xF
-        return _split_nibbles(block, at + 4, i) | ((fifth_bits * 0x02040810) & 0x10101010)  # the product spreads them
+        return _split_nibbles(block, at + 4, i) | (
+            (fifth_bits * 0x02040810) & 0x10101010
+        )  # the multiplication moves each bit to its own byte
 
     return codes
 

@@ -39,7 +39,7 @@ def random_blocks(form: Format, count: int, rng: np.random.Generator) -> Blocks:
 
 
 def exact_blocks(form: Format, raw: Blocks, rng: np.random.Generator) -> Blocks:
-    """These blocks, with factors that make every weight exact in f16 and a block's products exact in f32."""
+    """These blocks, with factors that make every weight exact in f16 and a block's dot product exact in f32."""
     raw = raw.copy()
     if form.name in _MODEST_SCALES:
         where, values = _MODEST_SCALES[form.name]

@@ -57,7 +57,8 @@ class _Pairwise:
     def dot(self, total: str, pairs: list[tuple[str, str]], high: int) -> str:
         if high < 128:
             return self.add(total, pairs, high, 1)
-        emit, nibbles = self.out.emit, "splat (i32 252645135)"  # whole bytes would saturate, so each is split
+        emit = self.out.emit
+        nibbles = "splat (i32 252645135)"  # whole bytes would saturate, so each is split
         lower = [(emit(f"and {self.words} {code}, {nibbles}"), word) for code, word in pairs]
         shifted = [(emit(f"lshr {self.words} {code}, splat (i32 4)"), word) for code, word in pairs]
         upper = [(emit(f"and {self.words} {code}, {nibbles}"), word) for code, word in shifted]

@@ -131,7 +131,7 @@ class _Printer(Function):
                 mask = f"{vector('i1', value.lanes)} splat (i1 true)"
                 name = f"llvm.masked.gather.{_suffix(value.dtype, value.lanes)}.v{value.lanes}p0"
                 return self.call(kind, name, pointers, f"i32 {size}", mask, f"{kind} poison")
-            case "prefetch":  # into the second-level cache, which keeps more misses in flight than the first
+            case "prefetch":  # into the L2 cache, which keeps more misses in flight than the L1
                 pointer = f"ptr {self.address(value.attr, args[0])}"
                 self.call("void", "llvm.prefetch.p0", pointer, "i32 0", "i32 2", "i32 1")
             case "variable":
@@ -226,7 +226,9 @@ class _Printer(Function):
         return result if in_range else self.emit(f"freeze {kind} {result}")
 
     def cast(self, value: Value) -> str:
-        (operand,), target, lanes = value.args, value.dtype, value.lanes
+        (operand,) = value.args
+        target = value.dtype
+        lanes = value.lanes
         source = operand.dtype
         kind = _type(target, lanes)
         text = self.typed(operand)

@@ -11,7 +11,7 @@ from opwright.ir import Capabilities, Kernel
 from opwright.ir.scalarize import scalarize
 
 OLDEST_ARCHITECTURE = 75
-#: Later generations dropped its matrix instructions.
+#: Only this architecture has wgmma.
 _HOPPER = 90
 
 

@@ -15,20 +15,21 @@ INLINE unsigned short narrow(float f) { unsigned short h; asm("cvt.rn.f16.f32 %0
 INLINE int dot_s(int a, int b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
-struct Sums { float v[8]; };
-// Each thread of the warp gives the address of one row of the four 8 x 8 quarters.
-template <bool ACROSS, bool TURN> INLINE uint4 mma_load(const unsigned* tile, int stride) {
+// A warp's 16 x 16 accumulator: two of mma.sync's 16 x 8, side by side.
+struct Accumulator { float v[8]; };
+// ldmatrix: each thread of the warp gives the address of one row of a 16 x 16 fragment's four 8 x 8 quarters.
+template <bool N_BY_K, bool TRANSPOSE> INLINE uint4 mma_load(const unsigned* tile, int stride) {
   int lane = threadIdx.x & 31, low = (lane >> 3) & 1, high = lane >> 4;
-  const unsigned* row = tile + ((lane & 7) + 8 * (ACROSS ? high : low)) * stride + 4 * (ACROSS ? low : high);
+  const unsigned* row = tile + ((lane & 7) + 8 * (N_BY_K ? high : low)) * stride + 4 * (N_BY_K ? low : high);
   unsigned at = (unsigned)__cvta_generic_to_shared(row);
   uint4 t;
-  if (TURN) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(t.x), "=r"(t.y), "=r"(t.z), "=r"(t.w) : "r"(at) : "memory");
+  if (TRANSPOSE) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                              : "=r"(t.x), "=r"(t.y), "=r"(t.z), "=r"(t.w) : "r"(at) : "memory");
   else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                     : "=r"(t.x), "=r"(t.y), "=r"(t.z), "=r"(t.w) : "r"(at) : "memory");
   return t;
 }
-INLINE void mma_half(float* d, uint4 a, unsigned b0, unsigned b1) {
+INLINE void mma_m16n8k16(float* d, uint4 a, unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
@@ -38,9 +39,12 @@ INLINE void mma_half(float* d, uint4 a, unsigned b0, unsigned b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #endif
 }
-INLINE void mma_multiply(Sums& s, uint4 a, uint4 b) { mma_half(s.v, a, b.x, b.y); mma_half(s.v + 4, a, b.z, b.w); }
-INLINE void mma_add(Sums& s, const Sums& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
-INLINE void mma_store(float* tile, int stride, const Sums& s) {
+INLINE void mma_multiply(Accumulator& s, uint4 a, uint4 b) {
+  mma_m16n8k16(s.v, a, b.x, b.y);
+  mma_m16n8k16(s.v + 4, a, b.z, b.w);
+}
+INLINE void mma_add(Accumulator& s, const Accumulator& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
+INLINE void mma_store(float* tile, int stride, const Accumulator& s) {
   int lane = threadIdx.x & 31;
   float* at = tile + (lane >> 2) * stride + 2 * (lane & 3);
 #pragma unroll
@@ -48,7 +52,7 @@ INLINE void mma_store(float* tile, int stride, const Sums& s) {
 }
 """
 
-_TILE_ROLES = {"a": "false, false", "b": "true, false", "b_transposed": "false, true"}
+_FRAGMENT_ROLES = {"a": "false, false", "b": "true, false", "b_transposed": "false, true"}
 _REINTERPRET = {"float32": "__int_as_float", "float64": "__longlong_as_double"}
 
 
@@ -61,9 +65,9 @@ class CudaPrinter(CPrinter):
     long_suffix = "ll"
 
     def __init__(self, kernel: Kernel, overlap: bool) -> None:
-        """With `overlap` the kernel may start while the one before it runs, and waits only when it has to."""
+        """`overlap` is programmatic dependent launch: it may start while the kernel before runs, and waits late."""
         super().__init__(kernel)
-        #: The array that holds panels comes first in shared memory, for the alignment.
+        #: The array of wgmma's operands. It comes first in shared memory, since the swizzle needs 1,024-byte alignment.
         self.swizzled = next((value.attr[0] for value in walk(kernel.body) if value.op == "wgmma"), None)
         self.waits: set[Value] = set()
         self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits)
@@ -72,13 +76,13 @@ class CudaPrinter(CPrinter):
         kernel = self.kernel
         # `__restrict__` lets the compiler move a load across the wait or a barrier. Only a constant buffer's may
         # cross the wait, and a kernel with barriers has put its loads where they hide the most latency.
-        staged = any(value.op == "barrier" for value in walk(kernel.body))
-        free = {array.slot for array in kernel.buffers if array.constant and not staged}
-        parameters = [f"char* {'__restrict__ ' * (array.slot in free)}b{array.slot}" for array in kernel.buffers]
+        has_barriers = any(value.op == "barrier" for value in walk(kernel.body))
+        restricted = {array.slot for array in kernel.buffers if array.constant and not has_barriers}
+        parameters = [f"char* {'__restrict__ ' * (array.slot in restricted)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
-        # Without the 1, the assembler saves registers by moving a tile kernel's loads down to their uses.
-        alone = any(value.op in ("mma_multiply", "wgmma") for value in walk(kernel.body))
-        bounds = f"__launch_bounds__({kernel.group_size}{', 1' * alone})"
+        # Unless one block for each SM is enough, ptxas saves registers by sinking prefetched loads to their uses.
+        tensor_cores = any(value.op in ("mma_multiply", "wgmma") for value in walk(kernel.body))
+        bounds = f"__launch_bounds__({kernel.group_size}{', 1' * tensor_cores})"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
         self.line("  extern __shared__ __align__(1024) char memory[];")
         offset = 0
@@ -141,11 +145,11 @@ class CudaPrinter(CPrinter):
             case "prefetch":
                 return f'asm volatile("prefetch.global.L2 [%0];" :: "l"(&{self.element(value.attr, args[0])}));'
             case "mma_zero":
-                return f"Sums {self.names[value]} = {{}};"
+                return f"Accumulator {self.names[value]} = {{}};"
             case "mma_load":
                 array, stride, role = value.attr
                 address = f"(const unsigned*)&{self.element(array, args[0])}"
-                return f"uint4 {self.names[value]} = mma_load<{_TILE_ROLES[role]}>({address}, {stride});"
+                return f"uint4 {self.names[value]} = mma_load<{_FRAGMENT_ROLES[role]}>({address}, {stride});"
             case "mma_multiply" | "mma_add":
                 return f"{value.op}({', '.join(args)});"
             case "mma_store":

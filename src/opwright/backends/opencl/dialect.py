@@ -21,7 +21,7 @@ _SUB_GROUP_SIZES_INTEL = 0x4108
 class Spelling(NamedTuple):
     name: str
     text: str
-    #: Of an exchange, the subgroup sizes that a kernel can ask for with `SUBGROUP(size)`.
+    #: For `shuffle_xor`, the subgroup sizes that a kernel can ask for with `SUBGROUP(size)`.
     sizes: tuple[int, ...] = ()
     #: The first version of OpenCL C in which drivers declare it.
     language: str = "1.2"

@@ -31,7 +31,7 @@ _IMPORT = 1
 
 
 def kernel_module(kernels: Sequence[Kernel], capabilities: Capabilities, subgroup_size: int) -> Module:
-    """Kernels that exchange values get subgroups of this size, which is at least that of the capabilities."""
+    """Kernels with shuffles get subgroups of this size, which is at least that of the capabilities."""
     module = Module((1, 2), "OpenCL.std", (AddressingModel.Physical64, MemoryModel.OpenCL))
     module.require(Capability.Addresses, Capability.Kernel)
     for kernel in kernels:
@@ -47,7 +47,8 @@ class _KernelEmitter(Emitter):
         self.subgroup_size = subgroup_size
 
     def open_kernel(self) -> list[tuple[Id, Id]]:
-        module, kernel = self.module, self.kernel
+        module = self.module
+        kernel = self.kernel
         self.buffers = {array.slot: module.new_id() for array in kernel.buffers}
         self.ids.update((scalar, module.new_id()) for scalar in kernel.scalars)
         self.first_group = module.new_id()
@@ -71,7 +72,8 @@ class _KernelEmitter(Emitter):
         return self.local(kind) if array.space == "private" else module.variable(StorageClass.Workgroup, kind)
 
     def declare_entry(self, function: Id) -> None:
-        module, kernel = self.module, self.kernel
+        module = self.module
+        kernel = self.kernel
         module.entries.append(("EntryPoint", ExecutionModel.Kernel, function, symbol(kernel.name), *self.interface))
         module.modes.append(("ExecutionMode", function, ExecutionMode.ContractionOff))
         module.modes.append(("ExecutionMode", function, ExecutionMode.LocalSize, kernel.group_size, 1, 1))

@@ -29,8 +29,8 @@ from opwright.ir.scalarize import scalarize
 _STORAGE = {"shared": StorageClass.Workgroup, "private": StorageClass.Function, "table": StorageClass.Private}
 _NARROW_ACCESS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 _ROW_MAJOR, _COLUMN_MAJOR = 0, 1
-_USE_A, _USE_B, _USE_SUM = 0, 1, 2
-_TILE_ROLES = {"a": (_USE_A, _ROW_MAJOR), "b": (_USE_B, _COLUMN_MAJOR), "b_transposed": (_USE_B, _ROW_MAJOR)}
+_USE_A, _USE_B, _USE_ACCUMULATOR = 0, 1, 2
+_FRAGMENT_ROLES = {"a": (_USE_A, _ROW_MAJOR), "b": (_USE_B, _COLUMN_MAJOR), "b_transposed": (_USE_B, _ROW_MAJOR)}
 _INFINITY = 0x7F800000
 
 
@@ -61,18 +61,19 @@ class _ShaderEmitter(Emitter):
 
     def __init__(self, kernel: Kernel, capabilities: Capabilities, dialect: Dialect, full_subgroups: bool) -> None:
         # Cooperative matrices need Vulkan's memory model, which other kernels can do without.
-        self.has_tiles = any(value.op.startswith("mma_") for value in walk(kernel.body))
-        model = MemoryModel.Vulkan if self.has_tiles else MemoryModel.GLSL450
+        self.has_mma = any(value.op.startswith("mma_") for value in walk(kernel.body))
+        model = MemoryModel.Vulkan if self.has_mma else MemoryModel.GLSL450
         super().__init__(Module((1, 5), "GLSL.std.450", (AddressingModel.PhysicalStorageBuffer64, model)), kernel)
-        self.tile = capabilities.mma_shape or (0, 0, 0)
+        self.mma_shape = capabilities.mma_shape or (0, 0, 0)
         self.dialect = dialect
         self.full_subgroups = full_subgroups
         self.widths = _shared_widths(kernel)
 
     def open_kernel(self) -> list[tuple[Id, Id]]:
-        module, kernel = self.module, self.kernel
+        module = self.module
+        kernel = self.kernel
         module.require(Capability.Shader, Capability.PhysicalStorageBufferAddresses)
-        if self.has_tiles:
+        if self.has_mma:
             module.require(Capability.VulkanMemoryModel)
             module.require(Capability.CooperativeMatrixKHR, extension="SPV_KHR_cooperative_matrix")
         *arguments, self.first_group = self.load_arguments()
@@ -84,7 +85,8 @@ class _ShaderEmitter(Emitter):
         return []
 
     def load_arguments(self) -> list[Id]:
-        module, kernel = self.module, self.kernel
+        module = self.module
+        kernel = self.kernel
         dtypes = [u64] * len(kernel.buffers) + [scalar.dtype for scalar in kernel.scalars] + [u32]
         members = [module.type(dtype) for dtype in dtypes]
         variable = module.variable(StorageClass.Uniform, self.block_type(members, ()))
@@ -119,7 +121,8 @@ class _ShaderEmitter(Emitter):
         return self.local(kind) if array.space == "private" else module.variable(StorageClass.Workgroup, kind)
 
     def declare_entry(self, function: Id) -> None:
-        module, dialect = self.module, self.dialect
+        module = self.module
+        dialect = self.dialect
         module.entries.append(("EntryPoint", ExecutionModel.GLCompute, function, self.kernel.name, *self.interface))
         module.modes.append(("ExecutionMode", function, ExecutionMode.LocalSize, self.kernel.group_size, 1, 1))
         for name, widths in (
@@ -150,7 +153,8 @@ class _ShaderEmitter(Emitter):
     def special(self, value: Value, args: list[Id]) -> Id | None:
         match value.op:
             case "group_id":
-                row, width = self.built_in(BuiltIn.WorkgroupId, 1), self.built_in(BuiltIn.NumWorkgroups, 0)
+                row = self.built_in(BuiltIn.WorkgroupId, 1)
+                width = self.built_in(BuiltIn.NumWorkgroups, 0)
                 column = self.op("IAdd", u32, self.built_in(BuiltIn.WorkgroupId, 0), self.first_group)
                 return self.mad32(row, width, column)
             case "thread_id" if self.full_subgroups:  # Vulkan does not promise how local ids fall into subgroups
@@ -162,13 +166,14 @@ class _ShaderEmitter(Emitter):
                 return self.built_in(BuiltIn.LocalInvocationId, 0)
             case "shuffle_xor":
                 self.module.require(Capability.GroupNonUniformShuffle)
-                scope, mask = self.module.constant(Scope.Subgroup), self.module.constant(value.attr)
+                scope = self.module.constant(Scope.Subgroup)
+                mask = self.module.constant(value.attr)
                 return self.op("GroupNonUniformShuffleXor", value.dtype, scope, args[0], mask)
             case "lt" | "le" | "eq" | "ne" if value.args[0].dtype.is_float:
                 return self.compare(value, args)
             case "dot":
                 return self.dot(value, args)
-        return self.tile_instruction(value, args) if value.op.startswith("mma_") else None
+        return self.cooperative_matrix(value, args) if value.op.startswith("mma_") else None
 
     def built_in(self, which: BuiltIn, *axis: int) -> Id:
         module = self.module
@@ -204,35 +209,41 @@ class _ShaderEmitter(Emitter):
             total = self.op("IAdd", i32, total, product)
         return total
 
-    def tile_type(self, use: int) -> Id:
-        module, (rows, columns, depth) = self.module, self.tile
-        shape = {_USE_A: (rows, depth), _USE_B: (depth, columns), _USE_SUM: (rows, columns)}[use]
-        element = module.float_type(32 if use == _USE_SUM else 16)
+    def matrix_type(self, use: int) -> Id:
+        module = self.module
+        m, n, k = self.mma_shape
+        shape = {_USE_A: (m, k), _USE_B: (k, n), _USE_ACCUMULATOR: (m, n)}[use]
+        element = module.float_type(32 if use == _USE_ACCUMULATOR else 16)
         return module.declare("TypeCooperativeMatrixKHR", element, *map(module.constant, (Scope.Subgroup, *shape, use)))
 
-    def tile_instruction(self, value: Value, args: list[Id]) -> Id:
+    def cooperative_matrix(self, value: Value, args: list[Id]) -> Id:
         module = self.module
-        sums = self.tile_type(_USE_SUM)
+        accumulator = self.matrix_type(_USE_ACCUMULATOR)
         if value.op == "mma_zero":
-            variable = self.local(sums)
-            self.code.append(("Store", variable, module.declare("ConstantComposite", sums, module.constant(0, f32))))
+            variable = self.local(accumulator)
+            self.code.append(
+                ("Store", variable, module.declare("ConstantComposite", accumulator, module.constant(0, f32)))
+            )
             return variable
         if value.op == "mma_multiply":
-            total = self.op("CooperativeMatrixMulAddKHR", sums, args[1], args[2], self.op("Load", sums, args[0]))
+            total = self.op(
+                "CooperativeMatrixMulAddKHR", accumulator, args[1], args[2], self.op("Load", accumulator, args[0])
+            )
             self.code.append(("Store", args[0], total))
             return total
         if value.op == "mma_add":
-            total = self.op("FAdd", sums, *(self.op("Load", sums, arg) for arg in args))
+            total = self.op("FAdd", accumulator, *(self.op("Load", accumulator, arg) for arg in args))
             self.code.append(("Store", args[0], total))
             return total
-        array, width = value.attr[0], self.widths[value.attr[0]]
+        array = value.attr[0]
+        width = self.widths[value.attr[0]]
         pointer = self.element(array, args[0], width)
         stride = module.constant(value.attr[1] // width)
         if value.op == "mma_load":
-            use, layout = _TILE_ROLES[value.attr[2]]
+            use, layout = _FRAGMENT_ROLES[value.attr[2]]
             operands = (pointer, module.constant(layout), stride, *self.access(array, MemoryAccess.MakePointerVisible))
-            return self.op("CooperativeMatrixLoadKHR", self.tile_type(use), *operands)
-        total = self.op("Load", sums, args[1])
+            return self.op("CooperativeMatrixLoadKHR", self.matrix_type(use), *operands)
+        total = self.op("Load", accumulator, args[1])
         access = self.access(array, MemoryAccess.MakePointerAvailable)
         self.code.append(("CooperativeMatrixStoreKHR", pointer, total, module.constant(_ROW_MAJOR), stride, *access))
         return total
@@ -257,7 +268,7 @@ class _ShaderEmitter(Emitter):
         """The memory operands of a load or a store."""
         if array.space == "buffer":
             return MemoryAccess.Aligned, lanes * array.stored.itemsize
-        if array.space == "shared" and self.has_tiles:
+        if array.space == "shared" and self.has_mma:
             return coherence | MemoryAccess.NonPrivatePointer, self.module.constant(Scope.Workgroup)
         return ()
 

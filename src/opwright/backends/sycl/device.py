@@ -55,7 +55,7 @@ class SyclDevice(Device):
         self.driver = f"{handle.sycl_platform.name} {handle.driver_version}, dpctl {dpctl.__version__}"
         self.kind = _kind(handle)
         self.memory_bytes = handle.global_mem_size
-        #: The sizes that a kernel can ask for. The exchange is an instruction of Intel's.
+        #: The sizes that a kernel can ask for. `shuffle_xor` is an instruction of Intel's.
         self.subgroup_sizes: tuple[int, ...] = tuple(handle.sub_group_sizes) if "Intel" in handle.vendor else ()
         group = min(handle.max_work_group_size, 1024 if handle.has_aspect_cpu else 256)
         self.capabilities = Capabilities(

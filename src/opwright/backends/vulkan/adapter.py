@@ -12,7 +12,7 @@ VERSION_1_2, VERSION_1_3 = (1 << 22 | minor << 12 for minor in (2, 3))
 #: The size of the uniform block that holds one launch's arguments.
 ARGUMENT_BYTES = 4096
 
-_TILES = "VK_KHR_cooperative_matrix"
+_COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 _SUBSET = "VK_KHR_portability_subset"
 #: For each structure of features, those that every kernel may need and those that are used where present.
 _FEATURES = {
@@ -25,7 +25,7 @@ _FEATURES = {
     "Vulkan13Features": ((), ("subgroupSizeControl", "computeFullSubgroups", "shaderIntegerDotProduct")),
     "CooperativeMatrixFeaturesKHR": ((), ("cooperativeMatrix",)),
 }
-#: Where a vendor tells the number of multiprocessors.
+#: Where a vendor tells the number of compute units.
 _PROCESSORS = {
     "VK_NV_shader_sm_builtins": ("ShaderSMBuiltinsPropertiesNV", "shaderSMCount"),
     "VK_AMD_shader_core_properties2": ("ShaderCoreProperties2AMD", "activeComputeUnitCount"),
@@ -76,7 +76,7 @@ class Adapter:
 
     def _features(self, name: str) -> list[str]:
         if (name == "Vulkan13Features" and self.version < VERSION_1_3) or (
-            "KHR" in name and _TILES not in self.extensions
+            "KHR" in name and _COOPERATIVE_MATRIX not in self.extensions
         ):
             return []
         if name == "Features":
@@ -100,7 +100,7 @@ class Adapter:
         info = vk.VkDeviceCreateInfo(
             pNext=pointer(chain[0]),
             pQueueCreateInfos=[queue],
-            ppEnabledExtensionNames=sorted(self.extensions & {_TILES, _SUBSET}) or None,
+            ppEnabledExtensionNames=sorted(self.extensions & {_COOPERATIVE_MATRIX, _SUBSET}) or None,
             pEnabledFeatures=core,
         )
         return create("Device", self.handle, info)

@@ -7,7 +7,7 @@ import numpy as np
 from opwright.ir import Operand, Value, bitcast, bits_of, capabilities, f32, mad, sqrt, value_of, where
 from opwright.ir.arithmetic import emit
 
-#: A number as the unrounded sum of a float32 and a much smaller one.
+#: A hi/lo pair (double-float): a number as the unrounded sum of a float32 and a much smaller one.
 Pair = tuple[Value, Value]
 
 #: Adding this rounds a float32 below 2^22 to an integer, which is then in the sum's low bits.

@@ -31,7 +31,8 @@ def _half_pi_in_parts(*places: int) -> list[float]:
 _FUSED_PARTS = _half_pi_in_parts(23, 48)
 _FUSED_REACH = 2.0**17
 #: These have 12 bits each, so that their products with up to 2^12 quarter turns are exact.
-_SHORT_PARTS, _SHORT_REACH = _half_pi_in_parts(11, 24, 37), 6400.0
+_SHORT_PARTS = _half_pi_in_parts(11, 24, 37)
+_SHORT_REACH = 6400.0
 
 
 def _reduce(angle: Value) -> tuple[Value, Value]:
@@ -42,7 +43,8 @@ def _reduce(angle: Value) -> tuple[Value, Value]:
     for part in _FUSED_PARTS if fused else _SHORT_PARTS:
         left = emit("fma" if fused else "mad", f32, (k, -part, left))
     huge = angle > (_FUSED_REACH if fused else _SHORT_REACH)
-    rest, count = ir.Variable(left), ir.Variable(turns)
+    rest = ir.Variable(left)
+    count = ir.Variable(turns)
     with ir.when(ir.any_lane(huge)):
         huge_left, huge_turns = _reduce_huge(angle)
         rest.value = where(huge, where(angle < inf, huge_left, math.nan), left)

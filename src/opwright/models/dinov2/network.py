@@ -45,7 +45,7 @@ class Dinov2:
         self.grid = ow.tensor(positions[1:].T.reshape(width, side, side), device=weights.device)
         name = "embeddings.patch_embeddings.projection"
         kernel = weights.array(f"{name}.weight", width, 3, self.patch, self.patch).reshape(width, -1)
-        # Matrix units take only depths that are whole tiles.
+        # Pad K, since the tensor core GEMM takes only whole 16-byte chunks of it.
         kernel = np.pad(kernel, ((0, 0), (0, -kernel.shape[1] % 16)))
         self.projection = weights.layer(kernel, weights.array(f"{name}.bias", width))
         ffn = int(width * config.positive("mlp_ratio", 4))
