@@ -12,16 +12,19 @@ import pytest
 import soundfile
 import soxr
 from PIL import Image, ImageCms
-from tiny_media import photo, sound
+from tiny_media import oriented, photo, red_and_blue_swapped, samples_of, sound
 
 import opwright as ow
 from opwright import errors
 from opwright.cli import main
-from opwright.models.media.audio import open_audio
-from opwright.models.media.images import read_image
+from opwright.models.media.images import read_photo
 
 CLEAN = photo()
 GREY = CLEAN[..., 2]
+
+
+def read_image(path):
+    return read_photo(path, 518).image
 
 
 def read_back(folder, image, suffix, **options):
@@ -64,16 +67,14 @@ def test_every_exif_orientation(tmp_path, suffix):
     turned = CLEAN.transpose(1, 0, 2)
     stored = [CLEAN, CLEAN[:, ::-1], CLEAN[::-1, ::-1], CLEAN[::-1], turned, turned[::-1], turned[::-1, ::-1]]
     for orientation, levels in enumerate([*stored, turned[:, ::-1]], 1):
-        exif = Image.Exif()
-        exif[0x0112] = orientation
+        exif = oriented(orientation)
         options = {"quality": 98} if suffix in ("jpg", "webp") else {}
         assert np.abs(read_back(tmp_path, Image.fromarray(levels), suffix, exif=exif, **options) - CLEAN).mean() < 2
 
 
 def test_a_colour_profile_is_applied(tmp_path):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    swapped = red_and_blue_swapped()
     for profile, twin, error in ((srgb, CLEAN, 0), (b"damaged", CLEAN, 0), (swapped, CLEAN[..., ::-1], 1)):
         assert np.abs(read_back(tmp_path, Image.fromarray(CLEAN), "png", icc_profile=profile) - twin).max() <= error
 
@@ -107,13 +108,6 @@ def test_bad_images(tmp_path):
     for given, cause in ((tmp_path / "absent.png", "No such file"), (tmp_path, "directory"), (3, "must be a path")):
         with pytest.raises(ow.Error, match=cause):
             read_image(given)
-
-
-def samples_of(audio):
-    with open_audio(audio, 16_000) as blocks:
-        first, second = (np.concatenate(list(blocks())) for _ in range(2))
-    assert np.array_equal(first, second)
-    return first
 
 
 @pytest.mark.parametrize(
@@ -191,7 +185,7 @@ def test_bad_audio(tmp_path):
     soundfile.write(nan := io.BytesIO(), [0, np.nan], 16_000, "FLOAT", format="WAV")
     for data, cause in [
         (b"", "is empty"),
-        (b"Dear Sir" * 99, "none of WAV, FLAC, MP3 and Ogg"),
+        (b"Dear Sir" * 99, "none of WAV, FLAC, MP3, Ogg, M4A"),
         (flac.getvalue()[:9000], "cut off"),
         (nan.getvalue(), "NaN"),
         (recorded(sound(1), "WAV")[:40] + bytes(40_000), "header says that it holds no samples"),
@@ -201,7 +195,8 @@ def test_bad_audio(tmp_path):
             samples_of(path)
     for given, cause in (
         (np.zeros(9, np.int16), "int16"),
-        (np.zeros((9, 2)), "one channel"),
+        (np.zeros((2, 900)), r"\[samples, channels\].*\(2, 900\)"),
+        (np.zeros((9, 2, 1)), "has shape"),
         ([0.0], "must be a path"),
     ):
         with pytest.raises(ow.Error, match=cause):

@@ -1,20 +1,21 @@
+import gc
 import json
-import os
+import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from itertools import zip_longest
 
 import numpy as np
 import pytest
 import soundfile
-from tiny_media import END_ID, PLACES, UNTIMED, quickest_to_build, sound, write_whisper
+from tiny_media import END_ID, PLACES, UNTIMED, WIDTH, quickest_to_build, reading, sound, write_whisper
 
 import opwright as ow
 from opwright.cli import main, transcribe
+from opwright.models.whisper.activity import active_frames
+from opwright.models.whisper.decoding import Decoder
 from opwright.models.whisper.mel import LogMel, Spectrogram
 
-#: Readings from LibriVox, in Debian's pocketsphinx-testdata.
-READINGS = sorted(Path("/usr/share/pocketsphinx/test/data/librivox").glob("*.wav"))
 TINY = "openai/whisper-tiny"
 ENGLISH_ALONE = {"is_multilingual": False, "lang_to_id": None, "task_to_id": None, "forced_decoder_ids": None}
 
@@ -75,20 +76,79 @@ def test_a_small_random_model_against_transformers(transformers, tmp_path, gener
         assert found[0].language == ("en", "de")[peer.detect_language(features, num_segment_frames=100) - END_ID - 2]
 
 
-@pytest.mark.skipif(not READINGS and os.environ.get("CI") != "true", reason="needs Debian's pocketsphinx-testdata")
 @pytest.mark.parametrize("order", [[0], pytest.param([0, 1, 2, 3, 4, 3, 1, 0, 2, 4, 0], marks=pytest.mark.slow)])
-def test_whisper_tiny_against_transformers(transformers, tmp_path, order):
-    samples = np.concatenate([soundfile.read(READINGS[number], dtype="float32")[0] for number in order])
+def test_whisper_tiny_against_transformers(transformers, tiny, tmp_path, order):
+    samples = np.concatenate([reading(number) for number in order])
     soundfile.write(path := tmp_path / "reading.flac", samples, 16_000)
-    model, peer = ow.models.load(TINY, "cpu"), transformers.WhisperForConditionalGeneration.from_pretrained(TINY)
+    peer = transformers.WhisperForConditionalGeneration.from_pretrained(TINY)
     processor = transformers.WhisperProcessor.from_pretrained(TINY)
-    features, found = features_of(processor.feature_extractor, samples), list(model.segments(path, timed=False))
+    features, found = features_of(processor.feature_extractor, samples), list(tiny.segments(path, timed=False))
     assert found[0].language == "en" and "John Dashwood" in found[0].text
     if len(order) == 1:
         assert found[0].text == processor.decode(peer.generate(features, language="en")[0], skip_special_tokens=True)
     else:
         expected = peer_segments(peer, features, lambda tokens: processor.decode(tokens, skip_special_tokens=True))
         assert [each[:3] for each in found] == expected
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return ow.models.load(TINY, "cpu")
+
+
+def hiss(seconds, level):
+    return np.random.default_rng(0).normal(0, level, round(seconds * 16_000))
+
+
+def hum(seconds):
+    turns = np.arange(seconds * 16_000) * 2 * np.pi * 50 / 16_000
+    return sum(np.sin(harmonic * turns) / harmonic for harmonic in range(1, 40)) / 50
+
+
+@pytest.mark.parametrize("language", [None, "de"])
+def test_no_words_from_nothing(tiny, language):
+    fading = hiss(8, 0.01) * np.linspace(0, 1, 8 * 16_000)
+    gated = np.pad(hiss(3, 0.003), 32_000)
+    for samples in (np.zeros(80_000), np.full(80_000, 0.1), hiss(0.5, 0.01), hiss(70, 1e-3), hum(10), fading, gated):
+        assert tiny.transcribe(samples, language) == "" and not list(tiny.segments(samples, language))
+
+
+def test_no_words_from_beeps(tiny):
+    """They stand out as syllables do, so it is the model that must tell."""
+    seconds = np.arange(8 * 16_000) / 16_000
+    beeps = 0.2 * np.sin(2 * np.pi * 880 * seconds) * (seconds % 1 < 0.2)
+    assert active_frames(Spectrogram(tiny._front_end, lambda: iter([beeps.astype("f4")])).window(0)[:800]).any()
+    assert tiny.transcribe(beeps, "en") == ""
+
+
+def test_speech_among_silence(tiny):
+    """The language is that of the speech, and not of the first window."""
+    samples = np.concatenate([np.zeros(40 * 16_000), reading(1), hiss(62, 1e-3), reading(1), np.zeros(40 * 16_000)])
+    first, second = tiny.segments(samples)
+    for each in (first, second):
+        assert each.text.startswith(" He was not an") and each.text.endswith("young man.") and each.language == "en"
+    assert first.start <= 40.3 < first.end < second.start <= 105.3 < second.end
+
+
+def test_quiet_speech_is_heard(tiny):
+    assert tiny.transcribe(reading(1) / 1000).startswith("He was not an")
+
+
+def test_a_word_on_its_own_is_heard(tiny):
+    """The model is unsure of it, and thinks that the window has no speech."""
+    ten = reading(0, "cards")[:5500]
+    assert next(tiny.segments(ten)).text.startswith((" Ten", " 10"))
+
+
+def test_speech_whose_channels_cancel(tiny, tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.outer(reading(1), [1, -1]), 16_000)
+    assert tiny.transcribe(tmp_path / "a.wav") == "He was not an ill-disposed young man."
+
+
+def test_a_phrase_after_the_last_sound_is_dropped(tiny, monkeypatch):
+    at_0, at_3, at_8, at_10 = (tiny._settings.zero_time + 50 * seconds for seconds in (0, 3, 8, 10))
+    monkeypatch.setattr(tiny, "_speech", lambda *_: ("en", [at_0, 32, at_3, at_3, 33, at_8, at_8, 34, at_10]))
+    assert [each.text for each in tiny.segments(np.pad(reading(1), (0, 160_000)))] == ["A", "B"]
 
 
 @pytest.mark.slow
@@ -125,6 +185,42 @@ def test_recordings_at_once(model):
     recordings = [sound(3)[1000 * number :] for number in range(4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(model.transcribe, recordings)) == list(map(model.transcribe, recordings))
+
+
+def test_dropped_and_interrupted_recordings_harm_nothing(model, monkeypatch):
+    recordings = [sound(3), sound(4)[9000:]]
+    expected = [list(model.segments(samples)) for samples in recordings]
+    cycle = [model.segments(sound(5))]
+    next(cycle[0])
+    cycle.append(cycle)
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "decode", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        with pytest.raises(KeyboardInterrupt) as caught:  # its traceback keeps the decoder on loan
+            model.transcribe(sound(2))
+    cycle.append(caught)
+    in_turns = zip_longest(*map(model.segments, recordings))
+    found = [next(in_turns)]
+    del cycle, caught
+    gc.collect()
+    ones = [ow.tensor(np.ones(size, "f4"), device="cpu") for size in 4 * [24, 2 * 24 * WIDTH, 2 * PLACES * WIDTH]]
+    assert [*found, *in_turns] == list(zip_longest(*expected))
+    assert all((each.numpy() == 1).all() for each in ones)
+
+
+def test_a_recording_that_starts_in_the_middle_of_anothers_window(model, monkeypatch):
+    outer = sound(1)
+    inner = sound(2)[16_000:]
+    expected = [model.transcribe(inner), model.transcribe(outer)]
+    found = []
+
+    def detect(decoder):
+        monkeypatch.undo()
+        found.append(model.transcribe(inner))
+        return decoder.detect()
+
+    monkeypatch.setattr(Decoder, "detect", detect)
+    found.append(model.transcribe(outer))
+    assert found == expected and expected[0] != expected[1]
 
 
 def test_memory_does_not_grow_with_length(model, tmp_path):

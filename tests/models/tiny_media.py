@@ -1,13 +1,18 @@
 """A small random DINOv2 and a small random Whisper, in safetensors folders."""
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+import soundfile
+from PIL import Image, ImageCms
+from safetensors.numpy import load_file, save_file
 from tiny import END_ID, write_tokenizer
 
 import opwright as ow
+from opwright.models.media.audio import open_audio
 
 WIDTH = 32
 DINO = {"model_type": "dinov2", "hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 2}
@@ -19,8 +24,10 @@ WHISPER |= {"max_source_positions": PLACES, "max_target_positions": 24, "pad_tok
 WHISPER |= {f"{side}_layers": 1 for side in ("encoder", "decoder")}
 WHISPER |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")}
 WHISPER |= {f"{side}_ffn_dim": WIDTH for side in ("encoder", "decoder")}
+# The last byte is never written, so its token stands for the second task.
+TASKS = {"transcribe": START + 3, "translate": END_ID - 1}
 GENERATION = {"decoder_start_token_id": START, "eos_token_id": END_ID, "pad_token_id": END_ID, "max_length": 24}
-GENERATION |= {"lang_to_id": {"<|en|>": START + 1, "<|de|>": START + 2}, "task_to_id": {"transcribe": START + 3}}
+GENERATION |= {"lang_to_id": {"<|en|>": START + 1, "<|de|>": START + 2}, "task_to_id": TASKS}
 GENERATION |= {"no_timestamps_token_id": UNTIMED, "max_initial_timestamp_index": 5, "is_multilingual": True}
 GENERATION |= {"forced_decoder_ids": [[1, None], [2, START + 3]]}
 # Only ASCII is left, so that each token is one character of the text.
@@ -82,6 +89,17 @@ def write_whisper(folder, seed=0, **generation):
     return write(folder, WHISPER, {f"model.{name}": shape for name, shape in shapes.items()}, seed)
 
 
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_weights(folder, edit):
+    """`edit` changes the dictionary of tensors in place."""
+    weights = {name: array.copy() for name, array in load_file(folder / "model.safetensors").items()}
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
 def quickest_to_build():
     """A Vulkan device. The other drivers take several times as long to build a model's kernels."""
     found = [device for device in ow.devices() if device.backend == "vulkan"]
@@ -98,10 +116,38 @@ def photo(height=60, width=90):
     return np.rint(255 * np.stack([x, y * y, (1 + np.sin(7 * x + 3 * y)) / 2], -1)).astype(np.uint8)
 
 
+def oriented(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+def red_and_blue_swapped():
+    """An ICC profile."""
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    return swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+
+
 def sound(seconds, rate=16_000):
     """A tone that glides and swells. It is the same at every rate."""
     t = np.arange(round(seconds * rate)) / rate
     return (0.5 * np.sin(2 * np.pi * 900 * t + 800 * np.sin(4.3 * t)) * np.sin(2.9 * t) ** 2).astype(np.float32)
+
+
+def samples_of(audio):
+    with open_audio(audio, 16_000) as blocks:
+        first, second = (np.concatenate(list(blocks())) for _ in range(2))
+    assert np.array_equal(first, second)
+    return first
+
+
+def reading(number, kind="librivox"):
+    """Speech at 16 kHz, from Debian's pocketsphinx-testdata."""
+    files = sorted(Path("/usr/share/pocketsphinx/test/data", kind).glob("*.wav"))
+    if not files and os.environ.get("CI") != "true":
+        pytest.skip("needs Debian's pocketsphinx-testdata")
+    return soundfile.read(files[number], dtype="float32")[0]
 
 
 def difference(found, expected):

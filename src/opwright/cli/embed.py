@@ -15,7 +15,7 @@ from opwright.cli.display import complain
 from opwright.cli.model_options import add_model_options, load_model
 from opwright.errors import ArgumentError, require
 from opwright.models.formats.atomic import replacing
-from opwright.models.media.images import pillow
+from opwright.models.media.opening import pillow
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     for photo in photos:
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and a phone's 108 megapixels
+                warnings.filterwarnings("ignore", module=r"PIL\.")  # of odd metadata, or a large WebP or GIF
                 embedding = model.embed(photo, args.size)
         except ArgumentError as error:
             complain(error)

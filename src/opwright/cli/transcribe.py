@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from opwright import models
 from opwright.cli.model_options import add_model_options, load_model
-from opwright.models.media.audio import audio_libraries
+from opwright.models.media.audio import require_audio_libraries
 from opwright.models.media.opening import STDIN
 
 DEFAULT_MODEL = "openai/whisper-tiny"
@@ -16,15 +16,15 @@ DEFAULT_MODEL = "openai/whisper-tiny"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("audio", metavar="AUDIO", help="a WAV, FLAC, MP3 or Ogg file, or - for standard input")
-    add("--language", metavar="CODE", help="such as en or de (default: detected from the first 30 s)")
+    add("audio", metavar="AUDIO", help="an audio or video file, or - for standard input")
+    add("--language", metavar="CODE", help="such as en or de (default: what the model's files set, else detected)")
     add("--format", choices=_FORMATS, default="text", help="default: %(default)s")
     add("--json", dest="format", action="store_const", const="json", help="the same as --format json")
     add_model_options(parser, models.SpeechModel, DEFAULT_MODEL)
 
 
 def run(args: argparse.Namespace) -> int:
-    audio_libraries()  # so that a missing extra is named before a model is downloaded
+    require_audio_libraries()  # so that a missing extra is named before a model is downloaded
     model = load_model(args, models.SpeechModel)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file is UTF-8 everywhere, and a terminal may lack what is said.

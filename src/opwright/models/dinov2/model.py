@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,16 @@ import numpy as np
 import opwright as ow
 from opwright import Device, Tensor
 from opwright.errors import ArgumentTypeError, require
+from opwright.models.dinov2.keys import CONFIG_KEYS, PREPROCESSOR_KEYS
 from opwright.models.dinov2.network import Dinov2
+from opwright.models.dinov2.preprocessing import Preprocessing
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.hub import CONFIG, locate
 from opwright.models.formats.parameters import Array, Parameters, product_dtype
+from opwright.models.formats.preprocessor import PREPROCESSOR_FILES, read_preprocessor
 from opwright.models.formats.sources import read_json
 from opwright.models.media import images
 
-#: ImageNet's statistics, with which every DINOv2 was trained.
-_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 #: The plan for a shape holds its activations, so a folder of photos of all shapes must not keep every one.
 _SHAPES_KEPT = 8
 
@@ -57,9 +56,10 @@ class VisionModel:
 
     def __init__(self, model: str | os.PathLike[str], device: Device, dtype: object, fallback: bool) -> None:
         dtype = product_dtype(dtype)
-        path = locate(model)
-        config = Path(path if path.is_dir() else path.parent, CONFIG)
-        settings = Fields(read_json(config), config)
+        path = locate(model, optional=PREPROCESSOR_FILES)
+        folder = path if path.is_dir() else path.parent
+        settings = CONFIG_KEYS.screen(Fields(read_json(folder / CONFIG), folder / CONFIG))
+        self._preprocess = Preprocessing(PREPROCESSOR_KEYS.screen(read_preprocessor(folder, "image_processor")))
         self.device = device
         self._network = Dinov2(settings, Parameters(path, f"{settings.text('model_type')}.", device, dtype))
         #: The side of a patch, in pixels.
@@ -71,11 +71,12 @@ class VisionModel:
         if not isinstance(pixels, Tensor):
             if not hasattr(pixels, "__array__"):
                 raise ArgumentTypeError(f"pixels must be a tensor or an array, not {type(pixels).__name__}")
-            wide = str(getattr(pixels, "dtype", "")).endswith("float64")  # which the device may not have
+            wide = str(getattr(pixels, "dtype", "")).endswith("float64")  # the device may lack float64
             pixels = ow.tensor(pixels, "float32" if wide else None, self.device)
         if pixels.dtype not in ("float32", "float16", "bfloat16", "float64"):
             raise ArgumentTypeError(f"pixels must be normalised floats, not {pixels.dtype}; `embed` takes a photo")
-        shape, patch = pixels.shape, self.patch_size
+        shape = pixels.shape
+        patch = self.patch_size
         fits = len(shape) == 4 and shape[0] > 0 and shape[1] == 3 and min(shape[2:]) >= patch
         require(
             fits, f"pixels has shape {shape}, and must be [batch, 3, height, width] with at least {patch} x {patch}"
@@ -89,13 +90,11 @@ class VisionModel:
             raise ArgumentTypeError(f"size must be an integer, not {size!r}")
         patch = self.patch_size
         require(size >= patch, f"size must be at least one patch of {patch} pixels, and is {size}")
-        image = images.read_image(photo)
-        shape = (image.height, image.width)
+        image, shape = images.read_photo(photo, int(size))
         scale = min(1, size / max(shape))
         rows, columns = (max(1, min(round(extent * scale / patch), int(size) // patch)) for extent in shape)
-        levels = images.resized(image, (rows * patch, columns * patch))
-        pixels = (levels.astype(np.float32) / 255 - _MEAN) / _DEVIATION
-        return Embedding(self(pixels.transpose(2, 0, 1)[None]).numpy()[0], (rows, columns), shape)
+        pixels = self._preprocess(image, rows * patch, columns * patch)
+        return Embedding(self(pixels[None]).numpy()[0], (rows, columns), shape)
 
 
 def _compile(network: Dinov2, fallback: bool, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:

@@ -6,6 +6,7 @@ import numpy as np
 
 import opwright as ow
 from opwright import Tensor
+from opwright.models.dinov2.keys import UNUSED_TENSORS
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.parameters import Linear, Norm, Parameters
 
@@ -25,15 +26,16 @@ class Dinov2:
     def __init__(self, config: Fields, weights: Parameters) -> None:
         self.width = width = config.integer("hidden_size", 768)
         self.heads = config.integer("num_attention_heads", 12)
-        self.patch = config.integer("patch_size", 14)
+        with_registers = config.get("model_type") == "dinov2_with_registers"
+        self.patch = config.integer("patch_size", 16 if with_registers else 14)
         if width % self.heads:
             config.refuse("num_attention_heads", f"a divisor of hidden_size, {width}")
-        if config.text("hidden_act", "gelu") != "gelu":
-            config.refuse("hidden_act", "'gelu'")
+        self.qkv_bias = config.flag("qkv_bias", True)
         self.gated = config.flag("use_swiglu_ffn", False)
         eps = config.positive("layer_norm_eps", 1e-6)
-        self.antialias = config.get("model_type") == "dinov2_with_registers"
-        registers = config.integer("num_register_tokens", 4, least=0) if self.antialias else 0
+        #: Whether the position embeddings are resized with antialiasing, in which the two architectures differ.
+        self.antialias = with_registers
+        registers = config.integer("num_register_tokens", 4, least=0) if with_registers else 0
         side = config.integer("image_size", 224) // self.patch
 
         positions = weights.array("embeddings.position_embeddings", 1, 1 + side * side, width)[0]
@@ -52,15 +54,16 @@ class Dinov2:
         count = config.integer("num_hidden_layers", 12)
         self.layers = [self._read_layer(weights, f"encoder.layer.{number}", ffn, eps) for number in range(count)]
         self.norm = weights.norm("layernorm", width, eps)
-        weights.finish(unused=("embeddings.mask_token", "classifier."))
+        weights.finish(unused=UNUSED_TENSORS)
 
     def _read_layer(self, weights: Parameters, name: str, ffn: int, eps: float) -> _Layer:
         width = self.width
         up, down = ("weights_in", "weights_out") if self.gated else ("fc1", "fc2")
         ffn = (ffn * 2 // 3 + 7) // 8 * 8 if self.gated else ffn
+        qkv = [f"{name}.attention.attention.{part}" for part in ("query", "key", "value")]
         return _Layer(
             weights.norm(f"{name}.norm1", width, eps),
-            weights.linear([f"{name}.attention.attention.{part}" for part in ("query", "key", "value")], width, width),
+            weights.linear(qkv, width, width, biased=self.qkv_bias),
             weights.linear(f"{name}.attention.output.dense", width, width),
             weights.tensor(f"{name}.layer_scale1.lambda1", width),
             weights.norm(f"{name}.norm2", width, eps),

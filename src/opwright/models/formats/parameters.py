@@ -33,13 +33,17 @@ class Norm(NamedTuple):
 
 
 class Parameters:
-    """Products run in `dtype`, and all else is float32. `prefix` is what a model with a head puts before each name."""
+    """Matmuls run in `dtype`, and all else is float32. A model saved with a head has `prefix` before each name."""
 
     def __init__(self, folder: Path, prefix: str, device: Device, dtype: str) -> None:
         self.folder = folder
         self.device = device
         self.dtype = dtype
-        self._left = {name.removeprefix(prefix): tensor for name, tensor in read_safetensors(folder).items()}
+        stored = read_safetensors(folder)
+        if twice := [name for name in stored if prefix + name in stored]:
+            raise ModelError(f"{folder} has both {twice[0]!r} and {prefix + twice[0]!r}, which name the same tensor")
+        #: The tensors that have not been read yet.
+        self._left = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -66,15 +70,17 @@ class Parameters:
     def norm(self, name: str, width: int, eps: float = 1e-5) -> Norm:
         return Norm(self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width), eps)
 
-    def linear(self, names: str | Sequence[str], outputs: int, inputs: int, *, narrow: bool = False) -> Linear:
+    def linear(
+        self, names: str | Sequence[str], outputs: int, inputs: int, *, narrow: bool = False, biased: bool = True
+    ) -> Linear:
         """Several names make one layer, with their outputs side by side. A bias that is not stored is 0."""
         names = [names] if isinstance(names, str) else names
         weight = np.concatenate([self.array(f"{name}.weight", outputs, inputs) for name in names])
-        biases = [f"{name}.bias" for name in names]
-        bias = np.concatenate(
-            [self.array(name, outputs) if name in self else np.zeros(outputs, "f4") for name in biases]
-        )
-        return self.layer(weight, bias, narrow=narrow)
+        biases = [
+            self.array(f"{name}.bias", outputs) if biased and f"{name}.bias" in self else np.zeros(outputs, "f4")
+            for name in names
+        ]
+        return self.layer(weight, np.concatenate(biases), narrow=narrow)
 
     def layer(self, weight: Array, bias: Array, *, narrow: bool = False) -> Linear:
         return Linear(self.matrix(weight, narrow=narrow), ow.tensor(bias, self.dtype, self.device))
@@ -86,8 +92,8 @@ class Parameters:
             return weight
         return weight.astype("float16")
 
-    def finish(self, unused: tuple[str, ...]) -> None:
-        """Running without a tensor that the model needs would give wrong answers in silence."""
+    def finish(self, unused: tuple[str, ...] = ()) -> None:
+        """Refuse any stored tensor that was not read, unless its name starts with one of `unused`."""
         for name in self._left:
             if not name.startswith(unused):
                 raise ModelError(f"{self.folder}: tensor {name!r} has no place in the model that config.json describes")
@@ -100,6 +106,6 @@ def product_dtype(dtype: Any) -> str:
 
 
 def _fits_float16(values: Array) -> bool:
-    pieces = np.array_split(values.reshape(-1), 1 + values.size // (1 << 16))  # each fits the processor's cache
+    pieces = np.array_split(values.reshape(-1), 1 + values.size // (1 << 16))  # each fits the CPU's cache
     with np.errstate(over="ignore"):
         return all(np.array_equal(piece, piece.astype(np.float16)) for piece in pieces)

@@ -9,13 +9,15 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright.errors import ArgumentError, ArgumentTypeError, require
+from opwright.errors import ArgumentTypeError, require
+from opwright.models.media import ffmpeg, sndfile
+from opwright.models.media.channels import Samples, downmix
 from opwright.models.media.opening import library, open_media
-from opwright.models.media.streams import streams
 
-Samples = NDArray[np.float32]
 Audio = str | os.PathLike[str] | NDArray[Any]
 _BLOCK = 1 << 17
+#: An array with more columns has its axes the other way round.
+_MOST_CHANNELS = 64
 #: Full scale is 1. Far above this, a spectrum's power would overflow.
 _LOUDEST = 1e12
 
@@ -26,39 +28,36 @@ def open_audio(audio: Audio, rate: int) -> Iterator[Callable[[], Iterator[Sample
     if isinstance(audio, np.ndarray):
         if audio.dtype.kind != "f":
             raise ArgumentTypeError(f"audio must hold floats from -1 to 1, not {audio.dtype}")
-        require(audio.ndim == 1, f"audio must be one channel at {rate} Hz, and has shape {audio.shape}")
-        yield lambda: (_checked(audio[at : at + _BLOCK], "audio") for at in range(0, len(audio), _BLOCK))
+        fits = audio.ndim == 1 or (audio.ndim == 2 and 0 < audio.shape[1] <= _MOST_CHANNELS)
+        require(fits, f"audio must be [samples] or [samples, channels] at {rate} Hz, and has shape {audio.shape}")
+        yield partial(_array_blocks, audio[:, None] if audio.ndim == 1 else audio, rate)
         return
     with open_media("audio", audio) as file:
-        yield partial(_blocks, file, os.fspath(audio), rate)
+        yield partial(_file_blocks, file, os.fspath(audio), rate)
 
 
-def audio_libraries() -> tuple[Any, Any]:
-    return library("soundfile", "audio"), library("soxr", "audio")
+def require_audio_libraries() -> None:
+    """Those that every file needs. PyAV is imported only for a file that libsndfile cannot read."""
+    library("soundfile", "audio")
+    library("soxr", "audio")
 
 
-def _blocks(file: IO[bytes], name: str, rate: int) -> Iterator[Samples]:
-    soundfile, soxr = audio_libraries()
-    for sound in streams(soundfile, file, name):
-        yield from _stream_blocks(soundfile, soxr, sound, name, rate)
+def _array_blocks(audio: NDArray[Any], rate: int) -> Iterator[Samples]:
+    return downmix((_checked(audio[at : at + _BLOCK], "audio") for at in range(0, len(audio), _BLOCK)), rate)
 
 
-def _stream_blocks(soundfile: Any, soxr: Any, sound: Any, name: str, rate: int) -> Iterator[Samples]:
-    # Otherwise soundfile seeks after each read, and an MP3 decoder loses the bits that a frame left for the next.
-    sound.seekable = lambda: False
-    resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
-    frames = max(1, min(_BLOCK // sound.channels, _BLOCK * sound.samplerate // rate))
-    left = sound.frames
-    ended = False
-    while not ended:
-        try:
-            block = sound.read(min(frames, left), "float32", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            raise ArgumentError(f"{name} is damaged or cut off: {error.error_string}") from None
-        mono = _checked(block, name) @ np.full(sound.channels, 1 / sound.channels, np.float32)
-        left = left - len(block)
-        ended = not len(block)
-        yield resampler.resample_chunk(mono, last=ended) if resampler else mono
+def _file_blocks(file: IO[bytes], name: str, rate: int) -> Iterator[Samples]:
+    require_audio_libraries()
+    streams = sndfile.streams if sndfile.can_open(file) else ffmpeg.streams
+    for stored_rate, blocks in streams(file, name):
+        mono = downmix((_checked(block, name) for block in blocks), stored_rate)
+        yield from mono if stored_rate == rate else _resampled(mono, stored_rate, rate)
+
+
+def _resampled(blocks: Iterator[Samples], stored_rate: int, rate: int) -> Iterator[Samples]:
+    resampler = library("soxr", "audio").ResampleStream(stored_rate, rate, 1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
 
 
 def _checked(samples: NDArray[Any], name: str) -> Samples:

@@ -8,16 +8,17 @@ import numpy as np
 import opwright as ow
 from opwright import Device, Tensor
 from opwright.models.formats.parameters import Array
-from opwright.models.media.audio import Samples
+from opwright.models.media.channels import Samples
 
 RATE = 16_000
-#: The samples from one frame to the next, and in a frame.
+#: The samples from one frame to the next.
 HOP = 160
+#: The samples in a frame.
 _LENGTH = 400
 _MARGIN = _LENGTH // 2
 #: The hops that a frame touches.
 _SPAN = -(-_LENGTH // HOP)
-#: The powers of ten below a recording's loudest value that are kept.
+#: The dynamic range, in powers of ten. What is further below the recording's peak is raised to that floor.
 _RANGE = 8
 
 
@@ -63,7 +64,7 @@ class LogMel:
     def _transform(self, samples: Tensor) -> Tensor:
         hops = samples.reshape(-1, HOP)
         frames = ow.concatenate([hops[at : at + self.frames] for at in range(_SPAN)], axis=1)
-        # About a frame's middle, cosines are even and sines odd, which halves the product.
+        # The DFT is a matmul. About a frame's middle, cosines are even and sines odd, so folding the frame halves K.
         after, before = frames[:, _MARGIN:_LENGTH], frames[:, _MARGIN:0:-1]
         real, imaginary = ow.linear(after + before, self._waves[0]), ow.linear(after - before, self._waves[1])
         power = ow.linear(real * real + imaginary * imaginary, self._filters)
@@ -84,14 +85,14 @@ class Spectrogram:
         count = 0
         for block in front_end.blocks(self._counted(samples())):
             peak = max(peak, float(block.max()))
-            count = count + 1
+            count += 1
         self._floor = peak - _RANGE
         self._blocks = iter([block]) if count == 1 else front_end.blocks(samples())
         self._held = block[:0]
         self._start = 0
 
     def _counted(self, samples: Iterator[Samples]) -> Iterator[Samples]:
-        """A short recording goes on in silence to the end of the window."""
+        """Count the samples, and pad a short recording with silence to a whole window."""
         for piece in samples:
             self.samples += len(piece)
             yield piece
