@@ -84,3 +84,15 @@ def test_each_result_is_checked(name, spoil):
     assert check.error_of(found, ours.to_host) < 1e-5
     with pytest.raises(WrongResult):
         Check(workload, inputs).error_of(spoil(found), ours.to_host)
+
+
+def test_no_reference_runs_opwright(monkeypatch):
+    """Or a workload would be checked against itself. Every use of opwright makes a tensor."""
+    workloads = [workload for _, workload in catalogue.listed(SMALL)]
+    inputs = [workload.inputs(np.random.default_rng(0)) for workload in workloads]
+    monkeypatch.setattr(ow.Tensor, "__init__", lambda *args, **options: pytest.fail("a reference made a tensor"))
+    for workload, arguments in zip(workloads, inputs):
+        _, expected = Check(workload, arguments)._reference(())
+        assert expected, workload.operator
+    with pytest.raises(pytest.fail.Exception):
+        ow.tensor([1.0], device="cpu")

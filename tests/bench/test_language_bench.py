@@ -119,13 +119,28 @@ def test_each_test_starts_at_the_depth(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("damage", "reason"), [(lambda x: x * np.nan, "not finite"), (lambda x: x[:, ::-1], "decode and prefill differ")]
+    ("damage", "reason"),
+    [(lambda x: x * np.nan, "not finite"), (lambda x: x[:, ::-1], "decode and the NumPy reference differ")],
 )
 def test_wrong_logits_are_not_timed_and_the_peer_still_is(damage, reason, program, monkeypatch):
     logits = Context.logits
     monkeypatch.setattr(Context, "logits", lambda self, tokens: damage(logits(self, tokens)))
     for row in run(program):
         assert reason in row.failures["opwright"] and list(row.seconds) == ["llama.cpp"]
+
+
+@pytest.mark.parametrize(("faulty_rows", "test"), [((1, 16), "prefill"), ((16,), "prefill"), ((1,), "decode")])
+def test_a_fault_is_caught_even_if_prefill_and_decode_share_it(faulty_rows, test, monkeypatch):
+    linear = ow.linear
+    monkeypatch.setattr(ow, "linear", lambda x, *rest: linear(x, *rest) * (0.75 if len(x) in faulty_rows else 1))
+    for row in run(None, peers=False):
+        assert f"{test} and the NumPy reference differ" in row.failures["opwright"] and not row.seconds
+
+
+def test_a_fault_far_into_the_prompt_is_caught(monkeypatch):
+    logits = Context.logits
+    monkeypatch.setattr(Context, "logits", lambda self, tokens: logits(self, tokens) * (1 if self.length < 20 else -1))
+    assert "decode and prefill differ" in run(None, peers=False, prefill_tokens=32)[0].failures["opwright"]
 
 
 def test_a_failing_peer_or_depth_loses_nothing_else(program):

@@ -5,28 +5,60 @@ import shutil
 from collections.abc import Iterator, Mapping
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import opwright as ow
 from opwright.backends.device import Device
 from opwright.bench import llama_bench, shapes
+from opwright.bench.reference_model import ReferenceModel
 from opwright.bench.results import OURS, KernelSum, Row, Settings, WrongResult
 from opwright.bench.timing import on_gpu, settle, wall_clock
 from opwright.errors import require
 from opwright.models import LanguageModel
 from opwright.models.llm.runner import Context, Sampling
+from opwright.ops.definition import Array
 
 _GREEDY = Sampling()
-_CHECKED_TOKENS = 4
-#: Prefill and decode round activations differently, which moves logits by a few percent. A wrong kernel gives about 1.
+#: The first tokens of a prompt, whose logits the reference model gives, and the last, on which both tests must agree.
+_REFERENCE_TOKENS = 16
+_LAST_TOKENS = 4
+#: Rounding activations to 8 bits moves logits by a few percent of their size. A wrong kernel gives about 1.
 _TOLERANCE = 0.15
 #: A GPU's tests are short beside the time that `llama-bench` takes to start, so each round has several.
 _GPU_REPEATS = 3
 
 
+class _Reference(NamedTuple):
+    tokens: list[int]
+    logits: Array
+
+
+def _reference(model: LanguageModel, settings: Settings) -> _Reference:
+    count = min(_REFERENCE_TOKENS, settings.prefill_tokens)
+    tokens = np.random.default_rng(1).integers(model._network.config.vocabulary, size=count).tolist()
+    return _Reference(tokens, ReferenceModel(model._checkpoint).logits(tokens))
+
+
+def _relative_error(found: Array, expected: Array, what: str) -> float:
+    """The norm of the difference over that of the centred logits. Raises `WrongResult` above the tolerance."""
+    if not np.isfinite(found).all():
+        raise WrongResult("the logits are not finite")
+    size = float(np.linalg.norm(expected - expected.mean(axis=-1, keepdims=True)))
+    error = float(np.linalg.norm(found - expected)) / size if size else math.inf
+    if not error <= _TOLERANCE:
+        raise WrongResult(f"the logits of {what} differ by {error:.3g} of their size")
+    return error
+
+
+def _require_likely(test: str, token: int, logits: Array) -> None:
+    if logits.max() - logits[token] > 4 * _TOLERANCE * logits.std():
+        raise WrongResult(f"{test} chose token {token}, and the likeliest is {logits.argmax()}")
+
+
 class _Trial:
-    """A model's context, filled to a depth with random tokens, and the two tests that start there."""
+    """A model's context and the two tests, which start at a depth. `check` fills the context to there."""
 
     def __init__(self, model: LanguageModel, depth: int, settings: Settings) -> None:
         longest = depth + max(settings.prefill_tokens, settings.decode_tokens)
@@ -35,11 +67,10 @@ class _Trial:
         tokens = np.random.default_rng(0).integers(model._network.config.vocabulary, size=longest).tolist()
         self._prompt = tokens[depth:][: settings.prefill_tokens]
         self._steps = tokens[depth:][: settings.decode_tokens]
+        self._history = tokens[:depth]
         self._depth = depth
         self._context = Context(model._network, model.device, model._cache_dtype)
         self._context.reserve(longest)
-        if depth:
-            self._context.next_token(tokens[:depth], _GREEDY)
 
     def prefill(self) -> int:
         self._context.length = self._depth
@@ -50,27 +81,39 @@ class _Trial:
         self._context.length = self._depth
         list(self._context.following(self._steps[0], _GREEDY, repeat(0), len(self._steps)))
 
-    def check(self) -> float:
-        """How far the prompt's last logits lie from those of decoding the same tokens. It also warms both tests up."""
+    def check(self, reference: _Reference) -> tuple[float, float]:
+        """The errors of prefill's and of decode's logits. It also warms both tests up."""
+        errors = self._check_start(reference)
+        self._context.length = 0
+        if self._history:
+            self._context.next_token(self._history, _GREEDY)
+        self._check_end()
+        return errors
+
+    def _check_start(self, reference: _Reference) -> tuple[float, float]:
+        """Prefill runs at its timed size. Attention is causal, so its first rows depend on the first tokens alone."""
         context = self._context
-        last = self._prompt[-_CHECKED_TOKENS:]
+        count = len(reference.tokens)
+        context.length = 0
+        prefilled = context.step(context.feed(reference.tokens + self._prompt[count:]), None)[:count].numpy()
+        decoded = np.concatenate([context.logits([token]) for token in reference.tokens])
+        return (
+            _relative_error(prefilled, reference.logits, "prefill and the NumPy reference"),
+            _relative_error(decoded, reference.logits, "decode and the NumPy reference"),
+        )
+
+    def _check_end(self) -> None:
+        """At the full depth, which is too costly for the reference, the two tests must agree with each other."""
+        context = self._context
+        last = self._prompt[-_LAST_TOKENS:]
         end = len(self._prompt)
-        context.length = self._depth
-        together = context.step(context.feed(self._prompt), None)[end - len(last) : end].numpy()
+        prefilled = context.step(context.feed(self._prompt), None)[end - len(last) : end].numpy()
         context.length += end - len(last)
-        singly = np.concatenate([context.logits([token]) for token in last])
-        if not (np.isfinite(together).all() and np.isfinite(singly).all()):
-            raise WrongResult("the logits are not finite")
-        size = float(np.linalg.norm(singly - singly.mean(axis=-1, keepdims=True)))
-        error = float(np.linalg.norm(together - singly)) / size if size else math.inf
-        if not error <= _TOLERANCE:
-            raise WrongResult(f"the logits of decode and prefill differ by {error:.3g} of their size")
+        decoded = np.concatenate([context.logits([token]) for token in last])
+        _relative_error(prefilled, decoded, "decode and prefill")
         context.length -= 1
-        chosen = {"decode": next(context.following(last[-1], _GREEDY, repeat(0), 1)), "prefill": self.prefill()}
-        for test, token in chosen.items():
-            if singly[-1].max() - singly[-1, token] > 4 * _TOLERANCE * singly[-1].std():
-                raise WrongResult(f"{test} chose token {token}, and the likeliest is {singly[-1].argmax()}")
-        return error
+        _require_likely("decode", next(context.following(last[-1], _GREEDY, repeat(0), 1)), decoded[-1])
+        _require_likely("prefill", self.prefill(), decoded[-1])
 
     def profile(self, decode: bool) -> list[KernelSum]:
         """The kernels of one step, summed by kind, the slowest first. Decode's is the step halfway through."""
@@ -93,12 +136,13 @@ def measure(
     loading = Row("load", name, device.name)
     with loading.guard(OURS):
         model = ow.models.load(shapes.file_of(name, folder) if shapes.is_named(name) else name, device)
+        reference = _reference(model, settings)
     if loading.failures:
         yield loading
         return
     for depth in settings.depths:
         rows = _rows(name, model, depth, settings)
-        _compare(model, depth, settings, *rows)
+        _compare(model, reference, depth, settings, *rows)
         for row in rows:
             row.ceiling_rate = ceilings.get(row.ceiling)
             yield row
@@ -121,13 +165,15 @@ def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tu
     )
 
 
-def _compare(model: LanguageModel, depth: int, settings: Settings, prefill: Row, decode: Row) -> None:
+def _compare(
+    model: LanguageModel, reference: _Reference, depth: int, settings: Settings, prefill: Row, decode: Row
+) -> None:
     gpu = on_gpu(model.device)
     rows = (prefill, decode)
     repeats = _GPU_REPEATS if gpu else 1
     with prefill.guard(OURS):
         trial = _Trial(model, depth, settings)
-        prefill.relative_errors[OURS] = decode.relative_errors[OURS] = trial.check()
+        prefill.relative_errors[OURS], decode.relative_errors[OURS] = trial.check(reference)
     decode.failures.update(prefill.failures)
     program = _peer(model, settings, decode)
     for _ in range(settings.rounds):

@@ -15,6 +15,12 @@ from opwright.quant.samples import random_blocks
 
 #: "ties" are halves and small integers, "sparse" has a few special values, and "special" has little else.
 FILLINGS = ("ordinary", "sparse", "ties", "special")
+#: In a large tensor a lost last block rarely changes a maximum or a test for NaN. So these fillings end in outliers,
+#: and in every special value.
+LARGE_FILLINGS = ("outliers last", "special last")
+#: They leave a tensor of fewer elements than this ordinary, or sparse.
+_LONG = 1024
+_OUTLIERS = {"float": [-6.5, 6.5], "int": [-120, 120], "uint": [0, 120], "bool": [0, 1]}
 Shape = tuple[int, ...]
 
 
@@ -30,11 +36,15 @@ def encode(values: Any, dtype: str) -> Array:
 def decode(stored: Array, dtype: str) -> Array:
     """Floats as float64, quantised blocks as `Dequantized`, and the others as they are."""
     if dtype in FORMATS:
-        return _dequantize(stored, FORMATS[dtype]).view(Dequantized)
+        return _dequantize(stored, FORMATS[dtype]).astype(np.float64).view(Dequantized)
     if dtype == "bfloat16":
         stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
         return stored.astype(np.float64 if DTYPES[dtype].is_float else stored.dtype, order="C")
+
+
+def as_float32(stored: Array, dtype: str) -> Array:
+    return _dequantize(stored, FORMATS[dtype]) if dtype in FORMATS else decode(stored, dtype).astype(np.float32)
 
 
 def bits(stored: Array) -> Array:
@@ -52,9 +62,10 @@ def _dequantize(blocks: Array, form: Format) -> Array:
 
     shape = (*blocks.shape[:-1], blocks.shape[-1] // form.bytes * form.block)
     if blocks.size == 0:
-        return np.zeros(shape)
-    values = dequantize(np.ascontiguousarray(blocks).reshape(-1, form.bytes), GGMLQuantizationType[form.name.upper()])
-    return np.asarray(values, np.float64).reshape(shape)
+        return np.zeros(shape, np.float32)
+    row = np.ascontiguousarray(blocks).reshape(1, -1)  # it loops in Python over rows
+    values = dequantize(row, GGMLQuantizationType[form.name.upper()])
+    return np.asarray(values, np.float32).reshape(shape)
 
 
 def fill(data: Data, dtype: str, filling: str, rng: np.random.Generator) -> Array:
@@ -72,7 +83,18 @@ def fill(data: Data, dtype: str, filling: str, rng: np.random.Generator) -> Arra
     return _random(prod(shape), dtype, filling if data.special else "ordinary", rng).reshape(shape)
 
 
+def _with_ending(count: int, dtype: str, outliers: bool, rng: np.random.Generator) -> Array:
+    stored = _random(count, dtype, "ordinary" if outliers else "sparse", rng)
+    if count >= _LONG:
+        kind = DTYPES[dtype].kind
+        ending = encode(_OUTLIERS[kind], dtype) if outliers or kind == "bool" else special_values(dtype)
+        stored[-len(ending) :] = ending
+    return stored
+
+
 def _random(count: int, dtype: str, filling: str, rng: np.random.Generator) -> Array:
+    if filling in LARGE_FILLINGS:
+        return _with_ending(count, dtype, filling == LARGE_FILLINGS[0], rng)
     kind = DTYPES[dtype].kind
     if kind == "bool":
         return rng.random(count) < {"sparse": 0.02, "special": 0.98}.get(filling, 0.5)
