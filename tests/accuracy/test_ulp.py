@@ -10,6 +10,7 @@ from weak_device import failures, weaken
 
 from opwright import backends, ir
 from opwright.backends.builtin_math import INSTRUCTIONS, Builtins, FloatMode, Limit, opencl_limit
+from opwright.backends.vulkan.builtin_math import Precision
 from opwright.check import ulp
 from opwright.check.ulp import inputs, measuring
 from opwright.check.ulp.formats import FORMATS
@@ -177,6 +178,34 @@ def test_plot_keeps_outside_text_as_text():
     assert "<script>&</script>" in "".join(page.itertext())
     assert len(page.findall("{*}g")) == 2 and not page.findall(".//{*}script")
     assert page.findall("{*}g/{*}path")[0].get("d").count("M") == np.count_nonzero(report.results[0].profile) > 20
+
+
+def dashed_lines(report):
+    page = ElementTree.fromstring(ulp.plot(report))
+    return [path.get("d") for path in page.findall(".//{*}path[@stroke-dasharray]")], " ".join(page.itertext())
+
+
+def test_a_limit_that_varies_is_drawn_and_given_at_the_worst_input(monkeypatch, capsys):
+    """Vulkan's tanh is inherited from sinh / cosh, so near zero it may return zero."""
+    monkeypatch.setattr(measuring, "opencl_limit", lambda name, dtype: Precision(dtype).limits()[name])
+    monkeypatch.setattr(
+        measuring, "own_formula", lambda call: lambda x: ir.where(abs(x) < 1e-30, x + 1e-8, math.tanh(x))
+    )
+    report = ulp.sweep(["tanh"], ["float32"], "cpu")
+    (result,) = report.results
+    assert result.status == "passed" and 1e30 < result.error < result.worst.limit < np.inf
+    (line,), text = dashed_lines(report)
+    assert len({point.split()[1] for point in line.split("L")[1:]}) > 20
+    assert all(words in text for words in ("at the worst input", "ULPs", "input", "1e+20"))
+    assert run("tanh", "--dtype", "float32") == 0
+    assert f"inherited ({result.worst.limit:.3g} at the worst input)" in capsys.readouterr().out
+
+
+def test_the_plot_draws_a_limit_or_says_that_there_is_none():
+    lines, text = dashed_lines(ulp.sweep(["exp"], ["float32"], "cpu", native=True))
+    assert not lines and "The API sets no limit" in text and "dashed" not in text
+    lines, text = dashed_lines(ulp.sweep(["exp", "floor"], ["float32"], "cpu"))
+    assert len(lines) == 2 and "dashed" in text
 
 
 def test_command_reports_and_plots(tmp_path, capsys):

@@ -9,6 +9,10 @@ from opwright.check.ulp import STATUSES, Report, Result
 from opwright.cli.display import progress_bar, require_place, save, table
 from opwright.errors import require
 
+_VARYING = """\
+Some of this API's limits depend on the input. One that is absolute, or inherited from a formula, allows a vast number
+of ULPs where the result is near zero. "passed" says only that the limit is met."""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("functions", nargs="*", metavar="FUNCTION", help="such as exp or fdim (default: all)")
@@ -50,6 +54,8 @@ def _text(report: Report) -> str:
     rows = [["function", "dtype", "ULP", "limit", "inputs", "status", "worst input"]]
     rows += [_row(result) for result in report.results if result.tested]
     parts = [f"{whose} {report.device}: {report.description} ({report.driver})", table(modes), table(rows)]
+    if any(result.limit and result.limit.varying for result in report.results):
+        parts.append(_VARYING)
     parts.append("\n".join(_failure(result) for result in report.results if result.failures))
     parts.append(", ".join(f"{report.count(status)} {status}" for status in STATUSES))
     return "\n\n".join(filter(None, parts))
@@ -68,7 +74,7 @@ def _row(result: Result) -> list[str]:
     error = f"{result.error:.2f}" if result.error < 1e6 else f"{result.error:.2e}"
     status = "FAILED" if result.failures else result.status
     worst = _numbers(result.worst.operands) if result.worst else ""
-    return [result.function, _dtype(result), error, str(result.limit or "none"), inputs, status, worst]
+    return [result.function, _dtype(result), error, result.limit_text, inputs, status, worst]
 
 
 def _failure(result: Result) -> str:

@@ -5,19 +5,26 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from opwright.backends.builtin_math import Reals
 from opwright.check.ulp.formats import FORMATS
 from opwright.check.ulp.report import PROFILE_BITS, Report, Result
 
 _COLUMNS = 3
 _PANEL_WIDTH = 400
-_PANEL_HEIGHT = 170
-_HEADING = 52
+_PANEL_HEIGHT = 204
+_HEADING = 68
 #: The drawing area inside a panel.
-_LEFT, _TOP, _WIDTH, _HEIGHT = 52, 24, 320, 112
+_LEFT, _TOP, _WIDTH, _HEIGHT = 56, 36, 320, 124
 _INK = "#222"
 _GRID = "#999"
 _GOOD = "#2b6cb0"
 _BAD = "#c53030"
+_HALF = 1 << (PROFILE_BITS - 1)
+#: The bins of a profile, from -inf to +inf.
+_ORDER = np.concatenate([np.arange(2 * _HALF - 1, _HALF - 1, -1), np.arange(_HALF)])
+_STEP = _WIDTH / len(_ORDER)
+#: The error at the foot of the vertical axis.
+_FLOOR = 0.1
 
 
 def _add(parent: ElementTree.Element, tag: str, text: str | None = None, **attributes: object) -> ElementTree.Element:
@@ -37,7 +44,10 @@ def plot(report: Report) -> str:
     _add(page, "rect", width=width, height=height, fill="white")
     whose = "Built-in functions" if report.native else "opwright's functions"
     _add(page, "text", f"{whose} on {report.device}: {report.description}", x=12, y=22, font_size=15)
-    _add(page, "text", "Largest error in ULPs against the first operand. The dashed line is the limit.", x=12, y=40)
+    _add(page, "text", "The largest error at each value of the first operand. Both axes are logarithmic.", x=12, y=40)
+    if any(result.limit for result in results):
+        legend = "The dashed line is the limit, clipped at the top. It has gaps at inputs for which there is none."
+        _add(page, "text", legend, x=12, y=55)
     for number, result in enumerate(results):
         row, column = divmod(number, columns)
         corner = f"translate({column * _PANEL_WIDTH + _LEFT} {_HEADING + row * _PANEL_HEIGHT + _TOP})"
@@ -46,25 +56,59 @@ def plot(report: Report) -> str:
 
 
 def _panel(panel: ElementTree.Element, result: Result) -> None:
-    form = FORMATS[result.dtype]
-    half = 1 << (PROFILE_BITS - 1)
-    order = np.concatenate([np.arange(2 * half - 1, half - 1, -1), np.arange(half)])  # from -inf to +inf
-    limit = result.limit.ulps if result.limit and not result.limit.varying else 0
-    errors = result.profile[order]
-    top = max(float(errors[np.isfinite(errors)].max(initial=0)), limit, 1)
+    errors = result.profile[_ORDER]
+    limits = _limits(result)
+    shown = np.array([*errors, np.median(limits), (result.worst and result.worst.limit) or 1, 1])
+    ticks = _error_ticks(shown[np.isfinite(shown)].max())
+
+    def height(ulps: Reals) -> Reals:
+        return np.log(np.clip(ulps, _FLOOR, ticks[-1]) / _FLOOR) / np.log(ticks[-1] / _FLOOR) * _HEIGHT  # type: ignore[no-any-return]
+
     width = f" x{result.width}" if result.width > 1 else ""
-    _add(panel, "text", f"{result.function} {result.dtype}{width}: {result.error:.3g} ULP, {result.status}", y=-7)
+    _add(panel, "text", f"{result.function} {result.dtype}{width}: {result.error:.3g} ULP, {result.status}", y=-20)
+    _add(panel, "text", f"Limit: {result.limit_text}" if result.limit else "The API sets no limit", y=-7)
     _add(panel, "rect", width=_WIDTH, height=_HEIGHT, fill="none", stroke=_GRID)
-    step = _WIDTH / len(order)
-    heights = np.minimum(errors / top, 1) * _HEIGHT
-    bars = "".join(f"M{(at + 0.5) * step:.1f} {_HEIGHT}v-{heights[at]:.1f}" for at in np.flatnonzero(errors))
+    heights = height(errors)
+    bars = "".join(f"M{(at + 0.5) * _STEP:.1f} {_HEIGHT}v-{heights[at]:.1f}" for at in np.flatnonzero(errors))
     _add(panel, "path", d=bars, stroke=_BAD if result.failures else _GOOD, stroke_width=0.6)
-    if limit:
-        _add(panel, "path", d=f"M0 {_HEIGHT * (1 - limit / top):.1f}h{_WIDTH}", stroke=_BAD, stroke_dasharray="4 3")
-    for share in (0, 0.5, 1):
-        _add(panel, "text", f"{top * share:.3g}", x=-4, y=_HEIGHT * (1 - share) + 4, text_anchor="end")
-    ticks = np.array([-np.inf, -1, 0, 1, np.inf])
-    places = np.argsort(order)[form.encode(ticks) >> (form.dtype.bits - PROFILE_BITS)] * step
+    if line := _line(_HEIGHT - height(limits), limits > 0):
+        _add(panel, "path", d=line, fill="none", stroke=_INK, stroke_dasharray="4 3")
+    for tick, y in zip(ticks, _HEIGHT - height(ticks)):
+        _add(panel, "path", d=f"M0 {y:.1f}h-4", stroke=_GRID)
+        _add(panel, "text", f"{tick:g}", x=-6, y=f"{y + 4:.1f}", text_anchor="end")
+    _add(panel, "text", "ULPs", transform=f"translate(-44 {_HEIGHT / 2}) rotate(-90)", text_anchor="middle")
+    _input_axis(panel, result.dtype)
+
+
+def _limits(result: Result) -> Reals:
+    """The limit in each bin, or 0 for none. A correctly rounded result is within half an ULP."""
+    if result.limit is None or result.limit.varying:
+        return result.limit_profile[_ORDER]
+    return np.full(len(_ORDER), result.limit.ulps or 0.5)
+
+
+def _error_ticks(largest: float) -> Reals:
+    """At most five powers of ten, of which the last lies above `largest`."""
+    decades = min(math.floor(math.log10(largest)) + 1, 300)
+    step = math.ceil(decades / 4)
+    return 10.0 ** np.arange(0, decades + step, step)
+
+
+def _line(ys: Reals, drawn: Reals) -> str:
+    """A path through the bins that are drawn, with a gap wherever one is not."""
+    commands = []
+    for at in np.flatnonzero(drawn):
+        joined = at > 0 and drawn[at - 1]
+        commands.append(f"{'L' if joined else 'M'}{at * _STEP:.1f} {ys[at]:.1f}h{_STEP:.2f}")
+    return "".join(commands)
+
+
+def _input_axis(panel: ElementTree.Element, dtype: str) -> None:
+    form = FORMATS[dtype]
+    sizes = np.array([1e-2, 1, 1e3] if dtype == "float16" else [1e-19, 1, 1e19])
+    ticks = np.concatenate([[-np.inf], -sizes[::-1], [0], sizes, [np.inf]])
+    places = np.argsort(_ORDER)[form.encode(ticks) >> (form.dtype.bits - PROFILE_BITS)] * _STEP
     for tick, x in zip(ticks, places):
         _add(panel, "path", d=f"M{x:.1f} {_HEIGHT}v4", stroke=_GRID)
-        _add(panel, "text", f"{tick:g}", x=f"{x:.1f}", y=_HEIGHT + 15, text_anchor="middle")
+        _add(panel, "text", f"{tick:g}", x=f"{x:.1f}", y=_HEIGHT + 15, text_anchor="middle", font_size=9)
+    _add(panel, "text", "input", x=_WIDTH / 2, y=_HEIGHT + 29, text_anchor="middle")

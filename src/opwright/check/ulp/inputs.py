@@ -51,7 +51,7 @@ def plan(function: Function, form: Format, full: bool, seed: int) -> Plan:
 
 
 def every_pattern(operands: int, form: Format, starts: range) -> Iterator[list[Stored]]:
-    """Counts through the operands' bits, in a batch from each start."""
+    """Consecutive bit patterns of the operands: one batch from each start."""
     counter = np.arange(min(BATCH, starts.step), dtype=np.uint32)
     for start in starts:
         words = counter + np.uint32(start)
@@ -89,7 +89,7 @@ def _special_combinations(kinds: str, form: Format) -> list[Stored]:
 
 
 def _sample(kinds: str, form: Format, random: np.random.Generator) -> list[Stored]:
-    """Random bits, which are mostly huge or tiny; then moderate numbers; then operands that bear on each other."""
+    """Random bits, which are mostly huge or tiny; then moderate numbers; then related operands."""
     count = _SAMPLE // 4
 
     def bits(count: int) -> Reals:

@@ -77,6 +77,13 @@ class Judge(NamedTuple):
                 wrong[at] = errors[at] > (self.limit or Limit()).ulps
         return Findings(errors, wrong, len(close))
 
+    def limits(self, operands: Sequence[Reals]) -> Reals:
+        """The limit at each of these inputs, in ULPs. It is infinite where there is none."""
+        with np.errstate(all="ignore"):
+            pairs = zip(self.function.results, self.function.reference(self.form, operands))
+            limits: Reals = np.max([self._allowed(kind, operands, reference) for kind, reference in pairs], axis=0)
+        return limits
+
     def _matches(self, kind: str, result: Reals, reference: Reals) -> Mask:
         if kind != "f":
             return np.equal(result, reference) if kind == "i" else np.equal(np.mod(result - reference, 128), 0)

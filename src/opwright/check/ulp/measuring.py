@@ -24,6 +24,8 @@ from opwright.ir import f16
 #: Elements judged at once: few enough that NumPy's temporaries stay in the cache.
 _PIECE = 1 << 16
 _MAX_THREADS = 8
+#: Inputs of a batch at which a limit that varies is evaluated for the plot, besides those with an error.
+_LIMIT_SAMPLES = 1 << 14
 
 #: Takes what is being measured, how many elements are done, and how many there are in all.
 Progress = Callable[[str, int, int], None]
@@ -129,6 +131,7 @@ def _merge(total: Result, part: Result) -> None:
     total.failures += part.failures
     total.settled += part.settled
     np.maximum(total.profile, part.profile, out=total.profile)
+    np.maximum(total.limit_profile, part.limit_profile, out=total.limit_profile)
     if part.worst and (not total.worst or part.worst[:2] > total.worst[:2]):
         total.worst = part.worst
 
@@ -148,6 +151,11 @@ def _judge_batch(judge: Judge, operands: list[Stored], results: list[Stored]) ->
         np.maximum.at(piece.profile, given[0] >> (form.dtype.bits - PROFILE_BITS), found.errors)
         piece.worst = _worst_case(judge, found, given, got) if found.errors.any() else None
         _merge(part, piece)
+    if judge.limit and judge.limit.varying:
+        at = np.concatenate([suspects, np.arange(0, part.tested, max(1, part.tested // _LIMIT_SAMPLES))])
+        limits = judge.limits([form.decode(x[at]) for x in operands])
+        bins = operands[0][at] >> (form.dtype.bits - PROFILE_BITS)
+        np.maximum.at(part.limit_profile, bins, np.where(np.isfinite(limits), limits, 0))
     return part
 
 
@@ -160,4 +168,5 @@ def _worst_case(judge: Judge, found: Findings, operands: list[Stored], results: 
         references = judge.function.reference(form, given)
     bits = tuple(f"0x{x[at].item() % 256**x.itemsize:0{2 * x.itemsize}x}" for x in operands)
     given_values, got_values, expected = (tuple(x.item() for x in side) for side in (given, got, references))
-    return Case(bool(found.wrong[worst]), float(found.errors[worst]), given_values, bits, got_values, expected)
+    limit = float(judge.limits(given)[0]) if judge.limit and judge.limit.varying else None
+    return Case(bool(found.wrong[worst]), float(found.errors[worst]), given_values, bits, got_values, expected, limit)

@@ -28,6 +28,8 @@ class Case(NamedTuple):
     bits: tuple[str, ...]
     results: tuple[float, ...]
     references: tuple[float, ...]
+    #: The limit at this input in ULPs, if the limit depends on the input.
+    limit: float | None = None
 
 
 @dataclass
@@ -47,6 +49,8 @@ class Result:
     worst: Case | None = None
     #: The largest error for each value of the first operand's leading bits.
     profile: Reals = field(default_factory=lambda: np.zeros(1 << PROFILE_BITS), repr=False)
+    #: Likewise the largest finite limit, if the limit depends on the input. It is 0 where there is none.
+    limit_profile: Reals = field(default_factory=lambda: np.zeros(1 << PROFILE_BITS), repr=False)
 
     @property
     def error(self) -> float:
@@ -58,6 +62,13 @@ class Result:
             return "unsupported"
         return "measured" if self.limit is None else "failed" if self.failures else "passed"
 
+    @property
+    def limit_text(self) -> str:
+        """With its value at the worst input, since an absolute limit is a vast number of ULPs near zero."""
+        if self.worst is None or self.worst.limit is None:
+            return str(self.limit or "none")
+        return f"{self.limit} ({self.worst.limit:.3g} at the worst input)"
+
     def to_json(self) -> dict[str, Any]:
         names = ("function", "dtype", "width", "status", "tested", "exhaustive", "failures", "settled")
         worst = self.worst and {
@@ -65,6 +76,7 @@ class Result:
             "bits": list(self.worst.bits),
             "results": [*map(_number, self.worst.results)],
             "references": [*map(_number, self.worst.references)],
+            "limit": None if self.worst.limit is None else _number(self.worst.limit),
         }
         limit = self.limit and (self.limit.text or self.limit.ulps)
         ulp = _number(self.error) if self.tested else None

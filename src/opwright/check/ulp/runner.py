@@ -10,7 +10,7 @@ from opwright.backends.device import Device, Memory, Step
 from opwright.check.ulp.formats import Stored
 from opwright.check.ulp.inputs import BATCH
 
-#: Room for the last group of a launch to run past the batch.
+#: Room for the last workgroup of a launch to run past the batch.
 _SPARE = 8192
 _POISON = 0x5A
 
