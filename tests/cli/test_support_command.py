@@ -130,10 +130,11 @@ def test_an_operator_without_a_row_fails_the_check(recorded, monkeypatch, capsys
     assert "no row for newer" in capsys.readouterr().out
 
 
-def test_every_row_of_ggml_is_served_and_no_other_is_named():
+def test_107_of_ggmls_120_rows_are_served_and_no_other_is_named():
     named = {row for name in support.built_in() for row in OPERATORS[name].definition.ggml}
-    assert sorted(named) == sorted(ggml_rows.ROWS)
-    assert len(named) == 107
+    assert named < set(ggml_rows.ROWS)
+    assert "Of the 120 rows of ggml's operator table, 107 are served." in support.page([])
+    assert "\n| TOP_K_MASK | - |\n" in support.page([])
 
 
 def test_the_page_shows_what_serves_each_row(monkeypatch):

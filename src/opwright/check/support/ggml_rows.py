@@ -2,7 +2,7 @@
 
 from opwright.ops.definition import OPERATORS
 
-#: Those that have a definition outside one model or one mode of its matmul.
+#: The rows that have a general definition.
 _NAMES = """
     ABS ACC ADD ADD1 ADD_ID ARANGE ARGMAX ARGSORT CEIL CLAMP COL2IM_1D CONCAT CONT CONV_1D_DW CONV_2D CONV_2D_DW
     CONV_3D CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D COS COUNT_EQUAL CPY CROSS_ENTROPY_LOSS CROSS_ENTROPY_LOSS_BACK
@@ -14,7 +14,12 @@ _NAMES = """
     SQR SQRT SSM_CONV SSM_SCAN STEP SUB SUM SUM_ROWS SWIGLU SWIGLU_CLAMP SWIGLU_OAI TANH TIMESTEP_EMBEDDING TOP_K
     TRI TRUNC UPSCALE XIELU
 """
-ROWS = tuple(_NAMES.split())
+#: The rest, each of which belongs to one model or is one mode of another row.
+_SPECIALISED = """
+    DSV4_HC_COMB DSV4_HC_POST DSV4_HC_PRE LIGHTNING_INDEXER MUL_MAT_HADAMARD MUL_MAT_ID_W4A4 MUL_MAT_ID_W4A8
+    MUL_MAT_PREC_SRC1_BF16 MUL_MAT_PREC_SRC1_BF16_SRC0 MUL_MAT_PREC_SRC1_F32 MUL_MAT_W4A4 MUL_MAT_W4A8 TOP_K_MASK
+"""
+ROWS = tuple(sorted((_NAMES + _SPECIALISED).split()))
 
 
 def serving(names: list[str]) -> dict[str, list[str]]:

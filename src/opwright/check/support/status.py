@@ -64,6 +64,7 @@ def _ggml() -> str:
     served = ggml_rows.serving(built_in())
     rows = [[row, ", ".join(f"`{name}`" for name in names) or "-"] for row, names in served.items()]
     count = f"Of the {len(served)} rows of ggml's operator table, {sum(map(bool, served.values()))} are served."
+    count += " Each of the others belongs to one model, or is one mode of another row."
     return "\n".join(["## ggml's operators\n", f"{count}\n", table([["Row", "Served by"], *rows])])
 
 
