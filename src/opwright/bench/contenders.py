@@ -52,7 +52,9 @@ def lineup(workload: Workload, device: Device, settings: Settings) -> dict[str, 
     wanted = (settings.only or PEERS) if settings.peers else ()
     if "torch" in wanted and find_spec("torch") and _torch_has(workload):
         found["torch"] = partial(_torch, workload, device, threads, False)
-        if settings.torch_compile and workload.torch and workload.bytes_moved:  # a product calls the same library
+        if (
+            settings.torch_compile and workload.torch and workload.bytes_moved
+        ):  # compiled, a matmul calls the same library
             found["torch.compile"] = partial(_torch, workload, device, threads, True)
     if wanted and not on_gpu(device):
         _keep_freed_memory()
@@ -90,7 +92,7 @@ def _opwright(workload: Workload, device: Device, sets: Inputs) -> Contender:
 
 
 def _bound(workload: Workload, function: Callable[..., Any], inputs: Iterable[Any]) -> Callable[[], Any]:
-    """The call, with nothing left to do but make it."""
+    """The call with its arguments bound, so that no setup is timed."""
     bound: Callable[[], Any] = workload.call(partial(partial, function), *inputs)
     return bound
 

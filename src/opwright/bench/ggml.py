@@ -16,12 +16,12 @@ library_at: Callable[[Path], Library] = cache(Library)
 
 
 def has(workload: Workload) -> bool:
-    """Replaying a graph says nothing of the overhead of an eager call, which is the one workload without an amount."""
+    """It skips the overhead workload, which has no bytes or FLOPs: replaying a graph is not an eager call."""
     return workload.operator in FUNCTIONS and bool(workload.bytes_moved or workload.flops or workload.from_case)
 
 
 def built(library: Library, workload: Workload, inputs: tuple[Any, ...]) -> Callable[[], Any]:
-    """What computes the graph again, and returns the result that it gave the first time."""
+    """A function that recomputes the graph and returns the first run's result, so that no copy is timed."""
     owner = ExitStack()
     function = FUNCTIONS[workload.operator]
     graph = Graph(library, owner)

@@ -26,7 +26,7 @@ def placement(program: Path, device: Device) -> list[str]:
         return ["-ngl", "0", "-dev", "none"]
     listed = re.findall(r"^\s+(\w+): (.+) \(\d+ MiB", _devices(program), re.MULTILINE)
     names = [name for name, description in listed if description.strip() == device.description.strip()]
-    if not names:  # it would run on the CPU without a word, and flatter us
+    if not names:  # llama-bench would silently run on the CPU, which is no fair comparison
         raise DeviceError(f"{program} is not built for {device.description}: it lists {listed or 'no GPU'}")
     same = device.name.replace(":", "")
     best = max(names, key=lambda name: (name.lower() == same, name.lower().startswith(device.backend)))

@@ -67,7 +67,7 @@ def _bytes_written(workload: Workload, result: Any) -> int:
 
 
 def _rotating(contender: Contender) -> Callable[[], object]:
-    """Takes the sets of inputs in turn. Their results are held, or one piece of cached memory would serve them all."""
+    """Takes the sets of inputs in turn. Each result is kept, or every call would write to one cached buffer."""
     calls = contender.calls
     if len(calls) == 1:
         return calls[0]

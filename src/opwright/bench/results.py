@@ -10,7 +10,7 @@ from typing import Any
 from opwright.errors import Error
 
 OURS = "opwright"
-#: Those of operators.
+#: The peers that run operators.
 PEERS = ("ggml", "numpy", "onnxruntime", "torch")
 
 
@@ -57,14 +57,14 @@ class Row:
     name: str
     detail: str
     device: str
-    #: The fewest bytes that it must move, or for work that arithmetic limits, its operations.
+    #: The fewest bytes that it must move, or its FLOPs if it is compute-bound.
     bytes_moved: int = 0
     flops: int = 0
     tokens: int = 0
     #: The ceiling that limits it, and that ceiling's rate if it was measured.
     ceiling: str = ""
     ceiling_rate: float | None = None
-    #: All three are by contender. One that failed has no seconds.
+    #: These three are keyed by contender. One that failed has no seconds.
     seconds: dict[str, list[float]] = field(default_factory=dict)
     relative_errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)

@@ -15,14 +15,14 @@ from opwright.ops.definition import OPERATORS
 from opwright.quant.formats import FORMATS
 
 _CHECKED_ROWS = 12
-#: Fewer rows than this are large ones, such as images. Only the first and the last are checked.
+#: With fewer rows than this each is large, such as an image, and only the first and the last are checked.
 _MANY_ROWS = 32
-#: Of the norm of the difference over the reference's. The operators' own, tighter bounds are for `opwright check`.
+#: The relative error in norm that is allowed. The operators' own, tighter bounds are for `opwright check`.
 _TOLERANCES = {"float32": 1e-4, "float16": 4e-3}
 
 
 def decoded(item: Any) -> Array:
-    """As a reference takes it."""
+    """An input as a reference takes it: floats and quantised blocks become float64."""
     if isinstance(item, Blocks):
         return values.decode(item.stored, item.dtype)
     array: Array = np.asarray(item)

@@ -1,4 +1,4 @@
-"""What a workload is, and those that are written out for more peers than the rest."""
+"""The record of a workload, and the central workloads, which have a version written for each peer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -13,7 +13,7 @@ from opwright.check.selection import Selection, find_operators
 from opwright.check.workers import Workers
 from opwright.errors import require
 
-#: Each holds a driver and its compiler in memory.
+#: Each worker holds a driver and its compiler in memory.
 _MOST_WORKERS = 8
 
 

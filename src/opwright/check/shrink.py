@@ -9,7 +9,7 @@ from typing import TypeVar
 from opwright.check.calls import Call, Operand
 
 _T = TypeVar("_T")
-#: Each may compile a kernel.
+#: Each attempt may compile a kernel.
 _MOST_ATTEMPTS = 60
 #: Axes that had one extent at first, as (operand, axis). They are cut together, since they probably must match.
 _Group = list[tuple[int, int]]

@@ -37,7 +37,7 @@ class Subject(ABC):
         return frozenset()
 
     def traffic(self, call: Call) -> int:
-        """The bytes that a call's kernels move, as a measure of what it costs."""
+        """The bytes that a call's kernels move, as a measure of its cost."""
         return 0
 
     def differences(self, call: Call) -> Sequence[Difference]:

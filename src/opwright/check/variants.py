@@ -6,7 +6,7 @@ from opwright.kernels.core.launch import Launch
 
 
 def variant(launch: Launch) -> str:
-    """The path that a launch takes through its template: its body, and each choice as off, one or many."""
+    """The path that a launch takes through its template: its kernel, and each tuning choice as 0, 1 or "n" for more."""
     module = launch.body.__module__.rpartition(".")[2]
     choices = "".join(map(_choice, launch.spec))
     return f"{module}.{launch.body.__name__.lstrip('_')}:{choices}{'f' * launch.arguments.fixed}"

@@ -79,7 +79,7 @@ class Workers:
 
     def work(self, batches: Sequence[Sequence[Trial]], survey: dict[str, Trial] | None) -> Iterator[Outcome | None]:
         queue: deque[_Task] = deque([self._unplannable] * (survey is not None))
-        ways = max(1, len(self._workers) // max(1, len(batches)))  # so that those that are already there all have work
+        ways = max(1, len(self._workers) // max(1, len(batches)))  # split batches until every worker has one
         queue += [(batch[at::ways], True) for batch in batches for at in range(min(ways, len(batch)))]
         while queue or any(worker.state not in ("idle", "starting") for worker in self._workers):
             self._assign(queue)
@@ -138,7 +138,7 @@ class Workers:
         culprit = worker.pending.popleft() if worker.state == "running" else None
         ending = self._retire(worker, queue, grace=0 if hung else 5)
         if worker.state == "surveying" and worker.planning and survey is not None:
-            survey[worker.planning.name] = worker.planning  # so that it is run, and fails in its own name
+            survey[worker.planning.name] = worker.planning  # the trial that crashed the survey runs, and is reported
             self._unplannable |= {worker.planning.operator}
             queue.appendleft(self._unplannable)
         elif worker.state in ("starting", "surveying"):

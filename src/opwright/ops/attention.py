@@ -1,4 +1,4 @@
-"""Fused attention."""
+"""Scaled dot-product attention, fused as in FlashAttention."""
 
 from itertools import cycle
 from typing import Any
@@ -47,8 +47,8 @@ def _logits(
         z = np.where(mask, z, -np.inf) if mask.dtype == bool else z + slopes * mask
     count = k.shape[-2] if length is None else int(length)
     key = np.arange(k.shape[-2])
-    own = count - q.shape[-2] + np.arange(q.shape[-2])[:, None]
-    seen = (key <= own if causal else key < count) & (window is None or key > own - window)
+    positions = count - q.shape[-2] + np.arange(q.shape[-2])[:, None]
+    seen = (key <= positions if causal else key < count) & (window is None or key > positions - window)
     return np.where(seen, z, -np.inf)
 
 
@@ -117,11 +117,12 @@ def _real_size_cases() -> list[Case]:
 
 
 def _faint(*shape: int) -> Data:
-    """Queries for random blocks, whose elements are large."""
+    """Small queries, which keep the logits moderate against random quantised keys."""
     return data(*shape, within=(-0.01, 0.01))
 
 
 def _hiding(rng: Random, shape: tuple[int, ...]) -> Array:
+    """A float mask that hides 30% of the keys, and all of them from the first query."""
     mask = np.where(rng.random(shape) < 0.3, -np.inf, rng.normal(size=shape))
     mask[..., 0, :] = -np.inf
     return mask
@@ -134,30 +135,31 @@ def _score(
     cap: Source | None,
     mask: Source | None,
     slopes: Source | None,
-    own: Source | None,
+    positions: Source | None,
     window: Value,
 ) -> Value:
-    """With a cap, `scale` is already divided by it."""
+    """The logit, given q . k. With a soft cap, `scale` is already divided by it."""
     logit = product * scale if cap is None else math.tanh(product * scale) * cap[()]
     if mask is not None and mask.dtype is ir.boolean:
         logit = ir.where(mask[at], logit, -np.inf)
     elif mask is not None:
         logit += mask[at] if slopes is None else mask[at] * slopes[at[-3]]
-    return logit if own is None else ir.where(at[-1] > own[at[-2]] - window, logit, -np.inf)
+    return logit if positions is None else ir.where(at[-1] > positions[at[-2]] - window, logit, -np.inf)
 
 
-def _own_key(at: At, length: Source | None, keys: Value, queries: Value) -> Value:
+def _position(at: At, length: Source | None, keys: Value, queries: Value) -> Value:
+    """A query's position among the keys. The last query has that of the last key."""
     return (keys if length is None else ir.cast(ir.clamp(length[()], 0, 1 << 30), ir.i32)) - queries + at[0]
 
 
 def _composed(
     q: Tensor, k: Tensor, v: Tensor, length: Tensor | None, sinks: Tensor | None, causal: bool, scale: float, *rest: Any
 ) -> Tensor:
-    """From plain operators, with the logits stored. It serves float64, since the fused templates sum in float32."""
+    """Unfused attention, which stores the logits. It serves float64, as the fused kernels accumulate in float32."""
 
     def logit(at: At, products: Source, length: Source | None, scale: Source, *rest: Any) -> Value:
         queries, keys = products.shape[-2:]
-        last = _own_key((at[-2] if causal else queries - 1,), length, keys, queries)
+        last = _position((at[-2] if causal else queries - 1,), length, keys, queries)
         return ir.where(at[-1] <= last, _score(at, products[at], scale[()], *rest), -np.inf)
 
     def live(at: At, v: Source, length: Source) -> Value:
@@ -305,11 +307,11 @@ def attention(
         length = as_indices("length", length, q)
         require(length.size == 1, f"length has shape {length.shape}, and must be one number")
         length = length.reshape(())
-    own = None
+    positions = None
     if window is not None:
         require(causal and integer("window", window) > 0, f"window {window} must be positive, and needs causal=True")
         window = min(window, 1 << 31)  # no position lies further
-        own = primitives.indexed(_own_key, (queries,), length, keys, queries, dtype=ir.i32, device=q.device)
+        positions = primitives.indexed(_position, (queries,), length, keys, queries, dtype=ir.i32, device=q.device)
     slopes = _slopes(max_bias, mask, q, arithmetic_type(dtype))
     cap = None
     if softcap is not None:
@@ -322,10 +324,10 @@ def attention(
     if keys == 0:
         return primitives.indexed(lambda at: 0, (*q.shape[:-1], v.shape[-1]), dtype=dtype, device=q.device)
     if dtype is ir.f64:
-        return _composed(q, k, v, length, sinks, causal, scale, cap, mask, slopes, own, window or 0)
+        return _composed(q, k, v, length, sinks, causal, scale, cap, mask, slopes, positions, window or 0)
     if mask is not None and mask.dtype is ir.f64:
         mask = primitives.convert(mask, ir.f32)
-    operands = (scale, cap, mask, slopes, own, window or 0)
+    operands = (scale, cap, mask, slopes, positions, window or 0)
     return primitives.attend(q, k, v, length, sinks, causal, _score, *operands, dtype=dtype)
 
 

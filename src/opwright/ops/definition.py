@@ -15,7 +15,7 @@ from opwright.tensors.dtypes import any_dtype
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 Array = NDArray[Any]
-#: Only named here, since importing numpy.random is slow.
+#: A string, since importing numpy.random is slow.
 Random: TypeAlias = "np.random.Generator"
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")

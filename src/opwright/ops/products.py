@@ -42,7 +42,7 @@ REAL_SIZES = [(rows, depth) for depth in (4096, 14336) for rows in (1, 8, 20)]
 _TAIL = 20
 
 
-def _product(x: Tensor, w: Tensor, dtype: DType) -> Tensor:
+def _matmul(x: Tensor, w: Tensor, dtype: DType) -> Tensor:
     if x.shape[-1] == 0:
         return primitives.indexed(lambda at: 0, (*x.shape[:-1], w.shape[-2]), dtype=dtype, device=x.device)
     return primitives.product(x, w, dtype)
@@ -84,7 +84,7 @@ SUM_TEXT = "(8 + 2 sqrt(terms)) eps of the sum of the terms' magnitudes, unless 
         case(data(6, 32, dtype="float16"), data(32, 8, dtype="float32")),
         case(data(3, 0), data(0, 4)),
         case(data(0, 3), data(3, 4)),
-        case(data(32, 8192, within=(0, 1)), data(8192, 32, within=(0, 1))).only("float16"),  # no rounding cancels
+        case(data(32, 8192, within=(0, 1)), data(8192, 32, within=(0, 1))).only("float16"),  # all terms positive
     ],
     rejects=[
         case(data(2, 3), data(4, 5)),
@@ -94,7 +94,7 @@ SUM_TEXT = "(8 + 2 sqrt(terms)) eps of the sum of the terms' magnitudes, unless 
     ],
 )
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's matrix product, with broadcast batches. Sums are carried in 32 bits or more."""
+    """NumPy's matrix product, with broadcast batches. It accumulates in 32 bits or more."""
     dtype = promote([accept("a", a, NUMBERS, 1), accept("b", b, NUMBERS, 1)])
     w = b[None] if b.ndim == 1 else b.transpose(*range(b.ndim - 2), -1, -2)
     require(a.shape[-1] == w.shape[-1], f"the inner extents of shapes {a.shape} and {b.shape} differ")
@@ -103,7 +103,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         x = a[None] if a.ndim == 1 else a
         batch = broadcast_shapes(x.shape[:-2], w.shape[:-2])
         x, w = (broadcast_to(side, (*batch, *side.shape[-2:])) for side in (x, w))
-    out = _product(x, w, dtype)
+    out = _matmul(x, w, dtype)
     return out[..., 0] if b.ndim == 1 else out[..., 0, :] if a.ndim == 1 and b.ndim > 2 else out
 
 
@@ -214,7 +214,7 @@ def _quantized_cases(form: Format) -> list[Case]:
     ]
     for rows, fill in ((1, None), (20, None), (1, 0xFF), (20, 0x80), (1, 0x7F), (20, 0)):
         largest = (lambda rng, shape: np.full(shape, 127)) if fill is not None else _whole_activations
-        extent = form.block if fill is not None else depth  # keeps the sums below 2^24
+        extent = form.block if fill is not None else depth  # keeps the accumulators below 2^24
         w = data(20, extent, dtype=name, values=_whole_blocks(form, fill))
         cases.append(case(data(rows, extent, dtype="float32", values=largest), w).judged(EXACT_SUM))
     return [each.only(*_NARROW_FLOATS) for each in cases]
@@ -275,7 +275,7 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ w.T + bias`, where `w` is [outputs, inputs].
 
     If `w` is quantised the result has the dtype of `x`, and the activations may be rounded to 8 bits.
-    Such a product is summed in float32, even for float64.
+    Such a matmul accumulates in float32, even for float64.
     """
     quantized = isinstance(w, Tensor) and isinstance(w.dtype, Format)
     dtype = accept("x", x, FLOATS, 1)
@@ -285,7 +285,7 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         return primitives.convert(linear(primitives.convert(x, ir.f32), w, bias), dtype)
     dtype = dtype if quantized else promote([dtype, weights])
     if bias is None:
-        return _product(x, w, dtype)
+        return _matmul(x, w, dtype)
     accept("bias", bias, FLOATS)
     require(bias.shape == w.shape[:1], f"bias has shape {bias.shape}, and must have {w.shape[:1]}")
-    return primitives.elementwise(_add, _product(x, w, arithmetic_type(dtype)), bias, dtype=dtype)
+    return primitives.elementwise(_add, _matmul(x, w, arithmetic_type(dtype)), bias, dtype=dtype)

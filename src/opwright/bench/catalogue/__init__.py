@@ -20,7 +20,7 @@ def listed(scale: Scale) -> Iterator[tuple[str, Workload]]:
 
 
 def _with_ceiling(workload: Workload, gpu: bool) -> Workload:
-    """That of memory says nothing of data in a cache, and that of products holds for one dtype."""
+    """Drop a ceiling that does not apply: bandwidth for data that stays in a cache, or GEMM for another dtype."""
     if workload.flops:
         return workload if workload.dtype == (GPU if gpu else CPU).product_dtype else replace(workload, ceiling="")
     return workload if gpu or workload.rotates else replace(workload, ceiling="")
@@ -30,7 +30,7 @@ def _entries() -> dict[str, Entry]:
     found = {name: (list(entry.cpu), list(entry.gpu)) for name, entry in central.CENTRAL.items()}
     for scale in (CPU, GPU):
         for name, workload in listed(scale):
-            # The ceiling has the name "copy".
+            # "copy" names the bandwidth ceiling, so the operator is asked for as "copies".
             found.setdefault("copies" if name == "copy" else name, ([], []))[scale.gpu].append(
                 _with_ceiling(workload, scale.gpu)
             )

@@ -37,9 +37,9 @@ CENTRAL = {
     "bicubic": _sized(partial(interpolate, "bicubic"), *_IMAGES),
     "softmax": _sized(softmax, ((32, 512, 512),), ((32, 2048, 2048),)),
     "pad_reflect_1d": _sized(pad_reflect_1d, ((64, 80, 3000), 200), ((512, 80, 3000), 200)),
-    # To raise, the host must wait for each call, which no peer on a GPU does.
+    # On a GPU, mode="raise" would synchronise with the host after each call, which no peer does.
     "gather": _sized(gather, ((50000, 768), 8192, "raise"), ((200000, 768), 131072, "zero")),
-    # A GPU's matrix ceiling is that of float16, which says nothing of float32.
+    # A GPU's GEMM ceiling is measured on tensor cores in float16, so it does not apply to float32.
     "matmul": Entry([matmul("float32", 1024)], [matmul("float32", 4096, ceiling=""), matmul("float16", 4096)]),
     "overhead": Entry([overhead("float32")], [overhead("float32")]),
 }

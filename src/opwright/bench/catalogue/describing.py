@@ -14,9 +14,9 @@ from opwright.ir.types import DTYPES
 from opwright.ops.definition import Case, Data, Random, data
 from opwright.quant.formats import FORMATS
 
-#: Elements and blocks that are drawn, before they are tiled. Both are primes.
+#: Random elements and blocks are drawn this many at a time and repeated. Both are primes, so rows do not repeat.
 _DRAWN, _DRAWN_BLOCKS = 100_003, 1009
-#: For a product whose activations are rounded to 8 bits, and for one whose operands are rounded to 16.
+#: Tolerances for a matmul whose activations are rounded to 8 bits, and for one whose operands are rounded to 16.
 EIGHT_BITS, SIXTEEN_BITS = 2e-2, 4e-3
 
 
@@ -45,12 +45,12 @@ class Scale(NamedTuple):
 
     @property
     def product_dtype(self) -> str:
-        """That of the fastest dense products."""
+        """The dtype of the fastest dense GEMM."""
         return "float16" if self.gpu else "float32"
 
 
 def distinct(rng: Random, shape: tuple[int, ...]) -> Any:
-    """No two in a row are equal."""
+    """Indices of which no two in one row are equal."""
     return (rng.permutation(shape[-1]) + rng.integers(shape[-1], size=(*shape[:-1], 1))) % shape[-1]
 
 

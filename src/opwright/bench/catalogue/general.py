@@ -86,7 +86,7 @@ def _movement(s: Scale) -> Iterator[Workload]:
     rows = s.rows(1024)
     cache = data(2 * s.tokens, rows.shape[1], dtype="float16", state=True)
     places = data(s.tokens, dtype="int32", values=distinct)
-    # To raise, the host must wait for a GPU.
+    # On a GPU, mode="raise" would synchronise with the host after each call.
     write = case(cache, rows, places, mode="drop" if s.gpu else "raise")
     yield timed("write_rows", write, split=(), read=size_of(data(*rows.shape, dtype="float32")) * 3 // 2)
 
@@ -104,7 +104,7 @@ def _arranging(s: Scale) -> Iterator[Workload]:
     yield timed("diag_embed", case(data(s.tokens // 4, 128)))
     for accumulate in (False, True):
         yield timed("as_strided_scatter", case(x, part, (width, 1), part.shape[1], accumulate=accumulate), split=())
-    # To raise, the host must wait for a GPU.
+    # On a GPU, mode="raise" would synchronise with the host after each call.
     count = s.tokens // 2
     heads = s.width(32)
     cache = data(heads, 4 * count, 128, dtype="float16", state=True)

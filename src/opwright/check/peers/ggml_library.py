@@ -39,7 +39,7 @@ class _Parameters(ctypes.Structure):
 
 @ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)  # type: ignore[untyped-decorator]
 def _log(level: int, text: bytes, _: object) -> None:
-    """By default it reports each tensor that it repacks."""
+    """Drops ggml's log, which by default has a line for each tensor that it repacks."""
     if level in _WARNING_LEVELS:
         sys.stderr.write(text.decode(errors="replace"))
 
@@ -65,7 +65,7 @@ def four_axes(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def extents(shape: Sequence[int]) -> list[c_int64]:
-    """As ggml takes them: four, with the innermost first."""
+    """A shape as ggml takes it: four extents, with the innermost first."""
     return [c_int64(extent) for extent in four_axes(shape)[::-1]]
 
 
@@ -104,7 +104,7 @@ class Library:
         return ctypes.CFUNCTYPE(returns, *takes)(address.value)
 
     def set_threads(self, count: int) -> None:
-        """With a lasting pool, as llama.cpp has. Without one, some builds start their threads anew for each graph."""
+        """Use a persistent thread pool, as llama.cpp does. Otherwise some builds start threads for each graph."""
         if count not in self._pools:
             options = ctypes.create_string_buffer(_SMALL_BYTES)
             self.call("threadpool_params_init", options, count, returns=None)
@@ -113,7 +113,7 @@ class Library:
         self._extension("backend_set_n_threads", None, c_void_p, c_int)(self.backend, count)
 
     def weight_buffer_types(self) -> Iterator[c_void_p]:
-        """The kinds of memory in which it repacks weights for its fastest products."""
+        """The buffer types in which ggml repacks weights for its fastest matmuls."""
         types = self._extension("backend_dev_get_extra_bufts", ctypes.POINTER(c_void_p), c_void_p)(self.device)
         return map(c_void_p, takewhile(bool, types or ()))
 
@@ -123,7 +123,7 @@ class Library:
 
     @property
     def recent(self) -> bool:
-        """From version 1 on. A few operators took other arguments before."""
+        """Whether it is version 1 or later. A few operators took other arguments before."""
         return self.has("version") and not self.version.startswith("ggml 0.")
 
     def has(self, name: str) -> bool:

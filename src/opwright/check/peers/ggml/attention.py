@@ -19,7 +19,7 @@ _SECTIONINGS = {"blocks": 8, "vision": 24, "interleaved": 40}
 
 
 def _one_mask(shape: tuple[int, ...], mask: Array | None, causal: bool, length: Any, window: int | None) -> Any:
-    """ggml has a float16 mask for all that hides a key."""
+    """One float16 mask for everything that hides a key, since ggml has no other way."""
     if mask is None and not causal and length is None:
         return None
     queries, keys = shape[-2:]

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -17,7 +17,7 @@ from opwright.quant.formats import FORMATS
 def _matmul(graph: Graph, a: Array, b: Array) -> Any:
     needs(2 <= b.ndim <= a.ndim <= 4 and b.flags.c_contiguous, "it takes matrices, with up to two axes of batches")
     needs(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) == a.shape[:-2], "it broadcasts one side alone")
-    right = graph.input(b.swapaxes(-1, -2).copy(), FLOATS)  # both of its operands have the summed axis last
+    right = graph.input(b.swapaxes(-1, -2).copy(), FLOATS)  # ggml wants K last in both operands
     return graph.output(graph.node("mul_mat", right, graph.input(a)), (*a.shape[:-1], b.shape[-1]))
 
 

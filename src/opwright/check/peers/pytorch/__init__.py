@@ -39,9 +39,9 @@ def _adapted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     require_fit(function, *args, **kwargs)
     args, kwargs = rebuilt((args, kwargs), _to_torch)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of its slower paths
+        with warnings.catch_warnings(action="ignore"):  # it warns when it takes a slow path
             return rebuilt(function(*args, **kwargs), _to_numpy)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # a refusal is no wrong answer
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # a refusal counts as unsupported
         raise NotImplementedError(f"PyTorch refuses it: {str(error).partition(chr(10))[0]}") from None
 
 
