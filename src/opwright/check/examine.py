@@ -16,8 +16,6 @@ from opwright.check.subject import Subject
 from opwright.check.trials import AnyOperator, Trial
 from opwright.errors import Error
 
-#: A larger trial is run on the first two kinds of value alone.
-_SMALL_ELEMENTS = 1 << 16
 #: A small trial is filled with special values until it has had about this many.
 _SPECIAL_ELEMENTS = 96
 _MOST_SPECIAL_ROUNDS = 4
@@ -73,8 +71,8 @@ def _fillings(call: Call) -> Sequence[str]:
     open_sizes = [int(np.prod(x.data.shape)) for x in call.operands if x.data.special and not x.quantized]
     if not any(open_sizes):
         return values.FILLINGS[:1]
-    if call.size > _SMALL_ELEMENTS:
-        return values.FILLINGS[:2]
+    if call.size > trials.LARGE:
+        return values.LARGE_FILLINGS
     return (*values.FILLINGS, *["special"] * min(_SPECIAL_ELEMENTS // max(open_sizes), _MOST_SPECIAL_ROUNDS - 1))
 
 

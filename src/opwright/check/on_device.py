@@ -42,7 +42,7 @@ class _Buffer(NamedTuple):
 
 
 class OnDevice(Subject):
-    """`function` takes the operator's place, if it is given."""
+    """opwright on a device. If `function` is given, it runs in place of the operator."""
 
     def __init__(self, device: Device, function: Callable[..., Any] | None = None) -> None:
         self.device = device
@@ -63,7 +63,12 @@ class OnDevice(Subject):
             kernel_cache_of(self.device).load(launches)
 
     def variants(self, call: Call, resized: bool = False) -> frozenset[str]:
-        plan = self._plan(call)
+        try:
+            plan = self._plan(call)
+        except Unsupported as error:
+            if resized and isinstance(error.__cause__, OutOfMemoryError):
+                raise Refused("its result would be too large") from None
+            raise
         if resized and any(prod(output.layout.shape) > MOST_ELEMENTS for output in plan._outputs):
             raise Refused("its result would be too large")
         return frozenset(map(variant, plan.launches))
@@ -106,7 +111,7 @@ class OnDevice(Subject):
         try:
             yield
         except OutOfMemoryError as error:
-            raise Unsupported(str(error)) from None
+            raise Unsupported(str(error)) from error
 
     def _tensor(self, operand: Operand, storage: Storage | None) -> Tensor | State:
         """Without storage it has a layout alone, which is all that planning needs."""
@@ -188,7 +193,7 @@ class OnDevice(Subject):
         return results
 
     def _read(self, tensor: Tensor, dtype: DType) -> Array:
-        """Through its strides on the host, so that reading a view needs no kernel."""
+        """Download the bytes and apply the strides on the host, so that reading a view needs no kernel."""
         if tensor.size == 0 or tensor._region is None:
             return np.empty(tensor.shape, dtype.storage)
         strides = [stride * dtype.itemsize for stride in tensor._layout.strides]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Protocol
 
 from opwright.check import trials
@@ -17,7 +18,7 @@ from opwright.check.trials import AnyOperator, Trial
 _BATCH_TRIALS = 32
 #: Failures of one operator that a process shrinks. A replay shrinks any other.
 _MOST_SHRUNK = 2
-#: Operators on the same templates whose sizes are all searched for variants.
+#: Of the operators that use the same set of templates, this many are searched for variants at every size.
 _SURVEYED = 2
 #: Trials that move fewer bytes than this are equally cheap, so the seed decides which of them stands for a variant.
 _CHEAP_BYTES = 1 << 20
@@ -82,7 +83,7 @@ class Examiner:
 
 class Workforce(Protocol):
     def work(self, batches: Sequence[Sequence[Trial]], survey: dict[str, Trial] | None) -> Iterator[Outcome | None]:
-        """An item for each trial, in any order. If `survey` is given, it is filled meanwhile."""
+        """An outcome or None for each trial, in any order. If `survey` is given, it is filled meanwhile."""
 
 
 def run_trials(
@@ -101,6 +102,9 @@ def run_trials(
                 progress(len(results), len(chosen))
 
     work(chosen, survey)
+    while selection.extent == "sample" and (retries := list(_large_retries(chosen, results, operators))):
+        chosen += retries
+        work(retries, None)
     seen = {variant for result in results if result for variant in result.variants}
     tried = set(chosen)
     missed = {trial for variant, trial in (survey or {}).items() if variant not in seen and trial not in tried}
@@ -110,6 +114,18 @@ def run_trials(
     work(sorted(missed), None)
     order = {name: number for number, name in enumerate(operators)}
     return sorted(filter(None, results), key=lambda outcome: (order[outcome.trial.operator], outcome.trial))
+
+
+def _large_retries(
+    tried: Collection[Trial], results: Iterable[Outcome | None], operators: Mapping[str, AnyOperator]
+) -> Iterator[Trial]:
+    """The next large trial of each operator that has refused the sizes of those that were tried."""
+    refused = set(tried) - {outcome.trial for outcome in results if outcome}
+    for name in sorted({trial.operator for trial in refused}):
+        candidates = trials.large_trials(name, operators[name])
+        remaining = list(dropwhile(refused.__contains__, candidates))
+        if 0 < len(remaining) < len(candidates) and remaining[0] not in tried:
+            yield remaining[0]
 
 
 def _stand_ins(outcomes: Iterable[Outcome], operators: Mapping[str, AnyOperator]) -> Iterator[Trial]:

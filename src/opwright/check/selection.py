@@ -11,7 +11,8 @@ from opwright.check.trials import AnyOperator, Trial
 from opwright.errors import ArgumentError, require
 from opwright.ops.definition import OPERATORS
 
-#: Fusion and long rows try the templates that operators share. Among more operators than this, a part of them do so.
+#: The fused trial and the long row test templates that operators share. In a run of more operators than this, only
+#: a seeded part of them get these two. Every operator gets its large trial.
 _MANY_OPERATORS = 64
 _SHARED_PART = 1 / 3
 
@@ -52,18 +53,19 @@ class Selection:
         if self.extent != "sample":
             search = re.compile(self.pattern or "").search
             return (trial for trial in trials.product(name, operator) if search(trial.name))
-        sample = trials.sample(name, operator, self.seed)
+        large = trials.large_trials(name, operator)[:1]
+        sample = list(dict.fromkeys(trials.sample(name, operator, self.seed) + large))
         if self.foreign:
             return dict.fromkeys(trials.given(name, operator) + sample)
-        return self._thinned(name, sample, shared_part)
+        return self._thinned(name, sample, large, shared_part)
 
-    def _thinned(self, name: str, sample: list[Trial], shared_part: float) -> Iterator[Trial]:
-        """The first trial stays, and so do those that compile nothing."""
+    def _thinned(self, name: str, sample: list[Trial], large: list[Trial], shared_part: float) -> Iterator[Trial]:
+        """The sample's `share`. That always has its first trial, and those that compile nothing."""
         rng = random.Random(trials.seed_of(self.seed, name))
         first = next((trial for trial in sample if trial.dtype != "float64"), None)
         for trial in sample:
             stays = rng.random() < self.share or trial is first or trial.size in ("reject", "last=0", "first=0")
-            shared = trial.fused or trial.size in trials.TEMPLATE_SIZES
+            shared = (trial.fused or trial.size == trials.LONG_ROW) and trial not in large
             if stays and (not shared or random.Random(trials.seed_of(self.seed, trial.name)).random() < shared_part):
                 yield trial
 

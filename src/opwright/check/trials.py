@@ -20,9 +20,17 @@ from opwright.quant.formats import FORMATS
 
 #: "last=3" gives the last extent of the first tensor the value 3, wherever in the case that extent appears.
 EDGE_SIZES = ("last=0", "first=0", "last=1", "first=1")
-#: Below a vector, whole vectors, a tail, specialised sizes, rows that are cut, and a grid that is folded.
-TEMPLATE_SIZES = ("last=3", "last=64", "last=1031", "last=40009", "last=600011", "first=67", "first=70001")
-#: In the tensors of a resized case, and again in its results.
+LONG_ROW = "last=1031"
+#: Less than a vector, whole vectors, a tail, specialised sizes, split rows, and more workgroups than a grid axis has.
+TEMPLATE_SIZES = ("last=3", "last=64", LONG_ROW, "last=40009", "last=600011", "first=67", "first=70001")
+#: A tensor of more elements than this is large.
+LARGE = 1 << 16
+#: The sizes from which an operator's large trial is chosen, in order of preference.
+_LARGE_SIZES = ("last=40009", "last=70001", "last=8200", "first=70001", "first=8200", LONG_ROW, "first=1031", "given")
+#: A large trial has at most this many elements in all, if the operator has such a one.
+_CHEAP_ELEMENTS = 1 << 19
+_ALL_SIZES = [size for size in dict.fromkeys(EDGE_SIZES + TEMPLATE_SIZES + _LARGE_SIZES) if size != "given"]
+#: The most elements in the tensors of a resized case, and again in its results.
 MOST_ELEMENTS = 1 << 21
 _VIEWS = (*LAYOUTS[1:], "mixed")
 
@@ -141,7 +149,7 @@ def rejects(name: str, operator: AnyOperator) -> list[Trial]:
 def product(name: str, operator: AnyOperator) -> Iterator[Trial]:
     for number, case in enumerate(operator.definition.cases):
         layouts = ("contiguous", *_VIEWS) if _has_views(case) else ("contiguous",)
-        sizes = ["given", *sizes_of(case, EDGE_SIZES + TEMPLATE_SIZES)]
+        sizes = ["given", *sizes_of(case, _ALL_SIZES)]
         for dtype in dtypes_of(operator, case):
             for layout in layouts:
                 yield from (Trial(name, number, dtype, layout, size) for size in sizes)
@@ -175,13 +183,30 @@ def sample(name: str, operator: AnyOperator, seed: int) -> list[Trial]:
     layouts = cycle(["contiguous", *rng.sample([*_VIEWS, "contiguous"], len(_VIEWS) + 1)])
     chosen = [trial._replace(layout=next(layouts)) if _has_views(cases[trial.case]) else trial for trial in chosen]
     extra = [trial._replace(fused=True) for trial in chosen if trial.case not in empty][:1]
-    for size in ("last=0", "first=0", rng.choice(EDGE_SIZES[2:]), "last=1031"):
+    for size in ("last=0", "first=0", rng.choice(EDGE_SIZES[2:]), LONG_ROW):
         extra += islice((trial._replace(size=size) for trial in pairs if sizes_of(cases[trial.case], [size])), 1)
     return list(dict.fromkeys(chosen + extra + rejects(name, operator)))
 
 
 def _is_large(case: Case) -> bool:
-    return sum(prod(data.shape) for data in _tensors(case)) > 1 << 16
+    return sum(prod(data.shape) for data in _tensors(case)) > LARGE
+
+
+def large_trials(name: str, operator: AnyOperator) -> list[Trial]:
+    """The trials with a large tensor, best first. A sample runs the first one whose size the operator accepts.
+
+    Each is contiguous and in its case's first dtype, since a broadcast input or a 16-bit result would hide errors.
+    """
+    ranks = {}
+    for number, case in enumerate(operator.definition.cases):
+        for preference, size in enumerate(_LARGE_SIZES):
+            shapes = [data.shape for data in _tensors(case)] if size == "given" else _resized(case, size)
+            counts = [prod(shape) for shape in shapes or ()]
+            if counts and min(counts) > 0 and max(counts) > LARGE:
+                trial = Trial(name, number, dtypes_of(operator, case)[0], size=size)
+                narrow = trial.dtype in ("float16", "bfloat16")
+                ranks[trial] = (narrow, max(sum(counts), _CHEAP_ELEMENTS), size[:4] != "last", number, preference)
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def survey(name: str, operator: AnyOperator) -> Iterator[Trial]:

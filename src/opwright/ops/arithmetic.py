@@ -190,6 +190,8 @@ def _fma_reference(a: Any, b: Any, c: Any) -> Array:
             return a * b + c
         return float(total) if -_OVERFLOW < total < _OVERFLOW else np.inf if total > 0 else -np.inf
 
+    if all(np.array_equal(x, np.asarray(x, np.float32).astype(float), equal_nan=True) for x in (a, b, c)):
+        return np.asarray(np.multiply(a, b, dtype=float) + c)  # the product of two float32 is exact in float64
     return np.asarray(np.vectorize(exact, [float])(a, b, c))
 
 

@@ -166,6 +166,7 @@ def cast(x: Tensor, dtype: DTypeLike, rounding: str = "nearest") -> Tensor:
     cases=[
         *(case(data(2, 9, 3 * form.block, dtype=name)) for name, form in FORMATS.items()),
         *(case(data(*rows, 3 * FORMATS[name].block, dtype=name)) for name in COMMON for rows in ((), (0,))),
+        case(data(17, 4096, dtype="q4_k")),
     ],
     rejects=[case(data(32)).raises(ArgumentTypeError)],
 )

@@ -164,6 +164,7 @@ def conv2d(
     cases=[
         case(data(2, 4, 5, 6, 9), data(7, 4, 2, 3, 3), data(7), (1, 2, 1), (1, 0, 2), (2, 1, 1)),
         case(data(2, 4, 5, 18), data(2, 1, 3, 2, 3), padding="same", groups=2),
+        case(data(1, 3, 9, 48, 52), data(4, 3, 3, 3, 3), padding=1).only("float32"),
     ],
     rejects=[case(data(1, 4, 4), data(1, 1, 2, 2, 2))],
 )

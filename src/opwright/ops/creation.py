@@ -54,6 +54,7 @@ def _filled(shape: Any, value: float, dtype: Any = None, device: Any = None) -> 
         case((), 2**64 - 1, dtype="uint64"),
         case(3, 1 + 2**-11 + 2**-40, dtype="float16"),
         case((2, 0), 1.5),
+        case((3, 40_009), 0.1),
     ],
     rejects=[case((2, -1), 0), case(2, 128, dtype="int8"), case(2, "one").raises(ArgumentTypeError)],
 )
@@ -68,7 +69,14 @@ def full(
     return primitives.convert(broadcast_to(one, extents("shape", shape)), dtype)
 
 
-_SHAPES = [case((2, 19)), case((), dtype="int8"), case(0), case(5, dtype="bfloat16"), case(3, dtype="bool")]
+_SHAPES = [
+    case((2, 19)),
+    case((), dtype="int8"),
+    case(0),
+    case(5, dtype="bfloat16"),
+    case(3, dtype="bool"),
+    case(70_001),
+]
 _BAD_SHAPES = [case(-1), case((2.0,)).raises(ArgumentTypeError), case(32, dtype="q8_0").raises(ArgumentTypeError)]
 
 
@@ -205,6 +213,7 @@ def _spaced(at: At, start: Source, stop: Source, step: Source, steps: Source) ->
         case(5.0, 0.1, 37, endpoint=False, dtype="float64"),
         case(3, 4, 1, dtype="float16"),
         case(0, 1, 0, dtype="bfloat16"),
+        case(-1, 2.3, 70_001),
     ],
     rejects=[
         case(0, 1, -1),

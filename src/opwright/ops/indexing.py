@@ -130,6 +130,7 @@ def _write_reference(state: Array, rows: Array, positions: Array, axis: int = 0,
         case(data(3, 4, state=True), data(0, 4), _indices(0, high=3)),
         case(data(700, 2, state=True), data(1100, 2), _indices(1100, high=700)).only("float32"),
         case(data(4, 24, state=True), data(2, 24, dtype="float32"), literal([3, 1], "int32")),
+        case(data(2, 515, 64, state=True), data(2, 3, 64), literal([7, 300, 0], "int32"), axis=1).only("float32"),
     ],
     rejects=[
         case(data(3, 4, state=True), data(1, 4), literal([3], "int32")).raises(OutOfRangeError),

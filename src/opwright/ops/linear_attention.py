@@ -108,7 +108,11 @@ def _wkv6(*by_key: int, values: int) -> Case:
 @op(
     **judged_by(lambda r, k, v, decay, bonus, state=None: Steps(r, k, v, decay, state, bonus=bonus)),
     ggml=("RWKV_WKV6",),
-    cases=[_wkv6(2, 7, 3, 64, values=64), _wkv6(1, 1, 2, 32, values=32)],
+    cases=[
+        _wkv6(2, 7, 3, 64, values=64),
+        _wkv6(1, 1, 2, 32, values=32),
+        _wkv6(1, 515, 8, 16, values=16).only("float32"),
+    ],
     rejects=[
         case(*[ordinary(1, 2, 3, 4)] * 4, ordinary(4)),
         case(*[ordinary(1, 2, 3, 4)] * 4, None).raises(ArgumentTypeError),
@@ -132,19 +136,29 @@ def rwkv_wkv6(
     return run_recurrence(state, dtype, keys_first=True, q=r, k=k, v=v, decay=decay, bonus=bonus)
 
 
-def _wkv7(*by_key: int, values: int) -> Case:
+def _wkv7(*by_key: int, values: int, decays: tuple[float, float] = (0.5, 1)) -> Case:
+    """Over many tokens the decays must be small enough that the state contracts, or the bound grows without limit."""
     sequences, _, heads, keys = by_key
     v = ordinary(*by_key[:-1], values)
     low_rank = (_unit(*by_key), data(*by_key, within=(-0.5 * keys**-0.5, keys**-0.5)))
     return case(
-        ordinary(*by_key), ordinary(*by_key), v, _decays(*by_key), *low_rank, ordinary(sequences, heads, values, keys)
+        ordinary(*by_key),
+        ordinary(*by_key),
+        v,
+        data(*by_key, within=decays),
+        *low_rank,
+        ordinary(sequences, heads, values, keys),
     )
 
 
 @op(
     **judged_by(lambda r, k, v, decay, a, b, state=None: Steps(r, k, v, decay, state, a, b, keys_first=False)),
     ggml=("RWKV_WKV7",),
-    cases=[_wkv7(2, 7, 3, 64, values=64), _wkv7(3, 1, 2, 9, values=6)],
+    cases=[
+        _wkv7(2, 7, 3, 64, values=64),
+        _wkv7(3, 1, 2, 9, values=6),
+        _wkv7(1, 515, 4, 8, values=32, decays=(0.2, 0.5)).only("float32"),
+    ],
     rejects=[
         case(*[ordinary(1, 2, 3, 4)] * 5, ordinary(1, 2, 3, 5)),
         case(*[ordinary(1, 2, 3, 4)] * 6, ordinary(3, 4, 4)),
@@ -210,6 +224,7 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
         _delta((2, 3, 2, 16), (4, 3, 2, 16), each_key=True, snapshots=3),
         _delta((2, 2, 2, 20), (2, 2, 6, 3), interleaved=True, scale=0.5, snapshots=4),
         _delta((1, 19, 1, 12), (1, 19, 2, 4), snapshots=4).only("float32"),
+        _delta((1, 515, 2, 16), (1, 515, 4, 32)).only("float32"),
     ],
     rejects=[
         _delta((1, 2, 2, 4), (1, 2, 3, 4)),

@@ -42,6 +42,7 @@ def _banded(x: Tensor, k: int, keeps: Callable[[Value, Value], Value]) -> Tensor
 
 def _triangle(reference: Callable[..., Any]) -> Definer:
     cases = [case(data(19, 19)), case(data(2, 5, 16), -1), case(data(16, 3), k=1), case(data(2, 3), 2**40)]
+    cases.append(case(data(259, 259)).only("float32"))
     rejects = [case(data(3)), case(data(2, 2), 1.0).raises(ArgumentTypeError)]
     return op(reference=reference, accuracy=COPY, dtypes=EVERY_WIDTH, ggml=("TRI",), cases=cases, rejects=rejects)
 
@@ -77,7 +78,13 @@ def _embed_reference(x: Array, offset: int = 0) -> Any:
     accuracy=COPY,
     dtypes=EVERY_WIDTH,
     ggml=("DIAG",),
-    cases=[case(data(19)), case(data(2, 3, 6), 2), case(data(2, 5), offset=-3), case(data(0), 2)],
+    cases=[
+        case(data(19)),
+        case(data(2, 3, 6), 2),
+        case(data(2, 5), offset=-3),
+        case(data(0), 2),
+        case(data(301)).only("float32"),
+    ],
     rejects=[case(data()), case(data(2), 1.0).raises(ArgumentTypeError)],
 )
 def diag_embed(x: Tensor, offset: int = 0) -> Tensor:

@@ -80,6 +80,7 @@ _MODES = ("constant", "edge", "reflect", "wrap")
         ),
         case(data(2, 5), 1, constant_values=1).judged(EXACT),
         case(data(2, 0), 2, constant_values=1).judged(EXACT),
+        case(data(260, 259), ((1, 2), (8, 3)), "reflect").only("float32"),
     ],
     rejects=[
         case(data(3), -1),

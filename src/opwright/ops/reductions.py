@@ -163,6 +163,13 @@ def _whole(*shape: int, choices: Sequence[float]) -> Data:
     return data(*shape, values=lambda rng, shape: rng.choice(choices, shape))
 
 
+def _signs_then_factor(rng: Random, shape: tuple[int, ...]) -> Array:
+    """Rows of ±1 that each end in a factor of their own, so that a lost or misplaced one shows."""
+    x = rng.choice((1, -1), shape)
+    x[:, -1] = np.arange(2, 2 + len(x))
+    return x
+
+
 def _constant_along(axis: int, n: int) -> Data:
     """Equal terms, whose rounding errors do not cancel."""
     shape = (n, 256) if axis == 0 else (4, n)
@@ -244,7 +251,7 @@ def _product_slack(eps: float, x: Array, axis: Any = None, keepdims: bool = Fals
         *_SOME_AXES,
         *_EMPTY,
         case(data(3, 67, within=(0.7, 1.4)), -1).only(*FLOATS),
-        case(_whole(4, 600_001, choices=(1, -1)), 1).judged(_WHOLE).only("float32"),
+        case(data(4, 600_001, values=_signs_then_factor), 1).judged(_WHOLE).only("float32"),
         case(_whole(2, 1001, choices=(1, -3, 5)), 1).only("int8", "int64"),
         case(literal([300, 300, 2**-8])).only("float16"),
     ],
@@ -295,7 +302,7 @@ def _decided_by_an_end(value: int) -> list[Case]:
 
     def values(rng: Random, shape: tuple[int, ...]) -> Array:
         x = np.full(shape, 1 - value)
-        x[0, 0] = x[1, -1] = value
+        x[0, 0] = x[-1, -1] = value
         return x
 
     return [case(data(3, 37, values=values), 1), case(data(3, 600_001, values=values), 1).only("bool")]

@@ -111,6 +111,7 @@ _FILTERS: list[dict[str, Any]] = [
         case(data(3, 60, 20), (150, 20), "bilinear").only("float16"),
         case(data(0, 4, 4), (8, 8), "bicubic").only("float32"),
         case(data(4, 4), (0, 8), "bilinear", antialias=True).only("float32"),
+        case(data(3, 120, 130), (150, 163), "bilinear").only("float32"),
     ],
     rejects=[
         case(data(3, 0), (3, 2)),

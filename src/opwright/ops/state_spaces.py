@@ -94,6 +94,7 @@ def _scan(x: tuple[int, ...], groups: int, size: int, each: bool = False, states
         _scan((1, 1, 3, 8), 1, 96, states=2, ids=literal([-1], "int64")),
         _scan((3, 4, 6, 3), 3, 5, each=True, snapshots=2),
         _scan((1, 16, 4, 1), 1, 16, each=True).only("float32"),
+        _scan((1, 515, 8, 16), 2, 16).only("float32"),
     ],
     rejects=[
         _scan((1, 2, 3, 4), 2, 4),

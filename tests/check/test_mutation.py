@@ -1,0 +1,32 @@
+"""Mutation testing of the checker: the default sample must catch each fault of mutants.py in every operator."""
+
+import random
+
+import pytest
+from mutants import Mutant, killers
+
+from opwright.check.support import built_in
+
+#: The mutants that survive, by operator, fault and sizes, and why.
+SURVIVORS = {
+    ("full", "shifted result", ("small", "large")): "all its elements are equal",
+    ("ones", "shifted result", ("small", "large")): "all its elements are equal",
+    ("zeros", "shifted result", ("small", "large")): "all its elements are equal",
+    ("zeros", "lost result block", ("small", "large")): "a lost block is planted as zeros",
+    ("zeros", "scaled result", ("large",)): "scaled zeros are zeros; the small mutant dies on an integer dtype",
+}
+#: The operators of an ordinary run: those with long sums or cases of their own for this, and a seeded part of the rest.
+ALWAYS = ("any", "attention", "linear", "max", "mul_mat_id", "zeros")
+QUICK = {*ALWAYS, *random.Random(0).sample(built_in(), 30)}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in built_in()]
+)
+def test_every_mutant_is_killed_or_explained(name):
+    survivors = {mutant for mutant, trial in killers(name).items() if trial is None}
+    assert survivors == {Mutant(fault, size) for each, fault, sizes in SURVIVORS if each == name for size in sizes}
+
+
+def test_no_explanation_names_an_unknown_operator():
+    assert {name for name, _, _ in SURVIVORS} <= set(built_in())
