@@ -1,6 +1,7 @@
-"""Mutation testing of the checker: the default sample must catch each fault of mutants.py in every operator."""
+"""Mutation testing of the checker: the default sample must catch each fault of mutants.py in every operator.
 
-import random
+test_operators.py shows that the same trials pass without a fault.
+"""
 
 import pytest
 from mutants import Mutant, killers
@@ -15,14 +16,9 @@ SURVIVORS = {
     ("zeros", "lost result block", ("small", "large")): "a lost block is planted as zeros",
     ("zeros", "scaled result", ("large",)): "scaled zeros are zeros; the small mutant dies on an integer dtype",
 }
-#: The operators of an ordinary run: those with long sums or cases of their own for this, and a seeded part of the rest.
-ALWAYS = ("any", "attention", "linear", "max", "mul_mat_id", "zeros")
-QUICK = {*ALWAYS, *random.Random(0).sample(built_in(), 30)}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in built_in()]
-)
+@pytest.mark.parametrize("name", built_in())
 def test_every_mutant_is_killed_or_explained(name):
     survivors = {mutant for mutant, trial in killers(name).items() if trial is None}
     assert survivors == {Mutant(fault, size) for each, fault, sizes in SURVIVORS if each == name for size in sizes}

@@ -40,10 +40,23 @@ def test_the_seed_alone_decides_the_sample():
 def test_a_large_run_leaves_out_only_fusions_and_long_rows():
     operators = {name: OPERATORS[name] for name in built_in()}
     whole = {trial for name, operator in operators.items() for trial in Selection().trials({name: operator})}
-    shared = {trial for trial in whole if trial.fused or trial.size in trials.TEMPLATE_SIZES}
+    shared = {trial for trial in whole if trial.fused or trial.size == trials.LONG_ROW}
     kept = set(Selection().trials(operators))
     assert whole - shared < kept < whole
+    assert all(set(trials.large_trials(name, operator)[:1]) <= kept for name, operator in operators.items())
     assert 0.2 < len(kept & shared) / len(shared) < 0.5
+
+
+def test_a_large_size_that_is_refused_gives_way_to_the_next():
+    @ow.op(reference=np.copy, accuracy=ow.EXACT, dtypes=("float32",), cases=[ow.case(ow.data(3, 5))])
+    def short_rows(x):
+        ow.require(x.shape[-1] < 100, "rows must be short")
+        return ow.copy(x)
+
+    def faulty(x):
+        return x * (1 + (x.size > trials.LARGE))
+
+    assert [failure.trial.size for failure in ow.check.compare(short_rows, faulty).failures] == ["first=70001"]
 
 
 def test_a_cheap_trial_stands_for_a_variant_though_a_dear_one_comes_first():
