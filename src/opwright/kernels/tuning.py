@@ -26,6 +26,13 @@ class ByFamily(NamedTuple, Generic[_T]):
 FIXED_SIZES_MIN_ELEMENTS = 1 << 18
 #: The fewest elements in a task of the CPU's thread pool. Fewer would cost more to schedule than to compute.
 CPU_TASK_ELEMENTS = 1 << 14
+#: Large work is divided into about this many tasks for each core.
+CPU_TASKS_PER_CORE = 16
+#: Threads in a workgroup of an elementwise kernel, and of the K-quants' encoder.
+MAP_GPU_GROUP_SIZE = 256
+QUANTIZE_GPU_GROUP_SIZE = 128
+#: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
+MAP_GPU_MERGED_GROUPS = 16
 #: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
 TRANSPOSE_GPU_STRIP_THREADS = 4
 TRANSPOSE_GPU_STRIP_BYTES = 32
@@ -50,6 +57,8 @@ QMATVEC_GPU_MAX_PADDING = 1.15
 #: Grouped order: workgroups go down this many tiles of M before they move along N. Those that run together then share
 #: their operands in the L2 cache.
 GEMM_GROUP_M = 16
+#: Threads in a workgroup of the SIMT GEMM.
+GEMM_SIMT_GROUP_SIZE = 256
 #: (M, N, K, warps along M, warps along N) of the MMA GEMM, and its speed on a full H200 relative to the best. Those
 #: with K = 32 are for 48 KiB of shared memory.
 GEMM_MMA_SPEEDS = {
@@ -157,8 +166,14 @@ ROW_GPU_VECTORS = 4
 ROW_GPU_CACHED_ELEMENTS = 32
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
 ROW_GPU_REUSE_BYTES = 1 << 20
-#: The fewest elements in a split of a long row.
+#: The fewest and the most threads in a workgroup.
+ROW_GPU_GROUP_SIZES = (128, 1024)
+#: Rows of up to this many elements are not split. The second limit holds if there are fewer rows than compute units.
+ROW_MAX_UNSPLIT = ByFamily(cpu=1 << 19, gpu=1 << 15)
+ROW_MAX_UNSPLIT_FEW_ROWS = ByFamily(cpu=1 << 19, gpu=1 << 14)
+#: The fewest elements in a split of a long row, and the most splits.
 ROW_MIN_SPLIT = ByFamily(cpu=1 << 16, gpu=1 << 12)
+ROW_MAX_SPLITS = 1024
 
 # Mixture of experts
 
@@ -264,6 +279,8 @@ TILE_MAX_SERIAL_SUM = 16
 
 #: The most elements of the state in one task, which then stay in the L1 cache.
 RECURRENCE_CPU_STATE_ELEMENTS = 1 << 12
+#: Tasks to aim at for each core.
+RECURRENCE_CPU_TASKS = 4
 #: How many tokens ahead terms are prefetched. A head's terms lie too far apart for the hardware prefetcher.
 RECURRENCE_CPU_PREFETCH_TOKENS = 1
 #: Threads in a workgroup.
@@ -282,6 +299,8 @@ RECURRENCE_GPU_PREFETCH_BATCHES = 3
 
 #: The widest strip of a CPU thread, whose window and tables then stay in the L1 cache.
 RESIZE_CPU_STRIP = 1024
+#: The most output rows in a CPU thread's band.
+RESIZE_CPU_BAND = 64
 #: Threads that keep one SM busy.
 RESIZE_GPU_THREADS = 1024
 #: Up to this many loads and permutes are faster than one gather.

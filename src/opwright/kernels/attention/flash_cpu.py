@@ -135,6 +135,7 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
     v_dim = v.shape[-1]
     strip_rows = _VECTORS * lanes
     height = _microkernel_height()
+    block_keys = tuning.FLASH_CPU_BLOCK_KEYS
     k_pitch, v_pitch = (ceil_div(extent, max(lanes, height)) * max(lanes, height) for extent in (dim, v_dim))
     most = _max_strips(dim, v_dim)
     last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
@@ -150,14 +151,14 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
 
     def prefetch_next_block(source: Source, base: Value, share: Value, shares: Value) -> None:
         """Spread over the microkernel's calls, each of which prefetches one share."""
-        for key in ir.loop(share, tuning.FLASH_CPU_BLOCK_KEYS, shares):
-            _prefetch_row(source, (*batch, kv_head, base + tuning.FLASH_CPU_BLOCK_KEYS + key))
+        for key in ir.loop(share, block_keys, shares):
+            _prefetch_row(source, (*batch, kv_head, base + block_keys + key))
 
-    keys, values = (ir.private(ir.f32, tuning.FLASH_CPU_BLOCK_KEYS * pitch) for pitch in (k_pitch, v_pitch))
+    keys, values = (ir.private(ir.f32, block_keys * pitch) for pitch in (k_pitch, v_pitch))
     queries, accumulators, maxima, denominators = (
         ir.private(ir.f32, most * count * strip_rows) for count in (k_pitch, v_pitch, 1, 1)
     )
-    scores, rescales = (ir.private(ir.f32, count * strip_rows) for count in (tuning.FLASH_CPU_BLOCK_KEYS, 1))
+    scores, rescales = (ir.private(ir.f32, count * strip_rows) for count in (block_keys, 1))
     # Q is transposed by way of `keys`, and at the end the output by way of `values`.
     for row in ir.loop(0, strips * strip_rows, lanes):
         maxima.store(row, ir.splat(-inf, lanes))
@@ -166,70 +167,43 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
             _prefetch_row(q, position(row + at + lanes))
             _copy_row(q, position(row + at), keys, at * k_pitch)
         for column in ir.loop(0, dim, lanes):
-            _transpose_square(
-                keys,
-                column,
-                k_pitch,
-                queries,
-                (row // strip_rows * k_pitch + column) * strip_rows + row % strip_rows,
-                strip_rows,
-            )
+            index = (row // strip_rows * k_pitch + column) * strip_rows + row % strip_rows
+            _transpose_square(keys, column, k_pitch, queries, index, strip_rows)
     for item in ir.loop(0, strips * v_pitch * strip_rows, lanes):
         accumulators.store(item, ir.splat(0.0, lanes))
 
     stop = problem.visible_keys(position(rows - 1)[-1])
-    for base in ir.loop(0, stop, tuning.FLASH_CPU_BLOCK_KEYS):
-        for key in ir.loop(ir.minimum(tuning.FLASH_CPU_BLOCK_KEYS, stop - base)):
+    for base in ir.loop(0, stop, block_keys):
+        for key in ir.loop(ir.minimum(block_keys, stop - base)):
             _copy_row(k, (*batch, kv_head, base + key), keys, key * k_pitch)
             _copy_row(v, (*batch, kv_head, base + key), values, key * v_pitch)
         for strip in ir.loop(strips):
             first_row = strip * strip_rows
-            count = ir.minimum(
-                tuning.FLASH_CPU_BLOCK_KEYS, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base
-            )
+            count = ir.minimum(block_keys, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base)
             with ir.when(count > 0):
                 for key in ir.loop(0, count, height):
-                    prefetch_next_block(
-                        k, base, key // height * strips + strip, tuning.FLASH_CPU_BLOCK_KEYS // height * strips
-                    )
-                    _microkernel(
-                        scores, key, None, dim, _Left(keys, key * k_pitch, k_pitch, 1), queries, first_row * k_pitch
-                    )
+                    prefetch_next_block(k, base, key // height * strips + strip, block_keys // height * strips)
+                    key_rows = _Left(keys, key * k_pitch, k_pitch, 1)
+                    _microkernel(scores, key, None, dim, key_rows, queries, first_row * k_pitch)
                 positions = [position(ir.ramp(first_row + offset, lanes)) for offset in range(0, strip_rows, lanes)]
                 _online_softmax(problem, positions, base, count, first_row, (scores, maxima, denominators, rescales))
                 for column in ir.loop(0, v_dim, height):
                     prefetch_next_block(v, base, column // height * strips + strip, ceil_div(v_dim, height) * strips)
+                    first_column = strip * v_pitch + column
                     _microkernel(
-                        accumulators,
-                        strip * v_pitch + column,
-                        rescales,
-                        count,
-                        _Left(values, column, 1, v_pitch),
-                        scores,
-                        0,
+                        accumulators, first_column, rescales, count, _Left(values, column, 1, v_pitch), scores, 0
                     )
 
     for row in ir.loop(0, rows, lanes):
         for column in ir.loop(0, v_dim, lanes):
-            _transpose_square(
-                accumulators,
-                (row // strip_rows * v_pitch + column) * strip_rows + row % strip_rows,
-                strip_rows,
-                values,
-                column,
-                v_pitch,
-            )
+            index = (row // strip_rows * v_pitch + column) * strip_rows + row % strip_rows
+            _transpose_square(accumulators, index, strip_rows, values, column, v_pitch)
         for at in ir.loop(ir.minimum(lanes, rows - row)):
             _prefetch_row(problem.out, position(row + at + lanes // 2), v_dim)
             for column in _columns(v_dim):
-                problem.store(
-                    position(row + at),
-                    0,
-                    column,
-                    values[at * v_pitch + column],
-                    maxima[row + at],
-                    denominators[row + at],
-                )
+                out_row = position(row + at)
+                accumulator = values[at * v_pitch + column]
+                problem.store(out_row, 0, column, accumulator, maxima[row + at], denominators[row + at])
 
 
 def _microkernel_height() -> int:

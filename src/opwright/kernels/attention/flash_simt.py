@@ -129,11 +129,9 @@ def _kernel(problem: Attention, tiling: _Tiling) -> None:
     *batch, kv_head, query, chunk, split = views.unravel(ir.group_id(), grid)
     first = kv_head * problem.gqa_group + chunk * tiling.heads
     # If the GQA group does not divide evenly, its last workgroup fills its spare slots with its last head.
-    heads = (
-        ir.minimum(problem.gqa_group - chunk * tiling.heads, tiling.heads)
-        if problem.gqa_group % tiling.heads
-        else tiling.heads
-    )
+    heads: Int = tiling.heads
+    if problem.gqa_group % tiling.heads:
+        heads = ir.minimum(problem.gqa_group - chunk * tiling.heads, tiling.heads)
     rows = [(*batch, first + ir.minimum(_own_head(tiling) ^ at, heads - 1), query) for at in range(tiling.heads)]
     queries = [_load_row(q, at, tiling) for at in rows]
     start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, lane_groups * _KEYS_PER_STEP)

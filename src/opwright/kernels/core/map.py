@@ -49,12 +49,10 @@ def _transposed_axis(source: Source) -> int | None:
 def _plan_transposed(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     """A transpose without shared memory. Threads go down narrow strips of the result, so reads and writes coalesce."""
     width = target.shape[-1]
-    size = planner.group_size(256)
+    size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
     lanes = lanes_for(planner.capabilities, width, (target, source))
-    strip = min(
-        width // lanes,
-        max(tuning.TRANSPOSE_GPU_STRIP_THREADS, tuning.TRANSPOSE_GPU_STRIP_BYTES // (lanes * target.dtype.itemsize)),
-    )
+    threads_for_bytes = tuning.TRANSPOSE_GPU_STRIP_BYTES // (lanes * target.dtype.itemsize)
+    strip = min(width // lanes, max(tuning.TRANSPOSE_GPU_STRIP_THREADS, threads_for_bytes))
     count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
     largest_offset = max(count, sources.largest_offset(target, source))
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=True)
@@ -84,25 +82,19 @@ def plan_each(
     width = shape[-1] if shape else 1
     lanes = lanes_for(capabilities, width, operands) if vectors else 1
     largest_offset = max(total, sources.largest_offset(*operands))
-    arguments = Arguments(
-        capabilities,
-        largest_offset=largest_offset,
-        divisibility=lanes,
-        fixed=total >= tuning.FIXED_SIZES_MIN_ELEMENTS and len(shape) > 1,
-    )
+    fixed = total >= tuning.FIXED_SIZES_MIN_ELEMENTS and len(shape) > 1
+    arguments = Arguments(capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
     transposed = vectors and any(map(_is_transposed, sources.parts(*operands)))
     arguments.streams = capabilities.is_cpu and not transposed and not scatters
     spec = (formula, bind_shape(shape, arguments), bind_operands(operands, arguments), lanes)
     if not capabilities.is_cpu:
-        size = planner.group_size(256)
-        planner.launch(
-            "map", _gpu, (*spec, arguments.count(total // lanes)), arguments, ceil_div(total // lanes, size), size
-        )
+        size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
+        threads = total // lanes
+        planner.launch("map", _gpu, (*spec, arguments.count(threads)), arguments, ceil_div(threads, size), size)
         return
     # A scalar formula is taken to cost as much at each position as 32 elements of a vectorised one.
-    task_elements = max(
-        ceil_div(tuning.CPU_TASK_ELEMENTS, work or (1 if vectors else 32)), total // (16 * capabilities.compute_units)
-    )
+    min_elements = ceil_div(tuning.CPU_TASK_ELEMENTS, work or (1 if vectors else 32))
+    task_elements = max(min_elements, total // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
     # A transposed operand is read in narrow strips, so that each cache line serves many rows before it is evicted.
     widest = 16 if transposed else task_elements
     tile_width = ceil_div(min(width, widest), lanes) * lanes

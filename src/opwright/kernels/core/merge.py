@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from opwright import ir
 from opwright.ir import Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core.launch import Arguments, Launch
 from opwright.kernels.core.map import gpu_group
 
@@ -15,7 +16,9 @@ _Part = TypeVar("_Part")
 
 def can_merge(launch: Launch) -> bool:
     capabilities = launch.arguments.capabilities
-    small = launch.groups <= 16 * capabilities.compute_units and len(launch.arguments.refs) <= 8
+    small = (
+        launch.groups <= tuning.MAP_GPU_MERGED_GROUPS * capabilities.compute_units and len(launch.arguments.refs) <= 8
+    )
     return launch.template == "map" and small and not capabilities.is_cpu
 
 

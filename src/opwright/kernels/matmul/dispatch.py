@@ -31,9 +31,8 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
     """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
-    if len(siblings) == len(matmuls) and (
-        cpu or prod(x.shape[siblings[0].weights.ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
-    ):
+    small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
+    if len(siblings) == len(matmuls) and (cpu or small_m):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
     if (tiling := _tensor_core_tiling(planner, x, matmuls)) is not None:

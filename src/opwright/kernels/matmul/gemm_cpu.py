@@ -64,9 +64,8 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     lanes = capabilities.vector_lanes * 4 // dtype.itemsize
     # With 32 registers, a 6 x 4 tile needs fewer loads for each FMA than 12 x 2, but wastes more past the end of N.
     many_registers = capabilities.vector_registers >= 32
-    vectors = (
-        4 if many_registers and m > tuning.GEMM_CPU_NARROW_MAX_M and (n % (4 * lanes) == 0 or n > 32 * lanes) else 2
-    )
+    wide_fits_n = n % (4 * lanes) == 0 or n > 32 * lanes
+    vectors = 4 if many_registers and m > tuning.GEMM_CPU_NARROW_MAX_M and wide_fits_n else 2
     mr = 2 * ceil_div(m, 2 * ceil_div(m, 24 // vectors if many_registers else 6))
     flat = sources.reshape(x, (*batch, m, k))
     x_in_place = mr <= 6 and _is_plain(flat, dtype)  # each row takes an address register
@@ -99,9 +98,8 @@ def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tupl
     def time(shape: tuple[int, int]) -> float:
         mc, nc = shape
         waves = ceil_div(items * ceil_div(m, mc) * ceil_div(n, nc), cores)
-        return (
-            (waves + 0.1) * (mc + tuning.GEMM_CPU_FETCH_COST) * (nc + tuning.GEMM_CPU_FETCH_COST)
-        )  # some core always starts a little late
+        fetch = tuning.GEMM_CPU_FETCH_COST
+        return (waves + 0.1) * (mc + fetch) * (nc + fetch)  # some core always starts a little late
 
     widest = tuning.GEMM_CPU_MAX_NC_VECTORS * tiling.lanes * (1 if tiling.sliced else 4)
     mcs = even_parts(m, tiling.mr, tiling.max_mc)
@@ -141,9 +139,8 @@ def _kernel(
     n_stop = ir.minimum(n0 + nc, n)
     tiles = ir.assume((block.height + tiling.mr - 1) // tiling.mr, 1, tiling.max_mc)
     panel = ir.private(tiling.dtype, (K_BLOCK + tiling.lanes) * nr)
-    accumulators = ir.private(
-        tiling.dtype, tiling.max_mc * (tuning.GEMM_CPU_MAX_NC_VECTORS * tiling.lanes if tiling.sliced else nr)
-    )
+    kept_columns = tuning.GEMM_CPU_MAX_NC_VECTORS * tiling.lanes if tiling.sliced else nr
+    accumulators = ir.private(tiling.dtype, tiling.max_mc * kept_columns)
     for start in ir.loop(0, k_end, tiling.kc):
         stop = ir.minimum(start + tiling.kc, k_end)
         element = _pack_x(x, block, tiling, tiles * tiling.mr, start, stop)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, DType, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
@@ -33,7 +34,7 @@ class _Tiling(NamedTuple):
 def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, k_major: tuple[bool, bool]) -> None:
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
-    size = planner.group_size(256)
+    size = planner.group_size(tuning.GEMM_SIMT_GROUP_SIZE)
     load_lanes = (gcd(k, 4) * k_major[0], gcd(k, 4) * k_major[1])
     tiling = _Tiling(dtype, size * _BLOCK * _BLOCK // _TILE_N, 64 // dtype.itemsize, load_lanes, gcd(n, _BLOCK))
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=4)

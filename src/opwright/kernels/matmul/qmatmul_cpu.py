@@ -43,11 +43,8 @@ def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
     lanes = capabilities.vector_lanes
     block_bytes = lanes * max(sibling.weights.packing.row_bytes for sibling in siblings)
     blocks = [ceil_div(sibling.n, lanes) for sibling in siblings]
-    per_task = max(
-        1,
-        tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, tile_m)),
-        sum(blocks) // (16 * capabilities.compute_units),
-    )
+    min_blocks = tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, tile_m))
+    per_task = max(1, min_blocks, sum(blocks) // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
     counts = [ceil_div(count, per_task) for count in blocks]
     bound = (bind(activations, arguments).buffer, tuple(sibling.bind(arguments) for sibling in siblings))
     sizes = (tile_m, arguments.count(tokens), arguments.count(per_task), tuple(map(arguments.count, counts)))
@@ -63,9 +60,8 @@ def _quantize(x: Source, activations: Array, tile_m: int, tokens: Value, per_tas
     first = flat_id(ir.cast(ir.group_id(), tokens.dtype) * per_task, tokens.dtype)
     for token in ir.loop(first, ir.minimum(first + per_task, tokens), runs=True):
         row = Row(views.unravel(token, x.shape[:-1]), x.shape[-1], RowTiling(1, UNIT))
-        activation_quantization.quantize_row(
-            row, x, activations, _layout(x.shape[-1] // UNIT, tile_m, token // tile_m, token % tile_m)
-        )
+        layout = _layout(x.shape[-1] // UNIT, tile_m, token // tile_m, token % tile_m)
+        activation_quantization.quantize_row(row, x, activations, layout)
 
 
 def _kernel(
@@ -110,9 +106,8 @@ def _units(sibling: Sibling, item: Int, block: Value) -> Iterator[tuple[Value, l
     block_bytes = packing.row_bytes * lanes
     block = block + origin // lanes
     # Memory serves several streams faster than one, so a large block is fetched from a few places at once.
-    streams = max(
-        1, min(ceil_div(block_bytes, packing.units * LINE_BYTES), block_bytes // tuning.QMATMUL_CPU_STREAM_BYTES)
-    )
+    lines_per_unit = ceil_div(block_bytes, packing.units * LINE_BYTES)
+    streams = max(1, min(lines_per_unit, block_bytes // tuning.QMATMUL_CPU_STREAM_BYTES))
     step_bytes = ceil_div(block_bytes, packing.units * streams)
     for outer in ir.loop(packing.units // units_per_scale):
         for position in ir.loop(units_per_scale):
@@ -143,12 +138,10 @@ def _gemm(
         accumulators.store(token * lanes, ir.splat(0.0, lanes))
     for unit, loaded in _units(sibling, tile, block):
         for token in ir.loop(ir.cast(tile_tokens, ir.i64)):
-            quantized = activation_quantization.load_unit(
-                activations, _layout(packing.units, tile_m, ir.cast(tile, ir.i64), token), unit
-            )
-            total = activation_quantization.dot_unit(
-                accumulators.load(token * lanes, lanes), packing, loaded, quantized
-            )
+            layout = _layout(packing.units, tile_m, ir.cast(tile, ir.i64), token)
+            quantized = activation_quantization.load_unit(activations, layout, unit)
+            total = accumulators.load(token * lanes, lanes)
+            total = activation_quantization.dot_unit(total, packing, loaded, quantized)
             accumulators.store(token * lanes, total)
 
 

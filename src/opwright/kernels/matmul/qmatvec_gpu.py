@@ -67,22 +67,17 @@ def _choose(planner: Planner, units: int, siblings: Sequence[Sibling]) -> tuple[
     padded_limit = tuning.QMATVEC_GPU_MAX_PADDING * units
     threads = next(count for count in candidates if ceil_div(units, count) * count <= padded_limit or count <= 4)
     costs = [sibling.n * sibling.weights.packing.row_bytes for sibling in siblings]
-    groups = planner.capabilities.compute_units * (
-        tuning.QMATVEC_GPU_GROUP_SIZE // planner.group_size(tuning.QMATVEC_GPU_GROUP_SIZE)
-    )
+    full_size = tuning.QMATVEC_GPU_GROUP_SIZE
+    groups = planner.capabilities.compute_units * (full_size // planner.group_size(full_size))
     group_rows = [ceil_div(sibling.n, max(1, groups * cost // sum(costs))) for sibling, cost in zip(siblings, costs)]
-    size = planner.group_size(
-        min(ceil_power(max(64, max(group_rows) * threads, units * UNIT // GPU_LANES)), tuning.QMATVEC_GPU_GROUP_SIZE)
-    )
+    useful_threads = max(64, max(group_rows) * threads, units * UNIT // GPU_LANES)
+    size = planner.group_size(min(ceil_power(useful_threads), full_size))
     units_per_thread = ceil_div(units, threads)
-    in_flight = tuning.QMATVEC_GPU_UNITS_IN_FLIGHT * (
-        2 if max(sibling.weights.packing.format.bits for sibling in siblings) < 4 else 1
-    )
-    unroll = next(
-        unroll
-        for unroll in range(min(units_per_thread, in_flight + 1), 0, -1)
-        if -units_per_thread % unroll <= units_per_thread // 8
-    )
+    bits = max(sibling.weights.packing.format.bits for sibling in siblings)
+    in_flight = tuning.QMATVEC_GPU_UNITS_IN_FLIGHT * (2 if bits < 4 else 1)
+    # The largest unrolling that pads a thread's units by at most an eighth.
+    unrolls = range(min(units_per_thread, in_flight + 1), 0, -1)
+    unroll = next(count for count in unrolls if -units_per_thread % count <= units_per_thread // 8)
     rows = floor_power(max(1, min(in_flight // unroll, ceil_div(max(group_rows), size // threads), threads)))
     groups_each = tuple(ceil_div(sibling.n, rows_each) for sibling, rows_each in zip(siblings, group_rows))
     return size, _Tiling(threads, rows, unroll, groups_each, tuple(group_rows))
@@ -143,9 +138,8 @@ class _RowRange:
         return self.first + base + ir.thread_id() // self.tiling.threads * self.tiling.rows
 
     def _units(self, base: Int) -> list[Value]:
-        return [
-            base + self.tiling.threads * at + ir.thread_id() % self.tiling.threads for at in range(self.tiling.unroll)
-        ]
+        threads = self.tiling.threads
+        return [base + threads * at + ir.thread_id() % threads for at in range(self.tiling.unroll)]
 
     def _clamped(self, unit: Value) -> Value:
         return ir.minimum(unit, self.packing.units - 1)
@@ -157,21 +151,20 @@ class _RowRange:
 
     def multiply(self, prefetched: list[list[ir.Variable]], activation: Callable[[Value], Unit], at: At) -> None:
         tiling = self.tiling
-        subgroup = ir.capabilities().subgroup_size
+        warp_size = ir.capabilities().subgroup_size
+        warp_rows = warp_size // tiling.threads * tiling.rows
         for base in ir.loop(0, self.rows, self.pass_rows):
             # A warp with no rows left skips the pass, unless the reduction needs barriers for lack of shuffles.
-            idle = (
-                self.first + base + ir.thread_id() // subgroup * (subgroup // tiling.threads * tiling.rows) >= self.stop
-            )
-            with ir.when(subgroup < tiling.threads or ~idle):
+            idle = self.first + base + ir.thread_id() // warp_size * warp_rows >= self.stop
+            with ir.when(warp_size < tiling.threads or ~idle):
                 totals = self._dot_products(base, prefetched, activation)
                 totals = ir.sum_lane_group(totals, tiling.threads)
-                member = ir.thread_id() % tiling.threads
+                lane = ir.thread_id() % tiling.threads
                 result = totals[0]
                 for row in range(1, tiling.rows):
-                    result = ir.where(member == row, totals[row], result)
-                with ir.when((member < tiling.rows) & (self._first_row(base) + member < self.stop)):
-                    self.sibling.epilogue.put((*at, self._first_row(base) + member), result)
+                    result = ir.where(lane == row, totals[row], result)
+                with ir.when((lane < tiling.rows) & (self._first_row(base) + lane < self.stop)):
+                    self.sibling.epilogue.put((*at, self._first_row(base) + lane), result)
 
     def _dot_products(
         self, base: Value, prefetched: list[list[ir.Variable]], activation: Callable[[Value], Unit]

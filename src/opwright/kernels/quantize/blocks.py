@@ -9,6 +9,7 @@ from math import prod
 from opwright import ir
 from opwright.errors import KernelError, require
 from opwright.ir import Int, Value
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.formula import Formula
@@ -96,7 +97,7 @@ def plan_encoding(planner: Planner, out: Stored, x: Source, form: Format) -> Non
         plan_each(planner, Formula(_store_block), out.shape[:-1], (out, x, form), vectors=False)
         return
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(out, x), divisibility=8)
-    size = planner.group_size(128)
+    size = planner.group_size(tuning.QUANTIZE_GPU_GROUP_SIZE)
     spec = (*bind_operands((out, x, form), arguments), threads, arguments.count(count))
     planner.launch("encode", _encode_in_lane_groups, spec, arguments, ceil_div(count * threads, size), size)
 

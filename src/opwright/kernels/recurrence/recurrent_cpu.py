@@ -35,10 +35,8 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     else:
         key_lanes = gcd(keys, lanes)
         tile_columns = gcd(values, capabilities.vector_registers // 4)
-    wanted = max(
-        ceil_div(tuning.CPU_TASK_ELEMENTS, tokens * keys),
-        sequences * heads * values // (4 * capabilities.compute_units),
-    )
+    columns_for_balance = sequences * heads * values // (tuning.RECURRENCE_CPU_TASKS * capabilities.compute_units)
+    wanted = max(ceil_div(tuning.CPU_TASK_ELEMENTS, tokens * keys), columns_for_balance)
     most = max(tile_columns, min(tuning.RECURRENCE_CPU_STATE_ELEMENTS // keys, wanted, values))
     task_columns = max(count for count in range(tile_columns, most + 1, tile_columns) if values % count == 0)
     arguments, bound = problem.bind(planner)
@@ -95,11 +93,9 @@ class _Block:
         self.problem.new[(slot, *self.place, *self.problem.cell(key, self.start + offset))] = value
 
     def _index(self, key: Value, offset: Value) -> Value:
-        return (
-            key * self.tiling.task_columns + offset
-            if self.problem.rule.keys_first
-            else offset * self.problem.keys + key
-        )
+        if self.problem.rule.keys_first:
+            return key * self.tiling.task_columns + offset
+        return offset * self.problem.keys + key
 
 
 class _Tile(Tile):

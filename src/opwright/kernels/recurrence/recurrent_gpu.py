@@ -41,22 +41,13 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     vector_columns = problem.rule.keys_first and not is_long
     key_lanes = 1 if vector_columns else gcd(keys, 4)
     width = gcd(values, 4 if vector_columns or keys <= 128 else 2)
-    wanted_threads = (
-        tuning.RECURRENCE_GPU_BATCHED_THREADS if is_long else tuning.RECURRENCE_GPU_THREADS
-    ) * capabilities.compute_units
+    per_sm = tuning.RECURRENCE_GPU_BATCHED_THREADS if is_long else tuning.RECURRENCE_GPU_THREADS
+    wanted_threads = per_sm * capabilities.compute_units
     while not vector_columns and width > 1 and columns // width * threads < wanted_threads:
         width //= 2
     words = sum(width if name in BY_VALUE else ceil_div(x.shape[-1], threads) for name, x in problem.terms.items())
-    batch = (
-        floor_power(
-            min(
-                max(tuning.RECURRENCE_GPU_BATCH_REGISTERS * 4 // (words * problem.out.dtype.itemsize), 1),
-                tuning.RECURRENCE_GPU_BATCH,
-            )
-        )
-        if is_long
-        else 1
-    )
+    tokens_that_fit = max(tuning.RECURRENCE_GPU_BATCH_REGISTERS * 4 // (words * problem.out.dtype.itemsize), 1)
+    batch = floor_power(min(tokens_that_fit, tuning.RECURRENCE_GPU_BATCH)) if is_long else 1
     arguments, bound = problem.bind(planner)
     spec = (bound, _Tiling(threads, key_lanes, width, vector_columns, batch), arguments.count(columns // width))
     planner.launch("recurrence", _kernel, spec, arguments, ceil_div(columns // width, size // threads), size)
@@ -135,20 +126,11 @@ def _kernel(problem: Recurrence, tiling: _Tiling, items: Value) -> None:
         prefetched = [[_variables(terms) for terms in tile.read(at)] for at in range(tiling.batch)]
         for first in ir.loop(0, batched, tiling.batch):
             # Each lane group of a head prefetches one token of a later batch, so that between them they cover it.
-            tile.prefetch(
-                ir.minimum(
-                    first + tuning.RECURRENCE_GPU_PREFETCH_BATCHES * tiling.batch + tile_number % tiling.batch,
-                    tokens - 1,
-                )
-            )
+            later = first + tuning.RECURRENCE_GPU_PREFETCH_BATCHES * tiling.batch + tile_number % tiling.batch
+            tile.prefetch(ir.minimum(later, tokens - 1))
             next_first = ir.assume(ir.minimum(first + tiling.batch, tokens - tiling.batch), 0)
-            advance(
-                first,
-                [
-                    list(map(_replace_terms, registers, tile.read(next_first + at)))
-                    for at, registers in enumerate(prefetched)
-                ],
-            )
+            current = (map(_replace_terms, held, tile.read(next_first + at)) for at, held in enumerate(prefetched))
+            advance(first, [list(terms) for terms in current])
     for token in problem.tokens(lambda slot: tile.save(slot, live), batched):
         advance(token, [tile.read(token)])
 

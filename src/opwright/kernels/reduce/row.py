@@ -41,9 +41,8 @@ class RowTiling(NamedTuple):
     @staticmethod
     def of(width: int, threads: int, lanes: int) -> "RowTiling":
         steps = ceil_div(width, threads * lanes)
-        return RowTiling(
-            threads, lanes, (steps if steps < 4 else ceil_power(steps)) if steps <= tuning.ROW_MAX_UNROLLED else 0
-        )
+        unrolled = steps if steps < 4 else ceil_power(steps)
+        return RowTiling(threads, lanes, unrolled if steps <= tuning.ROW_MAX_UNROLLED else 0)
 
 
 @dataclass
@@ -129,9 +128,8 @@ class Row:
     def _looped(self, block: Span) -> Iterator[Chunk]:
         threads, lanes, *_ = self._tiling
         start, stop = self._span
-        in_bounds = threads == 1 or (
-            isinstance(stop, int) and isinstance(start, int) and (stop - start) % (threads * lanes) == 0
-        )
+        even = isinstance(stop, int) and isinstance(start, int) and (stop - start) % (threads * lanes) == 0
+        in_bounds = threads == 1 or even
         return (self._chunk(base, in_bounds) for base in ir.loop(*block, threads * lanes, unroll=4, runs=True))
 
     def _chunk(self, base: Int, in_bounds: bool) -> Chunk:

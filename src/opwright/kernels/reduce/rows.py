@@ -34,7 +34,7 @@ _PARTIAL_VALUES = 4
 class _Split(NamedTuple):
     splits: Int
     length: Value
-    #: Partial results of earlier reductions, and where to leave this launch's, as [row, piece, value] of raw bits.
+    #: Partial results of earlier reductions, and where to leave this launch's, as [row, split, value] of raw bits.
     earlier: tuple[Stored, ...]
     target: Stored | None
 
@@ -51,10 +51,8 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
         tiling = _tiling_for(planner, length, width, (source, epilogue))
-        if (
-            not (planner.capabilities.is_cpu or tiling.unrolled or partials)
-            and reductions + (source.shape == domain) > 1
-        ):
+        reads_twice = reductions + (source.shape == domain) > 1
+        if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials):
             tiling = _cache_in_registers(tiling, source, domain)
         arguments = Arguments(
             planner.capabilities,
@@ -76,10 +74,9 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
             target = None if last else bind(partials[stage][0], arguments)
             split = _Split(arguments.count(splits), arguments.count(length, 1024), earlier, target)
         items = rows if last and source.shape != domain else rows * splits
-        size = planner.group_size(max(tiling.threads, 128))
-        per_group = (
-            max(1, tuning.CPU_TASK_ELEMENTS // length) if planner.capabilities.is_cpu else size // tiling.threads
-        )
+        size = planner.group_size(max(tiling.threads, tuning.ROW_GPU_GROUP_SIZES[0]))
+        rows_per_task = max(1, tuning.CPU_TASK_ELEMENTS // length)
+        per_group = rows_per_task if planner.capabilities.is_cpu else size // tiling.threads
         counts = (arguments.count(items), arguments.count(per_group))
         planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
 
@@ -98,12 +95,10 @@ def _tiling_for(planner: Planner, length: int, width: int, operands: Sequence[ob
     capabilities = planner.capabilities
     lanes = lanes_for(capabilities, width, operands)
     if capabilities.is_cpu:
-        return RowTiling(
-            1, 2 * lanes if width % (2 * lanes) == 0 or width >= 16 * lanes else lanes
-        )  # two vectors hide an add's latency
-    threads = planner.group_size(
-        min(ceil_power(ceil_div(length, lanes * (tuning.ROW_GPU_VECTORS if length > 32 * lanes else 1))), 1024)
-    )
+        two_vectors = width % (2 * lanes) == 0 or width >= 16 * lanes  # two accumulators hide the latency of an add
+        return RowTiling(1, 2 * lanes if two_vectors else lanes)
+    vectors = tuning.ROW_GPU_VECTORS if length > 32 * lanes else 1
+    threads = planner.group_size(min(ceil_power(ceil_div(length, lanes * vectors)), tuning.ROW_GPU_GROUP_SIZES[1]))
     return RowTiling.of(length, threads, lanes)
 
 
@@ -126,14 +121,12 @@ def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
 
 def _split_length(capabilities: Capabilities, rows: int, width: int) -> int:
     """The length of a split, which is the whole width if the rows are not to be split."""
-    min_length = tuning.ROW_MIN_SPLIT.on(capabilities)
-    if width <= 8 * min_length and (
-        capabilities.is_cpu or width <= 4 * min_length or rows >= capabilities.compute_units
-    ):
+    enough_rows = rows >= capabilities.compute_units
+    if width <= (tuning.ROW_MAX_UNSPLIT if enough_rows else tuning.ROW_MAX_UNSPLIT_FEW_ROWS).on(capabilities):
         return width
     if rows >= 2 * capabilities.compute_units and width <= 1 << 20:  # longer rows are split for accuracy too
         return width
-    return max(min_length, ceil_power(ceil_div(width, 1024)))
+    return max(tuning.ROW_MIN_SPLIT.on(capabilities), ceil_power(ceil_div(width, tuning.ROW_MAX_SPLITS)))
 
 
 def _kernel(
@@ -169,12 +162,9 @@ def _item(
     if split is None:
         row = Row(_row_index(item, domain, broadcast_axes), domain[-1], tiling)
     else:
-        number, split_number = (
-            (item, ir.value_of(0)) if epilogue and reduced else (item // split.splits, item % split.splits)
-        )
-        row = _SplitRow(
-            _row_index(number, domain, broadcast_axes), domain[-1], tiling, split, (number, split_number), leader
-        )
+        only_combines = epilogue and reduced
+        place = (item, ir.value_of(0)) if only_combines else (item // split.splits, item % split.splits)
+        row = _SplitRow(_row_index(place[0], domain, broadcast_axes), domain[-1], tiling, split, place, leader)
     if epilogue is None:
         with suppress(_StageOver):
             run_reductions(row, source)

@@ -42,13 +42,8 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
     size = planner.group_size(tuning.SCAN_GPU_GROUP_SIZE)
     threads = min(ceil_power(ceil_div(width, lanes * tuning.SCAN_GPU_VECTORS)), size)
     tile = threads * lanes * tuning.SCAN_GPU_VECTORS
-    length = (
-        width
-        if width
-        <= tile
-        * (tuning.SCAN_GPU_MAX_TILES_WHEN_FULL if rows >= capabilities.compute_units else tuning.SCAN_GPU_MAX_TILES)
-        else tile
-    )
+    max_tiles = tuning.SCAN_GPU_MAX_TILES_WHEN_FULL if rows >= capabilities.compute_units else tuning.SCAN_GPU_MAX_TILES
+    length = width if width <= tile * max_tiles else tile
     splits = ceil_div(width, length)
 
     def launch(target: Stored, sums: Stored | None, writes_scan: bool) -> None:

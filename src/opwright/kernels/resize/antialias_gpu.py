@@ -19,11 +19,8 @@ from opwright.kernels.core.sources import Source, Stored
 
 def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:
     """`taps` is the most horizontal taps that any output has."""
-    return (
-        not capabilities.is_cpu
-        and taps <= tuning.RESIZE_GPU_SHARED_COLUMNS // 8
-        and tuning.RESIZE_GPU_SHARED_COLUMNS * dtype.itemsize <= capabilities.shared_bytes
-    )
+    columns = tuning.RESIZE_GPU_SHARED_COLUMNS
+    return not capabilities.is_cpu and taps <= columns // 8 and columns * dtype.itemsize <= capabilities.shared_bytes
 
 
 def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> None:
@@ -38,12 +35,8 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> No
     largest_offset = sources.largest_offset(out, x, *tables)
     fixed = prod(x.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
-    spec = (
-        lanes,
-        arguments.count(strips),
-        arguments.count(ceil_div(width, strips)),
-        *bind_operands((out, x, *tables), arguments),
-    )
+    counts = (arguments.count(strips), arguments.count(ceil_div(width, strips)))
+    spec = (lanes, *counts, *bind_operands((out, x, *tables), arguments))
     size = planner.group_size(min(max(ceil_power(n // lanes), 32), tuning.RESIZE_GPU_GROUP_SIZE))
     planner.launch("shrink", _kernel, spec, arguments, planes * height * strips, size)
 

@@ -27,9 +27,9 @@ class Tiling(NamedTuple):
         _, height, width = shape
         if capabilities.is_cpu:
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
-            return Tiling(
-                lanes, ceil_div(height, ceil_div(height, 64)), ceil_div(width, ceil_div(width, tuning.RESIZE_CPU_STRIP))
-            )
+            bands = ceil_div(height, tuning.RESIZE_CPU_BAND)
+            strips = ceil_div(width, tuning.RESIZE_CPU_STRIP)
+            return Tiling(lanes, ceil_div(height, bands), ceil_div(width, strips))
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
         lanes = gcd(width, 8 if itemsize < 4 else 4)
         longest = tuning.RESIZE_GPU_BAND_BYTES * taps // min(itemsize, 4)

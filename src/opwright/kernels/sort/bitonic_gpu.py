@@ -36,12 +36,8 @@ def longest_block(capabilities: Capabilities) -> int:
 
 def most_ways(capabilities: Capabilities) -> int:
     """The most runs that `plan_merge` can merge into one."""
-    return (
-        1
-        + Planner(capabilities).group_size(tuning.SORT_GPU_GROUP_SIZE)
-        // tuning.SORT_GPU_MIN_MERGE_KEYS
-        * tuning.SORT_GPU_SEARCHES_PER_THREAD
-    )
+    max_helpers = Planner(capabilities).group_size(tuning.SORT_GPU_GROUP_SIZE) // tuning.SORT_GPU_MIN_MERGE_KEYS
+    return 1 + max_helpers * tuning.SORT_GPU_SEARCHES_PER_THREAD
 
 
 def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: int) -> None:
@@ -54,11 +50,8 @@ def plan_blocks(planner: Planner, out: Stored, keys: Source, block: int, kept: i
     )
     blocks = ceil_div(length, block)
     counts = (arguments.count(rows * blocks), arguments.count(blocks), arguments.count(kept, KEYS_PER_THREAD))
-    spec = (
-        *bind_operands((out, keys), arguments),
-        threads,
-        block > KEYS_PER_THREAD * planner.capabilities.subgroup_size,
-    )
+    across_warps = block > KEYS_PER_THREAD * planner.capabilities.subgroup_size
+    spec = (*bind_operands((out, keys), arguments), threads, across_warps)
     planner.launch("sort", _sort_blocks, (*spec, *counts), arguments, ceil_div(rows * blocks, size // threads), size)
 
 
