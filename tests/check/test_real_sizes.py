@@ -82,6 +82,15 @@ def test_truncated_activations_fail_in_norm_and_rounded_ones_pass(name):
     assert all("the norm of the errors" in failure.message for failure in failures)
 
 
+def test_a_numpy_function_meets_real_sizes_too():
+    def linear(x, w, bias=None):
+        kept = x.shape[-1] - (x.shape[-1] > 4096)
+        return x[..., :kept] @ w[:, :kept].T.astype(x.dtype) + (0 if bias is None else bias)
+
+    failures = ow.check.compare(ow.linear, linear).failures
+    assert any("14336" in failure.call for failure in failures)
+
+
 def test_attention_that_is_off_by_1e_4_fails_in_norm():
     chosen = [(trial, call) for trial, call in real_size_trials("attention") if call.accuracy.norm]
     faulty = ow.compile(lambda *args, **options: ow.attention(*args, **options) * 1.0001)

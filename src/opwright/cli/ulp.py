@@ -79,8 +79,8 @@ def _row(result: Result) -> list[str]:
 
 def _failure(result: Result) -> str:
     assert result.worst
-    _, _, operands, bits, got, expected = result.worst
+    worst = result.worst
     return (
-        f"{result.function}({_numbers(operands)}) in {_dtype(result)}, bits {' '.join(bits)}: "
-        f"got {_numbers(got)}, expected {_numbers(expected)} ({result.failures:,} wrong in all)"
+        f"{result.function}({_numbers(worst.operands)}) in {_dtype(result)}, bits {' '.join(worst.bits)}: "
+        f"got {_numbers(worst.results)}, expected {_numbers(worst.references)} ({result.failures:,} wrong in all)"
     )

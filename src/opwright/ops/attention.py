@@ -92,7 +92,7 @@ def _norm(eps: float, q: Array, k: Array, v: Array, **options: Any) -> Any:
     return _relative_error(eps, q, k, **options) * (np.sqrt(p**2 @ values**2) + np.abs(p @ values))
 
 
-def _selecting(rng: Random, shape: tuple[int, ...]) -> Array:
+def _selecting(rng: Random, shape: tuple[int, ...]) -> Any:
     """Queries with one element of ±1, which select the keys whose code there is extreme. The first selects all keys."""
     q = np.eye(shape[-1])[rng.integers(shape[-1], size=shape[:-1])] * rng.choice([-1, 1], (*shape[:-1], 1))
     q[0, 0] = 0

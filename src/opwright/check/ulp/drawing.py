@@ -7,6 +7,7 @@ import numpy as np
 
 from opwright.backends.builtin_math import Reals
 from opwright.check.ulp.formats import FORMATS
+from opwright.check.ulp.judge import Mask
 from opwright.check.ulp.report import PROFILE_BITS, Report, Result
 
 _COLUMNS = 3
@@ -83,7 +84,7 @@ def _panel(panel: ElementTree.Element, result: Result) -> None:
 def _limits(result: Result) -> Reals:
     """The limit in each bin, or 0 for none. A correctly rounded result is within half an ULP."""
     if result.limit is None or result.limit.varying:
-        return result.limit_profile[_ORDER]
+        return result.limit_profile.take(_ORDER)
     return np.full(len(_ORDER), result.limit.ulps or 0.5)
 
 
@@ -91,10 +92,10 @@ def _error_ticks(largest: float) -> Reals:
     """At most five powers of ten, of which the last lies above `largest`."""
     decades = min(math.floor(math.log10(largest)) + 1, 300)
     step = math.ceil(decades / 4)
-    return 10.0 ** np.arange(0, decades + step, step)
+    return np.array([10.0**power for power in range(0, decades + step, step)])
 
 
-def _line(ys: Reals, drawn: Reals) -> str:
+def _line(ys: Reals, drawn: Mask) -> str:
     """A path through the bins that are drawn, with a gap wherever one is not."""
     commands = []
     for at in np.flatnonzero(drawn):
