@@ -1,8 +1,8 @@
-"""Decides which nodes share a kernel.
+"""Operator fusion: decides which nodes share a kernel.
 
-1. Products of one input with quantised weights form one kernel.
+1. Matmuls of one input with quantised weights form one kernel, as Q, K and V do.
 2. A formula is computed inside the kernel that reads it, if only one does and would not compute it many times over.
-3. An elementwise kernel that is the only reader of a product or a row formula becomes that one's epilogue.
+3. An elementwise kernel that is the only reader of a matmul or a row formula becomes that one's epilogue.
 """
 
 from bisect import bisect_right
@@ -20,18 +20,18 @@ from opwright.tensors.tensor import Tensor
 #: Limits on one kernel, which bound the time to build it: its nodes, and the copies of any one node's code.
 _MOST_NODES = 24
 _MOST_PATHS = 8
-_MOST_PRODUCTS = 4
+_MOST_SIBLINGS = 4
 
 
 @dataclass(eq=False)
 class Fused:
     """One call of a template. It runs at the place of its first root in the program."""
 
-    #: One node, or several products.
+    #: One node, or several matmuls.
     roots: list[Node]
     #: Nodes that are computed where they are read.
     inlined: list[Node] = field(default_factory=list)
-    #: For a root that has an epilogue, the node whose value is stored in its stead.
+    #: For a root that has an epilogue, the epilogue's last node. That value is stored, and the root's is not.
     epilogues: dict[Node, Node] = field(default_factory=dict)
 
     @property
@@ -66,9 +66,9 @@ class _Role(NamedTuple):
     paths: int = 1
     #: Each element may be computed many times.
     repeated: bool = False
-    #: It is read only at the root's own flat position.
+    #: It is read only at the root's own flat position, so an epilogue can take it from a register.
     aligned: bool = False
-    #: It is read only at the position of a product's input, which is staged a row at a time.
+    #: It is read only at the same position of a matmul's input, which the kernel takes a whole row at a time.
     staged: bool = False
 
 
@@ -100,7 +100,7 @@ class _Fuser:
         self.roles: dict[Node, _Role] = {}
 
     def kernels(self) -> list[Fused]:
-        self.group_products()
+        self.group_matmuls()
         for node in reversed(self.nodes):
             if node not in self.home and not self.inline(node):
                 self.home[node] = Fused([node])
@@ -110,7 +110,7 @@ class _Fuser:
                 self.make_epilogue(self.home[node])
         return sorted(set(self.home.values()), key=lambda kernel: kernel.position)
 
-    def group_products(self) -> None:
+    def group_matmuls(self) -> None:
         groups: dict[object, Fused] = {}
         for node in self.nodes:
             if node.kind != "product":
@@ -120,7 +120,7 @@ class _Fuser:
             steady = not (x._layout.mutable or w._layout.mutable)
             if isinstance(w.dtype, Format) and ready and steady and node.size and not picks:
                 key = (x._base, x._layout, x._offset)
-                if key not in groups or len(groups[key].roots) == _MOST_PRODUCTS:
+                if key not in groups or len(groups[key].roots) == _MOST_SIBLINGS:
                     groups[key] = Fused([])
                 groups[key].roots.append(node)
                 self.home[node] = groups[key]
@@ -168,8 +168,8 @@ class _Fuser:
             paths += outer.paths * (2 if reader.kind == "indexed" else 1)
             repeated |= outer.repeated or position not in reader.once or view.size > node.size
             aligned &= whole and direct and outer.aligned
-            into_product = reader.kind == "product" and position == 0
-            staged &= whole and view.shape == node.shape and (into_product or (direct and outer.staged))
+            into_matmul = reader.kind == "product" and position == 0
+            staged &= whole and view.shape == node.shape and (into_matmul or (direct and outer.staged))
         return _Role(paths, repeated, aligned, staged)
 
     def overwritten(self, tensors: Iterator[Tensor], after: int, until: int) -> bool:
@@ -186,7 +186,7 @@ class _Fuser:
         stored = sorted((node for node in read if self.home[node] is not kernel), key=lambda n: self.home[n].position)
         if not stored:
             return
-        # Only the last to be computed can take it, for then everything else that it reads is there.
+        # Only the last of its inputs' kernels can take it as an epilogue, since by then all its other inputs are stored.
         anchor = stored[-1]
         root = kernel.roots[0]
         host, uses = self.home[anchor], self.uses[anchor]

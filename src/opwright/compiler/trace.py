@@ -63,7 +63,7 @@ class Node:
     number: int = 0
     #: The number of the user's call that made it.
     call: int = 0
-    #: Stands for its trace. The trace itself would make a cycle, which would keep device memory until a collection.
+    #: A token for the trace that made it. A reference to the trace would be a cycle, and delay freeing device memory.
     owner: object = None
 
     @staticmethod
@@ -114,9 +114,9 @@ class Trace:
         #: Whether calls may move to the CPU, and the cause for each that does, by its number.
         self.fallback = fallback
         self.moved_to_cpu = dict(moved_to_cpu or {})
-        #: While such a call runs, the devices that it was meant for.
+        #: While a call is traced for the CPU instead, the devices that it was meant for. Otherwise None.
         self.intended_devices: list[Device] | None = None
-        #: Whether any tensor is used on another device than its own, and the constants and states that are.
+        #: Whether any tensor is used on another device than its own, the copies of constants that are, and the states.
         self.crosses = False
         self.copies: dict[object, Tensor] = {}
         self.captured: dict[Node, Tensor] = {}

@@ -6,19 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opwright import ir
-from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import DType, Value
-from opwright.kernels.core.sources import At, Source
+from opwright.ir import DType
 from opwright.ops.casting import cast
 from opwright.ops.definition import COPY, EXACT, PLAIN, case, data, op
 from opwright.ops.helpers.rules import accept, axis_of, integer, integers, require
+from opwright.schedules.concatenation import join
 from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor
-
-#: The tensors that one kernel joins, which bounds its arguments. More are joined in rounds.
-_MOST_PARTS = 6
 
 
 def _common_type(tensors: Any) -> DType:
@@ -26,28 +21,6 @@ def _common_type(tensors: Any) -> DType:
         raise ArgumentTypeError(f"tensors must be a list or tuple, not {type(tensors).__name__}")
     require(tensors, "tensors is empty")
     return promote([accept(f"tensors[{at}]", x) for at, x in enumerate(tensors)])
-
-
-def _join(parts: Sequence[Tensor], axis: int, fuses: bool = True) -> Tensor:
-    """Only the first round `fuses` what computes its parts. A round inside another would multiply their code."""
-    if len(parts) > _MOST_PARTS:
-        groups = [_join(parts[at : at + _MOST_PARTS], axis, fuses) for at in range(0, len(parts), _MOST_PARTS)]
-        return _join(groups, axis, fuses=False)
-
-    def value(at: At, *parts: Source) -> Value:
-        result = ir.Variable(ir.cast(0, parts[0].dtype), max(i.lanes for i in at))
-        j = at[axis]
-        for part in parts:
-            nearest = ir.clamp(j, 0, part.shape[axis] - 1)
-            with ir.when(ir.any_lane(nearest == j)):
-                element = part.consecutive((*at[:axis], nearest, *at[axis + 1 :]))
-                result.value = ir.where(nearest == j, element, result.value)
-            j = j - part.shape[axis]
-        return result.value
-
-    shape = list(parts[0].shape)
-    shape[axis] = sum(x.shape[axis] for x in parts)
-    return primitives.indexed(value, shape, *parts, dtype=parts[0].dtype, once=range(len(parts) * fuses))
 
 
 @op(
@@ -81,7 +54,7 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     others = {(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}
     require(len(others) == 1, f"tensors have shapes {shapes}, which may differ only on axis {axis}")
     parts = [x for x in tensors if x.shape[axis]] or tensors[:1]
-    return _join([x if x.dtype is dtype else cast(x, dtype) for x in parts], axis)
+    return join([x if x.dtype is dtype else cast(x, dtype) for x in parts], axis)
 
 
 @op(

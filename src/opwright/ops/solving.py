@@ -9,7 +9,6 @@ from opwright.errors import ArgumentTypeError
 from opwright.ir.types import arithmetic_type
 from opwright.ops.definition import Accuracy, Array, Data, Random, case, data, op, ordinary
 from opwright.ops.helpers.rules import broadcast_shapes, flag, float_type, in_type, require
-from opwright.ops.joining import concatenate
 from opwright.schedules.triangular_solve import solve_lower
 from opwright.tensors.tensor import Tensor, broadcast_to
 
@@ -88,7 +87,7 @@ def solve_triangular(
     if backward:
         a = a[..., ::-1, ::-1]
         b = b[..., ::-1, :]
-    x = solve_lower(a, b, unit, arithmetic_type(dtype), concatenate)
+    x = solve_lower(a, b, unit, arithmetic_type(dtype))
     if left and not backward:
         return in_type(x, dtype)
     x = x[..., ::-1, :] if backward else x

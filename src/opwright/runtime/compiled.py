@@ -36,7 +36,7 @@ _PROFILE_REPEATS = 9
 class _Traced(NamedTuple):
     plan: Plan | Segments
     returned: Any
-    #: As in its `Trace`.
+    #: These three are copied from its `Trace`.
     fallback: bool
     moved_to_cpu: Mapping[int, str]
     distinct: list[Distinct]
@@ -174,14 +174,14 @@ class Compiled(Generic[_P, _R]):
         return explain(self.__name__, traced.plan, (*self.fallbacks, *(known or traced).reasons), seconds)
 
     def _launches(self, *args: _P.args, **kwargs: _P.kwargs) -> list[Launch]:
-        """So that the kernels of many calls can be compiled together, ahead of the calls."""
+        """What a call would launch. Nothing is compiled or run."""
         return self._trace(*converted(args, kwargs)).plan.launches
 
     def _unhashable(self, error: TypeError) -> ArgumentTypeError:
         return ArgumentTypeError(f"{self.__name__}: an argument that is not a tensor must be hashable: {error}")
 
     def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
-        trace.fallback &= self._fallback  # the caller's plan becomes this function's too
+        trace.fallback &= self._fallback  # it is inlined, so its ban on fallback covers the whole plan
         return self._function(*args, **kwargs)
 
     def _remember(
@@ -234,7 +234,7 @@ class Compiled(Generic[_P, _R]):
             returned = self._inline(trace, *closed((args, kwargs), stand_in))
         finally:
             active.trace = outer
-        if trace.moved_to_cpu and not trace.fallback:  # a function that it called forbids what has been done
+        if trace.moved_to_cpu and not trace.fallback:  # an inlined function forbids a move that was already made
             raise ArgumentTypeError(f"{self.__name__}: {next(iter(trace.moved_to_cpu.values()))}, and fallback is off")
         return rebuilt(opened(returned), lambda item: item.value if type(item) is State else item)
 

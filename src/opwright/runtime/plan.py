@@ -33,12 +33,12 @@ class _Output(NamedTuple):
 
 
 class Plan(Guarded):
-    """Slots are the inputs, then the outputs, which are new on each run, then the arenas unless it keeps them."""
+    """A slot is a buffer whose address is given at each run: first the inputs, then the outputs, then any arenas."""
 
     def __init__(
         self, device: Device, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Tensor], keep: bool
     ) -> None:
-        """With `keep` it holds on to its arena, whose address then never changes."""
+        """With `keep` it allocates its arenas once, and they are not slots."""
         super().__init__()
         self.device = device
         self._allocator = allocator_of(device)

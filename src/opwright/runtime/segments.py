@@ -38,14 +38,14 @@ class _Segment(NamedTuple):
     plan: Plan
     inputs: list[Node]
     outputs: list[Node]
-    #: Inputs that it is the first to need on its device.
+    #: Inputs that are copied to its device just before it runs.
     fetched: list[Node]
     #: States of another device, which are copied in for each run, and whether it writes them.
     staged: dict[Node, bool]
 
 
 class Segments(Guarded):
-    """It is used as a `Plan` is."""
+    """Has the same methods as a `Plan`."""
 
     def __init__(self, name: str, trace: Trace, outputs: Sequence[Tensor], keep: bool) -> None:
         super().__init__()

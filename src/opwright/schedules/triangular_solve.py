@@ -3,7 +3,6 @@
 A system is halved until forward substitution is quick. A GEMM then subtracts the solved half from the other.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright import ir
@@ -12,27 +11,25 @@ from opwright.ir import DType
 from opwright.kernels import tuning
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source, Stored
+from opwright.schedules.concatenation import join
 from opwright.tensors.tensor import Tensor
 
-#: Concatenates tensors along an axis.
-Join = Callable[[Sequence[Tensor], int], Tensor]
 
-
-def solve_lower(a: Tensor, b: Tensor, unit: bool, wide: DType, join: Join) -> Tensor:
+def solve_lower(a: Tensor, b: Tensor, unit: bool, wide: DType) -> Tensor:
     """The solution of `a @ x = b`, where `a` is lower triangular. Their batch axes are equal, and `b` is not empty."""
-    blocks = _row_blocks(a, b, unit, wide, join)
+    blocks = _row_blocks(a, b, unit, wide)
     return join(blocks, -2) if blocks[1:] else blocks[0]
 
 
-def _row_blocks(a: Tensor, b: Tensor, unit: bool, wide: DType, join: Join) -> list[Tensor]:
+def _row_blocks(a: Tensor, b: Tensor, unit: bool, wide: DType) -> list[Tensor]:
     n = b.shape[-2]
     if n <= tuning.TRSM_MAX_ROWS:
         return [_by_substitution(a, b, unit, wide)]
     half = ceil_div(n, 2 * tuning.TRSM_REGISTER_ROWS) * tuning.TRSM_REGISTER_ROWS
-    top = solve_lower(a[..., :half, :half], b[..., :half, :], unit, wide, join)
+    top = solve_lower(a[..., :half, :half], b[..., :half, :], unit, wide)
     known = primitives.product(a[..., half:, :half], top.transpose(*range(top.ndim - 2), -1, -2), wide)
     residual = primitives.elementwise(lambda b, known: ir.cast(b, wide) - known, b[..., half:, :], known, dtype=wide)
-    return [top, *_row_blocks(a[..., half:, half:], residual, unit, wide, join)]
+    return [top, *_row_blocks(a[..., half:, half:], residual, unit, wide)]
 
 
 def _by_substitution(a: Tensor, b: Tensor, unit: bool, wide: DType) -> Tensor:

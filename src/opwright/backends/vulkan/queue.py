@@ -18,6 +18,7 @@ _HALF_BYTES = 16 << 20
 _INLINE_BYTES = 65536
 #: How far the host may run ahead of the device, in submissions with copies, and how many copies one may hold.
 _MAX_BATCHES = _MAX_COPIES = 256
+_MAX_SPARE_COMMANDS = 256
 #: One wait is short, so that Ctrl-C works.
 _WAIT_NANOSECONDS = 100_000_000
 
@@ -69,6 +70,7 @@ class Queue:
         self._open: Any = None
         self._ended: Any = None
         self._batches: deque[tuple[int, Any]] = deque()
+        self._spare: list[Any] = []
         self._retired: deque[tuple[int, Callable[[], None]]] = deque()
         self._prepare_structures()
 
@@ -89,13 +91,18 @@ class Queue:
         self._one_buffer = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
 
     def new_commands(self) -> Any:
+        if self._spare:
+            return self._spare.pop()  # beginning it resets it
         commands = ffi.new("VkCommandBuffer*")
         check(lib.vkAllocateCommandBuffers(self._device, pointer(self._one_buffer), commands))
         return commands[0]
 
     def free_commands(self, buffers: Sequence[Any]) -> None:
-        if buffers:
-            lib.vkFreeCommandBuffers(self._device, self._pool, len(buffers), list(buffers))
+        """Some are kept for reuse: NVIDIA's driver holds on to megabytes of host memory after a run of frees."""
+        room = _MAX_SPARE_COMMANDS - len(self._spare)
+        self._spare += buffers[:room]
+        if rest := list(buffers[room:]):
+            lib.vkFreeCommandBuffers(self._device, self._pool, len(rest), rest)
 
     def submit(self, commands: Any = None) -> None:
         """Send the open copies, then these commands.
