@@ -69,6 +69,11 @@ def test_joined_aac_with_a_tag_and_a_change_of_format(heard):
     assert start_of(sound(3), found) < 0.03 and 3 < start_of(sound(5)[3 * 16_000 :], found) < 3.1
 
 
+def test_a_stream_that_was_stopped_is_heard_as_far_as_it_goes(heard):
+    found = heard(movie("adts", [(0, MONO)])[:-3000])
+    assert len(found) < 3 * 16_000 and start_of(sound(2), found) < 0.03
+
+
 def test_the_sound_keeps_to_the_picture(heard):
     pieces = [(1, MONO[:48_000]), (4, MONO[48_000:])]
     found = heard(movie("matroska", pieces, codec="pcm_s16le", video_seconds=6))
@@ -91,6 +96,7 @@ def test_bad_files(heard):
         (plain[:5000] + bytes(range(256)) * 8 + plain[5000 + 2048 :], "is damaged or cut off"),
         (streamable[: len(streamable) // 2], "is damaged or cut off"),
         (webm[: len(webm) // 2], "cut off: it ends after .* of 3.0 s"),
+        (movie("mov", [(0, MONO[:9600])]).replace(b"stco", b"free"), "is damaged, or its sound track is empty"),
         (webm.replace(b"A_OPUS", b"A_NONE"), "codec that FFmpeg cannot decode"),
     ]:
         with pytest.raises(ow.Error, match=f"mémo.bin .*{cause}"):

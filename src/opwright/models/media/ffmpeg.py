@@ -54,13 +54,31 @@ def _blocks(av: Any, container: Any, name: str) -> Iterator[tuple[int, Samples]]
 
 
 def _frames(av: Any, container: Any, name: str) -> Iterator[Any]:
+    """A recording that was stopped may end in part of a packet, so only the last one may fail to decode."""
+    failure = None
+    decoded = False
+    for packet in _packets(av, container, name):
+        if failure and packet.size:  # an empty packet flushes the decoder
+            raise failure
+        try:
+            frames = packet.decode()
+        except av.FFmpegError as error:
+            failure = error
+        else:
+            decoded = decoded or bool(frames)
+            yield from frames
+    require(decoded, f"{name} is damaged, or its sound track is empty")
+
+
+def _packets(av: Any, container: Any, name: str) -> Iterator[Any]:
+    """Those of the sound track. The other tracks are read too, since the stated duration is that of the longest."""
     track = _sound_track(av, container, name)
     reached = 0.0
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is track:
-            yield from packet.decode()
+            yield packet
     if container.format.name.startswith(_STATE_DURATION):
         stated = (container.duration or 0) / av.time_base
         require(reached > stated - 1, f"{name} is damaged or cut off: it ends after {reached:.1f} of {stated:.1f} s")
