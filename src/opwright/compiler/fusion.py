@@ -186,7 +186,7 @@ class _Fuser:
         stored = sorted((node for node in read if self.home[node] is not kernel), key=lambda n: self.home[n].position)
         if not stored:
             return
-        # Only the last of its inputs' kernels can take it as an epilogue, since by then all its other inputs are stored.
+        # Only the last of its inputs' kernels can take it as an epilogue: by then all its other inputs are stored.
         anchor = stored[-1]
         root = kernel.roots[0]
         host, uses = self.home[anchor], self.uses[anchor]
