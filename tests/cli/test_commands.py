@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -112,3 +113,32 @@ def test_devices_lists_each_device_and_each_problem(capsys, monkeypatch):
     text = capsys.readouterr().out
     assert "cuda is unavailable: install a driver" in text
     assert f"{report['default']} (default)" in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="left out: it limits the address space")
+@pytest.mark.parametrize("megabytes", [350, 450, 550])
+def test_a_cap_on_memory_gives_one_line(megabytes):
+    script = f"""
+import resource, runpy
+resource.setrlimit(resource.RLIMIT_AS, ({megabytes} << 20, {megabytes} << 20))
+runpy.run_module("opwright", run_name="__main__")
+"""
+    ow.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu")  # so that it is downloaded
+    command = [sys.executable, "-c", script, "generate", "Hi", "--max-tokens", "2", "--device", "cpu"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "Traceback" not in result.stderr
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) or (result.returncode == 0 and result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [(MemoryError(), "out of memory"), (ImportError("x.so: no room"), "cannot load a library: x.so: no room")],
+)
+def test_memory_that_runs_out_in_a_library_gives_one_line(monkeypatch, capsys, error, line):
+    def run(args):
+        warnings.warn("odd", stacklevel=1)
+        raise error
+
+    monkeypatch.setattr("opwright.cli.devices.run", run)
+    assert main(["devices"]) == 2
+    assert capsys.readouterr().err == f"opwright: warning: odd\nopwright: {line}\n"
