@@ -1,13 +1,19 @@
 """A compiled function gives what the plain one would, whatever happens to the objects that it is passed."""
 
+import collections
 import dataclasses
+import functools
+import gc
+import types
 import warnings
+import weakref
 from typing import Any
 
 import numpy as np
 import pytest
 
 import opwright as ow
+from opwright.compiler.snapshot import Snapshot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +30,11 @@ class Mutable:
 class Plain:
     def __init__(self, k):
         self.k = k
+
+
+@dataclasses.dataclass(eq=False)
+class ByIdentity:
+    k: Any
 
 
 class Slotted:
@@ -48,7 +59,7 @@ def assert_same(got, expected):
     np.testing.assert_array_equal(got.numpy(), expected.numpy(), strict=True)
 
 
-@pytest.mark.parametrize("kind", [Plain, Slotted, ByValue])
+@pytest.mark.parametrize("kind", [Plain, Slotted, ByValue, ByIdentity])
 def test_a_changed_field_is_followed_with_a_warning(kind):
     (function, traces), x, c = counted(lambda x, c: x * c.k), ow.tensor([1, 2]), kind(2)
     assert function(x, c).numpy().tolist() == function(x, c).numpy().tolist() == [2, 4]
@@ -64,6 +75,13 @@ def test_a_changed_field_is_followed_with_a_warning(kind):
         ([1, 2], lambda k: k[1], lambda k: k.__setitem__(1, 5)),
         ({"a": 2}, lambda k: k["a"], lambda k: k.update(a=3)),
         (np.array([2.0]), lambda k: float(k[0]), lambda k: k.fill(7)),
+        ({"a": 2}, lambda k: len(next(iter(k))), lambda k: k.update(bb=k.pop("a"))),
+        (([1, 2], [3]), lambda k: len(k[0]), lambda k: k[1].insert(0, k[0].pop())),
+        ([0] * 2000, len, lambda k: k.append(0)),
+        (collections.deque([2]), lambda k: k[0], lambda k: k.appendleft(3)),
+        (collections.UserDict(a=2), lambda k: k["a"], lambda k: k.update(a=3)),
+        (bytearray([2]), lambda k: k[0], lambda k: k.__setitem__(0, 3)),
+        (types.SimpleNamespace(k=2), lambda k: k.k, lambda k: vars(k).update(k=3)),
         (Plain(Plain(2)), lambda k: k.k.k, lambda k: setattr(k.k, "k", 4)),
         (Plain(0.0), lambda k: k.k, lambda k: setattr(k, "k", -0.0)),
         (Plain(None), lambda k: 1 if k.k is None else k.k, lambda k: setattr(k, "k", ow.tensor([3, 4]))),
@@ -132,6 +150,92 @@ def test_an_object_may_refer_to_itself(kind):
     (function, traces), c = counted(lambda c: c.k + 1), kind(ow.tensor([1]))
     c.other = [c, {"again": c}]
     assert function(c).item() == function(c).item() == 2 and len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("passed", "read"),
+    [
+        (lambda c: c, lambda c: c.k),
+        (type, lambda kind: kind.k),
+        (lambda c: c.get, lambda method: method()),
+        (lambda c: functools.partial(getattr, c, "k"), lambda function: function()),
+        (lambda c: frozenset([c]), lambda members: next(iter(members)).k),
+    ],
+)
+def test_an_inherited_class_attribute_is_followed_through_whatever_holds_the_object(passed, read):
+    base = type("Base", (), {"k": 2, "get": lambda self: self.k})
+    argument = passed(type("Derived", (base,), {})())
+    function, traces = counted(lambda x, c: x * read(c))
+    x = ow.tensor([1])
+    assert function(x, argument).item() == function(x, argument).item() == 2
+    base.k = 3
+    with pytest.warns(RuntimeWarning, match=r"Base\.k changed"):
+        assert function(x, argument).item() == 3
+    assert len(traces) == 2
+
+
+def test_a_dataclass_may_be_a_key_and_one_that_compares_by_identity_is_passed_itself():
+    x = ow.tensor([1])
+    for keys in ([ByIdentity(x), ByIdentity(x)], [Frozen(x), Frozen(x + 0)]):
+        table = dict(zip(keys, (3, 4)))
+        function = ow.compile(lambda x, c, table=table: (x * table[c], c))
+        assert [(y.item(), c is key) for key in keys for y, c in [function(x, key)]] == [(3, True), (4, True)]
+
+
+class Delegating:
+    __slots__ = ("inner", "unset")
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return self.inner[name]
+
+
+def _cycle():
+    items = []
+    items.append(items)
+    return items
+
+
+AWKWARD = {
+    "cycle": _cycle,
+    "long chain": lambda: functools.reduce(lambda rest, _: Frozen(rest), range(2000), None),
+    "diamonds": lambda: functools.reduce(lambda rest, _: Mutable(rest, rest), range(30), None),
+    "__getattr__ that raises": lambda: Delegating({}),
+    "hash that raises": lambda: memoryview(bytearray(2)),
+    "dead proxy": lambda: weakref.proxy(Plain(1)),
+    "subclass of dict": lambda: collections.defaultdict(int, a=ow.ones(1)),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_a_field_of_any_kind_arrives_as_it_is(name):
+    field = AWKWARD[name]()
+    function, traces = counted(lambda c: (c.k + (c.other is field), Mutable(field)))
+    c = Mutable(ow.tensor([1]), field)
+    for y, result in (function(c), function(c)):
+        assert y.item() == 2 and result.k is field
+    assert len(traces) == 1
+
+
+def test_a_plan_does_not_keep_a_dataclasss_tensors_alive():
+    function = ow.compile(lambda c: c.k + 1)
+    c = Frozen(ow.ones(2))
+    function(c)
+    tensor = weakref.ref(c.k)
+    del c
+    gc.collect()
+    assert tensor() is None
+
+
+@pytest.mark.parametrize("kind", [Plain, ByIdentity])
+def test_an_object_that_has_not_changed_is_not_walked_again(monkeypatch, kind):
+    model = kind([Plain({"w": ow.ones(2), "eps": 1e-5}) for _ in range(8)])
+    function = ow.compile(lambda c: c.k[0].k["w"] + 1)
+    function(model)
+    monkeypatch.delattr(Snapshot, "_expand")
+    assert function(model).numpy().tolist() == [2, 2]
 
 
 def test_an_object_that_is_no_dataclass_must_still_be_hashable():

@@ -1,16 +1,11 @@
 """Splits a call's arguments into tensors, which change from call to call, and the key of everything else."""
 
-import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import is_dataclass
-from enum import Enum
-from functools import lru_cache
-from math import copysign
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from opwright.backends.device import Device
+from opwright.compiler.snapshot import SCALARS, Snapshot, float_key, has_fields, is_record, snapshot_if_unchanged
 from opwright.errors import ArgumentTypeError
 from opwright.tensors.host import from_host
 from opwright.tensors.state import State
@@ -26,31 +21,15 @@ class NeedsConversion(Exception):
     """The arguments hold NumPy values or the user's own objects."""
 
 
-def is_users(item: object) -> bool:
-    """Whether it may have fields that change a trace. The objects of Python, NumPy and opwright are plain values."""
-    return _is_users_class(cast(Any, type(item)))
-
-
-@lru_cache(maxsize=1024)
-def _is_users_class(kind: Any) -> bool:
-    package = str(kind.__module__).partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return kind.__name__ in ("Namespace", "SimpleNamespace")
-    return package not in ("numpy", "opwright") and not issubclass(kind, (type, Enum, Device))
-
-
-def float_key(number: float) -> Hashable:
-    """Tells -0.0 from 0.0, and makes a NaN equal to itself."""
-    return (number, copysign(1.0, number)) if number == number else "not a number"
-
-
 def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
-    kind = type(item)
+    kind: Any = type(item)
     if kind is Tensor:
         if item._region is None:
             raise escaped()
         key.append(item._layout)
         tensors.append(item)
+    elif kind in SCALARS:
+        key.append((kind, item))  # 1 equals True, but they may trace differently
     elif kind is float:
         key.append(float_key(item))
     elif isinstance(item, _SEQUENCES):
@@ -64,12 +43,15 @@ def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
     elif kind is State:
         key.append(State)
         flatten(item._tensor, key, tensors)
-    elif isinstance(item, frozenset):
-        key.append((kind, frozenset(zip(item, map(type, item)))))
-    elif isinstance(item, _NUMPY) or (is_users(item) and (isinstance(item, Hashable) or is_dataclass(kind))):
+    elif isinstance(item, _NUMPY):
         raise NeedsConversion
+    elif isinstance(item, frozenset) or (has_fields(item) and (kind.__hash__ is not None or is_record(item))):
+        snapshot = snapshot_if_unchanged(item)
+        if snapshot is None or (snapshot.has_tensors and is_record(item)):
+            raise NeedsConversion
+        key.append((Snapshot, snapshot))
     else:
-        key.append((kind, item))  # 1 equals True, but they may trace differently
+        key.append((kind, item))
 
 
 def rebuilt(item: Any, leaf: Callable[[Any], Any]) -> Any:

@@ -10,9 +10,10 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeV
 
 from opwright.backends import find_device
 from opwright.compiler import placement
-from opwright.compiler.objects import Watched, closed, opened
+from opwright.compiler.objects import closed, opened_arguments, opened_results
 from opwright.compiler.placement import NoRoom
 from opwright.compiler.signature import NeedsConversion, converted, flatten, leaves, rebuilt
+from opwright.compiler.snapshot import Snapshot, is_record
 from opwright.compiler.trace import Distinct, Trace
 from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError, warn
 from opwright.kernels.core.launch import Launch
@@ -106,15 +107,15 @@ class Compiled(Generic[_P, _R]):
 
     def _with_objects(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make the call with its NumPy values converted and the user's objects opened."""
-        given = converted(args, kwargs)
+        arguments = converted(args, kwargs)
         if not self._reads_dataclass_tensors[0]:
-            args, kwargs = opened(given)
+            args, kwargs = opened_arguments(arguments, trace_records=True)
             try:
                 return call(*args, **kwargs)
-            except NoValues:
-                if not any(type(item) is Watched for item in leaves((args, kwargs))):
+            except (NoValues, KeyError):  # it may have read a record's tensor, or used the record as a key
+                if not any(map(is_record, leaves(arguments))):
                     raise
-        args, kwargs = opened(given, dataclass_tensors=False)
+        args, kwargs = opened_arguments(arguments, trace_records=False)
         result = call(*args, **kwargs)
         self._reads_dataclass_tensors[0] = True
         return result
@@ -199,12 +200,11 @@ class Compiled(Generic[_P, _R]):
         return traced
 
     def _warn_of_changes(self, key: _Key) -> None:
-        for now in _watched(key):
-            for earlier in (each for known in list(self._plans) for each in _watched(known)):
-                if changed := now.changed_since(earlier):
-                    fields = ", ".join(f"{type(now.item).__name__}.{name}" for name in changed)
-                    advice = "pass what changes as a tensor, or keep it in a dataclass"
-                    warn(f"{self.__name__}: {fields} changed, so it was traced again: {advice}", RuntimeWarning)
+        for now in _snapshots(key):
+            for earlier in (each for known in list(self._plans) for each in _snapshots(known)):
+                if field := now.changed_since(earlier):
+                    advice = "pass what changes as a tensor, or keep it in a dataclass with eq=True"
+                    warn(f"{self.__name__}: {field} changed, so it was traced again: {advice}", RuntimeWarning)
                     return
 
     def _trace(
@@ -236,7 +236,7 @@ class Compiled(Generic[_P, _R]):
             active.trace = outer
         if trace.moved_to_cpu and not trace.fallback:  # an inlined function forbids a move that was already made
             raise ArgumentTypeError(f"{self.__name__}: {next(iter(trace.moved_to_cpu.values()))}, and fallback is off")
-        return rebuilt(opened(returned), lambda item: item.value if type(item) is State else item)
+        return rebuilt(opened_results(returned), lambda item: item.value if type(item) is State else item)
 
     def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
         for output in outputs:
@@ -280,8 +280,8 @@ def _filled(returned: Any, results: list[Tensor]) -> Any:
     return closed(returned, lambda item: next(remaining) if item is _TENSOR else item)
 
 
-def _watched(key: _Key) -> list[Watched]:
-    return [part[1] for part in key if type(part) is tuple and part[0] is Watched]
+def _snapshots(key: _Key) -> list[Snapshot]:
+    return [part[1] for part in key if type(part) is tuple and part[0] is Snapshot]
 
 
 @overload
