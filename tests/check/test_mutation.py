@@ -18,9 +18,10 @@ SURVIVORS = {
 }
 
 
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", built_in())
-def test_every_mutant_is_killed_or_explained(name):
-    survivors = {mutant for mutant, trial in killers(name).items() if trial is None}
+def test_every_mutant_is_killed_or_explained(name, seed):
+    survivors = {mutant for mutant, trial in killers(name, seed).items() if trial is None}
     assert survivors == {Mutant(fault, size) for each, fault, sizes in SURVIVORS if each == name for size in sizes}
 
 

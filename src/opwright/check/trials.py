@@ -182,6 +182,8 @@ def sample(name: str, operator: AnyOperator, seed: int) -> list[Trial]:
             chosen.append(trial)
     layouts = cycle(["contiguous", *rng.sample([*_VIEWS, "contiguous"], len(_VIEWS) + 1)])
     chosen = [trial._replace(layout=next(layouts)) if _has_views(cases[trial.case]) else trial for trial in chosen]
+    # A broadcast would leave a large case with few distinct elements.
+    chosen = [x._replace(layout="contiguous") if large[x.case] and "broadcast" in x.layout else x for x in chosen]
     extra = [trial._replace(fused=True) for trial in chosen if trial.case not in empty][:1]
     for size in ("last=0", "first=0", rng.choice(EDGE_SIZES[2:]), LONG_ROW):
         extra += islice((trial._replace(size=size) for trial in pairs if sizes_of(cases[trial.case], [size])), 1)

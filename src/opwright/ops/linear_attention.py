@@ -157,6 +157,7 @@ def _wkv7(*by_key: int, values: int, decays: tuple[float, float] = (0.5, 1)) -> 
     cases=[
         _wkv7(2, 7, 3, 64, values=64),
         _wkv7(3, 1, 2, 9, values=6),
+        _wkv7(1, 5, 2, 16, values=8).only("float32"),
         _wkv7(1, 515, 4, 8, values=32, decays=(0.2, 0.5)).only("float32"),
     ],
     rejects=[

@@ -84,7 +84,7 @@ def _classify(formula: Formula, x: Tensor) -> Tensor:
     return apply(formula, accept("x", x), x, result=ir.boolean)
 
 
-_CLASSES = [case(literal([0.0, np.nan, np.inf, -np.inf, -1.0, 65504])).only(*FLOATS)]
+_CLASSES = [case(literal([0.0, -1.0, 65504, -np.inf, np.inf, np.nan])).only(*FLOATS)]
 
 
 @unary(np.isnan, EXACT, dtypes=PLAIN, cases=_CLASSES)

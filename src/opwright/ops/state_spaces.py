@@ -45,6 +45,7 @@ def _conv_slack(eps: float, x: Array, weight: Array) -> Any:
         case(ordinary(3, 5, 9), ordinary(5, 3)),
         case(ordinary(1, 6, 50), ordinary(6, 20)),
         case(ordinary(1, 6, 2), ordinary(6, 3)),
+        case(ordinary(1, 130, 515), ordinary(130, 4)).only("float32"),
     ],
     rejects=[
         case(ordinary(1, 6, 2), ordinary(6, 4)),
