@@ -284,11 +284,14 @@ def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(folding(larger, -math.inf if dtype.is_float else dtype.min, dtype), x, axis, keepdims, dtype, None)
 
 
+_LEAST_LAST = case(data(70_001, values=lambda rng, shape: np.linspace(9, 1, *shape))).only("float32")
+
+
 @op(
     reference=partial(_extreme_reference, np.min, -1.0),
     accuracy=EXACT,
     dtypes=PLAIN,
-    cases=[*_ONE_AXIS, *_SOME_AXES, *_TIED, case(data(3, 37, within=(1, 100)), 1)],
+    cases=[*_ONE_AXIS, *_SOME_AXES, *_TIED, case(data(3, 37, within=(1, 100)), 1), _LEAST_LAST],
     rejects=[*_BAD_SETS, *_EMPTY],
 )
 def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
