@@ -159,6 +159,23 @@ def test_every_kind_of_model_fetches_its_settings_into_a_half_filled_cache(hub, 
     assert hub(*names, client=LOADER) == (kinds, [])
 
 
+def test_a_cached_model_loads_though_a_download_is_refused(hub, tmp_path):
+    snapshot = half_fill(tmp_path, "gated", set(SHARDED) - {"extra.json"})
+    (warning, path), _ = hub("test/gated")
+    assert "loading without extra.json, as fetching failed: the hub answered 403" in warning and path == snapshot
+
+
+def test_a_cache_with_the_usual_files_loads_quietly_while_the_hub_is_down(hub, tmp_path, monkeypatch):
+    for repo, write in {"language": write_model, "speech": write_whisper}.items():
+        (source := tmp_path / repo).mkdir()
+        (source / "generation_config.json").write_text("{}")
+        write(source)
+        monkeypatch.setitem(REPOS, repo, {file.name: file.read_bytes() for file in source.iterdir()})
+        half_fill(tmp_path, repo, REPOS[repo].keys() - {"preprocessor_config.json"})
+    lines, _ = hub("test/language", "test/speech", client=LOADER, is_down=True, PYTHONWARNINGS="error::UserWarning")
+    assert lines == ["LanguageModel", "SpeechModel"]
+
+
 def test_each_failure_is_one_line_that_names_its_cause(hub):
     causes = {
         "test/absent": "nor on the hub",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from test_checkpoint import folder, gguf_file, weights
-from tiny import LLAMA3, YARN, random_weight, write_model
+from tiny import END, LLAMA3, YARN, finished, random_weight, write_model
 
 import opwright as ow
 from opwright.errors import ModelError
@@ -150,12 +150,10 @@ def with_generation(path, **settings):
     [
         (keys.CONFIG_KEYS, lambda path, key: folder(path, **{key: {"a": 3}})),
         (keys.ROPE_KEYS, lambda path, key: folder(path, rope_parameters={key: {"rope_theta": 3}})),
-        (keys.GENERATION_KEYS, lambda path, key: with_generation(folder(path), **{key: 3})),
-        (keys.GENERATION_KEYS, lambda path, key: folder(path, **{key: 3})),
         (keys.GGUF_FILE_KEYS, lambda path, key: with_metadata(gguf_file(path), {key: 3})),
         (keys.GGUF_MODEL_KEYS, lambda path, key: gguf_file(path, "qwen3", {key: 3})),
     ],
-    ids=["config", "RoPE", "generation", "generation in config.json", "GGUF file", "GGUF model"],
+    ids=["config", "RoPE", "GGUF file", "GGUF model"],
 )
 def test_every_refused_key_is_refused_by_name(tmp_path, table, write):
     assert refused_keys(table)
@@ -164,14 +162,41 @@ def test_every_refused_key_is_refused_by_name(tmp_path, table, write):
             open_checkpoint(write(tmp_path, key))
 
 
+@pytest.mark.parametrize("write", [lambda path, **rule: with_generation(write_model(path), **rule), write_model])
+def test_every_refused_rule_stops_a_generation_by_name(tmp_path, write):
+    for key in refused_keys(keys.GENERATION_KEYS):
+        model = ow.models.load(write(tmp_path, **{key: 300}), "cpu")
+        for start in (model.generate, model.chat().send):
+            with pytest.raises(ModelError, match=f"{key} is .*does not support.*remove the key"):
+                start("Hello")
+
+
+def test_a_refused_rule_does_not_stop_logits_or_convert(tmp_path):
+    expected = ow.models.load(write_model(tmp_path), "cpu").logits(TOKENS)
+    with_generation(tmp_path, suppress_tokens=[7])
+    assert np.array_equal(ow.models.load(tmp_path, "cpu").logits(TOKENS), expected)
+    with pytest.warns(UserWarning, match="leaves out a rule: .*suppress_tokens is"):
+        ow.models.convert(tmp_path, tmp_path / "m.gguf", "float32", "cpu")
+    assert open_checkpoint(tmp_path / "m.gguf").weights.keys() == open_checkpoint(tmp_path).weights.keys()
+
+
+@pytest.mark.parametrize("stops", [END, [END], []])
+def test_rules_that_change_nothing_are_not_refused(tmp_path, stops):
+    expected = finished(ow.models.load(write_model(tmp_path), "cpu").generate("Hello", 4))
+    with_generation(tmp_path, stop_strings=stops, min_length=5, sequence_bias=[], bad_words_ids=[], suppress_tokens=[])
+    assert finished(ow.models.load(tmp_path, "cpu").generate("Hello", 4)) == expected
+
+
 def test_ordinary_files_are_not_refused(tmp_path):
     """The settings that transformers 4 saved in full, and the sampling that Qwen's and Llama's files suggest."""
     defaults = {"is_encoder_decoder": False, "min_length": 0, "num_beams": 1, "bad_words_ids": None, "max_length": 20}
     defaults |= {"forced_eos_token_id": None, "suppress_tokens": None, "pruned_heads": {}, "rope_scaling": None}
     plain = open_checkpoint(folder(tmp_path)).config
     assert open_checkpoint(folder(tmp_path, **defaults)).config == plain
+    open_checkpoint(tmp_path).check_generation(1)
     with_generation(tmp_path, do_sample=True, temperature=0.6, top_k=20, repetition_penalty=1.05, max_new_tokens=2048)
     assert open_checkpoint(tmp_path).config == plain
+    open_checkpoint(tmp_path).check_generation(1)
     plain = open_checkpoint(gguf_file(tmp_path)).config
     path = gguf_file(tmp_path, changes={"expert_count": 0, "attention.causal": True, "attention.head_count": [4, 4]})
     assert open_checkpoint(with_metadata(path, {"general.type": "model", "general.sampling.temp": 0.6})).config == plain

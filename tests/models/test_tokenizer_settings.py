@@ -2,10 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
+import tokenizers
+from safetensors.numpy import load_file, save_file
 from test_tokenizer import SENTENCEPIECE, build
+from tiny import END_ID, write_model
 from vocabularies import twins, write_vocabulary
 
+import opwright as ow
 from opwright.errors import ModelError
 from opwright.models.tokenizers.chat import encode_chat
 from opwright.models.tokenizers.from_json import load_engine, tokenizer_from_folder
@@ -82,7 +87,7 @@ def test_a_setting_is_followed_as_by_transformers(tmp_path, case):
     [
         ({"split_special_tokens": True}, "split_special_tokens is True"),
         ({"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": True}, "add_prefix_space is True"),
-        ({"added_tokens_decoder": {"3": NEW}}, "'<new>' the id 3"),
+        ({"added_tokens_decoder": {"3": NEW}, "chat_template": "<new>"}, "'<new>' the id 3"),
         ({"added_tokens_decoder": {"x": NEW}}, "added_tokens_decoder is"),
         ({"pad_token": 3}, "pad_token is 3"),
         ({"chat_template": 3}, "chat_template is 3"),
@@ -91,6 +96,40 @@ def test_a_setting_is_followed_as_by_transformers(tmp_path, case):
 def test_a_setting_is_refused_by_name(tmp_path, settings, words):
     with pytest.raises(ModelError, match=words):
         tokenizer_from_folder(write_vocabulary(tmp_path, "qwen2", **settings))
+
+
+@pytest.mark.parametrize("listed", [{"3": NEW}, {"9000": NEW}, {"3": {"content": "</s>", "special": True}}])
+def test_tokenizer_json_decides_an_id_that_the_settings_dispute(tmp_path, listed):
+    text = "the <new></s>"
+    expected = tokenizer_from_folder(write_vocabulary(tmp_path, "qwen2")).encode(text)
+    assert (
+        tokenizer_from_folder(write_vocabulary(tmp_path, "qwen2", added_tokens_decoder=listed)).encode(text) == expected
+    )
+
+
+def test_an_ordinary_token_that_pads_still_shows(tmp_path):
+    for tokenizer in twins(write_vocabulary(tmp_path, "llama 3", pad_token="J")):
+        assert tokenizer.decode(tokenizer.encode("the JSON")) == "the JSON"
+
+
+def test_a_generation_stops_at_a_turns_end_that_no_file_declares(tmp_path):
+    """The model says "ab<|eot_id|>ab<|eot_id|>...": its layers add nothing, and its head gives the next token."""
+    write_model(tmp_path, vocab_size=END_ID + 2)
+    engine = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    engine.add_special_tokens(["<|eot_id|>"])
+    engine.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}<|eot_id|>{% endfor %}")
+    weights = load_file(tmp_path / "model.safetensors")
+    weights |= {name: 0 * weight for name, weight in weights.items() if "_proj" in name or "lm_head" in name}
+    cycle = engine.encode("ab<|eot_id|>").ids
+    weights["lm_head.weight"][np.roll(cycle, -1)] = weights["model.embed_tokens.weight"][cycle]
+    save_file(weights, tmp_path / "model.safetensors")
+    ow.models.convert(tmp_path, tmp_path / "m.gguf", "float32", "cpu")
+    for path in (tmp_path, tmp_path / "m.gguf"):
+        model = ow.models.load(path, "cpu")
+        for answer in (model.generate("Hello", 9), model.chat().send("Hello", 9)):
+            assert ("".join(answer), answer.finish_reason) == ("ab", "stop")
+        assert "".join(model.generate("Hello", 9, ignore_eos=True)) == "ababab"
 
 
 def test_mistrals_corrected_pattern_splits_words_at_capitals(tmp_path):

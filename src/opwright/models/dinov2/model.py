@@ -17,7 +17,7 @@ from opwright.models.dinov2.preprocessing import Preprocessing
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.hub import CONFIG, locate
 from opwright.models.formats.parameters import Array, Parameters, product_dtype
-from opwright.models.formats.preprocessor import PREPROCESSOR_FILES, read_preprocessor
+from opwright.models.formats.preprocessor import PREPROCESSOR, PROCESSOR, read_preprocessor
 from opwright.models.formats.sources import read_json
 from opwright.models.media import images
 
@@ -56,7 +56,7 @@ class VisionModel:
 
     def __init__(self, model: str | os.PathLike[str], device: Device, dtype: object, fallback: bool) -> None:
         dtype = product_dtype(dtype)
-        path = locate(model, optional=PREPROCESSOR_FILES)
+        path = locate(model, optional=[PREPROCESSOR], rare=[PROCESSOR])
         folder = path if path.is_dir() else path.parent
         settings = CONFIG_KEYS.screen(Fields(read_json(folder / CONFIG), folder / CONFIG))
         self._preprocess = Preprocessing(PREPROCESSOR_KEYS.screen(read_preprocessor(folder, "image_processor")))

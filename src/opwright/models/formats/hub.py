@@ -14,6 +14,8 @@ from opwright.models.formats.safetensors import INDEX, SINGLE, read_index
 CONFIG = "config.json"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
 _TIMEOUT_S = 15
+#: For a model that can load from the cache if the hub does not answer.
+_CACHED_TIMEOUT_S = 3
 
 
 def locate(
@@ -21,12 +23,14 @@ def locate(
     required: Sequence[str] = (),
     optional: Sequence[str] = (),
     check_config: Callable[[Path], object] | None = None,
+    rare: Sequence[str] = (),
 ) -> Path:
     """Find a model given as a path, as `owner/repo` or as `owner/repo:file.gguf`, and download it if need be.
 
-    From a safetensors repository this fetches config.json, the weights, and the `required` and `optional` files.
-    `check_config` may refuse config.json before the weights are fetched. Once every file is either cached or known
-    not to exist, no request is made.
+    From a safetensors repository this fetches config.json, the weights, and the `required`, `optional` and `rare`
+    files. `check_config` may refuse config.json before the weights are fetched. Once every file is either cached or
+    known not to exist, no request is made. A cached model loads even if that request fails, with a warning unless
+    only `rare` files are unknown, which most models do not have.
     """
     if not isinstance(model, str | os.PathLike):
         raise ArgumentTypeError(f"model must be a path or a hub id, not {model!r}")
@@ -40,9 +44,9 @@ def locate(
         if match["file"]:
             return _fetch_gguf(match["repo"], match["file"])
         if folder := _cached_folder(name, required):
-            _complete(name, folder, optional)
+            _complete(name, folder, optional, rare)
             return folder
-        return _fetch_folder(name, required, optional, check_config)
+        return _fetch_folder(name, required, [*optional, *rare], check_config)
 
 
 def locate_config(model: str | os.PathLike[str]) -> Path | None:
@@ -88,10 +92,10 @@ def _download(repo: str, name: str, commit: str | None = None) -> Path:
     return Path(hf_hub_download(repo, name, revision=commit, etag_timeout=_TIMEOUT_S))
 
 
-def _list_files(repo: str, commit: str | None = None) -> set[str]:
+def _list_files(repo: str, commit: str | None = None, timeout: float = _TIMEOUT_S) -> set[str]:
     from huggingface_hub import model_info
 
-    return {file.rfilename for file in model_info(repo, revision=commit, timeout=_TIMEOUT_S).siblings or ()}
+    return {file.rfilename for file in model_info(repo, revision=commit, timeout=timeout).siblings or ()}
 
 
 def _fetch_gguf(repo: str, name: str) -> Path:
@@ -120,20 +124,24 @@ def _cached_folder(repo: str, required: Sequence[str]) -> Path | None:
     return folder if all((folder / name).exists() for name in (*required, *weights)) else None
 
 
-def _complete(repo: str, snapshot: Path, optional: Sequence[str]) -> None:
+def _complete(repo: str, snapshot: Path, optional: Sequence[str], rare: Sequence[str]) -> None:
     """Fetch the optional files that whoever filled the cache never asked for, from the commit of its weights."""
     from huggingface_hub import constants
 
-    unknown = [name for name in optional if not (snapshot / name).exists() and not _absence(snapshot, name).exists()]
-    if not unknown or constants.HF_HUB_OFFLINE:
+    def unknown(names: Sequence[str]) -> list[str]:
+        return [name for name in names if not (snapshot / name).exists() and not _absence(snapshot, name).exists()]
+
+    wanted = unknown([*optional, *rare])
+    if not wanted or constants.HF_HUB_OFFLINE:
         return
+    files: set[str] = set()
     try:
-        files = _list_files(repo, snapshot.name)
-    except Exception as error:  # as in `_hub_errors`
-        message = f"{repo}: loading without {', '.join(unknown)}, as the hub cannot be asked for them: {_cause(error)}"
-        warnings.warn(message, stacklevel=2)
-        return
-    _fetch_optional(repo, snapshot, unknown, files, snapshot.name)
+        files = _list_files(repo, snapshot.name, _CACHED_TIMEOUT_S)
+        _fetch_optional(repo, snapshot, wanted, files, snapshot.name)
+    except Exception as error:  # as in `_hub_errors`; also a gated model with no token, or a read-only cache
+        if missed := unknown([name for name in wanted if name in files] if files else optional):
+            message = f"{repo}: loading without {', '.join(missed)}, as fetching failed: {_cause(error)}"
+            warnings.warn(message, stacklevel=2)
 
 
 def _absence(snapshot: Path, name: str) -> Path:

@@ -5,13 +5,14 @@ from pathlib import Path
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.sources import read_json
 
-#: In transformers' order: a section of the first, or else the whole of the second.
-PREPROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+PROCESSOR = "processor_config.json"
+PREPROCESSOR = "preprocessor_config.json"
 
 
 def read_preprocessor(folder: Path, *sections: str) -> Fields:
-    """They are empty if the folder has none."""
-    nested, whole = (folder / name for name in PREPROCESSOR_FILES)
+    """As in transformers: a section of the processor's file, or else the preprocessor's whole file, or else none."""
+    nested = folder / PROCESSOR
+    whole = folder / PREPROCESSOR
     processor = Fields(read_json(nested) if nested.exists() else {}, nested)
     for section in sections:
         if section in processor:

@@ -45,7 +45,7 @@ class KeyTable:
     def __contains__(self, key: str) -> bool:
         return key in self.verdicts
 
-    def screen(self, fields: Fields) -> Fields:
+    def screen(self, fields: Fields, advice: str = "") -> Fields:
         """Raise for a refused key, and return only the followed ones, so that a reader cannot bypass the table."""
         kept = {}
         for key, verdict in self.verdicts.items():
@@ -54,7 +54,7 @@ class KeyTable:
                 kept[name] = fields.values[name]
             elif verdict.kind == "refused" and key in fields and not _is_neutral(fields.get(key), verdict):
                 allowed = " or ".join(map(json.dumps, verdict.neutral)) or "absent"
-                fields.refuse(key, f"{allowed}: opwright does not support {verdict.reason}")
+                fields.refuse(key, f"{allowed}: opwright does not support {verdict.reason}{advice}")
         return Fields(kept, fields.path, fields.prefix)
 
 

@@ -7,16 +7,21 @@ from functools import cached_property
 from pathlib import Path
 
 from opwright.errors import ModelError
+from opwright.models.formats.common_keys import REMOVE_THE_KEY
+from opwright.models.formats.fields import Fields
 from opwright.models.formats.gguf import GGUF, read_gguf
 from opwright.models.formats.hub import CONFIG, locate
 from opwright.models.formats.safetensors import read_safetensors
+from opwright.models.formats.sources import read_json
 from opwright.models.formats.stored import StoredTensor
-from opwright.models.llm.config import Config, check_generation_settings, config_from_gguf, config_from_json
+from opwright.models.llm.config import Config, config_from_gguf, config_from_json
+from opwright.models.llm.keys import GENERATION_KEYS
 from opwright.models.llm.weights import gguf_weights, safetensors_weights
 from opwright.models.tokenizers.from_gguf import tokenizer_from_gguf
-from opwright.models.tokenizers.from_json import OPTIONAL_FILES, TOKENIZER, tokenizer_from_folder
+from opwright.models.tokenizers.from_json import OPTIONAL_FILES, RARE_FILES, TOKENIZER, tokenizer_from_folder
 from opwright.models.tokenizers.tokenizer import Tokenizer
 
+_GENERATION = "generation_config.json"
 _ADAPTER = "adapter_config.json"
 
 
@@ -26,6 +31,8 @@ class Checkpoint:
     config: Config
     weights: dict[str, StoredTensor] = field(repr=False)
     gguf: GGUF | None = field(repr=False)
+    #: A folder's rules for generating.
+    generation: Fields | None = field(default=None, repr=False)
 
     @property
     def is_gguf(self) -> bool:
@@ -40,10 +47,24 @@ class Checkpoint:
             raise ModelError(f"{self.path} has {tokenizer.size} tokens but only {self.config.vocabulary} embeddings")
         return tokenizer
 
+    def check_generation(self, prompt_tokens: int) -> None:
+        """Refuse a rule that is not implemented, such as banned tokens, if it could change this prompt's answer."""
+        if self.generation is None:
+            return
+        rules = dict(self.generation.values)
+        if type(least := rules.get("min_length")) is int and least <= prompt_tokens:  # it counts the prompt too
+            del rules["min_length"]
+        if stops := rules.get("stop_strings"):
+            ends = [text for text, number in self.tokenizer.added.items() if number in self.tokenizer.end_ids]
+            rules["stop_strings"] = [
+                stop for stop in (stops if isinstance(stops, list) else [stops]) if stop not in ends
+            ]
+        GENERATION_KEYS.screen(Fields(rules, self.generation.path), advice=REMOVE_THE_KEY)
+
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """Open a GGUF file, a safetensors folder, `owner/repo` or `owner/repo:file.gguf`. Weights stay on disk."""
-    path = locate(model, [TOKENIZER], OPTIONAL_FILES, check_config=config_from_json)
+    path = locate(model, [TOKENIZER], OPTIONAL_FILES, config_from_json, RARE_FILES)
     if not path.is_dir() and path.suffix != ".safetensors":
         file = read_gguf(path)
         config = config_from_gguf(file)
@@ -51,8 +72,9 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     tensors = read_safetensors(path)
     folder = path if path.is_dir() else path.parent
     config = config_from_json(folder / CONFIG)
-    check_generation_settings(folder / CONFIG)
     if (folder / _ADAPTER).exists():  # no refusal, as it is often left beside the weights that it was merged into
         warnings.warn(f"{folder / _ADAPTER}: the adapter is not applied; merge it into the weights", stacklevel=2)
     weights = safetensors_weights(tensors, config, folder)
-    return Checkpoint(folder, replace(config, tied_embeddings="output" not in weights), weights, None)
+    config = replace(config, tied_embeddings="output" not in weights)
+    rules = folder / (_GENERATION if (folder / _GENERATION).exists() else CONFIG)
+    return Checkpoint(folder, config, weights, None, Fields(read_json(rules), rules))

@@ -10,11 +10,10 @@ from opwright.errors import ModelError
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.gguf import GGUF
 from opwright.models.formats.sources import read_json
-from opwright.models.llm.keys import CONFIG_KEYS, GENERATION_KEYS, GGUF_FILE_KEYS, GGUF_MODEL_KEYS, ROPE_KEYS
+from opwright.models.llm.keys import CONFIG_KEYS, GGUF_FILE_KEYS, GGUF_MODEL_KEYS, ROPE_KEYS
 from opwright.models.llm.rope_scaling import Yarn, scaling_from_gguf, scaling_from_json
 from opwright.models.supported import GGUF_ARCHITECTURES, kind_name, unsupported
 
-GENERATION_CONFIG = "generation_config.json"
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 4096
 _ATTENTION = frozenset({"q", "k", "v", "o"})
@@ -140,13 +139,6 @@ def config_from_json(path: Path) -> Config:
         tied_embeddings=fields.flag("tie_word_embeddings", False),
         biased=_json_biased(fields, architecture),
     )
-
-
-def check_generation_settings(config_path: Path) -> None:
-    """Refuse rules for generating that are not implemented, such as banned tokens."""
-    beside = config_path.with_name(GENERATION_CONFIG)
-    path = beside if beside.exists() else config_path
-    GENERATION_KEYS.screen(Fields(read_json(path), path))
 
 
 def _same_in_every_layer(fields: Fields, *keys: str) -> Fields:

@@ -1,6 +1,7 @@
 """Writes a language model as a quantised GGUF file, a few rows at a time."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 import opwright as ow
 from opwright import Device
 from opwright.errors import ArgumentTypeError, ModelError, require
+from opwright.models.formats.common_keys import REMOVE_THE_KEY
 from opwright.models.formats.encodings import ENCODINGS
 from opwright.models.formats.gguf_writer import TensorData, check_destination, write_gguf
 from opwright.models.formats.stored import StoredTensor
@@ -48,6 +50,10 @@ def convert(
     sources = {stored.source.path for stored in checkpoint.weights.values()}
     require(not (path.exists() and any(map(path.samefile, sources))), f"output {str(path)!r} is the model's own file")
     metadata, tensors = header_of(checkpoint)
+    try:
+        checkpoint.check_generation(prompt_tokens=1)
+    except ModelError as error:
+        warnings.warn(f"the GGUF file leaves out a rule: {str(error).removesuffix(REMOVE_THE_KEY)}", stacklevel=2)
     metadata.setdefault("general.name", path.stem.encode(errors="replace").decode())
     metadata |= {"general.file_type": FILE_TYPES[kind], "general.quantization_version": 2}
     names = gguf_names(checkpoint.config)

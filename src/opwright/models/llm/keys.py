@@ -4,11 +4,13 @@ config.json and generation_config.json mean what they mean to transformers, and 
 A key that is in no table is read by neither. GGUF's `tokenizer.*` keys are the tokenizer's.
 """
 
+from opwright.models.formats.common_keys import ANY_CONFIG, ANY_GENERATION
 from opwright.models.formats.verdicts import KeyTable, followed, harmless, refused, suggested
 
 #: config.json
 CONFIG_KEYS = KeyTable(
-    followed("model_type num_hidden_layers hidden_size intermediate_size vocab_size max_position_embeddings"),
+    *ANY_CONFIG,
+    followed("num_hidden_layers hidden_size intermediate_size vocab_size max_position_embeddings"),
     followed("num_attention_heads num_key_value_heads head_dim rms_norm_eps"),
     followed("tie_word_embeddings attention_bias mlp_bias"),
     followed("sliding_window use_sliding_window max_window_layers layer_types"),
@@ -21,26 +23,14 @@ CONFIG_KEYS = KeyTable(
     refused("attention_chunk_size", "chunked attention"),
     refused("kv_sharing_modes", "layers that share a KV cache"),
     refused("number_of_conv_states", "convolution layers"),
-    refused("per_layer_config", "settings that differ between layers", unless=({},)),
-    refused("quantization_config compression_config quantization", "quantised safetensors; use a GGUF file"),
-    refused("transformers_weights", "other files of weights", unless=("model.safetensors",)),
-    refused("configuration_files", "settings in other files"),
-    harmless("attention_dropout initializer_range gradient_checkpointing pad_token_id", "only training uses them"),
+    harmless("attention_dropout initializer_range pad_token_id", "only training uses them"),
     harmless("bos_token_id", "the tokenizer's own files say how a text starts"),
-    harmless("dtype torch_dtype", "each tensor has its own type, and activations are float32"),
+    harmless("use_cache pretraining_tp", "they choose between ways to compute the same result"),
     harmless(
-        "use_cache pretraining_tp chunk_size_feed_forward fusion_config attn_implementation _attn_implementation "
-        "experts_implementation",
-        "they choose between ways to compute the same result",
-    ),
-    harmless("output_attentions output_hidden_states return_dict", "they choose what a call returns"),
-    harmless(
-        "architectures id2label label2id num_labels problem_type num_local_experts num_experts draft_vocab_size",
-        "another head, experts or a draft model would come with tensors, which are refused",
+        "num_local_experts num_experts draft_vocab_size",
+        "experts or a draft model would come with tensors, which are refused",
     ),
     harmless("no_rope_layers", "llama.cpp's converter copies it, but neither program applies it to these families"),
-    harmless("auto_map", "it names custom code, which transformers does not run for a family that it knows"),
-    harmless("transformers_version _name_or_path name_or_path _commit_hash", "they say where the file came from"),
 )
 
 #: `rope_parameters` in config.json, or `rope_scaling`, which is its older name.
@@ -56,38 +46,14 @@ ROPE_KEYS = KeyTable(
 
 #: generation_config.json. Where there is none, transformers looks for these in config.json.
 GENERATION_KEYS = KeyTable(
+    *ANY_GENERATION,
     followed("eos_token_id"),
     suggested("do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff"),
     suggested("repetition_penalty encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size"),
     suggested("num_beams num_beam_groups diversity_penalty length_penalty early_stopping penalty_alpha"),
-    suggested("max_length max_new_tokens max_time num_return_sequences"),
-    refused("suppress_tokens begin_suppress_tokens bad_words_ids", "banned tokens", unless=([],)),
-    refused("forced_bos_token_id forced_eos_token_id force_words_ids constraints", "forced tokens"),
-    refused("sequence_bias exponential_decay_length_penalty watermarking_config", "biased logits"),
-    refused("min_length", "a shortest answer", unless=(0, 1)),
-    refused("min_new_tokens", "a shortest answer", unless=(0,)),
-    refused("stop_strings", "stop strings", unless=([],)),
-    refused("guidance_scale", "classifier-free guidance", unless=(1,)),
-    refused("dola_layers", "decoding by contrasting layers"),
-    refused("token_healing", "token healing", unless=(False,)),
+    suggested("max_length max_new_tokens forced_eos_token_id max_time num_return_sequences"),
+    refused("suppress_tokens begin_suppress_tokens", "banned tokens", unless=([],)),
     harmless("bos_token_id pad_token_id decoder_start_token_id", "a prompt is never empty, padded or for an encoder"),
-    harmless("renormalize_logits remove_invalid_values", "they keep the order and the odds of finite logits"),
-    harmless(
-        "use_cache cache_implementation cache_config max_cache_len compile_config disable_compile low_memory "
-        "prefill_chunk_size continuous_batching_config",
-        "they trade speed for memory",
-    ),
-    harmless(
-        "use_mtp is_assistant speculation_type num_assistant_tokens num_assistant_tokens_schedule assistant_early_exit "
-        "assistant_confidence_threshold assistant_ensemble_weight assistant_lookbehind target_lookbehind "
-        "prompt_lookup_num_tokens max_matching_ngram_size",
-        "they tune speculative decoding, which is a faster way to run the same model",
-    ),
-    harmless(
-        "output_attentions output_hidden_states output_scores output_logits return_dict_in_generate",
-        "they choose what a call returns",
-    ),
-    harmless("transformers_version _from_model_config", "they say where the file came from"),
 )
 
 #: GGUF's keys that do not start with the architecture's name.

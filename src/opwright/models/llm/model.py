@@ -101,6 +101,7 @@ class LanguageModel:
             tokens = encode_chat(self._checkpoint.tokenizer, _messages(prompt, chat), template_args, parse_special)
         tokens = self._fitting(tokens, self.context_length - 1)
         require(tokens, "the prompt is empty")
+        self._checkpoint.check_generation(len(tokens))
         return tokens
 
     def _choose(

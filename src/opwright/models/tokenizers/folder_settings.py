@@ -48,20 +48,29 @@ def named_tokens(settings: Fields) -> dict[str, str]:
     return {name: token.content for name, token in _special_tokens(settings) if name}
 
 
-def add_tokens(engine: Any, settings: Fields) -> None:
-    """Add the tokens that only the settings list, and make whole tokens of the special ones that they name."""
+def add_tokens(engine: Any, settings: Fields, templates: str) -> None:
+    """Add the tokens that only the settings list, and make whole tokens of the special ones that they name.
+
+    Where the two files disagree on an id, tokenizer.json decides.
+    """
     known = {token.content: token for token in engine.get_added_tokens_decoder().values()}
     special = {token.content: token for _, token in _special_tokens(settings)}
     for number, token, path in sorted(_listed_tokens(settings, known), key=lambda entry: entry[0]):
-        token.special = token.special or token.content in special
-        if repr(token) != repr(known.get(token.content)):
+        text = token.content
+        if engine.token_to_id(text) is None and number != engine.get_vocab_size():
+            # People rename a reserved token in one file alone. It matters only if chats are written with it.
+            if text in templates:
+                raise ModelError(f"{path} gives {text!r} the id {number}, but tokenizer.json has no such token")
+            continue
+        token.special = token.special or text in special
+        if repr(token) != repr(known.get(text)):
             engine.add_tokens([token])
-            known[token.content] = token
-        if (found := engine.token_to_id(token.content)) != number:
-            raise ModelError(f"{path} gives {token.content!r} the id {number}, but tokenizer.json makes it {found}")
-    # One that the vocabulary lacks would have no embedding.
-    missing = [token for text, token in special.items() if text not in known and engine.token_to_id(text) is not None]
-    engine.add_special_tokens(missing)
+            known[text] = token
+    for text, token in special.items():
+        if text not in known and engine.token_to_id(text) is not None:  # else it would have no embedding
+            # Some models pad with an ordinary token such as "!", which must still show in an answer.
+            token.special = text.startswith(("<", "[")) and text.endswith((">", "]"))
+            engine.add_tokens([token])
 
 
 def _listed_tokens(settings: Fields, known: dict[str, Any]) -> Iterator[tuple[int, Any, Path]]:

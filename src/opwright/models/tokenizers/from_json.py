@@ -25,7 +25,8 @@ TOKENIZER = "tokenizer.json"
 _GENERATION = "generation_config.json"
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _OLD_TEMPLATE = "chat_template.json"
-OPTIONAL_FILES = (SETTINGS, _GENERATION, *_TEMPLATES.values(), _OLD_TEMPLATE, OLD_SPECIAL_TOKENS, OLD_ADDED_TOKENS)
+OPTIONAL_FILES = (SETTINGS, _GENERATION)
+RARE_FILES = (*_TEMPLATES.values(), _OLD_TEMPLATE, OLD_SPECIAL_TOKENS, OLD_ADDED_TOKENS)
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer:
@@ -81,7 +82,8 @@ def load_engine(folder: Path) -> Any:
     settings = folder_settings.read_settings(folder)
     byte_level = _piece_function(engine, path) is byte_level_piece
     folder_settings.adjust_splitting(engine, settings, optional_json(folder / "config.json"), byte_level)
-    folder_settings.add_tokens(engine, settings)
+    templates = "".join(_chat_template(settings, name) or "" for name in _TEMPLATES)
+    folder_settings.add_tokens(engine, settings, templates)
     return engine
 
 

@@ -1,6 +1,6 @@
 """The verdict on every key that transformers reads from a Whisper model's files."""
 
-from opwright.models.formats.common_keys import ANY_CONFIG
+from opwright.models.formats.common_keys import ANY_CONFIG, ANY_GENERATION
 from opwright.models.formats.verdicts import KeyTable, followed, harmless, refused
 
 #: config.json
@@ -31,6 +31,7 @@ CONFIG_KEYS = KeyTable(
 
 #: generation_config.json
 GENERATION_KEYS = KeyTable(
+    *ANY_GENERATION,
     followed("decoder_start_token_id eos_token_id no_timestamps_token_id lang_to_id task_to_id is_multilingual"),
     followed("language task forced_decoder_ids return_timestamps max_initial_timestamp_index"),
     followed("suppress_tokens begin_suppress_tokens max_length max_new_tokens no_speech_threshold logprob_threshold"),
@@ -38,40 +39,16 @@ GENERATION_KEYS = KeyTable(
         "do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff compression_ratio_threshold",
         "transformers samples or retries a window only if its caller passes a temperature",
     ),
-    harmless("early_stopping length_penalty num_beam_groups diversity_penalty low_memory", "they are for beam search"),
-    harmless("renormalize_logits remove_invalid_values", "the likeliest token stays the same"),
+    harmless("early_stopping length_penalty num_beam_groups diversity_penalty", "they are for beam search"),
     harmless("bos_token_id pad_token_id", "the prompt has its own start token, and nothing is padded"),
     harmless("prev_sot_token_id prompt_condition_type", "no earlier text is put in the prompt"),
     harmless("alignment_heads return_token_timestamps num_frames", "they are for the times of single words"),
-    harmless(
-        "use_cache cache_implementation cache_config max_cache_len compile_config disable_compile prefill_chunk_size "
-        "continuous_batching_config _mask_length",
-        "they say how transformers stores and schedules its work",
-    ),
-    harmless(
-        "is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold use_mtp "
-        "prompt_lookup_num_tokens max_matching_ngram_size assistant_early_exit assistant_lookbehind target_lookbehind "
-        "assistant_ensemble_weight speculation_type",
-        "they are for speculative decoding, which gives the same tokens sooner",
-    ),
-    harmless(
-        "output_attentions output_hidden_states output_scores output_logits return_dict_in_generate",
-        "they say what else to return",
-    ),
-    harmless("transformers_version _from_model_config", "they say where the file came from"),
     refused("num_beams num_return_sequences", "beam search", unless=(1,)),
     refused("condition_on_prev_tokens", "prompting with the text of the window before", unless=(False,)),
     refused("repetition_penalty encoder_repetition_penalty", "penalties on repetition", unless=(1,)),
     refused("no_repeat_ngram_size encoder_no_repeat_ngram_size", "bans on repetition", unless=(0,)),
-    refused("min_length min_new_tokens", "a least length", unless=(0,)),
-    refused("max_time stop_strings exponential_decay_length_penalty", "other ways to stop"),
-    refused(
-        "bad_words_ids sequence_bias force_words_ids constraints forced_bos_token_id forced_eos_token_id",
-        "forcing or banning words",
-    ),
-    refused("guidance_scale", "classifier-free guidance", unless=(1,)),
+    refused("max_time forced_eos_token_id", "other ways to stop"),
     refused("penalty_alpha", "contrastive search", unless=(0,)),
-    refused("dola_layers watermarking_config token_healing", "that way of decoding", unless=(False,)),
     refused("force_unique_generate_call", "stopping after one window", unless=(False,)),
     refused("_detect_timestamp_from_logprob", "other rules for timestamps", unless=(True,)),
 )
