@@ -130,6 +130,11 @@ def test_speech_among_silence(tiny):
     assert first.start <= 40.3 < first.end < second.start <= 105.3 < second.end
 
 
+def test_speech_that_begins_as_a_silent_window_ends(tiny):
+    samples = np.concatenate([np.zeros(int(29.5 * 16_000)), reading(1)])
+    assert tiny.transcribe(samples) == tiny.transcribe(reading(1))
+
+
 def test_quiet_speech_is_heard(tiny):
     assert tiny.transcribe(reading(1) / 1000).startswith("He was not an")
 

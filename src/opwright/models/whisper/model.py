@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from opwright import Device
 from opwright.errors import ArgumentTypeError, require
+from opwright.models.formats.common_keys import REMOVE_THE_KEY
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.hub import CONFIG, locate
 from opwright.models.formats.parameters import Array, Parameters, product_dtype
-from opwright.models.formats.preprocessor import PREPROCESSOR_FILES, read_preprocessor
+from opwright.models.formats.preprocessor import PREPROCESSOR, PROCESSOR, read_preprocessor
 from opwright.models.formats.sources import read_json
 from opwright.models.media.audio import Audio, open_audio
 from opwright.models.pool import Pool
@@ -48,10 +49,11 @@ class SpeechModel:
 
     def __init__(self, model: str | os.PathLike[str], device: Device, dtype: object, fallback: bool) -> None:
         dtype = product_dtype(dtype)
-        path = locate(model, [TOKENIZER, _GENERATION], PREPROCESSOR_FILES)
+        path = locate(model, [TOKENIZER, _GENERATION], rare=[PROCESSOR, PREPROCESSOR])
         folder = path if path.is_dir() else path.parent
         config = CONFIG_KEYS.screen(Fields(read_json(folder / CONFIG), folder / CONFIG))
-        generation = GENERATION_KEYS.screen(Fields(read_json(folder / _GENERATION), folder / _GENERATION))
+        generation = Fields(read_json(folder / _GENERATION), folder / _GENERATION)
+        generation = GENERATION_KEYS.screen(generation, advice=REMOVE_THE_KEY)
         PREPROCESSOR_KEYS.screen(read_preprocessor(folder, "feature_extractor", "audio_processor"))
         self.device = device
         network = Whisper(config, Parameters(path, "model.", device, dtype))
@@ -95,6 +97,11 @@ class SpeechModel:
                 frames = min(window, total - start)
                 features = spectrogram.window(start)
                 active = active_frames(features[:frames])
+                onset = int(active.argmax())
+                if onset > frames - frames // 6 and start + frames < total:
+                    # From silence and the first sounds of a phrase Whisper invents text, so move the window up to them.
+                    start += onset - frames // 15
+                    continue
                 speech = self._speech(features, language, bool(chosen), timed) if active.any() else None
                 if speech is None:
                     # A first word may have begun at the very end, so the next window overlaps this one.
