@@ -193,6 +193,12 @@ def test_a_kernel_that_picks_rows_counts_only_their_bytes(name):
     assert 0 <= report.bytes_moved - passes * 12 * WIDTH * 4 < 12 * 64  # the rest is ids
 
 
+def test_so_does_one_that_is_read_in_part():
+    function = ow.compile(lambda table, ids: ow.gather(table, ids, mode="zero")[:12] + 1)
+    report = function.explain(ow.ones((ROWS, WIDTH)), ow.arange(ROWS, dtype="int32"))
+    assert 0 <= report.bytes_moved - 2 * 12 * WIDTH * 4 <= ROWS * 4  # the rest is ids
+
+
 def test_so_does_one_on_quantised_rows():
     table = ow.quantize(ow.ones((ROWS, WIDTH)), "q8_0")
     report = ow.compile(lambda table, ids: ow.gather(table, ids, mode="zero")).explain(table, ow.arange(12))

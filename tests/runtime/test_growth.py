@@ -85,6 +85,37 @@ def test_a_wide_function_takes_work_in_proportion_to_its_width(name):
     assert large < 6.5 * small
 
 
+def _fallbacks(device, n):
+    def function(x):
+        for _ in range(n):
+            x = (x.astype("float64") + 1).astype("float32") * 2
+        return x
+
+    return function
+
+
+def _reads_before_writes_to_other_states(device, n):
+    read, written = ([ow.State(ow.zeros(4, device=device)) for _ in range(n)] for _ in range(2))
+
+    def function(x):
+        products = [state.value * x for state in read]
+        for state in written:
+            state.assign(x)
+        return [product + 1 for product in products]
+
+    return function
+
+
+@pytest.mark.parametrize("make", [_fallbacks, _reads_before_writes_to_other_states])
+def test_so_does_one_with_many_segments_or_states(twin, make, monkeypatch):
+    monkeypatch.delenv("OPWRIGHT_NO_FALLBACK", raising=False)
+    device = twin(float64=False)
+    x = ow.zeros(4, device=device)
+    ow.compile(make(device, 4))._launches(x)  # so that no module is imported while the work is counted
+    small, large = (lines_run(ow.compile(make(device, n))._launches, x) for n in (24, 144))
+    assert large < 6.2 * small
+
+
 @pytest.mark.slow
 def test_ten_thousand_parts_are_joined():
     joined = ow.compile(lambda x: ow.concatenate([x + turn for turn in range(10_000)]))(ow.zeros(1))

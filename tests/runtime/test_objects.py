@@ -259,3 +259,9 @@ def test_another_librarys_tensor_is_named_with_the_way_to_convert_it(call):
     torch = pytest.importorskip("torch")
     with pytest.raises(TypeError, match=r"not torch\.Tensor.*ow\.from_dlpack"):
         call(torch.ones(2))
+
+
+def test_so_is_one_that_is_used_as_an_index():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match=r"not torch\.Tensor"):
+        ow.ones(2)[torch.zeros(2, dtype=torch.int64)]

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opwright.compiler.primitives import may_alias
 from opwright.compiler.trace import Node
 from opwright.ir import bf16, f16, f32
 from opwright.quant.formats import Format
@@ -86,6 +85,32 @@ def live(nodes: Sequence[Node], outputs: set[Node]) -> list[Node]:
     return [node for node in nodes if node in needed]
 
 
+class _Writes:
+    """Where in the program each state is written. As in `may_alias`, a state that is an argument may be any state."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._to_any: list[int] = []
+        self._to_arguments: list[int] = []
+        self._to_storage: dict[object, list[int]] = defaultdict(list)
+        for node in nodes:
+            for target in node.targets:
+                own = self._to_arguments if isinstance(target._base, Node) else self._to_storage[target._base]
+                own.append(node.number)
+                self._to_any.append(node.number)
+
+    def between(self, tensors: Iterator[Tensor], after: int, until: int) -> bool:
+        """Whether a state that these view may be written between two nodes, so that a read cannot move across."""
+        return any(
+            bisect_right(numbers, after) < bisect_right(numbers, until)
+            for tensor in tensors
+            if tensor._layout.mutable
+            for numbers in self._aliasing(tensor._base)
+        )
+
+    def _aliasing(self, base: object) -> list[list[int]]:
+        return [self._to_any] if isinstance(base, Node) else [self._to_arguments, self._to_storage[base]]
+
+
 class _Fuser:
     def __init__(self, nodes: Sequence[Node], outputs: set[Node]) -> None:
         self.outputs = outputs
@@ -95,7 +120,7 @@ class _Fuser:
             for position, tensor in node.tensors():
                 if isinstance(tensor._base, Node):
                     self.uses[tensor._base].append(_Use(node, position, tensor))
-        self.writes = [node for node in self.nodes if node.kind == "write"]
+        self.writes = _Writes(self.nodes)
         self.home: dict[Node, Fused] = {}
         self.roles: dict[Node, _Role] = {}
 
@@ -140,7 +165,7 @@ class _Fuser:
             return False
         if node.kind == "rows" and not (role.staged and node.shape == node.operands[0].shape):
             return False
-        if self.overwritten((tensor for _, tensor in node.tensors()), node.number, kernel.position):
+        if self.writes.between((tensor for _, tensor in node.tensors()), node.number, kernel.position):
             return False
         kernel.inlined.append(node)
         self.home[node], self.roles[node] = kernel, role
@@ -172,15 +197,6 @@ class _Fuser:
             staged &= whole and view.shape == node.shape and (into_matmul or (direct and outer.staged))
         return _Role(paths, repeated, aligned, staged)
 
-    def overwritten(self, tensors: Iterator[Tensor], after: int, until: int) -> bool:
-        """Whether a state that these show may be written between two places, so that a read cannot move across."""
-        states = [tensor for tensor in tensors if tensor._layout.mutable]
-        if not states:
-            return False
-        first, last = (bisect_right(self.writes, place, key=lambda write: write.number) for place in (after, until))
-        targets = (target for at in range(first, last) for target in self.writes[at].targets)
-        return any(may_alias(state, target) for target in targets for state in states)
-
     def make_epilogue(self, kernel: Fused) -> None:
         read = {base for tensor in kernel.reads() if isinstance(base := tensor._base, Node) and base in self.home}
         stored = sorted((node for node in read if self.home[node] is not kernel), key=lambda n: self.home[n].position)
@@ -196,7 +212,7 @@ class _Fuser:
             self.home[use.reader] is not kernel for use in uses
         ):
             return
-        if not self.role(anchor, uses).aligned or self.overwritten(kernel.reads(), host.position, root.number):
+        if not self.role(anchor, uses).aligned or self.writes.between(kernel.reads(), host.position, root.number):
             return
         if len(host.inlined) + len(kernel.inlined) < 2 * _MOST_NODES:
             host.epilogues[anchor] = root

@@ -153,7 +153,8 @@ class Trace:
     def rewind(self, count: int) -> None:
         """Forget all nodes but this many."""
         del self.nodes[count:]
-        self._known = {key: node for key, node in self._known.items() if node.number < count}
+        while len(self._known) > count:  # it has one entry for each node, in their order
+            self._known.popitem()
 
     def _checked_key(self, node: Node) -> object:
         stateful = False

@@ -23,10 +23,14 @@ def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
 def _shares(kernel: Fused) -> dict[Hashable, float]:
     """The fraction of each value that the kernel touches, passed down from its results to its operands."""
     shares: dict[Hashable, float] = defaultdict(float, dict.fromkeys((*kernel.roots, *kernel.epilogues.values()), 1))
+    # For each inlined node, the elements in the views of it that are read.
+    viewed: dict[Hashable, int] = defaultdict(int)
     for node in reversed(kernel.members):
         positions = prod(node.options.domain) if node.kind in ("each", "write") else node.size
+        positions = min(positions, viewed.get(node, positions))
         touches = node.formula.touches if node.formula else {}
         for at, operand in node.tensors():
             part = min(1, positions * touches[at] / max(operand.size, 1)) if at in touches else 1
             shares[operand._base] += min(shares[node], 1) * part
+            viewed[operand._base] += operand.size
     return shares

@@ -60,8 +60,11 @@ class Segments(Guarded):
         groups = _split(live(trace.nodes, results))
         needed = results.union(*map(_outside, groups))
         self._segments: list[_Segment] = []
+        fetched: set[tuple[Node, Device]] = set()
         for group in groups:
-            self._add(group, needed, keep)
+            segment = _segment(group, needed, fetched, keep)
+            fetched.update((node, segment.plan.device) for node in segment.fetched)
+            self._segments.append(segment)
 
     def _home(self, output: Tensor) -> Device:
         """A result that its device cannot hold stays on the CPU."""
@@ -79,27 +82,6 @@ class Segments(Guarded):
     def _note(self, cause: str) -> None:
         if (reason := f"a result is on cpu: {cause}") not in self.reasons:
             self.reasons.append(reason)
-
-    def _add(self, group: list[Node], needed: set[Node], keep: bool) -> None:
-        device = group[0].device
-        inputs = _outside(group)
-        local = {node: Node.input(at, _layout_on(node, device)) for at, node in enumerate(inputs)}
-
-        def moved(x: object) -> object:
-            if type(x) is Tensor and isinstance(x._base, Node):
-                return Tensor(local[x._base], x._layout, x._offset)
-            return x
-
-        for node in group:
-            local[node] = replace(node, operands=tuple(map(moved, node.operands)))
-        outputs = [node for node in group if node in needed]
-        values = [Tensor(local[node], node.layout) for node in outputs]
-        plan = Plan(device, [local[node] for node in inputs], [local[node] for node in group], values, keep)
-        there = {node for segment in self._segments if segment.plan.device is device for node in segment.fetched}
-        foreign = [node for node in inputs if node.device is not device and node not in there]
-        written = {target._base for node in group for target in node.targets}
-        staged = {node: node in written for node in foreign if node.layout.mutable}
-        self._segments.append(_Segment(plan, inputs, outputs, [x for x in foreign if x not in staged], staged))
 
     @property
     def plans(self) -> list[Plan]:
@@ -190,6 +172,28 @@ def _split(nodes: Sequence[Node]) -> list[list[Node]]:
         groups[places[node]].append(node)
         last_with_state = places[node] if stateful else last_with_state
     return groups
+
+
+def _segment(group: list[Node], needed: set[Node], fetched: set[tuple[Node, Device]], keep: bool) -> _Segment:
+    """`needed` has the nodes that are read outside their group, and `fetched` the copies that earlier segments make."""
+    device = group[0].device
+    inputs = _outside(group)
+    local = {node: Node.input(at, _layout_on(node, device)) for at, node in enumerate(inputs)}
+
+    def moved(x: object) -> object:
+        if type(x) is Tensor and isinstance(x._base, Node):
+            return Tensor(local[x._base], x._layout, x._offset)
+        return x
+
+    for node in group:
+        local[node] = replace(node, operands=tuple(map(moved, node.operands)))
+    outputs = [node for node in group if node in needed]
+    values = [Tensor(local[node], node.layout) for node in outputs]
+    plan = Plan(device, [local[node] for node in inputs], [local[node] for node in group], values, keep)
+    foreign = [node for node in inputs if node.device is not device and (node, device) not in fetched]
+    written = {target._base for node in group for target in node.targets}
+    staged = {node: node in written for node in foreign if node.layout.mutable}
+    return _Segment(plan, inputs, outputs, [x for x in foreign if x not in staged], staged)
 
 
 def _outside(group: list[Node]) -> list[Node]:

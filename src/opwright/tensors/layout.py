@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from opwright.backends.device import Device
-from opwright.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, require
+from opwright.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, require, type_name
 from opwright.ir import DType
 from opwright.kernels.core.views import Shape, compose, contiguous_strides, extremes
 from opwright.quant.formats import Format
@@ -153,7 +153,7 @@ def _position(item: Any) -> int:
     try:
         return integer("an index", item)
     except ArgumentTypeError:
-        kind = type(item).__name__
+        kind = type_name(item)
         raise ArgumentTypeError(
             f"an index must be an integer, a slice, None or ..., not {kind}: use ow.gather"
         ) from None
