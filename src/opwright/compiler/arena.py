@@ -13,7 +13,7 @@ from opwright.kernels.core.launch import Launch
 
 
 class Span(NamedTuple):
-    """Bytes of an arena, or of any other memory that `owner` stands for."""
+    """A range of bytes. `owner` is an arena's number, or else identifies a buffer outside the arenas."""
 
     owner: Hashable
     start: int
@@ -28,7 +28,7 @@ class _Ranges:
         self.stops: list[int] = []
 
     def add(self, start: int, stop: int) -> int:
-        """Returns the length of the range that it has become a part of."""
+        """Add a range and coalesce it with its neighbours. Returns the coalesced length."""
         joined = slice(bisect_left(self.stops, start), bisect_right(self.starts, stop))
         start = min([start, *self.starts[joined]])
         stop = max([stop, *self.stops[joined]])
@@ -46,9 +46,11 @@ class _Arena:
     def __init__(self, limit: int) -> None:
         self.size = 0
         self._limit = limit
-        #: Where the free bytes at the end begin, the gaps below that, and a bound on the widest gap.
+        #: All is free from here up.
         self._top = 0
+        #: The free ranges below the top.
         self._gaps = _Ranges()
+        #: No gap is wider, so a larger request skips the search.
         self._widest = 0
 
     def take(self, size: int) -> int | None:
@@ -60,7 +62,8 @@ class _Arena:
         return start
 
     def _take_gap(self, size: int) -> int | None:
-        starts, stops = self._gaps.starts, self._gaps.stops
+        starts = self._gaps.starts
+        stops = self._gaps.stops
         for at, start in enumerate(starts):
             if start + size <= stops[at]:
                 starts[at] += size

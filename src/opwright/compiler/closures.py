@@ -1,4 +1,4 @@
-"""Takes formulas as they are when an operator is called, although they run later, when kernels are built."""
+"""Freezes a formula's closure when its operator is called. The formula runs later, when the kernel is built."""
 
 from collections.abc import Callable
 from types import CellType, FunctionType
@@ -40,8 +40,8 @@ def _frozen(item: Any, done: dict[FunctionType, FunctionType]) -> Any:
         return item
     if item not in done:
         cells = tuple(CellType() for _ in item.__closure__)
-        twin = done[item] = FunctionType(item.__code__, item.__globals__, item.__name__, item.__defaults__, cells)
-        twin.__kwdefaults__ = item.__kwdefaults__
+        frozen = done[item] = FunctionType(item.__code__, item.__globals__, item.__name__, item.__defaults__, cells)
+        frozen.__kwdefaults__ = item.__kwdefaults__
         for new, old in zip(cells, item.__closure__):
             new.cell_contents = _frozen(old.cell_contents, done)
     return done[item]

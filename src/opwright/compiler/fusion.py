@@ -16,15 +16,16 @@ from opwright.ir import bf16, f16, f32
 from opwright.quant.formats import Format
 from opwright.tensors.tensor import Tensor
 
-#: Limits on one kernel, which bound the time to build it: its nodes, and the copies of any one node's code.
+#: The fusion budget, which bounds the time to build one kernel: its nodes, the copies of any one node's code, and the
+#: matmuls that share an input.
 _MOST_NODES = 24
-_MOST_PATHS = 8
+_MOST_COPIES = 8
 _MOST_SIBLINGS = 4
 
 
 @dataclass(eq=False)
 class Fused:
-    """One call of a template. It runs at the place of its first root in the program."""
+    """A fusion group, which one kernel template plans. It runs where its first root stands in the program."""
 
     #: One node, or several matmuls.
     roots: list[Node]
@@ -45,7 +46,7 @@ class Fused:
         return (tensor for node in (*self.roots, *self.inlined) for _, tensor in node.tensors())
 
     def cut(self) -> set[Node]:
-        """The nodes that, if they are stored, part it into an earlier and a later half and leave its neighbours be."""
+        """The nodes to write to memory so that this group splits in two, and no other group changes."""
         members = self.members
         middle = len(members) // 2
         read_later = {tensor._base for node in members[middle:] for _, tensor in node.tensors()}
@@ -62,7 +63,7 @@ class _Role(NamedTuple):
     """How a node's value is used in its kernel."""
 
     #: How many times its code is emitted.
-    paths: int = 1
+    copies: int = 1
     #: Each element may be computed many times.
     repeated: bool = False
     #: It is read only at the root's own flat position, so an epilogue can take it from a register.
@@ -121,45 +122,47 @@ class _Fuser:
                 if isinstance(tensor._base, Node):
                     self.uses[tensor._base].append(_Use(node, position, tensor))
         self.writes = _Writes(self.nodes)
-        self.home: dict[Node, Fused] = {}
+        self.group_of: dict[Node, Fused] = {}
         self.roles: dict[Node, _Role] = {}
 
     def kernels(self) -> list[Fused]:
         self.group_matmuls()
         for node in reversed(self.nodes):
-            if node not in self.home and not self.inline(node):
-                self.home[node] = Fused([node])
+            if node not in self.group_of and not self.inline(node):
+                self.group_of[node] = Fused([node])
             self.roles.setdefault(node, _Role(aligned=node.kind == "elementwise"))
         for node in self.nodes:
-            if node.kind == "elementwise" and self.home[node].roots[0] is node:
-                self.make_epilogue(self.home[node])
-        return sorted(set(self.home.values()), key=lambda kernel: kernel.position)
+            if node.kind == "elementwise" and self.group_of[node].roots[0] is node:
+                self.make_epilogue(self.group_of[node])
+        return sorted(set(self.group_of.values()), key=lambda kernel: kernel.position)
 
     def group_matmuls(self) -> None:
         groups: dict[object, Fused] = {}
         for node in self.nodes:
-            if node.kind != "product":
+            if node.kind != "matmul":
                 continue
-            x, w, *picks = node.operands
-            ready = not isinstance(w._base, Node) or w._base.kind == "input"
-            steady = not (x._layout.mutable or w._layout.mutable)
-            if isinstance(w.dtype, Format) and ready and steady and node.size and not picks:
+            x, w, *expert_ids = node.operands
+            # The group runs where its first matmul stood, so every weight must exist by then and nothing may change.
+            precomputed = not isinstance(w._base, Node) or w._base.kind == "input"
+            immutable = not (x._layout.mutable or w._layout.mutable)
+            if isinstance(w.dtype, Format) and precomputed and immutable and node.size and not expert_ids:
                 key = (x._base, x._layout, x._offset)
                 if key not in groups or len(groups[key].roots) == _MOST_SIBLINGS:
                     groups[key] = Fused([])
                 groups[key].roots.append(node)
-                self.home[node] = groups[key]
+                self.group_of[node] = groups[key]
 
     def inline(self, node: Node) -> bool:
+        """Fuse a producer into the kernel that reads it, if that is allowed and within the budget."""
         uses = self.uses[node]
         if node.kind not in ("elementwise", "indexed", "rows") or node in self.outputs or node.size == 0:
             return False
-        kernel = self.home[uses[0].reader]
-        if any(self.home[use.reader] is not kernel for use in uses) or len(kernel.inlined) >= _MOST_NODES:
+        kernel = self.group_of[uses[0].reader]
+        if any(self.group_of[use.reader] is not kernel for use in uses) or len(kernel.inlined) >= _MOST_NODES:
             return False
         role = self.role(node, [use for use in uses if use.reader not in kernel.roots[1:]])
         cheap = node.formula is not None and node.formula.cheap
-        if role.paths > _MOST_PATHS or (role.repeated and not cheap):
+        if role.copies > _MOST_COPIES or (role.repeated and not cheap):
             return False
         if role.repeated and self.narrows_a_result(node):
             return False
@@ -168,20 +171,22 @@ class _Fuser:
         if self.writes.between((tensor for _, tensor in node.tensors()), node.number, kernel.position):
             return False
         kernel.inlined.append(node)
-        self.home[node], self.roles[node] = kernel, role
+        self.group_of[node] = kernel
+        self.roles[node] = role
         return True
 
     def narrows_a_result(self, node: Node) -> bool:
-        """Whether it is a cast that can be an epilogue, after which there are fewer bytes to store and read again."""
+        """Whether it casts a kernel's f32 result to 16 bits. As that kernel's epilogue, it halves the bytes stored."""
         if node.kind != "elementwise" or len(node.operands) != 1 or type(x := node.operands[0]) is not Tensor:
             return False
-        made = x._base
-        if not isinstance(made, Node) or made.kind not in ("product", "rows") or made in self.outputs:
+        producer = x._base
+        if not isinstance(producer, Node) or producer.kind not in ("matmul", "rows") or producer in self.outputs:
             return False
-        return len(self.uses[made]) == 1 and _is_whole(x, made) and node.dtype in (f16, bf16) and made.dtype is f32
+        narrows = producer.dtype is f32 and node.dtype in (f16, bf16)
+        return narrows and len(self.uses[producer]) == 1 and _is_whole(x, producer)
 
     def role(self, node: Node, uses: list[_Use]) -> _Role:
-        paths = 0
+        copies = 0
         repeated = False
         aligned = True
         staged = True
@@ -189,35 +194,39 @@ class _Fuser:
             outer = self.roles[reader]
             whole = _is_whole(view, node)
             direct = reader.kind == "elementwise"
-            # A formula that picks elements may emit its read twice: as one wide load, and as a gather to fall back on.
-            paths += outer.paths * (2 if reader.kind == "indexed" else 1)
+            # An indexed formula may emit its read twice: as one vector load, and as a gather to fall back on.
+            copies += outer.copies * (2 if reader.kind == "indexed" else 1)
             repeated |= outer.repeated or position not in reader.once or view.size > node.size
             aligned &= whole and direct and outer.aligned
-            into_matmul = reader.kind == "product" and position == 0
+            into_matmul = reader.kind == "matmul" and position == 0
             staged &= whole and view.shape == node.shape and (into_matmul or (direct and outer.staged))
-        return _Role(paths, repeated, aligned, staged)
+        return _Role(copies, repeated, aligned, staged)
 
     def make_epilogue(self, kernel: Fused) -> None:
-        read = {base for tensor in kernel.reads() if isinstance(base := tensor._base, Node) and base in self.home}
-        stored = sorted((node for node in read if self.home[node] is not kernel), key=lambda n: self.home[n].position)
+        """Move an elementwise kernel into the matmul or row kernel whose result it reads, if it can go there."""
+        read = {base for tensor in kernel.reads() if isinstance(base := tensor._base, Node) and base in self.group_of}
+        stored = sorted(
+            (node for node in read if self.group_of[node] is not kernel), key=lambda n: self.group_of[n].position
+        )
         if not stored:
             return
         # Only the last of its inputs' kernels can take it as an epilogue: by then all its other inputs are stored.
         anchor = stored[-1]
         root = kernel.roots[0]
-        host, uses = self.home[anchor], self.uses[anchor]
-        if anchor.kind not in ("product", "rows") or anchor not in host.roots or anchor in self.outputs:
+        host = self.group_of[anchor]
+        uses = self.uses[anchor]
+        if anchor.kind not in ("matmul", "rows") or anchor not in host.roots or anchor in self.outputs:
             return
-        if any(self.home[node] is host for node in stored[:-1]) or any(
-            self.home[use.reader] is not kernel for use in uses
-        ):
+        if any(self.group_of[node] is host for node in stored[:-1]):
+            return
+        if any(self.group_of[use.reader] is not kernel for use in uses):
             return
         if not self.role(anchor, uses).aligned or self.writes.between(kernel.reads(), host.position, root.number):
             return
         if len(host.inlined) + len(kernel.inlined) < 2 * _MOST_NODES:
             host.epilogues[anchor] = root
             host.inlined += [root, *kernel.inlined]
-            self.home.update(dict.fromkeys((root, *kernel.inlined), host))
+            self.group_of.update(dict.fromkeys((root, *kernel.inlined), host))
 
 
 def _is_whole(view: Tensor, node: Node) -> bool:

@@ -30,14 +30,14 @@ from opwright.tensors.tensor import Tensor
 
 class _Planned(NamedTuple):
     launch: Launch
-    #: The first launch that differs from it in its buffers alone.
+    #: The launch that it was copied from, with other buffers.
     pattern: Launch
     kernel: Fused
-    #: Its place among the kernel's launches.
+    #: Its index among the kernel's launches.
     number: int
 
 
-class _Crowded(Exception):
+class _TooManyArguments(Exception):
     """These kernels need more arguments than the device takes."""
 
     def __init__(self, kernels: list[Fused]) -> None:
@@ -53,7 +53,7 @@ def fuse_and_lower(
         kernels = fuse(nodes, stored)
         try:
             return kernels, lower(kernels, capabilities)
-        except _Crowded as error:
+        except _TooManyArguments as error:
             cuts = {node for kernel in error.kernels for node in kernel.cut()}
             if cuts <= stored:
                 name = error.kernels[0].roots[0].operator
@@ -67,21 +67,23 @@ def fuse_and_lower(
 def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
     """A launch's buffers are nodes, the storage of captured tensors, and scratch.
 
-    A network repeats a few kernels in every layer, so each structure goes to its template only once.
+    A network repeats a few kernels in every layer, so each distinct kernel is planned only once.
     """
     known: dict[object, tuple[list[Hashable], list[Launch]]] = {}
     planned = []
     for kernel in kernels:
         members = kernel.members
         structure, buffers = _structure(kernel, members)
-        first, patterns = known.get(structure) or known.setdefault(structure, (buffers, _plan(kernel, capabilities)))
+        if structure not in known:
+            known[structure] = (buffers, _plan(kernel, capabilities))
+        first, patterns = known[structure]
         renamed = dict(zip(first, buffers))
-        operators = tuple(node.operator for at, node in enumerate(members) if _is_new(members, at))
+        operators = tuple(node.operator for at, node in enumerate(members) if _starts_operator(members, at))
         for number, pattern in enumerate(patterns):
             refs = [_renamed(ref, renamed) for ref in pattern.arguments.refs]
             planned.append(_Planned(pattern.rebound(refs, operators), pattern, kernel, number))
-    if crowded := [each.kernel for each in planned if each.launch.arguments.passed > capabilities.max_arguments]:
-        raise _Crowded(crowded)
+    if over_limit := [each.kernel for each in planned if each.launch.arguments.passed > capabilities.max_arguments]:
+        raise _TooManyArguments(over_limit)
     return _merged(planned, capabilities)
 
 
@@ -96,7 +98,7 @@ def _plan(kernel: Fused, capabilities: Capabilities) -> list[Launch]:
 
 
 def _structure(kernel: Fused, members: list[Node]) -> tuple[object, list[Hashable]]:
-    """All that planning reads of a kernel, with its buffers numbered, and those buffers."""
+    """A key that is equal for kernels that differ only in their buffers, and this kernel's buffers in order."""
     numbers: dict[Hashable, int] = {node: at for at, node in enumerate(members)}
 
     def described(x: Any) -> object:
@@ -118,6 +120,7 @@ def _renamed(ref: Ref, renamed: dict[Hashable, Hashable]) -> Ref:
 
 
 def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]:
+    """Horizontal fusion: consecutive small launches that are independent become one."""
     runs: list[list[_Planned]] = []
     for each in planned:
         last = runs[-1] if runs and can_merge(each.launch) and can_merge(runs[-1][0].launch) else []
@@ -130,7 +133,7 @@ def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]
 
     def joined(run: list[_Planned]) -> Launch:
         patterns = tuple(each.pattern for each in run)
-        if patterns not in known:  # merging uses its launches up, so it gets new ones
+        if patterns not in known:  # `merge` changes the launches that it is given, so they are planned afresh
             known[patterns] = merge([_plan(each.kernel, capabilities)[each.number] for each in run])
         refs = [ref for each in run for ref in each.launch.arguments.refs]
         return known[patterns].rebound(refs, sum((each.launch.operators for each in run), ()))
@@ -139,6 +142,7 @@ def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]
 
 
 def _conflict(*pair: Launch) -> bool:
+    """Whether one of two launches may write a buffer that the other uses."""
     first, second = (zip(launch.arguments.refs, launch.arguments.arrays) for launch in pair)
     return any((a.writable or b.writable) and _may_share(x, y) for (x, a), (y, b) in product(first, second))
 
@@ -153,8 +157,9 @@ def is_external(buffer: object) -> bool:
     return isinstance(buffer, Storage) or (isinstance(buffer, Node) and buffer.kind == "input")
 
 
-def _is_new(members: list[Node], at: int) -> bool:
-    return at == 0 or members[at].operator != members[at - 1].operator or members[at].kind == "product"
+def _starts_operator(members: list[Node], at: int) -> bool:
+    """Whether `explain` lists this node's operator, which it does once for an operator of several nodes."""
+    return at == 0 or members[at].operator != members[at - 1].operator or members[at].kind == "matmul"
 
 
 def _in_memory(node: Node | Tensor, ref: Ref, strides: Shape, writable: bool = False) -> Any:
@@ -181,9 +186,9 @@ class _Lowering:
             self.plan_stores(root)
         elif root.size == 0:
             return
-        elif root.kind == "product":
-            products = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
-            plan_matmuls(planner, self.source(root.operands[0]), products)
+        elif root.kind == "matmul":
+            matmuls = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
+            plan_matmuls(planner, self.source(root.operands[0]), matmuls)
         elif root.kind == "rows":
             plan_rows(planner, self.formula(root), self.epilogue(root))
         elif root.kind == "attention":
@@ -195,8 +200,8 @@ class _Lowering:
             plan_copy(planner, _target(root), self.formula(root))
 
     def weights(self, node: Node) -> Source:
-        w, *picks = map(self.source, node.operands[1:])
-        return experts.routed(w, picks[0]) if picks else w
+        w, *expert_ids = map(self.source, node.operands[1:])
+        return experts.routed(w, expert_ids[0]) if expert_ids else w
 
     def plan_stores(self, node: Node) -> None:
         assert node.formula is not None
@@ -204,22 +209,24 @@ class _Lowering:
         if node.kind == "write":
             count = len(node.targets)
             operands = (*(replace(target, writable=True) for target in operands[:count]), *operands[count:])
+        elif node.kind == "check":
+            fault = Stored(ir.i64, (2,), Ref(node), (1,), writable=True)
+            operands = (fault, *operands)
         else:
-            operands = (
-                Stored(ir.i64, (2,), Ref(node), (1,), True) if node.kind == "check" else _target(node),
-                *operands,
-            )
-        domain, vectors, work = node.options.domain, node.options.vectors, node.options.work
-        plan_each(self.planner, node.formula, domain, operands, vectors, work, scatters=node.kind != "each")
+            operands = (_target(node), *operands)
+        options = node.options
+        scatters = node.kind != "each"
+        plan_each(
+            self.planner, node.formula, options.domain, operands, options.vectors, options.work, scatters=scatters
+        )
 
     def plan_attention(self, node: Node) -> None:
         assert node.formula is not None
         q, k, v, length, sinks, *operands = self.operands(node)
         *batch, tokens, heads, width = contiguous_strides(node.shape)
         out = replace(_target(node), shape=(*q.shape[:-1], v.shape[-1]), strides=(*batch, heads, tokens, width))
-        problem = Attention(
-            q, k, v, out, node.options.causal, length, node.formula, tuple(operands), q.shape[-3] // k.shape[-3], sinks
-        )
+        gqa_group = q.shape[-3] // k.shape[-3]
+        problem = Attention(q, k, v, out, node.options.causal, length, node.formula, tuple(operands), gqa_group, sinks)
         plan_attention(self.planner, problem)
 
     def epilogue(self, node: Node) -> Epilogue:
@@ -242,7 +249,8 @@ class _Lowering:
         return kind(node.dtype, node.shape, node.formula, self.operands(node))
 
     def source(self, tensor: Tensor) -> Source:
-        base, layout = tensor._base, tensor._layout
+        base = tensor._base
+        layout = tensor._layout
         if not isinstance(base, Node):
             return _in_memory(tensor, Ref(base, tensor._offset, 16, not layout.mutable), layout.strides)  # type: ignore[no-any-return]
         if base in self.inlined and base not in self.computed:
@@ -250,6 +258,7 @@ class _Lowering:
         if base in self.computed:
             whole = self.computed[base]
             return sources.view(whole, tensor.shape, layout.strides, tensor._offset // whole.dtype.itemsize)
-        given = base.kind == "input"
-        ref = Ref(base, tensor._offset, base.layout.align if given else 16, given and not layout.mutable)
+        is_input = base.kind == "input"
+        align = base.layout.align if is_input else 16
+        ref = Ref(base, tensor._offset, align, constant=is_input and not layout.mutable)
         return _in_memory(tensor, ref, layout.strides)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Moves operators that a device cannot run or hold to the CPU, while a function is traced.
 
-Operators shape their nodes for a device, so one that must move is traced again for the CPU. Its results still say
-that they are on the first device. Wherever a tensor's device is not that of its node, `segments` inserts a copy.
+An operator's schedule depends on its device, so one that must move is traced again for the CPU. Its results still
+report the original device. Wherever a tensor's device is not that of its node, `segments` inserts a copy.
 """
 
 import os
@@ -30,7 +30,7 @@ class NoRoom(OutOfMemoryError):
 
 
 def fallback_allowed(device: Device | None = None) -> bool:
-    """Whether the environment lets work move to the CPU, and this device is another."""
+    """Whether the environment lets work move to the CPU, and this device is not the CPU itself."""
     if os.environ.get("OPWRIGHT_NO_FALLBACK", "") not in ("", "0"):
         return False
     return device is None or device.backend != "cpu" or device is not find_device("cpu")
@@ -51,7 +51,8 @@ def reasons_of(trace: Trace) -> list[str]:
 
 def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Record an operator that the user called, on the CPU if it has to be."""
-    trace.operator, trace.calls = name, trace.calls + 1
+    trace.operator = name
+    trace.calls += 1
     try:
         if trace.calls not in trace.moved_to_cpu:
             recorded = len(trace.nodes)
@@ -64,7 +65,8 @@ def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwarg
                 trace.moved_to_cpu[trace.calls] = str(error).partition(": ")[0]
         return _call_on_cpu(trace, function, args, kwargs)
     finally:
-        trace.operator, trace.intended_devices = "", None
+        trace.operator = ""
+        trace.intended_devices = None
 
 
 def _call_on_cpu(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -78,7 +80,7 @@ def _call_on_cpu(trace: Trace, function: Callable[..., Any], args: Any, kwargs: 
 
 
 def shown_on(trace: Trace, items: Any, device: Device) -> Any:
-    """The same nest, with each tensor and state as it will be on a device."""
+    """The same nest, with each tensor and state replaced by a stand-in for its copy on a device."""
 
     def shown(item: Any) -> Any:
         if type(item) is State:

@@ -52,24 +52,24 @@ def _record(
         return result
     if any(type(x) is int and not ir.i64.min <= x <= ir.i64.max for x in operands):
         raise ArgumentError("an integer operand is out of range for int64")
-    given = tuple([x if type(x) is Tensor or type(x) is Number else constant(x) for x in operands])
-    place = find_device(device or next((x.device for x in given if type(x) is Tensor), None))
+    checked = tuple([x if type(x) is Tensor or type(x) is Number else constant(x) for x in operands])
+    device = find_device(device or next((x.device for x in checked if type(x) is Tensor), None))
     if trace.intended_devices is not None:
-        trace.intended_devices.append(place)
-        place = find_device("cpu")
-        given = placement.shown_on(trace, given, place)
+        trace.intended_devices.append(device)
+        device = find_device("cpu")
+        checked = placement.shown_on(trace, checked, device)
     formula = None if function is None else formula_of(function)
-    return trace.add(Node(kind, dtype, shape, place, given, formula, tuple(once), options))
+    return trace.add(Node(kind, dtype, shape, device, checked, formula, tuple(once), options))
 
 
 def number(value: float, dtype: DTypeLike) -> Number:
-    """A Python number as an operand of this dtype. A half is passed as float32, which is what it is computed in."""
+    """A Python number as an operand of this dtype. A 16-bit float is passed, and computed, as float32."""
     dtype = plain_dtype(dtype)
     if dtype.is_float:
-        wide = dtype is ir.f64
+        double = dtype is ir.f64
         if isinstance(value, int) and value.bit_length() > 1023:
             raise ArgumentError(f"an integer of {value.bit_length()} bits is out of range for {dtype}")
-        return Number(ir.f64 if wide else ir.f32, (), float(value) if wide else ir.types.to_float32(value))
+        return Number(ir.f64 if double else ir.f32, (), float(value) if double else ir.types.to_float32(value))
     require(dtype.min <= value <= dtype.max, f"{value} is out of range for {dtype}")
     return Number(dtype, (), int(value))
 
@@ -88,8 +88,8 @@ def elementwise(formula: Function, *operands: Any, dtype: DTypeLike, device: Dev
             return number(x, ir.i32 if ir.i32.min <= x <= ir.i32.max else ir.i64)
         return number(x, ir.f32) if type(x) is float else x
 
-    given = [prepared(x) for x in operands]
-    return _record("elementwise", plain_dtype(dtype), shape, formula, given, range(len(given)), device=device)
+    operands = tuple(map(prepared, operands))
+    return _record("elementwise", plain_dtype(dtype), shape, formula, operands, range(len(operands)), device=device)
 
 
 def convert(x: Tensor, dtype: DTypeLike) -> Tensor:
@@ -126,7 +126,7 @@ def rows(formula: Function, x: Tensor, *operands: Any, dtype: DTypeLike, reducti
 
     With `keep` the formula returns a function from a position to its value, and the result has the shape of `x`.
     Otherwise it returns one value for the row. `reductions` is how often it calls the row's `sum`, `max` or `reduce`;
-    with 0, they may stand in loops and branches, and a long row is then never shared between groups.
+    with 0, they may stand in loops and branches, and a long row is then never split between workgroups.
     """
     shape = x.shape if keep else x.shape[:-1]
     require(x.ndim > 0 and (x.shape[-1] > 0 or 0 in shape), f"shape {x.shape} has no last axis to reduce")
@@ -176,16 +176,17 @@ def write_views(
     once: Sequence[int] = (),
 ) -> None:
     """As `write`, with `formula(at, *targets, *operands)`. The targets are views of states, and must not overlap."""
-    apart = [
+    # An operand that may alias a target is copied first, so that no thread reads what another has written.
+    unaliased = [
         convert(x, x.dtype) if type(x) is Tensor and any(may_alias(x, target) for target in targets) else x
         for x in operands
     ]
     options = Options(domain=extents("domain", domain), vectors=vectors, targets=len(targets))
-    _record("write", ir.u8, (0,), formula, (*targets, *apart), [at + len(targets) for at in once], options)
+    _record("write", ir.u8, (0,), formula, (*targets, *unaliased), [at + len(targets) for at in once], options)
 
 
 def may_alias(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors may show the memory of one state. Of a function's argument it is not known which it is."""
+    """Whether two tensors may view one state's memory. A state that is an argument may be any state."""
     return a._layout.mutable and b._layout.mutable and (a._base is b._base or Node in (type(a._base), type(b._base)))
 
 
@@ -204,7 +205,9 @@ def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
         index = ir.cast(indices[at], ir.i64)
         wrong = (index < low[()]) | (index > high[()])
         with ir.when(ir.any_lane(wrong)):
-            fault[0], fault[1] = 1, ir.reduce_lanes(ir.where(wrong, index, -ir.i64.max - 1), ir.maximum)
+            culprit = ir.reduce_lanes(ir.where(wrong, index, -ir.i64.max - 1), ir.maximum)
+            fault[0] = 1
+            fault[1] = culprit
 
     bounds = (number(low, ir.i64), number(high, ir.i64))
     if active.trace is not None and active.trace.operator:  # it is raised after the operator has returned
@@ -217,19 +220,20 @@ def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
 def template(
     plan: Function, shape: Sequence[int], *operands: Any, dtype: DTypeLike, once: Sequence[int] = ()
 ) -> Tensor:
-    """Whatever the launches compute that `plan(planner, out, *operands)` adds. It sees real sizes, and fills `out`."""
+    """A custom schedule: `plan(planner, out, *operands)` sees the real sizes, and adds launches that fill `out`."""
     return _record("template", plain_dtype(dtype), extents("shape", shape), plan, operands, once)
 
 
-def product(x: Tensor, w: Tensor, dtype: DTypeLike, picks: Tensor | None = None) -> Tensor:
-    """[batch..., rows..., depth] times [batch..., columns, depth] gives [batch..., rows..., columns].
+def matmul(x: Tensor, w: Tensor, dtype: DTypeLike, expert_ids: Tensor | None = None) -> Tensor:
+    """[batch..., M..., K] times [batch..., N, K] gives [batch..., M..., N].
 
-    With `picks` there is one batch axis, whose item b takes `w[picks[b]]`. Every pick must be in range.
+    With `expert_ids` there is one batch axis, whose item b uses `w[expert_ids[b]]`. Every id must be in range.
     """
-    # Only a quantised product computes its input once. Left out of a dense one, a formula can be an epilogue instead.
-    operands = (x, w) if picks is None else (x, w, picks)
+    operands = (x, w) if expert_ids is None else (x, w, expert_ids)
+    # A quantised matmul reads x once, to quantise it, so x's producer fuses in for free. A dense one reads x for each
+    # tile of N, so that producer is better fused into the kernel before it, as an epilogue.
     once = (0,) if isinstance(w.dtype, Format) else ()
-    return _record("product", plain_dtype(dtype), (*x.shape[:-1], w.shape[-2]), None, operands, once)
+    return _record("matmul", plain_dtype(dtype), (*x.shape[:-1], w.shape[-2]), None, operands, once)
 
 
 def attend(
@@ -243,9 +247,10 @@ def attend(
     *operands: Any,
     dtype: DTypeLike,
 ) -> Tensor:
-    """Attention over [batch..., heads, tokens, dim], with logits from `score(at, product, *operands)`."""
+    """Attention over [batch..., heads, tokens, dim], with logits from `score(at, qk, *operands)`."""
     *batch, heads, queries, _ = q.shape
     # Stored token by token, so that joining the heads, which nearly always comes next, is a view.
-    shape, operands = (*batch, queries, heads, v.shape[-1]), (q, k, v, length, sinks, *operands)
+    shape = (*batch, queries, heads, v.shape[-1])
+    operands = (q, k, v, length, sinks, *operands)
     out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), Options(causal=causal))
     return out.transpose(*range(len(batch)), -2, -3, -1)

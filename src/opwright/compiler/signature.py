@@ -18,10 +18,11 @@ _NESTS = (*_SEQUENCES, dict)
 
 
 class NeedsConversion(Exception):
-    """The arguments hold NumPy values or the user's own objects."""
+    """The arguments hold NumPy values or objects that need a new snapshot or must be opened."""
 
 
 def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
+    """Append an argument's signature to `key`, and its tensors to `tensors`."""
     kind: Any = type(item)
     if kind is Tensor:
         if item._region is None:
@@ -77,7 +78,7 @@ def leaves(item: Any) -> Iterator[Any]:
 
 
 def converted(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """NumPy arrays become tensors beside the other operands, and NumPy scalars become Python's."""
+    """NumPy arrays become tensors on the other operands' device, and NumPy scalars become Python's."""
     if not (_has_numpy(args) or _has_numpy(kwargs.values())):
         return args, kwargs
     device = next((x.device for x in leaves((args, kwargs)) if type(x) in (Tensor, State)), kwargs.get("device"))

@@ -17,7 +17,7 @@ from opwright.tensors.layout import Layout
 from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import escaped
 
-Kind = Literal["input", "elementwise", "indexed", "rows", "each", "write", "check", "product", "attention", "template"]
+Kind = Literal["input", "elementwise", "indexed", "rows", "each", "write", "check", "matmul", "attention", "template"]
 
 
 class Options(NamedTuple):
@@ -60,6 +60,7 @@ class Node:
     options: Options = NO_OPTIONS
     #: The operator that made it.
     operator: str = ""
+    #: Its index in the trace.
     number: int = 0
     #: The number of the user's call that made it.
     call: int = 0
@@ -89,7 +90,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Distinct:
-    """States that one operator writes. Each call checks them, since a signature does not say which state it is."""
+    """States that one operator writes, which must not alias. A signature cannot tell, so each call checks."""
 
     operator: str
     #: Each is its position among the function's tensors, or its value if the function closes over it.
@@ -116,11 +117,14 @@ class Trace:
         self.moved_to_cpu = dict(moved_to_cpu or {})
         #: While a call is traced for the CPU instead, the devices that it was meant for. Otherwise None.
         self.intended_devices: list[Device] | None = None
-        #: Whether any tensor is used on another device than its own, the copies of constants that are, and the states.
+        #: Whether any tensor is used on a device other than its own.
         self.crosses = False
+        #: The copies of such tensors that are constants, which are made once.
         self.copies: dict[object, Tensor] = {}
+        #: The input node for each such view of a state that the function closes over.
         self.captured: dict[Node, Tensor] = {}
         self.distinct: list[Distinct] = []
+        #: For common subexpression elimination: each node, by what it computes.
         self._known: dict[object, Node] = {}
         self._token = object()
 
@@ -146,27 +150,31 @@ class Trace:
         key = self._checked_key(node)
         known = self._known.setdefault(key, node)
         if known is node:
-            node.operator, node.number, node.call, node.owner = self.operator, len(self.nodes), self.calls, self._token
+            node.operator = self.operator
+            node.number = len(self.nodes)
+            node.call = self.calls
+            node.owner = self._token
             self.nodes.append(node)
         return Tensor(known, layout)
 
     def rewind(self, count: int) -> None:
-        """Forget all nodes but this many."""
+        """Forget all but the first `count` nodes."""
         del self.nodes[count:]
         while len(self._known) > count:  # it has one entry for each node, in their order
             self._known.popitem()
 
     def _checked_key(self, node: Node) -> object:
+        """Validates the operands. A node that touches a state equals no other, since a write may come between."""
         stateful = False
-        wide = node.dtype is f64
+        uses_f64 = node.dtype is f64
         for operand in node.operands:
             if type(operand) is Tensor:
                 self.check_owned(operand)
                 if operand._layout.device is not node.device:
                     raise two_devices(node.device, operand.device)
                 stateful |= operand._layout.mutable
-            wide |= type(operand) in (Tensor, Number) and operand.dtype is f64
-        if wide:
+            uses_f64 |= type(operand) in (Tensor, Number) and operand.dtype is f64
+        if uses_f64:
             require_float64(node.device)
         return node if stateful else (signature(node), node.device, tuple(map(identity, node.operands)))
 

@@ -9,20 +9,21 @@ from opwright.kernels.core.launch import Launch
 
 
 def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
-    """Templates count their operands whole. Take off what a gather, a scatter or a run-time length leaves alone."""
+    """A launch counts each operand's full size. Subtract what a gather or a scatter does not touch."""
     root = kernel.roots[0]
-    shares = _shares(kernel)
+    fractions = _fractions(kernel)
     for launch in launches:
         launch.reads_less = root.kind == "attention" and root.operands[3] is not None
         arguments = launch.arguments
         arguments.nbytes = [
-            round(nbytes * min(shares.get(ref.buffer, 1), 1)) for ref, nbytes in zip(arguments.refs, arguments.nbytes)
+            round(nbytes * min(fractions.get(ref.buffer, 1), 1))
+            for ref, nbytes in zip(arguments.refs, arguments.nbytes)
         ]
 
 
-def _shares(kernel: Fused) -> dict[Hashable, float]:
+def _fractions(kernel: Fused) -> dict[Hashable, float]:
     """The fraction of each value that the kernel touches, passed down from its results to its operands."""
-    shares: dict[Hashable, float] = defaultdict(float, dict.fromkeys((*kernel.roots, *kernel.epilogues.values()), 1))
+    fractions: dict[Hashable, float] = defaultdict(float, dict.fromkeys((*kernel.roots, *kernel.epilogues.values()), 1))
     # For each inlined node, the elements in the views of it that are read.
     viewed: dict[Hashable, int] = defaultdict(int)
     for node in reversed(kernel.members):
@@ -31,6 +32,6 @@ def _shares(kernel: Fused) -> dict[Hashable, float]:
         touches = node.formula.touches if node.formula else {}
         for at, operand in node.tensors():
             part = min(1, positions * touches[at] / max(operand.size, 1)) if at in touches else 1
-            shares[operand._base] += min(shares[node], 1) * part
+            fractions[operand._base] += min(fractions[node], 1) * part
             viewed[operand._base] += operand.size
-    return shares
+    return fractions

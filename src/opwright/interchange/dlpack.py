@@ -1,7 +1,7 @@
 """Shares memory with other libraries through DLPack.
 
 A deleter may be called from any thread, while an exception is pending, or after Python has ended, so none is written
-in Python. NumPy makes the capsules that go out, and those that come in are kept unopened until they delete themselves.
+in Python. NumPy makes the exported capsules. An imported one is kept unconsumed, so its own destructor frees it.
 """
 
 import ctypes
@@ -28,8 +28,10 @@ from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import active, escaped, untraced
 
 _VERSION = (1, 0)
-_PLAIN, _VERSIONED = b"dltensor", b"dltensor_versioned"
-_READ_ONLY, _COPIED = 1, 2
+_PLAIN = b"dltensor"
+_VERSIONED = b"dltensor_versioned"
+_READ_ONLY = 1
+_COPIED = 2
 #: DLPack's type for a device that it has no name for.
 _OTHER = 12
 _HOST = (DLPACK_TYPES["cpu"], 0)
@@ -77,10 +79,10 @@ def _contents(capsule: object) -> tuple[_Tensor, _Versioned | None]:
         return _Tensor.from_address(_pointer(capsule, _PLAIN)), None
     if not _is_named(capsule, _VERSIONED):
         raise SharingError(f"__dlpack__ gave {capsule!r:.80}, which is not an unused DLPack capsule")
-    whole = _Versioned.from_address(_pointer(capsule, _VERSIONED))
-    if whole.major != _VERSION[0]:
-        raise SharingError(f"DLPack {whole.major}.{whole.minor} is not supported, only version {_VERSION[0]}")
-    return whole.tensor, whole
+    versioned = _Versioned.from_address(_pointer(capsule, _VERSIONED))
+    if versioned.major != _VERSION[0]:
+        raise SharingError(f"DLPack {versioned.major}.{versioned.minor} is not supported, only version {_VERSION[0]}")
+    return versioned.tensor, versioned
 
 
 def _code(dtype: DType) -> tuple[int, int]:
@@ -90,7 +92,7 @@ def _code(dtype: DType) -> tuple[int, int]:
 _DTYPES = {_code(dtype): dtype for dtype in DTYPES.values()}
 
 
-class _Loan:
+class _KeepAlive:
     """Keeps shared memory alive, until the work that is queued on it has ended."""
 
     __array_interface__: dict[str, Any]
@@ -100,20 +102,20 @@ class _Loan:
 
 
 def _settle(sharing: Sharing, owner: object) -> None:
-    """The owner's memory lives until this returns."""
+    """Wait for queued work. `owner` is an argument only so that its memory lives until then."""
     with suppress(DeviceError):  # a lost device, or a forked child: nothing is running
         sharing.settle()
 
 
-#: Tensors of states whose memory is out. If it comes back, fusion must know that it can be written.
-_lent_states: WeakKeyDictionary[_Loan, Tensor] = WeakKeyDictionary()
-_lent_lock = threading.Lock()
+#: Views of states that have been exported. If one is imported again, fusion must know that it is mutable.
+_exported_states: WeakKeyDictionary[_KeepAlive, Tensor] = WeakKeyDictionary()
+_exported_lock = threading.Lock()
 
 
 def _as_state(device: Device, address: int, layout: Layout) -> Tensor | None:
-    with _lent_lock:
-        lent = list(_lent_states.values())
-    for state in lent:
+    with _exported_lock:
+        exported = list(_exported_states.values())
+    for state in exported:
         assert state._region
         offset = address - state._region[0].address
         if state.device is device and 0 <= offset < state._region[0].size:
@@ -138,23 +140,24 @@ def to_capsule(x: Tensor, stream: int | None, max_version: Any, dl_device: Any, 
         shared = _shareable(x, device_of(x) if dl_device is None else tuple(dl_device), copy)
     assert shared._region and shared.device.sharing
     shared.device.sharing.publish(stream)
-    loan = _Loan(shared, shared.device.sharing)
+    keep_alive = _KeepAlive(shared, shared.device.sharing)
     size = x.dtype.itemsize
     if shared._layout.mutable:
-        with _lent_lock:
-            _lent_states[loan] = shared
-    loan.__array_interface__ = {
+        with _exported_lock:
+            _exported_states[keep_alive] = shared
+    keep_alive.__array_interface__ = {
         "version": 3,
         "data": (shared._region[0].address + shared._region[1], False),
         "typestr": f"=u{size}",
         "shape": shared.shape,
         "strides": None if shared._layout.contiguous else tuple(size * step for step in shared._layout.strides),
     }
-    capsule = np.asarray(loan).__dlpack__(max_version=max_version)  # NumPy never reads the elements
-    record, whole = _contents(capsule)
-    (record.device_type, record.device_id), (record.code, record.bits) = device_of(shared), _code(x.dtype)
-    if whole:
-        whole.flags = _READ_ONLY if shared is x else _COPIED
+    capsule = np.asarray(keep_alive).__dlpack__(max_version=max_version)  # NumPy never reads the elements
+    record, versioned = _contents(capsule)
+    record.device_type, record.device_id = device_of(shared)
+    record.code, record.bits = _code(x.dtype)
+    if versioned:
+        versioned.flags = _READ_ONLY if shared is x else _COPIED
     return capsule
 
 
@@ -188,7 +191,7 @@ def from_dlpack(x: Any) -> Tensor:
         device = _device_for(*x.__dlpack_device__())
         assert device.sharing
         capsule = _request(x, device.sharing.stream())
-        return _borrowed(_contents(capsule)[0], device, _Loan(capsule, device.sharing))
+        return _imported(_contents(capsule)[0], device, _KeepAlive(capsule, device.sharing))
     except DeviceError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:  # libraries differ in what they raise
@@ -204,11 +207,11 @@ def _device_for(kind: int, number: int) -> Device:
 def _request(x: Any, stream: int | None) -> object:
     try:
         return x.__dlpack__(stream=stream, max_version=_VERSION)
-    except TypeError:  # it is older than versions
+    except TypeError:  # it predates DLPack 1.0
         return x.__dlpack__(stream=stream)
 
 
-def _borrowed(record: _Tensor, device: Device, loan: _Loan) -> Tensor:
+def _imported(record: _Tensor, device: Device, keep_alive: _KeepAlive) -> Tensor:
     dtype = _DTYPES.get((record.code, record.bits))
     if dtype is None or record.lanes != 1:
         raise SharingError(f"no dtype has DLPack's code {record.code}, {record.bits} bits and {record.lanes} lanes")
@@ -226,7 +229,7 @@ def _borrowed(record: _Tensor, device: Device, loan: _Loan) -> Tensor:
     layout = Layout.of(dtype, shape, device, strides, gcd(16, address))
     if (state := _as_state(device, address, layout)) is not None:
         return state
-    # As a view into an allocation that is aligned like our own. The bytes before its lowest are never touched.
+    # Kernels assume aligned allocations, so this is a view into one that starts lower. The extra bytes are not touched.
     low, size = layout.span()
     start = (address + low) // ALIGNMENT * ALIGNMENT
-    return Tensor(Storage(Memory(address + low + size - start, start, loan)), layout, address - start)
+    return Tensor(Storage(Memory(address + low + size - start, start, keep_alive)), layout, address - start)

@@ -99,7 +99,7 @@ def to_device(x: Tensor, device: Device | str) -> Tensor:
         trace.check_owned(x)
         if x.dtype is ir.f64 and not trace.fallback:
             require_float64(place)
-        # A state is read now, and of a larger value only this part is to be copied.
+        # Copy first if it is a state, which may be written later, or a view, so that only its own elements move.
         whole = isinstance(x._base, Node) and x.size == x._base.size and layout.contiguous and not layout.mutable
         moved: Tensor = placement.shown_on(trace, x if whole else copy(x), place)
         return moved

@@ -45,7 +45,7 @@ _TAIL = 20
 def _matmul(x: Tensor, w: Tensor, dtype: DType) -> Tensor:
     if x.shape[-1] == 0:
         return primitives.indexed(lambda at: 0, (*x.shape[:-1], w.shape[-2]), dtype=dtype, device=x.device)
-    return primitives.product(x, w, dtype)
+    return primitives.matmul(x, w, dtype)
 
 
 def precisely(product: Callable[[Any, Any], Any], a: Array, b: Array) -> Any:

@@ -36,6 +36,7 @@ _PROFILE_REPEATS = 9
 
 class _Traced(NamedTuple):
     plan: Plan | Segments
+    #: What the function returned, with `_TENSOR` in place of each tensor.
     returned: Any
     #: These three are copied from its `Trace`.
     fallback: bool
@@ -54,10 +55,11 @@ class Compiled(Generic[_P, _R]):
     all its other arguments. Tensors that it closes over are taken as they were when it was traced.
     """
 
-    #: The signatures that it remembers. The oldest goes first.
+    #: How many plans it keeps. The oldest goes first.
     _most_plans = 64
+    #: Whether a plan holds its temporary memory between calls.
     _keeps_arena = True
-    #: Set it to the reasons for any fallback that the function makes by itself with `to`, and `explain` shows them.
+    #: A function that moves work to the CPU itself, with `to`, can put its reasons here for `explain` to show.
     fallbacks: tuple[str, ...] = ()
     __name__: str
 
@@ -143,7 +145,7 @@ class Compiled(Generic[_P, _R]):
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name if it has taken its function's place, and else as that function. Plans stay behind."""
+        """Pickle by name if it decorates its function, and else as that function. Plans are not pickled."""
         name = getattr(self, "__qualname__", "")
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
@@ -219,8 +221,8 @@ class Compiled(Generic[_P, _R]):
             except NoRoom as error:
                 moved_to_cpu = self._falling_back(error, trace.fallback, trace.moved_to_cpu)
             else:
-                shown = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
-                return _Traced(plan, shown, trace.fallback, trace.moved_to_cpu, trace.distinct)
+                skeleton = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
+                return _Traced(plan, skeleton, trace.fallback, trace.moved_to_cpu, trace.distinct)
 
     def _record(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         def stand_in(item: Any) -> Any:

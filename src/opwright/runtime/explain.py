@@ -12,7 +12,7 @@ from opwright.runtime.segments import Copy, Segments
 @dataclass(frozen=True)
 class KernelReport:
     template: str
-    #: The operators that are fused in it, or that it is one of the kernels of.
+    #: The operators that it computes, whole or in part.
     operators: tuple[str, ...]
     device: str
     groups: int
@@ -64,8 +64,9 @@ def _report(device: str, launch: Launch, seconds: float | None) -> KernelReport:
     return KernelReport(launch.template, launch.operators, device, launch.groups, moved, seconds, launch.reads_less)
 
 
-def explain(name: str, whole: Plan | Segments, fallbacks: Sequence[str], seconds: Sequence[float] = ()) -> Explanation:
-    plans, copies = ([whole], []) if isinstance(whole, Plan) else (whole.plans, whole.copies())
+def explain(name: str, traced: Plan | Segments, fallbacks: Sequence[str], seconds: Sequence[float] = ()) -> Explanation:
+    plans = [traced] if isinstance(traced, Plan) else traced.plans
+    copies = [] if isinstance(traced, Plan) else traced.copies()
     launches = [(plan.device.name, launch) for plan in plans for launch in plan.launches]
     kernels = tuple(_report(device, launch, time) for (device, launch), time in zip_longest(launches, seconds))
     return Explanation(name, kernels, sum(sum(plan.arenas) for plan in plans), tuple(copies), tuple(fallbacks))

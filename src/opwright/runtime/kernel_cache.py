@@ -55,7 +55,7 @@ class KernelCache(Guarded):
 
     def _named(self, launch: Launch) -> tuple[str, Kernel | None]:
         """A kernel's name, and the kernel if it had to be built to find that."""
-        # A user's formula may read globals that its key does not show, so its content is its name.
+        # A user's formula may read globals that its key does not show, so the kernel is named by a digest of its IR.
         kernel = _build(launch, "kernel") if FOREIGN in launch.key else None
         # Devices of one process may share a table of symbols, so the name covers the device too.
         text = self._disk.identity + (dump(kernel) if kernel else launch.key)

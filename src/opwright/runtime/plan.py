@@ -27,7 +27,7 @@ _FAULT_BYTES = 16
 
 class _Output(NamedTuple):
     #: A slot, or the storage of a captured tensor.
-    home: int | Storage
+    buffer: int | Storage
     layout: Layout
     offset: int
 
@@ -38,7 +38,7 @@ class Plan(Guarded):
     def __init__(
         self, device: Device, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Tensor], keep: bool
     ) -> None:
-        """With `keep` it allocates its arenas once, and they are not slots."""
+        """With `keep` the arenas are allocated once and held. Otherwise each run allocates them, as slots."""
         super().__init__()
         self.device = device
         self._allocator = allocator_of(device)
@@ -54,7 +54,7 @@ class Plan(Guarded):
         self._messages = [node.options.message for node in checks]
         self._checks = {node: at for at, node in enumerate(checks)}
         self._calls = frozenset(node.call for node in nodes)
-        self._any_state = any(node.layout.mutable for node in inputs)
+        self._takes_state = any(node.layout.mutable for node in inputs)
         kernels, self.launches = fuse_and_lower(nodes, set(fresh), device.capabilities)
         buffers = {ref.buffer for launch in self.launches for ref in launch.arguments.refs}
         sizes = {buffer: _bytes_of(buffer) for buffer in buffers if not isinstance(buffer, Storage)}
@@ -62,11 +62,12 @@ class Plan(Guarded):
             raise NoRoom(cause, device, _oversized_calls(kernels, device))
         for buffer in (*self._slots, *self._checks):
             sizes.pop(buffer, None)
-        self._classes = [self._allocator.size_class(_bytes_of(node)) for node in fresh]
+        self._size_classes = [self._allocator.size_class(_bytes_of(node)) for node in fresh]
         self._places, self.arenas = arena.lay_out(self.launches, sizes, device.capabilities.max_allocation)
         #: The size of each buffer that a run allocates.
         self.fresh_bytes = [*map(_bytes_of, fresh), *(() if keep else self.arenas)]
         self._keep = keep
+        #: Constants and states that the function closes over, which must outlive the plan.
         self._held = [buffer for buffer in buffers if isinstance(buffer, Storage)]
         self._program: Program | None = None
         self._faults: Storage | None = None
@@ -75,7 +76,7 @@ class Plan(Guarded):
     def steps(self) -> list[Step]:
         """Compile what is needed, and take the memory that the plan holds."""
         loaded = kernel_cache_of(self.device).load(self.launches)
-        waits = arena.barriers(self.launches, self._span)
+        barriers = arena.barriers(self.launches, self._span)
         try:
             if self._keep and not self._kept:
                 self._kept = [self._allocator.allocate(size) for size in self.arenas]
@@ -84,11 +85,11 @@ class Plan(Guarded):
                 self._clear_faults()
         except OutOfMemoryError as error:
             raise self.no_room(error) from None
-        return [self._step(launch, *found, wait) for launch, found, wait in zip(self.launches, loaded, waits)]
+        return [self._step(launch, *found, barrier) for launch, found, barrier in zip(self.launches, loaded, barriers)]
 
     def prepare(self) -> None:
         if not self._keep:
-            self._classes += [self._allocator.size_class(size) for size in self.arenas]
+            self._size_classes += [self._allocator.size_class(size) for size in self.arenas]
         if self.launches:
             slots = len(self._slots) + len(self.arenas) * (not self._keep)
             self._program = kernel_cache_of(self.device).record(self.steps(), slots)
@@ -97,7 +98,7 @@ class Plan(Guarded):
         """The memory that is new on each run."""
         fresh = []
         try:
-            for size_class in self._classes:
+            for size_class in self._size_classes:
                 fresh.append(size_class.allocate())
         except OutOfMemoryError as error:
             fresh.clear()  # the error's traceback holds this frame
@@ -114,10 +115,10 @@ class Plan(Guarded):
         self._slots = {}
         self._checks = {}
 
-    def _step(self, launch: Launch, function: object, header: Header, wait: bool) -> Step:
+    def _step(self, launch: Launch, function: object, header: Header, barrier: bool) -> Step:
         arguments = launch.arguments
         return Step(
-            function, header, launch.groups, tuple(map(self._resolve, arguments.refs)), tuple(arguments.values), wait
+            function, header, launch.groups, tuple(map(self._resolve, arguments.refs)), tuple(arguments.values), barrier
         )
 
     def _resolve(self, ref: Ref) -> Region | Slot:
@@ -138,11 +139,11 @@ class Plan(Guarded):
     def _span(self, buffer: Hashable) -> Span:
         if buffer in self._places:
             return self._places[buffer]
-        # Which state an argument is cannot be known here, so with such an argument all states count as one.
-        return Span("states" if self._any_state and is_external(buffer) else buffer, 0, 1)
+        # A state that is an argument may alias any state, so all states then count as one buffer.
+        return Span("states" if self._takes_state and is_external(buffer) else buffer, 0, 1)
 
     def run(self, inputs: Sequence[Tensor], fresh: Sequence[Storage] = (), start: int = 0) -> list[Tensor]:
-        """A checker gives storage of its own for each of `fresh_bytes`, to be used from byte `start` on."""
+        """The checker passes its own `fresh` storage for each of `fresh_bytes`, with guard bytes before `start`."""
         # Plain loops, since this is most of a small operator's time and a comprehension is one more call.
         fresh = fresh or self.allocate()
         if self._program is not None:
@@ -157,13 +158,13 @@ class Plan(Guarded):
                     self._raise_faults(self._faults)
         results = []
         count = len(inputs)
-        for home, layout, offset in self._outputs:
-            if not isinstance(home, int):
-                results.append(Tensor(home, layout, offset))
-            elif home >= count:
-                results.append(Tensor(fresh[home - count], layout, start + offset))
+        for buffer, layout, offset in self._outputs:
+            if not isinstance(buffer, int):
+                results.append(Tensor(buffer, layout, offset))
+            elif buffer >= count:
+                results.append(Tensor(fresh[buffer - count], layout, start + offset))
             else:
-                results.append(Tensor(inputs[home]._base, layout, inputs[home]._offset + offset))
+                results.append(Tensor(inputs[buffer]._base, layout, inputs[buffer]._offset + offset))
         return results
 
     def _raise_faults(self, faults: Storage) -> None:

@@ -45,7 +45,7 @@ class _Segment(NamedTuple):
 
 
 class Segments(Guarded):
-    """Has the same methods as a `Plan`."""
+    """A sequence of plans on different devices. It has the same methods as a `Plan`."""
 
     def __init__(self, name: str, trace: Trace, outputs: Sequence[Tensor], keep: bool) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Segments(Guarded):
         self._captured = trace.captured
         #: Why work or a result is not where it was asked to be.
         self.reasons = placement.reasons_of(trace)
-        self._outputs = [(output, self._home(output)) for output in outputs]
+        self._outputs = [(output, self._final_device(output)) for output in outputs]
         results = {output._base for output in outputs if isinstance(output._base, Node)}
         groups = _split(live(trace.nodes, results))
         needed = results.union(*map(_outside, groups))
@@ -66,8 +66,8 @@ class Segments(Guarded):
             fetched.update((node, segment.plan.device) for node in segment.fetched)
             self._segments.append(segment)
 
-    def _home(self, output: Tensor) -> Device:
-        """A result that its device cannot hold stays on the CPU."""
+    def _final_device(self, output: Tensor) -> Device:
+        """The device that a result ends on: its own, or the CPU if its own cannot hold it."""
         if not isinstance(output._base, Node) or output._base.device is output.device:
             return output.device
         if not (cause := refusal(output._layout, output.device)):
@@ -97,9 +97,9 @@ class Segments(Guarded):
         for plan, _, _, fetched, staged in self._segments:
             found += [Copy(x.device.name, plan.device.name, x.layout.span()[1]) for x in (*fetched, *staged)]
             found += [Copy(plan.device.name, x.device.name, x.layout.span()[1]) for x in staged if staged[x]]
-        for output, home in self._outputs:
-            if isinstance(output._base, Node) and output._base.device is not home:
-                found.append(Copy(output._base.device.name, home.name, output._layout.span()[1]))
+        for output, target in self._outputs:
+            if isinstance(output._base, Node) and output._base.device is not target:
+                found.append(Copy(output._base.device.name, target.name, output._layout.span()[1]))
         return found
 
     def prepare(self) -> None:
@@ -111,7 +111,7 @@ class Segments(Guarded):
             plan.forget_launches()
 
     def run(self, inputs: Sequence[Tensor], runner: _Runner = Plan.run) -> list[Tensor]:
-        # All memory comes first, so that a call that must be planned again has not yet written a state.
+        # Allocate everything first: if that fails the call is planned again, and must not have written a state.
         memory = [_allocate(segment) for segment in self._segments]
         values: _Values = {(node, node.device): x for node, x in (*zip(self._inputs, inputs), *self._captured.items())}
         with self._lock:
@@ -125,21 +125,21 @@ class Segments(Guarded):
                 finally:
                     _write_back(segment, values, staging)
                 values.update({(node, device): x for node, x in zip(segment.outputs, results)})
-        return [self._result(output, home, values) for output, home in self._outputs]
+        return [self._result(output, target, values) for output, target in self._outputs]
 
-    def _result(self, output: Tensor, home: Device, values: _Values) -> Tensor:
+    def _result(self, output: Tensor, target: Device, values: _Values) -> Tensor:
         if not isinstance(output._base, Node):
             return output
         whole = values[output._base, output._base.device]
         offset = whole._offset + output._offset
         view = Tensor(whole._base, output._layout.on(whole.device, gcd(16, offset)), offset)
         try:
-            return view if view.device is home else mirror(view, home)
+            return view if view.device is target else mirror(view, target)
         except OutOfMemoryError as error:
-            if not self._fallback or not placement.fallback_allowed(home):
+            if not self._fallback or not placement.fallback_allowed(target):
                 raise OutOfMemoryError(f"{self._name}: {error}") from None
             silent = not self.reasons
-            self._note(f"{home} is full")
+            self._note(f"{target} is full")
             if silent:
                 placement.warn_of_fallback(self._name, self.reasons)
         return view if view.device is find_device("cpu") else mirror(view, find_device("cpu"))
@@ -147,16 +147,19 @@ class Segments(Guarded):
     def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:
         seconds: list[float] = []
 
-        def timed(plan: Plan, given: Sequence[Tensor], fresh: Sequence[Storage]) -> list[Tensor]:
-            seconds.extend(plan.time_steps(given, repeats))
-            return plan.run(given, fresh)
+        def timed(plan: Plan, arguments: Sequence[Tensor], fresh: Sequence[Storage]) -> list[Tensor]:
+            seconds.extend(plan.time_steps(arguments, repeats))
+            return plan.run(arguments, fresh)
 
         self.run(inputs, timed)
         return seconds
 
 
 def _split(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Each node joins the latest group of its device, unless it must follow a later one. States keep their order."""
+    """Group nodes by device. Each joins its device's latest group, unless it depends on a later group.
+
+    Nodes that touch states stay in program order.
+    """
     groups: list[list[Node]] = []
     places: dict[object, int] = {}
     latest: dict[Device, int] = {}
@@ -217,14 +220,14 @@ def _allocate(segment: _Segment) -> tuple[list[Storage], list[Storage]]:
 
 
 def _stage_states(segment: _Segment, values: _Values) -> dict[Storage, Storage]:
-    """Copy states whole and once each, so that two arguments that show one state still share their memory."""
+    """Copy states whole and once each, so that two arguments that view one state still share their memory."""
     device = segment.plan.device
     staging = dict[Storage, Storage]()
     for node in segment.staged:
         view = values[node, node.device]
         state = view._base
         assert isinstance(state, Storage)
-        if state not in staging and isinstance(view.dtype, Format):  # its rows are laid out for its device
+        if state not in staging and isinstance(view.dtype, Format):  # its packing differs from device to device
             staging[state] = allocator_of(device).allocate(_layout_on(node, device).span()[1])
             mirror(view, device, staging[state])
         elif state not in staging:

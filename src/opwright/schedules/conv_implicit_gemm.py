@@ -29,7 +29,7 @@ def implicit_gemm(x: Tensor, weight: Tensor, groups: int, window: Window, dtype:
         weight = weight.reshape(groups, -1, channels)
     else:
         weight, patches = _im2col_operands(x, weight, window)
-    return primitives.product(broadcast_to(weight, (len(x), *weight.shape)), patches, dtype)
+    return primitives.matmul(broadcast_to(weight, (len(x), *weight.shape)), patches, dtype)
 
 
 def _im2col_operands(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ def convolve_transposed(x: Tensor, weight: Tensor, groups: int, window: Window, 
     if batch > 1 and not x.device.capabilities.is_cpu:
         filters = materialized(filters)  # or else the GEMM would transpose them again for each image
     pixels = x.reshape(batch, groups, channels // groups, -1).transpose(0, 1, 3, 2)
-    patches = primitives.product(broadcast_to(filters, (batch, *filters.shape)), pixels, wide)
+    patches = primitives.matmul(broadcast_to(filters, (batch, *filters.shape)), pixels, wide)
     patches = patches.reshape(-1, prod(window.kernel), *input_size)
     planes = primitives.indexed(sum_of_patches, (len(patches), *size), patches, window, dtype=wide)
     return planes.reshape(batch, -1, *size)

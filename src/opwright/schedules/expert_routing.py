@@ -28,7 +28,7 @@ def expert_matmul(x: Tensor, w: Tensor, ids: Tensor, dtype: DType) -> Tensor:
     shape = (*ids.shape, n)
     ids = primitives.elementwise(_clamped, ids, experts, dtype=ir.i32).reshape(tokens)
     if tokens < experts * tuning.EXPERT_SORT_MIN_TOKENS:
-        return primitives.product(x.reshape(tokens, 1, k), w, dtype, ids).reshape(shape)
+        return primitives.matmul(x.reshape(tokens, 1, k), w, dtype, ids).reshape(shape)
     # An expert's last tile is half padding on average, so a tile holds about half of the average expert's tokens.
     fewest, most = tuning.EXPERT_TILE_ROWS.on(x.device.capabilities)
     tile_rows = min(max(floor_power(ceil_div(tokens, 2 * experts)), fewest), most)
@@ -52,7 +52,7 @@ def _grouped_gemm(x: Tensor, w: Tensor, ids: Tensor, tile_rows: int, dtype: DTyp
     token_ids = primitives.indexed(_sorted_token_id, (tiles, tile_rows), tile_ends, counts, tile_rows, dtype=ir.i32)
     inverse = primitives.indexed(_inverse_permutation, (tokens,), ids, tile_ends, counts, tile_rows, dtype=ir.i32)
     sorted_x = gather_along(x, token_ids, 0, plain_dtype(x.dtype), wraps=False)
-    sorted_out = primitives.product(sorted_x, w, dtype, expert_ids)
+    sorted_out = primitives.matmul(sorted_x, w, dtype, expert_ids)
     return gather_along(sorted_out.reshape(tiles * tile_rows, -1), inverse, 0, dtype, wraps=False)
 
 

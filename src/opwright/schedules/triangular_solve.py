@@ -27,7 +27,7 @@ def _row_blocks(a: Tensor, b: Tensor, unit: bool, wide: DType) -> list[Tensor]:
         return [_by_substitution(a, b, unit, wide)]
     half = ceil_div(n, 2 * tuning.TRSM_REGISTER_ROWS) * tuning.TRSM_REGISTER_ROWS
     top = solve_lower(a[..., :half, :half], b[..., :half, :], unit, wide)
-    known = primitives.product(a[..., half:, :half], top.transpose(*range(top.ndim - 2), -1, -2), wide)
+    known = primitives.matmul(a[..., half:, :half], top.transpose(*range(top.ndim - 2), -1, -2), wide)
     residual = primitives.elementwise(lambda b, known: ir.cast(b, wide) - known, b[..., half:, :], known, dtype=wide)
     return [top, *_row_blocks(a[..., half:, half:], residual, unit, wide)]
 

@@ -50,21 +50,22 @@ def host_array(data: Any, dtype: DType | Format | None) -> NDArray[Any]:
         with np.errstate(over="ignore", invalid="ignore"):
             if not (isinstance(dtype, DType) and dtype.is_integer):
                 return np.asarray(array, target, order="C")
-            whole = np.asarray(array if typed else data, target, order="C")
-            return whole if array.dtype.kind in "biu" else _saturated(array, whole)
+            integers = np.asarray(array if typed else data, target, order="C")
+            return integers if array.dtype.kind in "biu" else _saturated(array, integers)
     except (ValueError, OverflowError) as error:
         raise ArgumentError(f"tensor: data is not an array of that dtype: {error}") from None
     except MemoryError:
         raise OutOfMemoryError("tensor: the host has no room for a contiguous copy of data") from None
 
 
-def _saturated(floats: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
-    """Mend what NumPy made of the floats that an integer dtype cannot hold."""
-    limits = np.iinfo(whole.dtype)
-    wrong = whole != np.trunc(floats)
-    whole[wrong] = 0
-    whole[wrong & (floats > 0)], whole[wrong & (floats < 0)] = limits.max, limits.min
-    return whole
+def _saturated(floats: NDArray[Any], integers: NDArray[Any]) -> NDArray[Any]:
+    """Clamp the floats that the integer dtype cannot hold, and make NaN 0. NumPy's cast leaves those undefined."""
+    limits = np.iinfo(integers.dtype)
+    wrong = integers != np.trunc(floats)
+    integers[wrong] = 0
+    integers[wrong & (floats > 0)] = limits.max
+    integers[wrong & (floats < 0)] = limits.min
+    return integers
 
 
 def upload(array: NDArray[Any], dtype: DType | Format, shape: Shape, device: Device) -> Tensor:

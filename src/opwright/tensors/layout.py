@@ -25,7 +25,7 @@ View = tuple[Shape, Shape, int]
 
 
 class Layout:
-    """Equal layouts are one object, so that a call's signature is quick to hash."""
+    """Layouts are interned, so that a call's signature is quick to hash."""
 
     __slots__ = ("__weakref__", "align", "contiguous", "device", "dtype", "mutable", "shape", "strides")
     dtype: DType | Format
@@ -34,7 +34,7 @@ class Layout:
     device: Device
     #: The first element's address is a multiple of this.
     align: int
-    #: It shows the memory of a `State`.
+    #: It views the memory of a `State`.
     mutable: bool
     contiguous: bool
 
@@ -57,16 +57,17 @@ class Layout:
             require(len(shape) <= MAX_RANK, f"shape {shape} has more than {MAX_RANK} axes")
             require(prod(filter(None, shape)) <= _MOST_ELEMENTS, f"shape {shape} has more than 2^60 elements")
             layout = Layout()
-            layout.dtype, (layout.shape, layout.strides, layout.device, layout.align, layout.mutable) = dtype, key[1:]
+            layout.dtype = dtype
+            layout.shape, layout.strides, layout.device, layout.align, layout.mutable = key[1:]
             layout.contiguous = strides == contiguous_strides(shape)
-            _layouts[key] = layout  # only now, for other threads may take it at once
+            _layouts[key] = layout  # last, since another thread may use it as soon as it is there
         return layout
 
     def on(self, device: Device, align: int) -> Layout:
         return Layout.of(self.dtype, self.shape, device, self.strides, align, self.mutable)
 
     def span(self) -> tuple[int, int]:
-        """The lowest byte that it shows, counted from its first element, and the bytes from there to its end."""
+        """Its lowest byte's offset from the first element (below 0 with a reversed axis), and the bytes it covers."""
         if self.contiguous or isinstance(self.dtype, Format):
             return 0, stored_bytes(self.dtype, self.shape, self.device)
         low, high = extremes(self.shape, self.strides)
@@ -174,7 +175,8 @@ def transposed(layout: Layout, axes: Shape) -> View:
 
 def reshaped(layout: Layout, wanted: Shape) -> tuple[Shape, Shape | None]:
     """The shape with any -1 filled in, and its strides if a view can have it."""
-    size, known = prod(layout.shape), prod(extent for extent in wanted if extent != -1)
+    size = prod(layout.shape)
+    known = prod(extent for extent in wanted if extent != -1)
     shape = tuple(size // known if extent == -1 and known > 0 else extent for extent in wanted)
     if wanted.count(-1) > 1 or min(shape, default=0) < 0 or prod(shape) != size:
         raise ArgumentError(f"reshape: shape {layout.shape} cannot become {wanted}")

@@ -1,4 +1,4 @@
-"""Copies a view to another device as the bytes that it spans. That needs no kernel and no room on the first device."""
+"""Copies a view to another device as the bytes that it spans. That needs no kernel and no room on its own device."""
 
 from contextlib import suppress
 from math import gcd, prod
@@ -13,8 +13,8 @@ from opwright.tensors.layout import Layout, packing_of
 from opwright.tensors.storage import Storage, allocator_of, too_large
 from opwright.tensors.tensor import Tensor
 
-#: The host holds this much of a copy at a time.
-_PIECE_BYTES = 32 << 20
+#: A copy between devices is staged through the host in chunks of this size.
+_CHUNK_BYTES = 32 << 20
 
 
 def mirrored(layout: Layout, device: Device) -> Layout:
@@ -34,7 +34,8 @@ def mirror(x: Tensor, device: Device, storage: Storage | None = None) -> Tensor:
     start, size = x._layout.span()
     layout = mirrored(x._layout, device)
     storage = storage or allocator_of(device).allocate(layout.span()[1])
-    source, target = (x._base.memory, x._offset + start), (storage.memory, 0)
+    source = (x._base.memory, x._offset + start)
+    target = (storage.memory, 0)
     if not isinstance(x.dtype, Format):
         copy_bytes(x.device, source, device, target, size)
     elif size:
@@ -43,10 +44,10 @@ def mirror(x: Tensor, device: Device, storage: Storage | None = None) -> Tensor:
     return Tensor(storage, layout, -start)
 
 
-def copy_bytes(giver: Device, source: Region, taker: Device, target: Region, size: int) -> None:
-    for done in range(0, size, _PIECE_BYTES):
-        piece = read(giver, (source[0], source[1] + done), min(_PIECE_BYTES, size - done))
-        taker.write((target[0], target[1] + done), piece)
+def copy_bytes(source_device: Device, source: Region, target_device: Device, target: Region, size: int) -> None:
+    for done in range(0, size, _CHUNK_BYTES):
+        chunk = read(source_device, (source[0], source[1] + done), min(_CHUNK_BYTES, size - done))
+        target_device.write((target[0], target[1] + done), chunk)
 
 
 def _host_bytes(device: Device, size: int) -> Bytes:

@@ -1,4 +1,4 @@
-"""Device memory for tensors, through a cache: a driver's allocation costs far more than a small operator."""
+"""A caching allocator for tensors: a driver's allocation costs far more than a small operator."""
 
 import gc
 import weakref
@@ -15,9 +15,9 @@ _IDLE_FACTOR = 4
 
 
 class Storage:
-    """The right to use an allocation, for as long as anything can reach this object.
+    """An allocation in use. It goes back to the allocator once nothing can reach this object.
 
-    Work that is still queued may use the memory after that. That is safe, because whoever gets it next queues later.
+    Work that is still queued may use the memory after that. That is safe: the next owner's work queues behind it.
     """
 
     __slots__ = ("_token", "memory")
@@ -36,6 +36,8 @@ class Lease(weakref.ref[object]):
 
 
 class SizeClass:
+    """The free list for allocations of one rounded size."""
+
     __slots__ = ("_allocator", "_expire", "_leases", "free", "size")
 
     def __init__(self, allocator: "Allocator", size: int) -> None:

@@ -39,7 +39,7 @@ def _reflected(operator: str) -> Callable[[Tensor, TensorLike], Tensor]:
 
 
 class Tensor:
-    """An array on a device. Make one with `ow.tensor`. Its elements never change, unless it shows a `State`."""
+    """An array on a device. Make one with `ow.tensor`. Its elements never change, unless it views a `State`."""
 
     __slots__ = ("__weakref__", "_base", "_layout", "_offset", "_region")
     __array_ufunc__ = None  # so that `array + tensor` comes here
@@ -207,9 +207,12 @@ class Tensor:
     __and__ = __rand__ = _forward("bitwise_and")
     __or__ = __ror__ = _forward("bitwise_or")
     __xor__ = __rxor__ = _forward("bitwise_xor")
-    __lt__, __le__ = _forward("less"), _forward("less_equal")
-    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
-    __eq__, __ne__ = _forward("equal"), _forward("not_equal")  # type: ignore[assignment]
+    __lt__ = _forward("less")
+    __le__ = _forward("less_equal")
+    __gt__ = _forward("greater")
+    __ge__ = _forward("greater_equal")
+    __eq__ = _forward("equal")  # type: ignore[assignment]
+    __ne__ = _forward("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
 

@@ -29,7 +29,7 @@ active = _Active()
 class untraced:
     """In this block operators run at once, even while a function is traced.
 
-    It is no generator, whose `finally` could run much later if Ctrl-C came as the block ended.
+    It is a class and not a `contextmanager`: after Ctrl-C, a generator's `finally` may not run until it is collected.
     """
 
     def __enter__(self) -> None:

@@ -76,7 +76,7 @@ class VulkanDevice(Device):
             self.float_mode[f"f{bits} subnormals"] = "kept" if bits in dialect.keeps_subnormals else "unspecified"
         self._context = Context(adapter)
         self._cuts_loops = adapter.v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE
-        #: The pipelines that end with a canary for that.
+        #: The pipelines that end with `loop_limit`'s canary.
         self._with_canary: set[Any] = set()
 
     def allocate(self, size: int) -> Memory:
