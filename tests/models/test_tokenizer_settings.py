@@ -107,6 +107,11 @@ def test_tokenizer_json_decides_an_id_that_the_settings_dispute(tmp_path, listed
     )
 
 
+def test_a_listed_token_with_no_embedding_is_left_out(tmp_path):
+    (write_model(tmp_path) / "added_tokens.json").write_text(json.dumps({"[PAD]": END_ID + 1}))
+    assert len(ow.models.load(tmp_path, "cpu").tokenize("[PAD]")) == len("[PAD]")
+
+
 def test_an_ordinary_token_that_pads_still_shows(tmp_path):
     for tokenizer in twins(write_vocabulary(tmp_path, "llama 3", pad_token="J")):
         assert tokenizer.decode(tokenizer.encode("the JSON")) == "the JSON"

@@ -12,6 +12,7 @@ from opwright.models.formats.gguf import part_names
 from opwright.models.formats.safetensors import INDEX, SINGLE, read_index
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
 _TIMEOUT_S = 15
 #: For a model that can load from the cache if the hub does not answer.

@@ -10,7 +10,7 @@ from opwright.errors import ModelError
 from opwright.models.formats.common_keys import REMOVE_THE_KEY
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.gguf import GGUF, read_gguf
-from opwright.models.formats.hub import CONFIG, locate
+from opwright.models.formats.hub import CONFIG, GENERATION_CONFIG, locate
 from opwright.models.formats.safetensors import read_safetensors
 from opwright.models.formats.sources import read_json
 from opwright.models.formats.stored import StoredTensor
@@ -21,7 +21,6 @@ from opwright.models.tokenizers.from_gguf import tokenizer_from_gguf
 from opwright.models.tokenizers.from_json import OPTIONAL_FILES, RARE_FILES, TOKENIZER, tokenizer_from_folder
 from opwright.models.tokenizers.tokenizer import Tokenizer
 
-_GENERATION = "generation_config.json"
 _ADAPTER = "adapter_config.json"
 
 
@@ -76,5 +75,5 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         warnings.warn(f"{folder / _ADAPTER}: the adapter is not applied; merge it into the weights", stacklevel=2)
     weights = safetensors_weights(tensors, config, folder)
     config = replace(config, tied_embeddings="output" not in weights)
-    rules = folder / (_GENERATION if (folder / _GENERATION).exists() else CONFIG)
+    rules = folder / (GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else CONFIG)
     return Checkpoint(folder, config, weights, None, Fields(read_json(rules), rules))

@@ -48,17 +48,19 @@ def named_tokens(settings: Fields) -> dict[str, str]:
     return {name: token.content for name, token in _special_tokens(settings) if name}
 
 
-def add_tokens(engine: Any, settings: Fields, templates: str) -> None:
+def add_tokens(engine: Any, settings: Fields, config: Fields, templates: str) -> None:
     """Add the tokens that only the settings list, and make whole tokens of the special ones that they name.
 
     Where the two files disagree on an id, tokenizer.json decides.
     """
     known = {token.content: token for token in engine.get_added_tokens_decoder().values()}
     special = {token.content: token for _, token in _special_tokens(settings)}
+    embeddings = config.integer("vocab_size", 2**31 - 1)
     for number, token, path in sorted(_listed_tokens(settings, known), key=lambda entry: entry[0]):
         text = token.content
-        if engine.token_to_id(text) is None and number != engine.get_vocab_size():
-            # People rename a reserved token in one file alone. It matters only if chats are written with it.
+        can_be_added = number == engine.get_vocab_size() and number < embeddings
+        if engine.token_to_id(text) is None and not can_be_added:
+            # People add or rename a token in one file alone. It matters only if chats are written with it.
             if text in templates:
                 raise ModelError(f"{path} gives {text!r} the id {number}, but tokenizer.json has no such token")
             continue

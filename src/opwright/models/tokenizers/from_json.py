@@ -13,6 +13,7 @@ from tokenizers import AddedToken
 
 from opwright.errors import ModelError, require_memory
 from opwright.models.formats.fields import Fields
+from opwright.models.formats.hub import CONFIG, GENERATION_CONFIG
 from opwright.models.formats.sources import open_source, read_small_file
 from opwright.models.tokenizers import folder_settings
 from opwright.models.tokenizers.bpe import byte_level_piece
@@ -22,10 +23,9 @@ from opwright.models.tokenizers.sentencepiece import SPACE, sentencepiece_piece
 from opwright.models.tokenizers.tokenizer import Tokenizer
 
 TOKENIZER = "tokenizer.json"
-_GENERATION = "generation_config.json"
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _OLD_TEMPLATE = "chat_template.json"
-OPTIONAL_FILES = (SETTINGS, _GENERATION)
+OPTIONAL_FILES = (SETTINGS, GENERATION_CONFIG)
 RARE_FILES = (*_TEMPLATES.values(), _OLD_TEMPLATE, OLD_SPECIAL_TOKENS, OLD_ADDED_TOKENS)
 
 
@@ -42,7 +42,7 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
     framing = [number if is_added else None for number, is_added in zip(probe.ids, probe.special_tokens_mask)] or [None]
     eos = _first(engine.token_to_id(named.get("eos_token", "")), framing[-1])
     template = _chat_template(settings, "default")
-    declared = [number for name in (_GENERATION, "config.json") for number in _end_ids(optional_json(folder / name))]
+    declared = [number for name in (GENERATION_CONFIG, CONFIG) for number in _end_ids(optional_json(folder / name))]
     return Tokenizer(
         size=max(engine.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1),
         split=lambda text: engine.encode(text, add_special_tokens=False).ids,
@@ -81,9 +81,10 @@ def load_engine(folder: Path) -> Any:
     engine.no_padding()
     settings = folder_settings.read_settings(folder)
     byte_level = _piece_function(engine, path) is byte_level_piece
-    folder_settings.adjust_splitting(engine, settings, optional_json(folder / "config.json"), byte_level)
+    config = optional_json(folder / CONFIG)
+    folder_settings.adjust_splitting(engine, settings, config, byte_level)
     templates = "".join(_chat_template(settings, name) or "" for name in _TEMPLATES)
-    folder_settings.add_tokens(engine, settings, templates)
+    folder_settings.add_tokens(engine, settings, config, templates)
     return engine
 
 

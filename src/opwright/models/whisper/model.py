@@ -10,7 +10,7 @@ from opwright import Device
 from opwright.errors import ArgumentTypeError, require
 from opwright.models.formats.common_keys import REMOVE_THE_KEY
 from opwright.models.formats.fields import Fields
-from opwright.models.formats.hub import CONFIG, locate
+from opwright.models.formats.hub import CONFIG, GENERATION_CONFIG, locate
 from opwright.models.formats.parameters import Array, Parameters, product_dtype
 from opwright.models.formats.preprocessor import PREPROCESSOR, PROCESSOR, read_preprocessor
 from opwright.models.formats.sources import read_json
@@ -25,7 +25,6 @@ from opwright.models.whisper.mel import HOP, RATE, LogMel, Spectrogram
 from opwright.models.whisper.network import Whisper
 from opwright.models.whisper.settings import GenerationSettings
 
-_GENERATION = "generation_config.json"
 #: The frames for each position of the encoder, and from one timestamp token to the next.
 _STRIDE = 2
 #: The frames by which a timestamp may be late.
@@ -49,10 +48,10 @@ class SpeechModel:
 
     def __init__(self, model: str | os.PathLike[str], device: Device, dtype: object, fallback: bool) -> None:
         dtype = product_dtype(dtype)
-        path = locate(model, [TOKENIZER, _GENERATION], rare=[PROCESSOR, PREPROCESSOR])
+        path = locate(model, [TOKENIZER, GENERATION_CONFIG], rare=[PROCESSOR, PREPROCESSOR])
         folder = path if path.is_dir() else path.parent
         config = CONFIG_KEYS.screen(Fields(read_json(folder / CONFIG), folder / CONFIG))
-        generation = Fields(read_json(folder / _GENERATION), folder / _GENERATION)
+        generation = Fields(read_json(folder / GENERATION_CONFIG), folder / GENERATION_CONFIG)
         generation = GENERATION_KEYS.screen(generation, advice=REMOVE_THE_KEY)
         PREPROCESSOR_KEYS.screen(read_preprocessor(folder, "feature_extractor", "audio_processor"))
         self.device = device
