@@ -7,12 +7,11 @@ collector does not track. A token dies only when its holder is really deallocate
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 #: Makes a token. A NumPy array is the cheapest object that takes weak references and that the collector ignores.
-new_token: Callable[[], object] = partial(np.empty, 0)
+new_token: Callable[[], object] = np.empty(()).view
 
 
 def releasing(release: Callable[..., object], *args: object) -> object:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from opwright.backends.cpu.host import usable_cores
 from opwright.check import values
@@ -26,12 +27,13 @@ class ReferenceModel:
     def logits(self, tokens: Sequence[int]) -> Array:
         """The logits after each token of a sequence."""
         x = np.concatenate([self._read("embedding", token, token + 1) for token in tokens])
-        for layer in range(self._config.layers):
-            name = f"layers.{layer}"
-            x = x + self._attention(self._norm(x, f"{name}.attention_norm"), layer)
-            x = x + self._feed_forward(self._norm(x, f"{name}.ffn_norm"), name)
         head = "embedding" if self._config.tied_embeddings else "output"
-        return self._biased(self._matmul(self._norm(x, "norm"), head), "output")
+        with threadpool_limits(1, "blas"):  # its threads would compete with those of `_matmul`
+            for layer in range(self._config.layers):
+                name = f"layers.{layer}"
+                x = x + self._attention(self._norm(x, f"{name}.attention_norm"), layer)
+                x = x + self._feed_forward(self._norm(x, f"{name}.ffn_norm"), name)
+            return self._biased(self._matmul(self._norm(x, "norm"), head), "output")
 
     def _attention(self, x: Array, layer: int) -> Array:
         config = self._config

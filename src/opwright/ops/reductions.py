@@ -284,7 +284,7 @@ def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(folding(larger, -math.inf if dtype.is_float else dtype.min, dtype), x, axis, keepdims, dtype, None)
 
 
-_LEAST_LAST = case(data(70_001, values=lambda rng, shape: np.linspace(9, 1, *shape))).only("float32")
+_LEAST_LAST = case(data(70_001, values=lambda rng, shape: np.linspace(9, 1, shape[0]))).only("float32")
 
 
 @op(
