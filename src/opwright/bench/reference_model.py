@@ -17,6 +17,8 @@ from opwright.ops.definition import Array
 
 #: Weights that are dequantised at once: few enough to stay in the cache.
 _CHUNK_ELEMENTS = 1 << 19
+#: More would only wait for the GIL.
+_MOST_THREADS = 6
 
 
 class ReferenceModel:
@@ -85,7 +87,7 @@ class ReferenceModel:
         def part(start: int) -> Array:
             return x @ self._read(name, start, min(start + step, rows)).T
 
-        with ThreadPoolExecutor(usable_cores()) as pool:
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
             return np.concatenate(list(pool.map(part, range(0, rows, step))), 1)
 
     def _read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
