@@ -37,6 +37,12 @@ def _missing_drivers():
             yield f"{name} ({problem or 'its driver is not installed'})"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share", type=float, default=1.0, help="the part of the checker's sample that a real device runs"
+    )
+
+
 def pytest_configure(config):
     os.environ["OPWRIGHT_NO_FALLBACK"] = "1"
     # PoCL would otherwise spend most of each build on vectorising the loop over a group's threads.

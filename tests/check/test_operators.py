@@ -28,9 +28,10 @@ LESSER = {
 ON_TEMPLATES = ["add", "argmax", "attention", "cast", "cumsum", "linear", "matmul", "rms_norm", "softmax", "sort"]
 
 
-def test_every_operator(device):
-    software = device.kind == "software"
-    selection = Selection(seed=backends.devices().index(device), share=SOFTWARE_SHARE) if software else Selection()
+def test_every_operator(device, pytestconfig):
+    selection = Selection(share=pytestconfig.getoption("share"))
+    if device.kind == "software":
+        selection = Selection(seed=backends.devices().index(device), share=SOFTWARE_SHARE)
     report = examine_all(OnDevice(device), find_operators(built_in()), selection)
     assert report.passed, report
     assert sorted(report.by_operator()) == built_in()

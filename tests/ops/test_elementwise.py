@@ -2,10 +2,11 @@ import operator
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
+
+torch = pytest.importorskip("torch")
 
 F = torch.nn.functional
 

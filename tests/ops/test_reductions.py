@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
 from opwright import backends
+
+torch = pytest.importorskip("torch")
 
 
 def test_a_row_shorter_than_a_vector(device):

@@ -4,12 +4,13 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
-from torch.nn import functional
 
 import opwright as ow
 from opwright.errors import ArgumentError
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
 
 RNG = np.random.default_rng(0)
 X, LABELS, INDICES = RNG.normal(size=(3, 2, 8)), RNG.dirichlet(np.ones(8), (3, 2)), np.array([2, 0, 2, -1])
