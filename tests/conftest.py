@@ -39,7 +39,7 @@ def _missing_drivers():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--share", type=float, default=1.0, help="the part of the checker's sample that a real device runs"
+        "--share", type=float, default=1.0, help="the part of the check's sample that a real device runs"
     )
 
 
