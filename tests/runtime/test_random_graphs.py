@@ -219,6 +219,8 @@ def test_a_formula_may_be_read_through_any_view(name, device):
             continue
         if formats_of(case) or "float64" in (dtype, *(x.dtype for x in tensors)) or not tensors:
             continue
+        if not device.capabilities.float64 and any(x == "float64" for x in leaves(case[:2]) if isinstance(x, str)):
+            continue
 
         def filled(x, dtype=dtype):
             own = isinstance(x, Data) and (x.dtype or dtype)
