@@ -55,7 +55,9 @@ def _hevc(levels, bits):
         stream = container.add_stream("libx265", 1, options, height=len(levels), width=levels.shape[1])
         stream.pix_fmt = pixel_format
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(levels))
-        container.mux(stream.encode(frame.reformat(format=pixel_format, dst_color_range="JPEG")) + stream.encode())
+        (packet,) = stream.encode(frame.reformat(format=pixel_format, dst_color_range="JPEG")) + stream.encode()
+        packet.pts = packet.dts = 0  # x265 leaves the decoding time of a lone frame uninitialised
+        container.mux(packet)
     with av.open(io.BytesIO(file.getvalue())) as container:
         return box(b"hvcC", container.streams[0].codec_context.extradata), bytes(next(container.demux()))
 
