@@ -38,9 +38,7 @@ def _missing_drivers():
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--share", type=float, default=1.0, help="the part of the check's sample that a real device runs"
-    )
+    parser.addoption("--share", type=float, default=1.0, help="the part of the check's sample that a real device runs")
 
 
 def pytest_configure(config):
