@@ -65,7 +65,7 @@ def require_memory(nbytes: int, purpose: str) -> None:
         raise OutOfMemoryError(f"there is no room for the {nbytes:,} bytes that {purpose} needs") from None
 
 
-def warn(message: str, category: type[Warning]) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """The warning points at the first caller outside the package."""
     level = 1
     frame = sys._getframe()

@@ -17,7 +17,7 @@ from opwright.bench.results import OURS, KernelSum, Row, Settings, WrongResult
 from opwright.bench.timing import on_gpu, settle, wall_clock
 from opwright.errors import require
 from opwright.models import LanguageModel
-from opwright.models.llm.runner import Context, Sampling
+from opwright.models.llm.runner import Sampling
 from opwright.ops.definition import Array
 
 _GREEDY = Sampling()
@@ -69,7 +69,7 @@ class _Trial:
         self._steps = tokens[depth:][: settings.decode_tokens]
         self._history = tokens[:depth]
         self._depth = depth
-        self._context = Context(model._network, model.device, model._cache_dtype)
+        self._context = model._new_context()
         self._context.reserve(longest)
 
     def prefill(self) -> int:

@@ -2,12 +2,11 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from opwright.errors import ArgumentTypeError, Error, ModelError
+from opwright.errors import ArgumentTypeError, Error, ModelError, warn
 from opwright.models.formats.gguf import part_names
 from opwright.models.formats.safetensors import INDEX, SINGLE, read_index
 
@@ -142,7 +141,7 @@ def _complete(repo: str, snapshot: Path, optional: Sequence[str], rare: Sequence
     except Exception as error:  # as in `_hub_errors`; also a gated model with no token, or a read-only cache
         if missed := unknown([name for name in wanted if name in files] if files else optional):
             message = f"{repo}: loading without {', '.join(missed)}, as fetching failed: {_cause(error)}"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
 
 def _absence(snapshot: Path, name: str) -> Path:

@@ -1,12 +1,11 @@
 """One view of a Llama-family model, whichever format holds it."""
 
 import os
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from opwright.errors import ModelError
+from opwright.errors import ModelError, warn
 from opwright.models.formats.common_keys import REMOVE_THE_KEY
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.gguf import GGUF, read_gguf
@@ -72,7 +71,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     folder = path if path.is_dir() else path.parent
     config = config_from_json(folder / CONFIG)
     if (folder / _ADAPTER).exists():  # no refusal, as it is often left beside the weights that it was merged into
-        warnings.warn(f"{folder / _ADAPTER}: the adapter is not applied; merge it into the weights", stacklevel=2)
+        warn(f"{folder / _ADAPTER}: the adapter is not applied; merge it into the weights")
     weights = safetensors_weights(tensors, config, folder)
     config = replace(config, tied_embeddings="output" not in weights)
     rules = folder / (GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else CONFIG)

@@ -1,7 +1,6 @@
 """Writes a language model as a quantised GGUF file, a few rows at a time."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 import opwright as ow
 from opwright import Device
-from opwright.errors import ArgumentTypeError, ModelError, require
+from opwright.errors import ArgumentTypeError, ModelError, require, warn
 from opwright.models.formats.common_keys import REMOVE_THE_KEY
 from opwright.models.formats.encodings import ENCODINGS
 from opwright.models.formats.gguf_writer import TensorData, check_destination, write_gguf
@@ -53,7 +52,7 @@ def convert(
     try:
         checkpoint.check_generation(prompt_tokens=1)
     except ModelError as error:
-        warnings.warn(f"the GGUF file leaves out a rule: {str(error).removesuffix(REMOVE_THE_KEY)}", stacklevel=2)
+        warn(f"the GGUF file leaves out a rule: {str(error).removesuffix(REMOVE_THE_KEY)}")
     metadata.setdefault("general.name", path.stem.encode(errors="replace").decode())
     metadata |= {"general.file_type": FILE_TYPES[kind], "general.quantization_version": 2}
     names = gguf_names(checkpoint.config)

@@ -1,14 +1,13 @@
 """Puts a language model's weights on a device."""
 
 import os
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 import opwright as ow
 from opwright import Device, Tensor
-from opwright.errors import ArgumentTypeError, ModelError, OutOfMemoryError
+from opwright.errors import ArgumentTypeError, ModelError, OutOfMemoryError, warn
 from opwright.models.formats.encodings import FLOATS
 from opwright.models.llm.architectures.llama import Llama
 from opwright.models.llm.checkpoint import Checkpoint, open_checkpoint
@@ -37,7 +36,7 @@ def load_language(
     network.fallback = fallback
     network.reasons = tuple(reasons)
     if reasons:
-        warnings.warn(f"load: {'; '.join(reasons)}", ow.FallbackWarning, stacklevel=3)
+        warn(f"load: {'; '.join(reasons)}", ow.FallbackWarning)
     return LanguageModel(checkpoint, network, place, cache_dtype)
 
 
