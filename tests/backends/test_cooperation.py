@@ -85,7 +85,7 @@ def test_shuffle_xor_of_every_type_and_mask(gpu):
 @pytest.mark.parametrize("role", ["b", "b_transposed"])
 def test_mma_multiplies(gpu, role):
     if gpu.capabilities.mma_shape is None:
-        pytest.skip("the device has no tiles")
+        pytest.skip("the device has no tensor cores")
     (rows, columns, depth), threads = gpu.capabilities.mma_shape, gpu.capabilities.subgroup_size
     a, b = (RANDOM.integers(-8, 8, shape).astype("f2") for shape in ((rows, 2 * depth), (2 * depth, columns)))
     stored = np.ascontiguousarray(b.T if role == "b" else b)
