@@ -38,9 +38,23 @@ def test_add_id_passes_over_a_negative_id(device):
     assert_array_equal(ow.add_id(table, table, ow.tensor([-1, 1], "int32", device)), [[2], [8]])
 
 
-def test_a_widened_integer_keeps_its_sign_in_a_comparison(device):
-    rectified = ow.compile(lambda x: ow.relu(ow.cast(x, "int64")))
-    assert_array_equal(rectified(ow.tensor([-1, 0, 1], "int32", device)), [0, 0, 1])
+WIDENINGS = {
+    "cast": lambda x: ow.cast(x, "int64"),
+    "through an accumulator": lambda x: ow.sum(x, ()),
+    "through a choice": lambda x: ow.where(x == 5, 7, ow.cast(x, "int64")),
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+@pytest.mark.parametrize("how", WIDENINGS)
+def test_a_widened_integer_keeps_its_sign_in_a_comparison(device, how, dtype):
+    def readers(xp, x):
+        return [xp.maximum(x, 0), x < 0, x >= -3, x == -1, xp.remainder(x, x[::-1]), xp.floor_divide(x, x[::-1])]
+
+    x = np.array([np.iinfo(dtype).min, -9, -1, 1, 6, np.iinfo(dtype).max], dtype)
+    for at, wanted in enumerate(readers(np, x.astype(np.int64))):  # one at a time, so that each is fused
+        fused = ow.compile(lambda x, at=at: readers(ow, WIDENINGS[how](x))[at])
+        assert_array_equal(fused(ow.tensor(x, device=device)), wanted, f"reader {at}")
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ class Dialect:
     keeps_specials: tuple[int, ...] = ()
     #: The subgroup that kernels really get. Lowered capabilities may use less of it.
     subgroup_size: int = 1
+    #: Lavapipe 22.3 compares an integer as unsigned if it can trace it back to a sign extension to 64 bits.
+    hides_sign_extension: bool = False
 
     def full_subgroups(self, kernel: Kernel) -> bool:
         """Whether the kernel's pipeline must ask for full subgroups."""
@@ -139,12 +141,21 @@ class _ShaderEmitter(Emitter):
         return result
 
     def convert(self, value: Value, target: DType) -> Id:
+        widens = value.dtype.kind == "int" and target.is_integer and value.dtype.bits < target.bits == 64
+        if widens and value.low < 0 and self.dialect.hides_sign_extension:
+            return self.sign_extended(value, target)
         if value.dtype is not f16 or _is_loaded(value):
             return super().convert(value, target)
         # NVIDIA's compiler drops a rounding to f16 and back, even if it is marked exact. It cannot see through this.
         zero = self.op("UConvert", u16, self.op("ShiftRightLogical", u32, self.first_group, self.module.constant(31)))
         bits = self.op("BitwiseXor", u16, self.id(value), zero)
         return self.exact(self.op("FConvert", target, self.op("Bitcast", self.module.float_type(16), bits)))
+
+    def sign_extended(self, value: Value, target: DType) -> Id:
+        """OpSConvert by other means: zero-extend, flip the sign bit, and subtract it."""
+        sign = self.module.constant(-value.dtype.min, target)
+        wide = self.op("UConvert", target, self.id(value))
+        return self.op("ISub", target, self.op("BitwiseXor", target, wide, sign), sign)
 
     def loop_control(self, loop: Value) -> tuple[int, ...]:
         control = super().loop_control(loop)

@@ -157,6 +157,7 @@ class Adapter:
             keeps_subnormals=self._widths("DenormPreserve", self.v12.denormBehaviorIndependence),
             keeps_specials=self._widths("SignedZeroInfNanPreserve", lib.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL),
             subgroup_size=self._subgroup_size(),
+            hides_sign_extension=self.v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE,
         )
 
     def _mma_shape(self) -> tuple[int, int, int] | None:
