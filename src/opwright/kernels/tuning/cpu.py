@@ -1,0 +1,83 @@
+"""The values that only a CPU reads."""
+
+# All kernels
+
+#: The fewest elements in a task of the CPU's thread pool. Fewer would cost more to schedule than to compute.
+CPU_TASK_ELEMENTS = 1 << 14
+#: Large work is divided into about this many tasks for each core.
+CPU_TASKS_PER_CORE = 16
+#: The prefetch distance for stores, and for `Source.consecutive`. A CPU must read a cache line before it writes to it,
+#: and prefetching makes a large fill a third quicker.
+CPU_PREFETCH_BYTES = 2048
+#: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
+CPU_STREAM_PREFETCH_BYTES = 4096
+
+# Matmul on a CPU
+
+#: Rows of `x` of up to this many bytes are one slice of K. Longer ones are taken in slices of half as many, and the
+#: task then keeps the accumulators of its whole block in memory.
+GEMM_CPU_UNSLICED_BYTES = 1536
+#: The largest NC, in vectors, when K is sliced.
+GEMM_CPU_MAX_NC_VECTORS = 16
+#: The largest MC, in register tiles two vectors wide. A task's slice of `x` and its accumulators then fit the L2 cache.
+GEMM_CPU_MAX_MC_TILES = 22
+#: Fetching an element takes about as long as this many multiply-adds with it.
+GEMM_CPU_FETCH_COST = 12
+#: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
+GEMM_CPU_NARROW_MAX_M = 36
+#: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
+GEMM_CPU_PREFETCH_ROWS = 3
+#: Tokens that share each unpacked unit of weights.
+QMATMUL_CPU_TILE_M = 64
+#: The fewest bytes of weights in a task of a GEMV.
+QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
+#: The least distance between prefetch streams. Those much nearer than a page gain nothing.
+QMATMUL_CPU_STREAM_BYTES = 3000
+
+# FlashAttention
+
+#: Keys in a block of the prefill kernel.
+FLASH_CPU_BLOCK_KEYS = 64
+#: Tasks to aim at for each core. Causal ones differ in length, so it takes more of them to balance the load.
+FLASH_CPU_PREFILL_TASKS = 6
+FLASH_CPU_CAUSAL_TASKS = 12
+FLASH_CPU_DECODE_TASKS = 2
+#: The fewest keys in a split of split-KV.
+FLASH_CPU_MIN_SPLIT_KEYS = 128
+#: In decode, the most heads that share a task's loads of K and V.
+FLASH_CPU_MAX_HEADS = 4
+#: The most columns of Q and of the output, summed over a task's strips. They then fit the L2 cache.
+FLASH_CPU_TASK_COLUMNS = 1024
+
+# Reductions along rows
+
+#: The longest row whose values a CPU thread keeps on its stack.
+ROW_CPU_MAX_KEPT = 1 << 14
+
+# Scan
+
+#: Elements in a block of a scan along rows.
+SCAN_CPU_ROW_BLOCK = 2048
+
+# Sorting and top-k
+
+#: Up to this k, a selection sort, which reads the row once for each result, beats a merge sort.
+TOP_K_CPU_MAX_SELECTED = 32
+
+# Linear recurrences
+
+#: The most elements of the state in one task, which then stay in the L1 cache.
+RECURRENCE_CPU_STATE_ELEMENTS = 1 << 12
+#: Tasks to aim at for each core.
+RECURRENCE_CPU_TASKS = 4
+#: How many tokens ahead terms are prefetched. A head's terms lie too far apart for the hardware prefetcher.
+RECURRENCE_CPU_PREFETCH_TOKENS = 1
+
+# Resizing
+
+#: The widest strip of a CPU thread, whose window and tables then stay in the L1 cache.
+RESIZE_CPU_STRIP = 1024
+#: The most output rows in a CPU thread's band.
+RESIZE_CPU_BAND = 64
+#: Up to this many loads and permutes are faster than one gather.
+RESIZE_CPU_MAX_PERMUTES = 5

@@ -1,0 +1,148 @@
+"""Maps, reductions, scans, sorts and the other kernels that use no tensor cores."""
+
+from opwright.kernels.tuning.family import ByFamily
+
+# All kernels
+
+#: From this many elements on, it pays to compile the inner extents in as constants.
+FIXED_SIZES_MIN_ELEMENTS = 1 << 18
+#: Threads in a workgroup of an elementwise kernel, and of the K-quants' encoder.
+MAP_GPU_GROUP_SIZE = 256
+QUANTIZE_GPU_GROUP_SIZE = 128
+#: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
+MAP_GPU_MERGED_GROUPS = 16
+#: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
+TRANSPOSE_GPU_STRIP_THREADS = 4
+TRANSPOSE_GPU_STRIP_BYTES = 32
+
+# Matmul on a GPU
+
+#: Threads in a workgroup of the SIMT GEMM.
+GEMM_SIMT_GROUP_SIZE = 256
+
+# Reductions along rows
+
+#: The most iterations over a row that are unrolled.
+ROW_MAX_UNROLLED = 8
+#: Vectors of a row that a GPU thread keeps in registers, if one workgroup can hold the whole row that way.
+ROW_GPU_VECTORS = 4
+#: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
+ROW_GPU_CACHED_ELEMENTS = 32
+#: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
+ROW_GPU_REUSE_BYTES = 1 << 20
+#: The fewest and the most threads in a workgroup.
+ROW_GPU_GROUP_SIZES = (128, 1024)
+#: Rows of up to this many elements are not split. The second limit holds if there are fewer rows than compute units.
+ROW_MAX_UNSPLIT = ByFamily(cpu=1 << 19, gpu=1 << 15)
+ROW_MAX_UNSPLIT_FEW_ROWS = ByFamily(cpu=1 << 19, gpu=1 << 14)
+#: The fewest elements in a split of a long row, and the most splits.
+ROW_MIN_SPLIT = ByFamily(cpu=1 << 16, gpu=1 << 12)
+ROW_MAX_SPLITS = 1024
+
+# Scan
+
+#: Elements in a block of a scan down columns, where each lane or thread has a column of its own.
+SCAN_COLUMN_BLOCK = 64
+#: The vectors of a row's tile that one GPU thread holds.
+SCAN_GPU_VECTORS = 4
+#: The size of a workgroup, and so the most threads that share a row.
+SCAN_GPU_GROUP_SIZE = 256
+#: A row of more tiles than this is split. The second limit holds if there are enough rows to fill the device.
+SCAN_GPU_MAX_TILES = 4
+SCAN_GPU_MAX_TILES_WHEN_FULL = 64
+
+# Convolution and pooling
+
+#: A direct convolution with up to this many taps is fully unrolled, and loads each input once. A CPU never does so.
+CONV_UNROLLED_TAPS = ByFamily(cpu=0, gpu=81)
+#: An unrolled filter that is at least this many strides tall gains more from register tiling than it loses by having
+#: no fused epilogue. A thread then computes `CONV_TILE_ROWS` rows of results.
+CONV_TILED_MIN_HEIGHT = 4
+CONV_TILE_ROWS = 4
+#: Any other loop over a window is unrolled along an axis of up to this many taps, and to four times as many in all.
+WINDOW_UNROLLED_TAPS = 8
+#: A causal convolution with up to this many taps is unrolled.
+CAUSAL_CONV_UNROLLED_TAPS = 16
+#: The tokens and channels in one thread's tile of a causal convolution. A CPU's tile is a vector wide both ways.
+CAUSAL_CONV_GPU_TILE = (4, 4)
+#: Consecutive threads that take neighbouring channels, before the next ones move along the tokens.
+CAUSAL_CONV_GPU_THREADS_ACROSS = 4
+
+# Triangular solve
+
+#: The most rows that one thread solves by substitution, and how many of them it holds in registers at a time.
+TRSM_MAX_ROWS = 128
+TRSM_REGISTER_ROWS = 8
+#: With this many right-hand sides for each compute unit, a GPU is full even if each thread takes a vector of them.
+TRSM_GPU_VECTOR_COLUMNS = 512
+
+# Scatter
+
+#: Among indices with up to this many pairs, comparing every pair finds duplicates faster than a sort does.
+DUPLICATES_MAX_PAIRS = ByFamily(cpu=1 << 16, gpu=1 << 20)
+#: So it does in lines of up to this many indices, however many lines there are.
+DUPLICATES_SHORT_LINE = 64
+#: A table with an entry for every position may take one part in this many of the largest allocation.
+DUPLICATES_GPU_TABLE_SHARE = 64
+#: Vectors of a wide row that one thread of a scatter-add sums. On a GPU, several hide the latency of its index loads.
+SCATTER_ADD_VECTORS = ByFamily(cpu=1, gpu=4)
+
+# Sorting and top-k
+
+#: What one compute unit does in about the time of a few launches: keys sorted in blocks, and binary searches of a run.
+SORT_GPU_KEYS_PER_UNIT = 1 << 12
+SORT_GPU_SEARCHES_PER_UNIT = 1 << 13
+#: With fewer keys than this, a launch of its own computes them, so that all small sorts share their compiled kernels.
+SORT_GPU_MIN_FUSED_KEYS = 1 << 16
+#: A row is filtered by buckets before it is sorted if it is this many times longer than k, and at least this long.
+TOP_K_FILTER_MIN_RATIO = 16
+TOP_K_FILTER_MIN_LENGTH = 256
+#: `sample` shortlists at least this many tokens, so that every `top_k` up to it runs the same kernels.
+SAMPLE_MIN_SHORTLIST = 64
+#: Threads in a workgroup of the bitonic sort and of the merge.
+SORT_GPU_GROUP_SIZE = 256
+#: The most binary searches that a thread of the merge interleaves.
+SORT_GPU_SEARCHES_PER_THREAD = 8
+#: The fewest neighbouring keys in a workgroup of the merge. Their searches of a run read mostly the same addresses.
+SORT_GPU_MIN_MERGE_KEYS = 16
+
+# Reductions down columns
+
+#: Rows that one thread reduces in one launch. On a CPU each is a stream that the prefetcher must follow.
+COLUMN_SPLIT_ROWS = 16
+#: The same from `COLUMN_LARGE_SIZE` elements on, which fill a GPU even with fewer threads, and so in fewer launches.
+COLUMN_SPLIT_ROWS_LARGE = ByFamily(cpu=16, gpu=64)
+COLUMN_LARGE_SIZE = 1 << 22
+#: Fewer columns do not fill a CPU's shortest vector. Reducing each as a strided row is faster.
+COLUMN_MIN_COLUMNS = ByFamily(cpu=4, gpu=1)
+
+# Tiling a tensor, and its gradient
+
+#: A last axis with fewer elements does not fill a vector, so it is repeated by a modulo and not by a broadcast.
+TILE_MIN_BROADCAST_WIDTH = 16
+#: One thread adds up at most this many tiles. More are first summed along an axis by a parallel reduction.
+TILE_MAX_SERIAL_SUM = 16
+
+# Linear recurrences
+
+#: Threads in a workgroup.
+RECURRENCE_GPU_GROUP_SIZE = 128
+#: A lane group takes several columns, which share its loads, only while this many threads remain for each SM. Fewer
+#: are enough when tokens are batched.
+RECURRENCE_GPU_THREADS = 256
+RECURRENCE_GPU_BATCHED_THREADS = 96
+#: The most tokens in a batch, and the registers that their terms may take.
+RECURRENCE_GPU_BATCH = 8
+RECURRENCE_GPU_BATCH_REGISTERS = 176
+#: How many batches ahead terms are prefetched into the L2 cache.
+RECURRENCE_GPU_PREFETCH_BATCHES = 3
+
+# Resizing
+
+#: Threads that keep one SM busy.
+RESIZE_GPU_THREADS = 1024
+#: A GPU thread's band is at most this many bytes of each output column, for each tap.
+RESIZE_GPU_BAND_BYTES = 16
+#: A workgroup of the antialiasing kernel: the most input columns that it holds in shared memory, and its most threads.
+RESIZE_GPU_SHARED_COLUMNS = 2048
+RESIZE_GPU_GROUP_SIZE = 256
