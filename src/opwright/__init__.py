@@ -9,6 +9,7 @@ from opwright import lang, ops
 from opwright.backends import devices, set_threads
 from opwright.backends import find_device as device
 from opwright.backends.device import Device
+from opwright.compiler.precision import precision
 from opwright.errors import Error, FallbackWarning, require
 from opwright.graph import pickling as _pickling  # noqa: F401
 from opwright.interchange.dlpack import from_dlpack
@@ -46,6 +47,7 @@ __all__ = [
     "literal",
     "models",
     "op",
+    "precision",
     "require",
     "set_threads",
     "synchronize",

@@ -74,7 +74,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(wgmma, "exp2", lambda x: ir.native("exp2", x))
     for name in ("commit_copies", "wait_copies", "wait_mma"):
         monkeypatch.setattr(wgmma, name, lambda *_: None)
-    return backends.limited(device, subgroup_size=4, wgmma=True)
+    return backends.limited(device, subgroup_size=4, wgmma=True, mma_sync=True)
 
 
 def integers(device, *shape):

@@ -146,7 +146,7 @@ class _Fuser:
             precomputed = not isinstance(w._base, Node) or w._base.kind == "input"
             immutable = not (x._layout.mutable or w._layout.mutable)
             if isinstance(w.dtype, Format) and precomputed and immutable and node.size and not expert_ids:
-                key = (x._base, x._layout, x._offset)
+                key = (x._base, x._layout, x._offset, node.options.fast)
                 if key not in groups or len(groups[key].roots) == _MOST_SIBLINGS:
                     groups[key] = Fused([])
                 groups[key].roots.append(node)

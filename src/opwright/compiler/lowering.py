@@ -88,7 +88,7 @@ def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
 
 
 def _plan(kernel: Fused, capabilities: Capabilities) -> list[Launch]:
-    planner = Planner(capabilities)
+    planner = Planner(capabilities, fast=kernel.roots[0].options.fast)
     _Lowering(kernel, planner).plan()
     for launch in planner.launches:
         if launch.arguments.passed > capabilities.max_arguments and not kernel.inlined:  # it cannot be cut
@@ -222,11 +222,12 @@ class _Lowering:
 
     def plan_attention(self, node: Node) -> None:
         assert node.formula is not None
-        q, k, v, length, sinks, *operands = self.operands(node)
+        q, k, v, length, sinks, window, *operands = self.operands(node)
         *batch, tokens, heads, width = contiguous_strides(node.shape)
         out = replace(_target(node), shape=(*q.shape[:-1], v.shape[-1]), strides=(*batch, heads, tokens, width))
         gqa_group = q.shape[-3] // k.shape[-3]
-        problem = Attention(q, k, v, out, node.options.causal, length, node.formula, tuple(operands), gqa_group, sinks)
+        causal = node.options.causal
+        problem = Attention(q, k, v, out, causal, length, node.formula, tuple(operands), gqa_group, sinks, window)
         plan_attention(self.planner, problem)
 
     def epilogue(self, node: Node) -> Epilogue:

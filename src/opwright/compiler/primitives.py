@@ -16,6 +16,7 @@ from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler import placement
 from opwright.compiler.closures import constant, formula_of
+from opwright.compiler.precision import is_fast
 from opwright.compiler.trace import NO_OPTIONS, Kind, Node, Options
 from opwright.errors import ArgumentError, ArgumentTypeError, require
 from opwright.ir import DType
@@ -233,7 +234,8 @@ def matmul(x: Tensor, w: Tensor, dtype: DTypeLike, expert_ids: Tensor | None = N
     # A quantised matmul reads x once, to quantise it, so x's producer fuses in for free. A dense one reads x for each
     # tile of N, so that producer is better fused into the kernel before it, as an epilogue.
     once = (0,) if isinstance(w.dtype, Format) else ()
-    return _record("matmul", plain_dtype(dtype), (*x.shape[:-1], w.shape[-2]), None, operands, once)
+    shape = (*x.shape[:-1], w.shape[-2])
+    return _record("matmul", plain_dtype(dtype), shape, None, operands, once, Options(fast=is_fast()))
 
 
 def attend(
@@ -243,6 +245,7 @@ def attend(
     length: Tensor | None,
     sinks: Tensor | None,
     causal: bool,
+    window: int | None,
     score: Function,
     *operands: Any,
     dtype: DTypeLike,
@@ -251,6 +254,6 @@ def attend(
     *batch, heads, queries, _ = q.shape
     # Stored token by token, so that joining the heads, which nearly always comes next, is a view.
     shape = (*batch, queries, heads, v.shape[-1])
-    operands = (q, k, v, length, sinks, *operands)
-    out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), Options(causal=causal))
+    operands = (q, k, v, length, sinks, window, *operands)
+    out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), Options(causal=causal, fast=is_fast()))
     return out.transpose(*range(len(batch)), -2, -3, -1)

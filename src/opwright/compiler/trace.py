@@ -39,6 +39,8 @@ class Options(NamedTuple):
     reductions: int = 0
     #: attention: whether a query sees no later key.
     causal: bool = False
+    #: matmul and attention: whether it was called in the "fast" precision mode.
+    fast: bool = False
 
 
 NO_OPTIONS = Options()

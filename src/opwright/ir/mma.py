@@ -9,10 +9,10 @@ from typing import Literal
 
 from opwright.errors import KernelError
 from opwright.ir import builder
-from opwright.ir.arithmetic import value_of
+from opwright.ir.arithmetic import cast, value_of
 from opwright.ir.arrays import Array
 from opwright.ir.nodes import Int, Value
-from opwright.ir.types import f16, f32
+from opwright.ir.types import DType, f16, f32, i8, i32, u32
 
 #: "a" is stored as [M][K], "b" as [N][K] and "b_transposed" as [K][N].
 Role = Literal["a", "b", "b_transposed"]
@@ -45,3 +45,23 @@ class MmaAccumulator:
     def store(self, array: Array, index: Int, stride: int) -> None:
         """Write it as [M][N] to a shared array of 32-bit elements."""
         builder.append("mma_store", f32, 1, (value_of(index), self._fragment), (array, stride))
+
+
+def mma_sync(total: Value, a: Value, b: Value, dtype: DType) -> Value:
+    """`total + a b` for a 16 x 8 tile, on registers. It needs `Capabilities.mma_sync`, and the whole warp.
+
+    `dtype` is f16 or bf16, with a K of 16 and a float32 total, or int8, with a K of 32 and an int32 total. A word holds
+    n = 2 or 4 elements that are consecutive along K. Thread t of quad q, which is lane 4 q + t, has:
+
+        a, 4 words       rows q, q + 8, q, q + 8, from K = n t in the first two and from K = n (t + 4) in the others
+        b, 2 words       column q, from K = n t and from K = n (t + 4)
+        total, 4 lanes   columns 2 t and 2 t + 1 of row q, and then of row q + 8
+    """
+    assert (total.lanes, a.lanes, b.lanes) == (4, 4, 2)
+    kind = i32 if dtype is i8 else f32
+    return builder.append("mma_sync", kind, 4, (cast(total, kind), cast(a, u32), cast(b, u32)), dtype)
+
+
+def pack_pair(pair: Value, dtype: DType) -> Value:
+    """Two float32 lanes rounded to f16 or bf16, as one word. It needs `Capabilities.mma_sync`."""
+    return builder.append("mma_pack", u32, 1, (pair,), dtype)

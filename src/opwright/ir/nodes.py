@@ -33,6 +33,8 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | mma_multiply, mma_add | accumulator, a, b; accumulator, other | | Adds a b on the tensor cores; adds another |
 | mma_load | index | (array, stride, role) | An f16 fragment from a shared array of words |
 | mma_store | index, accumulator | (array, stride) | Writes an accumulator by rows to a shared array |
+| mma_sync | total, a, b | dtype | A warp's MMA on registers |
+| mma_pack | pair | dtype | Two float32 rounded to f16 or bf16, in one word |
 | async_copy | buffer's index, index, in bounds | (buffer, array) | Starts to copy 16 bytes or zeros: see `wgmma.py` |
 | async_commit, async_wait | | ; pending | Ends a group of copies; waits for all but the last groups |
 | wgmma | accumulator, operands | (array, columns, ...) | Starts a warpgroup's MMAs into a variable |

@@ -38,7 +38,11 @@ class Capabilities:
     picks_bytes: bool = False
     #: M, N and K of the tensor cores' f16 MMA (`mma.py`), if there is one.
     mma_shape: tuple[int, int, int] | None = None
-    #: Hopper's wgmma and async copies (`wgmma.py`) exist. Then warps have 32 threads.
+    #: That MMA takes bf16 too.
+    mma_bf16: bool = False
+    #: `mma.sync` on registers, whose layout is known, and `cp.async` exist, as from sm_80 on. Warps have 32 threads.
+    mma_sync: bool = False
+    #: Hopper's wgmma (`wgmma.py`) and TMA (`tma.py`) exist.
     wgmma: bool = False
 
     @property

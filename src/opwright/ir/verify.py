@@ -52,7 +52,9 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
     if value.op.startswith("mma_") and capabilities.mma_shape is None:
         raise KernelError("the device has no MMA instruction")
-    if value.op.startswith(("wgmma", "async_")) and not capabilities.wgmma:
+    if value.op.startswith(("mma_sync", "mma_pack", "async_")) and not capabilities.mma_sync:
+        raise KernelError(f"the device has no {value.op} instruction")
+    if value.op.startswith("wgmma") and not capabilities.wgmma:
         raise KernelError("the device has no wgmma instruction")
     array = array_of(value)
     if array is None or value.op in ("prefetch", "wgmma"):

@@ -129,38 +129,36 @@ def _hiding(rng: Random, shape: tuple[int, ...]) -> Array:
 
 
 def _score(
-    at: At,
-    product: Value,
-    scale: Value,
-    cap: Source | None,
-    mask: Source | None,
-    slopes: Source | None,
-    positions: Source | None,
-    window: Value,
+    at: At, product: Value, scale: Value, cap: Source | None, mask: Source | None, slopes: Source | None
 ) -> Value:
     """The logit, given q . k. With a soft cap, `scale` is already divided by it."""
     logit = product * scale if cap is None else math.tanh(product * scale) * cap[()]
-    if mask is not None and mask.dtype is ir.boolean:
-        logit = ir.where(mask[at], logit, -np.inf)
-    elif mask is not None:
-        logit += mask[at] if slopes is None else mask[at] * slopes[at[-3]]
-    return logit if positions is None else ir.where(at[-1] > positions[at[-2]] - window, logit, -np.inf)
-
-
-def _position(at: At, length: Source | None, keys: Value, queries: Value) -> Value:
-    """A query's position among the keys. The last query has that of the last key."""
-    return (keys if length is None else ir.cast(ir.clamp(length[()], 0, 1 << 30), ir.i32)) - queries + at[0]
+    if mask is None:
+        return logit
+    if mask.dtype is ir.boolean:
+        return ir.where(mask[at], logit, -np.inf)
+    return logit + (mask[at] if slopes is None else mask[at] * slopes[at[-3]])
 
 
 def _composed(
-    q: Tensor, k: Tensor, v: Tensor, length: Tensor | None, sinks: Tensor | None, causal: bool, scale: float, *rest: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    length: Tensor | None,
+    sinks: Tensor | None,
+    causal: bool,
+    window: int | None,
+    scale: float,
+    *rest: Any,
 ) -> Tensor:
     """Unfused attention, which stores the logits. It serves float64, as the fused kernels accumulate in float32."""
 
-    def logit(at: At, products: Source, length: Source | None, scale: Source, *rest: Any) -> Value:
+    def logit(at: At, products: Source, length: Source | None, window: Any, scale: Source, *rest: Any) -> Value:
         queries, keys = products.shape[-2:]
-        last = _position((at[-2] if causal else queries - 1,), length, keys, queries)
-        return ir.where(at[-1] <= last, _score(at, products[at], scale[()], *rest), -np.inf)
+        count = keys if length is None else ir.cast(ir.clamp(length[()], 0, 1 << 30), ir.i32)
+        last = count - queries + at[-2] if causal else count - 1
+        seen = at[-1] <= last if window is None else (at[-1] <= last) & (at[-1] > last - window)
+        return ir.where(seen, _score(at, products[at], scale[()], *rest), -np.inf)
 
     def live(at: At, v: Source, length: Source) -> Value:
         return ir.where(at[-2] < length[()], v[at], 0)
@@ -170,7 +168,7 @@ def _composed(
     k, v = (dequantize(x) if isinstance(x.dtype, Format) else x for x in (k, v))
     keys = primitives.convert(k, ir.f64).transpose(*range(len(batch) + 1), -1, -2)
     products = matmul(q.reshape(*grouped, dim), keys).reshape(*batch, heads, queries, k.shape[-2])
-    operands = (products, length, primitives.number(scale, ir.f64), *rest)
+    operands = (products, length, window, primitives.number(scale, ir.f64), *rest)
     weights = softmax(primitives.indexed(logit, products.shape, *operands, dtype=ir.f64), sinks=sinks)
     values = v if length is None else primitives.indexed(live, v.shape, v, length, dtype=ir.f64)
     return matmul(weights.reshape(*grouped, k.shape[-2]), values).reshape(*batch, heads, queries, v.shape[-1])
@@ -307,11 +305,9 @@ def attention(
         length = as_indices("length", length, q)
         require(length.size == 1, f"length has shape {length.shape}, and must be one number")
         length = length.reshape(())
-    positions = None
     if window is not None:
         require(causal and integer("window", window) > 0, f"window {window} must be positive, and needs causal=True")
-        window = min(window, 1 << 31)  # no position lies further
-        positions = primitives.indexed(_position, (queries,), length, keys, queries, dtype=ir.i32, device=q.device)
+        window = min(window, 1 << 30)  # no position lies further
     slopes = _slopes(max_bias, mask, q, arithmetic_type(dtype))
     cap = None
     if softcap is not None:
@@ -324,11 +320,10 @@ def attention(
     if keys == 0:
         return primitives.indexed(lambda at: 0, (*q.shape[:-1], v.shape[-1]), dtype=dtype, device=q.device)
     if dtype is ir.f64:
-        return _composed(q, k, v, length, sinks, causal, scale, cap, mask, slopes, positions, window or 0)
+        return _composed(q, k, v, length, sinks, causal, window, scale, cap, mask, slopes)
     if mask is not None and mask.dtype is ir.f64:
         mask = primitives.convert(mask, ir.f32)
-    operands = (scale, cap, mask, slopes, positions, window or 0)
-    return primitives.attend(q, k, v, length, sinks, causal, _score, *operands, dtype=dtype)
+    return primitives.attend(q, k, v, length, sinks, causal, window, _score, scale, cap, mask, slopes, dtype=dtype)
 
 
 def _slopes(max_bias: float, mask: Tensor | None, q: Tensor, dtype: DType) -> Tensor | None:

@@ -27,6 +27,17 @@ EVERY_WIDTH = (*FLOATS, "int32", "int8")
 
 
 @dataclass(frozen=True)
+class Fast:
+    """What the "fast" precision mode adds to an operator's bounds."""
+
+    text: str
+    #: `slack(dtypes, *args, **kwargs)` is the added allowance, given the names of the tensors' dtypes in order.
+    slack: Callable[..., Any]
+    #: The same for the norm-wise bound. Without it, `slack` is added there too.
+    norm: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """How far each float element may lie from the reference. Integer and bool results must equal it.
 
@@ -48,6 +59,19 @@ class Accuracy:
     #: `norm(eps, *args, **kwargs)` is a second allowance for each element. Any one error may exceed it, but the 2-norm
     #: of a result's errors may not exceed the 2-norm of these allowances. An infinite one leaves its element out.
     norm: Callable[..., Any] | None = None
+    #: An operator without it runs in the "accurate" mode, whatever its caller's is.
+    fast: Fast | None = None
+
+    def in_fast_mode(self, dtypes: Sequence[str]) -> "Accuracy":
+        if (fast := self.fast) is None:
+            return self
+
+        def plus(own: Callable[..., Any], added: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda eps, *args, **kwargs: own(eps, *args, **kwargs) + added(dtypes, *args, **kwargs)
+
+        slack = plus(self.slack or (lambda *args, **kwargs: 0.0), fast.slack)
+        norm = self.norm and plus(self.norm, fast.norm or fast.slack)
+        return Accuracy(f"{self.text}. In the fast mode, {fast.text}", self.ulps, slack, norm=norm)
 
 
 COPY = Accuracy("bit-exact", copies=True)
@@ -191,7 +215,7 @@ def op(
         any_dtype(dtype)
 
     def define(function: Callable[_P, _R]) -> Operator[_P, _R]:
-        operator = Operator(function)
+        operator = Operator(function, precision=None if accuracy.fast else "accurate")
         operator.definition = Definition(reference, accuracy, cases, rejects, dtypes, ggml)
         name = function.__name__
         built_in = function.__module__.startswith("opwright.")

@@ -10,8 +10,10 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeV
 
 from opwright.backends import find_device
 from opwright.compiler import placement
+from opwright.compiler import precision as modes
 from opwright.compiler.objects import closed, opened_arguments, opened_results
 from opwright.compiler.placement import NoRoom
+from opwright.compiler.precision import Mode, is_fast
 from opwright.compiler.signature import NeedsConversion, converted, flatten, leaves, rebuilt
 from opwright.compiler.snapshot import Snapshot, is_record
 from opwright.compiler.trace import Distinct, Trace
@@ -63,13 +65,15 @@ class Compiled(Generic[_P, _R]):
     fallbacks: tuple[str, ...] = ()
     __name__: str
 
-    def __init__(self, function: Callable[_P, _R], fallback: bool = False) -> None:
+    def __init__(self, function: Callable[_P, _R], fallback: bool = False, precision: Mode | None = None) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"compile: function must be callable, not {type(function).__name__}")
         self.__name__ = type(function).__name__
         functools.update_wrapper(self, function, updated=())
         self._function: Callable[..., Any] = function
         self._fallback = fallback
+        #: None takes the caller's mode.
+        self._precision = precision
         self._plans: dict[_Key, _Traced] = {}
         self._instance_plans: dict[int, dict[_Key, _Traced]] = {}
         #: Whether tracing needs the elements of a dataclass's tensors, which are then constants and not inputs.
@@ -82,7 +86,7 @@ class Compiled(Generic[_P, _R]):
             result = self._inline(active.trace, *converted(args, kwargs))
             return result
         try:
-            key, tensors = _signature(args, kwargs)
+            key, tensors = _signature(args, kwargs, self._precision)
         except NeedsConversion:
             result = self._with_objects(self, args, kwargs)
             return result
@@ -150,7 +154,8 @@ class Compiled(Generic[_P, _R]):
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Compiled, (self._function, self._fallback), {"fallbacks": self.fallbacks})
+        state = {"fallbacks": self.fallbacks, "_precision": self._precision}
+        return name if found is self else (Compiled, (self._function, self._fallback), state)
 
     def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
         """The kernels that this call would run, what each fuses, where it runs and why. Nothing runs."""
@@ -162,7 +167,7 @@ class Compiled(Generic[_P, _R]):
 
     def _report(self, args: Any, kwargs: Any, timed: bool) -> Explanation:
         try:
-            key, tensors = _signature(args, kwargs)
+            key, tensors = _signature(args, kwargs, self._precision)
         except NeedsConversion:
             report: Explanation = self._with_objects(self.profile if timed else self.explain, args, kwargs)
             return report
@@ -185,7 +190,10 @@ class Compiled(Generic[_P, _R]):
 
     def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         trace.fallback &= self._fallback  # it is inlined, so its ban on fallback covers the whole plan
-        return self._function(*args, **kwargs)
+        if self._precision is None:
+            return self._function(*args, **kwargs)
+        with modes.precision(self._precision):
+            return self._function(*args, **kwargs)
 
     def _remember(
         self, key: _Key, args: Any, kwargs: Any, moved_to_cpu: Mapping[int, str] | None = None, warned: bool = False
@@ -260,8 +268,8 @@ class Compiled(Generic[_P, _R]):
         return {**dict.fromkeys(error.calls, str(error)), **moved_to_cpu}
 
 
-def _signature(args: Any, kwargs: Any) -> tuple[_Key, list[Tensor]]:
-    key: list[Any] = []
+def _signature(args: Any, kwargs: Any, precision: Mode | None) -> tuple[_Key, list[Tensor]]:
+    key: list[Any] = [precision or is_fast()]
     tensors: list[Tensor] = []
     for item in args:
         if type(item) is Tensor and item._region is not None:
@@ -287,17 +295,25 @@ def _snapshots(key: _Key) -> list[Snapshot]:
 
 
 @overload
-def compile(function: Callable[_P, _R], *, fallback: bool = True) -> Compiled[_P, _R]: ...
+def compile(
+    function: Callable[_P, _R], *, fallback: bool = True, precision: Mode | None = None
+) -> Compiled[_P, _R]: ...
 @overload
-def compile(*, fallback: bool = True) -> Callable[[Callable[_P, _R]], Compiled[_P, _R]]: ...
-def compile(function: Any = ..., *, fallback: bool = True) -> Any:
+def compile(
+    *, fallback: bool = True, precision: Mode | None = None
+) -> Callable[[Callable[_P, _R]], Compiled[_P, _R]]: ...
+def compile(function: Any = ..., *, fallback: bool = True, precision: Mode | None = None) -> Any:
     """Trace, fuse and plan a function of tensors once for each signature, and replay it natively after that.
 
     What a device cannot run or hold moves to the CPU, with an `ow.FallbackWarning`. `fallback=False` raises instead.
+    `precision` is the mode of `ow.precision` that the function always runs in. Without it, it takes its caller's.
     """
     if not isinstance(fallback, bool):
         raise ArgumentTypeError(f"compile: fallback must be True or False, not {fallback!r}")
-    return functools.partial(Compiled, fallback=fallback) if function is ... else Compiled(function, fallback)
+    compiled = functools.partial(
+        Compiled, fallback=fallback, precision=None if precision is None else modes.checked(precision)
+    )
+    return compiled if function is ... else compiled(function)
 
 
 class Eager(Compiled[_P, _R]):
@@ -313,6 +329,9 @@ class Eager(Compiled[_P, _R]):
         return self.__name__
 
     def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        if self._precision == "accurate" and is_fast():
+            with modes.precision("accurate"):
+                return self._inline(trace, args, kwargs)
         if trace.operator:
             return self._function(*args, **kwargs)
         try:

@@ -36,6 +36,8 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         unsigned_dot=True,
         picks_bytes=True,
         mma_shape=(16, 16, 16),
+        mma_bf16=architecture >= 80,
+        mma_sync=architecture >= 80,
         wgmma=architecture == _HOPPER,
     )
 

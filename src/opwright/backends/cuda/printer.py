@@ -43,6 +43,18 @@ INLINE void mma_multiply(Accumulator& s, uint4 a, uint4 b) {
   mma_m16n8k16(s.v, a, b.x, b.y);
   mma_m16n8k16(s.v + 4, a, b.z, b.w);
 }
+#define MMA_SYNC(NAME, T, KIND, R) \
+  INLINE T##4 NAME(T c0, T c1, T c2, T c3, int a0, int a1, int a2, int a3, int b0, int b1) { \
+    asm volatile("mma.sync.aligned." KIND " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+                 : R(c0), R(c1), R(c2), R(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+    return make_##T##4(c0, c1, c2, c3); }
+MMA_SYNC(mma_sync_float16, float, "m16n8k16.row.col.f32.f16.f16.f32", "+f")
+MMA_SYNC(mma_sync_bfloat16, float, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f")
+MMA_SYNC(mma_sync_int8, int, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
+#define MMA_PACK(NAME, KIND) INLINE unsigned NAME(float low, float high) { \
+  unsigned word; asm("cvt.rn." KIND ".f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low)); return word; }
+MMA_PACK(mma_pack_float16, "f16x2")
+MMA_PACK(mma_pack_bfloat16, "bf16x2")
 INLINE void mma_add(Accumulator& s, const Accumulator& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
 INLINE void mma_store(float* tile, int stride, const Accumulator& s) {
   int lane = threadIdx.x & 31;
@@ -81,7 +93,7 @@ class CudaPrinter(CPrinter):
         parameters = [f"char* {'__restrict__ ' * (array.slot in restricted)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
         # Unless one block for each SM is enough, ptxas saves registers by sinking prefetched loads to their uses.
-        tensor_cores = any(value.op in ("mma_multiply", "wgmma") for value in walk(kernel.body))
+        tensor_cores = any(value.op in ("mma_multiply", "mma_sync", "wgmma") for value in walk(kernel.body))
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * tensor_cores})"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
         self.line("  extern __shared__ __align__(1024) char memory[];")
@@ -124,6 +136,8 @@ class CudaPrinter(CPrinter):
                 return f"widen({args[0]})"
             case "pick_bytes":
                 return f"(unsigned)pick_bytes({', '.join(args)})"
+            case "mma_sync" | "mma_pack":
+                return f"{value.op}_{value.attr}({', '.join(args)})"
             case "dot":
                 total = args[0]
                 count = len(args) // 2

@@ -27,5 +27,4 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
 
 def _is_long_decode(problem: Attention) -> bool:
     rows: int = problem.q.shape[-2] * problem.gqa_group
-    keys: int = problem.k.shape[-2]
-    return rows >= tuning.FLASH_WGMMA_DECODE_MIN_ROWS and keys >= tuning.FLASH_WGMMA_DECODE_MIN_KEYS
+    return rows >= tuning.FLASH_WGMMA_DECODE_MIN_ROWS and problem.most_keys >= tuning.FLASH_WGMMA_DECODE_MIN_KEYS

@@ -48,7 +48,7 @@ def plan(planner: Planner, problem: Attention) -> None:
     heads_that_fit = free_words // (size // threads * (v_dim + 1))
     heads = _heads_per_group(capabilities, problem, threads, heads_that_fit)
     groups = problem.rows // problem.gqa_group * ceil_div(problem.gqa_group, heads)
-    long_cache = problem.k.shape[-2] > tuning.FLASH_SIMT_UNSPLIT_KEYS
+    long_cache = problem.most_keys > tuning.FLASH_SIMT_UNSPLIT_KEYS
     underfilled = groups * tuning.FLASH_MAX_SPLITS <= capabilities.compute_units
     if long_cache and underfilled and heads > 1 and heads_that_fit >= 2 * heads:
         size = planner.group_size(2 * size)  # more splits would fill the device too, but take longer to combine
@@ -64,7 +64,7 @@ def _heads_per_group(capabilities: Capabilities, problem: Attention, threads: in
     """Sharing loads among heads makes fewer workgroups, so it pays only while enough remain to fill the device."""
     if threads > capabilities.subgroup_size:  # heads trade values by shuffles
         return 1
-    possible_groups = problem.rows * max(8, problem.k.shape[-2] // tuning.FLASH_SIMT_KEYS_PER_GROUP)
+    possible_groups = problem.rows * max(8, problem.most_keys // tuning.FLASH_SIMT_KEYS_PER_GROUP)
     for_occupancy = possible_groups // (tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units)
     for_registers = tuning.FLASH_SIMT_MAX_COLUMNS // max(problem.q.shape[-1], problem.v.shape[-1])
     limits = (ceil_power(problem.gqa_group), threads, heads_that_fit, for_registers, for_occupancy)
@@ -134,7 +134,8 @@ def _kernel(problem: Attention, tiling: _Tiling) -> None:
         heads = ir.minimum(problem.gqa_group - chunk * tiling.heads, tiling.heads)
     rows = [(*batch, first + ir.minimum(_own_head(tiling) ^ at, heads - 1), query) for at in range(tiling.heads)]
     queries = [_load_row(q, at, tiling) for at in rows]
-    start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, lane_groups * _KEYS_PER_STEP)
+    step = lane_groups * _KEYS_PER_STEP
+    start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, step, problem.first_key(query))
     row_max = ir.Variable(-inf)
     denominator = ir.Variable(0.0)
     accumulators = [[ir.Variable(0.0, tiling.lanes) for _ in _columns(v.shape[-1], tiling)] for _ in rows]

@@ -9,7 +9,7 @@ statistics (max and denominator) in scratch memory, and a second launch combines
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import inf, prod
 from typing import Any
@@ -43,6 +43,8 @@ class Attention:
     gqa_group: int
     #: Attention sinks, as [heads]: one more logit for each head, which adds to the denominator alone.
     sinks: Source | None = None
+    #: With a sliding window, the most keys that a query sees.
+    window: Int | None = None
     #: With split-KV: the accumulators as [batch..., heads, tokens, split, dim], and the statistics as [..., split, 2].
     partial: tuple[Stored, Stored] | None = None
 
@@ -55,20 +57,34 @@ class Attention:
         for bound, plain in zip((q, k, v), inputs):
             bound.shape = (*bound.shape[:-1], plain.shape[-1])  # type: ignore[union-attr]
         operands = bind_operands(self.operands, arguments)
+        window = None if self.window is None else arguments.number(int(self.window), ir.i32)  # type: ignore[arg-type]
         partial = (scratch[0], scratch[1]) if scratch else None
-        problem = Attention(q, k, v, out, self.causal, length, self.score, operands, self.gqa_group, sinks, partial)
-        return arguments, problem
+        tensors = {"q": q, "k": k, "v": v, "out": out, "length": length, "sinks": sinks}
+        return arguments, replace(self, **tensors, operands=operands, window=window, partial=partial)
+
+    def _keys(self) -> Int:
+        return self.k.shape[-2] if self.length is None else ir.cast(ir.clamp(self.length[()], 0, 1 << 30), ir.i32)
+
+    def first_key(self, query: Value) -> Value:
+        """The first key that a query sees, which is 0 without a window."""
+        if self.window is None:
+            return ir.value_of(0)
+        return ir.clamp(self._keys() - self.q.shape[-2] + query + 1 - self.window, 0, self.k.shape[-2])
 
     def visible_keys(self, query: Value) -> Value:
         """How many keys, from the first, a query sees. The causal mask lines the last query up with the last key."""
-        capacity = self.k.shape[-2]
-        keys = capacity if self.length is None else ir.cast(ir.clamp(self.length[()], 0, 1 << 30), ir.i32)
-        return ir.clamp(keys - self.q.shape[-2] + query + 1 if self.causal else keys, 0, capacity)
+        keys = self._keys()
+        return ir.clamp(keys - self.q.shape[-2] + query + 1 if self.causal else keys, 0, self.k.shape[-2])
 
     def logit(self, at: At, qk: Value, visible: Value | None) -> Value:
-        """The logit, or -inf for a key from `visible` on. Only if `visible` is given may the key lie past the end."""
+        """The logit, or -inf for a key before the window or from `visible` on.
+
+        Only if `visible` is given may the key lie past the end.
+        """
         inside = at if visible is None else (*at[:-1], ir.minimum(at[-1], self.k.shape[-2] - 1))
         logit: Value = self.score.function(inside, qk, *self.operands)
+        if self.window is not None:
+            logit = ir.where(at[-1] >= self.first_key(at[-2]), logit, -inf)
         return logit if visible is None else ir.where(at[-1] < visible, logit, -inf)
 
     def store(
@@ -99,13 +115,18 @@ class Attention:
         self, groups: int, wanted_groups: int, min_keys: int, max_splits: int = tuning.FLASH_MAX_SPLITS
     ) -> tuple[int, Sequence[Stored]]:
         """Split the keys, to make about `wanted_groups` of `groups`. Returns the splits and `plan_combine`'s input."""
-        splits = max(1, min(max_splits, ceil_div(wanted_groups, groups), self.k.shape[-2] // min_keys))
+        splits = max(1, min(max_splits, ceil_div(wanted_groups, groups), self.most_keys // min_keys))
         if splits == 1:
             return 1, ()
         accumulators = sources.scratch(ir.f32, (*self.out.shape[:-1], splits, self.v.shape[-1]))
         statistics = sources.scratch(ir.f32, (*self.out.shape[:-1], splits, 2))
         self.partial = (accumulators[0], statistics[0])
         return splits, (accumulators[1], statistics[1])
+
+    @property
+    def most_keys(self) -> int:
+        """The most keys that one query may see. Only for a problem that is not yet bound."""
+        return int(min(self.k.shape[-2], self.window or inf))
 
     @property
     def rows(self) -> int:
@@ -122,10 +143,11 @@ def finite(row_max: Value) -> Value:
     return ir.maximum(row_max, -3.4028234663852886e38)
 
 
-def split_bounds(visible: Value, split: Value, splits: Int, step: int) -> tuple[Value, Value]:
-    """The range of keys of one split. Only the visible keys are shared out, in multiples of `step`."""
-    length = (visible + splits * step - 1) // ir.assume(splits * step, 1) * step
-    start = ir.assume(split * length, 0, 1 << 30)
+def split_bounds(visible: Value, split: Value, splits: Int, step: int, first: Int = 0) -> tuple[Value, Value]:
+    """The range of keys of one split. Only those from `first` to `visible` are shared out, in multiples of `step`."""
+    first = first // step * step
+    length = (ir.maximum(visible - first, 0) + splits * step - 1) // ir.assume(splits * step, 1) * step
+    start = ir.assume(first + split * length, 0, 1 << 30)
     return start, ir.minimum(start + length, visible)
 
 

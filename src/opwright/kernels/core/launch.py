@@ -182,6 +182,8 @@ class Planner:
 
     capabilities: Capabilities
     launches: list[Launch] = field(default_factory=list)
+    #: The "fast" precision mode: a matmul or attention need keep only its operator's fast bound.
+    fast: bool = False
 
     def launch(
         self,
