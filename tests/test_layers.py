@@ -21,12 +21,14 @@ ROOT = Path(opwright.__file__).parent
 #: Each may import itself and those before it.
 LAYERS = (
     *("errors", "lifetime", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang"),
-    *("schedules", "ops", "interchange", "graph", "check", "models", "bench", "cli"),
+    *("schedules", "ops", "passes", "interchange", "graph", "check", "models", "bench", "cli"),
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"
 #: The only ways up. A tensor may stand for a traced node, and its methods are shorthand for operators and transfers.
+#: A compiled function runs the passes, which are written with operators.
 UPWARD = {
+    "runtime/compiled.py": {"opwright.passes.optimize"},
     "tensors/tracing.py": {"opwright.compiler.trace.Trace"},
     "tensors/tensor.py": {"opwright", "opwright.compiler.trace.Node"},
     "tensors/state.py": {"opwright"},

@@ -157,6 +157,8 @@ class _Fuser:
         uses = self.uses[node]
         if node.kind not in ("elementwise", "indexed", "rows") or node in self.outputs or node.size == 0:
             return False
+        if any(use.reader.options.reads_memory for use in uses):
+            return False
         kernel = self.group_of[uses[0].reader]
         if any(self.group_of[use.reader] is not kernel for use in uses) or len(kernel.inlined) >= _MOST_NODES:
             return False
@@ -164,7 +166,7 @@ class _Fuser:
         cheap = node.formula is not None and node.formula.cheap
         if role.copies > _MOST_COPIES or (role.repeated and not cheap):
             return False
-        if role.repeated and self.narrows_a_result(node):
+        if (producer := self.narrowed_result(node)) and not (role.aligned and _is_last_result(producer, kernel)):
             return False
         if node.kind == "rows" and not (role.staged and node.shape == node.operands[0].shape):
             return False
@@ -175,15 +177,17 @@ class _Fuser:
         self.roles[node] = role
         return True
 
-    def narrows_a_result(self, node: Node) -> bool:
-        """Whether it casts a kernel's f32 result to 16 bits. As that kernel's epilogue, it halves the bytes stored."""
-        if node.kind != "elementwise" or len(node.operands) != 1 or type(x := node.operands[0]) is not Tensor:
-            return False
+    def narrowed_result(self, node: Node) -> Node | None:
+        """The f32 result that it rounds to 16 bits, as a cast or a bias does. As an epilogue it halves the stores."""
+        if node.kind != "elementwise" or node.dtype not in (f16, bf16) or not node.tensors():
+            return None
+        x, *others = (tensor for _, tensor in node.tensors())
         producer = x._base
         if not isinstance(producer, Node) or producer.kind not in ("matmul", "rows") or producer in self.outputs:
-            return False
-        narrows = producer.dtype is f32 and node.dtype in (f16, bf16)
-        return narrows and len(self.uses[producer]) == 1 and _is_whole(x, producer)
+            return None
+        if any(isinstance(other._base, Node) and other._base.number > producer.number for other in others):
+            return None
+        return producer if producer.dtype is f32 and len(self.uses[producer]) == 1 and _is_whole(x, producer) else None
 
     def role(self, node: Node, uses: list[_Use]) -> _Role:
         copies = 0
@@ -227,6 +231,13 @@ class _Fuser:
             host.epilogues[anchor] = root
             host.inlined += [root, *kernel.inlined]
             self.group_of.update(dict.fromkeys((root, *kernel.inlined), host))
+
+
+def _is_last_result(result: Node, kernel: Fused) -> bool:
+    """Whether the kernel reads no later matmul or row formula, and so may become the epilogue of this one."""
+    bases = [tensor._base for tensor in kernel.reads()]
+    pending = [base for base in bases if isinstance(base, Node) and base.number > result.number]
+    return all(base.kind not in ("matmul", "rows") for base in pending)
 
 
 def _is_whole(view: Tensor, node: Node) -> bool:

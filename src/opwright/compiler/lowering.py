@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from opwright import ir
-from opwright.compiler import traffic
+from opwright.compiler import constants, traffic
 from opwright.compiler.fusion import Fused, fuse
 from opwright.compiler.trace import Node, identity, signature
 from opwright.errors import KernelError
@@ -37,6 +37,14 @@ class _Planned(NamedTuple):
     number: int
 
 
+class Lowered(NamedTuple):
+    kernels: list[Fused]
+    #: What computes the folded constants, once.
+    folding: list[Launch]
+    #: What each call runs.
+    launches: list[Launch]
+
+
 class _TooManyArguments(Exception):
     """These kernels need more arguments than the device takes."""
 
@@ -44,15 +52,19 @@ class _TooManyArguments(Exception):
         self.kernels = kernels
 
 
-def fuse_and_lower(
-    nodes: Sequence[Node], outputs: set[Node], capabilities: Capabilities
-) -> tuple[list[Fused], list[Launch]]:
+def fuse_and_lower(nodes: Sequence[Node], outputs: set[Node], capabilities: Capabilities, fold: bool) -> Lowered:
     """Only planning tells how many arguments a kernel has. One with too many is cut in two, until all fit."""
     stored = set(outputs)
+    if fold:
+        nodes, folded = constants.constants_first(nodes, outputs)
+        stored |= folded
+    for number, node in enumerate(nodes):
+        node.number = number
     while True:
         kernels = fuse(nodes, stored)
         try:
-            return kernels, lower(kernels, capabilities)
+            planned = _planned(kernels, capabilities)
+            break
         except _TooManyArguments as error:
             cuts = {node for kernel in error.kernels for node in kernel.cut()}
             if cuts <= stored:
@@ -62,9 +74,22 @@ def fuse_and_lower(
                     f"{name}: its operands need more than the device's {limit} kernel arguments"
                 ) from None
             stored |= cuts
+    once = constants.hoisted([each.launch for each in planned], outputs) if fold else set()
+    folding = [each.launch for each in planned if each.launch in once]
+    return Lowered(kernels, folding, _merged([each for each in planned if each.launch not in once], capabilities))
 
 
-def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
+def launches_of(kernel: Fused, capabilities: Capabilities) -> list[Launch]:
+    planner = Planner(capabilities, fast=kernel.roots[0].options.fast)
+    _Lowering(kernel, planner).plan()
+    for launch in planner.launches:
+        if launch.arguments.passed > capabilities.max_arguments and not kernel.inlined:  # it cannot be cut
+            launch.arguments.compile_sizes_in()
+    traffic.discount(kernel, planner.launches)
+    return planner.launches
+
+
+def _planned(kernels: Sequence[Fused], capabilities: Capabilities) -> list[_Planned]:
     """A launch's buffers are nodes, the storage of captured tensors, and scratch.
 
     A network repeats a few kernels in every layer, so each distinct kernel is planned only once.
@@ -75,7 +100,7 @@ def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
         members = kernel.members
         structure, buffers = _structure(kernel, members)
         if structure not in known:
-            known[structure] = (buffers, _plan(kernel, capabilities))
+            known[structure] = (buffers, launches_of(kernel, capabilities))
         first, patterns = known[structure]
         renamed = dict(zip(first, buffers))
         operators = tuple(node.operator for at, node in enumerate(members) if _starts_operator(members, at))
@@ -84,17 +109,7 @@ def lower(kernels: Sequence[Fused], capabilities: Capabilities) -> list[Launch]:
             planned.append(_Planned(pattern.rebound(refs, operators), pattern, kernel, number))
     if over_limit := [each.kernel for each in planned if each.launch.arguments.passed > capabilities.max_arguments]:
         raise _TooManyArguments(over_limit)
-    return _merged(planned, capabilities)
-
-
-def _plan(kernel: Fused, capabilities: Capabilities) -> list[Launch]:
-    planner = Planner(capabilities, fast=kernel.roots[0].options.fast)
-    _Lowering(kernel, planner).plan()
-    for launch in planner.launches:
-        if launch.arguments.passed > capabilities.max_arguments and not kernel.inlined:  # it cannot be cut
-            launch.arguments.compile_sizes_in()
-    traffic.discount(kernel, planner.launches)
-    return planner.launches
+    return planned
 
 
 def _structure(kernel: Fused, members: list[Node]) -> tuple[object, list[Hashable]]:
@@ -134,7 +149,7 @@ def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]
     def joined(run: list[_Planned]) -> Launch:
         patterns = tuple(each.pattern for each in run)
         if patterns not in known:  # `merge` changes the launches that it is given, so they are planned afresh
-            known[patterns] = merge([_plan(each.kernel, capabilities)[each.number] for each in run])
+            known[patterns] = merge([launches_of(each.kernel, capabilities)[each.number] for each in run])
         refs = [ref for each in run for ref in each.launch.arguments.refs]
         return known[patterns].rebound(refs, sum((each.launch.operators for each in run), ()))
 
@@ -159,7 +174,8 @@ def is_external(buffer: object) -> bool:
 
 def _starts_operator(members: list[Node], at: int) -> bool:
     """Whether `explain` lists this node's operator, which it does once for an operator of several nodes."""
-    return at == 0 or members[at].operator != members[at - 1].operator or members[at].kind == "matmul"
+    node, previous = members[at], members[at - 1]
+    return at == 0 or node.operator != previous.operator or (node.kind == "matmul" and node.call != previous.call)
 
 
 def _in_memory(node: Node | Tensor, ref: Ref, strides: Shape, writable: bool = False) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 
 from opwright.backends import find_device
 from opwright.backends.device import Device
+from opwright.compiler.precision import is_fast
 from opwright.compiler.signature import leaves, rebuilt
-from opwright.compiler.trace import Trace, two_devices
+from opwright.compiler.trace import Call, Trace, two_devices
 from opwright.errors import FallbackWarning, OutOfMemoryError, warn
 from opwright.tensors.host import NoFloat64
 from opwright.tensors.mirror import mirror, refusal
@@ -52,21 +53,38 @@ def reasons_of(trace: Trace) -> list[str]:
 def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Record an operator that the user called, on the CPU if it has to be."""
     trace.operator = name
-    trace.calls += 1
+    trace.call_number = trace.call_number + 1 if trace.replacing is None else trace.replacing.number
+    recorded = len(trace.nodes)
     try:
-        if trace.calls not in trace.moved_to_cpu:
-            recorded = len(trace.nodes)
-            try:
-                return function(*args, **kwargs)
-            except NoFloat64 as error:
-                if not trace.fallback:
-                    raise
-                trace.rewind(recorded)
-                trace.moved_to_cpu[trace.calls] = str(error).partition(": ")[0]
-        return _call_on_cpu(trace, function, args, kwargs)
+        results = _placed(trace, function, args, kwargs)
     finally:
         trace.operator = ""
         trace.intended_devices = None
+    if nodes := trace.nodes[recorded:]:
+        module = str(getattr(function, "__module__", ""))
+        name = name if module.startswith("opwright.") else f"{module}.{name}"
+        kwargs = {key: _copied(value) for key, value in kwargs.items()}
+        args = tuple(map(_copied, args))
+        trace.calls.append(Call(name, function, args, kwargs, _copied(results), nodes, trace.call_number, is_fast()))
+    return results
+
+
+def _copied(item: Any) -> Any:
+    """The caller may change a list after the call."""
+    return rebuilt(item, lambda leaf: leaf) if isinstance(item, list) else item
+
+
+def _placed(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if trace.call_number not in trace.moved_to_cpu:
+        recorded = len(trace.nodes)
+        try:
+            return function(*args, **kwargs)
+        except NoFloat64 as error:
+            if not trace.fallback:
+                raise
+            trace.rewind(recorded)
+            trace.moved_to_cpu[trace.call_number] = str(error).partition(": ")[0]
+    return _call_on_cpu(trace, function, args, kwargs)
 
 
 def _call_on_cpu(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

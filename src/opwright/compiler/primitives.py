@@ -22,7 +22,7 @@ from opwright.errors import ArgumentError, ArgumentTypeError, require
 from opwright.ir import DType
 from opwright.kernels.core import sources
 from opwright.kernels.core.sources import Number
-from opwright.kernels.core.views import Shape
+from opwright.kernels.core.views import Shape, compose
 from opwright.kernels.quantize import blocks
 from opwright.quant.formats import Format
 from opwright.tensors.dtypes import DTypeLike, any_dtype, plain_dtype
@@ -107,6 +107,30 @@ def copy(x: Tensor) -> Tensor:
     return each(blocks.copy_word, (x.nbytes // 4,), x, shape=x.shape, dtype=x.dtype, vectors=True)
 
 
+def _same(value: ir.Value) -> ir.Value:
+    return value
+
+
+def rearranged(x: Tensor, fuses: bool = False) -> Tensor:
+    """A row-major copy that is stored if it is read many times. Unless it `fuses` what computes `x`, so is `x`."""
+    return _record("elementwise", x.dtype, x.shape, _same, (x,), (0,), Options(reads_memory=not fuses))
+
+
+def before_rearranging(x: Tensor) -> Tensor:
+    """If `x` views what `rearranged` gave, the same view of what that was given, where strides can express it."""
+    node = x._base
+    if not isinstance(node, Node) or node.formula is None or node.formula.function is not _same or x.size == 0:
+        return x
+    source: Tensor = node.operands[0]
+    offset = x._offset // plain_dtype(x.dtype).itemsize
+    found = compose(x.shape, x._layout.strides, offset, source.shape, source._layout.strides)
+    return (
+        x
+        if found is None or source._layout.mutable or x.device is not source.device
+        else source._view((x.shape, *found))
+    )
+
+
 def indexed(
     formula: Function,
     shape: Sequence[int],
@@ -114,12 +138,15 @@ def indexed(
     dtype: DTypeLike,
     once: Sequence[int] = (),
     device: Device | str | None = None,
+    reads_memory: bool = False,
 ) -> Tensor:
     """`formula(at, *operands)` at each position `at` of `shape`. It must read nothing outside its operands.
 
     `once` lists the positions of operands whose elements are each read about once. What computes those is fused in.
+    With `reads_memory` nothing is, not even a cast.
     """
-    return _record("indexed", plain_dtype(dtype), extents("shape", shape), formula, operands, once, device=device)
+    options = Options(reads_memory=True) if reads_memory else NO_OPTIONS
+    return _record("indexed", plain_dtype(dtype), extents("shape", shape), formula, operands, once, options, device)
 
 
 def rows(formula: Function, x: Tensor, *operands: Any, dtype: DTypeLike, reductions: int, keep: bool) -> Tensor:

@@ -1,11 +1,13 @@
-"""Records what a function does to its tensors, as a list of nodes in the order of the calls."""
+"""Records what a function does to its tensors: the operators that it calls, and the primitives that make up each."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal, NamedTuple
 
 from opwright.backends.device import Device
+from opwright.compiler.signature import leaves
 from opwright.errors import ArgumentError
 from opwright.ir import DType, f64
 from opwright.kernels.core.formula import Formula
@@ -41,6 +43,8 @@ class Options(NamedTuple):
     causal: bool = False
     #: matmul and attention: whether it was called in the "fast" precision mode.
     fast: bool = False
+    #: Its operands are read from memory: nothing that computes them is fused in.
+    reads_memory: bool = False
 
 
 NO_OPTIONS = Options()
@@ -90,6 +94,40 @@ class Node:
         return [(at, operand) for at, operand in enumerate(self.operands) if type(operand) is Tensor]
 
 
+@dataclass(eq=False)
+class Call:
+    """A call of an operator, which is a node of the graph that passes work on. See `graph.py`."""
+
+    #: The operator's name. A user's has its module in front, so that it is never taken for one of ours.
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: What it returned: a tensor, or a nest of them.
+    results: Any
+    #: The primitives that it added. One that an earlier call has too belongs to that call.
+    nodes: list[Node]
+    #: It counts the user's calls. What a pass puts in place of a call has that call's number.
+    number: int
+    #: Whether it was made in the "fast" precision mode.
+    fast: bool
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Its tensors and its attributes by name, defaults included."""
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [x for x in leaves((self.args, self.kwargs)) if type(x) is Tensor]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [x for x in leaves(self.results) if type(x) is Tensor]
+
+
 @dataclass(frozen=True)
 class Distinct:
     """States that one operator writes, which must not alias. A signature cannot tell, so each call checks."""
@@ -111,9 +149,13 @@ class Trace:
     def __init__(self, fallback: bool = False, moved_to_cpu: Mapping[int, str] | None = None) -> None:
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []
-        #: The operator that the user called, while it runs, and how many such calls there have been.
+        #: The calls that added nodes.
+        self.calls: list[Call] = []
+        #: The operator that the user called, while it runs, and the number of that call.
         self.operator = ""
-        self.calls = 0
+        self.call_number = 0
+        #: While a pass works on a call, that call.
+        self.replacing: Call | None = None
         #: Whether calls may move to the CPU, and the cause for each that does, by its number.
         self.fallback = fallback
         self.moved_to_cpu = dict(moved_to_cpu or {})
@@ -153,17 +195,28 @@ class Trace:
         known = self._known.setdefault(key, node)
         if known is node:
             node.operator = self.operator
-            node.number = len(self.nodes)
-            node.call = self.calls
+            node.call = self.call_number
             node.owner = self._token
-            self.nodes.append(node)
+            self.append(node)
         return Tensor(known, layout)
+
+    def append(self, node: Node) -> None:
+        node.number = len(self.nodes)
+        self.nodes.append(node)
 
     def rewind(self, count: int) -> None:
         """Forget all but the first `count` nodes."""
-        del self.nodes[count:]
-        while len(self._known) > count:  # it has one entry for each node, in their order
+        for _ in self.nodes[count:]:  # `_known` ends with an entry for each of them
             self._known.popitem()
+        del self.nodes[count:]
+
+    def restart(self) -> list[Node]:
+        """Empty it for a pass, which appends again what it keeps. Returns the nodes that it had."""
+        nodes = self.nodes
+        self.nodes = []
+        self.calls = []
+        self._known = {}
+        return nodes
 
     def _checked_key(self, node: Node) -> object:
         """Validates the operands. A node that touches a state equals no other, since a write may come between."""

@@ -36,19 +36,30 @@ def require_bias(bias: Tensor | None, outputs: int) -> None:
         require(bias.shape == (outputs,), f"bias has shape {bias.shape}, and must have {(outputs,)}")
 
 
-def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *sliding: Any) -> Tensor:
+def convolution(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
+    groups: int,
+    channels_last: bool = False,
+) -> Tensor:
+    """Over `rank` axes. `channels_last` asks for a result with its channels last in memory."""
     dtype = operand_type(rank, x, weight, bias, groups)
     if x.ndim == rank + 1:
-        return _convolve(rank, x[None], weight, bias, groups, *sliding)[0]
+        return convolution(rank, x[None], weight, bias, stride, padding, dilation, groups)[0]
     outputs, channels, *kernel = weight.shape
     require(x.shape[1] == channels * groups, f"x has {x.shape[1]} channels, and weight takes {channels * groups}")
     require(0 not in x.shape[2:], f"x has shape {x.shape}, and a convolved axis must not be empty")
-    window = window_of(rank, kernel, *sliding)
+    window = window_of(rank, kernel, stride, padding, dilation)
     shape = (len(x), outputs, *window.output_size(x.shape[2:]))
     require_bias(bias, outputs)
     if x.size == 0 or outputs == 0:
         return with_bias(zeros(shape, dtype=arithmetic_type(dtype), device=x.device), bias, dtype)
-    return convolve(x, weight, bias, groups, window, dtype)
+    return convolve(x, weight, bias, groups, window, dtype, channels_last)
 
 
 def _reference(
@@ -114,7 +125,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As `conv2d`, over one axis: `x` is [batch, channels, length]."""
-    return _convolve(1, x, weight, bias, groups, stride, padding, dilation)
+    return convolution(1, x, weight, bias, stride, padding, dilation, groups)
 
 
 @op(
@@ -154,7 +165,7 @@ def conv2d(
     The batch axis may be left out. Padding is with zeros: a number, one for each axis, "same" or "valid".
     With as many `groups` as channels it is depthwise.
     """
-    return _convolve(2, x, weight, bias, groups, stride, padding, dilation)
+    return convolution(2, x, weight, bias, stride, padding, dilation, groups)
 
 
 @op(
@@ -178,4 +189,4 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """As `conv2d`, over three axes: `x` is [batch, channels, depth, height, width]."""
-    return _convolve(3, x, weight, bias, groups, stride, padding, dilation)
+    return convolution(3, x, weight, bias, stride, padding, dilation, groups)

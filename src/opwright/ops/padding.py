@@ -51,7 +51,7 @@ def pad_reflect_1d(x: Tensor, left: int, right: int) -> Tensor:
     return primitives.indexed(value, (*x.shape[:-1], left + n + right), x, left, dtype=dtype, once=[0])
 
 
-def _widths(pad_width: Any, rank: int) -> list[tuple[int, ...]]:
+def widths_of(pad_width: Any, rank: int) -> list[tuple[int, ...]]:
     nested = isinstance(pad_width, Sequence) and all(isinstance(each, Sequence) for each in pad_width)
     pairs = [extents("pad_width", each) for each in (pad_width if nested else [pad_width])]
     fits = len(pairs) in (1, rank) and all(len(pair) in (1, 2) for pair in pairs)
@@ -106,7 +106,7 @@ def pad(
     dtype = accept("x", x)
     choice("mode", mode, _MODES)
     fill = filler("constant_values", constant_values, dtype)
-    widths = _widths(pad_width, x.ndim)
+    widths = widths_of(pad_width, x.ndim)
     require(mode == "constant" or constant_values == 0, f"constant_values {constant_values} needs mode 'constant'")
     shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths))
     if x.size == 0:

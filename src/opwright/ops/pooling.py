@@ -9,8 +9,9 @@ import numpy as np
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.ir import Value, math
+from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.conv.channels_last import Pixels
 from opwright.kernels.conv.window import Planes, Window
 from opwright.kernels.core.sources import At
 from opwright.kernels.core.views import Shape
@@ -19,18 +20,49 @@ from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, flag, require
 from opwright.ops.helpers.windows import PerAxis, sliding_windows, window_of
+from opwright.schedules.channels_last import channels_to_front, pixel_operands
 from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
 
+def max_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    dilation: PerAxis,
+    ceil_mode: bool,
+    channels_last: bool = False,
+) -> Tensor:
+    """Over `rank` axes. With `channels_last`, an image with its channels last in memory gives another."""
+    return _pool(rank, x, None, ceil_mode, channels_last, kernel_size, stride, padding, dilation)
+
+
+def avg_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    channels_last: bool = False,
+) -> Tensor:
+    """As `max_pool`."""
+    counts_padding = flag("count_include_pad", count_include_pad)
+    return _pool(rank, x, counts_padding, ceil_mode, channels_last, kernel_size, stride, padding, 1)
+
+
 def _pool(
-    rank: int, x: Tensor, counts_padding: bool | None, ceil_mode: bool, kernel: Any, stride: Any, *rest: Any
+    rank: int, x: Tensor, counts_padding: bool | None, ceil_mode: bool, channels_last: bool, *sliding: Any
 ) -> Tensor:
     """`counts_padding` says whether a mean counts the padding, and is None for a maximum."""
     dtype = accept("x", x, FLOATS, rank)
     size = x.shape[-rank:]
     require(0 not in size, f"x has shape {x.shape}, and a pooled axis must not be empty")
-    window = window_of(rank, kernel, kernel if stride is None else stride, extents("padding", rest[0]), rest[1])
+    kernel, stride, padding, dilation = sliding
+    window = window_of(rank, kernel, kernel if stride is None else stride, extents("padding", padding), dilation)
     if flag("ceil_mode", ceil_mode):
         window = _with_ceil_mode(window, size)
     output_size = window.output_size(size)
@@ -39,10 +71,12 @@ def _pool(
         return zeros(shape, dtype=dtype, device=x.device)
     if window.kernel == size == window.padded(size):
         return (reductions.max if counts_padding is None else reductions.mean)(x, tuple(range(-rank, 0))).reshape(shape)
-    formula = _largest if counts_padding is None else _mean
-    options = () if counts_padding is None else (counts_padding,)
+    options = (dtype, counts_padding)
+    if channels_last and (operands := pixel_operands(x, window)):
+        pixels = (len(x), *output_size, x.shape[1])
+        return channels_to_front(primitives.indexed(_of_pixels, pixels, *options, *operands, dtype=dtype))
     planes = (prod(x.shape[:-rank]), *output_size)
-    return primitives.indexed(formula, planes, *options, *window_operands(x, window), dtype=dtype).reshape(shape)
+    return primitives.indexed(_of_planes, planes, *options, *window_operands(x, window), dtype=dtype).reshape(shape)
 
 
 def _with_ceil_mode(window: Window, size: Shape) -> Window:
@@ -54,25 +88,37 @@ def _with_ceil_mode(window: Window, size: Shape) -> Window:
     return window._replace(after=tuple(after))
 
 
-def _largest(at: At, *operands: Any) -> Value:
+def _of_planes(at: At, dtype: DType, counts_padding: bool | None, *operands: Any) -> Value:
+    return _pooled(Planes(*operands), at[0], at[1:], arithmetic_type(dtype), counts_padding)
+
+
+def _of_pixels(at: At, dtype: DType, counts_padding: bool | None, *operands: Any) -> Value:
+    return _pooled(Pixels(*operands), (at[0], at[-1]), at[1:-1], arithmetic_type(dtype), counts_padding)
+
+
+def _pooled(image: Planes | Pixels, plane: Any, output: At, wide: DType, counts_padding: bool | None) -> Value:
+    if counts_padding is None:
+        return _largest(image, plane, output, wide)
+    return _mean(image, plane, output, wide, counts_padding)
+
+
+def _largest(image: Planes | Pixels, plane: Any, output: At, wide: DType) -> Value:
     def step(best: Value, tap: At, element: Value) -> Value:
         return ir.where(math.isnan(element), element, ir.maximum(element, best))
 
-    planes = Planes(*operands)
-    lowest = ir.cast(-inf, arithmetic_type(planes.flat.dtype))
-    return planes.reduce(at[0], at[1:], lowest, lowest, step)
+    lowest = ir.cast(-inf, wide)
+    return image.reduce(plane, output, lowest, lowest, step)
 
 
-def _mean(at: At, counts_padding: bool, *operands: Any) -> Value:
-    planes = Planes(*operands)
+def _mean(image: Planes | Pixels, plane: Any, output: At, wide: DType, counts_padding: bool) -> Value:
     count = ir.value_of(1)
-    window = planes.window
-    zero = ir.cast(0, arithmetic_type(planes.flat.dtype))
-    for start, k, n, before, after in zip(planes.origin(at[1:]), window.kernel, planes.extents, *window[3:]):
+    window = image.window
+    zero = ir.cast(0, wide)
+    for start, k, n, before, after in zip(image.origin(output), window.kernel, image.extents, *window[3:]):
         margin = before if counts_padding else 0
         count *= k if after == margin else ir.minimum(start + k, n + margin) - ir.maximum(start, -margin)
         count = ir.maximum(count, 0)
-    total = planes.reduce(at[0], at[1:], zero, zero, lambda total, tap, element: total + element)
+    total = image.reduce(plane, output, zero, zero, lambda total, tap, element: total + element)
     return math.divide(total, ir.cast(ir.maximum(count, 1), zero.dtype))
 
 
@@ -144,7 +190,7 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """As `max_pool2d`, over the last axis."""
-    return _pool(1, x, None, ceil_mode, kernel_size, stride, padding, dilation)
+    return max_pool(1, x, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 @op(
@@ -170,7 +216,7 @@ def max_pool2d(
 
     The stride defaults to the kernel's size. `ceil_mode` adds a last window that runs over the end.
     """
-    return _pool(2, x, None, ceil_mode, kernel_size, stride, padding, dilation)
+    return max_pool(2, x, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 @op(
@@ -189,7 +235,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """As `avg_pool2d`, over the last axis."""
-    return _pool(1, x, flag("count_include_pad", count_include_pad), ceil_mode, kernel_size, stride, padding, 1)
+    return avg_pool(1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
 @op(
@@ -215,4 +261,4 @@ def avg_pool2d(
 
     The stride defaults to the kernel's size. `ceil_mode` adds a last window that runs over the end.
     """
-    return _pool(2, x, flag("count_include_pad", count_include_pad), ceil_mode, kernel_size, stride, padding, 1)
+    return avg_pool(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)

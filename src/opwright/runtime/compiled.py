@@ -251,6 +251,10 @@ class Compiled(Generic[_P, _R]):
     def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
         for output in outputs:
             trace.check_owned(output)
+        if len(trace.calls) > 1:
+            from opwright.passes import optimize  # passes call operators, which are built on this module
+
+            outputs = optimize(trace, outputs)
         devices = list({node.device for node in trace.nodes}) or [outputs[0].device if outputs else find_device("cpu")]
         plan: Plan | Segments
         if trace.crosses or trace.moved_to_cpu or len(devices) > 1:

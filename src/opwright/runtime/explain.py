@@ -36,6 +36,8 @@ class Explanation:
     copies: tuple[Copy, ...] = ()
     #: What is on the CPU although another device was asked for, and why.
     fallbacks: tuple[str, ...] = ()
+    #: Memory that holds what was computed once, from constants alone. Plans that need the same values share it.
+    folded_bytes: int = 0
 
     @property
     def bytes_moved(self) -> int:
@@ -44,6 +46,7 @@ class Explanation:
     def __repr__(self) -> str:
         count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
         lines = [f"{self.name}: {count}, {self.bytes_moved:,} bytes moved, {self.arena_bytes:,} bytes of arena"]
+        lines[0] += f", {self.folded_bytes:,} bytes of folded constants" if self.folded_bytes else ""
         lines += [f"{number:4} {_row(kernel)}" for number, kernel in enumerate(self.kernels)]
         lines += [f"copy from {copy.source} to {copy.target}: {copy.bytes_moved:,} B" for copy in self.copies]
         return "\n".join([*lines, *(f"fallback: {reason}" for reason in self.fallbacks)])
@@ -69,4 +72,6 @@ def explain(name: str, traced: Plan | Segments, fallbacks: Sequence[str], second
     copies = [] if isinstance(traced, Plan) else traced.copies()
     launches = [(plan.device.name, launch) for plan in plans for launch in plan.launches]
     kernels = tuple(_report(device, launch, time) for (device, launch), time in zip_longest(launches, seconds))
-    return Explanation(name, kernels, sum(sum(plan.arenas) for plan in plans), tuple(copies), tuple(fallbacks))
+    arena_bytes = sum(sum(plan.arenas) for plan in plans)
+    folded_bytes = sum(plan.folded_bytes for plan in plans)
+    return Explanation(name, kernels, arena_bytes, tuple(copies), tuple(fallbacks), folded_bytes)

@@ -1,6 +1,7 @@
 """A traced function, ready to replay on its device."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import numpy as np
 from opwright.backends.device import Device, Header, Program, Region, Slot, Step
 from opwright.compiler import arena
 from opwright.compiler.arena import Span
+from opwright.compiler.constants import bytes_of
 from opwright.compiler.fusion import Fused
-from opwright.compiler.lowering import fuse_and_lower, is_external, lower
+from opwright.compiler.lowering import fuse_and_lower, is_external, launches_of
 from opwright.compiler.placement import NoRoom
 from opwright.compiler.trace import Node
 from opwright.errors import OutOfMemoryError, OutOfRangeError
-from opwright.kernels.core.launch import Launch, Ref, Scratch
+from opwright.kernels.core.launch import Launch, Ref
+from opwright.runtime.folded import Folded, fold
 from opwright.runtime.kernel_cache import kernel_cache_of
 from opwright.tensors.layout import Layout
 from opwright.tensors.locks import Guarded
@@ -23,6 +26,8 @@ from opwright.tensors.tensor import Tensor
 
 #: A check's record is a flag and the index at fault, as int64.
 _FAULT_BYTES = 16
+#: A plan folds nothing if its folded constants would take more than this part of the device's memory.
+_MOST_FOLDED = 1 / 8
 
 
 class _Output(NamedTuple):
@@ -38,7 +43,10 @@ class Plan(Guarded):
     def __init__(
         self, device: Device, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Tensor], keep: bool
     ) -> None:
-        """With `keep` the arenas are allocated once and held. Otherwise each run allocates them, as slots."""
+        """With `keep` the arenas are allocated once and held. Otherwise each run allocates them, as slots.
+
+        Constants are folded only with `keep`, and only if something varies from call to call.
+        """
         super().__init__()
         self.device = device
         self._allocator = allocator_of(device)
@@ -55,29 +63,45 @@ class Plan(Guarded):
         self._checks = {node: at for at, node in enumerate(checks)}
         self._calls = frozenset(node.call for node in nodes)
         self._takes_state = any(node.layout.mutable for node in inputs)
-        kernels, self.launches = fuse_and_lower(nodes, set(fresh), device.capabilities)
-        buffers = {ref.buffer for launch in self.launches for ref in launch.arguments.refs}
-        sizes = {buffer: _bytes_of(buffer) for buffer in buffers if not isinstance(buffer, Storage)}
-        if cause := too_large(max(sizes.values(), default=0), device):
-            raise NoRoom(cause, device, _oversized_calls(kernels, device))
-        for buffer in (*self._slots, *self._checks):
-            sizes.pop(buffer, None)
-        self._size_classes = [self._allocator.size_class(_bytes_of(node)) for node in fresh]
-        self._places, self.arenas = arena.lay_out(self.launches, sizes, device.capabilities.max_allocation)
+        self._nodes = nodes
+        self._fresh = set(fresh)
+        varies = bool(inputs) or any(x._layout.mutable for node in nodes for _, x in node.tensors())
+        self._lower(folds=keep and varies)
+        if self.folded_bytes > _MOST_FOLDED * device.memory_bytes:
+            self._lower(folds=False)
+        self._size_classes = [self._allocator.size_class(bytes_of(node)) for node in fresh]
         #: The size of each buffer that a run allocates.
-        self.fresh_bytes = [*map(_bytes_of, fresh), *(() if keep else self.arenas)]
+        self.fresh_bytes = [*map(bytes_of, fresh), *(() if keep else self.arenas)]
         self._keep = keep
-        #: Constants and states that the function closes over, which must outlive the plan.
-        self._held = [buffer for buffer in buffers if isinstance(buffer, Storage)]
         self._program: Program | None = None
         self._faults: Storage | None = None
+
+    def _lower(self, folds: bool) -> None:
+        device = self.device
+        kernels, self._folding, self.launches = fuse_and_lower(self._nodes, self._fresh, device.capabilities, folds)
+        buffers, folding = (_buffers(launches) for launches in (self.launches, self._folding))
+        sizes = {buffer: bytes_of(buffer) for buffer in buffers | folding if not isinstance(buffer, Storage)}
+        if cause := too_large(max(sizes.values(), default=0), device):
+            raise NoRoom(cause, device, _oversized_calls(kernels, device))
+        #: The buffers that folding fills and each call reads, and their values once they are computed.
+        self._to_fold = [buffer for buffer in buffers & folding if buffer in sizes]
+        self._folded: dict[Hashable, Folded] = {}
+        self.folded_bytes = sum(sizes[buffer] for buffer in self._to_fold)
+        for buffer in (*self._slots, *self._checks, *folding):
+            sizes.pop(buffer, None)
+        self._places, self.arenas = arena.lay_out(self.launches, sizes, device.capabilities.max_allocation)
         self._kept: list[Storage] = []
+        #: Constants and states that the function closes over, and folded constants. They must outlive the plan.
+        self._held: list[object] = [buffer for buffer in buffers if isinstance(buffer, Storage)]
 
     def steps(self) -> list[Step]:
-        """Compile what is needed, and take the memory that the plan holds."""
-        loaded = kernel_cache_of(self.device).load(self.launches)
+        """Compile what is needed, fold the constants, and take the memory that the plan holds."""
+        loaded = kernel_cache_of(self.device).load([*self.launches, *self._folding])
         barriers = arena.barriers(self.launches, self._span)
         try:
+            if self._to_fold and not self._folded:
+                self._folded = fold(self.device, self._folding, self._to_fold)
+                self._held += self._folded.values()
             if self._keep and not self._kept:
                 self._kept = [self._allocator.allocate(size) for size in self.arenas]
             if self._checks and self._faults is None:
@@ -91,8 +115,17 @@ class Plan(Guarded):
         if not self._keep:
             self._size_classes += [self._allocator.size_class(size) for size in self.arenas]
         if self.launches:
+            steps = self._steps_that_fit()
             slots = len(self._slots) + len(self.arenas) * (not self._keep)
-            self._program = kernel_cache_of(self.device).record(self.steps(), slots)
+            self._program = kernel_cache_of(self.device).record(steps, slots)
+
+    def _steps_that_fit(self) -> list[Step]:
+        """If folded constants leave no room, they are computed on each call instead."""
+        if self._folding:
+            with suppress(NoRoom):
+                return self.steps()
+            self._lower(folds=False)
+        return self.steps()
 
     def allocate(self) -> list[Storage]:
         """The memory that is new on each run."""
@@ -111,6 +144,11 @@ class Plan(Guarded):
     def forget_launches(self) -> None:
         """Drop what only planning and `explain` need, which is most of a plan's memory."""
         self.launches = []
+        self._nodes = []
+        self._fresh = set()
+        self._folding = []
+        self._to_fold = []
+        self._folded = {}
         self._places = {}
         self._slots = {}
         self._checks = {}
@@ -125,6 +163,8 @@ class Plan(Guarded):
         buffer = ref.buffer
         if isinstance(buffer, Storage):
             return buffer.memory, ref.offset
+        if buffer in self._folded:
+            return self._folded[buffer].storage.memory, ref.offset
         if buffer in self._places:
             number, start, _ = self._places[buffer]
             assert isinstance(number, int)
@@ -189,17 +229,15 @@ class Plan(Guarded):
         return [float(np.median(times)) for times in zip(*rounds[1:])]
 
 
-def _bytes_of(buffer: Hashable) -> int:
-    if isinstance(buffer, Node):
-        return buffer.layout.span()[1]
-    return buffer.size if isinstance(buffer, Scratch) else 0
+def _buffers(launches: Sequence[Launch]) -> set[Hashable]:
+    return {ref.buffer for launch in launches for ref in launch.arguments.refs}
 
 
 def _oversized_calls(kernels: Sequence[Fused], device: Device) -> set[int]:
     """The calls in each kernel that has a buffer above the device's limit."""
     calls: set[int] = set()
     for kernel in kernels:
-        refs = [ref for launch in lower([kernel], device.capabilities) for ref in launch.arguments.refs]
-        if any(too_large(_bytes_of(ref.buffer), device) for ref in refs):
+        refs = [ref for launch in launches_of(kernel, device.capabilities) for ref in launch.arguments.refs]
+        if any(too_large(bytes_of(ref.buffer), device) for ref in refs):
             calls.update(node.call for node in kernel.members)
     return calls

@@ -1,51 +1,132 @@
 """Implicit GEMM convolution: the filters times an im2col matrix that is never stored.
 
-The input is copied once, padded and with its channels last (NHWC). A row of the filter then covers one contiguous run
-of memory, which the GEMM loads in vectors. A 1x1 convolution is a plain GEMM.
+K runs over the taps and, within each, over the channels. So a GEMM loads whole vectors from a channels-last (NHWC)
+image, and any other image is first copied into that layout. A 1x1 convolution is a plain GEMM in either layout.
+
+A GEMM's result is row-major, so the order of its operands picks the result's layout. With the filters as M there is one
+GEMM for each image, which gives NCHW. With the pixels of all images as M there is one in all, which gives NHWC.
 """
 
 from math import prod
 
 from opwright.compiler import primitives
 from opwright.ir import DType
-from opwright.kernels.conv.im2col import patch_element
+from opwright.kernels import tuning
+from opwright.kernels.conv import im2col
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
-from opwright.schedules.padding import materialized, zero_padded
+from opwright.schedules.channels_last import as_pixels, channels_to_end, has_small_positions
+from opwright.schedules.padding import zero_padded
 from opwright.tensors.tensor import Tensor, broadcast_to
 
-#: A GEMM loads along K in vectors of up to this many elements, so each contiguous run is padded to a multiple of it.
-_K_ALIGNMENT = 16
+
+def filters_by_pixels(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
+    """The sums as [batch, groups, output channels of a group, output positions]."""
+    filters, patches = _operands(x, weight, groups, window, in_one_matrix=False)
+    return primitives.matmul(broadcast_to(filters, (len(x), *filters.shape)), patches, dtype)
 
 
-def implicit_gemm(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
-    """The result is [batch, groups, output channels of a group, output positions]."""
-    _, channels, *kernel = weight.shape
-    x = x.reshape(len(x), groups, channels, *x.shape[2:])
-    weight = weight.reshape(groups, -1, channels, *kernel)
-    x, weight = (each.transpose(0, 1, *range(3, 3 + len(kernel)), 2) for each in (x, weight))
-    if prod(kernel) == prod(window.stride) == 1 and not any(window.before + window.after):
-        patches = x.reshape(len(x), groups, -1, channels)
-        weight = weight.reshape(groups, -1, channels)
-    else:
-        weight, patches = _im2col_operands(x, weight, window)
-    return primitives.matmul(broadcast_to(weight, (len(x), *weight.shape)), patches, dtype)
+def pixels_by_filters(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
+    """The sums as [groups, batch x output positions, output channels of a group]."""
+    filters, patches = _operands(x, weight, groups, window, in_one_matrix=True)
+    patches = patches.transpose(1, 0, 2, 3)
+    if not x.device.capabilities.is_cpu:
+        patches = patches.reshape(groups, -1, patches.shape[-1])
+    sums = (
+        primitives.matmul(patches[0], filters[0], dtype) if groups == 1 else primitives.matmul(patches, filters, dtype)
+    )
+    return sums.reshape(groups, -1, filters.shape[1])
 
 
-def _im2col_operands(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-    """From channels-last views: the filters as [groups, outputs, K], and the patches as [batch, groups, N, K]."""
+def _operands(x: Tensor, weight: Tensor, groups: int, window: Window, in_one_matrix: bool) -> tuple[Tensor, Tensor]:
+    """The filters as [groups, outputs, K], and the patches as [batch, groups, output positions, K].
+
+    With `in_one_matrix`, a GPU's patches have one stride from the last position of an image to the next image's first.
+    """
+    capabilities = x.device.capabilities
+    channels = weight.shape[1]
+    weight = channels_to_end(weight).reshape(groups, -1, *window.kernel, channels)
+    if prod(window.kernel) == 1 and not any(window.before + window.after):
+        if prod(window.stride) > 1 and not _is_readable(x, channels):  # only the pixels that are used are copied
+            x = _channels_last(x[(..., *(slice(None, None, step) for step in window.stride))])
+        elif prod(window.stride) == 1 and in_one_matrix and len(x) > 1 and as_pixels(x) is None:
+            x = _channels_last(x)
+        elif prod(window.stride) > 1:
+            return _masked(x, weight, window)
+        return weight.reshape(groups, -1, channels), x.reshape(len(x), groups, channels, -1).transpose(0, 1, 3, 2)
+    if has_small_positions(x, window) and (_is_readable(x, channels) or not capabilities.is_cpu):
+        return _masked(x, weight, window)
+    return _padded(x, weight, window)
+
+
+def _alignment(x: Tensor) -> int:
+    return tuning.CONV_K_ALIGNMENT.on(x.device.capabilities)
+
+
+def _aligned(count: int, x: Tensor) -> int:
+    return ceil_div(count, _alignment(x)) * _alignment(x)
+
+
+def _is_readable(x: Tensor, channels: int) -> bool:
+    """Whether a GEMM can load aligned vectors of a group's channels straight from `x`."""
+    pixels = as_pixels(x)
+    if pixels is None or channels % _alignment(x):
+        return False
+    return pixels._layout.align == 16 and pixels._layout.strides[0] * pixels.nbytes // pixels.size % 16 == 0
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return primitives.rearranged(channels_to_end(x), fuses=True).transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def _by_group(x: Tensor, groups: int) -> Tensor:
+    """[batch, channels, ...] as [batch, ..., groups, channels of a group]."""
+    x = channels_to_end(x)
+    return x.reshape(*x.shape[:-1], groups, -1)
+
+
+def _stored(x: Tensor, length: int) -> Tensor:
+    """`x` in row-major memory, with its last axis padded to this length."""
+    if x.shape[-1] < length:
+        return zero_padded(x, [*[(0, 0)] * (x.ndim - 1), (0, length - x.shape[-1])])
+    return x if x._layout.contiguous else primitives.rearranged(x, fuses=True)
+
+
+def _masked(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The operands, with patches that mask the taps outside the image. `weight` is [groups, outputs, ..., channels]."""
+    groups, outputs, *kernel, channels = weight.shape
+    output_size = window.output_size(x.shape[2:])
+    image = _by_group(x, groups)
+    if _aligned(kernel[-1] * channels, x) <= tuning.CONV_ROW_OF_TAPS_MAX_K * kernel[-1] * _aligned(channels, x):
+        # Padding so few channels would leave K mostly zeros. So a row of taps becomes the channels of one pixel.
+        weight = weight.reshape(groups, outputs, *kernel[:-1], 1, -1)
+        shape = (*image.shape[:-3], output_size[-1], groups, _aligned(weight.shape[-1], x))
+        image = primitives.indexed(im2col.row_of_taps, shape, image, window, (channels,), dtype=x.dtype)
+        window = Window(*((*field[:-1], last) for field, last in zip(window, (1, 1, 1, 0, 0))))
+    elif not _is_readable(x, channels):
+        image = _stored(image, _aligned(channels, x))
+        image = image if image._layout.align == 16 else primitives.rearranged(image)
+    channels = image.shape[-1]
+    filters = _stored(weight, channels).reshape(groups, outputs, -1)
+    operands = (image.reshape(-1, groups * channels), window, (channels,), len(x), *output_size, *image.shape[1:-2])
+    shape = (groups, len(x) * prod(output_size), filters.shape[-1])
+    patches = primitives.indexed(im2col.patch_element, shape, *operands, dtype=x.dtype, reads_memory=True)
+    return filters, patches.reshape(groups, len(x), -1, shape[-1]).transpose(1, 0, 2, 3)
+
+
+def _padded(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """As `_masked`, from a padded copy of the image. In that, a row of taps is one contiguous run of memory."""
     groups, outputs, *kernel, channels = weight.shape
     adjacent_taps = kernel[-1] if window.dilation[-1] == 1 else 1
     used = adjacent_taps * channels
-    run = ceil_div(used, _K_ALIGNMENT) * _K_ALIGNMENT
-    weight = materialized(weight).reshape(groups, outputs, -1, used)
-    weight = zero_padded(weight, ((0, 0), (0, 0), (0, 0), (0, run - used))) if used < run else weight
-    weight = weight.reshape(groups, outputs, -1)
-    output_size = window.output_size(x.shape[2:-1])
+    run = _aligned(used, x)
+    filters = _stored(_stored(weight, channels).reshape(groups, outputs, -1, used), run).reshape(groups, outputs, -1)
+    output_size = window.output_size(x.shape[2:])
     after = list(window.after)
     after[-1] += ceil_div(run - used, channels)  # so that the last run may be loaded whole
-    image = zero_padded(x, [(0, 0), (0, 0), *zip(window.before, after), (0, 0)])
+    image = _by_group(x, groups).transpose(0, -2, *range(1, x.ndim - 1), -1)
+    image = zero_padded(image, [(0, 0), (0, 0), *zip(window.before, after), (0, 0)])
     runs = window._replace(kernel=(*kernel[:-1], kernel[-1] // adjacent_taps))
     operands = (image.reshape(*image.shape[:-2], -1), runs, (channels, used, run), *output_size)
-    shape = (len(x), groups, prod(output_size), weight.shape[-1])
-    return weight, primitives.indexed(patch_element, shape, *operands, dtype=x.dtype)
+    shape = (len(x), groups, prod(output_size), filters.shape[-1])
+    return filters, primitives.indexed(im2col.padded_patch_element, shape, *operands, dtype=x.dtype)

@@ -27,6 +27,11 @@ class Storage:
         self.memory = memory
         self._token = token
 
+    @property
+    def is_owned(self) -> bool:
+        """False for another library's memory, which that library may write at any time."""
+        return self._token is not None
+
 
 class Lease(weakref.ref[object]):
     """The allocator's record of who has its memory. When that storage's token dies, the lease joins a free list."""

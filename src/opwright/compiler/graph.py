@@ -1,0 +1,119 @@
+"""The graph of named operators, which passes rewrite before fusion.
+
+Its nodes are the calls that the function made, and its edges are tensors. A view is not a node: it is the shape,
+strides and offset of the tensor on an edge. So any chain of reshapes, transposes and slices is already one normal form,
+which a pass compares with the producer's result.
+
+A call is expanded into primitives when it is traced, since that gives its results' shapes and raises its errors. A pass
+replaces a call by calling other operators. Calls that it leaves keep their primitives, so no user's code runs twice.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from opwright.compiler import placement, primitives
+from opwright.compiler.fusion import live
+from opwright.compiler.precision import precision
+from opwright.compiler.signature import leaves, rebuilt
+from opwright.compiler.trace import Call, Node, Trace
+from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import active
+
+#: Gives tensors with the shapes, dtypes and values of a call's results, in any layout. None keeps the call.
+Rule = Callable[[Call], Any]
+
+
+class Graph:
+    def __init__(self, trace: Trace, outputs: list[Tensor]) -> None:
+        self._trace = trace
+        self.outputs = outputs
+        self._producers: dict[object, Call] = {}
+        self._prune()
+
+    @property
+    def calls(self) -> list[Call]:
+        """In program order. Each is needed for an output or an effect, and equal calls are one."""
+        return self._trace.calls
+
+    def producer(self, x: Tensor) -> Call | None:
+        """The call whose result `x` views. An argument, a state and a tensor that is closed over have none."""
+        return self._producers.get(x._base)
+
+    def rewrite(self, rule: Rule) -> None:
+        """Offer each call to a rule, in order. By then its inputs are what the rule gave for the calls before it.
+
+        The rule runs in the call's precision mode. It is not offered a call that writes a state or moved to the CPU.
+        """
+        outer = active.trace
+        try:
+            active.trace = self._trace
+            self._rewrite(rule)
+        finally:
+            active.trace = outer
+            self._trace.replacing = None
+        self._prune()
+
+    def _rewrite(self, rule: Rule) -> None:
+        trace = self._trace
+        ends = {call.nodes[-1]: call for call in trace.calls}
+        replaced: dict[object, Node] = {}
+
+        def current(x: Any) -> Any:
+            moved = type(x) is Tensor and x._base in replaced
+            return Tensor(replaced[x._base], x._layout, x._offset) if moved else x
+
+        for node in trace.restart():
+            node.operands = tuple(map(current, node.operands))
+            trace.append(node)
+            if (call := ends.get(node)) is None:
+                continue
+            call.args, call.kwargs = rebuilt((call.args, call.kwargs), current)
+            trace.calls.append(call)
+            if call.number not in trace.moved_to_cpu and not any(each.targets for each in call.nodes):
+                known = len(trace.calls)
+                replaced.update(self._replacements(call, rule))
+                self._note_producers(trace.calls[known:])
+        self.outputs = [current(x) for x in self.outputs]
+
+    def _replacements(self, call: Call, rule: Rule) -> dict[object, Node]:
+        self._trace.replacing = call
+        with precision("fast" if call.fast else "accurate"):
+            results = rule(call)
+        if results is None:
+            return {}
+        pairs = zip(call.outputs, (x for x in leaves(results) if type(x) is Tensor), strict=True)
+        return {old._base: _stored_as(old, new) for old, new in pairs}
+
+    def _prune(self) -> None:
+        trace = self._trace
+        needed = set(live(trace.nodes, {x._base for x in self.outputs if isinstance(x._base, Node)}))
+        trace.calls = [call for call in trace.calls if not needed.isdisjoint(call.nodes)]
+        self._producers.clear()
+        self._note_producers(trace.calls)
+
+    def _note_producers(self, calls: list[Call]) -> None:
+        for call in calls:
+            self._producers.update((x._base, call) for x in call.outputs if x._base in call.nodes)
+
+
+def record(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a schedule or a primitive as one node of the graph. A rule needs this for what is not an operator."""
+    assert active.trace is not None
+    return placement.call(active.trace, name, function, args, kwargs)
+
+
+def _stored_as(old: Tensor, new: Tensor) -> Node:
+    """A node that has the values of `new` in the memory order of `old`, so that every view of `old` fits it."""
+    order = sorted(range(old.ndim), key=lambda axis: -old._layout.strides[axis])
+    old, new = old.transpose(order), new.transpose(order)
+    assert (new.shape, new.dtype) == (old.shape, old.dtype) and _is_whole(old)
+    if not _is_whole(new):
+        new = record("copy", primitives.rearranged, new)
+    assert isinstance(new._base, Node)
+    return new._base
+
+
+def _is_whole(x: Tensor) -> bool:
+    """Whether it is all of a computed value, in the order of its memory."""
+    node = x._base
+    return isinstance(node, Node) and node.kind != "input" and x._layout.contiguous and x.size == node.size

@@ -1,0 +1,150 @@
+"""Layout assignment: keeps images channels-last (NHWC) from one convolution to the next.
+
+An implicit GEMM reads and writes that layout, so NCHW costs it a transposing copy in every layer. The calls between
+convolutions work in either layout: elementwise operators, pooling, padding, concatenation and depthwise convolution.
+Those that are connected form a *region*, which has one layout. It is channels-last if GEMMs both feed it and read it.
+
+Each call in such a region is replaced by its channels-last form, and the graph puts a row-major copy after that. The
+next call looks through the copy. So the copy is dead unless an output, or an operator outside the region, needs it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from opwright.compiler.graph import Graph, record
+from opwright.compiler.primitives import before_rearranging
+from opwright.compiler.trace import Call, Node
+from opwright.ops import convolution, pooling
+from opwright.ops.joining import concatenate
+from opwright.ops.padding import pad, widths_of
+from opwright.ops.reductions import mean
+from opwright.schedules.channels_last import channels_to_end, channels_to_front
+from opwright.schedules.convolution import is_depthwise, is_gemm
+from opwright.tensors.tensor import Tensor
+from opwright.tensors.tracing import active
+
+_CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
+_POOLS = {"max_pool1d": 1, "max_pool2d": 2, "avg_pool1d": 1, "avg_pool2d": 2}
+
+
+def run(graph: Graph) -> None:
+    if chosen := _channels_last_calls(graph):
+        graph.rewrite(lambda call: _rewritten(call, call in chosen))
+
+
+def _channels_last_calls(graph: Graph) -> set[Call]:
+    """The calls whose results should be channels-last."""
+    gemms = {call for call in graph.calls if _is_gemm(call)}
+    neighbours: dict[Call, list[Call]] = {call: [] for call in graph.calls if call in gemms or _keeps_layout(call)}
+    read = {graph.producer(call.arguments["x"]) for call in graph.calls if call.name == "mean"} & neighbours.keys()
+    for call in neighbours:
+        for x in [call.arguments["x"]] if call.name in _CONVOLUTIONS else call.inputs:
+            producer = graph.producer(x)
+            if producer not in neighbours or x._layout.strides[1:] != producer.results._layout.strides[1:]:
+                continue
+            if call in gemms:
+                read.add(producer)
+            else:
+                neighbours[call].append(producer)
+                neighbours[producer].append(call)
+    return _reached(gemms, neighbours) & _reached(read, neighbours)
+
+
+def _reached(start: set[Call], neighbours: dict[Call, list[Call]]) -> set[Call]:
+    found = set(start)
+    pending = list(start)
+    while pending:
+        new = set(neighbours[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _is_batched(call: Call) -> bool:
+    """Whether a convolution or a pooling is of [batch, channels, ...], and computes something."""
+    rank = _CONVOLUTIONS.get(call.name) or _POOLS.get(call.name)
+    return rank is not None and call.results.ndim == rank + 2 and all(x.size for x in call.inputs)
+
+
+def _is_gemm(call: Call) -> bool:
+    if call.name not in _CONVOLUTIONS or not _is_batched(call):
+        return False
+    arguments = call.arguments
+    return is_gemm(arguments["weight"], arguments["groups"], call.results.shape)
+
+
+def _keeps_layout(call: Call) -> bool:
+    """Whether it has a form that takes and gives channels-last images."""
+    if type(call.results) is not Tensor or call.results.ndim < 3 or call.results.size == 0:
+        return False
+    if call.name in _CONVOLUTIONS:
+        arguments = call.arguments
+        return _is_batched(call) and is_depthwise(arguments["x"], arguments["weight"])
+    return _is_batched(call) or call.name in _MOVERS or _is_elementwise(call)
+
+
+def _is_elementwise(call: Call) -> bool:
+    last = call.nodes[-1]
+    whole = call.results._base is last and call.results._layout is last.layout
+    return whole and all(node.kind == "elementwise" for node in call.nodes)
+
+
+def _rewritten(call: Call, chosen: bool) -> Tensor | None:
+    reads_channels_last = any(before_rearranging(x) is not x for x in call.inputs)
+    result: Tensor | None = None
+    if call.name in _CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
+        result = _again(call, partial(convolution.convolution, _CONVOLUTIONS[call.name], channels_last=chosen))
+    elif reads_channels_last and call.name == "mean":  # global average pooling, which reads any layout
+        result = _again(call, mean)
+    elif reads_channels_last and chosen and call.name in _POOLS:
+        pool = pooling.max_pool if call.name.startswith("max") else pooling.avg_pool
+        result = _again(call, partial(pool, _POOLS[call.name], channels_last=True))
+    elif reads_channels_last and chosen and call.name in _MOVERS:
+        result = channels_to_front(_MOVERS[call.name](**call.arguments))
+    elif reads_channels_last and chosen and call.name not in _CONVOLUTIONS:
+        result = channels_to_front(record(call.nodes[-1].operator, _elementwise, call.nodes))
+    return result
+
+
+def _again(call: Call, function: Callable[..., Tensor]) -> Tensor:
+    """Make the call with another function, on the channels-last image."""
+    arguments = call.arguments
+    result: Tensor = record(call.name, function, **arguments | {"x": before_rearranging(arguments["x"])})
+    return result
+
+
+def _permuted(x: Tensor) -> Tensor:
+    return channels_to_end(before_rearranging(x))
+
+
+def _elementwise(nodes: list[Node]) -> Tensor:
+    """The last of these nodes, with the axes of its operands and its result in the order [batch, ..., channels]."""
+    assert active.trace is not None
+    shape = nodes[-1].shape
+    done: dict[object, Tensor] = {}
+
+    def permuted(x: Any) -> Any:
+        if type(x) is not Tensor:
+            return x
+        return done[x._base] if x._base in done and x._layout.contiguous else _permuted(x)
+
+    for node in (node for node in nodes if node.shape == shape):
+        operands = tuple(map(permuted, node.operands))
+        done[node] = active.trace.add(replace(node, shape=(shape[0], *shape[2:], shape[1]), operands=operands))
+    return done[nodes[-1]]
+
+
+def _concatenate(tensors: list[Tensor], axis: int) -> Tensor:
+    rank = tensors[0].ndim
+    return concatenate([_permuted(x) for x in tensors], [0, *range(2, rank), 1].index(axis % rank))
+
+
+def _pad(x: Tensor, pad_width: Any, **options: Any) -> Tensor:
+    batch, channels, *others = widths_of(pad_width, x.ndim)
+    return pad(_permuted(x), [batch, *others, channels], **options)
+
+
+#: Operators that only move elements. Each of these takes the operator's arguments, and gives [batch, ..., channels].
+_MOVERS: dict[str, Callable[..., Tensor]] = {"concatenate": _concatenate, "pad": _pad}

@@ -1,0 +1,50 @@
+"""Images whose channels are last in memory (NHWC). Their shape is still [batch, channels, ...]: only strides differ."""
+
+from math import prod
+from typing import Any
+
+from opwright.compiler import primitives
+from opwright.ir import DType
+from opwright.kernels.conv.channels_last import depthwise
+from opwright.kernels.conv.window import Window
+from opwright.kernels.core.launch import INDEX_LIMIT
+from opwright.tensors.layout import reshaped
+from opwright.tensors.tensor import Tensor
+
+
+def channels_to_end(x: Tensor) -> Tensor:
+    """The view [batch, ..., channels] of [batch, channels, ...]."""
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_to_front(x: Tensor) -> Tensor:
+    return x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def as_pixels(x: Tensor) -> Tensor | None:
+    """[batch, channels, ...] as a matrix of [pixels, channels], if that is a view with contiguous rows."""
+    x = channels_to_end(x)
+    shape, strides = reshaped(x._layout, (prod(x.shape[:-1]), x.shape[-1]))
+    return x.reshape(shape) if strides is not None and strides[1] == 1 else None
+
+
+def has_small_positions(x: Tensor, window: Window) -> bool:
+    """Whether a pixel's number fits 32 bits even in the padding, as `Pixels` needs."""
+    return len(x) * prod(n + s for n, s in zip(window.padded(x.shape[2:]), window.stride)) < INDEX_LIMIT
+
+
+def pixel_operands(x: Tensor, window: Window) -> tuple[Any, ...] | None:
+    """The operands from which a formula makes its `Pixels`, if it can read `x` in place."""
+    pixels = as_pixels(x) if has_small_positions(x, window) else None
+    return None if pixels is None else (pixels, window, *x.shape[2:])
+
+
+def convolve_depthwise(x: Tensor, weight: Tensor, window: Window, wide: DType) -> Tensor | None:
+    """The sums as [batch, ..., channels], if `x` can be read in place. Each channel has one filter."""
+    if (operands := pixel_operands(x, window)) is None:
+        return None
+    taps = primitives.rearranged(weight[:, 0].transpose(*range(1, weight.ndim - 1), 0), fuses=True)
+    # The padding's zero is a run-time value. A driver may fold `w * 0` to 0, which is wrong for an infinite weight.
+    zero = primitives.number(0, wide)
+    shape = (len(x), *window.output_size(x.shape[2:]), len(weight))
+    return primitives.indexed(depthwise, shape, taps, zero, *operands, dtype=wide)
