@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,22 +17,46 @@ import numpy as np
 import opwright as ow
 from opwright.backends.device import Device
 from opwright.bench import ggml
+from opwright.bench.pool import Pooled, on_host
 from opwright.bench.results import OURS, PEERS, Settings
 from opwright.bench.timing import Clock, on_gpu, wall_clock
 from opwright.bench.verify import decoded
 from opwright.bench.workloads import Array, Workload
-from opwright.check.on_host import Blocks
+from opwright.check.on_host import BFloat16, Blocks
 from opwright.check.peers.common import require_fit
 from opwright.quant.formats import FORMATS
+from opwright.tensors.dtypes import plain_dtype
+from opwright.tensors.mirror import read
 
 Inputs = Sequence[tuple[Any, ...]]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # options of glibc's mallopt
+#: ONNX operators that are newer than opset 18, which older releases of ONNX Runtime are given.
+_OPSET_23 = {"Attention", "Gelu", "RMSNormalization"}
 
 
 def _on_host(item: Any) -> Array:
     if isinstance(item, Blocks):
         return decoded(item).astype(np.float32)
-    return np.asarray(ow.dequantize(item) if isinstance(item, ow.Tensor) and str(item.dtype) in FORMATS else item)
+    if not isinstance(item, ow.Tensor):
+        return np.asarray(item)
+    return np.asarray(ow.dequantize(item)) if str(item.dtype) in FORMATS else _downloaded(item)
+
+
+def _downloaded(x: ow.Tensor) -> Array:
+    """Reads all the memory that a view spans, since packing its elements on the device would compile a kernel."""
+    dtype = plain_dtype(x.dtype)
+    strides = [stride * dtype.itemsize for stride in x._layout.strides]
+    if x._region is None or x.size == 0 or min(strides, default=0) < 0:
+        return x.numpy()
+    memory = read(x.device, x._region, x._layout.span()[1])
+    kind = BFloat16 if dtype == "bfloat16" else np.ndarray
+    return kind(x.shape, dtype.storage, memory, strides=strides)
+
+
+def _uploaded(device: Device, array: Array) -> ow.Tensor:
+    if isinstance(array, BFloat16):
+        return ow.from_blocks(np.asarray(array).view(np.uint8), "bfloat16", array.shape, device)
+    return ow.tensor(array, device=device)
 
 
 class Contender(NamedTuple):
@@ -52,9 +77,10 @@ def lineup(workload: Workload, device: Device, settings: Settings) -> dict[str, 
     wanted = (settings.only or PEERS) if settings.peers else ()
     if "torch" in wanted and find_spec("torch") and _torch_has(workload):
         found["torch"] = partial(_torch, workload, device, threads, False)
-        if (
-            settings.torch_compile and workload.torch and workload.bytes_moved
-        ):  # compiled, a matmul calls the same library
+        for name, way in workload.torch_ways.items():
+            found[f"torch, {name}"] = partial(_torch, replace(workload, torch=way), device, threads, False)
+        # Compiled, a matmul calls the same library.
+        if settings.torch_compile and workload.torch and workload.bytes_moved and not workload.flops:
             found["torch.compile"] = partial(_torch, workload, device, threads, True)
     if wanted and not on_gpu(device):
         _keep_freed_memory()
@@ -81,8 +107,9 @@ def _keep_freed_memory() -> None:
 
 def _opwright(workload: Workload, device: Device, sets: Inputs) -> Contender:
     def placed(number: int, x: Any) -> Any:
-        quantized = isinstance(x, Blocks)
-        tensor = ow.from_blocks(x.stored, x.dtype, x.shape, device) if quantized else ow.tensor(x, device=device)
+        if isinstance(x, Pooled):
+            return x.in_opwright(device, partial(_uploaded, device))
+        tensor = ow.from_blocks(x.stored, x.dtype, x.shape, device) if isinstance(x, Blocks) else _uploaded(device, x)
         return ow.State(tensor) if number in workload.states else tensor
 
     function = getattr(ow, workload.operator)
@@ -132,8 +159,10 @@ def _torch(workload: Workload, device: Device, threads: int, compiled: bool, set
     torch = import_module("torch")
     torch.set_num_threads(threads)
     place = _torch_device(torch, device)
-    # Always a copy, for the alignment that PyTorch's own tensors have.
-    placed = ([torch.from_numpy(array).to(place, copy=True) for array in inputs] for inputs in sets)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # matmuls have it off already
+    upload = partial(_to_torch, torch, place)
+    placed = ([x.in_torch(place, upload) if isinstance(x, Pooled) else upload(x) for x in inputs] for inputs in sets)
     if formula := workload.torch:
         if compiled:
             torch.compiler.reset()  # after a few shapes it would fall back to eager
@@ -142,7 +171,21 @@ def _torch(workload: Workload, device: Device, threads: int, compiled: bool, set
     else:
         calls = [_torch_call(workload, place, tensors) for tensors in placed]
     clock = wall_clock if place == "cpu" else partial(_cuda_clock, torch, place)
-    return Contender(calls, clock, lambda part: part.cpu().numpy())
+    return Contender(calls, clock, partial(_from_torch, torch))
+
+
+def _to_torch(torch: Any, place: str, array: Array) -> Any:
+    """Always a copy, for the alignment that PyTorch's own tensors have."""
+    tensor = torch.from_numpy(array)
+    return (tensor.view(torch.bfloat16) if isinstance(array, BFloat16) else tensor).to(place, copy=True)
+
+
+def _from_torch(torch: Any, tensor: Any) -> Array:
+    tensor = tensor.cpu()
+    array: Array = (
+        tensor.view(torch.uint16).numpy().view(BFloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
+    return array
 
 
 def _torch_device(torch: Any, device: Device) -> str:
@@ -191,11 +234,18 @@ def _onnxruntime(workload: Workload, threads: int, sets: Inputs) -> Contender:
     runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = runtime.InferenceSession(_onnx_model(workload, sets[0]), options, providers=["CPUExecutionProvider"])
+    options.log_severity_level = 4  # what it cannot run is noted in the row
+    sets = [tuple(np.ascontiguousarray(on_host(x)) for x in inputs) for inputs in sets]  # it has no strided tensors
+    try:
+        session = runtime.InferenceSession(_onnx_model(workload, sets[0]), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        if _OPSET_23.isdisjoint(node.kind for node in workload.onnx):
+            raise
+        raise Absent(str(error).partition("\n")[0]) from None
 
     def bound(inputs: tuple[Array, ...]) -> Callable[[], Array]:
         """Its fastest way: no input is copied and no result allocated."""
-        feed = {f"x{number}": array for number, array in enumerate(inputs)}
+        feed = {f"x{number}": array for number, array in enumerate(inputs) if number not in workload.constants}
         binding = session.io_binding()
         out: Array = np.full_like(session.run(None, feed)[0], np.nan)
         for name, array in feed.items():
@@ -217,10 +267,12 @@ def _onnx_model(workload: Workload, inputs: tuple[Array, ...]) -> bytes:
     nodes = []
     constants: list[Any] = []
 
-    def named(operand: str | Array) -> str:
+    def named(operand: str | Array | Callable[[], Array]) -> str:
         if isinstance(operand, str):
             return operand
-        constants.append(onnx.numpy_helper.from_array(operand, f"c{len(constants)}"))
+        constants.append(
+            onnx.numpy_helper.from_array(operand() if callable(operand) else operand, f"c{len(constants)}")
+        )
         return str(constants[-1].name)
 
     def value(name: str, dtype: Any, shape: tuple[int, ...] | None) -> Any:
@@ -228,8 +280,13 @@ def _onnx_model(workload: Workload, inputs: tuple[Array, ...]) -> bytes:
 
     for number, (kind, operands, attributes) in enumerate(workload.onnx):
         nodes.append(helper.make_node(kind, list(map(named, operands)), [f"y{number}"], **(attributes or {})))
-    given = [value(f"x{number}", array.dtype, array.shape) for number, array in enumerate(inputs)]
+    given = []
+    for number, array in enumerate(inputs):
+        if number in workload.constants:
+            constants.append(onnx.numpy_helper.from_array(array, f"x{number}"))
+        else:
+            given.append(value(f"x{number}", array.dtype, array.shape))
     graph = helper.make_graph(nodes, "bench", given, [value(nodes[-1].output[0], workload.dtype, None)], constants)
-    return bytes(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8).SerializeToString()
-    )
+    opset = 18 if _OPSET_23.isdisjoint(node.kind for node in workload.onnx) else 23
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+    return bytes(model.SerializeToString())

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opwright.backends.device import Device
-from opwright.bench.contenders import Absent, Contender, lineup, numpy_threads_are_set
+from opwright.bench.contenders import Absent, Contender, Inputs, lineup, numpy_threads_are_set
 from opwright.bench.results import OURS, Row, Settings
 from opwright.bench.timing import Sampler, batched, interleave, on_gpu, warm_up
 from opwright.bench.verify import Check
@@ -21,30 +21,43 @@ from opwright.compiler.signature import leaves
 
 #: One pass over all the sets of inputs moves at least this much, which is twice any GPU's cache.
 _LEAST_FOOTPRINT = 256 << 20
-_MOST_SETS = 8
+MOST_SETS = 8
 
 
 def measure(name: str, workload: Workload, device: Device, settings: Settings) -> Row:
     detail = workload.detail if workload.from_case else f"{workload.dtype}, {workload.detail}"
     row = Row(name, detail, device.name, workload.bytes_moved, workload.flops, ceiling=workload.ceiling)
     with row.guard("setup"):
-        samplers = _samplers(row, workload, device, settings)
-        if on_gpu(device) and samplers:
-            warm_up(next(iter(samplers.values())))
-        interleave(row, samplers, settings.rounds, rest=not on_gpu(device) and len(samplers) > 1)
+        count = sets_needed(workload.bytes_moved, on_gpu(device)) if workload.bytes_moved and workload.rotates else 1
+        if count > MOST_SETS:
+            row.notes.append("its data may partly stay in this processor's cache")
+        rng = np.random.default_rng(0)
+        sets = [workload.inputs(rng) for _ in range(min(count, MOST_SETS))]
+        compare(row, workload, device, settings, sets, Check(workload, sets[0]), warm=True)
     if "numpy" in row.seconds and row.flops and not numpy_threads_are_set():
         row.notes.append("numpy chose its own thread count: install threadpoolctl to set it")
     return row
 
 
-def _samplers(row: Row, workload: Workload, device: Device, settings: Settings) -> dict[str, Sampler]:
-    rng = np.random.default_rng(0)
-    footprint = max(_LEAST_FOOTPRINT, 0 if on_gpu(device) else 2 * _cpu_cache_bytes())
-    count = math.ceil(footprint / workload.bytes_moved) if workload.bytes_moved and workload.rotates else 1
-    if count > _MOST_SETS:
-        row.notes.append("its data may partly stay in this processor's cache")
-    sets = [workload.inputs(rng) for _ in range(min(count, _MOST_SETS))]
-    check = Check(workload, sets[0])
+def sets_needed(bytes_moved: int, gpu: bool) -> int:
+    """How many sets of inputs calls must take in turn, for none to stay in a cache."""
+    return math.ceil(max(_LEAST_FOOTPRINT, 0 if gpu else 2 * _cpu_cache_bytes()) / bytes_moved)
+
+
+def compare(
+    row: Row, workload: Workload, device: Device, settings: Settings, sets: Inputs, check: Check, warm: bool
+) -> None:
+    """Fill in the row's errors and seconds. With `warm`, a GPU is first given time to raise its clocks."""
+    with row.guard("setup"):
+        samplers = _samplers(row, workload, device, settings, sets, check)
+        if warm and on_gpu(device) and samplers:
+            warm_up(next(iter(samplers.values())))
+        interleave(row, samplers, settings.rounds, rest=not on_gpu(device) and len(samplers) > 1)
+
+
+def _samplers(
+    row: Row, workload: Workload, device: Device, settings: Settings, sets: Inputs, check: Check
+) -> dict[str, Sampler]:
     samplers = {}
     for name, set_up in lineup(workload, device, settings).items():
         with row.guard(name):
@@ -57,7 +70,7 @@ def _samplers(row: Row, workload: Workload, device: Device, settings: Settings) 
             if name == OURS and workload.from_case and not workload.flops:
                 row.bytes_moved += _bytes_written(workload, result)
             row.relative_errors[name] = check.error_of(result, contender.to_host)
-            samplers[name] = batched(_rotating(contender), contender.clock)
+            samplers[name] = batched(_rotating(contender), contender.clock, settings.batch_seconds)
     return samplers
 
 

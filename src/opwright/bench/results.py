@@ -17,6 +17,8 @@ PEERS = ("ggml", "numpy", "onnxruntime", "torch")
 @dataclass(frozen=True)
 class Settings:
     rounds: int = 5
+    #: How long a batch of calls takes. None is long enough for a steady clock rate.
+    batch_seconds: float | None = None
     #: None is one for each usable core.
     threads: int | None = None
     ceilings: bool = True
@@ -70,6 +72,10 @@ class Row:
     failures: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     profile: list[KernelSum] = field(default_factory=list)
+    #: In a sweep: its family, its number there, and the template of each kernel that opwright launches.
+    family: str = ""
+    number: int = 0
+    kernels: list[str] = field(default_factory=list)
 
     def median(self, name: str) -> float:
         return median(self.seconds[name])
@@ -88,6 +94,13 @@ class Row:
     def ratio(self, name: str) -> float | None:
         """How many times as fast as this peer opwright is."""
         return self.median(name) / self.median(OURS) if name != OURS and OURS in self.seconds else None
+
+    def fastest_peer(self) -> str | None:
+        return min((name for name in self.seconds if name != OURS), key=self.median, default=None)
+
+    def lowest_ratio(self) -> float | None:
+        peer = self.fastest_peer()
+        return self.ratio(peer) if peer else None
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:

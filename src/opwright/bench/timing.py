@@ -44,10 +44,10 @@ def warm_up(work: Callable[[], object]) -> None:
         work()
 
 
-def batched(call: Callable[[], object], clock: Clock) -> Sampler:
+def batched(call: Callable[[], object], clock: Clock, seconds: float | None = None) -> Sampler:
     """Times many queued calls at once, so that on an asynchronous device Python runs ahead of the work."""
     call()
-    count = min(_MOST_CALLS, math.ceil(_BATCH_SECONDS / max(clock(call), 1e-7)))
+    count = min(_MOST_CALLS, math.ceil((seconds or _BATCH_SECONDS) / max(clock(call), 1e-7)))
 
     def batch() -> None:
         for _ in range(count):

@@ -1,7 +1,7 @@
 """The record of a workload, and the central workloads, which have a version written for each peer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -9,17 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.check import values
+from opwright.check.on_host import BFloat16
+from opwright.ir.types import DTYPES
+
 Array = NDArray[Any]
 Extents = tuple[int, ...]
+Box = tuple[slice, ...]
 #: A prime, so that no two rows of a tiled array line up.
 _POOL_SIZE = 1_000_003
 
 
 class Node(NamedTuple):
-    """An ONNX operator. Its inputs are names ("x0", "x1"..., and "y0"... for the nodes before it) or constants."""
+    """An ONNX operator. Its inputs are names ("x0", "x1"..., and "y0"... for the nodes before it) or constants.
+
+    A large constant is given as a function that makes it.
+    """
 
     kind: str
-    inputs: Sequence[str | Array]
+    inputs: Sequence[str | Array | Callable[[], Array]]
     attributes: dict[str, Any] | None = None
 
 
@@ -34,6 +42,10 @@ class Workload:
     #: The check samples this many leading axes of the result. `part(at, *inputs)` gives the inputs of `result[at]`.
     sampled_axes: int = 1
     part: Callable[..., tuple[Array, ...]] = lambda at, first, *rest: (first[at], *rest)
+    #: Or else it samples boxes with these extents, where 0 is a whole axis. `expected(box, *inputs)` is `result[box]`.
+    box: Extents = ()
+    result_shape: Extents = ()
+    expected: Callable[..., Array] | None = None
     exact: bool = False
     #: The relative error that the check allows, where that is more than usual for the dtype.
     tolerance: float = 0.0
@@ -44,6 +56,10 @@ class Workload:
     torch: Callable[..., Any] | None = None
     numpy: Callable[..., Any] | None = None
     onnx: Sequence[Node] = ()
+    #: Other ways to write it in PyTorch, by name, of which any may be the fastest.
+    torch_ways: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    #: The inputs that are weights. ONNX Runtime gets them as constants, which it may pack.
+    constants: tuple[int, ...] = ()
     #: NumPy runs it on one thread, and its rows can be shared out: `numpy(*rows, out=rows)`.
     splits: bool = False
     #: PyTorch runs it through the checker's adapter, and the bytes of its results are still to be added.
@@ -56,12 +72,14 @@ class Workload:
 
 @cache
 def _pool(dtype: str) -> Array:
-    return np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32).astype(dtype)
+    normal = np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32)
+    return normal > -1 if dtype == "bool" else values.encode(normal, dtype)
 
 
 def noise(rng: np.random.Generator, shape: Extents, dtype: str) -> Array:
     """Normal numbers, tiled from a pool: drawing each would take longer than the benchmark."""
-    return np.resize(np.roll(_pool(dtype), rng.integers(_POOL_SIZE)), shape)
+    tiled = np.resize(np.roll(_pool(dtype), rng.integers(_POOL_SIZE)), shape)
+    return tiled.view(BFloat16) if dtype == "bfloat16" else tiled
 
 
 def _noises(dtype: str, *shapes: Extents) -> Callable[[np.random.Generator], tuple[Array, ...]]:
@@ -69,7 +87,7 @@ def _noises(dtype: str, *shapes: Extents) -> Callable[[np.random.Generator], tup
 
 
 def _bytes(dtype: str, *shapes: Extents) -> int:
-    return np.dtype(dtype).itemsize * sum(map(prod, shapes))
+    return DTYPES[dtype].itemsize * sum(map(prod, shapes))
 
 
 def _text(shape: Extents) -> str:
@@ -154,8 +172,8 @@ def matmul(dtype: str, size: int, ceiling: str = "matrix") -> Workload:
         flops=2 * size**3,
         ceiling=ceiling,
         torch=lambda torch, a, b: a @ b,
-        numpy=np.matmul,
-        onnx=[Node("MatMul", ["x0", "x1"])],
+        numpy=None if dtype == "bfloat16" else np.matmul,
+        onnx=() if dtype == "bfloat16" else [Node("MatMul", ["x0", "x1"])],
     )
 
 

@@ -40,6 +40,9 @@ CENTRAL = {
     # On a GPU, mode="raise" would synchronise with the host after each call, which no peer does.
     "gather": _sized(gather, ((50000, 768), 8192, "raise"), ((200000, 768), 131072, "zero")),
     # A GPU's GEMM ceiling is measured on tensor cores in float16, so it does not apply to float32.
-    "matmul": Entry([matmul("float32", 1024)], [matmul("float32", 4096, ceiling=""), matmul("float16", 4096)]),
+    "matmul": Entry(
+        [matmul("float32", 1024)],
+        [matmul("float32", 4096, ceiling=""), matmul("float16", 4096), matmul("bfloat16", 4096)],
+    ),
     "overhead": Entry([overhead("float32")], [overhead("float32")]),
 }
