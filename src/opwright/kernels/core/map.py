@@ -2,6 +2,9 @@
 
 On a GPU each thread takes one vector of up to 16 bytes along the last axis, so accesses coalesce. On a CPU each task
 takes a tile of rows by columns.
+
+A large map on a GPU needs 16 bytes in flight from every thread to fill the memory's bandwidth. If rows do not divide
+into such vectors, the vectors run over the flat index, or a thread loads several narrow ones before it stores any.
 """
 
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from typing import Any
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
 from opwright.kernels import tuning
-from opwright.kernels.core import sources, views
+from opwright.kernels.core import sources, transpose_gpu, views
 from opwright.kernels.core.binding import bind_operands, bind_shape
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
@@ -28,36 +31,34 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
         assert isinstance(merged, Stored)
         target = merged
         source = sources.reshape(source, shape)
-    large = not planner.capabilities.is_cpu and prod(target.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS
-    if large and (axis := _transposed_axis(source)) is not None:
-        _plan_transposed(planner, target, source, axis)
-    else:
-        plan_each(planner, sources.ASSIGN, target.shape, (target, source))
+    plan_each(planner, sources.ASSIGN, target.shape, (target, source))
 
 
-def _transposed_axis(source: Source) -> int | None:
-    """The axis along which a large operand is contiguous in memory, or nearly so, if that is not the last."""
-    most = max((part.nbytes for part in sources.parts(source) if isinstance(part, Stored)), default=0)
-    for part, strides in sources.layouts(source):
-        if 4 * part.nbytes >= most and strides and abs(strides[-1]) > 1:
-            step, axis = min((abs(stride), axis) for axis, stride in enumerate(strides) if stride)
-            if axis < source.ndim - 1 and step * part.dtype.itemsize <= 16:
-                return axis
-    return None
-
-
-def _plan_transposed(planner: Planner, target: Stored, source: Source, axis: int) -> None:
-    """A transpose without shared memory. Threads go down narrow strips of the result, so reads and writes coalesce."""
-    width = target.shape[-1]
+def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
+    axis = transpose_gpu.transposed_axis(source)
+    narrow = target.shape[-1] * target.dtype.itemsize <= tuning.TRANSPOSE_GPU_NARROW_BYTES
+    if axis is not None and not (narrow and axis == target.ndim - 2):
+        transpose_gpu.plan(planner, target, source, axis)
+        return
+    total = prod(target.shape)
+    largest_offset = sources.largest_offset(target, source)
+    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, fixed=target.ndim > 1)
+    widest = widest_lanes((target, source))
+    lanes = gcd(target.shape[-1], widest, sources.aligned_lanes(target, -1, widest))
+    flat = sources.reshape(target, (total,))
+    mode = tuning.MODE
+    if "1" in mode:
+        lanes = 1
+    if "flat" in mode and lanes < widest and isinstance(flat, Stored) and sources.aligned_lanes(flat, 0, widest) == widest:
+        target = flat
+        source = sources.reshape(source, (total,))
+        lanes = widest
+    if target.ndim == 1:
+        arguments.bound[target.shape] = (arguments.count(total),)  # so that another length compiles nothing
+    vectors = widest // lanes * (2 if "x2" in mode else 1)
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
-    lanes = lanes_for(planner.capabilities, width, (target, source))
-    threads_for_bytes = tuning.TRANSPOSE_GPU_STRIP_BYTES // (lanes * target.dtype.itemsize)
-    strip = min(width // lanes, max(tuning.TRANSPOSE_GPU_STRIP_THREADS, threads_for_bytes))
-    count = prod(target.shape[:-1]) * ceil_div(width, strip * lanes) * strip
-    largest_offset = max(count, sources.largest_offset(target, source))
-    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=True)
-    spec = (*bind_operands((target, source), arguments), (axis, strip), lanes, arguments.count(count))
-    planner.launch("transpose", _gpu_transposed, spec, arguments, ceil_div(count, size), size)
+    spec = (*bind_operands((target, source), arguments), lanes, vectors, arguments.count(total // lanes), "pack" in mode)
+    planner.launch("map", _gpu_copy, spec, arguments, ceil_div(total // lanes, size * vectors), size)
 
 
 def plan_each(
@@ -78,6 +79,9 @@ def plan_each(
     total = prod(shape)
     capabilities = planner.capabilities
     if total == 0:
+        return
+    if formula.function is sources.assign and not capabilities.is_cpu and total >= tuning.FIXED_SIZES_MIN_ELEMENTS:
+        _plan_large_copy(planner, *operands)
         return
     width = shape[-1] if shape else 1
     lanes = lanes_for(capabilities, width, operands) if vectors else 1
@@ -121,9 +125,13 @@ def lanes_for(capabilities: Capabilities, width: int, operands: Sequence[Any]) -
     """The vector width: up to 16 aligned bytes for a GPU thread, and on a CPU the widest vector that fits a row."""
     if capabilities.is_cpu:
         return min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
-    stored = [part for part in sources.parts(*operands) if isinstance(part, Stored)]
-    heaviest = max(stored, key=lambda part: part.nbytes, default=None)
-    return gcd(width, 8 if heaviest is not None and heaviest.dtype.itemsize < 4 else 4)
+    return gcd(width, widest_lanes(operands))
+
+
+def widest_lanes(operands: Sequence[Any]) -> int:
+    """The elements that a GPU thread takes at a time, by the dtype of the largest operand."""
+    heaviest = sources.heaviest(*operands)
+    return 8 if heaviest is not None and heaviest.dtype.itemsize < 4 else 4
 
 
 def flat_id(number: Value, index: DType) -> Value:
@@ -148,33 +156,47 @@ def last_vector(start: Value, width: Int, lanes: int) -> Value:
     return ir.assume(ir.minimum(start, width - lanes), 0)
 
 
-def _gpu(*spec: Any) -> None:
-    gpu_group(ir.group_id(), *spec)
-
-
-def gpu_group(
-    group: Value, formula: Formula, shape: tuple[Int, ...], operands: tuple[Any, ...], lanes: int, count: Value
+def _gpu(
+    formula: Formula,
+    shape: tuple[Int, ...],
+    operands: tuple[Any, ...],
+    lanes: int,
+    count: Value,
+    group: Value | None = None,
 ) -> None:
-    item = flat_id(ir.cast(group, count.dtype) * ir.group_size() + ir.thread_id(), count.dtype)
+    """`group` is the workgroup's number within this map, if the launch holds several."""
+    item = _first_item(group, 1, count.dtype)
     with ir.when(item < count):
-        at = views.unravel(item, (*shape[:-1], shape[-1] // lanes)) if shape else ()
-        if at:
-            at = (*at[:-1], ir.ramp(ir.assume(at[-1] * lanes, 0, ir.value_of(shape[-1]).high - lanes), lanes))
-        formula.function(at, *operands)
+        formula.function(_vector_at(item, shape, lanes) if shape else (), *operands)
 
 
-def _gpu_transposed(out: Stored, source: Source, order: tuple[int, int], lanes: int, count: Value) -> None:
-    axis, strip = order
-    *outer, width = out.shape
-    height = outer.pop(axis)
-    item = flat_id(ir.cast(ir.group_id(), count.dtype) * ir.group_size() + ir.thread_id(), count.dtype)
-    *others, strip_id, row, thread_in_strip = views.unravel(
-        item, (*outer, ceil_div(width, strip * lanes), height, strip)
-    )
-    column = (strip_id * strip + thread_in_strip) * lanes
-    with ir.when((item < count) & (column < width)):
-        at = (*others[:axis], row, *others[axis:], ir.ramp(ir.assume(column, 0, width - lanes), lanes))
-        out[at] = source[at]
+def _gpu_copy(out: Stored, source: Source, lanes: int, vectors: int, count: Value, pack: bool, group: Value | None = None) -> None:
+    """A thread takes several vectors, a workgroup's width apart, and computes them all before it stores the first."""
+    first = _first_item(group, vectors, count.dtype)
+    items = [first + number * ir.group_size() for number in range(vectors)]
+    places = [_vector_at(ir.minimum(item, count - 1), out.shape, lanes) for item in items]
+    if pack and lanes == 1:
+        vector = source[[ir.pack(each) for each in zip(*places)]]
+        values = [ir.lane(vector, at) for at in range(vectors)]
+    else:
+        values = [source[at] for at in places]
+    for item, at, value in zip(items, places, values):
+        with ir.when(item < count):
+            out[at] = value
+    if out.ndim == 1 and lanes > 1:  # the elements after the last whole vector
+        left_over = flat_id(count * lanes, count.dtype) + first
+        with ir.when(left_over < out.shape[0]):
+            out[left_over] = source[left_over]
+
+
+def _first_item(group: Value | None, per_thread: int, index: DType) -> Value:
+    number = ir.cast(ir.group_id() if group is None else group, index)
+    return flat_id(number * (ir.group_size() * per_thread) + ir.thread_id(), index)
+
+
+def _vector_at(number: Value, shape: tuple[Int, ...], lanes: int) -> tuple[Value, ...]:
+    *outer, vector = views.unravel(number, (*shape[:-1], shape[-1] // lanes))
+    return (*outer, ir.ramp(ir.assume(vector * lanes, 0, ir.value_of(shape[-1]).high - lanes), lanes))
 
 
 def _cpu(

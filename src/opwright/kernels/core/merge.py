@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from opwright import ir
 from opwright.ir import Int, Value
 from opwright.kernels import tuning
+from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Launch
-from opwright.kernels.core.map import gpu_group
 
 MOST_MERGED = 4
 
@@ -29,14 +29,15 @@ def merge(launches: Sequence[Launch]) -> Launch:
     arguments = Arguments(launches[0].arguments.capabilities)
     for launch in launches:
         arguments.absorb(launch.arguments)
-    spec = (tuple(launch.spec for launch in launches), tuple(arguments.count(launch.groups) for launch in launches))
+    maps = tuple((Formula(launch.body), launch.spec) for launch in launches)
+    spec = (maps, tuple(arguments.count(launch.groups) for launch in launches))
     groups = sum(launch.groups for launch in launches)
     operators = sum((launch.operators for launch in launches), ())
     return Launch("map", _kernel, spec, arguments, groups, launches[0].group_size, operators)
 
 
-def _kernel(specs: tuple[tuple[Any, ...], ...], counts: tuple[Value, ...]) -> None:
-    branch_on_group(ir.group_id(), counts, specs, lambda spec, group: gpu_group(group, *spec))
+def _kernel(maps: tuple[tuple[Formula, tuple[Any, ...]], ...], counts: tuple[Value, ...]) -> None:
+    branch_on_group(ir.group_id(), counts, maps, lambda each, group: each[0].function(*each[1], group))
 
 
 def branch_on_group(

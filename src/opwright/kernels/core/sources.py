@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import gcd, prod
 from typing import Any, TypeAlias
 
 from opwright import ir
@@ -26,6 +26,8 @@ from opwright.quant.packing import PackedRow, Packing
 #: A position: one integer for each axis. Any of them may be a vector.
 At: TypeAlias = tuple[Value, ...]
 LINE_BYTES = 64
+#: A GPU thread's widest load or store.
+VECTOR_BYTES = 16
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class Source(Bindable, ABC):
         """`self[at]`, with a run-time fast path: one wide load if the last index rises by one from lane to lane."""
         *outer, last = self._position(at)
         if last.lanes < 4 or last.op in ("ramp", "splat"):
+            return self[at]
+        if not ir.capabilities().is_cpu and not self._loads_wide(outer):
             return self[at]
         first = ir.lane(last, 0)
         alignment = 1 if ir.capabilities().is_cpu else last.lanes
@@ -74,6 +78,10 @@ class Source(Bindable, ABC):
     def prefetch(self, at: Sequence[Int]) -> None:
         """Hint that one element will be read soon."""
         return
+
+    def _loads_wide(self, outer: Sequence[Value]) -> bool:
+        """Whether an aligned run of this row may be one access on a GPU."""
+        return all(each.lanes == 1 for each in outer)
 
     def _position(self, at: Int | Sequence[Int]) -> At:
         position = tuple(map(ir.value_of, at)) if isinstance(at, Sequence) else (ir.value_of(at),)
@@ -116,6 +124,12 @@ class Stored(Source):
 
     def _element(self, at: At) -> Value:
         return self.buffer[self._offset(at)]  # type: ignore[no-any-return]
+
+    def _loads_wide(self, outer: Sequence[Value]) -> bool:
+        if not super()._loads_wide(outer):
+            return False
+        start = self._offset((*outer, ir.value_of(0)))
+        return gcd(self.buffer.align, start.multiple * self.dtype.itemsize) > self.dtype.itemsize
 
     def prefetch(self, at: Sequence[Int]) -> None:
         self.buffer.prefetch(self._offset(self._position(at)))
@@ -380,6 +394,24 @@ def layouts(source: Source) -> Iterator[tuple[Stored, Shape]]:
     elif isinstance(source, Computed):
         for child in source._children():
             yield from layouts(child) if child.ndim == source.ndim else ()
+
+
+def heaviest(*sources: Any) -> Stored | None:
+    """The largest of the arrays that these sources read or write."""
+    return max((part for part in parts(*sources) if isinstance(part, Stored)), key=lambda x: x.nbytes, default=None)
+
+
+def aligned_lanes(source: Source, axis: int, most: int = 8) -> int:
+    """The longest vector along an axis, up to `most`, that the largest array of an unbound source has in aligned runs."""
+    part, strides = max(layouts(source), key=lambda found: found[0].nbytes, default=(None, ()))
+    if part is None or not strides or strides[axis] == 0:
+        return most
+    if abs(strides[axis]) != 1:
+        return 1
+    others = (stride for at, stride in enumerate(strides) if at != axis % len(strides))
+    size = part.dtype.itemsize
+    aligned = gcd(VECTOR_BYTES, part.buffer.align, part.buffer.offset, *(stride * size for stride in others))
+    return most if aligned == VECTOR_BYTES else gcd(most, max(1, aligned // size))
 
 
 def largest_offset(*sources: Any) -> int:

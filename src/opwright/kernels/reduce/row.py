@@ -29,7 +29,7 @@ Span = tuple[Int, Int]
 
 
 class RowTiling(NamedTuple):
-    """In one iteration over a row, each of `threads` threads takes a vector of `lanes` elements."""
+    """In one iteration over a row, each of `threads` threads takes `vectors` vectors of `lanes` elements."""
 
     threads: int
     lanes: int
@@ -37,12 +37,19 @@ class RowTiling(NamedTuple):
     unrolled: int = 0
     #: A loop takes the rest of the row, after the unrolled iterations.
     has_tail: bool = False
+    #: Where rows allow only narrow vectors, several keep as many bytes in flight as one wide vector would.
+    vectors: int = 1
 
     @staticmethod
-    def of(width: int, threads: int, lanes: int) -> "RowTiling":
-        steps = ceil_div(width, threads * lanes)
+    def of(width: int, threads: int, lanes: int, vectors: int) -> "RowTiling":
+        steps = ceil_div(width, threads * lanes * vectors)
         unrolled = steps if steps < 4 else ceil_power(steps)
-        return RowTiling(threads, lanes, unrolled if steps <= tuning.ROW_MAX_UNROLLED else 0)
+        return RowTiling(threads, lanes, unrolled if steps <= tuning.ROW_MAX_UNROLLED else 0, vectors=vectors)
+
+    @property
+    def step(self) -> int:
+        """The elements in one iteration."""
+        return self.threads * self.lanes * self.vectors
 
 
 @dataclass
@@ -79,13 +86,15 @@ class Row:
         threads, lanes, *_ = self._tiling
         neutral = [ir.cast(value, dtype) for value, dtype in zip(identity, self._types(term))]
 
-        def terms(chunks: Iterator[Chunk]) -> Iterator[Sequence[Value]]:
-            for chunk in chunks:
-                yield [ir.where(chunk.valid, ir.cast(x, e.dtype), e) for x, e in zip(term(chunk.at), neutral)]
+        def masked(chunk: Chunk) -> Sequence[Value]:
+            return [ir.where(chunk.valid, ir.cast(x, e.dtype), e) for x, e in zip(term(chunk.at), neutral)]
+
+        def terms(iterations: Iterator[list[Chunk]]) -> Iterator[Sequence[Value]]:
+            return (_pairwise(combine, [masked(chunk) for chunk in each]) for each in iterations)
 
         parts = list(terms(self._unrolled()))
         if tail := self._tail():
-            blocks = [count * threads * lanes for count in _BLOCK_ITERATIONS]
+            blocks = [count * self._tiling.step for count in _BLOCK_ITERATIONS]
             first = [ir.splat(e, lanes) for e in neutral]
             parts.append(merge_in_blocks(lambda span: terms(self._looped(span)), combine, first, tail, blocks))
         merged = reduce(combine, parts)
@@ -99,7 +108,7 @@ class Row:
         if not ir.capabilities().is_cpu or ir.value_of(self.size).high > tuning.ROW_CPU_MAX_KEPT:
             return term
         kept = None
-        for chunk in self._chunks():
+        for (chunk,) in self._iterations():
             value = term(chunk.at)
             kept = kept or ir.private(value.dtype, ir.value_of(self.size).high)
             kept[chunk.at[-1]] = value
@@ -110,27 +119,32 @@ class Row:
         with ir.when(False):  # the code is dropped
             return [arithmetic_type(value.dtype) for value in term((*self.index, ir.value_of(0)))]
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _iterations(self) -> Iterator[list[Chunk]]:
         yield from self._unrolled()
         if tail := self._tail():
             yield from self._looped(tail)
 
     def _tail(self) -> Span | None:
         """The part of the row that the unrolled iterations leave to a loop."""
-        threads, lanes, unrolled, has_tail = self._tiling
+        tiling = self._tiling
         start, stop = self._span
-        return (start + unrolled * threads * lanes, stop) if has_tail or not unrolled else None
+        return (start + tiling.unrolled * tiling.step, stop) if tiling.has_tail or not tiling.unrolled else None
 
-    def _unrolled(self) -> Iterator[Chunk]:
-        threads, lanes, unrolled, has_tail = self._tiling
-        return (self._chunk(self._span[0] + at * threads * lanes, has_tail) for at in range(unrolled))
+    def _unrolled(self) -> Iterator[list[Chunk]]:
+        tiling = self._tiling
+        return (self._chunks(self._span[0] + at * tiling.step, tiling.has_tail) for at in range(tiling.unrolled))
 
-    def _looped(self, block: Span) -> Iterator[Chunk]:
+    def _looped(self, block: Span) -> Iterator[list[Chunk]]:
+        tiling = self._tiling
+        start, stop = self._span
+        even = isinstance(stop, int) and isinstance(start, int) and (stop - start) % tiling.step == 0
+        in_bounds = tiling.step == tiling.lanes or even
+        unroll = 4 if tiling.vectors == 1 else 2
+        return (self._chunks(base, in_bounds) for base in ir.loop(*block, tiling.step, unroll=unroll, runs=True))
+
+    def _chunks(self, base: Int, in_bounds: bool) -> list[Chunk]:
         threads, lanes, *_ = self._tiling
-        start, stop = self._span
-        even = isinstance(stop, int) and isinstance(start, int) and (stop - start) % (threads * lanes) == 0
-        in_bounds = threads == 1 or even
-        return (self._chunk(base, in_bounds) for base in ir.loop(*block, threads * lanes, unroll=4, runs=True))
+        return [self._chunk(base + at, in_bounds) for at in range(0, self._tiling.step, threads * lanes)]
 
     def _chunk(self, base: Int, in_bounds: bool) -> Chunk:
         threads, lanes, *_ = self._tiling
@@ -143,6 +157,12 @@ class Row:
             return Chunk((*self.index, ir.ramp(wanted, lanes)), ir.value_of(True))
         column = ir.ramp(ir.assume(ir.minimum(wanted, self.size - lanes), 0), lanes)
         return Chunk((*self.index, column), wanted < self._span[1])
+
+
+def _pairwise(combine: Combine, parts: list[Sequence[Value]]) -> Sequence[Value]:
+    """Combine a power of two of partial results, as a tree."""
+    half = len(parts) // 2
+    return combine(_pairwise(combine, parts[:half]), _pairwise(combine, parts[half:])) if half else parts[0]
 
 
 def merge_in_blocks(
@@ -172,9 +192,14 @@ def merge_in_blocks(
 
 def chunks(row: Row, source: Source) -> Iterator[tuple[Chunk, Value]]:
     """Run the reductions that a source needs for this row, then go through its elements."""
+    for each in iterations(row, source):
+        yield from [(chunk, ir.splat(source[chunk.at], chunk.at[-1].lanes)) for chunk in each]
+
+
+def iterations(row: Row, source: Source) -> Iterator[list[Chunk]]:
+    """Run the reductions that a source needs for this row, then give each iteration's chunks."""
     run_reductions(row, source)
-    for chunk in row._chunks():
-        yield chunk, ir.splat(source[chunk.at], chunk.at[-1].lanes)
+    return row._iterations()
 
 
 def run_reductions(row: Row, source: Source) -> None:

@@ -10,7 +10,7 @@ GEMV, whose dot products are such rows, this is split-K.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -22,10 +22,10 @@ from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind, bind_shape
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy
+from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy, widest_lanes
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
-from opwright.kernels.reduce.row import Row, RowTiling, chunks, run_reductions
+from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
 
 #: The most values that one reduction may carry when its row is split.
 _PARTIAL_VALUES = 4
@@ -50,7 +50,7 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     partials = [sources.scratch(ir.u64, (rows, splits, _PARTIAL_VALUES)) for _ in range(reductions * (splits > 1))]
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
-        tiling = _tiling_for(planner, length, width, (source, epilogue))
+        tiling = _tiling_for(planner, length, domain, source, epilogue)
         reads_twice = reductions + (source.shape == domain) > 1
         if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials):
             tiling = _cache_in_registers(tiling, source, domain)
@@ -91,15 +91,21 @@ def materialize(planner: Planner, source: Source) -> Stored:
     return result
 
 
-def _tiling_for(planner: Planner, length: int, width: int, operands: Sequence[object]) -> RowTiling:
+def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, epilogue: Epilogue) -> RowTiling:
     capabilities = planner.capabilities
-    lanes = lanes_for(capabilities, width, operands)
+    width = domain[-1]
+    lanes = lanes_for(capabilities, width, (source, epilogue))
     if capabilities.is_cpu:
         two_vectors = width % (2 * lanes) == 0 or width >= 16 * lanes  # two accumulators hide the latency of an add
         return RowTiling(1, 2 * lanes if two_vectors else lanes)
-    vectors = tuning.ROW_GPU_VECTORS if length > 32 * lanes else 1
-    threads = planner.group_size(min(ceil_power(ceil_div(length, lanes * vectors)), tuning.ROW_GPU_GROUP_SIZES[1]))
-    return RowTiling.of(length, threads, lanes)
+    elements = lanes
+    if prod(domain) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
+        elements = min(widest_lanes((source, epilogue)), ceil_power(width))
+        largest = sources.heaviest(*_full_size_operands(source, domain))
+        lanes = lanes if largest is None or "keep" in tuning.ROWMODE else gcd(lanes, sources.aligned_lanes(largest, -1))
+    steps = tuning.ROW_GPU_VECTORS if length > 32 * elements else 1
+    threads = planner.group_size(min(ceil_power(ceil_div(length, elements * steps)), tuning.ROW_GPU_GROUP_SIZES[1]))
+    return RowTiling.of(length, threads, lanes, elements // lanes)
 
 
 def _full_size_operands(source: Source, domain: Shape) -> list[Stored]:
@@ -109,7 +115,8 @@ def _full_size_operands(source: Source, domain: Shape) -> list[Stored]:
 def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> RowTiling:
     """Unroll the first iterations of a long row, so that their elements stay in registers and are read only once."""
     streams = {part.buffer for part in _full_size_operands(source, domain) if part.strides[-1]}
-    unrolled = min(tuning.ROW_GPU_CACHED_ELEMENTS // (tiling.lanes * max(len(streams), 1)), tuning.ROW_MAX_UNROLLED)
+    elements = tiling.lanes * tiling.vectors * max(len(streams), 1)
+    unrolled = min(tuning.ROW_GPU_CACHED_ELEMENTS // elements, tuning.ROW_MAX_UNROLLED)
     return tiling._replace(unrolled=unrolled, has_tail=unrolled > 0)
 
 
@@ -173,9 +180,12 @@ def _item(
         with ir.when(leader):
             epilogue.put(row.index, source[row.index])
     else:
-        for chunk, value in chunks(row, source):
-            with ir.when(live if ir.capabilities().is_cpu else live & chunk.valid):
-                epilogue.put(chunk.at, value)
+        for chunks in iterations(row, source):
+            # A compiler may not move a load above a store, so an iteration computes all its values first.
+            values = [epilogue.finish(each.at, ir.splat(source[each.at], tiling.lanes)) for each in chunks]
+            for chunk, value in zip(chunks, values):
+                with ir.when(live if ir.capabilities().is_cpu else live & chunk.valid):
+                    epilogue.target[chunk.at] = value
 
 
 def _row_index(number: Value, domain: tuple[Int, ...], broadcast_axes: tuple[int, ...]) -> At:

@@ -11,9 +11,13 @@ MAP_GPU_GROUP_SIZE = 256
 QUANTIZE_GPU_GROUP_SIZE = 128
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
-#: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
-TRANSPOSE_GPU_STRIP_THREADS = 4
-TRANSPOSE_GPU_STRIP_BYTES = 32
+#: The tiled transpose: the shared memory that each thread fills, and the most columns in a tile.
+TRANSPOSE_GPU_THREAD_BYTES = 64
+TRANSPOSE_GPU_COLUMNS = 64
+#: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
+TRANSPOSE_GPU_NARROW_BYTES = 32
+MODE = "flat"
+ROWMODE = ""
 
 # Matmul on a GPU
 
