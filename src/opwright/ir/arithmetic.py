@@ -213,7 +213,7 @@ def cast(x: Operand, dtype: DType) -> Value:
         return cast(cast(x, f32), dtype)
     if source is bf16 or (source is f16 and not builder.capabilities().native_half):
         return half.widen(x)
-    if dtype is bf16 or (dtype is f16 and not builder.capabilities().native_half):
+    if dtype.is_half and not half.rounds_natively(dtype, builder.capabilities()):
         return half.narrow(x, dtype)
     if source.is_float != dtype.is_float and (dtype if source.is_float else source).itemsize < 4:
         x = cast(x, i32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from opwright.ir import arithmetic
+from opwright.ir.target import Capabilities
 from opwright.ir.types import DType, bf16, f32, i32, u16, u32
 
 if TYPE_CHECKING:
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
 
 _INFINITY = 0x7F800000
 _REBIAS = (127 - 15) << 23
+
+
+def rounds_natively(dtype: DType, capabilities: Capabilities) -> bool:
+    """Whether the device has an instruction that `narrow` need not stand in for."""
+    return capabilities.native_bf16 if dtype is bf16 else capabilities.native_half
 
 
 def widen(x: Value) -> Value:

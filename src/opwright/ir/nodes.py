@@ -12,7 +12,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | mad, fma | a, b, c | | a * b + c. `mad` rounds once or twice, `fma` once. |
 | lt, le, eq, ne | a, b | | With a NaN, only `ne` is true. |
 | select | condition, a, b | | |
-| cast | a | | Integer to integer, either to and from f32 or f64, f32 to and from f16 and f64. Never bool. |
+| cast | a | | Integer to integer, either to and from f32 or f64, f32 to and from f16 and f64, f32 to bf16. |
 | bitcast, assume | a | | The same bits. `assume` only carries facts. |
 | native | operands | name | The device's own function of that C name, of unknown accuracy |
 | dot | sum, n words, n words | (low, high) | Adds products of bytes: those in low..high by signed ones above -128 |

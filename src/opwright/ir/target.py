@@ -26,6 +26,8 @@ class Capabilities:
     float64: bool = False
     #: Conversions between f32 and f16 round to nearest even and keep subnormals. If not, integer code does them.
     native_half: bool = False
+    #: The same holds of a conversion from f32 to bf16.
+    native_bf16: bool = False
     #: The `fma` instruction rounds once. If not, `fma` is emulated.
     native_fma: bool = False
     #: The `dot` instruction exists (`dp4a`, VNNI). If not, it is written out with shifts and multiplies.

@@ -31,6 +31,7 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         max_arguments=4096 // 8,
         float64=True,
         native_half=True,
+        native_bf16=architecture >= 80,
         native_fma=True,
         native_dot=True,
         unsigned_dot=True,

@@ -5,13 +5,15 @@ from typing import ClassVar
 from opwright.backends.c_printer import CPrinter
 from opwright.backends.cuda import wgmma
 from opwright.backends.device import padded_bytes
-from opwright.ir import Array, DType, Kernel, Value, f16, f32
+from opwright.ir import Array, DType, Kernel, Value, bf16, f16, f32
 from opwright.ir.nodes import array_of, walk
 
 PRELUDE = r"""
 #define INLINE static __device__ __forceinline__
 INLINE float widen(unsigned short h) { float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f; }
 INLINE unsigned short narrow(float f) { unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
+INLINE unsigned short narrow_bf16(float f) {
+  unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 INLINE int dot_s(int a, int b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
@@ -132,6 +134,8 @@ class CudaPrinter(CPrinter):
                 return f"__shfl_xor_sync(0xffffffffu, {args[0]}, {value.attr})"
             case "cast" if value.dtype is f16:
                 return f"narrow({args[0]})"
+            case "cast" if value.dtype is bf16:
+                return f"narrow_bf16({args[0]})"
             case "cast" if value.args[0].dtype is f16:
                 return f"widen({args[0]})"
             case "pick_bytes":

@@ -94,27 +94,18 @@ def _kernel(staged: Source, epilogue: Epilogue, tiling: _Tiling, rows: Value) ->
         across = ir.ramp(ir.minimum(first_column + column, width - column_lanes), column_lanes)
         return (*others[:axis], along, *others[axis:], across)
 
-    loads = _thread_places(tile_columns, tile_rows, load_lanes)
+    loads = views.deal_tile(tile_columns, tile_rows, load_lanes)
     values = [staged[position(row, column, load_lanes, 1)] for column, row in loads]
     for (column, row), value in zip(loads, values):
         tile[ir.ramp(column * pitch + row, load_lanes)] = _to_word(value)
     ir.barrier()
-    stores = _thread_places(tile_rows, tile_columns, store_lanes)
+    stores = views.deal_tile(tile_rows, tile_columns, store_lanes)
     places = [position(row, column, 1, store_lanes) for row, column in stores]
     words = [tile[ir.ramp(column, store_lanes) * pitch + row] for row, column in stores]
     values = [epilogue.finish(at, _from_word(word, staged.dtype)) for at, word in zip(places, words)]
     for (row, column), at, value in zip(stores, places, values):
         with ir.when((first_row + row < rows) & (first_column + column < width)):
             epilogue.target[at] = value
-
-
-def _thread_places(lines: int, length: int, lanes: int) -> list[tuple[Value, Value]]:
-    """Deal a tile of `lines` by `length` to the threads in vectors. Gives the line and start of each of this one's."""
-    size = ir.group_size()
-    across = min(length // lanes, size)
-    line = ir.thread_id() // across
-    start = ir.thread_id() % across * lanes
-    return [(line + i, start + j) for i in range(0, lines, size // across) for j in range(0, length, across * lanes)]
 
 
 def _to_word(value: Value) -> Value:

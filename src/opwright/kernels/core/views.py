@@ -89,3 +89,15 @@ def unravel(flat: Value, shape: Sequence[Int]) -> tuple[Value, ...]:
         flat //= extent
     position += [ir.assume(flat, 0, ir.value_of(extent).high - 1) for extent in shape[:1]]
     return tuple(reversed(position))
+
+
+def deal_tile(lines: int, length: int, lanes: int) -> list[tuple[Value, Value]]:
+    """Deal a tile of `lines` by `length` to a workgroup in vectors. Gives the line and start of each of this thread's.
+
+    All the sizes are powers of two. If there are fewer vectors than threads, several threads get the same one.
+    """
+    size = ir.group_size()
+    across = min(length // lanes, size)
+    line = ir.thread_id() // across % lines
+    start = ir.thread_id() % across * lanes
+    return [(line + i, start + j) for i in range(0, lines, size // across) for j in range(0, length, across * lanes)]

@@ -5,6 +5,7 @@
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
     quantised or f16, with tensor cores         gemm_tensor_cores
+    small M and many weights, on a GPU          gemv_gpu
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     any other                                   gemm_cpu or gemm_simt
 """
@@ -20,7 +21,7 @@ from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Rowwise, Source, Stored
-from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
+from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, gemv_gpu, qmatmul_cpu, qmatvec_gpu
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.row import Row
@@ -77,7 +78,9 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     m = prod(x.shape[w.ndim - 2 : -1])
     n = w.shape[-2]
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
-    if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
+    if not cpu and m <= gemv_limit and _is_k_major(w) and gemv_gpu.suits(planner, w):
+        gemv_gpu.plan(planner, x, w, epilogue, dtype)
+    elif (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))

@@ -21,8 +21,35 @@ ROWMODE = ""
 
 # Matmul on a GPU
 
-#: Threads in a workgroup of the SIMT GEMM.
-GEMM_SIMT_GROUP_SIZE = 256
+#: (M, N, K, a thread's M, a thread's N) of the SIMT GEMM, and the nanoseconds that an SM of an H100 takes for each term
+#: of a tile: with no other workgroup to run, and with many.
+GEMM_SIMT_TIMES = {
+    (128, 128, 16, 8, 8): (92, 92),
+    (128, 128, 8, 8, 8): (98, 98),
+    (128, 64, 16, 8, 8): (60, 48),
+    (64, 64, 16, 8, 4): (42, 27),
+    (32, 64, 16, 4, 4): (40, 17),
+    (32, 32, 16, 4, 4): (38, 9),
+    (16, 64, 16, 4, 4): (38, 9.5),
+    (4, 256, 16, 4, 4): (50, 20),
+}
+#: The most bytes in a thread's block of accumulators, of which it has two.
+GEMM_SIMT_ACCUMULATOR_BYTES = 256
+#: A tile's first loads and its stores take as long as this many terms.
+GEMM_SIMT_START_TERMS = 32
+#: The numbers of splits of K that are weighed, and the least time of the launch that combines them.
+GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+GEMM_SIMT_COMBINE_NS = 2500
+FORCE = ()
+SINGLE = False
+#: The dense GEMV: the rows of weights that a lane group takes, and the vectors that a thread loads of each at a time.
+GEMV_GPU_ROWS = 4
+GEMV_GPU_VECTORS = 2
+#: The fewest and the most threads in its workgroup.
+GEMV_GPU_GROUP_SIZES = (128, 256)
+#: With fewer rows of weights for each SM, or longer ones, a GEMV is a row reduction, which can split them.
+GEMV_GPU_MIN_ROWS_PER_UNIT = 2
+GEMV_GPU_MAX_K = 1 << 16
 
 # Reductions along rows
 

@@ -1,0 +1,98 @@
+"""Dense GEMV on a GPU, for a few rows of `x` times large K-major weights.
+
+A lane group takes a few rows of the weights, and all the rows of `x`. So each weight is read once, and each vector of
+`x` serves several of them. A thread starts all its loads of weights before it touches `x`. With programmatic dependent
+launch they are then in flight while the kernel that computes `x` is still running.
+"""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import DType, Int, Value
+from opwright.kernels import tuning
+from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
+from opwright.kernels.core.map import lane_group_item, widest_lanes
+from opwright.kernels.core.sources import Epilogue, Source
+from opwright.kernels.matmul.operands import Matrix
+
+
+class _Tiling(NamedTuple):
+    dtype: DType
+    m: int
+    #: The rows of weights that a lane group of `threads` takes.
+    rows: int
+    threads: int
+    #: In one iteration a thread loads `vectors` vectors of `lanes` from each row.
+    vectors: int
+    lanes: int
+
+    @property
+    def step(self) -> int:
+        return self.threads * self.vectors * self.lanes
+
+
+def suits(planner: Planner, w: Source) -> bool:
+    """Whether the weights have rows enough to fill the device. Fewer are better split, as a row reduction does."""
+    enough_rows = prod(w.shape[:-1]) >= tuning.GEMV_GPU_MIN_ROWS_PER_UNIT * planner.capabilities.compute_units
+    large = prod(w.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS and w.shape[-2] >= tuning.GEMV_GPU_ROWS
+    return enough_rows and large and w.shape[-1] <= tuning.GEMV_GPU_MAX_K
+
+
+def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType) -> None:
+    *batch, n, k = w.shape
+    widest = widest_lanes((w,))
+    lanes = gcd(k, sources.aligned_lanes(w, -1, widest))
+    elements = widest * tuning.GEMV_GPU_VECTORS
+    threads = planner.group_size(min(ceil_power(ceil_div(k, elements)), tuning.GEMV_GPU_GROUP_SIZES[1]))
+    vectors = min(elements // lanes, ceil_div(k, threads * lanes))
+    tiling = _Tiling(dtype, prod(x.shape[len(batch) : -1]), tuning.GEMV_GPU_ROWS, threads, vectors, lanes)
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, w, epilogue), fixed=True)
+    items = prod(batch) * ceil_div(n, tiling.rows)
+    size = planner.group_size(max(threads, tuning.GEMV_GPU_GROUP_SIZES[0]))
+    spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling, arguments.count(items))
+    planner.launch("matvec", _kernel, spec, arguments, ceil_div(items, size // threads), size)
+
+
+def _kernel(x: Source, w: Source, epilogue: Epilogue, tiling: _Tiling, items: Value) -> None:
+    *batch, n, k = w.shape
+    item, live = lane_group_item(tiling.threads, items)
+    *outer, block = views.unravel(item, (*batch, (n + tiling.rows - 1) // tiling.rows))
+    first_row = block * tiling.rows
+    left = Matrix(x, tuple(outer), tiling.m)
+    right = Matrix(w, tuple(outer), n)
+    sums = ir.Variable(_products(left, right, first_row, 0, tiling))
+    if k > tiling.step:
+        for start in ir.loop(tiling.step, k, tiling.step, unroll=0, runs=True):
+            sums.value += _products(left, right, first_row, start, tiling)
+    (totals,) = ir.sum_lane_group([sums.value], tiling.threads)
+    # Each thread finishes another of the lane group's results, so that their epilogues run side by side.
+    for base in range(0, totals.lanes, tiling.threads):
+        number = base + ir.thread_id() % tiling.threads
+        total = ir.lane(ir.permute(totals, ir.splat(number, totals.lanes)), 0) if totals.lanes > 1 else totals
+        column = first_row + number % tiling.rows
+        with ir.when(live & (number < totals.lanes) & (column < n)):
+            epilogue.put((*left.at(number // tiling.rows), column), total)
+
+
+def _products(x: Matrix, w: Matrix, first_row: Value, start: Int, tiling: _Tiling) -> Value:
+    """One iteration's sums, as a vector of [M][rows]."""
+    dtype, m, rows, threads, vectors, lanes = tiling
+    k = w.source.shape[-1]
+    columns = [start + ir.thread_id() % threads * lanes + at * threads * lanes for at in range(vectors)]
+    runs = [ir.ramp(ir.minimum(column, k - lanes), lanes) for column in columns]
+    weights = [[w.source[(*w.at(first_row + row), run)] for run in runs] for row in range(rows)]
+    inputs = [[x.source[(*x.at(ir.value_of(row)), run)] for run in runs] for row in range(m)]
+
+    def dot(left: list[Value], right: list[Value]) -> Value:
+        total = ir.cast(0, dtype)
+        for column, a, b in zip(columns, left, right):
+            extended = total
+            for lane in range(lanes):
+                extended = ir.mad(ir.lane(ir.cast(a, dtype), lane), ir.lane(ir.cast(b, dtype), lane), extended)
+            total = extended if k % tiling.step == 0 else ir.where(column < k, extended, total)
+        return total
+
+    return ir.pack([dot(left, right) for left in inputs for right in weights])
