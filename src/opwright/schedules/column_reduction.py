@@ -117,7 +117,7 @@ def _reduce_split(
         return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=unroll, runs=True))
 
     lanes = max(line.lanes, column.lanes)
-    unroll = 4 if ir.capabilities().is_cpu else max(4, 16 // lanes)  # narrow loads need more of them in flight
+    unroll = 4 if ir.capabilities().is_cpu else max(4, tuning.COLU // lanes) if tuning.COLU < 64 else 16  # narrow loads need more of them in flight
     empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
     most = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
     height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, most)

@@ -1,6 +1,7 @@
 """Direct convolution, for depthwise and other thin filters: a map in which each result sums its own window.
 
-On a GPU a small filter is unrolled. If it is also tall, a thread computes a tile of rows that share their inputs.
+On a GPU a small filter is unrolled, and a thread computes a strip of rows that share their inputs. A depthwise
+convolution of a channels-last input has a kernel of its own there, and its result is channels-last too.
 """
 
 from math import gcd, prod
@@ -10,33 +11,41 @@ from opwright.compiler import primitives
 from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
-from opwright.kernels.conv import direct
+from opwright.kernels.conv import depthwise_gpu, direct
 from opwright.kernels.conv.window import Window
-from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.formula import Strip
 from opwright.kernels.core.views import Shape
+from opwright.schedules.padding import materialized
 from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
 
-def is_tiled(x: Tensor, window: Window) -> bool:
-    """Whether to use `convolve_tiled`."""
-    tall = len(window.kernel) == 2 and window.kernel[0] >= tuning.CONV_TILED_MIN_HEIGHT * window.stride[0]
-    return tall and window.dilation[0] == 1 and _is_unrolled(x, window)
+def is_channels_last(x: Tensor, weight: Tensor, window: Window) -> bool:
+    """Whether to use `convolve_channels_last`."""
+    depthwise = len(weight) == x.shape[1] > 1 and weight.shape[1] == 1
+    short = window.kernel[0] <= tuning.CONV_NHWC_MAX_HEIGHT
+    return depthwise and short and x._layout.strides[1] == 1 and not x.device.capabilities.is_cpu
 
 
 def convolve(x: Tensor, weight: Tensor, groups: int, window: Window, shape: Shape, wide: DType) -> Tensor:
     """The sums alone, so that a bias and an activation fuse in."""
     lanes = _load_lanes(x, window, shape)
-    return primitives.indexed(direct.result, shape, *_operands(x, weight, groups, window, lanes, wide), dtype=wide)
+    rows = min(tuning.CONV_STRIP_ROWS, shape[-2]) if lanes and len(window.kernel) > 1 else 1
+    strip = Strip(len(shape) - 2, rows, lanes)
+    return primitives.indexed(direct.result, shape, strip, *_operands(x, weight, groups, window, lanes, wide), dtype=wide)
 
 
-def convolve_tiled(
-    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, shape: Shape, dtype: DType
+def convolve_channels_last(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, shape: Shape, dtype: DType
 ) -> Tensor:
-    lanes = _load_lanes(x, window, shape)
-    domain = (*shape[:2], ceil_div(shape[2], tuning.CONV_TILE_ROWS), shape[3] // lanes)
-    operands = (bias, (lanes,), *shape[1:], *_operands(x, weight, groups, window, lanes, arithmetic_type(dtype)))
-    return primitives.each(direct.result_tile, domain, *operands, shape=(prod(shape),), dtype=dtype).reshape(shape)
+    spatial = range(2, x.ndim)
+    x = x.transpose(0, *spatial, 1)
+    weight = materialized(weight.transpose(1, *spatial, 0))[0]
+    strip = Strip(1, min(tuning.CONV_STRIP_ROWS, shape[2]), gcd(shape[1], tuning.CONV_NHWC_LANES))
+    zero = primitives.number(0, arithmetic_type(dtype))
+    operands = (strip, x, weight, bias, zero, window)
+    result = primitives.indexed(depthwise_gpu.result, (shape[0], *shape[2:], shape[1]), *operands, dtype=dtype)
+    return result.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
 def _is_unrolled(x: Tensor, window: Window) -> bool:

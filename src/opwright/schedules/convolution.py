@@ -18,8 +18,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window
     wide = arithmetic_type(dtype)
     if not _is_thin(len(weight) // groups, prod(weight.shape[1:]), prod(shape)):
         return with_bias(implicit_gemm(x, weight, groups, window, wide).reshape(shape), bias, dtype)
-    if conv_direct.is_tiled(x, window):
-        return conv_direct.convolve_tiled(x, weight, bias, groups, window, shape, dtype)
+    if conv_direct.is_channels_last(x, weight, window):
+        return conv_direct.convolve_channels_last(x, weight, bias, window, shape, dtype)
     return with_bias(conv_direct.convolve(x, weight, groups, window, shape, wide), bias, dtype)
 
 

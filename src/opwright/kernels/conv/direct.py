@@ -6,14 +6,14 @@ from typing import Any
 
 from opwright import ir
 from opwright.ir import Int, Value
-from opwright.kernels import tuning
 from opwright.kernels.conv.window import Planes
-from opwright.kernels.core.sources import At, Source, Stored
+from opwright.kernels.core.formula import Strip, strip_mined
+from opwright.kernels.core.sources import At, Source
 
 
 def _sums(
     at: At,
-    rows: int,
+    strip: Strip,
     weight: Source,
     inputs: Int,
     group_outputs: Int,
@@ -21,11 +21,12 @@ def _sums(
     fixed: tuple[int],
     *operands: Any,
 ) -> list[Value]:
-    """The results at `at` and in the `rows - 1` rows below.
+    """The results at `at` and in the rest of a strip of rows below it, which share their loads.
 
     `inputs` counts the input's channels. `fixed` holds the width of an unrolled filter's loads, or 0 for a loop.
     """
     image, output, *place = at
+    rows = strip.length
     channels = weight.shape[1]
     zero = padding[()]
     planes = Planes(*operands)
@@ -53,19 +54,4 @@ def _sums(
     return [total.value for total in totals]
 
 
-def result(at: At, *operands: Any) -> Value:
-    return _sums(at, 1, *operands)[0]
-
-
-def result_tile(at: At, out: Stored, bias: Source | None, fixed: tuple[int], *operands: Any) -> None:
-    """Register tiling: several rows of results, which share their loads. `out` is flat."""
-    image, output, tile_row, tile_column = at
-    (lanes,) = fixed
-    outputs, height, width, *rest = operands
-    top = tile_row * tuning.CONV_TILE_ROWS
-    sums = _sums((image, output, top, ir.ramp(tile_column * lanes, lanes)), tuning.CONV_TILE_ROWS, *rest)
-    sums = sums if bias is None else [total + bias[output] for total in sums]
-    for row, total in enumerate(sums):
-        first = ((ir.cast(image, out.index) * outputs + output) * height + top + row) * width + tile_column * lanes
-        with ir.when(top + row < height):
-            out[ir.ramp(ir.assume(first, 0, None, lanes), lanes)] = total
+result = strip_mined(_sums)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType
@@ -59,6 +59,28 @@ def touching(operand: int, elements: int = 1) -> Callable[[_Function], _Function
         return function
 
     return mark
+
+
+class Strip(NamedTuple):
+    """A GPU thread's share of a strip-mined formula: `length` neighbours along an axis, each a vector of `lanes`."""
+
+    axis: int
+    length: int
+    lanes: int
+
+
+def strip_mined(results: Callable[..., list[Any]]) -> Callable[..., Any]:
+    """A formula whose neighbouring positions share loads, from `results(at, strip, *operands)`.
+
+    That gives the values of a `Strip` from `at` on. Those past the end of the axis must be safe to compute, and are
+    dropped. A large map on a GPU asks for whole strips, and every other kernel for strips of one.
+    """
+
+    def result(at: Any, strip: Strip, *operands: Any) -> Any:
+        return results(at, strip._replace(length=1), *operands)[0]
+
+    result.results = results  # type: ignore[attr-defined]
+    return result
 
 
 def describe(item: object, inside: tuple[object, ...] = ()) -> str:

@@ -9,16 +9,16 @@ into such vectors, the vectors run over the flat index, or a thread loads severa
 
 from collections.abc import Sequence
 from math import gcd, prod
-from typing import Any
+from typing import Any, TypeGuard
 
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, transpose_gpu, views
-from opwright.kernels.core.binding import bind_operands, bind_shape
-from opwright.kernels.core.formula import Formula
+from opwright.kernels.core.binding import bind, bind_operands, bind_shape
+from opwright.kernels.core.formula import Formula, Strip
 from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
-from opwright.kernels.core.sources import Elementwise, Number, Source, Stored
+from opwright.kernels.core.sources import Elementwise, Epilogue, Indexed, Number, Source, Stored
 from opwright.kernels.core.views import Shape
 
 
@@ -35,6 +35,10 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
 
 
 def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
+    if (part := next(filter(_is_strip_mined, sources.elementwise_parts(source)), None)) and _only_use(part, source):
+        _plan_strips(planner, part, Epilogue.after(part, source, target))
+        return
+    source = with_strips_stored(planner, source)
     axis = transpose_gpu.transposed_axis(source)
     narrow = target.shape[-1] * target.dtype.itemsize <= tuning.TRANSPOSE_GPU_NARROW_BYTES
     if axis is not None and not (narrow and axis == target.ndim - 2):
@@ -59,6 +63,40 @@ def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
     spec = (*bind_operands((target, source), arguments), lanes, vectors, arguments.count(total // lanes), "pack" in mode)
     planner.launch("map", _gpu_copy, spec, arguments, ceil_div(total // lanes, size * vectors), size)
+
+
+def _is_strip_mined(source: Source) -> TypeGuard[Indexed]:
+    return isinstance(source, Indexed) and source.strip is not None
+
+
+def _only_use(part: Source, source: Source) -> bool:
+    """Whether a source reads one of its parts at its own position alone."""
+    return list(sources.parts(source)).count(part) == list(sources.elementwise_parts(source)).count(part)
+
+
+def with_strips_stored(planner: Planner, source: Source) -> Source:
+    """Compute a source's large strip-mined parts by launches of their own, for a kernel that cannot ask for strips."""
+    stored: dict[Source, Source] = {}
+    for part in dict.fromkeys(filter(_is_strip_mined, sources.parts(source))):
+        if prod(part.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS:
+            target, stored[part] = sources.scratch(part.dtype, part.shape)
+            plan_copy(planner, target, part)
+    return sources.substituted(source, stored) if stored else source
+
+
+def _plan_strips(planner: Planner, source: Indexed, epilogue: Epilogue) -> None:
+    assert source.strip is not None
+    count = prod(_strip_grid(source.shape, source.strip))
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(source, epilogue), fixed=True)
+    spec = (bind(source, arguments), epilogue.bind(arguments), arguments.count(count))
+    size = planner.group_size(tuning.MAP_GPU_STRIP_GROUP_SIZE)
+    planner.launch("map", _gpu_strips, spec, arguments, ceil_div(count, size), size)
+
+
+def _strip_grid(shape: Sequence[Any], strip: Strip) -> list[Any]:
+    grid = [*shape[:-1], shape[-1] // strip.lanes]
+    grid[strip.axis] = (grid[strip.axis] + strip.length - 1) // strip.length
+    return grid
 
 
 def plan_each(
@@ -187,6 +225,23 @@ def _gpu_copy(out: Stored, source: Source, lanes: int, vectors: int, count: Valu
         left_over = flat_id(count * lanes, count.dtype) + first
         with ir.when(left_over < out.shape[0]):
             out[left_over] = source[left_over]
+
+
+def _gpu_strips(source: Indexed, epilogue: Epilogue, count: Value, group: Value | None = None) -> None:
+    assert source.strip is not None
+    axis, length, lanes = source.strip
+    item = _first_item(group, 1, count.dtype)
+    with ir.when(item < count):
+        *outer, vector = views.unravel(item, _strip_grid(source.shape, source.strip))
+        at = (*outer, ir.ramp(vector * lanes, lanes))
+        rows = [at[axis] * length + number for number in range(length)]
+        extent = source.shape[axis]
+        places = [(*at[:axis], ir.minimum(row, extent - 1), *at[axis + 1 :]) for row in rows]
+        results = source.strip_from((*at[:axis], rows[0], *at[axis + 1 :]))
+        values = [epilogue.finish(place, result) for place, result in zip(places, results)]
+        for row, place, value in zip(rows, places, values):
+            with ir.when(row < extent):
+                epilogue.target[place] = value
 
 
 def _first_item(group: Value | None, per_thread: int, index: DType) -> Value:

@@ -18,7 +18,7 @@ from opwright.ir import DType, Int, Operand, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import views
 from opwright.kernels.core.binding import Bindable, bind, bind_operands
-from opwright.kernels.core.formula import Formula, addressing
+from opwright.kernels.core.formula import Formula, Strip, addressing
 from opwright.kernels.core.launch import Arguments, Ref, Scratch
 from opwright.kernels.core.views import Shape
 from opwright.quant.packing import PackedRow, Packing
@@ -253,6 +253,15 @@ class Indexed(Computed):
     def _element(self, at: At) -> Value:
         return ir.cast(self.formula.function(at, *self.operands), self.dtype)
 
+    @property
+    def strip(self) -> Strip | None:
+        """What a thread should compute at a time, if the formula is strip-mined and gains by it."""
+        first = self.operands[0] if self.operands else None
+        return first if isinstance(first, Strip) and first.length > 1 else None
+
+    def strip_from(self, at: At) -> list[Value]:
+        return self.formula.function.results(at, *self.operands)  # type: ignore[attr-defined, no-any-return]
+
 
 @dataclass(eq=False)
 class Rowwise(Computed):
@@ -330,6 +339,12 @@ class Epilogue:
         result = Result(target.dtype, target.shape)
         return Epilogue(result, result, target)
 
+    @staticmethod
+    def after(part: Source, source: Source, target: Stored) -> Epilogue:
+        """What is left of a source once one of its `elementwise_parts` is computed."""
+        result = Result(part.dtype, part.shape)
+        return Epilogue(result, substituted(source, {part: result}), target)
+
     def finish(self, at: Sequence[Int], value: Value) -> Value:
         """Apply the fused formula, without storing."""
         self.result.value = value
@@ -394,6 +409,24 @@ def layouts(source: Source) -> Iterator[tuple[Stored, Shape]]:
     elif isinstance(source, Computed):
         for child in source._children():
             yield from layouts(child) if child.ndim == source.ndim else ()
+
+
+def elementwise_parts(source: Source) -> Iterator[Source]:
+    """This source, and those that it reads through elementwise formulas alone, and so at its own position."""
+    yield source
+    for child in source._children() if isinstance(source, Elementwise) else ():
+        yield from elementwise_parts(child)
+
+
+def substituted(source: Source, replacements: dict[Source, Source]) -> Source:
+    """A source with some of its parts replaced. The dictionary gains the parts that are rebuilt, so each is once."""
+    if source not in replacements and any(part in replacements for part in parts(source)):
+        if isinstance(source, Computed):
+            operands = (substituted(x, replacements) if isinstance(x, Source) else x for x in source.operands)
+            replacements[source] = replace(source, operands=tuple(operands))
+        elif isinstance(source, Strided | Reshaped):
+            replacements[source] = replace(source, source=substituted(source.source, replacements))
+    return replacements.get(source, source)
 
 
 def heaviest(*sources: Any) -> Stored | None:

@@ -4,7 +4,6 @@ A workgroup reads a tile with its threads along the operand's fastest axis, pass
 it with its threads along the last axis. So both sides coalesce. The tile's rows run over all the axes but the last.
 """
 
-from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.sources import VECTOR_BYTES, At, Elementwise, Epilogue, Indexed, Result, Source, Stored
+from opwright.kernels.core.sources import VECTOR_BYTES, At, Elementwise, Epilogue, Indexed, Source, Stored
 
 
 class _Tiling(NamedTuple):
@@ -39,7 +38,7 @@ def transposed_axis(source: Source) -> int | None:
 
 
 def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
-    staged, result, rest = _split(source)
+    staged = _staged(source)
     *outer, width = target.shape
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
     word_bytes = _word(staged.dtype).itemsize
@@ -53,23 +52,20 @@ def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     store_lanes = gcd(width, most_lanes, sources.aligned_lanes(target, -1))
     tiling = _Tiling(axis, elements // columns, columns, load_lanes, store_lanes)
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(target, source), fixed=True)
-    epilogue = Epilogue(result, rest, target).bind(arguments)
+    epilogue = Epilogue.after(staged, source, target).bind(arguments)
     spec = (bind(staged, arguments), epilogue, tiling, arguments.count(prod(outer), load_lanes))
     groups = ceil_div(prod(outer), tiling.rows) * ceil_div(width, columns)
     planner.launch("transpose", _kernel, spec, arguments, groups, size)
 
 
-def _split(source: Source) -> tuple[Source, Result, Source]:
-    """The part of a source that goes through shared memory, what stands for that part, and the formula over it."""
+def _staged(source: Source) -> Source:
+    """The part of a source that goes through shared memory. Operands that are not transposed are read after it."""
     if isinstance(source, Elementwise):
         arrays = [x for x in source.operands if isinstance(x, Source) and any(sources.layouts(x))]
         transposed = [x for x in arrays if transposed_axis(x) is not None]
         if len(transposed) == 1 < len(arrays):
-            staged, result, rest = _split(transposed[0])
-            operands = tuple(rest if x is transposed[0] else x for x in source.operands)
-            return staged, result, replace(source, operands=operands)
-    result = Result(source.dtype, source.shape)
-    return source, result, result
+            return _staged(transposed[0])
+    return source
 
 
 def _word(dtype: DType) -> DType:

@@ -56,6 +56,8 @@ class _Tiling(NamedTuple):
     #: K ends within a tile.
     k_tail: bool
     split: bool
+    #: The sum is blocked, with a second set of accumulators.
+    blocked: bool
 
 
 class _Counts(NamedTuple):
@@ -75,7 +77,7 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     length = max(1, ceil_div(k, splits * tile.k)) * tile.k
     splits = max(1, ceil_div(k, length))
     loads = (_loads(x, len(batch), k_major[0]), _loads(w, len(batch), k_major[1]))
-    tiling = _Tiling(dtype, tile, loads, gcd(n, _LANES), k % tile.k != 0, splits > 1)
+    tiling = _Tiling(dtype, tile, loads, gcd(n, _LANES), k % tile.k != 0, splits > 1, dtype.is_float and not tuning.SINGLE)
     final = epilogue
     if splits > 1:
         target, partials = sources.scratch(dtype, (splits, *epilogue.target.shape))
@@ -281,7 +283,7 @@ def _accumulate(
             step(sums, 1 - this, 0)
             buffer.value = 1 - this
 
-    if not tiling.dtype.is_float or tuning.SINGLE:
+    if not tiling.blocked:
         run(totals, first, stop)
         return
     for start in ir.loop(first, stop, block_length, runs=True):

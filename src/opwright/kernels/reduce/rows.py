@@ -22,7 +22,7 @@ from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind, bind_shape
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy, widest_lanes
+from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy, widest_lanes, with_strips_stored
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
@@ -41,6 +41,7 @@ class _Split(NamedTuple):
 
 def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis."""
+    source = with_strips_stored(planner, source)
     rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
     *outer, width = domain = rowwise[0].operands[0].shape
     rows = prod(outer)

@@ -9,6 +9,9 @@ FIXED_SIZES_MIN_ELEMENTS = 1 << 18
 #: Threads in a workgroup of an elementwise kernel, and of the K-quants' encoder.
 MAP_GPU_GROUP_SIZE = 256
 QUANTIZE_GPU_GROUP_SIZE = 128
+#: The same where each thread computes a strip of results, which takes more registers.
+MAP_GPU_STRIP_GROUP_SIZE = 128
+COLU = 16
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
 #: The tiled transpose: the shared memory that each thread fills, and the most columns in a tile.
@@ -86,10 +89,12 @@ SCAN_GPU_MAX_TILES_WHEN_FULL = 64
 
 #: A direct convolution with up to this many taps is fully unrolled, and loads each input once. A CPU never does so.
 CONV_UNROLLED_TAPS = ByFamily(cpu=0, gpu=81)
-#: An unrolled filter that is at least this many strides tall gains more from register tiling than it loses by having
-#: no fused epilogue. A thread then computes `CONV_TILE_ROWS` rows of results.
-CONV_TILED_MIN_HEIGHT = 4
-CONV_TILE_ROWS = 4
+#: The rows of results that a GPU thread computes with an unrolled filter, or with the channels last.
+CONV_STRIP_ROWS = 4
+#: With the channels last: a thread's channels, the most taps that are all unrolled, and the tallest filter.
+CONV_NHWC_LANES = 4
+CONV_NHWC_UNROLLED_TAPS = 9
+CONV_NHWC_MAX_HEIGHT = 32
 #: Any other loop over a window is unrolled along an axis of up to this many taps, and to four times as many in all.
 WINDOW_UNROLLED_TAPS = 8
 #: A causal convolution with up to this many taps is unrolled.
