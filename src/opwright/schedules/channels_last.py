@@ -3,9 +3,6 @@
 from math import prod
 from typing import Any
 
-from opwright.compiler import primitives
-from opwright.ir import DType
-from opwright.kernels.conv.channels_last import depthwise
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import INDEX_LIMIT
 from opwright.tensors.layout import reshaped
@@ -37,14 +34,3 @@ def pixel_operands(x: Tensor, window: Window) -> tuple[Any, ...] | None:
     """The operands from which a formula makes its `Pixels`, if it can read `x` in place."""
     pixels = as_pixels(x) if has_small_positions(x, window) else None
     return None if pixels is None else (pixels, window, *x.shape[2:])
-
-
-def convolve_depthwise(x: Tensor, weight: Tensor, window: Window, wide: DType) -> Tensor | None:
-    """The sums as [batch, ..., channels], if `x` can be read in place. Each channel has one filter."""
-    if (operands := pixel_operands(x, window)) is None:
-        return None
-    taps = primitives.rearranged(weight[:, 0].transpose(*range(1, weight.ndim - 1), 0), fuses=True)
-    # The padding's zero is a run-time value. A driver may fold `w * 0` to 0, which is wrong for an infinite weight.
-    zero = primitives.number(0, wide)
-    shape = (len(x), *window.output_size(x.shape[2:]), len(weight))
-    return primitives.indexed(depthwise, shape, taps, zero, *operands, dtype=wide)

@@ -10,7 +10,7 @@ from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
 from opwright.schedules import conv_direct
-from opwright.schedules.channels_last import channels_to_front, convolve_depthwise
+from opwright.schedules.channels_last import channels_to_front
 from opwright.schedules.conv_implicit_gemm import filters_by_pixels, pixels_by_filters
 from opwright.tensors.tensor import Tensor
 
@@ -32,10 +32,8 @@ def convolve(
         return _laid_out(
             _rounded(sums, None if bias is None else bias.reshape(groups, 1, -1), dtype), shape, channels_last
         )
-    if channels_last and is_depthwise(x, weight) and (sums_ := convolve_depthwise(x, weight, window, wide)) is not None:
-        return channels_to_front(_rounded(sums_, bias, dtype))
-    if conv_direct.is_tiled(x, window):
-        return conv_direct.convolve_tiled(x, weight, bias, groups, window, shape, dtype)
+    if conv_direct.is_channels_last(x, weight, window, wanted=channels_last):
+        return conv_direct.convolve_channels_last(x, weight, bias, window, shape, dtype)
     return with_bias(conv_direct.convolve(x, weight, groups, window, shape, wide), bias, dtype)
 
 

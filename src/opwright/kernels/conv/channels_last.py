@@ -1,11 +1,10 @@
-"""Windows over a channels-last (NHWC) image, for implicit GEMMs, pooling and depthwise convolution.
+"""Windows over a channels-last (NHWC) image, for implicit GEMMs and pooling.
 
 Vectors run along the channels. So every load is contiguous, and all its lanes are inside the image or outside together.
 """
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 from opwright import ir
 from opwright.ir import Int, Value
@@ -58,14 +57,3 @@ class Pixels:
 
         walk(())
         return total.value
-
-
-def depthwise(at: At, weight: Source, padding: Source, *operands: Any) -> Value:
-    """One sum of [batch, ..., channels]. `weight` is [kernel..., channels]."""
-    image, *output, channel = at
-    zero = padding[()]
-
-    def add(total: Value, tap: At, element: Value) -> Value:
-        return ir.mad(element, ir.cast(weight[(*tap, channel)], zero.dtype), total)
-
-    return Pixels(*operands).reduce((image, channel), tuple(output), ir.cast(0, zero.dtype), zero, add)

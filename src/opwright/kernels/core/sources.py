@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import gcd, prod
 from typing import Any, TypeAlias
 
 from opwright import ir
@@ -18,7 +18,7 @@ from opwright.ir import DType, Int, Operand, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import views
 from opwright.kernels.core.binding import Bindable, bind, bind_operands
-from opwright.kernels.core.formula import Formula, addressing
+from opwright.kernels.core.formula import Formula, Strip, addressing
 from opwright.kernels.core.launch import Arguments, Ref, Scratch
 from opwright.kernels.core.views import Shape
 from opwright.quant.packing import PackedRow, Packing
@@ -26,6 +26,8 @@ from opwright.quant.packing import PackedRow, Packing
 #: A position: one integer for each axis. Any of them may be a vector.
 At: TypeAlias = tuple[Value, ...]
 LINE_BYTES = 64
+#: A GPU thread's widest load or store.
+VECTOR_BYTES = 16
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class Source(Bindable, ABC):
         """`self[at]`, with a run-time fast path: one wide load if the last index rises by one from lane to lane."""
         *outer, last = self._position(at)
         if last.lanes < 4 or last.op in ("ramp", "splat"):
+            return self[at]
+        if not ir.capabilities().is_cpu and not self._loads_wide(outer):
             return self[at]
         first = ir.lane(last, 0)
         alignment = 1 if ir.capabilities().is_cpu else last.lanes
@@ -74,6 +78,10 @@ class Source(Bindable, ABC):
     def prefetch(self, at: Sequence[Int]) -> None:
         """Hint that one element will be read soon."""
         return
+
+    def _loads_wide(self, outer: Sequence[Value]) -> bool:
+        """Whether an aligned run of this row may be one access on a GPU."""
+        return all(each.lanes == 1 for each in outer)
 
     def _position(self, at: Int | Sequence[Int]) -> At:
         position = tuple(map(ir.value_of, at)) if isinstance(at, Sequence) else (ir.value_of(at),)
@@ -116,6 +124,12 @@ class Stored(Source):
 
     def _element(self, at: At) -> Value:
         return self.buffer[self._offset(at)]  # type: ignore[no-any-return]
+
+    def _loads_wide(self, outer: Sequence[Value]) -> bool:
+        if not super()._loads_wide(outer):
+            return False
+        start = self._offset((*outer, ir.value_of(0)))
+        return gcd(self.buffer.align, start.multiple * self.dtype.itemsize) > self.dtype.itemsize
 
     def prefetch(self, at: Sequence[Int]) -> None:
         self.buffer.prefetch(self._offset(self._position(at)))
@@ -239,6 +253,15 @@ class Indexed(Computed):
     def _element(self, at: At) -> Value:
         return ir.cast(self.formula.function(at, *self.operands), self.dtype)
 
+    @property
+    def strip(self) -> Strip | None:
+        """What a thread should compute at a time, if the formula is strip-mined and gains by it."""
+        first = self.operands[0] if self.operands else None
+        return first if isinstance(first, Strip) and first.length > 1 else None
+
+    def strip_from(self, at: At) -> list[Value]:
+        return self.formula.function.results(at, *self.operands)  # type: ignore[attr-defined, no-any-return]
+
 
 @dataclass(eq=False)
 class Rowwise(Computed):
@@ -316,6 +339,12 @@ class Epilogue:
         result = Result(target.dtype, target.shape)
         return Epilogue(result, result, target)
 
+    @staticmethod
+    def after(part: Source, source: Source, target: Stored) -> Epilogue:
+        """What is left of a source once one of its `elementwise_parts` is computed."""
+        result = Result(part.dtype, part.shape)
+        return Epilogue(result, substituted(source, {part: result}), target)
+
     def finish(self, at: Sequence[Int], value: Value) -> Value:
         """Apply the fused formula, without storing."""
         self.result.value = value
@@ -380,6 +409,42 @@ def layouts(source: Source) -> Iterator[tuple[Stored, Shape]]:
     elif isinstance(source, Computed):
         for child in source._children():
             yield from layouts(child) if child.ndim == source.ndim else ()
+
+
+def elementwise_parts(source: Source) -> Iterator[Source]:
+    """This source, and those that it reads through elementwise formulas alone, and so at its own position."""
+    yield source
+    for child in source._children() if isinstance(source, Elementwise) else ():
+        yield from elementwise_parts(child)
+
+
+def substituted(source: Source, replacements: dict[Source, Source]) -> Source:
+    """A source with some of its parts replaced. The dictionary gains the parts that are rebuilt, so each is once."""
+    if source not in replacements and any(part in replacements for part in parts(source)):
+        if isinstance(source, Computed):
+            operands = (substituted(x, replacements) if isinstance(x, Source) else x for x in source.operands)
+            replacements[source] = replace(source, operands=tuple(operands))
+        elif isinstance(source, Strided | Reshaped):
+            replacements[source] = replace(source, source=substituted(source.source, replacements))
+    return replacements.get(source, source)
+
+
+def heaviest(*sources: Any) -> Stored | None:
+    """The largest of the arrays that these sources read or write."""
+    return max((part for part in parts(*sources) if isinstance(part, Stored)), key=lambda x: x.nbytes, default=None)
+
+
+def aligned_lanes(source: Source, axis: int, most: int = 8) -> int:
+    """The longest vector along an axis, up to `most`, that the largest array of an unbound source has in aligned runs."""
+    part, strides = max(layouts(source), key=lambda found: found[0].nbytes, default=(None, ()))
+    if part is None or not strides or strides[axis] == 0:
+        return most
+    if abs(strides[axis]) != 1:
+        return 1
+    others = (stride for at, stride in enumerate(strides) if at != axis % len(strides))
+    size = part.dtype.itemsize
+    aligned = gcd(VECTOR_BYTES, part.buffer.align, part.buffer.offset, *(stride * size for stride in others))
+    return most if aligned == VECTOR_BYTES else gcd(most, max(1, aligned // size))
 
 
 def largest_offset(*sources: Any) -> int:

@@ -9,16 +9,50 @@ FIXED_SIZES_MIN_ELEMENTS = 1 << 18
 #: Threads in a workgroup of an elementwise kernel, and of the K-quants' encoder.
 MAP_GPU_GROUP_SIZE = 256
 QUANTIZE_GPU_GROUP_SIZE = 128
+#: The same where each thread computes a strip of results, which takes more registers.
+MAP_GPU_STRIP_GROUP_SIZE = 128
+COLU = 16
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
-#: The least width of a strip of the GPU's transposing kernel, in threads and in bytes written.
-TRANSPOSE_GPU_STRIP_THREADS = 4
-TRANSPOSE_GPU_STRIP_BYTES = 32
+#: The tiled transpose: the shared memory that each thread fills, and the most columns in a tile.
+TRANSPOSE_GPU_THREAD_BYTES = 64
+TRANSPOSE_GPU_COLUMNS = 64
+#: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
+TRANSPOSE_GPU_NARROW_BYTES = 32
+MODE = "flat"
+ROWMODE = ""
 
 # Matmul on a GPU
 
-#: Threads in a workgroup of the SIMT GEMM.
-GEMM_SIMT_GROUP_SIZE = 256
+#: (M, N, K, a thread's M, a thread's N) of the SIMT GEMM, and the nanoseconds that an SM of an H100 takes for each term
+#: of a tile: with no other workgroup to run, and with many.
+GEMM_SIMT_TIMES = {
+    (128, 128, 16, 8, 8): (92, 92),
+    (128, 128, 8, 8, 8): (98, 98),
+    (128, 64, 16, 8, 8): (60, 48),
+    (64, 64, 16, 8, 4): (42, 27),
+    (32, 64, 16, 4, 4): (40, 17),
+    (32, 32, 16, 4, 4): (38, 9),
+    (16, 64, 16, 4, 4): (38, 9.5),
+    (4, 256, 16, 4, 4): (50, 20),
+}
+#: The most bytes in a thread's block of accumulators, of which it has two.
+GEMM_SIMT_ACCUMULATOR_BYTES = 256
+#: A tile's first loads and its stores take as long as this many terms.
+GEMM_SIMT_START_TERMS = 32
+#: The numbers of splits of K that are weighed, and the least time of the launch that combines them.
+GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+GEMM_SIMT_COMBINE_NS = 2500
+FORCE = ()
+SINGLE = False
+#: The dense GEMV: the rows of weights that a lane group takes, and the vectors that a thread loads of each at a time.
+GEMV_GPU_ROWS = 4
+GEMV_GPU_VECTORS = 2
+#: The fewest and the most threads in its workgroup.
+GEMV_GPU_GROUP_SIZES = (128, 256)
+#: With fewer rows of weights for each SM, or longer ones, a GEMV is a row reduction, which can split them.
+GEMV_GPU_MIN_ROWS_PER_UNIT = 2
+GEMV_GPU_MAX_K = 1 << 16
 
 # Reductions along rows
 
@@ -55,10 +89,12 @@ SCAN_GPU_MAX_TILES_WHEN_FULL = 64
 
 #: A direct convolution with up to this many taps is fully unrolled, and loads each input once. A CPU never does so.
 CONV_UNROLLED_TAPS = ByFamily(cpu=0, gpu=81)
-#: An unrolled filter that is at least this many strides tall gains more from register tiling than it loses by having
-#: no fused epilogue. A thread then computes `CONV_TILE_ROWS` rows of results.
-CONV_TILED_MIN_HEIGHT = 4
-CONV_TILE_ROWS = 4
+#: The rows of results that a GPU thread computes with an unrolled filter, or with the channels last.
+CONV_STRIP_ROWS = 4
+#: With the channels last: a thread's channels, the most taps that are all unrolled, and the tallest filter.
+CONV_NHWC_LANES = 4
+CONV_NHWC_UNROLLED_TAPS = 9
+CONV_NHWC_MAX_HEIGHT = 32
 #: Any other loop over a window is unrolled along an axis of up to this many taps, and to four times as many in all.
 WINDOW_UNROLLED_TAPS = 8
 #: A causal convolution with up to this many taps is unrolled.
