@@ -20,7 +20,7 @@ from opwright.quant.formats import Format
 from opwright.tensors.storage import Storage
 from opwright.tensors.tensor import Tensor
 
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 256 << 10
 #: How much larger than its sources any other folded value may be. This leaves room for padding.
 _MOST_GROWTH = 1.5
 
