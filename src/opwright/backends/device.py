@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright.backends.sharing import Sharing
-from opwright.ir import Capabilities, DType, Kernel
+from opwright.ir import Capabilities, DType, Int, Kernel, Value
+from opwright.ir.tma import TensorMap, tensor_maps
 
 #: Every allocation starts on a multiple of this many bytes.
 ALIGNMENT = 64
@@ -48,6 +49,19 @@ class Slot(NamedTuple):
     offset: int
 
 
+#: A TMA tensor map: its buffer, an element's bytes, the box's rows, and the extents and strides. Among those, a
+#: negative number n stands for the scalar argument ~n.
+MapHeader = tuple[int, int, int, Sequence[int], Sequence[int]]
+
+
+def _map_header(tensor: TensorMap) -> MapHeader:
+    def code(size: Int) -> int:
+        return int(size if not isinstance(size, Value) else size.attr if size.op == "const" else ~size.attr)
+
+    array = tensor.array
+    return array.slot, array.dtype.itemsize, tensor.rows, [*map(code, tensor.extents)], [*map(code, tensor.strides)]
+
+
 class Header(NamedTuple):
     """What it takes to launch a compiled kernel. It is cached beside the binary."""
 
@@ -57,12 +71,14 @@ class Header(NamedTuple):
     scalars: str
     group_size: int
     shared_bytes: int
+    tensor_maps: Sequence[MapHeader] | None = None
 
     @staticmethod
     def of(kernel: Kernel) -> "Header":
         shared = sum(padded_bytes(array.size, array.dtype) for array in kernel.arrays if array.space == "shared")
         codes = "".join(_SCALAR_CODES[scalar.dtype.name] for scalar in kernel.scalars)
-        return Header(kernel.name, len(kernel.buffers), codes, kernel.group_size, shared)
+        maps = [*map(_map_header, tensor_maps(kernel))] or None
+        return Header(kernel.name, len(kernel.buffers), codes, kernel.group_size, shared, maps)
 
 
 def symbol(name: str) -> str:

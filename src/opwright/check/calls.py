@@ -10,6 +10,7 @@ import numpy as np
 
 from opwright.check import values
 from opwright.check.layouts import View
+from opwright.compiler.precision import precision
 from opwright.compiler.signature import leaves, rebuilt
 from opwright.ops.definition import Accuracy, Array, Data, Operator
 from opwright.quant.formats import FORMATS
@@ -52,16 +53,21 @@ class Call:
     accuracy: Accuracy
     #: It is compiled together with an operator before each tensor and one after each result.
     fused: bool = False
+    fast: bool = False
 
     @cached_property
     def signature(self) -> str:
         """It is the same for calls that differ only in their elements."""
         arguments = self.arguments(lambda x: (Operand, x.data.shape, x.dtype, x.layout, x.data.state))
-        return f"{id(self.operator)} {self.fused} {arguments}"
+        return f"{id(self.operator)} {self.fused} {self.fast} {arguments}"
 
     @cached_property
     def operands(self) -> list[Operand]:
         return [item for item in leaves((self.args, self.kwargs)) if isinstance(item, Operand)]
+
+    @property
+    def mode(self) -> precision:
+        return precision("fast" if self.fast else "accurate")
 
     @property
     def size(self) -> int:

@@ -86,7 +86,7 @@ class OnDevice(Subject):
         key = call.signature
         if key not in self._plans:
             function = self._callable(call)
-            with self._limits(call):
+            with self._limits(call), call.mode:
                 args, kwargs = call.arguments(lambda operand: self._tensor(operand, None))
                 unkept = Compiled(function)
                 unkept._keeps_arena = False
@@ -165,7 +165,9 @@ class OnDevice(Subject):
                 public = Compiled(function) if call.fused or self._function else function
                 for _ in range(1 + call.fused):
                     _, (args, kwargs) = self._upload(call, POISONS[0])
-                    yield self._download(call, _tensors(public(*args, **kwargs)))
+                    with call.mode:
+                        returned = public(*args, **kwargs)
+                    yield self._download(call, _tensors(returned))
 
     def call(self, call: Call) -> None:
         with self._limits(call):

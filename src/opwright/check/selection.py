@@ -25,7 +25,7 @@ class Selection:
     pattern: str | None = None
     #: The part of each operator's sample to take, for tests on slow drivers. Variants are covered regardless.
     share: float = 1.0
-    #: It is another library, which has no fusion and errors of its own, and in which a trial compiles nothing.
+    #: It is another library, with errors of its own and no fusion or fast mode, in which a trial compiles nothing.
     foreign: bool = False
 
     def __post_init__(self) -> None:
@@ -47,7 +47,9 @@ class Selection:
     def trials(self, operators: Mapping[str, AnyOperator]) -> list[Trial]:
         part = _SHARED_PART if len(operators) > _MANY_OPERATORS else 1.0
         chosen = (trial for name, operator in operators.items() for trial in self._of(name, operator, part))
-        return [trial for trial in chosen if not (self.foreign and (trial.fused or trial.size == "reject"))]
+        return [
+            trial for trial in chosen if not (self.foreign and (trial.fused or trial.fast or trial.size == "reject"))
+        ]
 
     def _of(self, name: str, operator: AnyOperator, shared_part: float) -> Iterable[Trial]:
         if self.extent != "sample":

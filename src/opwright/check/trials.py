@@ -47,13 +47,17 @@ class Trial(NamedTuple):
     layout: str = "contiguous"
     size: str = "given"
     fused: bool = False
+    #: It runs in the "fast" precision mode, against that mode's bound.
+    fast: bool = False
 
     @property
     def name(self) -> str:
         if self.size == "reject":
             return f"{self.operator}/reject{self.case}"
         size = "" if self.size == "given" else f"/{self.size}"
-        return f"{self.operator}/{self.case}/{self.dtype}/{self.layout}{size}{'/fused' * self.fused}"
+        return (
+            f"{self.operator}/{self.case}/{self.dtype}/{self.layout}{size}{'/fast' * self.fast}{'/fused' * self.fused}"
+        )
 
     @property
     def resized(self) -> bool:
@@ -138,12 +142,22 @@ def call_of(operator: AnyOperator, trial: Trial, seed: int) -> Call:
         return Operand(replace(item, shape=next(shapes)), dtype, layout)
 
     args, kwargs = rebuilt((case.args, case.kwargs), operand)
-    return Call(operator, args, kwargs, case.accuracy or operator.definition.accuracy, trial.fused)
+    call = Call(operator, args, kwargs, case.accuracy or operator.definition.accuracy, trial.fused, trial.fast)
+    if not trial.fast:
+        return call
+    return replace(call, accuracy=call.accuracy.in_fast_mode([operand.dtype for operand in call.operands]))
 
 
 def rejects(name: str, operator: AnyOperator) -> list[Trial]:
     cases = enumerate(operator.definition.rejects)
     return [Trial(name, number, dtypes_of(operator, case)[0], size="reject") for number, case in cases]
+
+
+def _has_fast_mode(operator: AnyOperator, case: Case, dtype: str) -> bool:
+    """Whether the mode can matter, which takes a 16-bit operand or two quantised ones, as in a cache."""
+    dtypes = [data.dtype or dtype for data in _tensors(case) if 0 not in data.shape]
+    narrow = any(name in ("float16", "bfloat16") for name in dtypes) and not formats_of(case)
+    return operator.definition.accuracy.fast is not None and (narrow or sum(name in FORMATS for name in dtypes) > 1)
 
 
 def product(name: str, operator: AnyOperator) -> Iterator[Trial]:
@@ -154,6 +168,8 @@ def product(name: str, operator: AnyOperator) -> Iterator[Trial]:
             for layout in layouts:
                 yield from (Trial(name, number, dtype, layout, size) for size in sizes)
                 yield Trial(name, number, dtype, layout, fused=True)
+                if _has_fast_mode(operator, case, dtype):
+                    yield Trial(name, number, dtype, layout, fast=True)
     yield from rejects(name, operator)
 
 
@@ -187,6 +203,8 @@ def sample(name: str, operator: AnyOperator, seed: int) -> list[Trial]:
     extra = [trial._replace(fused=True) for trial in chosen if trial.case not in empty][:1]
     for size in ("last=0", "first=0", rng.choice(EDGE_SIZES[2:]), LONG_ROW):
         extra += islice((trial._replace(size=size) for trial in pairs if sizes_of(cases[trial.case], [size])), 1)
+    fast = {x.case: x._replace(fast=True) for x in pairs if _has_fast_mode(operator, cases[x.case], x.dtype)}
+    extra += [x._replace(layout="contiguous" if large[x.case] else next(layouts)) for x in fast.values()]
     return list(dict.fromkeys(chosen + extra + rejects(name, operator)))
 
 

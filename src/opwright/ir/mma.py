@@ -1,8 +1,8 @@
 """Warp-level tensor core instructions: `mma.sync` on CUDA, and cooperative matrices on Vulkan.
 
-`Capabilities.mma_shape` gives their M, N and K. Operands are f16, read from shared arrays of uint32 that hold two to a
-word. Indices and strides count array elements, and every row starts on a multiple of 16 bytes. All the threads of a
-warp pass the same arguments, and how a fragment is spread over them is opaque.
+`Capabilities.mma_shape` gives their M, N and K. Operands are f16 or bf16, read from shared arrays of uint32 that
+hold two to a word. Indices and strides count array elements, and every row starts on a multiple of 16 bytes. All the
+threads of a warp pass the same arguments, and how a fragment is spread over them is opaque.
 """
 
 from typing import Literal
@@ -14,8 +14,8 @@ from opwright.ir.arrays import Array
 from opwright.ir.nodes import Int, Value
 from opwright.ir.types import DType, f16, f32, i8, i32, u32
 
-#: "a" is stored as [M][K], "b" as [N][K] and "b_transposed" as [K][N].
-Role = Literal["a", "b", "b_transposed"]
+#: "a" is stored as [M][K] and "b" as [N][K]. Transposed, they are [K][M] and [K][N].
+Role = Literal["a", "a_transposed", "b", "b_transposed"]
 
 
 def mma_shape() -> tuple[int, int, int]:
@@ -25,8 +25,8 @@ def mma_shape() -> tuple[int, int, int]:
     return shape
 
 
-def load_fragment(array: Array, index: Int, stride: int, role: Role) -> Value:
-    return builder.append("mma_load", f16, 1, (value_of(index),), (array, stride, role))
+def load_fragment(array: Array, index: Int, stride: int, role: Role, dtype: DType = f16) -> Value:
+    return builder.append("mma_load", dtype, 1, (value_of(index),), (array, stride, role))
 
 
 class MmaAccumulator:
@@ -60,6 +60,15 @@ def mma_sync(total: Value, a: Value, b: Value, dtype: DType) -> Value:
     assert (total.lanes, a.lanes, b.lanes) == (4, 4, 2)
     kind = i32 if dtype is i8 else f32
     return builder.append("mma_sync", kind, 4, (cast(total, kind), cast(a, u32), cast(b, u32)), dtype)
+
+
+def load_matrices(array: Array, index: Value, transposed: bool = False) -> Value:
+    """`ldmatrix`: four 8 x 8 matrices of 16-bit elements, a word of each. It needs `Capabilities.mma_sync`.
+
+    Lane 8 i + r gives the index of row r of matrix i. Thread t of quad q gets columns 2 t and 2 t + 1 of row q, or
+    with `transposed` those rows of column q.
+    """
+    return builder.append("mma_fragment", u32, 4, (index,), (array, transposed))
 
 
 def pack_pair(pair: Value, dtype: DType) -> Value:

@@ -31,15 +31,17 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | shuffle_xor | a | mask | `a` from the thread of the warp whose number differs by xor with the mask |
 | mma_zero | | | Declares a warp's f32 accumulator, of zeros: see `mma.py` |
 | mma_multiply, mma_add | accumulator, a, b; accumulator, other | | Adds a b on the tensor cores; adds another |
-| mma_load | index | (array, stride, role) | An f16 fragment from a shared array of words |
+| mma_load | index | (array, stride, role) | An f16 or bf16 fragment from a shared array of words |
 | mma_store | index, accumulator | (array, stride) | Writes an accumulator by rows to a shared array |
 | mma_sync | total, a, b | dtype | A warp's MMA on registers |
+| mma_fragment | index | (array, transposed) | `ldmatrix`: four 8 x 8 matrices from a shared array of words |
 | mma_pack | pair | dtype | Two float32 rounded to f16 or bf16, in one word |
 | async_copy | buffer's index, index, in bounds | (buffer, array) | Starts to copy 16 bytes or zeros: see `wgmma.py` |
 | async_commit, async_wait | | ; pending | Ends a group of copies; waits for all but the last groups |
 | wgmma | accumulator, operands | (array, columns, ...) | Starts a warpgroup's MMAs into a variable |
 | wgmma_wait | | pending | Waits for all but the last `wgmma` instructions |
 | wgmma_fence_registers | accumulator | | Keeps the compiler from reading the variable before that wait |
+| tma_*, mbarrier_*, sync_* | | | Hopper's bulk copies, and how its warps synchronise: see `tma.py` |
 
 Narrow integers, f16 and bf16 appear only in constants, memory, `select`, `cast` and `bitcast`, and a half is its 16
 bits. `scalarize` removes every vector but wide loads and stores, for back ends that have no others.
@@ -61,7 +63,12 @@ if TYPE_CHECKING:
 EFFECTS = frozenset({
     "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_store",
     "async_copy", "async_commit", "async_wait", "wgmma", "wgmma_wait", "wgmma_fence_registers",
+    "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
+    "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_cluster", "sync_registers",
 })  # fmt: skip
+#: The prefixes of the instructions in `tma.py`.
+TMA = ("tma_", "mbarrier_", "sync_")
+_ARRAY_FIRST = frozenset({"mma_load", "mma_store", "mma_fragment", "async_copy", "wgmma", "tma_load", "tma_store"})
 
 
 class Value:
@@ -216,4 +223,4 @@ def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
     if value.op in ("load", "gather", "store", "store_max", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
-    return value.attr[0] if value.op in ("mma_load", "mma_store", "async_copy", "wgmma") else None
+    return value.attr[0] if value.op in _ARRAY_FIRST else None

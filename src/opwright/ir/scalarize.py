@@ -12,7 +12,7 @@ from opwright.ir import builder
 from opwright.ir.arithmetic import bitcast, bits_of, cast, where
 from opwright.ir.arrays import Array
 from opwright.ir.kernel import finish
-from opwright.ir.nodes import Kernel, Value
+from opwright.ir.nodes import TMA, Kernel, Value
 from opwright.ir.target import Capabilities
 from opwright.ir.types import UNSIGNED, DType, u32, u64
 from opwright.ir.vectors import lane, pack
@@ -84,12 +84,11 @@ class _Scalarizer:
             case "store":
                 self.store(attr, args[0][0], args[1])
                 return []
-            case "mma_sync" | "mma_pack":
+            case "mma_sync" | "mma_pack" | "mma_fragment":
                 wide = builder.append(op, value.dtype, value.lanes, tuple(x for arg in args for x in arg), attr)
                 return [lane(wide, position) for position in range(wide.lanes)]
-        if op.startswith(("wgmma", "async_")):
-            builder.append(op, args=tuple(scalar for arg in args for scalar in arg), attr=attr)
-            return []
+        if op.startswith(("wgmma", "async_", *TMA)):
+            return [builder.append(op, args=tuple(scalar for arg in args for scalar in arg), attr=attr)]
         emit = builder.append if op in _ORDERED or op.startswith("mma_") else builder.pure
         return [emit(op, value.dtype, 1, lanes, attr) for lanes in (zip(*args) if args else [()])]
 

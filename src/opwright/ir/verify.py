@@ -1,7 +1,7 @@
 """The rules that every kernel must keep, checked before a back end sees it."""
 
 from opwright.errors import KernelError
-from opwright.ir.nodes import Kernel, Value, array_of, walk
+from opwright.ir.nodes import TMA, Kernel, Value, array_of, walk
 from opwright.ir.target import Capabilities
 from opwright.ir.types import f64
 
@@ -52,9 +52,9 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
     if value.op.startswith("mma_") and capabilities.mma_shape is None:
         raise KernelError("the device has no MMA instruction")
-    if value.op.startswith(("mma_sync", "mma_pack", "async_")) and not capabilities.mma_sync:
+    if value.op.startswith(("mma_sync", "mma_pack", "mma_fragment", "async_")) and not capabilities.mma_sync:
         raise KernelError(f"the device has no {value.op} instruction")
-    if value.op.startswith("wgmma") and not capabilities.wgmma:
+    if value.op.startswith(("wgmma", *TMA)) and not capabilities.wgmma:
         raise KernelError("the device has no wgmma instruction")
     array = array_of(value)
     if array is None or value.op in ("prefetch", "wgmma"):

@@ -1,21 +1,23 @@
 """Hopper's asynchronous tensor core instructions, `wgmma`, and the `cp.async` copies that feed them.
 
-They need `Capabilities.wgmma`. A warpgroup, which is four warps, issues a wgmma together and with the same indices.
+They need `Capabilities.wgmma`, and the copies only `mma_sync`. A warpgroup, which is four warps, issues a wgmma
+together and with the same indices.
 
-Operands are f16 in a shared array of uint32, of which a kernel has one, with the 128-byte swizzle. A matrix is stored
-as blocks of 64 columns, one after another, and starts on a multiple of 1,024 bytes.
+Operands are f16 or bf16 in a shared array of uint32, of which a kernel has one, with the 128-byte swizzle. A matrix is
+stored as blocks of 64 columns, one after another, and starts on a multiple of 1,024 bytes.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from opwright.ir import builder
+from opwright.ir import builder, ramps
 from opwright.ir.arithmetic import cast, value_of
 from opwright.ir.arrays import Array
 from opwright.ir.instructions import native
 from opwright.ir.nodes import Int, Operand, Value
 from opwright.ir.threads import thread_id
-from opwright.ir.types import boolean, f16, f32
-from opwright.ir.vectors import shuffle
+from opwright.ir.types import DType, boolean, f16, f32
+from opwright.ir.vectors import lane, pack, shuffle
 
 WARPGROUP = 128
 #: The shape of one wgmma. Its N is the accumulator's.
@@ -39,17 +41,33 @@ def operand_offset(row: Int, column: int, rows: int) -> Int:
     return (column // SWIZZLE_WIDTH * rows + row) * ROW_WORDS + column % SWIZZLE_WIDTH // 2
 
 
+def _masked_load(value: Value) -> tuple[Value, Operand] | None:
+    """The load and the condition, if the value is an aligned load of 16 bytes of halves, or else perhaps zeros."""
+    if value.op == "select":
+        condition, _, other = map(ramps.uniform, value.args)
+        inner = _masked_load(value.args[1])
+        if condition is None or inner is None or other is None or other.op != "const" or other.attr != 0:
+            return None
+        return inner[0], condition & inner[1]
+    if value.op != "load" or not value.dtype.is_half or value.lanes != 8:
+        return None
+    aligned = value.attr.space == "buffer" and value.attr.align % 16 == 0 and value.args[0].multiple % 8 == 0
+    return (value, True) if aligned else None
+
+
 def can_copy(value: Value) -> bool:
-    """Whether `copy_async` takes this value: a plain, aligned load of 8 f16 from global memory."""
-    if value.op != "load" or value.dtype is not f16 or value.lanes != 8:
-        return False
-    return bool(value.attr.space == "buffer" and value.attr.align % 16 == 0 and value.args[0].multiple % 8 == 0)
+    """Whether `copy_async` takes this value: an aligned load of 8 halves from a buffer, or `where(c, that, 0)`."""
+    return _masked_load(value) is not None
 
 
 def copy_async(array: Array, index: Value, value: Value, in_bounds: Operand = True) -> None:
     """`cp.async`: start to copy what `value` would load into shared memory, or zeros if it is not in bounds."""
-    assert can_copy(value)
-    builder.append("async_copy", args=(value.args[0], index, cast(in_bounds, boolean)), attr=(value.attr, array))
+    found = _masked_load(value)
+    assert found is not None
+    load, condition = found
+    builder.append(
+        "async_copy", args=(load.args[0], index, cast(in_bounds, boolean) & condition), attr=(load.attr, array)
+    )
 
 
 def commit_copies() -> None:
@@ -58,7 +76,7 @@ def commit_copies() -> None:
 
 
 def wait_copies(pending: int) -> None:
-    """Wait until at most `pending` groups of copies are in flight, and fence for the async proxy.
+    """Wait until at most `pending` groups of copies are in flight, and on Hopper fence for the async proxy.
 
     After a barrier, wgmmas then see the finished copies and this thread's plain stores.
     """
@@ -75,25 +93,50 @@ def exp2(x: Value) -> Value:
     return native("quick_exp2", x)
 
 
+class Form(NamedTuple):
+    """The constants of a wgmma instruction."""
+
+    array: Array
+    dtype: DType
+    columns: int
+    a_in_registers: bool
+    transpose_a: bool
+    #: 0 if B is not transposed.
+    b_rows: int
+    replace: bool
+
+
 class Accumulator:
     """A warpgroup's float32 accumulator, of `M` rows and a multiple of 8 columns up to 256. It starts at zero."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, dtype: DType = f16) -> None:
+        """`dtype` is that of the operands."""
         self.columns = columns
+        self._dtype = dtype
         self._registers = builder.append("variable", f32, columns // 2, (builder.constant(0, f32, columns // 2),))
 
     def mma_async(
-        self, array: Array, steps: Sequence[tuple[Int, Int]], *, transpose_b: bool = False, replace: bool = False
+        self,
+        array: Array,
+        steps: Sequence[tuple[Int, Int]],
+        *,
+        transpose_a: bool = False,
+        transposed_b_rows: int = 0,
+        replace: bool = False,
     ) -> None:
         """Issue a wgmma for each (A, B) of `steps`, as one commit group. With `replace`, the old value is dropped.
 
-        A and B are indices from `operand_offset`. A is stored as [M][K], and B as [N][K] or, with `transpose_b` and an
-        N of up to 64, as [K][N]. A may instead be a fragment in registers: four words of two f16, which are laid out
-        as four consecutive `pairs` are.
+        A and B are indices from `operand_offset`. A is stored as [M][K], or transposed as [K][M]. B is stored as
+        [N][K], or as [K][N] in a matrix of `transposed_b_rows`. A may instead be a fragment in registers: four words,
+        which are laid out as four consecutive `pairs` are.
         """
         operands = tuple(value_of(operand) for pair in steps for operand in pair)
-        attr = (array, self.columns, operands[0].lanes > 1, transpose_b, replace)
-        builder.append("wgmma", args=(self._registers, *operands), attr=attr)
+        form = Form(array, self._dtype, self.columns, operands[0].lanes > 1, transpose_a, transposed_b_rows, replace)
+        builder.append("wgmma", args=(self._registers, *operands), attr=form)
+
+    def assign(self, pairs: Sequence[Value]) -> None:
+        """No wgmma on this accumulator may be in flight."""
+        builder.append("set", args=(self._registers, pack([lane(pair, at) for pair in pairs for at in range(2)])))
 
     def pairs(self) -> list[Value]:
         """This thread's results, as pairs of neighbouring columns. Call `wait_mma` first."""

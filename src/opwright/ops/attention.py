@@ -1,5 +1,6 @@
 """Scaled dot-product attention, fused as in FlashAttention."""
 
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
@@ -12,9 +13,9 @@ from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import dequantize
-from opwright.ops.definition import FLOATS, Accuracy, Array, Case, Data, Random, case, data, literal, op, ordinary
+from opwright.ops.definition import FLOATS, Accuracy, Array, Case, Data, Fast, Random, case, data, literal, op, ordinary
 from opwright.ops.helpers.rules import accept, as_indices, broadcast_shapes, flag, integer, real, require
-from opwright.ops.products import REAL_SIZES, distinct_activations, exact_weights, matmul
+from opwright.ops.products import REAL_SIZES, ROUNDOFF, distinct_activations, exact_weights, matmul
 from opwright.ops.softmax import alibi_slopes, softmax
 from opwright.quant.formats import FORMATS, Format
 from opwright.tensors.dtypes import promote
@@ -69,11 +70,15 @@ def _reference(q: Array, k: Array, v: Array, **options: Any) -> Any:
     return _probabilities(q, k, **options) @ _for_each_head(q, v)
 
 
+def _product_sizes(q: Array, k: Array, options: dict[str, Any]) -> Array:
+    plain: dict[str, Any] = {"mask": None, "softcap": None, "scale": abs(options.get("scale") or 0) or None}
+    return _logits(np.abs(q), np.abs(np.asarray(k)), **options | plain)
+
+
 def _relative_error(eps: float, q: Array, k: Array, *, sinks: Any = None, **options: Any) -> Any:
     """Of one term of a query's sum. An absolute error in a logit is a relative error in its probability."""
     mask = options.get("mask")
-    plain: dict[str, Any] = {"mask": None, "softcap": None, "scale": abs(options.get("scale") or 0) or None}
-    sizes = _logits(np.abs(q), np.abs(np.asarray(k)), **options | plain)
+    sizes = _product_sizes(q, k, options)
     if mask is not None and mask.dtype != bool:
         sizes = sizes + np.where(np.isfinite(mask), np.abs(mask), 0)
     largest = sizes.max(-1, keepdims=True, initial=0)
@@ -90,6 +95,26 @@ def _norm(eps: float, q: Array, k: Array, v: Array, **options: Any) -> Any:
     """The terms' own errors are independent, so they add in quadrature. The denominator's error scales the result."""
     p, values = _probabilities(q, k, **options), _for_each_head(q, v)
     return _relative_error(eps, q, k, **options) * (np.sqrt(p**2 @ values**2) + np.abs(p @ values))
+
+
+def _fast_errors(dtypes: Sequence[str], q: Array, k: Array, *, sinks: Any = None, **options: Any) -> tuple[Any, float]:
+    """What the fast mode adds to a term's relative error: from roundings to 16 bits, and from the one accumulator."""
+    quantized = [name in FORMATS for name in dtypes[1:3]]
+    halves = {"float16" if rounded else name for name, rounded in zip(dtypes[1:3], quantized)}
+    if len(halves) > 1 or (half := halves.pop()) not in ROUNDOFF:
+        return 0.0, 0.0
+    largest = _product_sizes(q, k, options).max(-1, keepdims=True, initial=0)
+    in_logits = 2 * largest * ((dtypes[0] != half) + quantized[0])
+    return np.expm1((1 + quantized[1] + in_logits) * ROUNDOFF[half]), k.shape[-2] * 2.0**-25
+
+
+def _fast_slack(dtypes: Sequence[str], q: Array, k: Array, v: Array, **options: Any) -> Any:
+    return sum(_fast_errors(dtypes, q, k, **options)) * _reference(q, k, np.abs(v), **options)
+
+
+def _fast_norm(dtypes: Sequence[str], q: Array, k: Array, v: Array, **options: Any) -> Any:
+    p, values = _probabilities(q, k, **options), _for_each_head(q, v)
+    return sum(_fast_errors(dtypes, q, k, **options)) * (np.sqrt(p**2 @ values**2) + np.abs(p @ values))
 
 
 def _selecting(rng: Random, shape: tuple[int, ...]) -> Any:
@@ -181,6 +206,12 @@ def _composed(
         " plus the 2-norm of the weighted values",
         slack=_slack,
         norm=_norm,
+        fast=Fast(
+            "with a 16-bit or quantised cache both add keys / 2 eps, and what it does to round q, k, v and the"
+            " probabilities to the cache's 16 bits, which for a quantised one are float16",
+            _fast_slack,
+            _fast_norm,
+        ),
     ),
     dtypes=FLOATS,
     ggml=("FLASH_ATTN_EXT",),
@@ -238,6 +269,10 @@ def _composed(
             causal=True,
             length=literal(150, "int32"),
         ).only("float16"),
+        case(ordinary(2, 24, 200), ordinary(1, 300, 200), ordinary(1, 300, 264), causal=True, window=90).only(
+            "float16", "bfloat16"
+        ),
+        case(ordinary(2, 17, 20, dtype="float32"), ordinary(2, 70, 20), ordinary(2, 70, 6)).only("float16", "bfloat16"),
         *_real_size_cases(),
     ],
     rejects=[

@@ -14,7 +14,7 @@ from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
 from opwright.ops.helpers.rules import accept, float_type, integer, require
 from opwright.ops.helpers.windows import PerAxis, sliding_windows, symmetric_pads, window_of
-from opwright.ops.products import SUM_TEXT, precisely, sum_slack
+from opwright.ops.products import SUM_TEXT, fast_sum, precisely, sum_slack
 from opwright.schedules.convolution import convolve, with_bias
 from opwright.tensors.tensor import Tensor
 
@@ -78,7 +78,10 @@ def _slack(reference: Callable[..., Any], eps: float, x: Array, weight: Array, *
 
 
 def sum_accuracy(reference: Callable[..., Any]) -> Accuracy:
-    return Accuracy(SUM_TEXT, slack=partial(_slack, reference))
+    def without_bias(x: Array, weight: Array, bias: Any = None, *args: Any, **options: Any) -> Any:
+        return reference(x, weight, None, *args, **options)
+
+    return Accuracy(SUM_TEXT, slack=partial(_slack, reference), fast=fast_sum(without_bias))
 
 
 @op(

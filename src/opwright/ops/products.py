@@ -1,7 +1,7 @@
 """Matrix multiplication."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -22,6 +22,7 @@ from opwright.ops.definition import (
     Case,
     Data,
     Dequantized,
+    Fast,
     Random,
     case,
     data,
@@ -63,11 +64,45 @@ def sum_slack(eps: float, sizes: Array, terms: int) -> Any:
 
 
 SUM_TEXT = "(8 + 2 sqrt(terms)) eps of the sum of the terms' magnitudes, unless that overflows; a term may underflow"
+#: The unit roundoff of each 16-bit dtype.
+ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+def largest_finite(x: Array) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
+
+
+def fast_sum(product: Callable[..., Any]) -> Fast:
+    """The fast mode's bound of `product(a, b, ...)`, which is a sum of products of the first two tensors."""
+
+    def slack(dtypes: Sequence[str], a: Array, b: Array, *args: Any, **options: Any) -> Any:
+        halves = set(dtypes[:2]) & set(ROUNDOFF)
+        if len(halves) != 1 or not set(dtypes[:2]) <= {*halves, "float32"}:
+            return 0.0
+        a, b = np.abs(a), np.abs(b)
+        sizes = product(a, b, *args, **options)
+        terms = product(np.ones_like(a), np.ones_like(b), *args, **options)
+        if "float32" not in dtypes[:2]:
+            return terms * 2.0**-25 * sizes
+        (half,) = halves
+        floor = 2.0**-39 * largest_finite((a, b)[dtypes[0] == half]) + 2.0**-126
+        floors = (a, np.full_like(b, floor)) if dtypes[0] == half else (np.full_like(a, floor), b)
+        return (terms * 2.0**-25 + ROUNDOFF[half]) * sizes + product(*floors, *args, **options)
+
+    return Fast(
+        "a sum with a 16-bit operand adds terms / 2 eps of those magnitudes. A float32 operand beside it is rounded to"
+        " its precision, and may be off by 2^-39 of its largest element",
+        slack,
+    )
 
 
 @op(
     reference=partial(precisely, np.matmul),
-    accuracy=Accuracy(SUM_TEXT, slack=lambda eps, a, b: sum_slack(eps, np.abs(a) @ np.abs(b), a.shape[-1])),
+    accuracy=Accuracy(
+        SUM_TEXT,
+        slack=lambda eps, a, b: sum_slack(eps, np.abs(a) @ np.abs(b), a.shape[-1]),
+        fast=fast_sum(np.matmul),
+    ),
     dtypes=NUMBERS,
     ggml=("MUL_MAT",),
     cases=[
@@ -80,6 +115,9 @@ SUM_TEXT = "(8 + 2 sqrt(terms)) eps of the sum of the terms' magnitudes, unless 
         case(data(3, 4, 50), data(50, 33)),
         case(data(150, 420), data(420, 140)).only("float32", "float16", "bfloat16", "int32"),
         case(data(2, 70, 72), data(2, 72, 150)).only("float16"),
+        case(data(2, 67, 131), data(131, 45)).only("float16", "bfloat16"),
+        case(data(20, 776, dtype="float32"), data(776, 24)).only("float16", "bfloat16"),
+        case(data(24, 200), data(200, 40, dtype="float32")).only("float16", "bfloat16"),
         case(data(1, 70000), data(70000, 1)).only("float32"),
         case(data(6, 32, dtype="float16"), data(32, 8, dtype="float32")),
         case(data(3, 0), data(0, 4)),
@@ -250,6 +288,7 @@ def _add(total: Value, bias: Value) -> Value:
         " 32, and each term by 2^-10. In norm, those errors add as independent roundings to nearest do",
         slack=linear_slack,
         norm=linear_norm,
+        fast=fast_sum(lambda x, w, bias=None: x @ w.T),
     ),
     ggml=("MUL_MAT",),
     cases=[

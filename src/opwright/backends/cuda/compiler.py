@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cuda.bindings import nvrtc
 
-from opwright.backends.cuda import wgmma
+from opwright.backends.cuda import tma, wgmma
 from opwright.backends.cuda.printer import PRELUDE, CudaPrinter
 from opwright.errors import DeviceError, KernelError, how_to_install
 from opwright.ir import Capabilities, Kernel
@@ -56,7 +56,7 @@ def source(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: 
 
 
 def compile_cubin(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int) -> bytes:
-    text = PRELUDE + wgmma.PRELUDE * capabilities.wgmma + source(kernels, capabilities, architecture)
+    text = PRELUDE + wgmma.PRELUDE + tma.PRELUDE * capabilities.wgmma + source(kernels, capabilities, architecture)
     target = f"sm_{architecture}{'a' * capabilities.wgmma}"
     options = [f"--gpu-architecture={target}".encode(), b"--fmad=false", b"--std=c++17", b"-w"]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], [])

@@ -3,10 +3,11 @@
 from typing import ClassVar
 
 from opwright.backends.c_printer import CPrinter
-from opwright.backends.cuda import wgmma
+from opwright.backends.cuda import tma, wgmma
 from opwright.backends.device import padded_bytes
 from opwright.ir import Array, DType, Kernel, Value, f16, f32
-from opwright.ir.nodes import array_of, walk
+from opwright.ir.nodes import TMA, array_of, walk
+from opwright.ir.tma import tensor_maps
 
 PRELUDE = r"""
 #define INLINE static __device__ __forceinline__
@@ -17,10 +18,7 @@ INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r
 INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 // A warp's 16 x 16 accumulator: two of mma.sync's 16 x 8, side by side.
 struct Accumulator { float v[8]; };
-// ldmatrix: each thread of the warp gives the address of one row of a 16 x 16 fragment's four 8 x 8 quarters.
-template <bool N_BY_K, bool TRANSPOSE> INLINE uint4 mma_load(const unsigned* tile, int stride) {
-  int lane = threadIdx.x & 31, low = (lane >> 3) & 1, high = lane >> 4;
-  const unsigned* row = tile + ((lane & 7) + 8 * (N_BY_K ? high : low)) * stride + 4 * (N_BY_K ? low : high);
+template <bool TRANSPOSE> INLINE uint4 load_matrices(const unsigned* row) {
   unsigned at = (unsigned)__cvta_generic_to_shared(row);
   uint4 t;
   if (TRANSPOSE) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -29,32 +27,41 @@ template <bool N_BY_K, bool TRANSPOSE> INLINE uint4 mma_load(const unsigned* til
                     : "=r"(t.x), "=r"(t.y), "=r"(t.z), "=r"(t.w) : "r"(at) : "memory");
   return t;
 }
-INLINE void mma_m16n8k16(float* d, uint4 a, unsigned b0, unsigned b1) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-#else
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-#endif
-}
-INLINE void mma_multiply(Accumulator& s, uint4 a, uint4 b) {
-  mma_m16n8k16(s.v, a, b.x, b.y);
-  mma_m16n8k16(s.v + 4, a, b.z, b.w);
+// Each thread of the warp gives the address of one row of a 16 x 16 fragment's four 8 x 8 quarters.
+template <bool ACROSS_FIRST, bool TRANSPOSE> INLINE uint4 mma_load(const unsigned* tile, int stride) {
+  int lane = threadIdx.x & 31, low = (lane >> 3) & 1, high = lane >> 4;
+  int down = ACROSS_FIRST ? high : low, across = ACROSS_FIRST ? low : high;
+  return load_matrices<TRANSPOSE>(tile + ((lane & 7) + 8 * down) * stride + 4 * across);
 }
 #define MMA_SYNC(NAME, T, KIND, R) \
   INLINE T##4 NAME(T c0, T c1, T c2, T c3, int a0, int a1, int a2, int a3, int b0, int b1) { \
     asm volatile("mma.sync.aligned." KIND " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
                  : R(c0), R(c1), R(c2), R(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
     return make_##T##4(c0, c1, c2, c3); }
+#if __CUDA_ARCH__ >= 800
 MMA_SYNC(mma_sync_float16, float, "m16n8k16.row.col.f32.f16.f16.f32", "+f")
+#else
+INLINE float4 mma_sync_float16(float c0, float c1, float c2, float c3, int a0, int a1, int a2, int a3, int b0, int b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+               "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+               : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  return make_float4(c0, c1, c2, c3);
+}
+#endif
 MMA_SYNC(mma_sync_bfloat16, float, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f")
 MMA_SYNC(mma_sync_int8, int, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
 #define MMA_PACK(NAME, KIND) INLINE unsigned NAME(float low, float high) { \
   unsigned word; asm("cvt.rn." KIND ".f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low)); return word; }
 MMA_PACK(mma_pack_float16, "f16x2")
 MMA_PACK(mma_pack_bfloat16, "bf16x2")
+template <auto MMA> INLINE void mma_m16n8k16(float* d, uint4 a, unsigned b0, unsigned b1) {
+  float4 sum = MMA(d[0], d[1], d[2], d[3], a.x, a.y, a.z, a.w, b0, b1);
+  d[0] = sum.x; d[1] = sum.y; d[2] = sum.z; d[3] = sum.w;
+}
+template <auto MMA> INLINE void mma_multiply(Accumulator& s, uint4 a, uint4 b) {
+  mma_m16n8k16<MMA>(s.v, a, b.x, b.y);
+  mma_m16n8k16<MMA>(s.v + 4, a, b.z, b.w);
+}
 INLINE void mma_add(Accumulator& s, const Accumulator& other) { for (int i = 0; i < 8; i++) s.v[i] += other.v[i]; }
 INLINE void mma_store(float* tile, int stride, const Accumulator& s) {
   int lane = threadIdx.x & 31;
@@ -64,7 +71,7 @@ INLINE void mma_store(float* tile, int stride, const Accumulator& s) {
 }
 """
 
-_FRAGMENT_ROLES = {"a": "false, false", "b": "true, false", "b_transposed": "false, true"}
+_FRAGMENT_ROLES = {"a": "false, false", "a_transposed": "true, true", "b": "true, false", "b_transposed": "false, true"}
 _REINTERPRET = {"float32": "__int_as_float", "float64": "__longlong_as_double"}
 
 
@@ -81,6 +88,7 @@ class CudaPrinter(CPrinter):
         super().__init__(kernel)
         #: The array of wgmma's operands. It comes first in shared memory, since the swizzle needs 1,024-byte alignment.
         self.swizzled = next((value.attr[0] for value in walk(kernel.body) if value.op == "wgmma"), None)
+        self.maps = {id(each): f"map{number}" for number, each in enumerate(tensor_maps(kernel))}
         self.waits: set[Value] = set()
         self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits)
 
@@ -92,9 +100,12 @@ class CudaPrinter(CPrinter):
         restricted = {array.slot for array in kernel.buffers if array.constant and not has_barriers}
         parameters = [f"char* {'__restrict__ ' * (array.slot in restricted)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
+        parameters += [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]
         # Unless one block for each SM is enough, ptxas saves registers by sinking prefetched loads to their uses.
         tensor_cores = any(value.op in ("mma_multiply", "mma_sync", "wgmma") for value in walk(kernel.body))
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * tensor_cores})"
+        if cluster := next((value.attr for value in kernel.body if value.op == "sync_cluster"), 0):
+            bounds += f" __cluster_dims__({cluster}, 1, 1)"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
         self.line("  extern __shared__ __align__(1024) char memory[];")
         offset = 0
@@ -138,6 +149,10 @@ class CudaPrinter(CPrinter):
                 return f"(unsigned)pick_bytes({', '.join(args)})"
             case "mma_sync" | "mma_pack":
                 return f"{value.op}_{value.attr}({', '.join(args)})"
+            case "mma_fragment":
+                return f"load_matrices<{value.attr[1]:d}>(&{self.element(value.attr[0], args[0])})"
+            case "sync_uniform":
+                return f"__shfl_sync(0xffffffffu, {args[0]}, 0)"
             case "dot":
                 total = args[0]
                 count = len(args) // 2
@@ -164,16 +179,19 @@ class CudaPrinter(CPrinter):
                 array, stride, role = value.attr
                 address = f"(const unsigned*)&{self.element(array, args[0])}"
                 return f"uint4 {self.names[value]} = mma_load<{_FRAGMENT_ROLES[role]}>({address}, {stride});"
-            case "mma_multiply" | "mma_add":
-                return f"{value.op}({', '.join(args)});"
+            case "mma_multiply":
+                return f"mma_multiply<mma_sync_{value.args[1].dtype}>({', '.join(args)});"
+            case "mma_add":
+                return f"mma_add({', '.join(args)});"
             case "mma_store":
                 return f"mma_store((float*)&{self.element(value.attr[0], args[0])}, {value.attr[1]}, {args[1]});"
             case "async_copy":
                 source, target = map(self.element, value.attr, args)
                 return f"copy_async(&{target}, &{source}, {args[2]});"
-        if self.swizzled is not None and value.op.startswith(("wgmma", "async_")):
-            return wgmma.statement(value, args, self.array_names[self.swizzled])
-        return None
+        shared = "" if self.swizzled is None else self.array_names[self.swizzled]
+        if value.op.startswith(TMA):
+            return tma.statement(value, args, shared, self.maps)
+        return wgmma.statement(value, args, shared) if value.op.startswith(("wgmma", "async_")) else None
 
     def reinterpret(self, text: str, source: DType, target: DType) -> str:
         if target.is_float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu, undisturbed
+from opwright.backends.cuda.tensor_maps import TensorMap
 from opwright.backends.device import Program, Region, Slot, Step
 from opwright.lifetime import releasing
 
@@ -20,13 +21,18 @@ class _Launch:
     def __init__(self, step: Step) -> None:
         self.step = step
         self.words = np.frombuffer(bytearray(step.words()), np.uint64)
-        self.pointers = self.words.ctypes.data + 8 * np.arange(len(self.words), dtype=np.uint64)
+        self.maps = [TensorMap(header, step) for header in step.header.tensor_maps or ()]
+        first = self.words.ctypes.data
+        pointers = [*range(first, first + self.words.nbytes, 8), *(each.pointer for each in self.maps)]
+        self.pointers = np.array(pointers, np.uint64)
         self.arguments = self.pointers.ctypes.data
         self.slots = [(at, *buffer) for at, buffer in enumerate(step.buffers) if isinstance(buffer, Slot)]
 
     def bind(self, addresses: Sequence[int]) -> None:
         for at, number, offset in self.slots:
             self.words[at] = addresses[number] + offset
+        for each in self.maps:
+            each.point_at(int(self.words[each.buffer]))
 
     def describe(self, record: Any) -> Any:
         record.gridDimX, record.blockDimX = self.step.groups, self.step.header.group_size

@@ -1,25 +1,35 @@
 """Picks the FlashAttention kernel. The first row that applies:
 
-a CPU                                                       flash_cpu
-Hopper and f16 KV, for prefill or to decode a long cache    flash_wgmma
-other tensor cores and f16 KV, for prefill                  flash_mma
-any other                                                   flash_simt
+    a CPU                           flash_cpu
+    Hopper                          flash_wgmma
+    other NVIDIA GPUs from sm_80    flash_mma_sync
+    other tensor cores              flash_mma, for prefill
+    any other                       flash_simt
+
+Tensor cores serve prefill, and decode of a long cache, if `Precision` finds that they can take K and V.
 """
 
 from opwright.kernels import tuning
-from opwright.kernels.attention import flash_cpu, flash_mma, flash_simt, flash_wgmma
+from opwright.kernels.attention import flash_cpu, flash_mma, flash_mma_sync, flash_simt, flash_wgmma
 from opwright.kernels.attention.problem import Attention
+from opwright.kernels.attention.tiles import Precision
 from opwright.kernels.core.launch import Planner
 
 
 def plan_attention(planner: Planner, problem: Attention) -> None:
     capabilities = planner.capabilities
-    prefill = problem.q.shape[-2] >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
     if capabilities.is_cpu:
         flash_cpu.plan(planner, problem)
-    elif flash_wgmma.supports(capabilities, problem) and (prefill or _is_long_decode(problem)):
-        flash_wgmma.plan(planner, problem, prefill)
-    elif flash_mma.supports(capabilities, problem) and prefill:
+        return
+    prefill = problem.q.shape[-2] >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
+    precision = Precision.of(planner, problem) if prefill or _is_long_decode(problem) else None
+    if precision is None:
+        flash_simt.plan(planner, problem)
+    elif capabilities.wgmma and (on_hopper := flash_wgmma.choose_tiling(capabilities, problem, precision)):
+        flash_wgmma.plan(planner, problem, precision, on_hopper)
+    elif capabilities.mma_sync and (tiling := flash_mma_sync.choose_tiling(capabilities, problem, precision)):
+        flash_mma_sync.plan(planner, problem, precision, tiling)
+    elif prefill and flash_mma.supports(capabilities, problem):
         flash_mma.plan(planner, problem)
     else:
         flash_simt.plan(planner, problem)
@@ -27,4 +37,4 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
 
 def _is_long_decode(problem: Attention) -> bool:
     rows: int = problem.q.shape[-2] * problem.gqa_group
-    return rows >= tuning.FLASH_WGMMA_DECODE_MIN_ROWS and problem.most_keys >= tuning.FLASH_WGMMA_DECODE_MIN_KEYS
+    return rows >= tuning.FLASH_TILE_DECODE_MIN_ROWS and problem.most_keys >= tuning.FLASH_TILE_DECODE_MIN_KEYS

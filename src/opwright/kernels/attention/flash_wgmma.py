@@ -1,222 +1,216 @@
-"""FlashAttention on Hopper's tensor cores, with wgmma, for f16 KV: prefill, and decode over a long cache by split-KV.
+"""FlashAttention-3 on Hopper, with wgmma, TMA, and producer and consumer warps: prefill, and decode of a long cache.
 
-A workgroup is one warpgroup. It takes 64 rows, which are (query, head) pairs of one KV head, and one split of the keys.
-Blocks of K and V are double buffered in shared memory by `cp.async`. S = Q K^T stays in registers, where the online
-softmax turns it into P, the A operand of the wgmma for P V. Unlike FlashAttention-3 it has no TMA and no warp
-specialisation: softmax overlaps with wgmmas only between the workgroups on an SM.
-
-As in `flash_mma.py`, P and float32 Q have a hi/lo split.
+The producer keeps a ring of K's blocks and one of V's full. Each consumer warpgroup has 64 rows, whose Q it holds in
+shared memory. S = Q K^T stays in registers, where the online softmax turns it into P, the A operand of the wgmma for
+P V. The softmax of one block runs while the tensor cores multiply P V of the block before.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-from math import e, inf, log2, prod
+from collections.abc import Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Value, wgmma
+from opwright.ir import Array, Capabilities, Value, tma, wgmma
 from opwright.kernels import tuning
-from opwright.kernels.attention.flash_mma import P_SCALE, split_hi_lo
-from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
-from opwright.kernels.core import views
+from opwright.kernels.attention.problem import Attention, plan_combine
+from opwright.kernels.attention.register_softmax import WARP_ROWS, WarpRows
+from opwright.kernels.attention.tiles import Grid, Item, Precision, divided, in_whole_chunks
 from opwright.kernels.core.launch import Planner, ceil_div
-from opwright.kernels.core.map import flat_id
-from opwright.kernels.core.sources import At, Source
-from opwright.kernels.matmul.activation_quantization import magnitude_bits
-from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
+from opwright.kernels.matmul.tma_pipeline import MBARRIER_WORDS, WARP, Load, Loader, Ring, Roles
 
 
-class _Layout(NamedTuple):
-    """Shared memory, in words: two stages, each with a block of K and one of V, and then Q."""
-
+class Tiling(NamedTuple):
+    consumers: int
+    #: The keys in a block, and the stages of each ring.
     keys: int
+    stages: int
+    #: Q and K's columns, and a workgroup's columns of V. Both are padded to the swizzle's width.
     dim: int
-    #: 2 if Q has a hi/lo split, else 1.
+    columns: int
     q_parts: int
 
     @property
-    def block_words(self) -> int:
-        return self.keys * self.dim // 2
-
-    def stage(self, base: Value) -> Value:
-        return base // self.keys % 2 * (2 * self.block_words)
-
-    def q_offset(self, part: int) -> int:
-        return 4 * self.block_words + part * wgmma.M * self.dim // 2
+    def q_words(self) -> int:
+        """Of one part, for one consumer."""
+        return wgmma.M * self.dim // 2
 
     @property
-    def words(self) -> int:
-        return self.q_offset(self.q_parts)
+    def offsets(self) -> tuple[int, int, int]:
+        """Q comes first in shared memory. These are where K's ring, V's ring and the mbarriers start."""
+        k = self.consumers * self.q_parts * self.q_words
+        v = k + self.stages * self.keys * self.dim // 2
+        return k, v, v + self.stages * self.keys * self.columns // 2
+
+    @property
+    def shared_words(self) -> int:
+        return self.offsets[-1] + MBARRIER_WORDS
 
 
-def _layout(q: Source) -> _Layout:
-    dim = q.shape[-1]
-    return _Layout(tuning.FLASH_WGMMA_BLOCK_KEYS[dim], dim, 1 if q.dtype is ir.f16 else 2)
+def _padded(width: int) -> int:
+    return ceil_div(width, wgmma.SWIZZLE_WIDTH) * wgmma.SWIZZLE_WIDTH
 
 
-def supports(capabilities: Capabilities, problem: Attention) -> bool:
-    if not (capabilities.wgmma and problem.suits_tensor_cores and problem.q.shape[-1] in tuning.FLASH_WGMMA_BLOCK_KEYS):
-        return False
-    return 4 * _layout(problem.q).words <= capabilities.shared_bytes
+def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Precision) -> Tiling | None:
+    """The first of the table that fits shared memory and the registers, and that the problem can fill."""
+    rows = problem.q.shape[-2] * problem.gqa_group
+    width = problem.v.shape[-1]
+    slices = ceil_div(width, 128 if precision.promotes else 256)
+    columns = _padded(ceil_div(width, slices))
+    for consumers, keys, stages in tuning.FLASH_WGMMA_TILINGS:
+        tiling = Tiling(consumers, keys, stages, _padded(problem.q.shape[-1]), columns, precision.q_parts)
+        registers = columns // 2 * (1 + precision.promotes) + keys // 2 + keys // 4 * precision.p_parts
+        groups = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, consumers * wgmma.M)
+        fills = consumers == 1 or (rows > (consumers - 1) * wgmma.M and groups >= capabilities.compute_units * 3 // 4)
+        fits = 4 * tiling.shared_words <= capabilities.shared_bytes and registers <= (200 if consumers < 3 else 128)
+        if fits and fills:
+            return tiling
+    return None
 
 
-def plan(planner: Planner, problem: Attention, prefill: bool) -> None:
-    blocks = ceil_div(problem.q.shape[-2] * problem.gqa_group, wgmma.M)
-    groups = prod(problem.k.shape[:-2]) * blocks
-    wanted = int(tuning.FLASH_WGMMA_GROUPS_PER_SM * planner.capabilities.compute_units)
-    limits = tuning.FLASH_WGMMA_PREFILL_SPLITS if prefill else tuning.FLASH_WGMMA_DECODE_SPLITS
-    splits, partial = problem.split_kv(groups, wanted, *limits)
-    arguments, bound = problem.bind(planner)
-    spec = (bound, _layout(problem.q), arguments.count(blocks), arguments.size(splits))
-    planner.launch("tile attention", _kernel, spec, arguments, groups * splits, wgmma.WARPGROUP)
+def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
+    capabilities = planner.capabilities
+    k, v = (in_whole_chunks(planner, source) for source in (problem.k, problem.v))
+    per_sm = 1 if tiling.consumers > 1 else min(2, capabilities.shared_bytes // (4 * tiling.shared_words + 1024) or 1)
+    rows = tiling.consumers * wgmma.M
+    arguments, bound, grid, items, partial = divided(planner, problem, rows, tiling.columns, tiling.keys, per_sm)
+    loaders = (Loader.of(k, tiling.keys, tiling.dim, arguments), Loader.of(v, tiling.keys, tiling.columns, arguments))
+    groups = min(items, per_sm * capabilities.compute_units) if tuning.FLASH_PERSISTENT else items
+    spec = (bound, *loaders, precision, tiling, grid, arguments.count(items), arguments.count(groups))
+    threads = Roles(tiling.consumers, all(loader.tensor for loader in loaders)).threads
+    planner.launch("tile attention", _kernel, spec, arguments, groups, threads)
     plan_combine(planner, problem, partial)
 
 
-def _reduce_row(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine a row's values over the four threads that share it."""
-    total = ir.reduce_lanes(reduce(combine, values), combine)
-    return ir.reduce_lane_group([total], lambda a, b: [combine(a[0], b[0])], 4)[0]
+def _kernel(
+    problem: Attention,
+    k: Loader,
+    v: Loader,
+    precision: Precision,
+    tiling: Tiling,
+    grid: Grid,
+    items: Value,
+    groups: Value,
+) -> None:
+    shared = ir.shared(ir.u32, tiling.shared_words)
+    k_offset, v_offset, mbarriers = tiling.offsets
+    k_ring = Ring(shared, k_offset, mbarriers, tiling.stages, [k])
+    v_ring = Ring(shared, v_offset, mbarriers + MBARRIER_WORDS // 2, tiling.stages, [v])
+    roles = Roles(tiling.consumers, k_ring.all_by_tma and v_ring.all_by_tma)
+    with ir.when(ir.thread_id() == 0):
+        k_ring.initialize(4 * tiling.consumers)
+        v_ring.initialize(4 * tiling.consumers)
+    ir.barrier()
+
+    def own_items() -> Iterator[Item]:
+        """Items get shorter, so every other round deals them out in reverse."""
+        for first in ir.loop(0, items, groups):
+            number = first + ir.where(first // groups % 2 == 0, ir.group_id(), groups - 1 - ir.group_id())
+            with ir.when(number < items):
+                yield grid.item(problem, ir.assume(ir.cast(number, ir.i32), 0))
+
+    turn = ir.Variable(0)
+    warpgroup = roles.warpgroup()
+    with ir.when(warpgroup == tiling.consumers), ir.when(roles.become_producer()):
+        for item in own_items():
+            for block in ir.loop(item.blocks, unroll=0):
+                base = item.stop - (block + 1) * tiling.keys
+                k_ring.fill(turn.value, [Load(item.outer, (ir.assume(base, -256, 1 << 30), 0), item.stop)])
+                v_ring.fill(
+                    turn.value, [Load(item.outer, (ir.assume(base, -256, 1 << 30), item.first_column), item.stop)]
+                )
+                turn.value += 1
+    with ir.otherwise():
+        roles.become_consumer()
+        for item in own_items():
+            rows = WarpRows(problem, precision, item, ir.thread_id() // WARP * WARP_ROWS)
+            consumer = _Consumer(problem, precision, tiling, shared, (k_ring, v_ring), rows, warpgroup)
+            consumer.run(item, turn.value)
+            turn.value += item.blocks
 
 
-def _fmax(a: Value, b: Value) -> Value:
-    """One instruction. It ignores a NaN logit, which still reaches the result through its own P."""
-    return ir.native("fmax", a, b)
+class _Consumer:
+    def __init__(
+        self,
+        problem: Attention,
+        precision: Precision,
+        tiling: Tiling,
+        shared: Array,
+        rings: tuple[Ring, Ring],
+        rows: WarpRows,
+        warpgroup: Value,
+    ) -> None:
+        self._precision = precision
+        self._tiling = tiling
+        self._shared = shared
+        self._k_ring, self._v_ring = rings
+        self._rows = rows
+        self._dim = problem.q.shape[-1]
+        self._q = warpgroup * (tiling.q_parts * tiling.q_words)
+        self._pv = wgmma.Accumulator(tiling.columns, precision.dtype)
+        self._totals = [ir.Variable(0.0, 2) for _ in range(tiling.columns // 4 * precision.promotes)]
 
+    def run(self, item: Item, first_turn: Value) -> None:
+        keys = self._tiling.keys
+        self._store_queries()
+        with ir.when(item.blocks > 0):
+            qk = self._start_qk(first_turn)
+            wgmma.wait_mma(0)
+            self._k_ring.release(first_turn)
+            ps, _ = self._rows.softmax(qk.pairs(), item.stop - keys)
+            held = [(key, ir.Variable(fragment)) for key, fragment in self._rows.fragments(ps)]
+            for block in ir.loop(1, item.blocks, unroll=0):
+                turn = first_turn + block
+                qk = self._start_qk(turn)
+                self._start_pv(turn - 1, held)
+                wgmma.wait_mma(1)
+                self._k_ring.release(turn)
+                ps, rescales = self._rows.softmax(qk.pairs(), item.stop - (block + 1) * keys)
+                self._finish_pv(turn - 1, rescales)
+                for (_, variable), (_, fragment) in zip(held, self._rows.fragments(ps)):
+                    variable.value = fragment
+            self._start_pv(first_turn + item.blocks - 1, held)
+            self._finish_pv(first_turn + item.blocks - 1, None)
+        self._rows.finish([total.value for total in self._totals] or self._pv.pairs())
 
-def _exp(x: Value) -> Value:
-    return wgmma.exp2(x * log2(e))
+    def _store_queries(self) -> None:
+        chunks = self._rows.queries(self._dim)
+        tma.warpgroup_barrier()  # the item before has done with its Q
+        for part, row, column, words in chunks:
+            index = self._q + part * self._tiling.q_words + wgmma.swizzled(row % wgmma.M, column, wgmma.M)
+            self._shared.store(index, words)
+        tma.fence()
+        tma.warpgroup_barrier()
 
+    def _start_qk(self, turn: Value) -> wgmma.Accumulator:
+        tiling = self._tiling
+        (k,) = self._k_ring.wait(turn)
+        accumulator = wgmma.Accumulator(tiling.keys, self._precision.dtype)
+        steps = [
+            (
+                self._q + (part * tiling.q_words + wgmma.operand_offset(0, column, wgmma.M)),
+                k + wgmma.operand_offset(0, column, tiling.keys),
+            )
+            for part in reversed(range(tiling.q_parts))  # the smallest first, so that less of it is rounded away
+            for column in range(0, self._dim, wgmma.K)
+        ]
+        accumulator.mma_async(self._shared, steps, replace=True)
+        return accumulator
 
-class _Row:
-    """One of a thread's two rows of the wgmma accumulator, with its online softmax. It holds every fourth pair."""
+    def _start_pv(self, turn: Value, fragments: Sequence[tuple[int, ir.Variable]]) -> None:
+        keys = self._tiling.keys
+        (v,) = self._v_ring.wait(turn)
+        steps = [(fragment.value, v + wgmma.operand_offset(key, 0, keys)) for key, fragment in fragments]
+        self._pv.mma_async(self._shared, steps, transposed_b_rows=keys, replace=self._precision.promotes)
 
-    def __init__(self, problem: Attention, outer: At, first: Value, last: Value, which: int) -> None:
-        self._problem = problem
-        *batch, kv_head = outer
-        self._row, self._column = wgmma.pair_position(which)
-        self._live = first + self._row <= last
-        row = ir.minimum(first + self._row, last)
-        self._at = (*batch, kv_head * problem.gqa_group + row % problem.gqa_group, row // problem.gqa_group)
-        self._visible = problem.visible_keys(self._at[-1])
-        self._max = ir.Variable(-inf)
-        self._denominator = ir.Variable(0.0, 2)
-        self._accumulators = [ir.Variable(0.0, 2) for _ in range(problem.v.shape[-1] // 8)]
-        self._scale = self._rescale = ir.value_of(1.0)
-
-    def store_query(self, layout: _Layout, shared: Array) -> None:
-        columns = [self._column * (CHUNK // 2) + start for start in range(0, layout.dim, 4 * CHUNK)]
-        chunks = [ir.splat(self._problem.q[(*self._at, ir.ramp(column, CHUNK))], CHUNK) for column in columns]
-        if layout.q_parts == 1:
-            parts = [[ir.bitcast(chunk, ir.u32)] for chunk in chunks]
-        else:
-            chunks = [ir.cast(chunk, ir.f32) for chunk in chunks]
-            factor, self._scale = f16_scale(_reduce_row([magnitude_bits(chunk) for chunk in chunks], ir.maximum))
-            parts = [split_hi_lo(chunk * factor) for chunk in chunks]
-        for column, words in zip(columns, parts):
-            for part, chunk in enumerate(words):
-                shared.store(layout.q_offset(part) + wgmma.swizzled(self._row, column, wgmma.M), chunk)
-
-    def softmax(self, qks: Sequence[Value], base: Value) -> list[list[Value]]:
-        """Update the statistics with a block's S. Returns the hi and lo words of P for each pair."""
-        keys = (ir.ramp(base + self._column + 8 * number, 2) for number in range(len(qks)))
-        logits = [self._problem.logit((*self._at, key), qk * self._scale, self._visible) for key, qk in zip(keys, qks)]
-        old_max = self._max.value
-        self._max.value = _fmax(_reduce_row(logits, _fmax), old_max)
-        new_max = finite(self._max.value)
-        self._rescale = _exp(old_max - new_max)
-        ps = [_exp(x - new_max) * P_SCALE for x in logits]
-        self._denominator.value = ir.mad(self._denominator.value, self._rescale, reduce(Value.__add__, ps))
-        return [split_hi_lo(p) for p in ps]
-
-    def accumulate(self, pv: Sequence[Value]) -> None:
-        """Tensor cores round towards zero, so they sum only one block's P V, and the blocks are added up here."""
-        for accumulator, added in zip(self._accumulators, pv):
-            accumulator.value = ir.mad(accumulator.value, self._rescale, added)
-
-    def finish(self, split: Value) -> None:
-        denominator = _reduce_row([self._denominator.value], Value.__add__) * (1 / P_SCALE)
-        row_max = self._max.value
-        with ir.when(self._live):
-            for number, accumulator in enumerate(self._accumulators):
-                column = ir.ramp(self._column + 8 * number, 2)
-                self._problem.store(self._at, split, column, accumulator.value * (1 / P_SCALE), row_max, denominator)
-
-
-def _kernel(problem: Attention, layout: _Layout, blocks: Value, splits: Int) -> None:
-    q = problem.q
-    k = problem.k
-    shared = ir.shared(ir.u32, layout.words)
-    number, split, *outer = views.unravel(ir.group_id(), (blocks, splits, *k.shape[:-2]))
-    # Under a causal mask the last rows have the most keys, so they are launched first.
-    first = flat_id((blocks - 1 - number) * wgmma.M, ir.i32)
-    last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
-    visible = problem.visible_keys(ir.minimum(first + wgmma.M - 1, last) // problem.gqa_group)
-    start, stop = split_bounds(visible, split, splits, layout.keys)
-    _load_kv((k, problem.v), tuple(outer), start, stop, layout, shared)
-    rows = [_Row(problem, tuple(outer), first, last, which) for which in range(2)]
-    for row in rows:
-        row.store_query(layout, shared)
-    for base in ir.loop(start, stop, layout.keys):
-        wgmma.wait_copies(0)
-        ir.barrier()
-        accumulator = _start_qk(layout.stage(base), layout, shared)
-        _load_kv((k, problem.v), tuple(outer), base + layout.keys, stop, layout, shared)
+    def _finish_pv(self, turn: Value, rescales: Sequence[Value] | None) -> None:
+        """Wait for P V, and bring the results to the running max of the next block, if there is one."""
         wgmma.wait_mma(0)
-        qks = accumulator.pairs()
-        upper, lower = (row.softmax(qks[which::2], base) for which, row in enumerate(rows))
-        ps = [words for both in zip(upper, lower) for words in both]
-        pv = _pv(ps, layout.stage(base) + layout.block_words, layout, shared)
-        for which, row in enumerate(rows):
-            row.accumulate(pv[which::2])
-    for row in rows:
-        row.finish(split)
-
-
-def _load_kv(pair: Sequence[Source], at: At, base: Value, stop: Value, layout: _Layout, shared: Array) -> None:
-    """Start to copy the block of K and V at `base`, if any. Keys from `stop` on repeat the last, and are masked."""
-    chunks_per_row = layout.dim // CHUNK
-    with ir.when(base < stop):
-        for start in range(0, layout.keys, wgmma.WARPGROUP // chunks_per_row):
-            key = start + ir.thread_id() // chunks_per_row
-            column = ir.thread_id() % chunks_per_row * CHUNK
-            first_index = layout.stage(base) + wgmma.swizzled(ir.thread_id() // chunks_per_row, column, layout.keys)
-            for offset, source in zip((0, layout.block_words), pair):
-                chunk = source[(*at, ir.assume(ir.minimum(base + key, stop - 1), 0), ir.ramp(column, CHUNK))]
-                index = first_index + (offset + start * wgmma.ROW_WORDS)
-                if wgmma.can_copy(chunk):
-                    wgmma.copy_async(shared, index, chunk)
-                else:
-                    shared.store(index, ir.bitcast(ir.splat(chunk, CHUNK), ir.u32))
-    wgmma.commit_copies()
-
-
-def _start_qk(k_offset: Value, layout: _Layout, shared: Array) -> wgmma.Accumulator:
-    accumulator = wgmma.Accumulator(layout.keys)
-    ks = range(0, layout.dim, wgmma.K)
-    steps = [
-        (
-            layout.q_offset(part) + wgmma.operand_offset(0, at, wgmma.M),
-            k_offset + wgmma.operand_offset(0, at, layout.keys),
-        )
-        for part in reversed(range(layout.q_parts))  # lo before hi, so that less of it is rounded away
-        for at in ks
-    ]
-    accumulator.mma_async(shared, steps, replace=True)
-    return accumulator
-
-
-def _pv(ps: Sequence[Sequence[Value]], v_offset: Value, layout: _Layout, shared: Array) -> list[Value]:
-    """This thread's pairs of one block's P V. The pairs of S already have the layout of an A fragment."""
-    p_fragments = [
-        (ir.pack([words[part] for words in ps[key // 4 : key // 4 + 4]]), key)
-        for part in (1, 0)
-        for key in range(0, layout.keys, wgmma.K)
-    ]
-    accumulators = {
-        column: wgmma.Accumulator(wgmma.SWIZZLE_WIDTH) for column in range(0, layout.dim, wgmma.SWIZZLE_WIDTH)
-    }
-    for column, accumulator in accumulators.items():
-        steps = [(fragment, v_offset + wgmma.operand_offset(key, column, layout.keys)) for fragment, key in p_fragments]
-        accumulator.mma_async(shared, steps, transpose_b=True, replace=True)
-    wgmma.wait_mma(0)
-    return [pair for accumulator in accumulators.values() for pair in accumulator.pairs()]
+        self._v_ring.release(turn)
+        pairs = self._pv.pairs()
+        pairs = [total.value + pair for total, pair in zip(self._totals, pairs)] or pairs
+        if rescales is not None:
+            pairs = [pair * rescales[number % 2] for number, pair in enumerate(pairs)]
+        for total, pair in zip(self._totals, pairs):
+            total.value = pair
+        if not self._totals:
+            self._pv.assign(pairs)

@@ -4,8 +4,10 @@
 
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
-    quantised or f16, with tensor cores         gemm_tensor_cores
+    quantised, with tensor cores                gemm_tensor_cores
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
+    16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
+    16 bits by float32, with bf16 tensor cores  gemm_split_float
     any other                                   gemm_cpu or gemm_simt
 """
 
@@ -20,9 +22,8 @@ from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Rowwise, Source, Stored
-from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
+from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_split_float, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
 from opwright.kernels.matmul.siblings import Sibling
-from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.row import Row
 from opwright.kernels.reduce.rows import materialize, plan_rows
 
@@ -35,29 +36,12 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
     if len(siblings) == len(matmuls) and (cpu or small_m):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
-    if (tiling := _tensor_core_tiling(planner, x, matmuls)) is not None:
-        x = x if _is_k_major(x) else materialize(planner, x)
-        matmuls = [
-            (readable(planner, w) if _is_k_major(w) else materialize(planner, w), epilogue) for w, epilogue in matmuls
-        ]
-        gemm_tensor_cores.plan(planner, x if siblings else readable(planner, x), matmuls, tiling)
+    if siblings and gemm_tensor_cores.multiplies(planner.capabilities, ir.f16):
+        gemm_tensor_cores.plan_quantized(planner, x if _is_k_major(x) else materialize(planner, x), matmuls)
         return
     x = readable(planner, x)
     for w, epilogue in matmuls:
         _plan_dense(planner, x, readable(planner, w), epilogue)
-
-
-def _tensor_core_tiling(
-    planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]
-) -> gemm_tensor_cores.Tiling | None:
-    """The tiling for the tensor cores, or None if they cannot take these matmuls."""
-    w = matmuls[0][0]
-    m = prod(x.shape[w.ndim - 2 : -1])
-    n = [each.shape[-2] for each, _ in matmuls]
-    both_f16 = x.dtype is ir.f16 and w.dtype is ir.f16 and min(m, *n) > tuning.GEMV_GPU_MAX_M
-    if not (isinstance(w, Quantized) or both_f16) or x.shape[-1] % CHUNK:
-        return None
-    return gemm_tensor_cores.choose_tiling(planner.capabilities, x, [each for each, _ in matmuls])
 
 
 def readable(planner: Planner, source: Source) -> Source:
@@ -81,8 +65,30 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
-    else:
+    elif not _planned_on_tensor_cores(planner, x, w, epilogue):
         gemm_simt.plan(planner, x, w, epilogue, dtype, (_is_k_major(x), _is_k_major(w)))
+
+
+def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> bool:
+    """Plan a dense GEMM there, if they can take it."""
+    capabilities = planner.capabilities
+    halves = {side.dtype for side in (x, w) if side.dtype.is_half}
+    small = prod(x.shape) * w.shape[-2] < tuning.GEMM_TENSOR_CORES_MIN_TERMS
+    if small or not halves or any(side.dtype not in (ir.f16, ir.bf16, ir.f32) for side in (x, w)):
+        return False
+    dtype = halves.pop()
+    if not halves and (x.dtype is w.dtype or planner.fast) and gemm_tensor_cores.multiplies(capabilities, dtype):
+        # Scaling to f16 reduces along K, which is slow if that is not contiguous.
+        scales = dtype is ir.f16
+        x, w = (materialize(planner, y) if scales and y.dtype is ir.f32 and not _is_k_major(y) else y for y in (x, w))
+        gemm_tensor_cores.plan_dense(planner, x, w, epilogue, dtype)
+        return True
+    deep = x.shape[-1] >= tuning.GEMM_SPLIT_FLOAT_MIN_K * gemm_split_float.products(x, w)
+    fits = 4 * gemm_split_float.products(x, w) * prod(epilogue.target.shape) <= capabilities.max_allocation // 16
+    if deep and fits and gemm_tensor_cores.multiplies(capabilities, ir.bf16):
+        gemm_split_float.plan(planner, x, w, epilogue)
+        return True
+    return False
 
 
 def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:

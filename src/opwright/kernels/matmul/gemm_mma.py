@@ -1,26 +1,30 @@
 """Tensor core GEMM with warp-level MMA: `mma.sync` on CUDA, and cooperative matrices on Vulkan.
 
-The workgroup's tile is divided among a grid of warps, each with its accumulators in registers. K tiles are double
-buffered in shared memory, and prefetched through registers: while tile i is multiplied, tile i + 1 is converted to f16
-(dequantised, if need be) and stored to the other buffer, and the global loads of tile i + 2 are in flight.
+The workgroup's tile is divided among a grid of warps, each with its accumulators in registers. K tiles go round a ring
+of stages in shared memory, as they lie in global memory, transposed or not. From sm_80 on, `cp.async` fills the ring.
+Elsewhere, and for quantised weights, there are two stages, which are prefetched through registers: while tile i is
+multiplied, tile i + 1 is converted and stored to the other stage, and the global loads of tile i + 2 are in flight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Value
-from opwright.ir.mma import mma_shape
+from opwright.ir import Array, Capabilities, Value, wgmma
+from opwright.ir.mma import Role, mma_shape
 from opwright.kernels import tuning
-from opwright.kernels.core.sources import Quantized
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK, Store, Transfer
 
 #: Words of padding after each row in shared memory, against bank conflicts.
 _PAD = 4
+_LARGEST_MMA = 16
 
+#: Emits one part of a pipeline's work. They are deferred so that they can be interleaved with the MMAs.
+_Step = Callable[[], None]
 #: A warp's accumulators, as [along M][along N].
 _Accumulators = list[list[ir.MmaAccumulator]]
 
@@ -33,18 +37,26 @@ class Tiling(NamedTuple):
     #: Its grid of warps.
     warps_m: int
     warps_n: int
+    #: More than two are filled by `cp.async`.
+    stages: int
+    #: The accumulators are added into a second set at intervals.
+    promotes: bool
 
     def threads(self, capabilities: Capabilities) -> int:
         return self.warps_m * self.warps_n * capabilities.subgroup_size
 
+    def tile_words(self, rows: int) -> int:
+        """The room for one operand's K tile, either way round."""
+        return rows * self.k // 2 + max(rows, self.k) * _PAD
+
     @property
-    def stride(self) -> int:
-        """Words from row to row in shared memory."""
-        return self.k // 2 + _PAD
+    def stage_words(self) -> int:
+        return self.tile_words(self.m) + self.tile_words(self.n)
 
     @property
     def shared_words(self) -> int:
-        return 2 * (self.m + self.n) * self.stride
+        """The epilogue reuses the memory of the stages."""
+        return max(self.stages * self.stage_words, self.warps_m * _LARGEST_MMA * (self.n + 2 * _PAD))
 
     def multiply(
         self, x: Matrix, w: Matrix, origin: tuple[Value, Value], shared: Array, lanes: int, store: Store
@@ -53,22 +65,23 @@ class Tiling(NamedTuple):
         _epilogue(_main_loop(x, w, origin, self, shared), self, shared, lanes, store)
 
 
-def tilings(capabilities: Capabilities, quantized: bool) -> dict[Tiling, float]:
-    """Those that fit the device, each with the relative time of a tile."""
-    if capabilities.mma_shape is None or max(capabilities.mma_shape) > 16:
+def tilings(capabilities: Capabilities, promotes: bool, copies: bool) -> dict[Tiling, float]:
+    """Those that fit the device, each with its time. With `copies` they use `cp.async`."""
+    if capabilities.mma_shape is None or max(capabilities.mma_shape) > _LARGEST_MMA:
         return {}
 
     def fits(tiling: Tiling) -> bool:
         threads = tiling.threads(capabilities)
-        accumulator_registers = tiling.m * tiling.n // threads * (1 if quantized else 2)
+        accumulator_registers = tiling.m * tiling.n // threads * (1 + promotes)
         return (
             4 * tiling.shared_words <= capabilities.shared_bytes
             and threads <= capabilities.max_group_size
             and accumulator_registers <= 128
         )
 
-    speeds = {Tiling(*shape): speed for shape, speed in tuning.GEMM_MMA_SPEEDS.items()}
-    return {tiling: tiling.m * tiling.n / speed for tiling, speed in speeds.items() if fits(tiling)}
+    table = tuning.GEMM_MMA_ASYNC_TIMES if copies else tuning.GEMM_MMA_TIMES
+    times = {Tiling(*shape, promotes): time for shape, time in table.items()}
+    return {tiling: time for tiling, time in times.items() if fits(tiling)}
 
 
 def _warp_position(tiling: Tiling) -> tuple[Value, Value]:
@@ -79,83 +92,140 @@ def _warp_position(tiling: Tiling) -> tuple[Value, Value]:
 
 def _main_loop(x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling, shared: Array) -> _Accumulators:
     mma_m, mma_n, _ = mma_shape()
-    k = x.source.shape[-1]
-    pipeline = _Pipeline(x, w, origin, tiling, shared)
-    mmas_m = tiling.m // tiling.warps_m // mma_m
-    mmas_n = tiling.n // tiling.warps_n // mma_n
+    assert x.k_span is not None
+    first, last = map(ir.value_of, x.k_span)
+    tiles = (
+        _Tile(x, origin[0], tiling.m, 0, tiling, shared),
+        _Tile(w, origin[1], tiling.n, tiling.tile_words(tiling.m), tiling, shared),
+    )
+    pipeline = (_AsyncPipeline if tiling.stages > 2 else _RegisterPipeline)(tiles, first, tiling)
 
     def zeros() -> _Accumulators:
-        return [[ir.MmaAccumulator() for _ in range(mmas_n)] for _ in range(mmas_m)]
+        mmas_n = tiling.n // tiling.warps_n // mma_n
+        return [[ir.MmaAccumulator() for _ in range(mmas_n)] for _ in range(tiling.m // tiling.warps_m // mma_m)]
 
-    def accumulate(k_start: Int, k_stop: Int) -> _Accumulators:
+    def accumulate(k_start: Value, k_stop: Value) -> _Accumulators:
         accumulators = zeros()
-        for start in ir.loop(k_start, k_stop, tiling.k):
-            pipeline.run(start, accumulators)
+        for start in ir.loop(k_start, k_stop, tiling.k, runs=True):
+            _multiply_tile(tiles, start, pipeline.advance(start), accumulators, tiling)
         return accumulators
 
-    # Quantisation's own error is far above that of the tensor cores' rounding, so one accumulator is enough.
-    if isinstance(w.source, Quantized):
-        return accumulate(0, k)
-    totals = zeros()
-    interval = tile_loaders.promotion_interval(k)
-    for base in ir.loop(0, k, interval):
-        for total, part in zip(chain(*totals), chain(*accumulate(base, ir.minimum(base + interval, k)))):
-            total.add(part)
+    if tiling.promotes:
+        totals = zeros()
+        interval = tile_loaders.promotion_interval(x.source.shape[-1])
+        for base in ir.loop(first, last, interval, runs=True):
+            for total, part in zip(chain(*totals), chain(*accumulate(base, ir.minimum(base + interval, last)))):
+                total.add(part)
+    else:
+        totals = accumulate(first, last)
+    if tiling.stages > 2:
+        wgmma.wait_copies(0)
     return totals
 
 
-class _Pipeline:
-    """The two buffers, each with the rows of `x` and then those of `w`, and the registers that prefetch for them."""
+class _Tile:
+    """One operand's part of each stage, which starts `base` words into it."""
 
-    def __init__(self, x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling, shared: Array) -> None:
-        """Emits the prologue, which stores the first K tile and starts to load the second."""
+    def __init__(self, matrix: Matrix, first_row: Value, rows: int, base: int, tiling: Tiling, shared: Array) -> None:
+        self.transfers = tile_loaders.transfers(matrix, first_row, rows, tiling.k)
+        self._transposed = matrix.transposed
+        self._dtype = matrix.source.dtype if matrix.source.dtype.is_half else ir.f16
+        self._stride = (rows if matrix.transposed else tiling.k) // 2 + _PAD
+        self._base = base
         self._tiling = tiling
         self._shared = shared
-        zero = ir.value_of(0)
-        of_w = tile_loaders.transfers(w, origin[1], tiling.n, tiling.k)
-        self._transfers = [each._replace(row_offset=tiling.m + each.row_offset) for each in of_w]
-        self._transfers += tile_loaders.transfers(x, origin[0], tiling.m, tiling.k)
-        first_tile = [each.load(zero) for each in self._transfers]
-        self._prefetched = [[ir.Variable(word) for word in each.load(zero + tiling.k)] for each in self._transfers]
-        for transfer, words in zip(self._transfers, first_tile):
-            for chunk in range(transfer.chunks):
-                self._store(transfer, words, chunk, zero, zero)
 
-    def _store(self, transfer: Transfer, words: Sequence[Value], chunk: int, start: Value, buffer: Value) -> None:
-        stride = self._tiling.stride
-        index = buffer + (transfer.row * stride + transfer.k // 2) + (transfer.row_offset * stride + chunk * CHUNK // 2)
-        self._shared.store(index, transfer.to_f16(words, chunk, start))
+    def _stage(self, start: Value) -> Value:
+        return start // self._tiling.k % self._tiling.stages * self._tiling.stage_words
 
-    def run(self, start: Value, accumulators: _Accumulators) -> None:
-        """Multiply the K tile at `start`, and fill the other buffer with the next."""
-        tiling = self._tiling
-        shared = self._shared
-        mma_m, mma_n, mma_k = mma_shape()
-        mmas_m, mmas_n = len(accumulators), len(accumulators[0])
-        stride = tiling.stride
-        buffer_words = tiling.shared_words // 2
-        steps = tiling.k // mma_k
-        warp_m, warp_n = _warp_position(tiling)
+    def _index(self, transfer: Transfer, chunk: int, start: Value) -> Value:
+        own = transfer.row * self._stride + transfer.column // 2
+        return self._stage(start) + own + (self._base + transfer.row_offset * self._stride + chunk * CHUNK // 2)
+
+    def store(self, transfer: Transfer, words: Sequence[Value], chunk: int, start: Value) -> None:
+        self._shared.store(self._index(transfer, chunk, start), transfer.to_halves(words, chunk, start))
+
+    def copy(self, transfer: Transfer, start: Value) -> None:
+        if wgmma.can_copy(chunk := transfer.load_dense(start)):
+            wgmma.copy_async(self._shared, self._index(transfer, 0, start), chunk, transfer.in_bounds(start))
+        else:
+            self.store(transfer, transfer.load(start), 0, start)
+
+    def fragment(self, start: Value, warp_row: Value, row: int, k: int, is_a: bool) -> Value:
+        """The fragment at `warp_row + row` and `k` in the K tile at `start`."""
+        role: Role
+        if self._transposed:
+            role = "a_transposed" if is_a else "b_transposed"
+            index = self._stage(start) + warp_row // 2 + (self._base + k * self._stride + row // 2)
+        else:
+            role = "a" if is_a else "b"
+            index = self._stage(start) + warp_row * self._stride + (self._base + row * self._stride + k // 2)
+        return ir.load_fragment(self._shared, index, self._stride, role, self._dtype)
+
+
+class _AsyncPipeline:
+    def __init__(self, tiles: Sequence[_Tile], first: Value, tiling: Tiling) -> None:
+        """Emits the prologue, which starts to fill all the stages but one."""
+        self._tiles = tiles
+        self._tiling = tiling
+        for stage in range(tiling.stages - 1):
+            for step in self._copies(first + stage * tiling.k):
+                step()
+
+    def _copies(self, start: Value) -> list[_Step]:
+        copies: list[_Step] = [partial(tile.copy, each, start) for tile in self._tiles for each in tile.transfers]
+        return [*copies, wgmma.commit_copies]
+
+    def advance(self, start: Value) -> list[_Step]:
+        """Wait for the K tile at `start`. Returns the steps that refill the stage before it."""
+        wgmma.wait_copies(self._tiling.stages - 2)
         ir.barrier()
-        buffer = start // tiling.k % 2 * buffer_words
-        next_start = start + tiling.k
-        loaded = [[word.value for word in words] for words in self._prefetched]
-        for step in range(steps):
-            a_index = buffer + step * (mma_k // 2) + warp_m * (mmas_m * mma_m * stride)
-            b_index = buffer + step * (mma_k // 2) + (tiling.m + warp_n * mmas_n * mma_n) * stride
-            b_fragments = [ir.load_fragment(shared, b_index + j * mma_n * stride, stride, "b") for j in range(mmas_n)]
-            a_fragments = [ir.load_fragment(shared, a_index + i * mma_m * stride, stride, "a") for i in range(mmas_m)]
-            # The next tile's stores, and the loads of the tile after it, are interleaved with the steps of MMAs.
-            for number, (transfer, words, registers) in enumerate(zip(self._transfers, loaded, self._prefetched)):
-                for chunk in range(transfer.chunks):
-                    if (number + chunk) % steps == step:
-                        self._store(transfer, words, chunk, next_start, buffer_words - buffer)
-                if (number if transfer.chunks == 1 else 0) % steps == step:
-                    for register, word in zip(registers, transfer.load(next_start + tiling.k)):
-                        register.value = word
-            for a, row in zip(a_fragments, accumulators):
-                for b, accumulator in zip(b_fragments, row):
-                    accumulator.mma(a, b)
+        return self._copies(start + (self._tiling.stages - 1) * self._tiling.k)
+
+
+class _RegisterPipeline:
+    def __init__(self, tiles: Sequence[_Tile], first: Value, tiling: Tiling) -> None:
+        """Emits the prologue, which stores the first K tile and starts to load the second."""
+        self._k = tiling.k
+        self._transfers = [(tile, transfer) for tile in reversed(tiles) for transfer in tile.transfers]
+        loaded = [each.load(first) for _, each in self._transfers]
+        self._prefetched = [[ir.Variable(word) for word in each.load(first + self._k)] for _, each in self._transfers]
+        for (tile, transfer), words in zip(self._transfers, loaded):
+            for chunk in range(transfer.chunks):
+                tile.store(transfer, words, chunk, first)
+
+    def advance(self, start: Value) -> list[_Step]:
+        """Wait for the K tile at `start`. Returns the steps that store the next, and load the one after that."""
+
+        def prefetch(transfer: Transfer, registers: Sequence[ir.Variable]) -> None:
+            for register, word in zip(registers, transfer.load(start + 2 * self._k)):
+                register.value = word
+
+        ir.barrier()
+        steps: list[_Step] = []
+        for (tile, transfer), registers in zip(self._transfers, self._prefetched):
+            words = [register.value for register in registers]
+            stores = [partial(tile.store, transfer, words, chunk, start + self._k) for chunk in range(transfer.chunks)]
+            steps += [stores[0], partial(prefetch, transfer, registers), *stores[1:]]
+        return steps
+
+
+def _multiply_tile(
+    tiles: Sequence[_Tile], start: Value, steps: Sequence[_Step], accumulators: _Accumulators, tiling: Tiling
+) -> None:
+    """The MMAs of the K tile at `start`, with the pipeline's steps spread among them."""
+    mma_m, mma_n, mma_k = mma_shape()
+    rows = range(0, tiling.m // tiling.warps_m, mma_m)
+    columns = range(0, tiling.n // tiling.warps_n, mma_n)
+    warp_m, warp_n = _warp_position(tiling)
+    for k in range(0, tiling.k, mma_k):
+        b_fragments = [tiles[1].fragment(start, warp_n * columns.stop, column, k, is_a=False) for column in columns]
+        a_fragments = [tiles[0].fragment(start, warp_m * rows.stop, row, k, is_a=True) for row in rows]
+        for step in steps[len(steps) * k // tiling.k : len(steps) * (k + mma_k) // tiling.k]:
+            step()
+        for a, row_of_accumulators in zip(a_fragments, accumulators):
+            for b, accumulator in zip(b_fragments, row_of_accumulators):
+                accumulator.mma(a, b)
 
 
 def _epilogue(accumulators: _Accumulators, tiling: Tiling, shared: Array, lanes: int, store: Store) -> None:

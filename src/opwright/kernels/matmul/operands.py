@@ -18,8 +18,12 @@ class Matrix(NamedTuple):
     source: Source
     outer: At
     rows: Int
+    #: Its rows are contiguous in memory, and not K.
+    transposed: bool = False
+    #: With split-K, the range of K to sum.
+    k_span: tuple[Int, Int] | None = None
 
     def at(self, row: Value) -> At:
-        """The position of a row. A row past the end is clamped to the last, so loads need no mask."""
+        """The position of a row. A row outside the matrix is clamped to the nearest, so loads need no mask."""
         inner = self.source.shape[len(self.outer) : -1]
-        return (*self.outer, *views.unravel(ir.assume(ir.minimum(row, self.rows - 1), 0), inner))
+        return (*self.outer, *views.unravel(ir.assume(ir.minimum(ir.maximum(row, 0), self.rows - 1), 0), inner))

@@ -1,18 +1,19 @@
-"""Shared by the tensor core GEMMs: loading K tiles into shared memory as f16, dequantisation, the epilogue store."""
+"""Shared by the tensor core GEMMs: loading K tiles into shared memory, dequantisation, the epilogue store."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value
+from opwright.ir import Array, Int, Value, wgmma
 from opwright.kernels.core.sources import At, Quantized, Source
 from opwright.kernels.matmul.operands import Matrix
 from opwright.quant.formats import UNIT
 from opwright.quant.packing import Packing
 
-#: The f16 elements in 16 bytes, which is what a thread loads or stores at once.
+#: The halves (f16 or bf16) in 16 bytes, which is what a thread loads or stores at once.
 CHUNK = 8
 
 #: Applies the epilogue to vectors of results and stores them. Each is (row, first column, value) within the tile.
@@ -35,33 +36,39 @@ def f16_scale(largest_bits: Value) -> tuple[Value, Value]:
 
 
 class Transfer(NamedTuple):
-    """What one thread moves of one row, from global to shared memory: a chunk of f16, or a unit of quantised weights.
+    """What one thread moves from global to shared memory: a chunk of halves, or a unit of quantised weights.
 
-    `load` and `to_f16` are apart so that MMAs can hide the load's latency. The methods take `start`, the K at which
+    `load` and `to_halves` are apart so that MMAs can hide the load's latency. The methods take `start`, the K at which
     the tile begins, which may lie past the end.
     """
 
     source: Source
+    #: Its position on every axis but K.
     at: At
-    #: Its row in the tile is `row + row_offset`. A thread's transfers differ only in that constant.
+    #: Its place in the tile as that is stored, so the row counts along K if it is transposed. The row is
+    #: `row + row_offset`, and a thread's transfers differ only in that constant.
     row: Value
     row_offset: int
-    #: Its first K within the tile.
-    k: Value
+    column: Value
+    transposed: bool
     #: K is known to be a multiple of the tile's, so the last tile needs no zero fill.
     even_k: bool
 
     @property
     def chunks(self) -> int:
-        """The chunks of f16 that it stores."""
+        """The chunks that it stores."""
         return UNIT // CHUNK if isinstance(self.source, Quantized) else 1
 
+    def _k(self, start: Value) -> Value:
+        return start + (self.row + self.row_offset if self.transposed else self.column)
+
     def in_bounds(self, start: Value) -> Value:
-        return start + self.k < ir.value_of(self.source.shape[-1])
+        return self._k(start) < ir.value_of(self.source.shape[-1])
 
     def load_dense(self, start: Value) -> Value:
-        k = ir.assume(ir.minimum(start + self.k, self.source.shape[-1] - CHUNK), 0)
-        return ir.splat(self.source[(*self.at, ir.ramp(k, CHUNK))], CHUNK)
+        lanes = 1 if self.transposed else CHUNK
+        k = ir.assume(ir.minimum(self._k(start), self.source.shape[-1] - lanes), 0)
+        return ir.splat(self.source[(*self.at, ir.ramp(k, lanes))], CHUNK)
 
     def load(self, start: Value) -> list[Value]:
         """The raw words."""
@@ -69,31 +76,73 @@ class Transfer(NamedTuple):
             return [ir.bitcast(self.load_dense(start), ir.u32)]
         # Past the end of K this loads the last unit again. That is harmless, since `x` is filled with zeros there.
         row = source.row(source.number(self.at))
-        return row.load(ir.minimum((start + self.k) // UNIT, source.packing.units - 1))
+        return row.load(ir.minimum(self._k(start) // UNIT, source.packing.units - 1))
 
-    def to_f16(self, words: Sequence[Value], chunk: int, start: Value) -> Value:
-        """One chunk of what `load` gave, as four words of two f16."""
+    def to_halves(self, words: Sequence[Value], chunk: int, start: Value) -> Value:
+        """One chunk of what `load` gave, as four words of two halves. Quantised weights become f16."""
         if isinstance(self.source, Quantized):
             return dequantize(self.source.packing, words, chunk * CHUNK)
         return words[0] if self.even_k else ir.where(self.in_bounds(start), words[0], 0)
 
 
-def transfers(matrix: Matrix, first_row: Value, rows: int, tile_k: int) -> list[Transfer]:
-    """This thread's share of a tile of [rows, tile_k]. Spare threads repeat the work of others."""
-    length = UNIT if isinstance(matrix.source, Quantized) else CHUNK
-    per_row = tile_k // length
-    even_k = ir.value_of(matrix.source.shape[-1]).multiple % tile_k == 0
-    rows_at_once = gcd(rows, ir.group_size() // per_row)
+def transfers(matrix: Matrix, first_row: Value, rows: int, tile_k: int, threads: int = 0) -> list[Transfer]:
+    """This thread's share of a tile of [rows, tile_k]. Spare threads repeat the work of others.
+
+    The whole workgroup takes part, unless `threads` says how many do.
+    """
+    source = matrix.source
+    length = UNIT if isinstance(source, Quantized) else CHUNK
+    height, width = (tile_k, rows) if matrix.transposed else (rows, tile_k)
+    per_row = width // length
+    even_k = ir.value_of(source.shape[-1]).multiple % tile_k == 0
+    rows_at_once = gcd(height, (threads or ir.group_size()) // per_row)
     thread = ir.thread_id() % (rows_at_once * per_row)
     row, column = thread // per_row, thread % per_row
     if length == UNIT and per_row > 2:
         # Shared memory serves 16-byte stores 8 threads at a time. Two units of four rows have no bank conflict.
         row = thread // (4 * per_row) * 4 + thread // 2 % 4
         column = thread // 8 % (per_row // 2) * 2 + thread % 2
+
+    def at(offset: int) -> At:
+        if not matrix.transposed:
+            return matrix.at(first_row + row + offset)
+        first = ir.minimum(first_row + column * CHUNK, source.shape[-2] - CHUNK)
+        return (*matrix.outer, ir.ramp(ir.assume(first, 0, None, CHUNK), CHUNK))
+
     return [
-        Transfer(matrix.source, matrix.at(first_row + row + offset), row, offset, column * length, even_k)
-        for offset in range(0, rows, rows_at_once)
+        Transfer(source, at(offset), row, offset, column * length, matrix.transposed, even_k)
+        for offset in range(0, height, rows_at_once)
     ]
+
+
+def fill(
+    matrix: Matrix,
+    corner: tuple[Int, Int],
+    shape: tuple[int, int],
+    width: int,
+    threads: int,
+    shared: Array,
+    place: Callable[[Value, int, Value, int], Value],
+) -> bool:
+    """Start to fill a tile in shared memory, in strips of `width` columns. Returns whether there were plain stores.
+
+    It uses `cp.async` where it can. `place(row, constant rows, column, constant columns)` is a chunk's index.
+    """
+    own = transfers(matrix, ir.value_of(corner[0]), shape[0], width, threads)
+    loaded = []
+    for strip, transfer in product(range(0, shape[1], width), own):
+        start = ir.value_of(corner[1] + strip)
+        transfer = transfer._replace(even_k=False)  # a whole strip may lie past the end
+        if transfer.chunks == 1 and wgmma.can_copy(chunk := transfer.load_dense(start)):
+            index = place(transfer.row, transfer.row_offset, transfer.column, strip)
+            wgmma.copy_async(shared, index, chunk, transfer.in_bounds(start))
+        else:
+            loaded.append((transfer, transfer.load(start), start, strip))
+    for transfer, words, start, strip in loaded:
+        for number in range(transfer.chunks):
+            index = place(transfer.row, transfer.row_offset, transfer.column + number * CHUNK, strip)
+            shared.store(index, transfer.to_halves(words, number, start))
+    return bool(loaded)
 
 
 def dequantize(packing: Packing, loaded: Sequence[Value], first: int) -> Value:

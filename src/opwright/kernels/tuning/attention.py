@@ -4,17 +4,20 @@
 FLASH_GPU_PREFILL_MIN_QUERIES = 16
 #: The most splits of split-KV. Each one adds to the time of the launch that combines them.
 FLASH_MAX_SPLITS = 16
-#: For each head dimension that the kernel serves, the keys in a block.
-FLASH_WGMMA_BLOCK_KEYS = {64: 128, 128: 64}
-#: Split-KV aims at this many workgroups for each SM. With two, the wgmmas of one overlap the softmax of the other.
-FLASH_WGMMA_GROUPS_PER_SM = 1.5
-#: For split-KV, the fewest keys in a split and the most splits.
-FLASH_WGMMA_PREFILL_SPLITS = (512, FLASH_MAX_SPLITS)
-FLASH_WGMMA_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
-#: In decode most of a wgmma's 64 rows are idle. From this many rows and keys on it still beats the SIMT kernel, since
-#: async copies keep more bytes in flight.
-FLASH_WGMMA_DECODE_MIN_ROWS = 4
-FLASH_WGMMA_DECODE_MIN_KEYS = 1024
+#: (consumer warpgroups, keys in a block, stages) of the wgmma kernel, in order of preference.
+FLASH_WGMMA_TILINGS = ((2, 128, 2), (2, 64, 2), (1, 128, 2), (1, 64, 2), (1, 32, 2), (1, 32, 1))
+FLASH_PERSISTENT = True
+#: (warps, tiles of 16 rows in each, keys in a block) of the `mma.sync` kernel, in order of preference.
+FLASH_MMA_SYNC_TILINGS = ((4, 2, 64), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 16), (1, 1, 16))
+#: Heads run in sections whose K and V take at most this many bytes, and so stay in the L2 cache.
+FLASH_SECTION_BYTES = 24 << 20
+#: For split-KV on tensor cores, the fewest keys in a split and the most splits.
+FLASH_TILE_PREFILL_SPLITS = (512, FLASH_MAX_SPLITS)
+FLASH_TILE_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
+#: In decode most of a tile's rows are idle. From this many rows and keys on it still beats the SIMT kernel, since async
+#: copies keep more bytes in flight.
+FLASH_TILE_DECODE_MIN_ROWS = 4
+FLASH_TILE_DECODE_MIN_KEYS = 1024
 #: Keys in a block. The first size that fits shared memory is used.
 FLASH_MMA_BLOCK_KEYS = (64, 32)
 #: The SIMT kernel's threads in a workgroup, and the workgroups for each SM at which split-KV aims.

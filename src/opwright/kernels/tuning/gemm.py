@@ -6,28 +6,45 @@ from opwright.kernels.tuning.family import ByFamily
 
 #: Up to this M or N, a dense matmul runs as dot products.
 GEMV_GPU_MAX_M = 4
-#: Grouped order: workgroups go down this many tiles of M before they move along N. Those that run together then share
+#: With fewer multiply-adds, the copies that tensor cores may need take longer than the SIMT GEMM.
+GEMM_TENSOR_CORES_MIN_TERMS = 1 << 16
+#: Splitting floats into bf16 parts beats the SIMT GEMM from this K on, for each pair of parts.
+GEMM_SPLIT_FLOAT_MIN_K = 128
+#: Grouped order: workgroups go down this many rows of M before they move along N. Those that run together then share
 #: their operands in the L2 cache.
-GEMM_GROUP_M = 16
-#: (M, N, K, warps along M, warps along N) of the MMA GEMM, and its speed on a full H200 relative to the best. Those
-#: with K = 32 are for 48 KiB of shared memory.
-GEMM_MMA_SPEEDS = {
-    (256, 64, 128, 4, 2): 1.0,
-    (128, 128, 64, 2, 2): 0.9,
-    (128, 128, 32, 2, 2): 0.8,
-    (128, 64, 64, 2, 2): 0.72,
-    (128, 64, 32, 2, 2): 0.6,
-    (64, 64, 64, 2, 2): 0.45,
-    (32, 64, 32, 1, 4): 0.25,
+GEMM_GROUP_ROWS = 2048
+#: The splits of K that are considered.
+GEMM_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+#: The nanoseconds that an SM takes to store a result and to read back a partial one, and those of a combining launch.
+GEMM_RESULT_NS = 0.04
+GEMM_PARTIAL_RESULT_NS = 0.4
+GEMM_COMBINE_NS = 2500
+#: (M, N, K, warps along M, warps along N, stages) of the MMA GEMM, and the nanoseconds that an SM of an H100 takes for
+#: each 64 of K. Those with K = 32 are for 48 KiB of shared memory.
+GEMM_MMA_TIMES = {
+    (256, 64, 128, 4, 2, 2): 800,
+    (128, 128, 64, 2, 2, 2): 890,
+    (128, 128, 32, 2, 2, 2): 1000,
+    (128, 64, 64, 2, 2, 2): 555,
+    (128, 64, 32, 2, 2, 2): 670,
+    (64, 64, 64, 2, 2, 2): 445,
+    (32, 64, 32, 1, 4, 2): 400,
 }
-#: (M, N, K, stages, warpgroups, batches) of the wgmma GEMM, and the nanoseconds that an SM of an H100 takes for each 64
-#: of K.
+#: The same with `cp.async`.
+GEMM_MMA_ASYNC_TIMES = {
+    (128, 128, 32, 2, 2, 4): 650,
+    (128, 64, 64, 2, 2, 3): 420,
+    (64, 64, 64, 2, 2, 4): 280,
+    (32, 64, 64, 1, 4, 4): 200,
+}
+#: (M, N, cluster, consumers, stages, staging buffers) of the wgmma GEMM, and the same time.
 GEMM_WGMMA_TIMES = {
-    (128, 192, 64, 5, 2, 4): 610,
-    (128, 128, 64, 5, 2, 2): 420,
-    (64, 128, 64, 4, 1, 4): 260,
-    (64, 64, 64, 7, 1, 2): 215,
-    (64, 32, 128, 6, 1, 2): 150,
+    (128, 256, 1, 2, 4, 2): 720,
+    (128, 192, 1, 2, 4, 3): 570,
+    (128, 128, 1, 2, 6, 2): 420,
+    (128, 64, 1, 2, 8, 2): 280,
+    (64, 128, 1, 1, 8, 2): 280,
+    (64, 64, 1, 1, 12, 2): 190,
 }
 
 # Mixture of experts

@@ -1,0 +1,66 @@
+"""The instructions of `ir/tma.py` as inline PTX."""
+
+from opwright.ir import Value
+
+PRELUDE = r"""
+struct __align__(64) TensorMap { unsigned long long opaque[16]; };
+INLINE unsigned address_of(const unsigned* shared, int index) {
+  return (unsigned)__cvta_generic_to_shared(shared) + 4 * index;
+}
+INLINE void mbarrier_wait(unsigned mbarrier, int parity) {
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+               :: "r"(mbarrier), "r"(parity) : "memory");
+}
+"""
+_ON_MBARRIER = {
+    "mbarrier_init": "mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;",
+    "mbarrier_arrive": "mbarrier.arrive.shared::cta.b64 _, [%0];",
+    "mbarrier_expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
+    "mbarrier_copies": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];",
+}
+_ARRIVE_REMOTELY = (
+    "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+)
+
+
+def _asm(text: str, *integers: str, tensor_map: str = "") -> str:
+    inputs = [f'"r"({each})' for each in integers] + [f'"l"(&{tensor_map})'] * bool(tensor_map)
+    return f'asm volatile("{text}" :: {", ".join(inputs)} : "memory");'
+
+
+def _box(first: int, count: int) -> str:
+    """The tensor map, which is the last operand, and the coordinates from operand `first` on."""
+    return f"[%{count}, {{{', '.join(f'%{number}' for number in range(first, count))}}}]"
+
+
+def statement(value: Value, args: list[str], shared: str, maps: dict[int, str]) -> str:
+    """`shared` names the shared array, and `maps` each tensor map by its identity."""
+    index, *rest = args or [""]
+    address = f"address_of({shared}, {index})"
+    match value.op:
+        case "tma_load":
+            _, tensor, cluster = value.attr
+            multicast, mask = (".multicast::cluster", f", {(1 << cluster) - 1}") if cluster > 1 else ("", "")
+            kind = f"{len(args) - 2}d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast}"
+            text = f"cp.async.bulk.tensor.{kind} [%0], {_box(2, len(args))}, [%1]{mask};"
+            return _asm(text, address, f"address_of({shared}, {rest[0]})", *rest[1:], tensor_map=maps[id(tensor)])
+        case "tma_store":
+            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {_box(1, len(args))}, [%0];"
+            return _asm(f"{text} cp.async.bulk.commit_group;", address, *rest, tensor_map=maps[id(value.attr[1])])
+        case "tma_wait":
+            return _asm(f"cp.async.bulk.wait_group.read {value.attr};")
+        case "tma_fence":
+            return _asm("fence.proxy.async.shared::cta;")
+        case "mbarrier_wait":
+            return f"mbarrier_wait({address}, {rest[0]});"
+        case "mbarrier_arrive" if rest:
+            return _asm(_ARRIVE_REMOTELY, address, *rest)
+        case "sync_warp":
+            return "__syncwarp();"
+        case "sync_warpgroup":  # barrier 0 is the whole workgroup's
+            return _asm("bar.sync %0, 128;", "1 + threadIdx.x / 128")
+        case "sync_cluster":
+            return _asm("barrier.cluster.arrive; barrier.cluster.wait;")
+        case "sync_registers":
+            return _asm(f"setmaxnreg.{'inc' if value.attr[1] else 'dec'}.sync.aligned.u32 {value.attr[0]};")
+    return _asm(_ON_MBARRIER[value.op], address, *rest)

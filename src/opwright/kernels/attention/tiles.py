@@ -1,0 +1,125 @@
+"""What the tensor core kernels of FlashAttention share: their precision, and how the work is divided.
+
+The rows are the (query, head) pairs of one KV head, so a GQA group shares its loads. A workgroup takes a block of rows,
+a slice of V's columns and one split of the keys. It visits only the blocks of keys that some of its rows can see. Those
+are counted back from the last visible key, so no key past that is ever read.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import DType, Int, Value
+from opwright.kernels import tuning
+from opwright.kernels.attention.problem import Attention
+from opwright.kernels.core import views
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div
+from opwright.kernels.core.map import flat_id
+from opwright.kernels.core.sources import At, Quantized, Source, Stored
+from opwright.kernels.matmul.grid import grouped_order
+from opwright.kernels.matmul.half_operands import padded_copy
+from opwright.kernels.matmul.tile_loaders import CHUNK
+
+#: Two bf16 parts leave P an error of up to 128 eps. The accuracy bound has room for that from this many keys on.
+_KEYS_FOR_TWO_PARTS = 4096
+
+
+class Precision(NamedTuple):
+    """In the accurate mode Q and P are each the sum of several 16-bit parts, which take an MMA each."""
+
+    dtype: DType
+    q_parts: int
+    p_parts: int
+    #: Tensor cores round towards zero, so they sum only one block's P V, and the blocks are added up outside them.
+    promotes: bool
+
+    @staticmethod
+    def of(planner: Planner, problem: Attention) -> "Precision | None":
+        """None if tensor cores cannot take K and V. Quantised ones are rounded to f16, so they need the fast mode."""
+        dtypes = {ir.f16 if planner.fast and isinstance(x, Quantized) else x.dtype for x in (problem.k, problem.v)}
+        dtype = dtypes.pop()
+        if dtypes or not (dtype is ir.f16 or (dtype is ir.bf16 and planner.capabilities.mma_bf16)):
+            return None
+        if planner.fast:
+            return Precision(dtype, 1, 1, False)
+        parts = 2 if dtype is ir.f16 else 3
+        p_parts = 2 if problem.k.shape[-2] >= _KEYS_FOR_TWO_PARTS else parts
+        return Precision(dtype, 1 if problem.q.dtype is dtype else parts, p_parts, True)
+
+
+def in_whole_chunks(planner: Planner, source: Source) -> Source:
+    return source if source.shape[-1] % CHUNK == 0 else padded_copy(planner, source, source.dtype)
+
+
+class Item(NamedTuple):
+    """A workgroup's share of the work."""
+
+    #: The batch and the KV head.
+    outer: At
+    first_row: Value
+    last_row: Value
+    first_column: Value
+    split: Value
+    #: It takes `blocks` blocks of keys, downwards from the one that ends at `stop`. The last may start below key 0.
+    stop: Value
+    blocks: Value
+
+
+class Grid(NamedTuple):
+    #: A workgroup's rows and columns of V, and the keys in a block.
+    rows: int
+    columns: int
+    keys: int
+    row_blocks: Value
+    slices: int
+    splits: Int
+    #: The KV heads in all, and those that run together.
+    heads: Value
+    section: Value
+
+    def item(self, problem: Attention, number: Value) -> Item:
+        """Under a causal mask the last rows have the most keys, so they come first, in each section of the heads."""
+        rest, split, column_slice = views.unravel(number, (1 << 30, self.splits, self.slices))
+        head, block = grouped_order(rest, self.heads, self.row_blocks, self.section)
+        first = flat_id((self.row_blocks - 1 - block) * self.rows, ir.i32)
+        last = ir.assume(problem.q.shape[-2] * problem.gqa_group - 1, 0)
+        stop = problem.visible_keys(ir.minimum(first + self.rows - 1, last) // problem.gqa_group)
+        keys = ir.maximum(stop - problem.first_key(first // problem.gqa_group), 0)
+        blocks = (keys + self.keys - 1) // self.keys
+        share = ir.assume(blocks + self.splits - 1, 0) // self.splits
+        skipped = ir.assume(ir.minimum(split * share, blocks), 0)
+        own_stop = ir.assume(stop - skipped * self.keys, -self.keys, 1 << 30)
+        outer = views.unravel(head, problem.k.shape[:-2])
+        return Item(
+            outer, first, last, column_slice * self.columns, split, own_stop, ir.minimum(share, blocks - skipped)
+        )
+
+
+class Division(NamedTuple):
+    """A problem's arguments and its grid, and what `plan_combine` needs after the kernel."""
+
+    arguments: Arguments
+    bound: Attention
+    grid: Grid
+    items: int
+    partial: Sequence[Stored]
+
+
+def divided(planner: Planner, problem: Attention, rows: int, columns: int, keys: int, groups_per_sm: int) -> Division:
+    heads = prod(problem.k.shape[:-2])
+    row_blocks = ceil_div(problem.q.shape[-2] * problem.gqa_group, rows)
+    slices = ceil_div(problem.v.shape[-1], columns)
+    groups = heads * row_blocks * slices
+    resident = groups_per_sm * planner.capabilities.compute_units
+    prefill = problem.q.shape[-2] >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
+    limits = tuning.FLASH_TILE_PREFILL_SPLITS if prefill else tuning.FLASH_TILE_DECODE_SPLITS
+    splits, partial = problem.split_kv(groups, max(1, resident // groups) * groups, *limits)
+    arguments, bound = problem.bind(planner)
+    head_bytes = 2 * problem.k.shape[-2] * (problem.k.shape[-1] + problem.v.shape[-1])
+    section = ceil_div(heads, ceil_div(heads * head_bytes, tuning.FLASH_SECTION_BYTES))
+    counts = [arguments.number(count, ir.i32) for count in (row_blocks, heads, section)]
+    for count in counts:
+        count.low, count.high = 1, (1 << 30) - 1
+    grid = Grid(rows, columns, keys, counts[0], slices, arguments.size(splits), *counts[1:])
+    return Division(arguments, bound, grid, groups * splits, partial)
