@@ -24,6 +24,17 @@ def _divide(a, b):
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _pixels(tensor, extents, corner):
+    """The im2col mode's position for each row of a box, on every axis but the channels."""
+    rank = len(extents) - 2
+    carry, axes = np.arange(tensor.rows)[:, None], []
+    for start, offset, extent, lower, upper, step in zip(corner[1:], corner[rank + 2 :], extents[1:], *tensor.pixels):
+        places = range(lower, extent + upper, step)
+        carry, place = np.divmod(places.index(start) + carry, len(places))
+        axes.append(lower + place * step + offset)
+    return *axes, corner[rank + 1] + carry
+
+
 def _mad(a, b, c):
     return (a.astype("f8") * b + c).astype(a.dtype)
 
@@ -317,9 +328,11 @@ class _Threads:
         size = memory.itemsize
         extents = [int(self.get(each)[0]) for each in tensor.extents]
         strides = [1, *(int(self.get(each)[0]) for each in tensor.strides)]
-        assert first % 256 == 0 and 2 <= len(extents) == len(corner) <= 5 and tensor.rows <= 256
+        assert first % 256 == 0 and 2 <= len(extents) <= 5 and tensor.rows <= 256
         assert all(step * size % 16 == 0 for step in (start, corner[0], *strides[1:]))
         axes = [corner[0] + np.arange(128 // size), corner[1] + np.arange(tensor.rows)[:, None], *corner[2:]]
+        axes = [axes[0], *_pixels(tensor, extents, corner)] if tensor.pixels else axes
+        assert len(axes) == len(extents)
         inside = sum((at < 0) | (at >= extent) for at, extent in zip(axes, extents)) == 0
         at = start + sum(position * stride for position, stride in zip(axes, strides))
         return memory, at[inside], inside, _swizzled(first + np.arange(32 * tensor.rows))

@@ -49,9 +49,9 @@ class Slot(NamedTuple):
     offset: int
 
 
-#: A TMA tensor map: its buffer, an element's bytes, the box's rows, and the extents and strides. Among those, a
-#: negative number n stands for the scalar argument ~n.
-MapHeader = tuple[int, int, int, Sequence[int], Sequence[int]]
+#: A TMA tensor map: its buffer, an element's bytes, the box's rows, any `PixelBox`, and the extents and strides.
+#: Among those last two, a negative number n stands for the scalar argument ~n.
+MapHeader = tuple[int, int, int, Sequence[Sequence[int]] | None, Sequence[int], Sequence[int]]
 
 
 def _map_header(tensor: TensorMap) -> MapHeader:
@@ -59,7 +59,8 @@ def _map_header(tensor: TensorMap) -> MapHeader:
         return int(size if not isinstance(size, Value) else size.attr if size.op == "const" else ~size.attr)
 
     array = tensor.array
-    return array.slot, array.dtype.itemsize, tensor.rows, [*map(code, tensor.extents)], [*map(code, tensor.strides)]
+    extents, strides = ([*map(code, sizes)] for sizes in (tensor.extents, tensor.strides))
+    return array.slot, array.dtype.itemsize, tensor.rows, tensor.pixels, extents, strides
 
 
 class Header(NamedTuple):

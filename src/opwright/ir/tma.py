@@ -18,6 +18,18 @@ MAX_AXES = 5
 ALIGNMENT = 16
 
 
+class PixelBox(NamedTuple):
+    """For the im2col mode. Each field has a number for each axis between the first (channels) and the last (images).
+
+    A box's rows are then pixels. They step along the second axis, from `lower` to below its extent plus `upper`, and
+    carry into the next axis in the same way. Each is read at an offset, which comes after the copy's corner.
+    """
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
 class TensorMap(NamedTuple):
     """A strided view of a buffer, whose innermost axis comes first. Sizes are constants or the kernel's arguments.
 
@@ -30,6 +42,7 @@ class TensorMap(NamedTuple):
     #: In elements, of each axis but the first.
     strides: tuple[Int, ...]
     rows: int
+    pixels: PixelBox | None = None
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:

@@ -14,7 +14,7 @@ _BOX_BYTES = 128
 
 class TensorMap:
     def __init__(self, header: MapHeader, step: Step) -> None:
-        self.buffer, self._itemsize, self._rows, *sizes = header
+        self.buffer, self._itemsize, self._rows, self._pixels, *sizes = header
         self._extents, self._strides = ([x if x >= 0 else int(step.scalars[~x]) for x in each] for each in sizes)
         self._memory = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
         self.pointer = -(-self._memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
@@ -32,15 +32,23 @@ class TensorMap:
 
     def _encoded(self, address: int) -> cu.CUtensorMap:
         axes = len(self._extents)
-        box = [_BOX_BYTES // self._itemsize, self._rows, *[1] * (axes - 2)]
-        result = cu.cuTensorMapEncodeTiled(
+        width = _BOX_BYTES // self._itemsize
+        if self._pixels:
+            lower, upper, steps = self._pixels
+            encode = cu.cuTensorMapEncodeIm2col
+            box = [list(lower), list(upper), width, self._rows]
+        else:
+            steps = [1] * (axes - 2)
+            encode = cu.cuTensorMapEncodeTiled
+            box = [[cu.cuuint32_t(extent) for extent in (width, self._rows, *steps)]]
+        result = encode(
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self._itemsize}"),
             axes,
             address,
             [cu.cuuint64_t(extent) for extent in self._extents],
             [cu.cuuint64_t(stride * self._itemsize) for stride in self._strides],
-            [cu.cuuint32_t(extent) for extent in box],
-            [cu.cuuint32_t(1)] * axes,
+            *box,
+            [cu.cuuint32_t(step) for step in (1, *steps, 1)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -28,9 +28,9 @@ def _asm(text: str, *integers: str, tensor_map: str = "") -> str:
     return f'asm volatile("{text}" :: {", ".join(inputs)} : "memory");'
 
 
-def _box(first: int, count: int) -> str:
-    """The tensor map, which is the last operand, and the coordinates from operand `first` on."""
-    return f"[%{count}, {{{', '.join(f'%{number}' for number in range(first, count))}}}]"
+def _box(first: int, end: int, tensor_map: int) -> str:
+    """The tensor map and the coordinates, by the numbers of their operands."""
+    return f"[%{tensor_map}, {{{', '.join(f'%{number}' for number in range(first, end))}}}]"
 
 
 def statement(value: Value, args: list[str], shared: str, maps: dict[int, str]) -> str:
@@ -41,11 +41,17 @@ def statement(value: Value, args: list[str], shared: str, maps: dict[int, str]) 
         case "tma_load":
             _, tensor, cluster = value.attr
             multicast, mask = (".multicast::cluster", f", {(1 << cluster) - 1}") if cluster > 1 else ("", "")
-            kind = f"{len(args) - 2}d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast}"
-            text = f"cp.async.bulk.tensor.{kind} [%0], {_box(2, len(args))}, [%1]{mask};"
+            end = 2 + len(tensor.extents)
+            mode = ".im2col" * bool(tensor.pixels)
+            kind = f"{end - 2}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes{multicast}"
+            # Any operands after the corner are the im2col mode's offsets, which go in 16-bit registers.
+            offsets = range(end, len(args))
+            narrowed = "".join(f".reg .u16 tap{at}; cvt.u16.u32 tap{at}, %{at}; " for at in offsets)
+            taps = f", {{{', '.join(f'tap{at}' for at in offsets)}}}" * bool(offsets)
+            text = f"{{ {narrowed}cp.async.bulk.tensor.{kind} [%0], {_box(2, end, len(args))}, [%1]{taps}{mask}; }}"
             return _asm(text, address, f"address_of({shared}, {rest[0]})", *rest[1:], tensor_map=maps[id(tensor)])
         case "tma_store":
-            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {_box(1, len(args))}, [%0];"
+            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {_box(1, len(args), len(args))}, [%0];"
             return _asm(f"{text} cp.async.bulk.commit_group;", address, *rest, tensor_map=maps[id(value.attr[1])])
         case "tma_wait":
             return _asm(f"cp.async.bulk.wait_group.read {value.attr};")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, tma, wgmma
+from opwright.kernels.conv.im2col_tma import Gather
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments
 from opwright.kernels.core.sources import At, Source, Stored
@@ -46,11 +47,15 @@ class Loader(NamedTuple):
     source: Source | None
     #: The workgroups that need the same tile. Each loads a share of its rows for all.
     multicast: int
+    #: For a convolution's patches, which TMA gathers.
+    gather: Gather | None = None
 
     @staticmethod
     def of(
         source: Source, rows: int, columns: int, arguments: Arguments, multicast: int = 1, tma_allowed: bool = True
     ) -> "Loader":
+        if gather := Gather.of(source, rows // multicast, arguments):
+            return Loader(rows, columns, gather.tensor, (), None, multicast, gather)
         if not (tma_allowed and isinstance(source, Stored) and source.dtype.is_half and suits_tma(source)):
             return Loader(rows, columns, None, (), bind(source, arguments), 1)
         leading = tuple(axis for axis, stride in enumerate(source.strides[:-2]) if stride)
@@ -65,6 +70,7 @@ class Loader(NamedTuple):
         share = ir.group_id() % self.multicast * self.tensor.rows
         for column in range(0, self.columns, wgmma.SWIZZLE_WIDTH):
             at = (corner[1] + column, corner[0] + share, *(outer[axis] for axis in self.leading))
+            at = self.gather.coordinates((*outer, at[1], at[0])) if self.gather else at
             tma.load(self.tensor, at, index + wgmma.operand_offset(share, column, self.rows), mbarrier, self.multicast)
 
     def by_threads(self, outer: At, corner: tuple[Int, Int], count: Int, shared: Array, index: Value) -> bool:
