@@ -32,7 +32,9 @@ def convolve(x: Tensor, weight: Tensor, groups: int, window: Window, shape: Shap
     lanes = _load_lanes(x, window, shape)
     rows = min(tuning.CONV_STRIP_ROWS, shape[-2]) if lanes and len(window.kernel) > 1 else 1
     strip = Strip(len(shape) - 2, rows, lanes)
-    return primitives.indexed(direct.result, shape, strip, *_operands(x, weight, groups, window, lanes, wide), dtype=wide)
+    return primitives.indexed(
+        direct.result, shape, strip, *_operands(x, weight, groups, window, lanes, wide), dtype=wide
+    )
 
 
 def convolve_channels_last(

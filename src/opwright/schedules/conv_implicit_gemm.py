@@ -10,53 +10,53 @@ GEMM for each image, which gives NCHW. With the pixels of all images as M there 
 from math import prod
 
 from opwright.compiler import primitives
-from opwright.ir import DType
+from opwright.ir import DType, wgmma
 from opwright.kernels import tuning
-from opwright.kernels.conv import im2col
+from opwright.kernels.conv import im2col, im2col_tma
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
-from opwright.schedules.channels_last import as_pixels, channels_to_end, has_small_positions
+from opwright.schedules.channels_last import as_pixels, channels_to_end, channels_to_front, has_small_positions
 from opwright.schedules.padding import zero_padded
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def filters_by_pixels(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
     """The sums as [batch, groups, output channels of a group, output positions]."""
-    filters, patches = _operands(x, weight, groups, window, in_one_matrix=False)
+    filters, patches = _operands(x, weight, groups, window, per_image=True)
     return primitives.matmul(broadcast_to(filters, (len(x), *filters.shape)), patches, dtype)
 
 
 def pixels_by_filters(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
     """The sums as [groups, batch x output positions, output channels of a group]."""
-    filters, patches = _operands(x, weight, groups, window, in_one_matrix=True)
-    patches = patches.transpose(1, 0, 2, 3)
-    if not x.device.capabilities.is_cpu:
-        patches = patches.reshape(groups, -1, patches.shape[-1])
-    sums = (
-        primitives.matmul(patches[0], filters[0], dtype) if groups == 1 else primitives.matmul(patches, filters, dtype)
-    )
-    return sums.reshape(groups, -1, filters.shape[1])
+    filters, patches = _operands(x, weight, groups, window, per_image=False)
+    return primitives.matmul(patches, filters, dtype).reshape(groups, -1, filters.shape[1])
 
 
-def _operands(x: Tensor, weight: Tensor, groups: int, window: Window, in_one_matrix: bool) -> tuple[Tensor, Tensor]:
-    """The filters as [groups, outputs, K], and the patches as [batch, groups, output positions, K].
+def _operands(x: Tensor, weight: Tensor, groups: int, window: Window, per_image: bool) -> tuple[Tensor, Tensor]:
+    """The filters as [groups, outputs, K], and the patches.
 
-    With `in_one_matrix`, a GPU's patches have one stride from the last position of an image to the next image's first.
+    Those are [batch, groups, output positions, K] if the GEMM is `per_image`, and else [groups, pixels..., K].
     """
-    capabilities = x.device.capabilities
     channels = weight.shape[1]
     weight = channels_to_end(weight).reshape(groups, -1, *window.kernel, channels)
-    if prod(window.kernel) == 1 and not any(window.before + window.after):
-        if prod(window.stride) > 1 and not _is_readable(x, channels):  # only the pixels that are used are copied
-            x = _channels_last(x[(..., *(slice(None, None, step) for step in window.stride))])
-        elif prod(window.stride) == 1 and in_one_matrix and len(x) > 1 and as_pixels(x) is None:
-            x = _channels_last(x)
-        elif prod(window.stride) > 1:
-            return _masked(x, weight, window)
-        return weight.reshape(groups, -1, channels), x.reshape(len(x), groups, channels, -1).transpose(0, 1, 3, 2)
-    if has_small_positions(x, window) and (_is_readable(x, channels) or not capabilities.is_cpu):
-        return _masked(x, weight, window)
-    return _padded(x, weight, window)
+    pointwise = prod(window.kernel) == 1 and not any(window.before + window.after)
+    readable = _is_readable(x, channels)
+    if pointwise and not (readable and prod(window.stride) > 1):
+        filters = weight.reshape(groups, -1, channels)
+        patches = _pointwise(x, window, per_image).reshape(len(x), groups, channels, -1).transpose(0, 1, 3, 2)
+    elif has_small_positions(x, window) and (readable or not x.device.capabilities.is_cpu):
+        return _masked(x, weight, window, per_image)
+    else:
+        filters, patches = _padded(x, weight, window)
+    return filters, patches if per_image else patches.transpose(1, 0, 2, 3)
+
+
+def _pointwise(x: Tensor, window: Window, per_image: bool) -> Tensor:
+    """The pixels that a 1x1 convolution uses, copied to channels-last unless they are a matrix as they are."""
+    if prod(window.stride) == 1 and (per_image or len(x) == 1 or as_pixels(x) is not None):
+        return x
+    x = x[(..., *(slice(None, None, step) for step in window.stride))]
+    return channels_to_front(primitives.rearranged(channels_to_end(x), fuses=True))
 
 
 def _alignment(x: Tensor) -> int:
@@ -75,10 +75,6 @@ def _is_readable(x: Tensor, channels: int) -> bool:
     return pixels._layout.align == 16 and pixels._layout.strides[0] * pixels.nbytes // pixels.size % 16 == 0
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return primitives.rearranged(channels_to_end(x), fuses=True).transpose(0, -1, *range(1, x.ndim - 1))
-
-
 def _by_group(x: Tensor, groups: int) -> Tensor:
     """[batch, channels, ...] as [batch, ..., groups, channels of a group]."""
     x = channels_to_end(x)
@@ -92,7 +88,7 @@ def _stored(x: Tensor, length: int) -> Tensor:
     return x if x._layout.contiguous else primitives.rearranged(x, fuses=True)
 
 
-def _masked(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+def _masked(x: Tensor, weight: Tensor, window: Window, per_image: bool) -> tuple[Tensor, Tensor]:
     """The operands, with patches that mask the taps outside the image. `weight` is [groups, outputs, ..., channels]."""
     groups, outputs, *kernel, channels = weight.shape
     output_size = window.output_size(x.shape[2:])
@@ -107,11 +103,20 @@ def _masked(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         image = _stored(image, _aligned(channels, x))
         image = image if image._layout.align == 16 else primitives.rearranged(image)
     channels = image.shape[-1]
-    filters = _stored(weight, channels).reshape(groups, outputs, -1)
-    operands = (image.reshape(-1, groups * channels), window, (channels,), len(x), *output_size, *image.shape[1:-2])
-    shape = (groups, len(x) * prod(output_size), filters.shape[-1])
-    patches = primitives.indexed(im2col.patch_element, shape, *operands, dtype=x.dtype, reads_memory=True)
-    return filters, patches.reshape(groups, len(x), -1, shape[-1]).transpose(1, 0, 2, 3)
+    run = _run(image, window)
+    filters = _stored(weight, run).reshape(groups, outputs, -1)
+    operands = (image.reshape(-1, groups * channels), window, (channels, run), len(x), *output_size, *image.shape[1:-2])
+    rows = (len(x), groups, prod(output_size)) if per_image else (groups, len(x) * prod(output_size))
+    shape = (*rows, filters.shape[-1])
+    return filters, primitives.indexed(im2col.patch_element, shape, *operands, dtype=x.dtype, reads_memory=True)
+
+
+def _run(image: Tensor, window: Window) -> int:
+    """How much of K a tap takes: its channels, or a few more if TMA can then gather the patches."""
+    *_, groups, channels = image.shape
+    padded = ceil_div(channels, wgmma.SWIZZLE_WIDTH) * wgmma.SWIZZLE_WIDTH
+    by_tma = image.nbytes == 2 * image.size and im2col_tma.takes(image.device.capabilities, window, image.nbytes)
+    return padded if by_tma and groups == 1 and padded <= tuning.CONV_WGMMA_TMA_MAX_K * channels else channels
 
 
 def _padded(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Implicit im2col: the matrix of patches as a formula, so that a GEMM reads it straight from the image."""
 
+from typing import Any, NamedTuple
+
 from opwright import ir
 from opwright.ir import Int, Value
 from opwright.kernels.conv.channels_last import Pixels
@@ -9,21 +11,52 @@ from opwright.kernels.core.formula import addressing
 from opwright.kernels.core.sources import At, Source
 
 
-@addressing
-def patch_element(at: At, image: Source, window: Window, fixed: tuple[int], *sizes: Int) -> Value:
-    """One element of [groups, images x output positions, taps x channels], from [pixels, groups x channels].
+class Patches(NamedTuple):
+    """The operands of `patch_element`. The image is not padded: a tap that falls outside it gives zero."""
 
-    The image is not padded. A tap that falls outside it gives zero, which an async copy does by its zero fill.
-    `fixed` holds the channels of a group. `sizes` are the images, the output's size and the input's.
+    #: [pixels, groups x channels].
+    image: Source
+    window: Window
+    #: A group's channels, and how much of K each tap takes. With one group that may be more, and the rest is zeros.
+    channels: int
+    run: int
+    images: Int
+    output_size: tuple[Int, ...]
+    input_size: tuple[Int, ...]
+
+    @staticmethod
+    def of(image: Source, window: Window, fixed: tuple[int, int], images: Int, *sizes: Int) -> "Patches":
+        rank = len(window.kernel)
+        return Patches(image, window, *fixed, images, sizes[:rank], sizes[rank:])
+
+    @property
+    def pads(self) -> bool:
+        return self.run > self.channels
+
+    def locate(self, at: At) -> tuple[Value, At, At, Value]:
+        """An element's image, output position, tap and channel."""
+        if len(at) == 4:
+            number, group, position, k_index = at
+            output = views.unravel(position, self.output_size)
+        else:
+            group, row, k_index = at
+            number, *rest = views.unravel(row, (self.images, *self.output_size))
+            output = tuple(rest)
+        tap = views.unravel(k_index // self.run, self.window.kernel)
+        return number, output, tap, group * self.channels + k_index % self.run
+
+
+@addressing
+def patch_element(at: At, *operands: Any) -> Value:
+    """One element of [images, groups, output positions, K] or of [groups, images x output positions, K].
+
+    It is a load or else zero, which an async copy does by its zero fill.
     """
-    group, row, k_index = at
-    (channels,) = fixed
-    rank = len(window.kernel)
-    number, *output = views.unravel(row, sizes[: rank + 1])
-    tap = views.unravel(k_index // channels, window.kernel)
-    pixels = Pixels(image, window, *sizes[rank + 1 :])
-    element, inside = pixels.read(number, tuple(output), tap, group * channels + k_index % channels)
-    return ir.where(inside, element, 0)
+    patches = Patches.of(*operands)
+    number, output, tap, channel = patches.locate(at)
+    pixels = Pixels(patches.image, patches.window, *patches.input_size)
+    element, inside = pixels.read(number, output, tap, channel % patches.channels if patches.pads else channel)
+    return ir.where(inside & (channel < patches.channels) if patches.pads else inside, element, 0)
 
 
 @addressing

@@ -16,3 +16,7 @@ CONV_GPU_TILE_POSITIONS = 128
 CONV_GPU_MIN_TILE_USE = 0.7
 #: A window over a channels-last image is unrolled along its last axes, up to this many taps in all.
 CHANNELS_LAST_UNROLLED_TAPS = 9
+#: TMA gathers the patches of an image of at least this size. A smaller one goes by `cp.async`.
+CONV_WGMMA_TMA_MIN_BYTES = 128 << 10
+#: For that, each tap's channels are padded to a multiple of 64, if K then grows by no more than this factor.
+CONV_WGMMA_TMA_MAX_K = 1.2
