@@ -79,15 +79,13 @@ def _is_worth_keeping(buffer: Hashable, source_bytes: int) -> bool:
 
 def hoisted(launches: Sequence[Launch], outputs: Collection[Node]) -> set[Launch]:
     """The launches that need to run only once. All that write one buffer are among them, or none is."""
-    users: dict[Hashable, list[Launch]] = defaultdict(list)
     source_bytes: dict[Hashable, int] = {}
-    pending = []
-    for launch in launches:
-        if not _note_sources(launch, source_bytes, outputs):
-            pending.append(launch)
+    once = {launch for launch in launches if _note_sources(launch, source_bytes, outputs)}
+    pending = [launch for launch in launches if launch not in once]
+    users: dict[Hashable, list[Launch]] = defaultdict(list)
+    for launch in once:
         for ref in launch.arguments.refs:
             users[ref.buffer].append(launch)
-    once = set(launches).difference(pending)
     # A launch that stays takes others with it: all users of a buffer that it writes, or that is too large to keep.
     while pending and once:
         launch = pending.pop()

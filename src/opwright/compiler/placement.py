@@ -63,15 +63,11 @@ def call(trace: Trace, name: str, function: Callable[..., Any], args: Any, kwarg
     if nodes := trace.nodes[recorded:]:
         module = str(getattr(function, "__module__", ""))
         name = name if module.startswith("opwright.") else f"{module}.{name}"
-        kwargs = {key: _copied(value) for key, value in kwargs.items()}
-        args = tuple(map(_copied, args))
-        trace.calls.append(Call(name, function, args, kwargs, _copied(results), nodes, trace.call_number, is_fast()))
+        parts = (args, kwargs, results)
+        if list in map(type, (*args, *kwargs.values(), results)):  # the caller may change a list afterwards
+            parts = rebuilt(parts, lambda leaf: leaf)
+        trace.calls.append(Call(name, function, *parts, nodes, trace.call_number, is_fast()))
     return results
-
-
-def _copied(item: Any) -> Any:
-    """The caller may change a list after the call."""
-    return rebuilt(item, lambda leaf: leaf) if isinstance(item, list) else item
 
 
 def _placed(trace: Trace, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -38,7 +38,8 @@ def _channels_last_calls(graph: Graph) -> set[Call]:
     """The calls whose results should be channels-last."""
     gemms = {call for call in graph.calls if _is_gemm(call)}
     neighbours: dict[Call, list[Call]] = {call: [] for call in graph.calls if call in gemms or _keeps_layout(call)}
-    read = {graph.producer(call.arguments["x"]) for call in graph.calls if call.name == "mean"} & neighbours.keys()
+    averaged = {graph.producer(call.arguments["x"]) for call in graph.calls if call.name == "mean"}
+    read = {call for call in neighbours if call in averaged}
     for call in neighbours:
         for x in [call.arguments["x"]] if call.name in _CONVOLUTIONS else call.inputs:
             producer = graph.producer(x)

@@ -13,7 +13,7 @@ from opwright.kernels import tuning
 from opwright.kernels.conv.im2col import Patches, patch_element
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import Arguments
-from opwright.kernels.core.sources import At, Indexed, Source, Stored
+from opwright.kernels.core.sources import Indexed, Source, Stored
 
 #: For 1, 2 and 3 spatial axes, the bits in which TMA takes a padding or a tap's offset.
 _OFFSET_BITS = (16, 8, 5)
@@ -52,7 +52,7 @@ class Gather(NamedTuple):
         sizes = {"images": tensor.extents[-1], "output_size": _counts(patches.output_size, arguments)}
         return Gather(tensor, patches._replace(image=None, input_size=(), **sizes))  # type: ignore[arg-type]
 
-    def coordinates(self, at: At) -> tuple[Int, ...]:
+    def coordinates(self, at: Sequence[Int]) -> tuple[Int, ...]:
         """What `tma.load` takes for the tile whose first element this is."""
         window = self.patches.window
         number, output, tap, channel = self.patches.locate(tuple(map(ir.value_of, at)))
