@@ -11,6 +11,7 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.attention.problem import PLAIN_SCALES, scaled
 from opwright.kernels.core.sources import At, Source
 from opwright.ops.casting import dequantize
 from opwright.ops.definition import FLOATS, Accuracy, Array, Case, Data, Fast, Random, case, data, literal, op, ordinary
@@ -358,6 +359,8 @@ def attention(
         return _composed(q, k, v, length, sinks, causal, window, scale, cap, mask, slopes)
     if mask is not None and mask.dtype is ir.f64:
         mask = primitives.convert(mask, ir.f32)
+    if cap is None and mask is None and PLAIN_SCALES[0] <= scale <= PLAIN_SCALES[1]:
+        return primitives.attend(q, k, v, length, sinks, causal, window, scaled, scale, dtype=dtype)
     return primitives.attend(q, k, v, length, sinks, causal, window, _score, scale, cap, mask, slopes, dtype=dtype)
 
 

@@ -145,10 +145,9 @@ def _kernel(problem: Attention, layout: _Layout, blocks: Value) -> None:
         for accumulator, pv in zip(accumulators, _pv(ps, thread, layout, kv_shared, score_shared)):
             accumulator.value = ir.mad(accumulator.value, rescale, pv)
     with ir.when(first + thread.row <= last):
+        write = problem.writer(at, 0, row_max.value, denominator.value * P_SCALE, P_SCALE)
         for column, accumulator in zip(thread.chunks(layout.dim), accumulators):
-            problem.store(
-                at, 0, ir.ramp(column, CHUNK), accumulator.value, row_max.value, denominator.value * P_SCALE, P_SCALE
-            )
+            write(ir.ramp(column, CHUNK), accumulator.value)
 
 
 def _load_q(q: Source, at: At, thread: _Thread, layout: _Layout, array: Array) -> tuple[list[list[Value]], Value]:

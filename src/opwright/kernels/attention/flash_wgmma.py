@@ -10,13 +10,15 @@ from math import prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Value, tma, wgmma
+from opwright.ir import Array, Capabilities, Int, Value, tma, wgmma
 from opwright.kernels import tuning
 from opwright.kernels.attention.problem import Attention, plan_combine
 from opwright.kernels.attention.register_softmax import WARP_ROWS, WarpRows
 from opwright.kernels.attention.tiles import Grid, Item, Precision, divided, in_whole_chunks
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.matmul.tma_pipeline import MBARRIER_WORDS, WARP, Load, Loader, Ring, Roles
+
+_Fragments = Sequence[tuple[int, ir.Variable]]
 
 
 class Tiling(NamedTuple):
@@ -61,7 +63,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
         registers = columns // 2 * (1 + precision.promotes) + keys // 2 + keys // 4 * precision.p_parts
         groups = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, consumers * wgmma.M)
         fills = consumers == 1 or (rows > (consumers - 1) * wgmma.M and groups >= capabilities.compute_units * 3 // 4)
-        fits = 4 * tiling.shared_words <= capabilities.shared_bytes and registers <= (200 if consumers < 3 else 128)
+        fits = 4 * tiling.shared_words <= capabilities.shared_bytes and registers <= (208 if consumers < 3 else 128)
         if fits and fills:
             return tiling
     return None
@@ -150,27 +152,44 @@ class _Consumer:
         self._totals = [ir.Variable(0.0, 2) for _ in range(tiling.columns // 4 * precision.promotes)]
 
     def run(self, item: Item, first_turn: Value) -> None:
-        keys = self._tiling.keys
         self._store_queries()
         with ir.when(item.blocks > 0):
-            qk = self._start_qk(first_turn)
-            wgmma.wait_mma(0)
-            self._k_ring.release(first_turn)
-            ps, _ = self._rows.softmax(qk.pairs(), item.stop - keys)
+            self._k_ring.wait(first_turn)
+            ps, rescales = self._softmax(self._start_qk(first_turn), 0, item, first_turn, 0)
             held = [(key, ir.Variable(fragment)) for key, fragment in self._rows.fragments(ps)]
+            factors = [ir.Variable(rescale) for rescale in rescales]
             for block in ir.loop(1, item.blocks, unroll=0):
                 turn = first_turn + block
                 qk = self._start_qk(turn)
-                self._start_pv(turn - 1, held)
-                wgmma.wait_mma(1)
-                self._k_ring.release(turn)
-                ps, rescales = self._rows.softmax(qk.pairs(), item.stop - (block + 1) * keys)
-                self._finish_pv(turn - 1, rescales)
+                self._start_pv(turn - 1, held, factors)
+                ps, rescales = self._softmax(qk, 1, item, turn, block)
+                self._finish_pv(turn - 1)
                 for (_, variable), (_, fragment) in zip(held, self._rows.fragments(ps)):
                     variable.value = fragment
-            self._start_pv(first_turn + item.blocks - 1, held)
-            self._finish_pv(first_turn + item.blocks - 1, None)
-        self._rows.finish([total.value for total in self._totals] or self._pv.pairs())
+                for variable, rescale in zip(factors, rescales):
+                    variable.value = rescale
+            self._start_pv(first_turn + item.blocks - 1, held, factors)
+            self._finish_pv(first_turn + item.blocks - 1)
+        self._rows.finish(self._results())
+
+    def _softmax(
+        self, qk: wgmma.Accumulator, pending: int, item: Item, turn: Value, block: Int
+    ) -> tuple[list[Value], list[Value]]:
+        """It ends by waiting for the next K. That branch keeps the compiler from waiting for P V before the softmax."""
+        wgmma.wait_mma(pending)
+        self._k_ring.release(turn)
+        found = self._rows.softmax(qk.pairs(), item.stop - (block + 1) * self._tiling.keys)
+        with ir.when(block + 1 < item.blocks):
+            self._k_ring.wait(turn + 1)
+        return found
+
+    def _finish_pv(self, turn: Value) -> None:
+        wgmma.wait_mma(0)
+        self._v_ring.release(turn)
+
+    def _results(self) -> list[Value]:
+        pairs = self._pv.pairs()
+        return [total.value + pair for total, pair in zip(self._totals, pairs)] or pairs
 
     def _store_queries(self) -> None:
         chunks = self._rows.queries(self._dim)
@@ -183,7 +202,7 @@ class _Consumer:
 
     def _start_qk(self, turn: Value) -> wgmma.Accumulator:
         tiling = self._tiling
-        (k,) = self._k_ring.wait(turn)
+        (k,) = self._k_ring.tiles(turn)
         accumulator = wgmma.Accumulator(tiling.keys, self._precision.dtype)
         steps = [
             (
@@ -196,21 +215,14 @@ class _Consumer:
         accumulator.mma_async(self._shared, steps, replace=True)
         return accumulator
 
-    def _start_pv(self, turn: Value, fragments: Sequence[tuple[int, ir.Variable]]) -> None:
+    def _start_pv(self, turn: Value, fragments: _Fragments, rescales: Sequence[ir.Variable]) -> None:
+        """Bring the results so far to this block's running max, and start to add its P V."""
         keys = self._tiling.keys
-        (v,) = self._v_ring.wait(turn)
-        steps = [(fragment.value, v + wgmma.operand_offset(key, 0, keys)) for key, fragment in fragments]
-        self._pv.mma_async(self._shared, steps, transposed_b_rows=keys, replace=self._precision.promotes)
-
-    def _finish_pv(self, turn: Value, rescales: Sequence[Value] | None) -> None:
-        """Wait for P V, and bring the results to the running max of the next block, if there is one."""
-        wgmma.wait_mma(0)
-        self._v_ring.release(turn)
-        pairs = self._pv.pairs()
-        pairs = [total.value + pair for total, pair in zip(self._totals, pairs)] or pairs
-        if rescales is not None:
-            pairs = [pair * rescales[number % 2] for number, pair in enumerate(pairs)]
+        pairs = [pair * rescales[number % 2].value for number, pair in enumerate(self._results())]
         for total, pair in zip(self._totals, pairs):
             total.value = pair
         if not self._totals:
             self._pv.assign(pairs)
+        (v,) = self._v_ring.wait(turn)
+        steps = [(fragment.value, v + wgmma.operand_offset(key, 0, keys)) for key, fragment in fragments]
+        self._pv.mma_async(self._shared, steps, transposed_b_rows=keys, replace=self._precision.promotes)

@@ -8,7 +8,7 @@ With too few rows to fill the device, the keys are split among workgroups. Each 
 statistics (max and denominator) in scratch memory, and a second launch combines them in a fixed order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import inf, prod
@@ -23,6 +23,15 @@ from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
+
+
+#: The scales that `scaled` takes. They are positive, and stay finite and above zero when they are folded into others.
+PLAIN_SCALES = (2.0**-20, 2.0**10)
+
+
+def scaled(at: At, qk: Value, scale: Value) -> Value:
+    """The usual score. A kernel that sees this one may fold its scale into the exponential's."""
+    return qk * scale
 
 
 @dataclass
@@ -87,29 +96,30 @@ class Attention:
             logit = ir.where(at[-1] >= self.first_key(at[-2]), logit, -inf)
         return logit if visible is None else ir.where(at[-1] < visible, logit, -inf)
 
-    def store(
-        self,
-        at: At,
-        split: Int,
-        column: Value,
-        accumulator: Value,
-        row_max: Value,
-        denominator: Value,
-        p_scale: float = 1.0,
-    ) -> None:
-        """Normalise and store some columns of a row, or with split-KV leave them for `plan_combine`.
+    def writer(
+        self, at: At, split: Int, row_max: Value, denominator: Value, p_scale: float = 1.0
+    ) -> Callable[[Value, Value], None]:
+        """A function that normalises and stores (columns, accumulator) of a row, or leaves them for `plan_combine`.
 
         `p_scale` is a factor by which both the accumulator and the denominator are too large.
         """
-        if self.partial is None:
-            sink = None if self.sinks is None else self.sinks[at[-2]]
-            self.out[(*at, column)] = _normalised(accumulator, row_max, denominator, sink, p_scale)
-            return
-        accumulators, statistics = self.partial
-        accumulators[(*at, split, column)] = accumulator
-        with ir.when(ir.lane(column, 0) == 0):
-            statistics[(*at, split, 0)] = row_max
-            statistics[(*at, split, 1)] = denominator
+        sink = None if self.sinks is None else self.sinks[at[-2]]
+        normalised = _normaliser(row_max, denominator, sink, p_scale)
+
+        def write(column: Value, accumulator: Value) -> None:
+            if self.partial is None:
+                self.out[(*at, column)] = normalised(accumulator)
+                return
+            accumulators, statistics = self.partial
+            accumulators[(*at, split, column)] = accumulator * (1 / p_scale) if p_scale != 1 else accumulator
+            with ir.when(ir.lane(column, 0) == 0):
+                statistics[(*at, split, 0)] = row_max
+                statistics[(*at, split, 1)] = denominator * (1 / p_scale)
+
+        return write
+
+    def store(self, at: At, split: Int, column: Value, accumulator: Value, row_max: Value, denominator: Value) -> None:
+        self.writer(at, split, row_max, denominator)(column, accumulator)
 
     def split_kv(
         self, groups: int, wanted_groups: int, min_keys: int, max_splits: int = tuning.FLASH_MAX_SPLITS
@@ -151,17 +161,18 @@ def split_bounds(visible: Value, split: Value, splits: Int, step: int, first: In
     return start, ir.minimum(start + length, visible)
 
 
-def _normalised(
-    accumulator: Value, row_max: Value, denominator: Value, sink: Value | None, p_scale: float = 1.0
-) -> Value:
-    """Divide by the denominator, to which a sink adds. A row whose keys are all masked gives zeros."""
+def _normaliser(
+    row_max: Value, denominator: Value, sink: Value | None, p_scale: float = 1.0
+) -> Callable[[Value], Value]:
+    """Divides by the denominator, to which a sink adds. A row whose keys are all masked gives zeros."""
+    rescale = None
     if sink is not None:
         sink = ir.cast(sink, ir.f32)
         new_max = finite(ir.maximum(row_max, sink))
         rescale = math.exp_nonpositive(row_max - new_max)
-        accumulator = accumulator * rescale
         denominator = ir.mad(denominator, rescale, math.exp_nonpositive(sink - new_max) * p_scale)
-    return accumulator * ir.where(denominator == 0, 0.0, 1.0 / denominator)
+    reciprocal = ir.where(denominator == 0, 0.0, 1.0 / denominator)
+    return lambda accumulator: (accumulator if rescale is None else accumulator * rescale) * reciprocal
 
 
 def plan_combine(planner: Planner, problem: Attention, partial: Sequence[Stored]) -> None:
@@ -179,6 +190,6 @@ def plan_combine(planner: Planner, problem: Attention, partial: Sequence[Stored]
             rescale = math.exp_nonpositive(split_max - row_max)
             total = ir.mad(accumulators[(*at[:-1], split, at[-1])], rescale, total)
             denominator = ir.mad(statistics[(*at[:-1], split, 1)], rescale, denominator)
-        out[at] = _normalised(total, row_max, denominator, None if sinks is None else sinks[at[-3]])
+        out[at] = _normaliser(row_max, denominator, None if sinks is None else sinks[at[-3]])(total)
 
     plan_each(planner, Formula(combine), problem.out.shape, (problem.out, problem.sinks, *partial))

@@ -11,7 +11,7 @@ from math import e, gcd, inf, log2
 from opwright import ir
 from opwright.ir import DType, Int, Value, wgmma
 from opwright.ir.mma import pack_pair
-from opwright.kernels.attention.problem import Attention, finite
+from opwright.kernels.attention.problem import Attention, finite, scaled
 from opwright.kernels.attention.tiles import Item, Precision
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
@@ -56,7 +56,7 @@ class _Row:
         self.max = ir.Variable(-inf)
         self.denominator = ir.Variable(0.0, 2)
         #: Undoes the scaling of Q.
-        self.scale: Value | None = None
+        self.q_scale: Value | None = None
 
 
 class WarpRows:
@@ -86,7 +86,7 @@ class WarpRows:
                 continue
             factor = ir.value_of(1.0)
             if dtype is ir.f16:
-                factor, row.scale = f16_scale(_reduce_row([magnitude_bits(chunk) for chunk in chunks], ir.maximum))
+                factor, row.q_scale = f16_scale(_reduce_row([magnitude_bits(chunk) for chunk in chunks], ir.maximum))
             for column, chunk in zip(columns, chunks):
                 parts = zip(*(_parts(pair, dtype, q_parts) for pair in _pairs(chunk * factor)))
                 found += [(part, number, column, ir.pack(words)) for part, words in enumerate(parts)]
@@ -100,6 +100,13 @@ class WarpRows:
             return ir.where(columns < dim, q[(*row.at, ir.minimum(columns, dim - 1))], 0)
         return ir.splat(ir.where(column < dim, q[(*row.at, ir.ramp(ir.minimum(column, dim - CHUNK), CHUNK))], 0), CHUNK)
 
+    def _gain(self, row: _Row) -> Value:
+        """The factor that `_logits` leaves out, which saves a multiplication for each of them."""
+        if self._problem.score.function is not scaled:
+            return ir.value_of(1.0)
+        scale: Value = self._problem.operands[0]
+        return scale if row.q_scale is None else scale * row.q_scale
+
     def _logits(self, qks: Sequence[Value], base: Value, masked: bool) -> Value:
         problem = self._problem
         first = (base if masked else ir.assume(base, 0)) + self._column
@@ -108,9 +115,10 @@ class WarpRows:
             row = self._rows[number % 2]
             offsets = ir.ramp(number // 2 * 8, 2)
             keys = ir.maximum(first + offsets, 0) if masked else first + offsets
-            logit = problem.score.function(
-                (*row.at, keys), qk if row.scale is None else qk * row.scale, *problem.operands
-            )
+            logit = qk
+            if problem.score.function is not scaled:
+                product = qk if row.q_scale is None else qk * row.q_scale
+                logit = problem.score.function((*row.at, keys), product, *problem.operands)
             seen = (offsets >= row.keys[0] - first) & (offsets < row.keys[1] - first)
             logits.append(ir.where(seen, logit, -inf) if masked else logit)
         return _joined(logits)
@@ -125,17 +133,18 @@ class WarpRows:
             old_max = row.max.value
             row.max.value = _fmax(_reduce_row(logits[which::2], _fmax), old_max)
             new_max = finite(row.max.value)
-            rescales.append(wgmma.exp2((old_max - new_max) * log2(e)))
-            ps[which::2] = [self._probability(logit - new_max) for logit in logits[which::2]]
+            gain = self._gain(row) * log2(e)
+            rescales.append(wgmma.exp2((old_max - new_max) * gain))
+            ps[which::2] = [self._probability(logit - new_max, gain) for logit in logits[which::2]]
             row.denominator.value = ir.mad(row.denominator.value, rescales[-1], reduce(Value.__add__, ps[which::2]))
         return ps, rescales
 
-    def _probability(self, x: Value) -> Value:
+    def _probability(self, x: Value, gain: Value) -> Value:
         if self._p_scale == 1:
-            return wgmma.exp2(x * log2(e))
+            return wgmma.exp2(x * gain)
         if self._precision.p_parts == 1:  # one instruction fewer, for an error that f16 hides
-            return wgmma.exp2(ir.mad(x, log2(e), float(_P_EXPONENT)))
-        return wgmma.exp2(x * log2(e)) * self._p_scale
+            return wgmma.exp2(ir.mad(x, gain, float(_P_EXPONENT)))
+        return wgmma.exp2(x * gain) * self._p_scale
 
     def fragments(self, ps: Sequence[Value]) -> list[tuple[int, Value]]:
         """The A fragments of P, each with its first key. The smallest parts come first, so less is rounded away."""
@@ -154,14 +163,16 @@ class WarpRows:
         odd = ir.thread_id() % 2 == 1
         first: Int = self._item.first_column + ir.thread_id() % 2 * 8 + ir.thread_id() % 4 // 2 * 4
         for which, row in enumerate(self._rows):
-            denominator = _reduce_row([row.denominator.value], Value.__add__) * (1 / self._p_scale)
-            row_max = row.max.value
+            denominator = _reduce_row([row.denominator.value], Value.__add__)
+            write = problem.writer(
+                row.at, self._item.split, row.max.value * self._gain(row), denominator, self._p_scale
+            )
             own = results[which::2]
             for number, (left, right) in enumerate(zip(own[::2], own[1::2])):
                 traded = ir.shuffle_xor(ir.where(odd, left, right), 1)
-                four = _joined([ir.where(odd, traded, left), ir.where(odd, right, traded)]) * (1 / self._p_scale)
+                four = _joined([ir.where(odd, traded, left), ir.where(odd, right, traded)])
                 for at in range(0, 4, lanes):
                     column = first + 16 * number + at
                     value = ir.shuffle(four, range(at, at + lanes))
                     with ir.when(row.live & (column < width)):
-                        problem.store(row.at, self._item.split, ir.ramp(column, lanes), value, row_max, denominator)
+                        write(ir.ramp(column, lanes), value)

@@ -4,8 +4,8 @@
 FLASH_GPU_PREFILL_MIN_QUERIES = 16
 #: The most splits of split-KV. Each one adds to the time of the launch that combines them.
 FLASH_MAX_SPLITS = 16
-#: (consumer warpgroups, keys in a block, stages) of the wgmma kernel, in order of preference.
-FLASH_WGMMA_TILINGS = ((2, 128, 2), (2, 64, 2), (1, 128, 2), (1, 64, 2), (1, 32, 2), (1, 32, 1))
+#: (consumer warpgroups, keys in a block, stages) of the wgmma kernel, in order of preference. It needs two stages.
+FLASH_WGMMA_TILINGS = ((2, 128, 2), (2, 64, 2), (1, 128, 2), (1, 64, 2), (1, 32, 2), (1, 16, 2))
 FLASH_PERSISTENT = True
 #: (warps, tiles of 16 rows in each, keys in a block) of the `mma.sync` kernel, in order of preference.
 FLASH_MMA_SYNC_TILINGS = ((4, 2, 64), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 16), (1, 1, 16))
