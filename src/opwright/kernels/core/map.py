@@ -53,7 +53,12 @@ def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
     mode = tuning.MODE
     if "1" in mode:
         lanes = 1
-    if "flat" in mode and lanes < widest and isinstance(flat, Stored) and sources.aligned_lanes(flat, 0, widest) == widest:
+    if (
+        "flat" in mode
+        and lanes < widest
+        and isinstance(flat, Stored)
+        and sources.aligned_lanes(flat, 0, widest) == widest
+    ):
         target = flat
         source = sources.reshape(source, (total,))
         lanes = widest
@@ -61,7 +66,13 @@ def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
         arguments.bound[target.shape] = (arguments.count(total),)  # so that another length compiles nothing
     vectors = widest // lanes * (2 if "x2" in mode else 1)
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
-    spec = (*bind_operands((target, source), arguments), lanes, vectors, arguments.count(total // lanes), "pack" in mode)
+    spec = (
+        *bind_operands((target, source), arguments),
+        lanes,
+        vectors,
+        arguments.count(total // lanes),
+        "pack" in mode,
+    )
     planner.launch("map", _gpu_copy, spec, arguments, ceil_div(total // lanes, size * vectors), size)
 
 
@@ -177,12 +188,13 @@ def flat_id(number: Value, index: DType) -> Value:
     return ir.assume(number, 0, INDEX_LIMIT + (1 << 20) if index is ir.i32 else 1 << 62)
 
 
-def lane_group_item(threads: int, items: Value) -> tuple[Value, Value]:
+def lane_group_item(threads: int, items: Value, group: Value | None = None) -> tuple[Value, Value]:
     """Give one item to each lane group of `threads` consecutive threads. Returns this one's, and whether it is valid.
 
     A lane group past the end gets the last item again, so that it still takes part in the workgroup's barriers.
     """
-    number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
+    group = ir.group_id() if group is None else group
+    number = ir.cast(group, items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
     wanted = flat_id(number, items.dtype)
     return ir.minimum(wanted, items - 1), wanted < items
 
@@ -208,7 +220,9 @@ def _gpu(
         formula.function(_vector_at(item, shape, lanes) if shape else (), *operands)
 
 
-def _gpu_copy(out: Stored, source: Source, lanes: int, vectors: int, count: Value, pack: bool, group: Value | None = None) -> None:
+def _gpu_copy(
+    out: Stored, source: Source, lanes: int, vectors: int, count: Value, pack: bool, group: Value | None = None
+) -> None:
     """A thread takes several vectors, a workgroup's width apart, and computes them all before it stores the first."""
     first = _first_item(group, vectors, count.dtype)
     items = [first + number * ir.group_size() for number in range(vectors)]

@@ -41,7 +41,7 @@ GEMM_SIMT_ACCUMULATOR_BYTES = 256
 #: A tile's first loads and its stores take as long as this many terms.
 GEMM_SIMT_START_TERMS = 32
 #: The numbers of splits of K that are weighed, and the least time of the launch that combines them.
-GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 GEMM_SIMT_COMBINE_NS = 2500
 FORCE = ()
 SINGLE = False
@@ -64,6 +64,8 @@ ROW_GPU_VECTORS = 4
 ROW_GPU_CACHED_ELEMENTS = 32
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
 ROW_GPU_REUSE_BYTES = 1 << 20
+#: A transposed operand with rows of this many elements or more is copied first.
+ROW_GPU_MIN_TRANSPOSED = 16
 #: The fewest and the most threads in a workgroup.
 ROW_GPU_GROUP_SIZES = (128, 1024)
 #: Rows of up to this many elements are not split. The second limit holds if there are fewer rows than compute units.
