@@ -124,7 +124,11 @@ def test_depthwise_convolutions(gpu, channels_last, shape, taps, options):
         return ow.relu(y.transpose(0, 2, 3, 1) if channels_last else y)
 
     x = integers(*shape)
-    arrays = (x.transpose(0, 2, 3, 1).copy() if channels_last else x, integers(shape[1], 1, taps, taps), integers(shape[1]))
+    arrays = (
+        x.transpose(0, 2, 3, 1).copy() if channels_last else x,
+        integers(shape[1], 1, taps, taps),
+        integers(shape[1]),
+    )
     result, templates = run(block, gpu, *arrays)
     assert len(templates) == 1 + channels_last  # the other launch transposes the weights
     assert_array_equal(result, run(block, "cpu", *arrays)[0])

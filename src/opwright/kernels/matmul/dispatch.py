@@ -49,6 +49,9 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
         gemm_tensor_cores.plan_quantized(planner, x if _is_k_major(x) else materialize(planner, x), matmuls)
         return
     x = readable(planner, x)
+    if not siblings and all(_is_k_major(w) and gemv_gpu.suits(planner.capabilities, x, w) for w, _ in matmuls):
+        gemv_gpu.plan(planner, x, matmuls)
+        return
     for w, epilogue in matmuls:
         _plan_dense(planner, x, readable(planner, w), epilogue)
 
@@ -70,9 +73,7 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     m = prod(x.shape[w.ndim - 2 : -1])
     n = w.shape[-2]
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
-    if not cpu and m <= gemv_limit and _is_k_major(w) and gemv_gpu.suits(planner, w):
-        gemv_gpu.plan(planner, x, w, epilogue, dtype)
-    elif (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
+    if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))

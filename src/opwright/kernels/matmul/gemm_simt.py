@@ -6,8 +6,7 @@ the arithmetic on this one, and is stored to the other buffer after it, so there
 few to fill the device use split-K.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from math import gcd, isqrt, prod
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Epilogue, Source
+from opwright.kernels.matmul import split_k
 from opwright.kernels.matmul.operands import K_BLOCK, Matrix
 
 #: The elements in one wide load from shared memory. Rows there are padded by as many.
@@ -77,11 +77,13 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     length = max(1, ceil_div(k, splits * tile.k)) * tile.k
     splits = max(1, ceil_div(k, length))
     loads = (_loads(x, len(batch), k_major[0]), _loads(w, len(batch), k_major[1]))
-    tiling = _Tiling(dtype, tile, loads, gcd(n, _LANES), k % tile.k != 0, splits > 1, dtype.is_float and not tuning.SINGLE)
+    tiling = _Tiling(
+        dtype, tile, loads, gcd(n, _LANES), k % tile.k != 0, splits > 1, dtype.is_float and not tuning.SINGLE
+    )
     final = epilogue
+    partial = None
     if splits > 1:
-        target, partials = sources.scratch(dtype, (splits, *epilogue.target.shape))
-        epilogue = Epilogue.into(target)
+        epilogue, partial = split_k.partial_results(final, splits)
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=4)
     grid = (ceil_div(n, tile.n), ceil_div(m, tile.m), splits)
     # The bound on a sum's error grows as the root of its length, so a longer sum may have longer blocks.
@@ -90,17 +92,8 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     counts = _Counts(*map(arguments.count, (m, *grid)), *lengths)
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling, counts)
     planner.launch("matmul", _kernel, spec, arguments, prod(batch) * prod(grid), tile.threads)
-    if splits > 1:
-        from opwright.kernels.core.map import plan_each
-        from opwright.kernels.core.formula import Formula
-        plan_each(planner, Formula(_combine), final.target.shape, (final.target, final.source, final.result, partials))
-
-
-def _combine(at, target, source, result, partials):
-    total = ir.Variable(partials[(0, *at)])
-    for split in ir.loop(1, partials.shape[0], unroll=4):
-        total.value += partials[(split, *at)]
-    Epilogue(result, source, target).put(at, total.value)
+    if partial is not None:
+        split_k.plan_combine(planner, partial, final)
 
 
 def _loads(source: Source, batch_axes: int, k_major: bool) -> _Loads:
@@ -120,9 +113,11 @@ def _choose(capabilities: Capabilities, dtype: DType, batch: int, m: int, n: int
         groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits
         terms = ceil_div(k, splits * tile.k) * tile.k + tuning.GEMM_SIMT_START_TERMS
         combining = tuning.GEMM_SIMT_COMBINE_NS + batch * m * n * splits / capabilities.compute_units
-        return terms * max(alone, ceil_div(groups, capabilities.compute_units) * among_others) + combining * (splits > 1)
+        return terms * max(alone, ceil_div(groups, capabilities.compute_units) * among_others) + combining * (
+            splits > 1
+        )
 
-    counts = [count for count in tuning.GEMM_SIMT_SPLITS if count == 1 or count * K_BLOCK <= k]
+    counts = [count for count in tuning.GEMM_SIMT_SPLITS if count == 1 or (dtype is ir.f32 and count * K_BLOCK <= k)]
     return min(((tile, count) for tile in _tiles(capabilities, dtype) for count in counts), key=nanoseconds)
 
 
