@@ -20,6 +20,8 @@ from opwright.ir import Capabilities, DType, Kernel
 
 #: Every allocation starts on a multiple of this many bytes.
 ALIGNMENT = 64
+#: How much `Device.write_from` asks for at a time.
+CHUNK_BYTES = 2 << 20
 
 #: "software" is a GPU interface that runs on the host's processor.
 Kind = Literal["gpu", "integrated", "cpu", "software"]
@@ -146,6 +148,13 @@ class Device(ABC):
     @abstractmethod
     def write(self, region: Region, data: Bytes) -> None:
         """Copy from the host. `data` may change as soon as this returns."""
+
+    def write_from(self, region: Region, size: int, fill: Callable[[Bytes], None]) -> None:
+        """As `write`, for data that the host need not hold whole. `fill` puts its next bytes in the array it gets."""
+        buffer = np.empty(min(size, CHUNK_BYTES), np.uint8)
+        for start in range(0, size, CHUNK_BYTES):
+            fill(chunk := buffer[: size - start])
+            self.write((region[0], region[1] + start), chunk)
 
     @abstractmethod
     def read(self, region: Region, data: Bytes) -> None:

@@ -8,7 +8,8 @@ from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu
 from opwright.backends.cuda.program import CudaProgram
 from opwright.backends.cuda.sharing import CudaSharing
-from opwright.backends.device import Bytes, Device, Header, Memory, Program, Region, Step
+from opwright.backends.cuda.staging import Staging
+from opwright.backends.device import CHUNK_BYTES, Bytes, Device, Header, Memory, Program, Region, Step
 from opwright.errors import DeviceError, OutOfMemoryError
 from opwright.ir import Kernel
 
@@ -51,6 +52,7 @@ class CudaDevice(Device):
         self.capabilities = compiler.capabilities_of(compute_units, shared_bytes, self.memory_bytes, self.architecture)
         self.target = f"sm_{self.architecture} {driver}"
         self._context = Context(handle)
+        self._staging = Staging()
         self.sharing = CudaSharing(self._context)
 
     def allocate(self, size: int) -> Memory:
@@ -73,6 +75,13 @@ class CudaDevice(Device):
             wanted = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
             if int(check(cu.cuPointerGetAttributes(1, wanted, host))[0]):
                 check(cu.cuStreamSynchronize(stream))
+
+    def write_from(self, region: Region, size: int, fill: Callable[[Bytes], None]) -> None:
+        if size < CHUNK_BYTES:
+            super().write_from(region, size, fill)
+            return
+        with self._context as stream:
+            self._staging.upload(region[0].address + region[1], size, fill, stream)
 
     def read(self, region: Region, data: Bytes) -> None:
         with self._context as stream:
