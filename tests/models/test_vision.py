@@ -126,7 +126,7 @@ def test_bad_arguments(folder, model, tmp_path):
         (lambda: ow.models.load(folder, "cpu", kind="vision"), "kind must be"),
         (lambda: ow.models.load(folder, "cpu", kind=ow.models.LanguageModel), "is a vision model"),
         (lambda: ow.models.load(folder, "cpu", kind=ow.models.SpeechModel), "'dinov2'.* must be whisper"),
-        (lambda: ow.models.load(write_model(tmp_path), "cpu", dtype="float16"), "takes quantize"),
+        (lambda: ow.models.load(write_model(tmp_path), "cpu", dtype="int8"), "float16 or bfloat16, not"),
     ]:
         with pytest.raises(ow.Error, match=cause):
             call()

@@ -135,6 +135,6 @@ def test_a_model_that_does_not_fit(twin, tmp_path, limits, layers, words):
         assert list(split.generate("hello", 6, ignore_eos=True)) == list(whole.generate("hello", 6, ignore_eos=True))
     context = split._contexts.lend().item
     assert [keys.device.name for keys, _ in context._cache] == layers
-    assert re.match(words, context.step.explain(context.feed([1]), None).fallbacks[0])
+    assert re.match(words, context.whole_step.explain(context.feed([1]), None).fallbacks[0])
     with pytest.raises(MemoryError, match="small"):
         ow.models.load(folder, twin(**{name: limit // 8 for name, limit in limits.items()}), fallback=False)

@@ -19,6 +19,10 @@ def add_model_options(parser: ArgumentParser, kind: type[Model], default: str) -
     if is_language:
         types = f"{', '.join(LOAD_TYPES)} or none (default: q8_0 for safetensors, none for GGUF)"
         add("--quantize", default="auto", metavar="TYPE", help=types)
+        activations = (
+            "of the activations, the KV cache and the matrices that stay floats (default: float32 activations)"
+        )
+        add("--dtype", choices=("float32", "float16", "bfloat16"), help=activations)
     else:
         add("--dtype", choices=("float32", "float16"), default="float32", help="of the products (default: %(default)s)")
     add("--threads", type=int, help="CPU threads (default: one for each usable core)")
@@ -26,9 +30,7 @@ def add_model_options(parser: ArgumentParser, kind: type[Model], default: str) -
 
 
 def load_model(args: Namespace, kind: type[_Kind]) -> _Kind:
-    options: dict[str, Any] = {"threads": args.threads, "fallback": not args.no_fallback}
+    options: dict[str, Any] = {"threads": args.threads, "fallback": not args.no_fallback, "dtype": args.dtype}
     if kind is models.LanguageModel:
         options["quantize"] = None if args.quantize.lower() == "none" else args.quantize
-    else:
-        options["dtype"] = args.dtype
     return models.load(args.model, args.device, kind=kind, **options)

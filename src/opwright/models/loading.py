@@ -9,6 +9,7 @@ import opwright as ow
 from opwright import Device
 from opwright.errors import ArgumentTypeError, require
 from opwright.models.dinov2.model import VisionModel
+from opwright.models.formats.parameters import dtype_name
 from opwright.models.kinds import Model, kind_of
 from opwright.models.llm.placing import load_language
 from opwright.models.llm.recipes import LOAD_TYPES
@@ -62,6 +63,7 @@ def load(
 
     The result is a `LanguageModel`, a `VisionModel` or a `SpeechModel`. With one of these as `kind`, the others are
     refused before their weights are fetched. `dtype="float16"` halves the products of a vision or speech model.
+    "float16" or "bfloat16" gives a language model activations, a KV cache and float matrices of that dtype.
     """
     if not isinstance(fallback, bool):
         raise ArgumentTypeError(f"fallback must be True or False, not {fallback!r}")
@@ -75,5 +77,5 @@ def load(
     if found is VisionModel or found is SpeechModel:
         require(quantize in (None, "auto"), f"quantize is {quantize!r}, but only language models can be quantised")
         return found(path_or_hub_id, place, dtype, fallback)
-    require(dtype is None, f"dtype is {dtype!r}, but a language model takes quantize instead")
-    return load_language(path_or_hub_id, place, quantize, fallback)
+    name = None if dtype is None else dtype_name(dtype, ("float32", "float16", "bfloat16"))
+    return load_language(path_or_hub_id, place, quantize, name, fallback)

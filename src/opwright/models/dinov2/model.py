@@ -103,4 +103,4 @@ def _compile(network: Dinov2, fallback: bool, shape: tuple[int, ...]) -> Callabl
     def hidden_state(pixels: Tensor) -> Tensor:
         return network.hidden_state(pixels, positions)
 
-    return ow.compile(hidden_state, fallback=fallback)
+    return ow.compile(hidden_state, fallback=fallback, precision="accurate")

@@ -100,8 +100,12 @@ class Parameters:
 
 
 def product_dtype(dtype: Any) -> str:
-    name = "float32" if dtype is None else str(getattr(dtype, "__name__", dtype))
-    require(name in ("float32", "float16"), f"dtype must be float32 or float16, not {dtype!r}")
+    return "float32" if dtype is None else dtype_name(dtype, ("float32", "float16"))
+
+
+def dtype_name(dtype: Any, allowed: Sequence[str]) -> str:
+    name = str(getattr(dtype, "__name__", dtype))
+    require(name in allowed, f"dtype must be {', '.join(allowed[:-1])} or {allowed[-1]}, not {dtype!r}")
     return name
 
 

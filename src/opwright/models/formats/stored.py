@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +70,18 @@ class StoredTensor:
             shape = (*shape[:-1], stored_bytes(self.dtype, shape[-1:]))
         return data.view(encoding.carrier).reshape(shape)
 
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """The file, at the tensor's first byte."""
+        with open_source(self.source.path) as (file, now):
+            if now != self.source:
+                raise self._changed()
+            file.seek(self.offset)
+            yield file
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self.source.path} changed while the model was loading")
+
     def split(self, extents: Sequence[int]) -> Iterator["StoredTensor"]:
         """Consecutive slices of the first axis."""
         offset = self.offset
@@ -90,10 +103,10 @@ class StoredTensor:
         except MemoryError as error:
             raise OutOfMemoryError(f"the host cannot hold the {count} bytes of tensor {self.name!r}") from error
         if count:
-            with open_source(self.source.path) as (file, now):
+            with self.opened() as file:
                 file.seek(self.offset + start)
-                if now != self.source or file.readinto(data.data) != count:  # type: ignore[attr-defined]
-                    raise ModelError(f"{self.source.path} changed while the model was loading")
+                if file.readinto(data.data) != count:  # type: ignore[attr-defined]
+                    raise self._changed()
         return data
 
 

@@ -1,6 +1,6 @@
 """One sequence of tokens in a KV cache, and the compiled calls that extend it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 import opwright as ow
 from opwright import Device, State, Tensor
-from opwright.models.llm.architectures.llama import Cache, Llama
+from opwright.models.llm.architectures.llama import LayerCache, Llama
+
+Cache = Sequence[LayerCache]
 
 #: Tokens run in calls of these sizes, padded up, so that a few plans serve every prompt.
 _BUCKETS = (1, 16, 32, *range(64, 513, 64))
@@ -53,7 +55,7 @@ class Context:
             for new, old in zip(sum(cache, ()), sum(self._cache, ())):
                 positions = ow.arange(self.length, dtype="int32", device=new.device)
                 ow.write_rows(new, old.value[:, : self.length], positions, axis=1, mode="drop")
-        self.step, self.decode = _compile(self._network, cache, *self._queue)
+        self.step, self.whole_step, self.decode = _compile(self._network, cache, *self._queue)
         self._cache = cache  # no call comes between these, so Ctrl-C cannot leave them at odds
         self._capacity = capacity
 
@@ -71,7 +73,9 @@ class Context:
             yield (token := self.next_token(tokens, sampling, next(randoms)))
             yield from self.following(token, sampling, randoms, count - 1)
 
-    def following(self, token: int, sampling: Sampling, randoms: Iterator[int], count: int) -> Iterator[int]:
+    def following(
+        self, token: int, sampling: Sampling, randoms: Iterator[int], count: int, most_ahead: int = _MOST_AHEAD
+    ) -> Iterator[int]:
         """Add a token, and then each that is chosen, until `count` have been chosen.
 
         Each step leaves its token on the device for the next, so several are queued before any is read and the device
@@ -93,7 +97,7 @@ class Context:
             self.length = self.length + ahead
             count = count - ahead
             token = chosen[-1]
-            ahead = max(1, min(_MOST_AHEAD, int(_AHEAD_SECONDS * ahead / (perf_counter() - start))))
+            ahead = max(1, min(most_ahead, int(_AHEAD_SECONDS * ahead / (perf_counter() - start))))
             yield from chosen
 
     def logits(self, tokens: Sequence[int]) -> NDArray[Any]:
@@ -121,15 +125,44 @@ class Context:
         return ow.tensor(np.array(numbers, np.uint32), device=self._device)
 
 
-def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: State) -> tuple[Any, Any]:
-    def run(feed: Tensor, tokens: Tensor, sampling: Sampling | None) -> Tensor:
-        wanted = None if sampling is None or len(tokens) == 1 else feed[1:2]
-        logits = network.logits(tokens, feed[-len(tokens) :], feed[0], cache, wanted)
+def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: State) -> tuple[Any, Any, Any]:
+    """The step for a prompt, that step as one compiled function, and the step that decodes.
+
+    A prompt runs as a compiled call for each layer. Layers that are alike then share a plan, so a new length traces two
+    or three layers and not all. Decoding has no time for so many calls, and inlines them into one plan.
+    """
+
+    def compiled(function: Callable[..., Any]) -> Any:
+        result = ow.compile(function, fallback=network.fallback, precision=network.precision)
+        result.fallbacks = network.reasons
+        return result
+
+    embed = compiled(network.embed)
+    layer = compiled(network.layer)
+
+    @compiled
+    def finish(x: Tensor, random: Tensor, sampling: Sampling | None) -> Tensor:
+        logits = network.logits(x)
         if sampling is None:
             return logits
         if sampling.temperature == 0:
             return ow.argmax(logits, axis=-1)
-        return ow.sample(logits, feed[2:3].to(logits.device), **sampling._asdict())
+        return ow.sample(logits, random.to(logits.device), **sampling._asdict())
+
+    def run(feed: Tensor, tokens: Tensor, sampling: Sampling | None) -> Tensor:
+        x = embed(tokens)
+        random = feed[2:3]
+        device = None
+        for number, weights in enumerate(network.layers):
+            if network.device_of(number) is not device:
+                device = network.device_of(number)
+                x, feed = x.to(device), feed.to(device)
+                positions, length = feed[-len(tokens) :], feed[0]
+            only_last = sampling is not None and len(tokens) > 1 and number == len(cache) - 1
+            window = network.config.sliding_windows[number]
+            x = layer(x, weights, window, positions, length, cache[number], feed[1:2] if only_last else None)
+        result: Tensor = finish(x, random, sampling)
+        return result
 
     def step(feed: Tensor, sampling: Sampling | None) -> Tensor:
         return run(feed, feed[_HEADER:].reshape(2, -1)[0], sampling)
@@ -140,7 +173,4 @@ def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: St
         ow.write_rows(chosen, run(feed, token[None], sampling).to(chosen.device), following, mode="drop")
         turn.assign(following)
 
-    compiled = ow.compile(step, fallback=network.fallback), ow.compile(decode, fallback=network.fallback)
-    for function in compiled:
-        function.fallbacks = network.reasons
-    return compiled
+    return step, compiled(step), compiled(decode)

@@ -43,7 +43,7 @@ class Decoder:
         self._penalties = ow.tensor(penalties, device=device)
         detected = np.array([settings.no_speech, *settings.language_tokens.values()], np.int32)
         self._detected_ids = ow.tensor(detected, device=device)
-        self._encode = ow.compile(network.fill_cross_cache, fallback=fallback)
+        self._encode = ow.compile(network.fill_cross_cache, fallback=fallback, precision="accurate")
 
     def encode(self, features: Array) -> None:
         self._encode(ow.tensor(features, device=self._network.device), self._cross_cache)
@@ -77,7 +77,7 @@ class Decoder:
         self._tokens.assign(np.pad(np.array(prompt, np.int32), (0, self._network.context - len(prompt))))
         self._position.assign(np.zeros(1, np.int32))
 
-    @ow.compile(fallback=False)
+    @ow.compile(fallback=False, precision="accurate")
     def _step(self, kind: Literal["prompt", "detect", "text", "timed"], prompt_length: int = 0) -> Any:
         network = self._network
         position = self._position.value

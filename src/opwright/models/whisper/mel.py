@@ -60,7 +60,7 @@ class LogMel:
     def _mirrored(self, edge: Samples) -> Samples:
         return ow.pad_reflect_1d(ow.tensor(edge, device=self.device), _MARGIN, _MARGIN).numpy()
 
-    @ow.compile(fallback=False)
+    @ow.compile(fallback=False, precision="accurate")
     def _transform(self, samples: Tensor) -> Tensor:
         hops = samples.reshape(-1, HOP)
         frames = ow.concatenate([hops[at : at + self.frames] for at in range(_SPAN)], axis=1)

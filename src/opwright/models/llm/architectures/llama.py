@@ -1,62 +1,84 @@
 """The Llama family's network: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Literal
 
 import opwright as ow
 from opwright import Device, State, Tensor
 from opwright.models.llm.config import Config
 
-#: For each layer, its keys and its values as [key heads, capacity, dim].
-Cache = Sequence[tuple[State, State]]
+Weights = Mapping[str, Tensor]
+#: A layer's keys and its values, as [key heads, capacity, dim].
+LayerCache = tuple[State, State]
 
 
 class Llama:
-    def __init__(self, config: Config, weights: Mapping[str, Tensor]) -> None:
+    """The residual stream and the logits are float32. All that lies between a layer's norms and its sums is `dtype`."""
+
+    def __init__(self, config: Config, weights: Weights, dtype: str) -> None:
         self.config = config
         self.weights = weights
+        self.dtype = dtype
+        #: Each layer's weights, without the prefix of their names.
+        self.layers: list[dict[str, Tensor]] = [{} for _ in range(config.layers)]
+        for name, weight in weights.items():
+            if name.startswith("layers."):
+                _, number, part = name.split(".")
+                self.layers[int(number)][part] = weight
+        #: The mode that it runs in, whatever its caller's is.
+        self.precision: Literal["accurate", "fast"] = "accurate"
         #: Whether its work may fall back to the CPU.
         self.fallback = True
         #: Why any of its weights are on the CPU.
         self.reasons: tuple[str, ...] = ()
 
     def device_of(self, layer: int) -> Device:
-        return self.weights[f"layers.{layer}.q"].device
+        return self.layers[layer]["q"].device
 
-    def logits(self, tokens: Tensor, positions: Tensor, length: Tensor, cache: Cache, wanted: Tensor | None) -> Tensor:
-        """Add tokens to the cache, which then holds `length`. Returns the logits after the `wanted` ones, or all."""
-        config = self.config
+    def embed(self, tokens: Tensor) -> Tensor:
         embedding = self.weights["embedding"]
-        x = ow.gather(embedding, tokens.to(embedding.device), mode="zero").astype("float32")
-        for layer in range(config.layers):
-            x, positions, length = (each.to(self.device_of(layer)) for each in (x, positions, length))
-            mixed = self._attention(layer, self._norm(x, f"layers.{layer}.attention_norm"), positions, length, cache)
-            if wanted is not None and layer == config.layers - 1:
-                x, mixed = (ow.gather(rows, wanted.to(x.device), mode="zero") for rows in (x, mixed))
-            x = x + self._linear(mixed, f"layers.{layer}.o")
-            x = x + self._feed_forward(layer, self._norm(x, f"layers.{layer}.ffn_norm"))
-        x = x.to(self.weights["norm"].device)
-        head = embedding if config.tied_embeddings else self.weights["output"]
-        return ow.linear(self._norm(x, "norm"), head, self.weights.get("output_bias"))
+        return ow.gather(embedding, tokens.to(embedding.device), mode="zero").astype("float32")
 
-    def _attention(self, layer: int, x: Tensor, positions: Tensor, length: Tensor, cache: Cache) -> Tensor:
+    def layer(
+        self,
+        x: Tensor,
+        weights: Weights,
+        window: int | None,
+        positions: Tensor,
+        length: Tensor,
+        cache: LayerCache,
+        wanted: Tensor | None,
+    ) -> Tensor:
+        """Add tokens to the cache, which then holds `length`. Returns the `wanted` rows, or all."""
+        normed = self._norm(x, weights["attention_norm"]).astype(self.dtype)
+        mixed = self._attention(normed, weights, window, positions, length, cache)
+        if wanted is not None:
+            x, mixed = (ow.gather(rows, wanted, mode="zero") for rows in (x, mixed))
+        x = x + _linear(mixed, weights, "o")
+        normed = self._norm(x, weights["ffn_norm"]).astype(self.dtype)
+        gate, up = (_linear(normed, weights, part) for part in ("gate", "up"))
+        return x + _linear(ow.silu(gate) * up, weights, "down")
+
+    def logits(self, x: Tensor) -> Tensor:
+        norm = self.weights["norm"]
+        head = self.weights["embedding" if self.config.tied_embeddings else "output"]
+        return ow.linear(self._norm(x.to(norm.device), norm), head, self.weights.get("output_bias"))
+
+    def _attention(
+        self, x: Tensor, weights: Weights, window: int | None, positions: Tensor, length: Tensor, cache: LayerCache
+    ) -> Tensor:
         config = self.config
-        name = f"layers.{layer}"
-        q, k, v = (self._linear(x, f"{name}.{part}").reshape(len(x), -1, config.head_dim) for part in "qkv")
-        if f"{name}.q_norm" in self.weights:
-            q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
-        q, k = (self._rope(part, positions) for part in (q, k))
+        q, k, v = (_linear(x, weights, part).reshape(len(x), -1, config.head_dim) for part in "qkv")
+        if "q_norm" in weights:
+            q, k = self._norm(q, weights["q_norm"]), self._norm(k, weights["k_norm"])
+        q, k = (self._rope(part, positions).astype(self.dtype) for part in (q, k))
         keys, values = (
             ow.write_rows(state, rows.transpose(1, 0, 2), positions, axis=1, mode="drop")
-            for state, rows in zip(cache[layer], (k, v))
+            for state, rows in zip(cache, (k, v))
         )
-        window = config.sliding_windows[layer]
         scale = None if config.rope_gain == 1 else config.rope_gain**2 / config.head_dim**0.5
         mixed = ow.attention(q.transpose(1, 0, 2), keys, values, causal=True, scale=scale, length=length, window=window)
         return mixed.transpose(1, 0, 2).reshape(len(x), -1)
-
-    def _feed_forward(self, layer: int, x: Tensor) -> Tensor:
-        gate, up = (self._linear(x, f"layers.{layer}.{part}") for part in ("gate", "up"))
-        return self._linear(ow.silu(gate) * up, f"layers.{layer}.down")
 
     def _rope(self, x: Tensor, positions: Tensor) -> Tensor:
         config = self.config
@@ -69,8 +91,9 @@ class Llama:
             factors=config.rope_factors,
         )
 
-    def _norm(self, x: Tensor, name: str) -> Tensor:
-        return ow.rms_norm(x, self.weights[name], self.config.eps)
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return ow.rms_norm(x, weight, self.config.eps)
 
-    def _linear(self, x: Tensor, name: str) -> Tensor:
-        return ow.linear(x, self.weights[name], self.weights.get(f"{name}_bias"))
+
+def _linear(x: Tensor, weights: Weights, name: str) -> Tensor:
+    return ow.linear(x, weights[name], weights.get(f"{name}_bias"))
