@@ -71,6 +71,7 @@ def test_random_weights_are_centred_and_keep_activations_near_one(mix, tmp_path)
         ("smollm2-135m", "q4_0", {"q4_0": 210, "q8_0": 1, "float32": 61}, 0.09),
         ("smollm2-135m", "q4_k_m", {"q5_0": 166, "q8_0": 15, "q4_k": 16, "q6_k": 14, "float32": 61}, 0.10),
         ("llama-3.2-1b", "q4_k_m", {"q4_k": 96, "q6_k": 17, "float32": 34}, 0.80),
+        ("llama-3.2-3b", "q4_k_m", {"q4_k": 168, "q6_k": 29, "float32": 58}, 2.01),
         ("llama-3-8b", "q4_k_m", {"q4_k": 193, "q6_k": 33, "float32": 65}, 4.91),
     ],
 )
@@ -92,11 +93,12 @@ def test_llama_bench_gets_the_same_work_in_every_round(program, tmp_path):
     same = {"-p": "16", "-n": "4", "-t": "1", "-ctk": "f16", "-ctv": "f16", "-fa": "1", "-ngl": "0", "-dev": "none"}
     same["-m"] = str(next((tmp_path / "files").iterdir()))
     assert all(same.items() <= call.items() for call in calls)
-    assert [row.name for row in rows] == ["prefill", "decode"] * 2
-    for row, seconds in zip(rows, [2, 3] * 2):
+    assert [row.name for row in rows] == ["prefill", "decode", "unqueued decode"] * 2
+    for row, seconds in zip(rows, [2, 3, 3] * 2):
         assert not row.failures and len(row.seconds["opwright"]) == 2
         assert row.seconds["llama.cpp"] == [seconds] * 2
-        assert sum(kind.launches for kind in row.profile if kind.template == "attention") == 2
+        attentions = sum(kind.launches for kind in row.profile if kind.template == "attention")
+        assert attentions == (0 if row.name == "unqueued decode" else 2)
 
 
 def test_each_test_starts_at_the_depth(monkeypatch):
@@ -106,16 +108,16 @@ def test_each_test_starts_at_the_depth(monkeypatch):
         seen.append((self.length, len(tokens)))
         return next_token(self, tokens, sampling)
 
-    def recorded_steps(self, *args):
+    def recorded_steps(self, *args, **options):
         start = self.length
-        for step, token in enumerate(following(self, *args)):
+        for step, token in enumerate(following(self, *args, **options)):
             seen.append((start + step, 1))
             yield token
 
     monkeypatch.setattr(Context, "next_token", recorded)
     monkeypatch.setattr(Context, "following", recorded_steps)
     run(None, depths=(16,), peers=False)
-    assert seen[-10:] == [(16, 16), (16, 1), (17, 1), (18, 1), (19, 1)] * 2
+    assert seen[-18:] == [(16, 16), *[(16, 1), (17, 1), (18, 1), (19, 1)] * 2] * 2
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,7 @@ def test_a_failing_peer_or_depth_loses_nothing_else(program):
     rows = run(program, depths=(599, 0))
     assert all("no such option" in row.failures["llama.cpp"] for row in rows)
     assert "needs a context of 615" in rows[0].failures["opwright"]
-    assert [list(row.seconds) for row in rows] == [[], [], ["opwright"], ["opwright"]]
+    assert [list(row.seconds) for row in rows] == [[]] * 3 + [["opwright"]] * 3
 
 
 def test_llama_bench_runs_on_the_same_gpu_or_not_at_all(program):

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from opwright.bench.reference_model import ReferenceModel
 from opwright.bench.results import OURS, KernelSum, Row, Settings, WrongResult
 from opwright.bench.timing import on_gpu, settle, wall_clock
 from opwright.errors import require
+from opwright.ir.types import DTYPES
 from opwright.models import LanguageModel
 from opwright.models.llm.runner import Sampling
 from opwright.ops.definition import Array
@@ -81,6 +83,11 @@ class _Trial:
         self._context.length = self._depth
         list(self._context.following(self._steps[0], _GREEDY, repeat(0), len(self._steps)))
 
+    def decode_unqueued(self) -> None:
+        """As `decode`, but the host reads each token before it queues the next step, as `llama-bench` does."""
+        self._context.length = self._depth
+        list(self._context.following(self._steps[0], _GREEDY, repeat(0), len(self._steps), most_ahead=1))
+
     def check(self, reference: _Reference) -> tuple[float, float]:
         """The errors of prefill's and of decode's logits. It also warms both tests up."""
         errors = self._check_start(reference)
@@ -120,7 +127,7 @@ class _Trial:
         self._context.length = self._depth + decode * len(self._steps) // 2
         feed = self._context.feed(self._steps[:1] if decode else self._prompt)
         sums: dict[tuple[str, tuple[str, ...]], KernelSum] = {}
-        for kernel in self._context.step.profile(feed, _GREEDY).kernels:
+        for kernel in self._context.whole_step.profile(feed, _GREEDY).kernels:
             kind = (kernel.template, kernel.operators)
             total = sums.setdefault(kind, KernelSum(*kind))
             total.launches += 1
@@ -132,7 +139,7 @@ class _Trial:
 def measure(
     name: str, device: Device, settings: Settings, folder: Path, ceilings: Mapping[str, float]
 ) -> Iterator[Row]:
-    """A row for prefill and one for decode, at each depth."""
+    """At each depth, a row for prefill, one for decode, and one for decode with one token queued at a time."""
     loading = Row("load", name, device.name)
     with loading.guard(OURS):
         model = ow.models.load(shapes.file_of(name, folder) if shapes.is_named(name) else name, device)
@@ -148,7 +155,7 @@ def measure(
             yield row
 
 
-def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tuple[Row, Row]:
+def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tuple[Row, Row, Row]:
     config = model._network.config
     weights = model._network.weights
     device = model.device
@@ -156,36 +163,42 @@ def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tu
     inner = sum(weight.size for key, weight in weights.items() if key.startswith("layers.") and weight.ndim == 2)
     attention = 2 * config.layers * config.heads * config.head_dim * (depth + prompt // 2)
     flops = 2 * (prompt * (inner + attention) + config.vocabulary * config.width)
-    cached = 2 * config.layers * config.kv_heads * config.head_dim * np.dtype(model._cache_dtype).itemsize
+    cached = 2 * config.layers * config.kv_heads * config.head_dim * DTYPES[model._cache_dtype].itemsize
     moved = steps * (model.bytes_per_token + cached * (depth + steps // 2))
     detail = name + f", depth {depth}" * bool(depth)
+    decoding = partial(Row, device=device.name, bytes_moved=moved, tokens=steps, ceiling="read")
     return (
         Row("prefill", f"{prompt} tokens, {detail}", device.name, flops=flops, tokens=prompt, ceiling="matrix"),
-        Row("decode", f"{steps} tokens, {detail}", device.name, bytes_moved=moved, tokens=steps, ceiling="read"),
+        decoding("decode", f"{steps} tokens, {detail}"),
+        decoding("unqueued decode", f"{steps} tokens, one queued at a time, {detail}"),
     )
 
 
-def _compare(
-    model: LanguageModel, reference: _Reference, depth: int, settings: Settings, prefill: Row, decode: Row
-) -> None:
+def _compare(model: LanguageModel, reference: _Reference, depth: int, settings: Settings, *rows: Row) -> None:
     gpu = on_gpu(model.device)
-    rows = (prefill, decode)
+    prefill, decode, unqueued = rows
     repeats = _GPU_REPEATS if gpu else 1
     with prefill.guard(OURS):
         trial = _Trial(model, depth, settings)
         prefill.relative_errors[OURS], decode.relative_errors[OURS] = trial.check(reference)
-    decode.failures.update(prefill.failures)
+        unqueued.relative_errors.update(decode.relative_errors)
+    for row in (decode, unqueued):
+        row.failures.update(prefill.failures)
     program = _peer(model, settings, decode)
     for _ in range(settings.rounds):
-        for row in rows:
+        for row, test in zip(rows, (_Trial.prefill, _Trial.decode, _Trial.decode_unqueued)):
             if OURS not in row.failures:
                 with row.guard(OURS):
-                    test = trial.prefill if row is prefill else trial.decode
                     # On a GPU both sides leave out a first repeat, which pays for idle clocks and new graphs.
-                    row.seconds.setdefault(OURS, []).extend([wall_clock(test) for _ in range(gpu + repeats)][gpu:])
+                    samples = [wall_clock(partial(test, trial)) for _ in range(gpu + repeats)]
+                    row.seconds.setdefault(OURS, []).extend(samples[gpu:])
         if program and llama_bench.NAME not in prefill.failures:
             _peer_round(program, model, depth, settings, repeats, prefill, decode)
-    for row in rows:
+    if llama_bench.NAME in decode.seconds:  # it decodes in only one way
+        unqueued.seconds[llama_bench.NAME] = decode.seconds[llama_bench.NAME]
+    elif llama_bench.NAME in decode.failures:
+        unqueued.failures[llama_bench.NAME] = decode.failures[llama_bench.NAME]
+    for row in (prefill, decode):
         if settings.profile and OURS not in row.failures:
             with row.guard("profile"):
                 row.profile = trial.profile(row is decode)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.check import values
 from opwright.errors import require
 from opwright.models.formats.encodings import ENCODINGS
 from opwright.models.formats.gguf_writer import TensorData, write_gguf
@@ -35,6 +36,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "smollm2-135m": Shape(30, 576, 9, 3, 1536, 49152, 8192, 1e5, tied=True),
     "llama-3.2-1b": Shape(16, 2048, 32, 8, 8192, 128256, 131072, 5e5, tied=True, rope_factors=True),
+    "llama-3.2-3b": Shape(28, 3072, 24, 8, 8192, 128256, 131072, 5e5, tied=True, rope_factors=True),
     "llama-3-8b": Shape(32, 4096, 32, 8, 14336, 128256, 8192, 5e5, tied=False),
 }
 #: For each mix: its usual type, the type of the matrix that gives the logits, and GGUF's number for it.
@@ -43,6 +45,7 @@ MIXES = {
     "q4_k_m": ("q4_k", "q6_k", 15),
     "q8_0": ("q8_0", "q8_0", 7),
     "f16": ("float16", "float16", 1),
+    "bf16": ("bfloat16", "bfloat16", 32),
 }
 _FOR_SHORT_ROWS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 #: For each type: the byte at which a block's scale lies, and the deviation of random codes at a scale of 1.
@@ -150,8 +153,8 @@ def _random_blocks(dtype: str, deviation: float, rng: np.random.Generator) -> ND
     """Blocks, one a row, whose values have mean 0 and about this deviation."""
     size = ENCODINGS[dtype].block_bytes
     count = _POOL_BYTES // size
-    if dtype == "float16":
-        return _halves(deviation * rng.standard_normal(count, np.float32))
+    if dtype in ("float16", "bfloat16"):
+        return values.encode(deviation * rng.standard_normal(count, np.float32), dtype).view(np.uint8).reshape(-1, 2)
     blocks = rng.integers(256, size=(count, size), dtype=np.uint8)
     at, unit = _SCALES[dtype]
     scales = deviation / unit * rng.uniform(0.75, 1.25, count)
@@ -167,5 +170,5 @@ def _random_blocks(dtype: str, deviation: float, rng: np.random.Generator) -> ND
     return blocks
 
 
-def _halves(values: NDArray[Any]) -> NDArray[np.uint8]:
-    return values.astype("<f2").view(np.uint8).reshape(-1, 2)
+def _halves(numbers: NDArray[Any]) -> NDArray[np.uint8]:
+    return numbers.astype("<f2").view(np.uint8).reshape(-1, 2)

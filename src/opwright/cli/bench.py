@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         help="repeatable: a GGUF file, a safetensors folder, a hub id, or SHAPE:TYPE for random weights, where SHAPE "
-        "is smollm2-135m, llama-3.2-1b or llama-3-8b and TYPE is q4_0, q4_k_m, q8_0 or f16",
+        "is smollm2-135m, llama-3.2-1b, llama-3.2-3b or llama-3-8b and TYPE is q4_0, q4_k_m, q8_0, f16 or bf16",
     )
     add(
         "--depth", action="append", type=int, metavar="N", help="repeatable: tokens already in the context (default: 0)"
