@@ -46,6 +46,8 @@ def load_language(
     room = _Room.of(checkpoint, ENCODINGS[cache_dtype].block_bytes) if may_spread else None
     weights, reasons = _placed(checkpoint, place, _Types(quantize, dtype), room)
     network = Llama(checkpoint.config, weights, dtype or "float32")
+    with suppress(OutOfMemoryError):  # those that are left apart work as well
+        network.join_qkv()
     network.fallback = fallback
     network.reasons = tuple(reasons)
     is_16_bit = all(x.dtype in _HALVES for name, x in weights.items() if name.startswith("layers.") and x.ndim == 2)

@@ -5,6 +5,7 @@ from typing import Literal
 
 import opwright as ow
 from opwright import Device, State, Tensor
+from opwright.models.formats.encodings import FLOATS
 from opwright.models.llm.config import Config
 
 Weights = Mapping[str, Tensor]
@@ -15,7 +16,7 @@ LayerCache = tuple[State, State]
 class Llama:
     """The residual stream and the logits are float32. All that lies between a layer's norms and its sums is `dtype`."""
 
-    def __init__(self, config: Config, weights: Weights, dtype: str) -> None:
+    def __init__(self, config: Config, weights: dict[str, Tensor], dtype: str) -> None:
         self.config = config
         self.weights = weights
         self.dtype = dtype
@@ -33,7 +34,24 @@ class Llama:
         self.reasons: tuple[str, ...] = ()
 
     def device_of(self, layer: int) -> Device:
-        return self.layers[layer]["q"].device
+        return self.layers[layer]["o"].device
+
+    def join_qkv(self) -> None:
+        """On a GPU, make one matrix of each layer's three, which are too small to fill it one by one.
+
+        Quantised ones are left apart: the compiler gives them one launch, whatever their types.
+        """
+        for number, layer in enumerate(self.layers):
+            q, k, v = (layer[name] for name in "qkv")
+            biases = [layer[name] for name in ("q_bias", "k_bias", "v_bias") if name in layer]
+            plain = q.dtype == k.dtype == v.dtype and str(q.dtype) in FLOATS
+            if plain and q.device.kind == "gpu" and len(biases) in (0, 3):
+                if biases:
+                    layer["qkv_bias"] = ow.concatenate(biases)
+                layer["qkv"] = ow.concatenate([q, k, v])
+                for name, part in zip("qkv", ow.split(layer["qkv"], [len(q), len(q) + len(k)])):
+                    self.weights[f"layers.{number}.{name}"] = part
+                    del layer[name]
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedding = self.weights["embedding"]
@@ -50,13 +68,13 @@ class Llama:
         wanted: Tensor | None,
     ) -> Tensor:
         """Add tokens to the cache, which then holds `length`. Returns the `wanted` rows, or all."""
-        normed = self._norm(x, weights["attention_norm"]).astype(self.dtype)
+        normed = self._narrowed(self._norm(x, weights["attention_norm"]))
         mixed = self._attention(normed, weights, window, positions, length, cache)
         if wanted is not None:
             x, mixed = (ow.gather(rows, wanted, mode="zero") for rows in (x, mixed))
         x = x + _linear(mixed, weights, "o")
-        normed = self._norm(x, weights["ffn_norm"]).astype(self.dtype)
-        gate, up = (_linear(normed, weights, part) for part in ("gate", "up"))
+        normed = self._narrowed(self._norm(x, weights["ffn_norm"]))
+        gate, up = (_linear(normed, weights, name) for name in ("gate", "up"))
         return x + _linear(ow.silu(gate) * up, weights, "down")
 
     def logits(self, x: Tensor) -> Tensor:
@@ -68,10 +86,14 @@ class Llama:
         self, x: Tensor, weights: Weights, window: int | None, positions: Tensor, length: Tensor, cache: LayerCache
     ) -> Tensor:
         config = self.config
-        q, k, v = (_linear(x, weights, part).reshape(len(x), -1, config.head_dim) for part in "qkv")
+        if "qkv" in weights:
+            heads = _linear(x, weights, "qkv").reshape(len(x), -1, config.head_dim)
+            q, k, v = ow.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
+        else:
+            q, k, v = (_linear(x, weights, name).reshape(len(x), -1, config.head_dim) for name in "qkv")
         if "q_norm" in weights:
             q, k = self._norm(q, weights["q_norm"]), self._norm(k, weights["k_norm"])
-        q, k = (self._rope(part, positions).astype(self.dtype) for part in (q, k))
+        q, k = (self._narrowed(self._rope(part, positions)) for part in (q, k))
         keys, values = (
             ow.write_rows(state, rows.transpose(1, 0, 2), positions, axis=1, mode="drop")
             for state, rows in zip(cache, (k, v))
@@ -90,6 +112,10 @@ class Llama:
             style=config.rope_style,
             factors=config.rope_factors,
         )
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """A cast that changes nothing would still keep a norm out of the matmul that reads it."""
+        return x if x.dtype == self.dtype else x.astype(self.dtype)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return ow.rms_norm(x, weight, self.config.eps)
