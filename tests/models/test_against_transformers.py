@@ -36,7 +36,7 @@ VARIANTS = {
 
 def peer_logits(peer, tokens):
     with torch.no_grad():
-        return peer(torch.tensor([tokens])).logits[0].numpy()
+        return peer(torch.tensor([tokens])).logits[0].float().numpy()
 
 
 def assert_agree(model, peer, prompt, count, bound):
@@ -60,6 +60,16 @@ def test_smollm2(smol):
     assert finished(model.generate(messages, 4)) == finished(model.generate(prompt, 4, chat=False))
     known = tokenizer.encode(SMOL_PROMPT + SMOL_TEXT)
     assert tokenizer.decode(peer_logits(peer, known[:-1])[-SMOL_TOKENS:].argmax(-1)) == SMOL_TEXT
+
+
+def test_smollm2_in_bfloat16_is_no_less_accurate_than_transformers(smol):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = ow.models.load(smol.path, "cpu", dtype="bfloat16")
+    tokens = model.tokenize(SMOL_PROMPT + SMOL_TEXT)
+    exact, theirs = (peer_logits(load(smol.path, dtype=dtype), tokens) for dtype in (torch.float32, torch.bfloat16))
+    errors = [np.linalg.norm(found - exact) / np.linalg.norm(exact) for found in (model.logits(tokens), theirs)]
+    print("errors in norm, ours and theirs:", *errors)
+    assert errors[0] <= errors[1]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
