@@ -46,7 +46,7 @@ _LANEWISE = {
     "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rint": np.rint, "mad": _mad,
     "fma": _mad, "select": np.where, "get": lambda x: x, "variable": lambda x: x, "sync_uniform": lambda x: x,
 }  # fmt: skip
-_NATIVE = {"fmax": np.fmax, "quick_exp2": np.exp2, "exp2": np.exp2}
+_NATIVE = {"fmax": np.fmax, "quick_exp2": np.exp2, "quick_reciprocal": np.reciprocal, "exp2": np.exp2}
 _NAN_WORD = 0xFFFFFFFF
 
 

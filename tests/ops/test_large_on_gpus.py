@@ -10,8 +10,8 @@ from opwright.kernels import tuning
 
 @pytest.fixture
 def gpu(device):
-    if device.capabilities.is_cpu:
-        pytest.skip("these paths are a GPU's")
+    if device.kind == "cpu" and device.backend != "vulkan":
+        pytest.skip("these paths are a GPU's, and one driver on a CPU is enough to run them")
     return device
 
 
@@ -83,21 +83,47 @@ def test_odd_rows(gpu, shape):
     assert_allclose(result, weights / weights.sum(1, keepdims=True), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 130, 2048), (3, 67, 5001), (4, 6001, 44)])
-def test_gemv(gpu, m, n, k):
+@pytest.mark.parametrize(
+    ("m", "n", "k", "k_major"),
+    [
+        (1, 130, 2048, True),
+        (3, 67, 5001, True),
+        (6001, 4, 44, True),
+        (1, 136, 2048, False),
+        (2, 2051, 131, False),
+        (53, 3, 5001, False),
+    ],
+)
+def test_gemv(gpu, m, n, k, k_major):
+    def stored(x):
+        return x if k_major else x.T
+
     x, w, bias = integers(m, k), integers(n, k, dtype="float16"), integers(n)
-    result, templates = run(ow.linear, ow.backends.limited(gpu, compute_units=2), x, w, bias)
-    assert templates == ["matvec"]
+    small = ow.backends.limited(gpu, compute_units=2)
+    arrays = (stored(x).copy(), stored(w).copy(), bias)
+    result, templates = run(lambda x, w, bias: ow.linear(stored(x), stored(w), bias), small, *arrays)
+    assert templates[0] == "matvec"
     assert_array_equal(result, x @ w.T.astype(np.float32) + bias)
+
+
+@pytest.mark.parametrize("shape", [(4099, 1024), (3, 70, 20_001)], ids=str)
+def test_columns(gpu, shape):
+    x = integers(*shape)
+    assert_array_equal(run(lambda x: ow.argmin(x, axis=-2), gpu, x)[0], x.argmin(-2))
+    x += 1e6  # which would cancel in mean(x^2) - mean(x)^2
+    x[..., 0, 0] = 3e7
+    expected = x.astype(np.float64).var(-2)
+    x[..., 0, 1] = x[..., 5, 2] = np.inf
+    expected[..., 1:3] = np.nan
+    assert_allclose(run(lambda x: ow.var(x, -2), gpu, x)[0], expected, rtol=12 * 2.0**-24)
 
 
 @pytest.mark.parametrize(("number", "tile"), list(enumerate(tuning.GEMM_SIMT_TIMES)), ids=str)
 def test_every_tile_of_the_simt_gemm(gpu, monkeypatch, number, tile):
     """Layouts, extents that vectors divide or not, and split-K take turns."""
-    if 8 * tile[2] * (tile[0] + tile[1] + 8) > gpu.capabilities.shared_bytes:
-        pytest.skip("the tile does not fit in shared memory")
     monkeypatch.setattr(tuning, "GEMM_SIMT_TIMES", {tile: (1, 1)})
     monkeypatch.setattr(tuning, "GEMM_SIMT_SPLITS", (1,) if number % 3 else (1, 3))
+    monkeypatch.setattr(tuning, "GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS", 0)
     monkeypatch.setattr(tuning, "GEMM_SIMT_COMBINE_NS", -1e9)
     m, n, k = (140, 132, 208) if number // 2 % 2 else (133, 139, 203)
     a, b = integers(2, m, k), integers(2, k, n)

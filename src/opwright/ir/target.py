@@ -28,6 +28,8 @@ class Capabilities:
     native_half: bool = False
     #: The same holds of a conversion from f32 to bf16.
     native_bf16: bool = False
+    #: `ex2.approx` and `rcp.approx` exist, which `math/quick.py` uses.
+    quick_math: bool = False
     #: The `fma` instruction rounds once. If not, `fma` is emulated.
     native_fma: bool = False
     #: The `dot` instruction exists (`dp4a`, VNNI). If not, it is written out with shifts and multiplies.

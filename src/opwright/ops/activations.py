@@ -9,6 +9,7 @@ import numpy as np
 from opwright import ir
 from opwright.errors import ArgumentTypeError
 from opwright.ir import Value, math
+from opwright.ir.math import quick
 from opwright.ir.math.coefficients import LOG1P
 from opwright.ir.math.precise import polynomial
 from opwright.ir.math.special import normal_distribution
@@ -75,7 +76,7 @@ def _logistic(x: Array) -> Any:
 
 def _sigmoid(x: Value) -> Value:
     small = math.exp_nonpositive(-abs(x))
-    return ir.where(x < 0.0, small, 1.0) / (small + 1.0)
+    return quick.divide(ir.where(x < 0.0, small, 1.0), small + 1.0)
 
 
 @unary(_logistic, _SMOOTH, "SIGMOID", cases=_FAR)

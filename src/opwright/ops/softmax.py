@@ -9,6 +9,7 @@ from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import Value, math
+from opwright.ir.math import quick
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import At, Source, is_cheap
 from opwright.kernels.reduce.row import Row, Term
@@ -48,7 +49,7 @@ def _softmax(
     z = logit if is_cheap(x) else row.keep(logit)
     sink = None if sinks is None else ir.cast(sinks[(*row.index, 0)], wide)
     row_max = _row_max(row, z, sink)
-    weight = row.keep(lambda at: math.exp_nonpositive(z(at) - row_max))
+    weight = row.keep(lambda at: quick.exp_nonpositive(z(at) - row_max))
     total = row.sum(weight) if sink is None else row.sum(weight) + math.exp_nonpositive(sink - row_max)
     reciprocal = ir.where(total == 0.0, 0.0, 1.0 / total)
     return lambda at: weight(at) * reciprocal
@@ -222,7 +223,7 @@ def _log_softmax(row: Row, x: Source) -> Term:
         return ir.cast(x[at], arithmetic_type(x.dtype))
 
     row_max = _row_max(row, logit)
-    total = row.sum(lambda at: math.exp_nonpositive(logit(at) - row_max))
+    total = row.sum(lambda at: quick.exp_nonpositive(logit(at) - row_max))
     log_total = ir.where(total == 0.0, 0.0, math.log(total))
     return lambda at: (logit(at) - row_max) - log_total
 

@@ -17,7 +17,7 @@ from opwright.kernels import tuning
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import merged_shape, unravel
-from opwright.kernels.reduce.row import Span, merge_in_blocks
+from opwright.kernels.reduce.row import Span, merge_in_blocks, merge_pairwise
 from opwright.tensors.layout import MAX_RANK
 from opwright.tensors.tensor import Tensor
 
@@ -65,16 +65,17 @@ def reduce_columns(
     count = n = prod(rows)
     large = x.size >= tuning.COLUMN_LARGE_SIZE
     split_rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities) if large else tuning.COLUMN_SPLIT_ROWS
+    batched = large and not x.device.capabilities.is_cpu
     # Partial results of different dtypes, such as a value and its position, share one tensor as raw bits.
     word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
 
     def store(at: At, out: Stored, x: Source, ranks: tuple[int, int] | None) -> None:
         line, split, column = at
-        for slot, value in enumerate(_reduce_split(reduction, x, ranks, (line, column), split, out.shape[2])):
+        for slot, value in enumerate(_reduce_split(reduction, x, ranks, (line, column), split, out.shape[2], batched)):
             out[slot, line, split, column] = ir.bits_of(value)
 
     def value(at: At, x: Source, ranks: tuple[int, int] | None, count: Source) -> Value:
-        return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1), count[()])
+        return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1, batched), count[()])
 
     input_ranks: tuple[int, int] | None = ranks
     while n > split_rows:
@@ -89,12 +90,12 @@ def reduce_columns(
 
 
 def _reduce_split(
-    reduction: Reduction, x: Source, ranks: tuple[int, int] | None, at: At, first: Int, step: Int
+    reduction: Reduction, x: Source, ranks: tuple[int, int] | None, at: At, first: Int, step: Int, batched: bool
 ) -> Sequence[Value]:
     """Reduce rows `first`, `first + step`, ... of one column.
 
     In the first pass `x` is the input, and `ranks` counts its outer and its reduced axes. In later passes `ranks` is
-    None, and `x` holds partial results.
+    None, and `x` holds partial results. If `batched`, the loads of several rows are in flight together.
     """
     line, column = at
     if ranks is None:
@@ -113,14 +114,23 @@ def _reduce_split(
         def term(row: Value) -> Sequence[Value]:
             return reduction.term(x[(*place[:start], *unravel(row, x.shape[start:stop]), *place[start:], column)], row)
 
-    def terms(span: Span) -> Iterator[Sequence[Value]]:
-        return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=unroll, runs=True))
-
     lanes = max(line.lanes, column.lanes)
-    unroll = (
-        4 if ir.capabilities().is_cpu else max(4, tuning.COLU // lanes) if tuning.COLU < 64 else 16
-    )  # narrow loads need more of them in flight
     empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
     most = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
     height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, most)
+
+    def terms(span: Span) -> Iterator[Sequence[Value]]:
+        return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=4, runs=True))
+
+    def masked(i: Value) -> Sequence[Value]:
+        values = term(ir.assume(first + ir.minimum(i, height - 1) * step, 0))
+        return [ir.where(i < height, ir.cast(value, each.dtype), each) for value, each in zip(values, empty)]
+
+    def batches(span: Span) -> Iterator[Sequence[Value]]:
+        size = tuning.COLUMN_GPU_ROWS_IN_FLIGHT[lanes < 4]
+        for start in ir.loop(*span, size, unroll=0, runs=True):
+            yield merge_pairwise(reduction.combine, [masked(start + i) for i in range(size)])
+
+    if batched:
+        return merge_in_blocks(batches, reduction.combine, empty, (0, height), ())
     return merge_in_blocks(terms, reduction.combine, empty, (0, height), (tuning.COLUMN_SPLIT_ROWS,))

@@ -14,6 +14,7 @@ from opwright.kernels import tuning
 from opwright.kernels.conv import depthwise_gpu, direct
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.formula import Strip
+from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
 from opwright.schedules.padding import materialized
 from opwright.schedules.sliding_window import window_operands
@@ -30,11 +31,11 @@ def is_channels_last(x: Tensor, weight: Tensor, window: Window, wanted: bool) ->
 def convolve(x: Tensor, weight: Tensor, groups: int, window: Window, shape: Shape, wide: DType) -> Tensor:
     """The sums alone, so that a bias and an activation fuse in."""
     lanes = _load_lanes(x, window, shape)
-    rows = min(tuning.CONV_STRIP_ROWS, shape[-2]) if lanes and len(window.kernel) > 1 else 1
-    strip = Strip(len(shape) - 2, rows, lanes)
-    return primitives.indexed(
-        direct.result, shape, strip, *_operands(x, weight, groups, window, lanes, wide), dtype=wide
-    )
+    rows = 1
+    if lanes and len(window.kernel) > 1:
+        rows = _strip_rows(shape[-2], window.stride[-2], lanes * prod(window.kernel))
+    operands = (Strip(len(shape) - 2, rows, lanes), *_operands(x, weight, groups, window, lanes, wide))
+    return primitives.indexed(direct.result, shape, *operands, dtype=wide)
 
 
 def convolve_channels_last(
@@ -43,11 +44,18 @@ def convolve_channels_last(
     spatial = range(2, x.ndim)
     x = x.transpose(0, *spatial, 1)
     weight = materialized(weight.transpose(1, *spatial, 0))[0]
-    strip = Strip(1, min(tuning.CONV_STRIP_ROWS, shape[2]), gcd(shape[1], tuning.CONV_NHWC_LANES))
+    lanes = gcd(shape[1], tuning.CONV_NHWC_LANES)
+    strip = Strip(1, _strip_rows(shape[2], window.stride[0], lanes * window.kernel[0]), lanes)
     zero = primitives.number(0, arithmetic_type(dtype))
     operands = (strip, x, weight, bias, zero, window)
     result = primitives.indexed(depthwise_gpu.result, (shape[0], *shape[2:], shape[1]), *operands, dtype=dtype)
     return result.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def _strip_rows(height: int, stride: int, terms_in_row: int) -> int:
+    """The length that divides the result's rows most evenly among the fewest strips."""
+    most = max(1, min(tuning.CONV_STRIP_ROWS // stride, tuning.CONV_STRIP_UNROLLED_TERMS // terms_in_row))
+    return ceil_div(height, ceil_div(height, most))
 
 
 def _is_unrolled(x: Tensor, window: Window) -> bool:

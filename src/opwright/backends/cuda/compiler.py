@@ -32,6 +32,7 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         float64=True,
         native_half=True,
         native_bf16=architecture >= 80,
+        quick_math=True,
         native_fma=True,
         native_dot=True,
         unsigned_dot=True,

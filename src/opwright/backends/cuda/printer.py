@@ -15,6 +15,8 @@ INLINE float widen(unsigned short h) { float f; asm("cvt.f32.f16 %0, %1;" : "=f"
 INLINE unsigned short narrow(float f) { unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 INLINE unsigned short narrow_bf16(float f) {
   unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
+INLINE float quick_exp2f(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float quick_reciprocalf(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE int dot_s(int a, int b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }

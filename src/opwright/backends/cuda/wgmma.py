@@ -13,7 +13,6 @@ INLINE void fence_for_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
-INLINE float quick_exp2f(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 // The low word of a matrix descriptor: the address, and the offset between blocks of 64 columns, in units of 16 bytes.
 INLINE unsigned descriptor_low(const unsigned* shared, int index, int rows) {
   return (((unsigned)__cvta_generic_to_shared(shared) & 0x3FFFF) >> 4) + (8 * rows << 16) + ((unsigned)index >> 2);

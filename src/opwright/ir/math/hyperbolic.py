@@ -3,6 +3,7 @@
 import math
 
 from opwright.ir import Value, mad, minimum, where
+from opwright.ir.math import quick
 from opwright.ir.math.bits import flip_sign
 from opwright.ir.math.coefficients import EXP2, SINH, TANH
 from opwright.ir.math.exponential import LOG2_E, POWER_BIAS, biased_power, exp_parts, nearest, scale
@@ -38,7 +39,7 @@ def tanh(x: Value) -> Value:
     size = minimum(10.0, abs(x))
     k, word = nearest(size, 2 * LOG2_E, POWER_BIAS)
     denominator = mad(polynomial(mad(size, 2 * LOG2_E, -k), (1.0, *EXP2)), biased_power(word), 1.0)
-    return flip_sign(where(size < 0.55, odd_series(size, TANH), 1.0 - 2.0 / denominator), x)
+    return flip_sign(where(size < 0.55, odd_series(size, TANH), 1.0 - quick.divide(2.0, denominator)), x)
 
 
 def _log1p_or_twice(large: Value, x: Value, moderate: Value) -> Value:

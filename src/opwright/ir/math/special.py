@@ -3,10 +3,11 @@
 import math
 
 from opwright.ir import Value, f64, mad, minimum, native, rint, value_of, where
+from opwright.ir.math import quick
 from opwright.ir.math.arithmetic import divide
 from opwright.ir.math.bits import flip_sign
 from opwright.ir.math.coefficients import ERF_ABOVE, ERF_BELOW, ERFC_ABOVE, ERFC_BELOW, GAMMA
-from opwright.ir.math.exponential import exp_nonpositive, exp_parts, scale
+from opwright.ir.math.exponential import exp_parts, scale
 from opwright.ir.math.logarithm import log_pair
 from opwright.ir.math.operands import real, unary
 from opwright.ir.math.precise import Pair, exact_product, exact_sum, polynomial, upper_half
@@ -42,7 +43,7 @@ def normal_distribution(x: Value) -> Value:
     size = minimum(_TAIL_END, abs(x))
     scaled = size * math.sqrt(0.5)
     halved = tuple(each / 2 for each in ERFC_ABOVE)
-    tail = exp_nonpositive(size * size * -0.5) * (polynomial(scaled, halved) / polynomial(scaled, ERFC_BELOW))
+    tail = quick.gaussian(size) * quick.divide(polynomial(scaled, halved), polynomial(scaled, ERFC_BELOW))
     return where(x < -_TAIL_END, 0.0, where(x < 0.0, tail, 1.0 - tail))
 
 

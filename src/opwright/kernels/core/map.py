@@ -43,37 +43,29 @@ def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
     narrow = target.shape[-1] * target.dtype.itemsize <= tuning.TRANSPOSE_GPU_NARROW_BYTES
     if axis is not None and not (narrow and axis == target.ndim - 2):
         transpose_gpu.plan(planner, target, source, axis)
-        return
+    else:
+        _plan_stream(planner, target, source)
+
+
+def _plan_stream(planner: Planner, target: Stored, source: Source) -> None:
     total = prod(target.shape)
     largest_offset = sources.largest_offset(target, source)
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, fixed=target.ndim > 1)
     widest = widest_lanes((target, source))
-    lanes = gcd(target.shape[-1], widest, sources.aligned_lanes(target, -1, widest))
+    lanes = gcd(target.shape[-1], sources.aligned_lanes(target, -1, widest))
     flat = sources.reshape(target, (total,))
-    mode = tuning.MODE
-    if "1" in mode:
-        lanes = 1
-    if (
-        "flat" in mode
-        and lanes < widest
-        and isinstance(flat, Stored)
-        and sources.aligned_lanes(flat, 0, widest) == widest
-    ):
+    # Over the flat index, contiguous operands keep their wide accesses, and the others need an address for each lane.
+    flattens = target.ndim == 1 or 2 * lanes < widest
+    if flattens and isinstance(flat, Stored) and sources.aligned_lanes(flat, 0, widest) == widest:
         target = flat
         source = sources.reshape(source, (total,))
         lanes = widest
     if target.ndim == 1:
         arguments.bound[target.shape] = (arguments.count(total),)  # so that another length compiles nothing
-    vectors = widest // lanes * (2 if "x2" in mode else 1)
+    vectors = widest // lanes
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
-    spec = (
-        *bind_operands((target, source), arguments),
-        lanes,
-        vectors,
-        arguments.count(total // lanes),
-        "pack" in mode,
-    )
-    planner.launch("map", _gpu_copy, spec, arguments, ceil_div(total // lanes, size * vectors), size)
+    spec = (*bind_operands((target, source), arguments), lanes, vectors, arguments.count(total // lanes))
+    planner.launch("map", _gpu_stream, spec, arguments, ceil_div(total // lanes, size * vectors), size)
 
 
 def _is_strip_mined(source: Source) -> TypeGuard[Indexed]:
@@ -188,13 +180,12 @@ def flat_id(number: Value, index: DType) -> Value:
     return ir.assume(number, 0, INDEX_LIMIT + (1 << 20) if index is ir.i32 else 1 << 62)
 
 
-def lane_group_item(threads: int, items: Value, group: Value | None = None) -> tuple[Value, Value]:
+def lane_group_item(threads: int, items: Value) -> tuple[Value, Value]:
     """Give one item to each lane group of `threads` consecutive threads. Returns this one's, and whether it is valid.
 
     A lane group past the end gets the last item again, so that it still takes part in the workgroup's barriers.
     """
-    group = ir.group_id() if group is None else group
-    number = ir.cast(group, items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
+    number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
     wanted = flat_id(number, items.dtype)
     return ir.minimum(wanted, items - 1), wanted < items
 
@@ -220,18 +211,14 @@ def _gpu(
         formula.function(_vector_at(item, shape, lanes) if shape else (), *operands)
 
 
-def _gpu_copy(
-    out: Stored, source: Source, lanes: int, vectors: int, count: Value, pack: bool, group: Value | None = None
+def _gpu_stream(
+    out: Stored, source: Source, lanes: int, vectors: int, count: Value, group: Value | None = None
 ) -> None:
     """A thread takes several vectors, a workgroup's width apart, and computes them all before it stores the first."""
     first = _first_item(group, vectors, count.dtype)
     items = [first + number * ir.group_size() for number in range(vectors)]
     places = [_vector_at(ir.minimum(item, count - 1), out.shape, lanes) for item in items]
-    if pack and lanes == 1:
-        vector = source[[ir.pack(each) for each in zip(*places)]]
-        values = [ir.lane(vector, at) for at in range(vectors)]
-    else:
-        values = [source[at] for at in places]
+    values = [source[at] for at in places]
     for item, at, value in zip(items, places, values):
         with ir.when(item < count):
             out[at] = value

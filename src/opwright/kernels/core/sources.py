@@ -435,7 +435,7 @@ def heaviest(*sources: Any) -> Stored | None:
 
 
 def aligned_lanes(source: Source, axis: int, most: int = 8) -> int:
-    """The longest vector along an axis, up to `most`, that the largest array of an unbound source has in aligned runs."""
+    """The longest aligned vector along an axis, up to `most`, in the largest array that an unbound source reads."""
     part, strides = max(layouts(source), key=lambda found: found[0].nbytes, default=(None, ()))
     if part is None or not strides or strides[axis] == 0:
         return most

@@ -24,6 +24,7 @@ class _Tiling(NamedTuple):
     columns: int
     load_lanes: int
     store_lanes: int
+    order: int
 
 
 def transposed_axis(source: Source) -> int | None:
@@ -50,7 +51,7 @@ def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     addressed = any(isinstance(part, Indexed) for part in sources.parts(staged))
     load_lanes = 1 if addressed else gcd(outer[axis], most_lanes, sources.aligned_lanes(staged, axis))
     store_lanes = gcd(width, most_lanes, sources.aligned_lanes(target, -1))
-    tiling = _Tiling(axis, elements // columns, columns, load_lanes, store_lanes)
+    tiling = _Tiling(axis, elements // columns, columns, load_lanes, store_lanes, tuning.TORDER)
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(target, source), fixed=True)
     epilogue = Epilogue.after(staged, source, target).bind(arguments)
     spec = (bind(staged, arguments), epilogue, tiling, arguments.count(prod(outer), load_lanes))
@@ -74,12 +75,16 @@ def _word(dtype: DType) -> DType:
 
 
 def _kernel(staged: Source, epilogue: Epilogue, tiling: _Tiling, rows: Value) -> None:
-    axis, tile_rows, tile_columns, load_lanes, store_lanes = tiling
+    axis, tile_rows, tile_columns, load_lanes, store_lanes, order = tiling
     *outer, width = staged.shape
     outer.append(outer.pop(axis))
     group = ir.cast(ir.group_id(), rows.dtype)
     first_row = ir.assume(group // ceil_div(width, tile_columns) * tile_rows, 0, rows.high)
     first_column = group % ceil_div(width, tile_columns) * tile_columns
+    if order:
+        down = (rows + tile_rows - 1) // tile_rows
+        first_row = ir.assume(group % down * tile_rows, 0, rows.high)
+        first_column = ir.assume(group // down * tile_columns, 0, width)
     pitch = tile_rows + 1  # odd, so that a row's elements lie in different banks
     tile = ir.shared(_word(staged.dtype), tile_columns * pitch)
 

@@ -5,7 +5,7 @@
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
     quantised, with tensor cores                gemm_tensor_cores
-    small M and many weights, on a GPU          gemv_gpu
+    a large GEMV, on a GPU                      gemv_gpu
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
     16 bits by float32, with bf16 tensor cores  gemm_split_float
@@ -49,9 +49,6 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
         gemm_tensor_cores.plan_quantized(planner, x if _is_k_major(x) else materialize(planner, x), matmuls)
         return
     x = readable(planner, x)
-    if not siblings and all(_is_k_major(w) and gemv_gpu.suits(planner.capabilities, x, w) for w, _ in matmuls):
-        gemv_gpu.plan(planner, x, matmuls)
-        return
     for w, epilogue in matmuls:
         _plan_dense(planner, x, readable(planner, w), epilogue)
 
@@ -68,6 +65,8 @@ def _is_k_major(source: Source) -> bool:
 
 
 def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
+    if gemv_gpu.planned(planner, x, w, epilogue, (_is_k_major(x), _is_k_major(w))):
+        return
     dtype = arithmetic_type(epilogue.result.dtype)
     cpu = planner.capabilities.is_cpu
     m = prod(x.shape[w.ndim - 2 : -1])

@@ -6,7 +6,8 @@ the arithmetic on this one, and is stored to the other buffer after it, so there
 few to fill the device use split-K.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 from math import gcd, isqrt, prod
 from typing import NamedTuple
 
@@ -56,8 +57,6 @@ class _Tiling(NamedTuple):
     #: K ends within a tile.
     k_tail: bool
     split: bool
-    #: The sum is blocked, with a second set of accumulators.
-    blocked: bool
 
 
 class _Counts(NamedTuple):
@@ -76,10 +75,9 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     tile, splits = _choose(planner.capabilities, dtype, prod(batch), m, n, k)
     length = max(1, ceil_div(k, splits * tile.k)) * tile.k
     splits = max(1, ceil_div(k, length))
-    loads = (_loads(x, len(batch), k_major[0]), _loads(w, len(batch), k_major[1]))
-    tiling = _Tiling(
-        dtype, tile, loads, gcd(n, _LANES), k % tile.k != 0, splits > 1, dtype.is_float and not tuning.SINGLE
-    )
+    store_lanes = _LANES if n % _LANES == 0 else 1
+    loads = (_loads(x, len(batch), k_major[0], _LANES), _loads(w, len(batch), k_major[1], store_lanes))
+    tiling = _Tiling(dtype, tile, loads, store_lanes, k % tile.k != 0, splits > 1)
     final = epilogue
     partial = None
     if splits > 1:
@@ -96,10 +94,10 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
         split_k.plan_combine(planner, partial, final)
 
 
-def _loads(source: Source, batch_axes: int, k_major: bool) -> _Loads:
+def _loads(source: Source, batch_axes: int, k_major: bool, most_rows: int) -> _Loads:
     if k_major or source.ndim < batch_axes + 2:
         return _Loads(True, gcd(source.shape[-1], _LANES))
-    return _Loads(False, gcd(source.shape[-2], sources.aligned_lanes(source, -2, _LANES)))
+    return _Loads(False, gcd(source.shape[-2], sources.aligned_lanes(source, -2, most_rows)))
 
 
 def _choose(capabilities: Capabilities, dtype: DType, batch: int, m: int, n: int, k: int) -> tuple[_Tile, int]:
@@ -107,37 +105,41 @@ def _choose(capabilities: Capabilities, dtype: DType, batch: int, m: int, n: int
     if tuning.FORCE:
         return _Tile(*tuning.FORCE[:5]), tuning.FORCE[5]
 
+    units = capabilities.compute_units
+
     def nanoseconds(choice: tuple[_Tile, int]) -> float:
         tile, splits = choice
         alone, among_others = tuning.GEMM_SIMT_TIMES[tile]
         groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits
         terms = ceil_div(k, splits * tile.k) * tile.k + tuning.GEMM_SIMT_START_TERMS
-        combining = tuning.GEMM_SIMT_COMBINE_NS + batch * m * n * splits / capabilities.compute_units
-        return terms * max(alone, ceil_div(groups, capabilities.compute_units) * among_others) + combining * (
-            splits > 1
-        )
+        combining = tuning.GEMM_SIMT_COMBINE_NS + batch * m * n * splits / units if splits > 1 else 0
+        return terms * ((alone - among_others) + ceil_div(groups, units) * among_others) + combining
 
+    tiles = _tiles(capabilities, dtype, batch * m * n * k >= tuning.GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS)
     counts = [count for count in tuning.GEMM_SIMT_SPLITS if count == 1 or (dtype is ir.f32 and count * K_BLOCK <= k)]
-    return min(((tile, count) for tile in _tiles(capabilities, dtype) for count in counts), key=nanoseconds)
+    return min(product(tiles, counts), key=nanoseconds)
 
 
-def _tiles(capabilities: Capabilities, dtype: DType) -> list[_Tile]:
-    """Those that the device has room for."""
+def _tiles(capabilities: Capabilities, dtype: DType, large_blocks: bool) -> list[_Tile]:
+    """Those that the device has room for. Elements of 64 bits would take too many registers in large blocks."""
     return [
         tile
         for tile in map(_Tile._make, tuning.GEMM_SIMT_TIMES)
         if tile.threads <= capabilities.max_group_size
         and tile.shared_bytes(dtype) <= capabilities.shared_bytes
-        and tile.block_m * tile.block_n * dtype.itemsize <= tuning.GEMM_SIMT_ACCUMULATOR_BYTES
+        and (tile.block_m == tile.block_n == _LANES or (large_blocks and dtype.itemsize == 4))
     ]
 
 
 class _Operand:
     """One operand's way from memory to a thread's registers, through two buffers in shared memory."""
 
-    def __init__(self, matrix: Matrix, first_row: Value, height: int, loads: _Loads, tiling: _Tiling) -> None:
+    def __init__(
+        self, matrix: Matrix, row_at: Callable[[Value], Value], height: int, loads: _Loads, tiling: _Tiling
+    ) -> None:
+        """`row_at` gives the matrix's row for a row of the tile."""
         self.matrix = matrix
-        self.first_row = first_row
+        self.row_at = row_at
         self.loads = loads
         self.tiling = tiling
         self.pitch = height + _LANES
@@ -150,7 +152,7 @@ class _Operand:
 
     def fetch(self, start: Value) -> None:
         """Load this thread's share of the tile that begins at `start`. Positions past an edge are clamped."""
-        vectors = [ir.splat(self._vector(self.first_row + row, start + k), self.loads.lanes) for row, k in self.places]
+        vectors = [ir.splat(self._vector(self.row_at(row), start + k), self.loads.lanes) for row, k in self.places]
         if self.matrix.source.dtype.is_half and self.loads.lanes > 1:  # to unpack them now would be to wait for them
             vectors = [ir.bitcast(vector, ir.u32) for vector in vectors]
         self.registers = self.registers or [ir.Variable(ir.cast(0, each.dtype), each.lanes) for each in vectors]
@@ -195,8 +197,17 @@ def _kernel(x: Source, w: Source, epilogue: Epilogue, tiling: _Tiling, counts: _
     split, *outer, tile_n, tile_m = views.unravel(ir.cast(ir.group_id(), index), grid)
     m0 = flat_id(tile_m * tile.m, index)
     n0 = flat_id(tile_n * tile.n, index)
-    left = _Operand(Matrix(x, tuple(outer), counts.m), m0, tile.m, tiling.loads[0], tiling)
-    right = _Operand(Matrix(w, tuple(outer), n), n0, tile.n, tiling.loads[1], tiling)
+
+    def column_at(place: Value) -> Value:
+        """Without wide stores the tile's columns are interleaved, so that neighbouring threads store to neighbours."""
+        if tiling.store_lanes > 1:
+            return n0 + place
+        threads = tile.n // tile.block_n
+        run, thread, lane = views.unravel(place, (tile.block_n // _LANES, threads, _LANES))
+        return n0 + (run * _LANES + lane) * threads + thread
+
+    left = _Operand(Matrix(x, tuple(outer), counts.m), lambda row: m0 + row, tile.m, tiling.loads[0], tiling)
+    right = _Operand(Matrix(w, tuple(outer), n), column_at, tile.n, tiling.loads[1], tiling)
     rows, columns = _thread_block(tile)
     first = flat_id(split * counts.split_length, index)
     span = (first, ir.minimum(first + counts.split_length, k), counts.block_length)
@@ -206,7 +217,7 @@ def _kernel(x: Source, w: Source, epilogue: Epilogue, tiling: _Tiling, counts: _
     for number, total in enumerate(totals):
         row = m0 + rows[number // _LANES] + number % _LANES
         for at in range(0, tile.block_n, tiling.store_lanes):
-            column = n0 + columns[at // _LANES] + at % _LANES
+            column = column_at(columns[at // _LANES] + at % _LANES)
             with ir.when((row < counts.m) & (column < n)):
                 position = (*(split,) * tiling.split, *left.matrix.at(row), ir.ramp(column, tiling.store_lanes))
                 epilogue.put(position, ir.shuffle(total.value, range(at, at + tiling.store_lanes)))
@@ -252,7 +263,7 @@ def _accumulate(
         operand.fetch(first)
 
     def advance(start: Value, to_buffer: Value) -> None:
-        """The loads come before the barrier, since a compiler would otherwise delay them until just before their use."""
+        """The loads come before the barrier, or a compiler would delay them until just before their use."""
         for operand in operands:
             operand.stash(start, to_buffer)
         for operand in operands:
@@ -278,7 +289,7 @@ def _accumulate(
             step(sums, 1 - this, 0)
             buffer.value = 1 - this
 
-    if not tiling.blocked:
+    if not tiling.dtype.is_float:
         run(totals, first, stop)
         return
     for start in ir.loop(first, stop, block_length, runs=True):

@@ -90,7 +90,7 @@ class Row:
             return [ir.where(chunk.valid, ir.cast(x, e.dtype), e) for x, e in zip(term(chunk.at), neutral)]
 
         def terms(iterations: Iterator[list[Chunk]]) -> Iterator[Sequence[Value]]:
-            return (_pairwise(combine, [masked(chunk) for chunk in each]) for each in iterations)
+            return (merge_pairwise(combine, [masked(chunk) for chunk in each]) for each in iterations)
 
         parts = list(terms(self._unrolled()))
         if tail := self._tail():
@@ -159,10 +159,10 @@ class Row:
         return Chunk((*self.index, column), wanted < self._span[1])
 
 
-def _pairwise(combine: Combine, parts: list[Sequence[Value]]) -> Sequence[Value]:
+def merge_pairwise(combine: Combine, parts: list[Sequence[Value]]) -> Sequence[Value]:
     """Combine a power of two of partial results, as a tree."""
     half = len(parts) // 2
-    return combine(_pairwise(combine, parts[:half]), _pairwise(combine, parts[half:])) if half else parts[0]
+    return combine(merge_pairwise(combine, parts[:half]), merge_pairwise(combine, parts[half:])) if half else parts[0]
 
 
 def merge_in_blocks(

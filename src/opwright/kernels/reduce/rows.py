@@ -24,7 +24,6 @@ from opwright.kernels.core.binding import bind, bind_shape
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy, widest_lanes, with_strips_stored
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
-from opwright.kernels.core.transpose_gpu import transposed_axis
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
 
@@ -43,9 +42,8 @@ class _Split(NamedTuple):
 def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis."""
     source = with_strips_stored(planner, source)
-    *outer, width = domain = _row_formulas(source)[0].operands[0].shape
-    source = _with_transposes_stored(planner, source, domain)
-    rowwise = _row_formulas(source)
+    rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
+    *outer, width = domain = rowwise[0].operands[0].shape
     rows = prod(outer)
     reductions = sum(part.reductions for part in rowwise)
     length = _split_length(planner.capabilities, rows, width) if all(part.reductions for part in rowwise) else width
@@ -94,23 +92,6 @@ def materialize(planner: Planner, source: Source) -> Stored:
     return result
 
 
-def _row_formulas(source: Source) -> list[Rowwise]:
-    return [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
-
-
-def _with_transposes_stored(planner: Planner, source: Source, domain: Shape) -> Source:
-    """On a GPU, loads along a long row of a transposed operand would not coalesce. A transposing copy costs less."""
-    if planner.capabilities.is_cpu or domain[-1] < tuning.ROW_GPU_MIN_TRANSPOSED:
-        return source
-    copies: dict[Source, Source] = {
-        part: materialize(planner, part)
-        for part in dict.fromkeys(_full_size_operands(source, domain))
-        if tuning.FIXED_SIZES_MIN_ELEMENTS <= prod(domain) == part.nbytes // part.dtype.itemsize
-        and transposed_axis(part) is not None
-    }
-    return sources.substituted(source, copies) if copies else source
-
-
 def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, epilogue: Epilogue) -> RowTiling:
     capabilities = planner.capabilities
     width = domain[-1]
@@ -122,7 +103,7 @@ def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, ep
     if prod(domain) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
         elements = min(widest_lanes((source, epilogue)), ceil_power(width))
         largest = sources.heaviest(*_full_size_operands(source, domain))
-        lanes = lanes if largest is None or "keep" in tuning.ROWMODE else gcd(lanes, sources.aligned_lanes(largest, -1))
+        lanes = lanes if largest is None else gcd(lanes, sources.aligned_lanes(largest, -1))
     steps = tuning.ROW_GPU_VECTORS if length > 32 * elements else 1
     threads = planner.group_size(min(ceil_power(ceil_div(length, elements * steps)), tuning.ROW_GPU_GROUP_SIZES[1]))
     return RowTiling.of(length, threads, lanes, elements // lanes)

@@ -11,7 +11,6 @@ MAP_GPU_GROUP_SIZE = 256
 QUANTIZE_GPU_GROUP_SIZE = 128
 #: The same where each thread computes a strip of results, which takes more registers.
 MAP_GPU_STRIP_GROUP_SIZE = 128
-COLU = 16
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
 #: The tiled transpose: the shared memory that each thread fills, and the most columns in a tile.
@@ -19,38 +18,40 @@ TRANSPOSE_GPU_THREAD_BYTES = 64
 TRANSPOSE_GPU_COLUMNS = 64
 #: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
 TRANSPOSE_GPU_NARROW_BYTES = 32
-MODE = "flat"
-ROWMODE = ""
+TORDER = 0
 
 # Matmul on a GPU
 
 #: (M, N, K, a thread's M, a thread's N) of the SIMT GEMM, and the nanoseconds that an SM of an H100 takes for each term
 #: of a tile: with no other workgroup to run, and with many.
 GEMM_SIMT_TIMES = {
-    (128, 128, 16, 8, 8): (92, 92),
-    (128, 128, 8, 8, 8): (98, 98),
-    (128, 64, 16, 8, 8): (60, 48),
-    (64, 64, 16, 8, 4): (42, 27),
-    (32, 64, 16, 4, 4): (40, 17),
-    (32, 32, 16, 4, 4): (38, 9),
-    (16, 64, 16, 4, 4): (38, 9.5),
-    (4, 256, 16, 4, 4): (50, 20),
+    (64, 128, 16, 8, 8): (52, 45.5),
+    (128, 64, 16, 8, 8): (54, 46.5),
+    (64, 64, 16, 8, 4): (30, 24.5),
+    (32, 64, 16, 4, 4): (20, 14.3),
+    (32, 32, 16, 4, 4): (17, 7.8),
+    (16, 64, 16, 4, 4): (18, 8),
+    (64, 16, 16, 4, 4): (18, 8),
 }
-#: The most bytes in a thread's block of accumulators, of which it has two.
-GEMM_SIMT_ACCUMULATOR_BYTES = 256
+#: A smaller product, in multiplications, keeps to blocks of 4 x 4, which compile several times faster.
+GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS = 1 << 27
 #: A tile's first loads and its stores take as long as this many terms.
 GEMM_SIMT_START_TERMS = 32
 #: The numbers of splits of K that are weighed, and the least time of the launch that combines them.
 GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 GEMM_SIMT_COMBINE_NS = 2500
 FORCE = ()
-SINGLE = False
-#: The dense GEMV: the rows of weights that a lane group takes, and the vectors that a thread loads of each at a time.
-GEMV_GPU_ROWS = 4
-GEMV_GPU_VECTORS = 2
+#: The dense GEMV of a K-major matrix: the rows that a lane group takes, and the wide loads that a thread makes of each
+#: at a time. The second pair is for three or four vectors.
+GEMV_GPU_BLOCKS = ((4, 2), (2, 4))
+#: Of any other matrix: the threads that take neighbouring rows, the values of K that each loads at a time, and the
+#: workgroups for each SM that split-K aims at.
+GEMV_GPU_THREADS_ACROSS = 16
+GEMV_GPU_LINES_ACROSS = 8
+GEMV_GPU_GROUPS_PER_UNIT = 4
 #: The fewest and the most threads in its workgroup.
 GEMV_GPU_GROUP_SIZES = (128, 256)
-#: With fewer rows of weights for each SM, or longer ones, a GEMV is a row reduction, which can split them.
+#: A matrix with fewer rows for each SM, or with longer ones, goes to a kernel that splits K further.
 GEMV_GPU_MIN_ROWS_PER_UNIT = 2
 GEMV_GPU_MAX_K = 1 << 16
 
@@ -64,8 +65,6 @@ ROW_GPU_VECTORS = 4
 ROW_GPU_CACHED_ELEMENTS = 32
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
 ROW_GPU_REUSE_BYTES = 1 << 20
-#: A transposed operand with rows of this many elements or more is copied first.
-ROW_GPU_MIN_TRANSPOSED = 16
 #: The fewest and the most threads in a workgroup.
 ROW_GPU_GROUP_SIZES = (128, 1024)
 #: Rows of up to this many elements are not split. The second limit holds if there are fewer rows than compute units.
@@ -91,8 +90,10 @@ SCAN_GPU_MAX_TILES_WHEN_FULL = 64
 
 #: A direct convolution with up to this many taps is fully unrolled, and loads each input once. A CPU never does so.
 CONV_UNROLLED_TAPS = ByFamily(cpu=0, gpu=81)
-#: The rows of results that a GPU thread computes with an unrolled filter, or with the channels last.
-CONV_STRIP_ROWS = 4
+#: A GPU thread computes a strip of results that steps over at most this many rows of the input, and whose unrolled code
+#: has at most this many multiplications.
+CONV_STRIP_ROWS = 8
+CONV_STRIP_UNROLLED_TERMS = 1024
 #: With the channels last: a thread's channels, the most taps that are all unrolled, and the tallest filter.
 CONV_NHWC_LANES = 4
 CONV_NHWC_UNROLLED_TAPS = 9
@@ -151,6 +152,8 @@ COLUMN_SPLIT_ROWS = 16
 #: The same from `COLUMN_LARGE_SIZE` elements on, which fill a GPU even with fewer threads, and so in fewer launches.
 COLUMN_SPLIT_ROWS_LARGE = ByFamily(cpu=16, gpu=64)
 COLUMN_LARGE_SIZE = 1 << 22
+#: From that size on, a GPU thread loads this many rows at a time. The second is for loads of under four elements.
+COLUMN_GPU_ROWS_IN_FLIGHT = (8, 16)
 #: Fewer columns do not fill a CPU's shortest vector. Reducing each as a strided row is faster.
 COLUMN_MIN_COLUMNS = ByFamily(cpu=4, gpu=1)
 
