@@ -54,7 +54,7 @@ class _Tiling(NamedTuple):
     tile: _Tile
     loads: tuple[_Loads, _Loads]
     store_lanes: int
-    #: K ends within a tile.
+    #: K may end within a tile.
     k_tail: bool
     split: bool
 
@@ -77,7 +77,8 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     splits = max(1, ceil_div(k, length))
     store_lanes = _LANES if n % _LANES == 0 else 1
     loads = (_loads(x, len(batch), k_major[0], _LANES), _loads(w, len(batch), k_major[1], store_lanes))
-    tiling = _Tiling(dtype, tile, loads, store_lanes, k % tile.k != 0, splits > 1)
+    k_tail = k % tile.k != 0 or not _is_large(prod(batch), m, n, k)  # so that small products share kernels
+    tiling = _Tiling(dtype, tile, loads, store_lanes, k_tail, splits > 1)
     final = epilogue
     partial = None
     if splits > 1:
@@ -115,9 +116,13 @@ def _choose(capabilities: Capabilities, dtype: DType, batch: int, m: int, n: int
         combining = tuning.GEMM_SIMT_COMBINE_NS + batch * m * n * splits / units if splits > 1 else 0
         return terms * ((alone - among_others) + ceil_div(groups, units) * among_others) + combining
 
-    tiles = _tiles(capabilities, dtype, batch * m * n * k >= tuning.GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS)
+    tiles = _tiles(capabilities, dtype, _is_large(batch, m, n, k))
     counts = [count for count in tuning.GEMM_SIMT_SPLITS if count == 1 or (dtype is ir.f32 and count * K_BLOCK <= k)]
     return min(product(tiles, counts), key=nanoseconds)
+
+
+def _is_large(*extents: int) -> bool:
+    return prod(extents) >= tuning.GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS
 
 
 def _tiles(capabilities: Capabilities, dtype: DType, large_blocks: bool) -> list[_Tile]:
