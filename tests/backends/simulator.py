@@ -117,10 +117,9 @@ class _Workgroup:
 class _Threads:
     """Threads that run in lockstep. `block` is a generator, which yields a condition when they have to wait."""
 
-    def __init__(self, launch, cluster, rank, groups, threads):
+    def __init__(self, launch, group, groups, threads):
         self.launch = launch
-        self.cluster = cluster
-        self.group = cluster[rank]
+        self.group = group
         self.ids = {"group_id": groups.astype("i4"), "thread_id": threads.astype("i4")}
         self.count = len(threads)
         self.known = {}
@@ -150,7 +149,7 @@ class _Threads:
                     self.known[value] = counter
                     yield from self.block(value.body, running)
                     counter = counter + args[2]
-            elif op in ("barrier", "sync_cluster"):
+            elif op == "barrier":
                 self.barriers += 1
                 yield lambda: all(peer.barriers >= self.barriers for peer in self.peers)
             elif op == "mbarrier_wait":
@@ -249,9 +248,12 @@ class _Threads:
         return (np.stack(args[:4]) + _registers_of(results)).astype(args[0].dtype)
 
     def mma_fragment(self, value, active, index):
-        memory, at = self.place(value.attr[0], np.where(active, index, 0), 4, np.ones_like(active))
+        return self.load_matrices(value.attr[0], np.where(active, index, 0), value.attr[1])
+
+    def load_matrices(self, array, index, transposed):
+        memory, at = self.place(array, index, 4, np.ones(self.count, bool))
         matrices = np.ascontiguousarray(memory[at].T).view("u2").reshape(-1, 4, 8, 8)
-        matrices = matrices.swapaxes(2, 3) if value.attr[1] else matrices
+        matrices = matrices.swapaxes(2, 3) if transposed else matrices
         return np.ascontiguousarray(matrices.swapaxes(0, 1)).view("u4").reshape(4, -1)
 
     def mma_zero(self, value, active):
@@ -260,12 +262,28 @@ class _Threads:
     def mma_load(self, value, active, index):
         array, stride, role = value.attr
         assert not (index % 4).any() and stride % 4 == 0
+        if not stride:
+            words = self.load_matrices(array, index, role.endswith("transposed"))
+            return (
+                _a_matrix(words, value.dtype)
+                if role[0] == "a"
+                else _a_matrix(words[[0, 2, 1, 3]], value.dtype).swapaxes(1, 2)
+            )
         words = self.group.arrays[array][index[::32, None, None] + np.arange(16)[:, None] * stride + np.arange(8)]
         stored = _elements(words, value.dtype)
         return stored.swapaxes(1, 2) if role in ("a_transposed", "b") else stored
 
     def mma_multiply(self, value, active, total, a, b):
         total[:] = total + a @ b
+
+    def mma_words(self, value, active, *words):
+        return _a_matrix(words, value.dtype)
+
+    def mma_get(self, value, active, total):
+        return _registers_of(total)[value.attr].copy()
+
+    def mma_set(self, value, active, total, *registers):
+        total.reshape(-1)[_registers_of(np.arange(total.size).reshape(total.shape))] = registers
 
     def mma_add(self, value, active, total, other):
         total += other
@@ -309,9 +327,9 @@ class _Threads:
     def mbarrier_init(self, value, active, index, arrivals):
         self.group.mbarriers[index[0]] = _Mbarrier(arrivals[0])
 
-    def mbarrier_arrive(self, value, active, index, rank=None):
+    def mbarrier_arrive(self, value, active, index):
         for thread in np.flatnonzero(active):
-            (self.group if rank is None else self.cluster[rank[thread]]).mbarriers[index[thread]].update(1)
+            self.group.mbarriers[index[thread]].update(1)
 
     def mbarrier_expect(self, value, active, index, nbytes):
         for thread in np.flatnonzero(active):
@@ -331,6 +349,9 @@ class _Threads:
         assert first % 256 == 0 and 2 <= len(extents) <= 5 and tensor.rows <= 256
         assert all(step * size % 16 == 0 for step in (start, corner[0], *strides[1:]))
         axes = [corner[0] + np.arange(128 // size), corner[1] + np.arange(tensor.rows)[:, None], *corner[2:]]
+        if tensor.folded > 1:
+            outer, inner = np.divmod(np.arange(tensor.rows)[:, None], tensor.folded)
+            axes[1:3] = corner[1] + inner, corner[2] + outer
         axes = [axes[0], *_pixels(tensor, extents, corner)] if tensor.pixels else axes
         assert len(axes) == len(extents)
         inside = sum((at < 0) | (at >= extent) for at, extent in zip(axes, extents)) == 0
@@ -342,9 +363,8 @@ class _Threads:
             memory, at, inside, words = self.box(value.attr[1], corner, index)
             box = np.zeros(inside.shape, memory.dtype)
             box[inside] = memory[at]
-            for group in self.cluster if value.attr[2] > 1 else [self.group]:
-                group.tiles[words] = box.view("u4").reshape(-1)
-                group.mbarriers[mbarrier].update(0, -box.nbytes)
+            self.group.tiles[words] = box.view("u4").reshape(-1)
+            self.group.mbarriers[mbarrier].update(0, -box.nbytes)
 
     def tma_store(self, value, active, *args):
         self.stores.append(
@@ -380,15 +400,12 @@ class _Launch:
         threads = np.arange(kernel.group_size)
         if not any(array.space == "shared" for array in kernel.arrays):
             everyone = np.arange(self.groups * kernel.group_size)
-            self.interleave([_Threads(self, [_Workgroup(kernel)], 0, *np.divmod(everyone, kernel.group_size))])
+            self.interleave([_Threads(self, _Workgroup(kernel), *np.divmod(everyone, kernel.group_size))])
             return
-        size = next((value.attr for value in kernel.body if value.op == "sync_cluster"), 1)
-        for first in range(0, self.groups, size):
-            cluster = [_Workgroup(kernel) for _ in range(size)]
-            parts = [threads] if cluster[0].tiles is None else np.split(threads, threads[128::128])
-            self.interleave(
-                [_Threads(self, cluster, rank, 0 * part + first + rank, part) for rank in range(size) for part in parts]
-            )
+        for number in range(self.groups):
+            group = _Workgroup(kernel)
+            parts = [threads] if group.tiles is None else np.split(threads, threads[128::128])
+            self.interleave([_Threads(self, group, np.full_like(part, number), part) for part in parts])
 
     def interleave(self, peers):
         waiting = {}

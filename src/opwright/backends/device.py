@@ -51,9 +51,9 @@ class Slot(NamedTuple):
     offset: int
 
 
-#: A TMA tensor map: its buffer, an element's bytes, the box's rows, any `PixelBox`, and the extents and strides.
-#: Among those last two, a negative number n stands for the scalar argument ~n.
-MapHeader = tuple[int, int, int, Sequence[Sequence[int]] | None, Sequence[int], Sequence[int]]
+#: A TMA tensor map: its buffer, an element's bytes, the box's other extents, any `PixelBox`, and the extents and
+#: strides. Among those last two, a negative number n stands for the scalar argument ~n.
+MapHeader = tuple[int, int, Sequence[int], Sequence[Sequence[int]] | None, Sequence[int], Sequence[int]]
 
 
 def _map_header(tensor: TensorMap) -> MapHeader:
@@ -62,7 +62,8 @@ def _map_header(tensor: TensorMap) -> MapHeader:
 
     array = tensor.array
     extents, strides = ([*map(code, sizes)] for sizes in (tensor.extents, tensor.strides))
-    return array.slot, array.dtype.itemsize, tensor.rows, tensor.pixels, extents, strides
+    box = [tensor.folded, tensor.rows // tensor.folded] if tensor.folded > 1 else [tensor.rows]
+    return array.slot, array.dtype.itemsize, box, tensor.pixels, extents, strides
 
 
 class Header(NamedTuple):

@@ -154,9 +154,10 @@ def rejects(name: str, operator: AnyOperator) -> list[Trial]:
 
 
 def _has_fast_mode(operator: AnyOperator, case: Case, dtype: str) -> bool:
-    """Whether the mode can matter, which takes a 16-bit operand or two quantised ones, as in a cache."""
+    """Whether the mode can matter. That takes a 16-bit operand, a quantised cache, or a large case in float32."""
     dtypes = [data.dtype or dtype for data in _tensors(case) if 0 not in data.shape]
-    narrow = any(name in ("float16", "bfloat16") for name in dtypes) and not formats_of(case)
+    narrow = any(name in ("float16", "bfloat16") for name in dtypes) or (dtype == "float32" and _is_large(case))
+    narrow = narrow and not formats_of(case)
     return operator.definition.accuracy.fast is not None and (narrow or sum(name in FORMATS for name in dtypes) > 1)
 
 

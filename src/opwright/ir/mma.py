@@ -2,17 +2,21 @@
 
 `Capabilities.mma_shape` gives their M, N and K. Operands are f16 or bf16, read from shared arrays of uint32 that
 hold two to a word. Indices and strides count array elements, and every row starts on a multiple of 16 bytes. All the
-threads of a warp pass the same arguments, and how a fragment is spread over them is opaque.
+threads of a warp pass the same arguments, and how a fragment is spread over them is opaque,
+unless the device has `Capabilities.mma_registers`.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from opwright.errors import KernelError
 from opwright.ir import builder
-from opwright.ir.arithmetic import cast, value_of
+from opwright.ir.arithmetic import bitcast, cast, value_of
 from opwright.ir.arrays import Array
 from opwright.ir.nodes import Int, Value
+from opwright.ir.threads import thread_id
 from opwright.ir.types import DType, f16, f32, i8, i32, u32
+from opwright.ir.vectors import lane, pack
 
 #: "a" is stored as [M][K] and "b" as [N][K]. Transposed, they are [K][M] and [K][N].
 Role = Literal["a", "a_transposed", "b", "b_transposed"]
@@ -29,6 +33,19 @@ def load_fragment(array: Array, index: Int, stride: int, role: Role, dtype: DTyp
     return builder.append("mma_load", dtype, 1, (value_of(index),), (array, stride, role))
 
 
+def load_fragment_by_rows(array: Array, index_of: Callable[[Value, Value], Value], role: Role, dtype: DType) -> Value:
+    """For any layout: `index_of(row, column)` finds a chunk of the stored 16 x 16. It needs `Capabilities.mma_sync`."""
+    own = thread_id() % 32
+    quarters = (own // 8 % 2, own // 16)
+    down, across = quarters[::-1] if role in ("b", "a_transposed") else quarters
+    return builder.append("mma_load", dtype, 1, (index_of(down * 8 + own % 8, across * 8),), (array, 0, role))
+
+
+def fragment_of(words: Value, dtype: DType) -> Value:
+    """An A fragment from four words, which are laid out as an accumulator's `pairs` are."""
+    return builder.append("mma_words", dtype, 1, tuple(lane(words, at) for at in range(4)))
+
+
 class MmaAccumulator:
     """An M x N fragment of float32, which starts at zero."""
 
@@ -41,6 +58,14 @@ class MmaAccumulator:
     def add(self, other: "MmaAccumulator") -> None:
         """Element by element, rounded to nearest."""
         builder.append("mma_add", f32, 1, (self._fragment, other._fragment))
+
+    def pairs(self) -> list[Value]:
+        """This thread's four pairs, which lie where `wgmma.pair_position` says. It needs `mma_registers`."""
+        elements = [builder.append("mma_get", f32, 1, (self._fragment,), at) for at in range(8)]
+        return [pack(elements[at : at + 2]) for at in range(0, 8, 2)]
+
+    def assign(self, pairs: Sequence[Value]) -> None:
+        builder.append("mma_set", f32, 1, (self._fragment, *(lane(pair, at) for pair in pairs for at in range(2))))
 
     def store(self, array: Array, index: Int, stride: int) -> None:
         """Write it as [M][N] to a shared array of 32-bit elements."""
@@ -72,5 +97,7 @@ def load_matrices(array: Array, index: Value, transposed: bool = False) -> Value
 
 
 def pack_pair(pair: Value, dtype: DType) -> Value:
-    """Two float32 lanes rounded to f16 or bf16, as one word. It needs `Capabilities.mma_sync`."""
+    """Two float32 lanes rounded to f16 or bf16, as one word."""
+    if not builder.capabilities().mma_sync:
+        return bitcast(cast(pair, dtype), u32)
     return builder.append("mma_pack", u32, 1, (pair,), dtype)

@@ -32,6 +32,8 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | mma_zero | | | Declares a warp's f32 accumulator, of zeros: see `mma.py` |
 | mma_multiply, mma_add | accumulator, a, b; accumulator, other | | Adds a b on the tensor cores; adds another |
 | mma_load | index | (array, stride, role) | An f16 or bf16 fragment from a shared array of words |
+| mma_get, mma_set | accumulator; accumulator, 8 floats | element; | Read and write this thread's elements |
+| mma_words | 4 words | | An A fragment from this thread's elements |
 | mma_store | index, accumulator | (array, stride) | Writes an accumulator by rows to a shared array |
 | mma_sync | total, a, b | dtype | A warp's MMA on registers |
 | mma_fragment | index | (array, transposed) | `ldmatrix`: four 8 x 8 matrices from a shared array of words |
@@ -61,10 +63,11 @@ if TYPE_CHECKING:
 
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
-    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_store",
+    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_set",
+    "mma_store",
     "async_copy", "async_commit", "async_wait", "wgmma", "wgmma_wait", "wgmma_fence_registers",
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
-    "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_cluster", "sync_registers",
+    "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_registers",
 })  # fmt: skip
 #: The prefixes of the instructions in `tma.py`.
 TMA = ("tma_", "mbarrier_", "sync_")

@@ -42,7 +42,9 @@ class Capabilities:
     mma_shape: tuple[int, int, int] | None = None
     #: That MMA takes bf16 too.
     mma_bf16: bool = False
-    #: `mma.sync` on registers, whose layout is known, and `cp.async` exist, as from sm_80 on. Warps have 32 threads.
+    #: That MMA is 16 x 16 x 16, and its fragments lie over a warp of 32 threads as `mma.sync`'s do.
+    mma_registers: bool = False
+    #: `mma.sync` itself, `ldmatrix` and `cp.async` exist, as from sm_80 on. Warps have 32 threads.
     mma_sync: bool = False
     #: Hopper's wgmma (`wgmma.py`) and TMA (`tma.py`) exist.
     wgmma: bool = False

@@ -43,6 +43,8 @@ class TensorMap(NamedTuple):
     strides: tuple[Int, ...]
     rows: int
     pixels: PixelBox | None = None
+    #: If above 1, the box has only this many rows along the second axis, and the rest along the third.
+    folded: int = 1
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:
@@ -55,9 +57,9 @@ def _integers(*numbers: Int) -> tuple[Value, ...]:
     return tuple(cast(value_of(number), i32) for number in numbers)
 
 
-def load(tensor: TensorMap, corner: Sequence[Int], index: Int, mbarrier: Int, cluster: int = 1) -> None:
-    """Start to copy a box into shared memory, of every workgroup in the cluster. Its bytes count on the mbarrier."""
-    builder.append("tma_load", args=_integers(index, mbarrier, *corner), attr=(tensor.array, tensor, cluster))
+def load(tensor: TensorMap, corner: Sequence[Int], index: Int, mbarrier: Int) -> None:
+    """Start to copy a box into shared memory. Its bytes count on the mbarrier."""
+    builder.append("tma_load", args=_integers(index, mbarrier, *corner), attr=(tensor.array, tensor))
 
 
 def store(tensor: TensorMap, corner: Sequence[Int], index: Int) -> None:
@@ -80,9 +82,8 @@ def init_mbarrier(mbarrier: Int, arrivals: int) -> None:
     builder.append("mbarrier_init", args=_integers(mbarrier, arrivals))
 
 
-def arrive(mbarrier: Int, rank: Int | None = None) -> None:
-    """Arrive at this workgroup's mbarrier, or at that of the one with this rank in the cluster."""
-    builder.append("mbarrier_arrive", args=_integers(mbarrier) if rank is None else _integers(mbarrier, rank))
+def arrive(mbarrier: Int) -> None:
+    builder.append("mbarrier_arrive", args=_integers(mbarrier))
 
 
 def arrive_expecting(mbarrier: Int, nbytes: int) -> None:
@@ -105,11 +106,6 @@ def warp_barrier() -> None:
 
 def warpgroup_barrier() -> None:
     builder.append("sync_warpgroup")
-
-
-def cluster_barrier(size: int) -> None:
-    """A barrier for a cluster, which is `size` consecutive workgroups. After it their mbarriers may be used."""
-    builder.append("sync_cluster", attr=size)
 
 
 def warp_uniform(x: Value) -> Value:

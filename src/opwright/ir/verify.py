@@ -52,6 +52,8 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
     if value.op.startswith("mma_") and capabilities.mma_shape is None:
         raise KernelError("the device has no MMA instruction")
+    if value.op in ("mma_get", "mma_set", "mma_words") and not capabilities.mma_registers:
+        raise KernelError("the layout of the device's MMA fragments is not known")
     if value.op.startswith(("mma_sync", "mma_pack", "mma_fragment", "async_")) and not capabilities.mma_sync:
         raise KernelError(f"the device has no {value.op} instruction")
     if value.op.startswith(("wgmma", *TMA)) and not capabilities.wgmma:

@@ -89,7 +89,7 @@ def wait_mma(pending: int) -> None:
 
 
 def exp2(x: Value) -> Value:
-    """`ex2.approx.ftz`: one instruction and within 2 ULP, but it flushes subnormals to zero."""
+    """On NVIDIA's hardware, `ex2.approx`: one instruction and within 2 ULP, but it may flush subnormals to zero."""
     return native("quick_exp2", x)
 
 

@@ -77,6 +77,9 @@ def fast_sum(product: Callable[..., Any]) -> Fast:
 
     def slack(dtypes: Sequence[str], a: Array, b: Array, *args: Any, **options: Any) -> Any:
         halves = set(dtypes[:2]) & set(ROUNDOFF)
+        if set(dtypes[:2]) == {"float32"}:
+            floors = (np.abs(a), np.full_like(b, 2.0**-126)), (np.full_like(a, 2.0**-126), np.abs(b))
+            return sum(product(*pair, *args, **options) for pair in floors)
         if len(halves) != 1 or not set(dtypes[:2]) <= {*halves, "float32"}:
             return 0.0
         a, b = np.abs(a), np.abs(b)
@@ -91,7 +94,8 @@ def fast_sum(product: Callable[..., Any]) -> Fast:
 
     return Fast(
         "a sum with a 16-bit operand adds terms / 2 eps of those magnitudes. A float32 operand beside it is rounded to"
-        " its precision, and may be off by 2^-39 of its largest element",
+        " its precision, and may be off by 2^-39 of its largest element. Of two float32 operands,"
+        " subnormals may count as zero",
         slack,
     )
 
@@ -118,6 +122,7 @@ def fast_sum(product: Callable[..., Any]) -> Fast:
         case(data(2, 67, 131), data(131, 45)).only("float16", "bfloat16"),
         case(data(20, 776, dtype="float32"), data(776, 24)).only("float16", "bfloat16"),
         case(data(24, 200), data(200, 40, dtype="float32")).only("float16", "bfloat16"),
+        case(data(640, 512, dtype="float32"), data(512, 640)).only("float32", "bfloat16"),
         case(data(1, 70000), data(70000, 1)).only("float32"),
         case(data(6, 32, dtype="float16"), data(32, 8, dtype="float32")),
         case(data(3, 0), data(0, 4)),

@@ -38,6 +38,7 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         picks_bytes=True,
         mma_shape=(16, 16, 16),
         mma_bf16=architecture >= 80,
+        mma_registers=True,
         mma_sync=architecture >= 80,
         wgmma=architecture == _HOPPER,
     )

@@ -106,8 +106,6 @@ class CudaPrinter(CPrinter):
         # Unless one block for each SM is enough, ptxas saves registers by sinking prefetched loads to their uses.
         tensor_cores = any(value.op in ("mma_multiply", "mma_sync", "wgmma") for value in walk(kernel.body))
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * tensor_cores})"
-        if cluster := next((value.attr for value in kernel.body if value.op == "sync_cluster"), 0):
-            bounds += f" __cluster_dims__({cluster}, 1, 1)"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
         self.line("  extern __shared__ __align__(1024) char memory[];")
         offset = 0
@@ -182,7 +180,15 @@ class CudaPrinter(CPrinter):
             case "mma_load":
                 array, stride, role = value.attr
                 address = f"(const unsigned*)&{self.element(array, args[0])}"
-                return f"uint4 {self.names[value]} = mma_load<{_FRAGMENT_ROLES[role]}>({address}, {stride});"
+                by_rows = f"load_matrices<{role.endswith('transposed'):d}>({address})"
+                load = f"mma_load<{_FRAGMENT_ROLES[role]}>({address}, {stride})" if stride else by_rows
+                return f"uint4 {self.names[value]} = {load};"
+            case "mma_words":
+                return f"uint4 {self.names[value]} = make_uint4({', '.join(args)});"
+            case "mma_get":
+                return f"float {self.names[value]} = {args[0]}.v[{value.attr}];"
+            case "mma_set":
+                return f"{args[0]} = {{{{{', '.join(args[1:])}}}}};"
             case "mma_multiply":
                 return f"mma_multiply<mma_sync_{value.args[1].dtype}>({', '.join(args)});"
             case "mma_add":

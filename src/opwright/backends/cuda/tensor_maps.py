@@ -14,7 +14,7 @@ _BOX_BYTES = 128
 
 class TensorMap:
     def __init__(self, header: MapHeader, step: Step) -> None:
-        self.buffer, self._itemsize, self._rows, self._pixels, *sizes = header
+        self.buffer, self._itemsize, self._box, self._pixels, *sizes = header
         self._extents, self._strides = ([x if x >= 0 else int(step.scalars[~x]) for x in each] for each in sizes)
         self._memory = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
         self.pointer = -(-self._memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
@@ -36,11 +36,11 @@ class TensorMap:
         if self._pixels:
             lower, upper, steps = self._pixels
             encode = cu.cuTensorMapEncodeIm2col
-            box = [list(lower), list(upper), width, self._rows]
+            box = [list(lower), list(upper), width, *self._box]
         else:
             steps = [1] * (axes - 2)
             encode = cu.cuTensorMapEncodeTiled
-            box = [[cu.cuuint32_t(extent) for extent in (width, self._rows, *steps)]]
+            box = [[cu.cuuint32_t(extent) for extent in (width, *self._box, *steps)[:axes]]]
         result = encode(
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self._itemsize}"),
             axes,

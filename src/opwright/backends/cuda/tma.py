@@ -13,14 +13,11 @@ INLINE void mbarrier_wait(unsigned mbarrier, int parity) {
 }
 """
 _ON_MBARRIER = {
-    "mbarrier_init": "mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;",
+    "mbarrier_init": "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;",
     "mbarrier_arrive": "mbarrier.arrive.shared::cta.b64 _, [%0];",
     "mbarrier_expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
     "mbarrier_copies": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];",
 }
-_ARRIVE_REMOTELY = (
-    "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-)
 
 
 def _asm(text: str, *integers: str, tensor_map: str = "") -> str:
@@ -39,19 +36,19 @@ def statement(value: Value, args: list[str], shared: str, maps: dict[int, str]) 
     address = f"address_of({shared}, {index})"
     match value.op:
         case "tma_load":
-            _, tensor, cluster = value.attr
-            multicast, mask = (".multicast::cluster", f", {(1 << cluster) - 1}") if cluster > 1 else ("", "")
+            tensor = value.attr[1]
             end = 2 + len(tensor.extents)
             mode = ".im2col" * bool(tensor.pixels)
-            kind = f"{end - 2}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes{multicast}"
+            kind = f"{end - 2}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
             # Any operands after the corner are the im2col mode's offsets, which go in 16-bit registers.
             offsets = range(end, len(args))
             narrowed = "".join(f".reg .u16 tap{at}; cvt.u16.u32 tap{at}, %{at}; " for at in offsets)
             taps = f", {{{', '.join(f'tap{at}' for at in offsets)}}}" * bool(offsets)
-            text = f"{{ {narrowed}cp.async.bulk.tensor.{kind} [%0], {_box(2, end, len(args))}, [%1]{taps}{mask}; }}"
+            text = f"{{ {narrowed}cp.async.bulk.tensor.{kind} [%0], {_box(2, end, len(args))}, [%1]{taps}; }}"
             return _asm(text, address, f"address_of({shared}, {rest[0]})", *rest[1:], tensor_map=maps[id(tensor)])
         case "tma_store":
-            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {_box(1, len(args), len(args))}, [%0];"
+            box = _box(1, len(args), len(args))
+            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {box}, [%0];"
             return _asm(f"{text} cp.async.bulk.commit_group;", address, *rest, tensor_map=maps[id(value.attr[1])])
         case "tma_wait":
             return _asm(f"cp.async.bulk.wait_group.read {value.attr};")
@@ -59,14 +56,10 @@ def statement(value: Value, args: list[str], shared: str, maps: dict[int, str]) 
             return _asm("fence.proxy.async.shared::cta;")
         case "mbarrier_wait":
             return f"mbarrier_wait({address}, {rest[0]});"
-        case "mbarrier_arrive" if rest:
-            return _asm(_ARRIVE_REMOTELY, address, *rest)
         case "sync_warp":
             return "__syncwarp();"
         case "sync_warpgroup":  # barrier 0 is the whole workgroup's
             return _asm("bar.sync %0, 128;", "1 + threadIdx.x / 128")
-        case "sync_cluster":
-            return _asm("barrier.cluster.arrive; barrier.cluster.wait;")
         case "sync_registers":
             return _asm(f"setmaxnreg.{'inc' if value.attr[1] else 'dec'}.sync.aligned.u32 {value.attr[0]};")
     return _asm(_ON_MBARRIER[value.op], address, *rest)

@@ -9,7 +9,8 @@ OPCODES = {
     "TypeArray": 28, "TypeStruct": 30, "TypePointer": 32, "TypeFunction": 33, "ConstantTrue": 41, "ConstantFalse": 42,
     "Constant": 43, "ConstantComposite": 44, "Function": 54, "FunctionParameter": 55, "FunctionEnd": 56,
     "Variable": 59, "Load": 61, "Store": 62, "AccessChain": 65, "PtrAccessChain": 67, "Decorate": 71,
-    "MemberDecorate": 72, "CompositeConstruct": 80, "CompositeExtract": 81, "ConvertFToU": 109, "ConvertFToS": 110,
+    "MemberDecorate": 72, "CompositeConstruct": 80, "CompositeExtract": 81, "CompositeInsert": 82,
+    "ConvertFToU": 109, "ConvertFToS": 110,
     "ConvertSToF": 111, "ConvertUToF": 112, "UConvert": 113, "SConvert": 114, "FConvert": 115, "ConvertUToPtr": 120,
     "Bitcast": 124, "FNegate": 127, "IAdd": 128, "FAdd": 129, "ISub": 130, "FSub": 131, "IMul": 132, "FMul": 133,
     "UDiv": 134, "SDiv": 135, "FDiv": 136, "UMod": 137, "LogicalNotEqual": 165, "LogicalOr": 166, "LogicalAnd": 167,
@@ -29,7 +30,7 @@ Capability = IntEnum("Capability", {
     "StorageBuffer16BitAccess": 4433, "StorageBuffer8BitAccess": 4448, "DenormPreserve": 4464,
     "SignedZeroInfNanPreserve": 4466, "RoundingModeRTE": 4467, "VulkanMemoryModel": 5345,
     "PhysicalStorageBufferAddresses": 5347, "SubgroupShuffleINTEL": 5568, "DotProductInput4x8BitPacked": 6018,
-    "DotProduct": 6019, "CooperativeMatrixKHR": 6022,
+    "DotProduct": 6019, "CooperativeMatrixKHR": 6022, "BFloat16TypeKHR": 5116, "BFloat16CooperativeMatrixKHR": 5118,
 })
 AddressingModel = IntEnum("AddressingModel", {"Physical64": 2, "PhysicalStorageBuffer64": 5348})
 MemoryModel = IntEnum("MemoryModel", {"GLSL450": 1, "OpenCL": 2, "Vulkan": 3})

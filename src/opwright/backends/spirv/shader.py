@@ -21,7 +21,7 @@ from opwright.backends.spirv.codes import (
 )
 from opwright.backends.spirv.emitter import Emitter, uses_subgroups
 from opwright.backends.spirv.module import Id, Module
-from opwright.ir import Array, Capabilities, DType, Kernel, Value, boolean, f16, f32, i32, u16, u32, u64
+from opwright.ir import Array, Capabilities, DType, Kernel, Value, bf16, boolean, f16, f32, i32, u16, u32, u64
 from opwright.ir.facts import cannot_wrap
 from opwright.ir.nodes import array_of, walk
 from opwright.ir.scalarize import scalarize
@@ -30,7 +30,13 @@ _STORAGE = {"shared": StorageClass.Workgroup, "private": StorageClass.Function, 
 _NARROW_ACCESS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 _ROW_MAJOR, _COLUMN_MAJOR = 0, 1
 _USE_A, _USE_B, _USE_ACCUMULATOR = 0, 1, 2
-_FRAGMENT_ROLES = {"a": (_USE_A, _ROW_MAJOR), "b": (_USE_B, _COLUMN_MAJOR), "b_transposed": (_USE_B, _ROW_MAJOR)}
+_FRAGMENT_ROLES = {
+    "a": (_USE_A, _ROW_MAJOR),
+    "a_transposed": (_USE_A, _COLUMN_MAJOR),
+    "b": (_USE_B, _COLUMN_MAJOR),
+    "b_transposed": (_USE_B, _ROW_MAJOR),
+}
+_BFLOAT16_ENCODING = 0
 _INFINITY = 0x7F800000
 
 
@@ -59,7 +65,7 @@ def shader_module(kernel: Kernel, capabilities: Capabilities, dialect: Dialect) 
 
 
 class _ShaderEmitter(Emitter):
-    functions = GLSL_FUNCTIONS | {"fmax": 80}  # NMax, which passes over a NaN
+    functions = GLSL_FUNCTIONS | {"fmax": 80, "quick_exp2": GLSL_FUNCTIONS["exp2"]}  # 80 is NMax, which ignores a NaN
 
     def __init__(self, kernel: Kernel, capabilities: Capabilities, dialect: Dialect, full_subgroups: bool) -> None:
         # Cooperative matrices need Vulkan's memory model, which other kernels can do without.
@@ -220,41 +226,62 @@ class _ShaderEmitter(Emitter):
             total = self.op("IAdd", i32, total, product)
         return total
 
-    def matrix_type(self, use: int) -> Id:
-        module = self.module
+    def matrix_element(self, dtype: DType) -> Id:
+        if dtype is not bf16:
+            return self.module.float_type(dtype.bits)
+        needs = (Capability.BFloat16TypeKHR, Capability.BFloat16CooperativeMatrixKHR)
+        self.module.require(*needs, extension="SPV_KHR_bfloat16")
+        return self.module.declare("TypeFloat", 16, _BFLOAT16_ENCODING)
+
+    def matrix_type(self, use: int, dtype: DType = f32) -> Id:
         m, n, k = self.mma_shape
         shape = {_USE_A: (m, k), _USE_B: (k, n), _USE_ACCUMULATOR: (m, n)}[use]
-        element = module.float_type(32 if use == _USE_ACCUMULATOR else 16)
-        return module.declare("TypeCooperativeMatrixKHR", element, *map(module.constant, (Scope.Subgroup, *shape, use)))
+        constants = map(self.module.constant, (Scope.Subgroup, *shape, use))
+        return self.module.declare("TypeCooperativeMatrixKHR", self.matrix_element(dtype), *constants)
+
+    def matrix_of(self, kind: Id, elements: list[Id]) -> Id:
+        """A cooperative matrix from this thread's elements."""
+        matrix = self.op("CompositeConstruct", kind, elements[0])
+        for at, element in enumerate(elements[1:], 1):
+            matrix = self.op("CompositeInsert", kind, element, matrix, at)
+        return matrix
 
     def cooperative_matrix(self, value: Value, args: list[Id]) -> Id:
-        module = self.module
+        if value.op in ("mma_load", "mma_store"):
+            return self.matrix_access(value, args)
+        if value.op == "mma_words":
+            half = self.matrix_element(value.dtype)
+            pairs = [self.op("Bitcast", self.module.declare("TypeVector", half, 2), word) for word in args]
+            elements = [self.op("CompositeExtract", half, pair, at) for pair in pairs for at in range(2)]
+            return self.matrix_of(self.matrix_type(_USE_A, value.dtype), elements)
         accumulator = self.matrix_type(_USE_ACCUMULATOR)
-        if value.op == "mma_zero":
-            variable = self.local(accumulator)
-            self.code.append(
-                ("Store", variable, module.declare("ConstantComposite", accumulator, module.constant(0, f32)))
-            )
-            return variable
-        if value.op == "mma_multiply":
-            total = self.op(
-                "CooperativeMatrixMulAddKHR", accumulator, args[1], args[2], self.op("Load", accumulator, args[0])
-            )
-            self.code.append(("Store", args[0], total))
-            return total
-        if value.op == "mma_add":
-            total = self.op("FAdd", accumulator, *(self.op("Load", accumulator, arg) for arg in args))
-            self.code.append(("Store", args[0], total))
-            return total
+        variable = args[0] if args else self.local(accumulator)
+        match value.op:
+            case "mma_get":
+                return self.op("CompositeExtract", f32, self.op("Load", accumulator, variable), value.attr)
+            case "mma_zero":
+                total = self.module.declare("ConstantComposite", accumulator, self.module.constant(0, f32))
+            case "mma_set":
+                total = self.matrix_of(accumulator, args[1:])
+            case "mma_add":
+                total = self.op("FAdd", accumulator, *(self.op("Load", accumulator, arg) for arg in args))
+            case _:
+                before = self.op("Load", accumulator, variable)
+                total = self.op("CooperativeMatrixMulAddKHR", accumulator, args[1], args[2], before)
+        self.code.append(("Store", variable, total))
+        return variable
+
+    def matrix_access(self, value: Value, args: list[Id]) -> Id:
+        module = self.module
         array = value.attr[0]
-        width = self.widths[value.attr[0]]
+        width = self.widths[array]
         pointer = self.element(array, args[0], width)
         stride = module.constant(value.attr[1] // width)
         if value.op == "mma_load":
             use, layout = _FRAGMENT_ROLES[value.attr[2]]
             operands = (pointer, module.constant(layout), stride, *self.access(array, MemoryAccess.MakePointerVisible))
-            return self.op("CooperativeMatrixLoadKHR", self.matrix_type(use), *operands)
-        total = self.op("Load", accumulator, args[1])
+            return self.op("CooperativeMatrixLoadKHR", self.matrix_type(use, value.dtype), *operands)
+        total = self.op("Load", self.matrix_type(_USE_ACCUMULATOR), args[1])
         access = self.access(array, MemoryAccess.MakePointerAvailable)
         self.code.append(("CooperativeMatrixStoreKHR", pointer, total, module.constant(_ROW_MAJOR), stride, *access))
         return total

@@ -13,6 +13,9 @@ VERSION_1_2, VERSION_1_3 = (1 << 22 | minor << 12 for minor in (2, 3))
 ARGUMENT_BYTES = 4096
 
 _COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+_BFLOAT16 = "VK_KHR_shader_bfloat16"
+#: The bindings predate that extension. This is the number of both its structure of features and its component type.
+_BFLOAT16_CODE = 1000141000
 _SUBSET = "VK_KHR_portability_subset"
 #: For each structure of features, those that every kernel may need and those that are used where present.
 _FEATURES = {
@@ -34,6 +37,16 @@ _PROCESSORS = {
 
 def _structure(name: str, **fields: Any) -> Any:
     return getattr(vk, f"VkPhysicalDevice{name}")(**fields)
+
+
+def _bfloat16_features(enabled: bool) -> Any:
+    """It has the layout of this older structure. Its flags are for the type, dot products and cooperative matrices."""
+    return _structure(
+        "BufferDeviceAddressFeatures",
+        sType=_BFLOAT16_CODE,
+        bufferDeviceAddress=enabled,
+        bufferDeviceAddressMultiDevice=enabled,
+    )
 
 
 class Adapter:
@@ -93,6 +106,8 @@ class Adapter:
         """A logical device with one queue, and every feature that kernels may use."""
         enabled = {name: _structure(name, **dict.fromkeys(on, 1)) for name, on in self.features.items() if on}
         core, *chain = enabled.values()
+        chain += [_bfloat16_features(True)] * self._has_bfloat16()
+        extensions = self.extensions & {_COOPERATIVE_MATRIX, _SUBSET, *[_BFLOAT16] * self._has_bfloat16()}
         for structure, following in pairwise(chain):
             structure.pNext = pointer(following)
         # A list copies its structures but not the arrays that they own, so this one must outlive the call by name.
@@ -100,7 +115,7 @@ class Adapter:
         info = vk.VkDeviceCreateInfo(
             pNext=pointer(chain[0]),
             pQueueCreateInfos=[queue],
-            ppEnabledExtensionNames=sorted(self.extensions & {_COOPERATIVE_MATRIX, _SUBSET}) or None,
+            ppEnabledExtensionNames=sorted(extensions) or None,
             pEnabledFeatures=core,
         )
         return create("Device", self.handle, info)
@@ -160,13 +175,21 @@ class Adapter:
             hides_sign_extension=self.v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE,
         )
 
-    def _mma_shape(self) -> tuple[int, int, int] | None:
+    def _has_bfloat16(self) -> bool:
+        if _BFLOAT16 not in self.extensions or not self.has("cooperativeMatrix"):
+            return False
+        offered = _bfloat16_features(False)
+        lib.vkGetPhysicalDeviceFeatures2(self.handle, pointer(_structure("Features2", pNext=pointer(offered))))
+        return bool(offered.bufferDeviceAddress and offered.bufferDeviceAddressMultiDevice)
+
+    def _mma_shapes(self, half: int) -> list[tuple[int, int, int]]:
+        """Those with operands of this component type and a float32 accumulator."""
         if not all(map(self.has, ("cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16"))):
-            return None
+            return []
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self._instance, name.encode()))
         tag = lib.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
-        half, single = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, lib.VK_COMPONENT_TYPE_FLOAT32_KHR
+        single = lib.VK_COMPONENT_TYPE_FLOAT32_KHR
         offers = listed(function, "VkCooperativeMatrixPropertiesKHR", self.handle, sType=tag)
         shapes = [
             (offer.MSize, offer.NSize, offer.KSize)
@@ -175,7 +198,7 @@ class Adapter:
             and offer.scope == lib.VK_SCOPE_SUBGROUP_KHR
             and not offer.saturatingAccumulation
         ]
-        return max((shape for shape in shapes if max(shape) <= 16), default=None)
+        return [shape for shape in shapes if max(shape) <= 16]
 
     def _compute_units(self) -> int:
         for extension, (structure, field) in _PROCESSORS.items():
@@ -191,6 +214,8 @@ class Adapter:
             group = min(group, self.v13.maxComputeWorkgroupSubgroups * dialect.subgroup_size)
         largest = min(self.v11.maxMemoryAllocationSize, self.memory_bytes)
         controls = (dialect.nearest_even, dialect.keeps_subnormals, dialect.keeps_specials)
+        shapes = self._mma_shapes(lib.VK_COMPONENT_TYPE_FLOAT16_KHR) if dialect.subgroup_size > 1 else []
+        mma_shape = max(shapes, default=None)
         return Capabilities(
             compute_units=self._compute_units(),
             max_group_size=1 << (group.bit_length() - 1),
@@ -203,5 +228,6 @@ class Adapter:
             native_half=self.has("shaderFloat16") and all(16 in widths for widths in controls),
             native_fma=False,  # Vulkan lets Fma round twice
             native_dot=self.has("shaderIntegerDotProduct"),
-            mma_shape=self._mma_shape() if dialect.subgroup_size > 1 else None,
+            mma_shape=mma_shape,
+            mma_bf16=self._has_bfloat16() and mma_shape in self._mma_shapes(_BFLOAT16_CODE),
         )

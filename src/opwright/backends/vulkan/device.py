@@ -2,21 +2,22 @@
 
 import struct
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Program, Region, Step
 from opwright.backends.spirv.emitter import uses_subgroups
 from opwright.backends.spirv.module import Module
 from opwright.backends.spirv.shader import shader_module
-from opwright.backends.vulkan import loop_limit
+from opwright.backends.vulkan import fragment_layout, loop_limit
 from opwright.backends.vulkan.adapter import ARGUMENT_BYTES, VERSION_1_3, Adapter
 from opwright.backends.vulkan.context import Context
 from opwright.backends.vulkan.driver import NULL, check, ffi, lib, listed, pointer, text, vk
 from opwright.backends.vulkan.pipelines import Shader
 from opwright.backends.vulkan.program import VulkanProgram
 from opwright.errors import DeviceError, KernelError, OutOfMemoryError
-from opwright.ir import Kernel
+from opwright.ir import Capabilities, Kernel
 from opwright.lifetime import releasing
 
 _KINDS: dict[int, Kind] = {
@@ -66,7 +67,7 @@ class VulkanDevice(Device):
         self.driver = adapter.driver
         self.kind = _KINDS.get(adapter.type, "integrated")
         self.memory_bytes = adapter.memory_bytes
-        self.capabilities = adapter.capabilities()
+        self._claimed = adapter.capabilities()
         self.dialect = dialect = adapter.dialect()
         self.target = f"Vulkan {dialect}"
         #: What the driver promises. Where it promises nothing, it may do as it likes.
@@ -78,6 +79,16 @@ class VulkanDevice(Device):
         self._cuts_loops = adapter.v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE
         #: The pipelines that end with `loop_limit`'s canary.
         self._with_canary: set[Any] = set()
+
+    @cached_property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        """What the driver claims, and what a trial on the device adds to that. It waits until the device is used."""
+        claimed = self._claimed
+        if claimed.mma_shape != (16, 16, 16) or claimed.subgroup_size != 32:
+            return claimed
+        twin = object.__new__(VulkanDevice)
+        vars(twin).update(vars(self), capabilities=replace(claimed, mma_registers=True))
+        return twin.capabilities if fragment_layout.is_known(twin, twin.capabilities) else claimed
 
     def allocate(self, size: int) -> Memory:
         if size > (most := self.capabilities.max_allocation):

@@ -2,7 +2,7 @@
 
     a CPU                           flash_cpu
     Hopper                          flash_wgmma
-    other NVIDIA GPUs from sm_80    flash_mma_sync
+    MMA with a known layout         flash_mma_registers
     other tensor cores              flash_mma, for prefill
     any other                       flash_simt
 
@@ -10,7 +10,7 @@ Tensor cores serve prefill, and decode of a long cache, if `Precision` finds tha
 """
 
 from opwright.kernels import tuning
-from opwright.kernels.attention import flash_cpu, flash_mma, flash_mma_sync, flash_simt, flash_wgmma
+from opwright.kernels.attention import flash_cpu, flash_mma, flash_mma_registers, flash_simt, flash_wgmma
 from opwright.kernels.attention.problem import Attention
 from opwright.kernels.attention.tiles import Precision
 from opwright.kernels.core.launch import Planner
@@ -27,8 +27,8 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
         flash_simt.plan(planner, problem)
     elif capabilities.wgmma and (on_hopper := flash_wgmma.choose_tiling(capabilities, problem, precision)):
         flash_wgmma.plan(planner, problem, precision, on_hopper)
-    elif capabilities.mma_sync and (tiling := flash_mma_sync.choose_tiling(capabilities, problem, precision)):
-        flash_mma_sync.plan(planner, problem, precision, tiling)
+    elif capabilities.mma_registers and (tiling := flash_mma_registers.choose_tiling(capabilities, problem, precision)):
+        flash_mma_registers.plan(planner, problem, precision, tiling)
     elif prefill and flash_mma.supports(capabilities, problem):
         flash_mma.plan(planner, problem)
     else:

@@ -24,7 +24,6 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
 
-
 #: The scales that `scaled` takes. They are positive, and stay finite and above zero when they are folded into others.
 PLAIN_SCALES = (2.0**-20, 2.0**10)
 

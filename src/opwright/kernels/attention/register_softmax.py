@@ -14,7 +14,8 @@ from opwright.ir.mma import pack_pair
 from opwright.kernels.attention.problem import Attention, finite, scaled
 from opwright.kernels.attention.tiles import Item, Precision
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
-from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
+from opwright.kernels.matmul.half_operands import within_bf16
+from opwright.kernels.matmul.tile_loaders import f16_scale
 
 WARP_ROWS = 16
 #: In f16, P is scaled up by this power of two, so that small probabilities stay clear of the subnormals.
@@ -40,10 +41,18 @@ def _joined(pairs: Sequence[Value]) -> Value:
     return ir.pack([ir.lane(pair, at) for pair in pairs for at in range(2)])
 
 
-def _parts(pair: Value, dtype: DType, count: int) -> list[Value]:
+def _parts(pair: Value, dtype: DType, count: int, pack: Callable[[Value, DType], Value]) -> list[Value]:
     """A word for each part. Each is what the ones before have left, rounded."""
-    word = pack_pair(pair, dtype)
-    return [word] if count == 1 else [word, *_parts(pair - ir.bitcast(word, dtype), dtype, count - 1)]
+    word = pack(pair, dtype)
+    return [word] if count == 1 else [word, *_parts(pair - ir.bitcast(word, dtype), dtype, count - 1, pack)]
+
+
+def _pack_probabilities(pair: Value, dtype: DType) -> Value:
+    """Without an instruction for bf16, this rounds ties up. It may lose a NaN, which the denominator still has."""
+    if dtype is ir.f16 or ir.capabilities().mma_sync:
+        return pack_pair(pair, dtype)
+    rounded = ir.bits_of(pair) + 0x8000
+    return (ir.lane(rounded, 0) >> 16) | (ir.lane(rounded, 1) & 0xFFFF0000)
 
 
 class _Row:
@@ -74,31 +83,38 @@ class WarpRows:
         #: The keys that all 16 rows see.
         self._unmasked = (problem.first_key(last), problem.visible_keys(first))
 
-    def queries(self, width: int) -> list[tuple[int, Value, Value, Value]]:
-        """This thread's chunks of Q, padded with zeros to a multiple of 32: (part, row, column, words)."""
-        dtype, q_parts, *_ = self._precision
-        columns = [ir.thread_id() % 4 * CHUNK + start for start in range(0, width, 4 * CHUNK)]
-        found = []
-        for row, number in zip(self._rows, self._own_rows):
-            chunks = [self._query_chunk(row, column) for column in columns]
-            if self._problem.q.dtype is dtype:
-                found += [(0, number, column, ir.bitcast(chunk, ir.u32)) for column, chunk in zip(columns, chunks)]
-                continue
-            factor = ir.value_of(1.0)
-            if dtype is ir.f16:
-                factor, row.q_scale = f16_scale(_reduce_row([magnitude_bits(chunk) for chunk in chunks], ir.maximum))
-            for column, chunk in zip(columns, chunks):
-                parts = zip(*(_parts(pair, dtype, q_parts) for pair in _pairs(chunk * factor)))
-                found += [(part, number, column, ir.pack(words)) for part, words in enumerate(parts)]
-        return found
+    def queries(self, width: int, lanes: int) -> list[tuple[int, Value, Value, Value]]:
+        """This thread's share of Q, in vectors of `lanes` columns that alternate between its rows.
 
-    def _query_chunk(self, row: _Row, column: Value) -> Value:
+        Each is (part, row, column, words). The rows are padded with zeros.
+        """
+        dtype, q_parts, *_ = self._precision
+        columns = [ir.thread_id() % 4 * lanes + start for start in range(0, width, 4 * lanes)]
+        by_row = []
+        for row in self._rows:
+            vectors = [self._query_vector(row, column, lanes) for column in columns]
+            if self._problem.q.dtype is dtype:
+                by_row.append([[ir.bitcast(vector, ir.u32)] for vector in vectors])
+                continue
+            if dtype is ir.f16:
+                factor, row.q_scale = f16_scale(_reduce_row([magnitude_bits(each) for each in vectors], ir.maximum))
+            fitted = [each * factor if dtype is ir.f16 else within_bf16(ir.cast(each, ir.f32)) for each in vectors]
+            parts = [zip(*(_parts(pair, dtype, q_parts, pack_pair) for pair in _pairs(each))) for each in fitted]
+            by_row.append([list(map(ir.pack, each)) for each in parts])
+        return [
+            (part, row, column, words)
+            for column, *both in zip(columns, *by_row)
+            for row, each in zip(self._own_rows, both)
+            for part, words in enumerate(each)
+        ]
+
+    def _query_vector(self, row: _Row, column: Value, lanes: int) -> Value:
         q = self._problem.q
         dim = q.shape[-1]
-        if dim % CHUNK:
-            columns = ir.ramp(column, CHUNK)
+        if dim % lanes:
+            columns = ir.ramp(column, lanes)
             return ir.where(columns < dim, q[(*row.at, ir.minimum(columns, dim - 1))], 0)
-        return ir.splat(ir.where(column < dim, q[(*row.at, ir.ramp(ir.minimum(column, dim - CHUNK), CHUNK))], 0), CHUNK)
+        return ir.splat(ir.where(column < dim, q[(*row.at, ir.ramp(ir.minimum(column, dim - lanes), lanes))], 0), lanes)
 
     def _gain(self, row: _Row) -> Value:
         """The factor that `_logits` leaves out, which saves a multiplication for each of them."""
@@ -146,14 +162,10 @@ class WarpRows:
             return wgmma.exp2(ir.mad(x, gain, float(_P_EXPONENT)))
         return wgmma.exp2(x * gain) * self._p_scale
 
-    def fragments(self, ps: Sequence[Value]) -> list[tuple[int, Value]]:
-        """The A fragments of P, each with its first key. The smallest parts come first, so less is rounded away."""
-        words = [_parts(p, self._precision.dtype, self._precision.p_parts) for p in ps]
-        return [
-            (4 * first, ir.pack([each[part] for each in words[first : first + 4]]))
-            for part in reversed(range(self._precision.p_parts))
-            for first in range(0, len(ps), 4)
-        ]
+    def fragments(self, ps: Sequence[Value]) -> list[list[Value]]:
+        """The words of P's A fragments, as [part][16 keys]."""
+        words = [_parts(p, self._precision.dtype, self._precision.p_parts, _pack_probabilities) for p in ps]
+        return [[ir.pack(part[at : at + 4]) for at in range(0, len(ps), 4)] for part in zip(*words)]
 
     def finish(self, results: Sequence[Value]) -> None:
         """Store the pairs of P V. Neighbours trade pairs first, so that a quad fills whole sectors of memory."""

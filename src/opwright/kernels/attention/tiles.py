@@ -17,39 +17,50 @@ from opwright.kernels.core import views
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import At, Quantized, Source, Stored
+from opwright.kernels.matmul import float_parts
 from opwright.kernels.matmul.grid import grouped_order
-from opwright.kernels.matmul.half_operands import padded_copy
+from opwright.kernels.matmul.half_operands import zero_padded
 from opwright.kernels.matmul.tile_loaders import CHUNK
+from opwright.kernels.reduce.rows import materialize
 
 #: Two bf16 parts leave P an error of up to 128 eps. The accuracy bound has room for that from this many keys on.
 _KEYS_FOR_TWO_PARTS = 4096
 
 
 class Precision(NamedTuple):
-    """In the accurate mode Q and P are each the sum of several 16-bit parts, which take an MMA each."""
+    """An operand may be the sum of several 16-bit parts, whose products take an MMA each (see `float_parts`)."""
 
     dtype: DType
     q_parts: int
     p_parts: int
+    kv_parts: int
     #: Tensor cores round towards zero, so they sum only one block's P V, and the blocks are added up outside them.
     promotes: bool
 
     @staticmethod
     def of(planner: Planner, problem: Attention) -> "Precision | None":
-        """None if tensor cores cannot take K and V. Quantised ones are rounded to f16, so they need the fast mode."""
+        """None if tensor cores are no use. In the fast mode a quantised cache is rounded to f16 as it is loaded."""
+        capabilities = planner.capabilities
         dtypes = {ir.f16 if planner.fast and isinstance(x, Quantized) else x.dtype for x in (problem.k, problem.v)}
         dtype = dtypes.pop()
-        if dtypes or not (dtype is ir.f16 or (dtype is ir.bf16 and planner.capabilities.mma_bf16)):
+        if dtypes or not dtype.is_half:
+            many_rows = problem.q.shape[-2] * problem.gqa_group >= tuning.FLASH_PARTS_MIN_ROWS
+            return Precision(ir.bf16, 3, 3, 3, True) if capabilities.mma_bf16 and many_rows else None
+        if capabilities.mma_shape is None or (dtype is ir.bf16 and not capabilities.mma_bf16):
             return None
         if planner.fast:
-            return Precision(dtype, 1, 1, False)
+            return Precision(dtype, 1, 1, 1, False)
         parts = 2 if dtype is ir.f16 else 3
-        p_parts = 2 if problem.k.shape[-2] >= _KEYS_FOR_TWO_PARTS else parts
-        return Precision(dtype, 1 if problem.q.dtype is dtype else parts, p_parts, True)
+        two_suffice = problem.out.dtype.is_half and problem.k.shape[-2] >= _KEYS_FOR_TWO_PARTS
+        return Precision(dtype, 1 if problem.q.dtype is dtype else parts, 2 if two_suffice else parts, 1, True)
 
 
-def in_whole_chunks(planner: Planner, source: Source) -> Source:
-    return source if source.shape[-1] % CHUNK == 0 else padded_copy(planner, source, source.dtype)
+def readable_cache(planner: Planner, problem: Attention, precision: Precision) -> list[Source]:
+    """K and V with rows of whole chunks, and if they have parts, with those along a new first axis."""
+    cache = [x if x.shape[-1] % CHUNK == 0 else zero_padded(x) for x in (problem.k, problem.v)]
+    if precision.kv_parts > 1:
+        return [float_parts.split(planner, x, (1.0,) * precision.kv_parts, problem.length) for x in cache]
+    return [x if x is given else materialize(planner, x) for x, given in zip(cache, (problem.k, problem.v))]
 
 
 class Item(NamedTuple):
@@ -64,6 +75,14 @@ class Item(NamedTuple):
     #: It takes `blocks` blocks of keys, downwards from the one that ends at `stop`. The last may start below key 0.
     stop: Value
     blocks: Value
+    block_keys: int
+
+    def first_key(self, block: Int) -> Value:
+        return ir.assume(self.stop - (block + 1) * self.block_keys, -self.block_keys, 1 << 30)
+
+    def outers(self, parts: int) -> list[At]:
+        """The leading position of each part of `readable_cache`."""
+        return [(ir.value_of(part), *self.outer) for part in range(parts)] if parts > 1 else [self.outer]
 
 
 class Grid(NamedTuple):
@@ -92,7 +111,14 @@ class Grid(NamedTuple):
         own_stop = ir.assume(stop - skipped * self.keys, -self.keys, 1 << 30)
         outer = views.unravel(head, problem.k.shape[:-2])
         return Item(
-            outer, first, last, column_slice * self.columns, split, own_stop, ir.minimum(share, blocks - skipped)
+            outer,
+            first,
+            last,
+            column_slice * self.columns,
+            split,
+            own_stop,
+            ir.minimum(share, blocks - skipped),
+            self.keys,
         )
 
 

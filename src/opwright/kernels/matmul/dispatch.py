@@ -8,7 +8,7 @@
     small M and many weights, on a GPU          gemv_gpu
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
-    16 bits by float32, with bf16 tensor cores  gemm_split_float
+    other floats, large, on Hopper              gemm_tensor_cores, on their bf16 parts
     any other                                   gemm_cpu or gemm_simt
 """
 
@@ -26,7 +26,6 @@ from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, R
 from opwright.kernels.matmul import (
     gemm_cpu,
     gemm_simt,
-    gemm_split_float,
     gemm_tensor_cores,
     gemv_gpu,
     qmatmul_cpu,
@@ -84,21 +83,19 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
 def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> bool:
     """Plan a dense GEMM there, if they can take it."""
     capabilities = planner.capabilities
-    halves = {side.dtype for side in (x, w) if side.dtype.is_half}
-    small = prod(x.shape) * w.shape[-2] < tuning.GEMM_TENSOR_CORES_MIN_TERMS
-    if small or not halves or any(side.dtype not in (ir.f16, ir.bf16, ir.f32) for side in (x, w)):
+    dtypes = {x.dtype, w.dtype}
+    if prod(x.shape) * w.shape[-2] < tuning.GEMM_TENSOR_CORES_MIN_TERMS or not dtypes <= {ir.f16, ir.bf16, ir.f32}:
         return False
-    dtype = halves.pop()
-    if not halves and (x.dtype is w.dtype or planner.fast) and gemm_tensor_cores.multiplies(capabilities, dtype):
+    halves = dtypes - {ir.f32} if planner.fast else dtypes
+    if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves.pop()):
         # Scaling to f16 reduces along K, which is slow if that is not contiguous.
         scales = dtype is ir.f16
         x, w = (materialize(planner, y) if scales and y.dtype is ir.f32 and not _is_k_major(y) else y for y in (x, w))
         gemm_tensor_cores.plan_dense(planner, x, w, epilogue, dtype)
         return True
-    deep = x.shape[-1] >= tuning.GEMM_SPLIT_FLOAT_MIN_K * gemm_split_float.products(x, w)
-    fits = 4 * gemm_split_float.products(x, w) * prod(epilogue.target.shape) <= capabilities.max_allocation // 16
-    if deep and fits and gemm_tensor_cores.multiplies(capabilities, ir.bf16):
-        gemm_split_float.plan(planner, x, w, epilogue)
+    # Two float32 operands lose the last bits of subnormals in parts, which only the fast mode allows.
+    if (planner.fast or dtypes != {ir.f32}) and gemm_tensor_cores.parts_pay(capabilities, x, w):
+        gemm_tensor_cores.plan_parts(planner, x, w, epilogue)
         return True
     return False
 

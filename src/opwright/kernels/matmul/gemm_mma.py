@@ -6,25 +6,24 @@ Elsewhere, and for quantised weights, there are two stages, which are prefetched
 multiplied, tile i + 1 is converted and stored to the other stage, and the global loads of tile i + 2 are in flight.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Value, wgmma
-from opwright.ir.mma import Role, mma_shape
+from opwright.ir.mma import mma_shape
 from opwright.kernels import tuning
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.operands import Matrix
-from opwright.kernels.matmul.tile_loaders import CHUNK, Store, Transfer
+from opwright.kernels.matmul.shared_tile import SharedTile, tile_words
+from opwright.kernels.matmul.tile_loaders import CHUNK, Step, Store, Transfer
 
-#: Words of padding after each row in shared memory, against bank conflicts.
-_PAD = 4
+#: Words of padding after each row of results in shared memory, against bank conflicts.
+_PAD = 8
 _LARGEST_MMA = 16
 
-#: Emits one part of a pipeline's work. They are deferred so that they can be interleaved with the MMAs.
-_Step = Callable[[], None]
 #: A warp's accumulators, as [along M][along N].
 _Accumulators = list[list[ir.MmaAccumulator]]
 
@@ -41,22 +40,21 @@ class Tiling(NamedTuple):
     stages: int
     #: The accumulators are added into a second set at intervals.
     promotes: bool
+    #: The room for a K tile of each operand, either way round.
+    x_words: int
+    w_words: int
 
     def threads(self, capabilities: Capabilities) -> int:
         return self.warps_m * self.warps_n * capabilities.subgroup_size
 
-    def tile_words(self, rows: int) -> int:
-        """The room for one operand's K tile, either way round."""
-        return rows * self.k // 2 + max(rows, self.k) * _PAD
-
     @property
     def stage_words(self) -> int:
-        return self.tile_words(self.m) + self.tile_words(self.n)
+        return self.x_words + self.w_words
 
     @property
     def shared_words(self) -> int:
         """The epilogue reuses the memory of the stages."""
-        return max(self.stages * self.stage_words, self.warps_m * _LARGEST_MMA * (self.n + 2 * _PAD))
+        return max(self.stages * self.stage_words, self.warps_m * _LARGEST_MMA * (self.n + _PAD))
 
     def multiply(
         self, x: Matrix, w: Matrix, origin: tuple[Value, Value], shared: Array, lanes: int, store: Store
@@ -80,7 +78,14 @@ def tilings(capabilities: Capabilities, promotes: bool, copies: bool) -> dict[Ti
         )
 
     table = tuning.GEMM_MMA_ASYNC_TIMES if copies else tuning.GEMM_MMA_TIMES
-    times = {Tiling(*shape, promotes): time for shape, time in table.items()}
+
+    def room(rows: int, k: int) -> int:
+        return max(tile_words(capabilities, rows, k), tile_words(capabilities, k, rows))
+
+    times = {
+        Tiling(*shape, promotes, room(shape[0], shape[2]), room(shape[1], shape[2])): time
+        for shape, time in table.items()
+    }
     return {tiling: time for tiling, time in times.items() if fits(tiling)}
 
 
@@ -96,7 +101,7 @@ def _main_loop(x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling
     first, last = map(ir.value_of, x.k_span)
     tiles = (
         _Tile(x, origin[0], tiling.m, 0, tiling, shared),
-        _Tile(w, origin[1], tiling.n, tiling.tile_words(tiling.m), tiling, shared),
+        _Tile(w, origin[1], tiling.n, tiling.x_words, tiling, shared),
     )
     pipeline = (_AsyncPipeline if tiling.stages > 2 else _RegisterPipeline)(tiles, first, tiling)
 
@@ -129,38 +134,32 @@ class _Tile:
     def __init__(self, matrix: Matrix, first_row: Value, rows: int, base: int, tiling: Tiling, shared: Array) -> None:
         self.transfers = tile_loaders.transfers(matrix, first_row, rows, tiling.k)
         self._transposed = matrix.transposed
-        self._dtype = matrix.source.dtype if matrix.source.dtype.is_half else ir.f16
-        self._stride = (rows if matrix.transposed else tiling.k) // 2 + _PAD
-        self._base = base
         self._tiling = tiling
-        self._shared = shared
+        shape = (tiling.k, rows) if matrix.transposed else (rows, tiling.k)
+        self._first = SharedTile(shared, base, *shape, matrix.source.dtype if matrix.source.dtype.is_half else ir.f16)
 
-    def _stage(self, start: Value) -> Value:
-        return start // self._tiling.k % self._tiling.stages * self._tiling.stage_words
+    def _stage(self, start: Value) -> SharedTile:
+        stage = start // self._tiling.k % self._tiling.stages
+        return self._first._replace(first=stage * self._tiling.stage_words + self._first.first)
 
     def _index(self, transfer: Transfer, chunk: int, start: Value) -> Value:
-        own = transfer.row * self._stride + transfer.column // 2
-        return self._stage(start) + own + (self._base + transfer.row_offset * self._stride + chunk * CHUNK // 2)
+        return self._stage(start).index(transfer.row, transfer.row_offset, transfer.column, chunk * CHUNK)
 
     def store(self, transfer: Transfer, words: Sequence[Value], chunk: int, start: Value) -> None:
-        self._shared.store(self._index(transfer, chunk, start), transfer.to_halves(words, chunk, start))
+        self._first.array.store(self._index(transfer, chunk, start), transfer.to_halves(words, chunk, start))
 
     def copy(self, transfer: Transfer, start: Value) -> None:
-        if wgmma.can_copy(chunk := transfer.load_dense(start)):
-            wgmma.copy_async(self._shared, self._index(transfer, 0, start), chunk, transfer.in_bounds(start))
+        if transfer.can_copy(start):
+            index = self._index(transfer, 0, start)
+            wgmma.copy_async(self._first.array, index, transfer.load_dense(start), transfer.in_bounds(start))
         else:
             self.store(transfer, transfer.load(start), 0, start)
 
     def fragment(self, start: Value, warp_row: Value, row: int, k: int, is_a: bool) -> Value:
         """The fragment at `warp_row + row` and `k` in the K tile at `start`."""
-        role: Role
         if self._transposed:
-            role = "a_transposed" if is_a else "b_transposed"
-            index = self._stage(start) + warp_row // 2 + (self._base + k * self._stride + row // 2)
-        else:
-            role = "a" if is_a else "b"
-            index = self._stage(start) + warp_row * self._stride + (self._base + row * self._stride + k // 2)
-        return ir.load_fragment(self._shared, index, self._stride, role, self._dtype)
+            return self._stage(start).fragment(0, k, warp_row, row, "a_transposed" if is_a else "b_transposed")
+        return self._stage(start).fragment(warp_row, row, 0, k, "a" if is_a else "b")
 
 
 class _AsyncPipeline:
@@ -169,14 +168,13 @@ class _AsyncPipeline:
         self._tiles = tiles
         self._tiling = tiling
         for stage in range(tiling.stages - 1):
-            for step in self._copies(first + stage * tiling.k):
-                step()
+            tile_loaders.emit(self._copies(first + stage * tiling.k))
 
-    def _copies(self, start: Value) -> list[_Step]:
-        copies: list[_Step] = [partial(tile.copy, each, start) for tile in self._tiles for each in tile.transfers]
+    def _copies(self, start: Value) -> list[Step]:
+        copies: list[Step] = [partial(tile.copy, each, start) for tile in self._tiles for each in tile.transfers]
         return [*copies, wgmma.commit_copies]
 
-    def advance(self, start: Value) -> list[_Step]:
+    def advance(self, start: Value) -> list[Step]:
         """Wait for the K tile at `start`. Returns the steps that refill the stage before it."""
         wgmma.wait_copies(self._tiling.stages - 2)
         ir.barrier()
@@ -194,7 +192,7 @@ class _RegisterPipeline:
             for chunk in range(transfer.chunks):
                 tile.store(transfer, words, chunk, first)
 
-    def advance(self, start: Value) -> list[_Step]:
+    def advance(self, start: Value) -> list[Step]:
         """Wait for the K tile at `start`. Returns the steps that store the next, and load the one after that."""
 
         def prefetch(transfer: Transfer, registers: Sequence[ir.Variable]) -> None:
@@ -202,7 +200,7 @@ class _RegisterPipeline:
                 register.value = word
 
         ir.barrier()
-        steps: list[_Step] = []
+        steps: list[Step] = []
         for (tile, transfer), registers in zip(self._transfers, self._prefetched):
             words = [register.value for register in registers]
             stores = [partial(tile.store, transfer, words, chunk, start + self._k) for chunk in range(transfer.chunks)]
@@ -211,7 +209,7 @@ class _RegisterPipeline:
 
 
 def _multiply_tile(
-    tiles: Sequence[_Tile], start: Value, steps: Sequence[_Step], accumulators: _Accumulators, tiling: Tiling
+    tiles: Sequence[_Tile], start: Value, steps: Sequence[Step], accumulators: _Accumulators, tiling: Tiling
 ) -> None:
     """The MMAs of the K tile at `start`, with the pipeline's steps spread among them."""
     mma_m, mma_n, mma_k = mma_shape()
@@ -221,8 +219,7 @@ def _multiply_tile(
     for k in range(0, tiling.k, mma_k):
         b_fragments = [tiles[1].fragment(start, warp_n * columns.stop, column, k, is_a=False) for column in columns]
         a_fragments = [tiles[0].fragment(start, warp_m * rows.stop, row, k, is_a=True) for row in rows]
-        for step in steps[len(steps) * k // tiling.k : len(steps) * (k + mma_k) // tiling.k]:
-            step()
+        tile_loaders.emit(steps[len(steps) * k // tiling.k : len(steps) * (k + mma_k) // tiling.k])
         for a, row_of_accumulators in zip(a_fragments, accumulators):
             for b, accumulator in zip(b_fragments, row_of_accumulators):
                 accumulator.mma(a, b)
@@ -232,7 +229,7 @@ def _epilogue(accumulators: _Accumulators, tiling: Tiling, shared: Array, lanes:
     """A cooperative matrix's layout in registers is opaque, so results go through shared memory, an MMA's M at once."""
     mma_m, mma_n, _ = mma_shape()
     warp_m, warp_n = _warp_position(tiling)
-    stride = tiling.n + 2 * _PAD
+    stride = tiling.n + _PAD
     warp_rows = tiling.m // tiling.warps_m
     ir.barrier()
     for i, fragments in enumerate(accumulators):

@@ -10,7 +10,7 @@ The last two are main loops of the kernel here, in which each workgroup computes
 """
 
 from collections.abc import Mapping, Sequence
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 from opwright import ir
@@ -22,7 +22,7 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import Epilogue, Quantized, Source
-from opwright.kernels.matmul import gemm_mma, gemm_tma, gemm_wgmma_dequant, half_operands, split_k
+from opwright.kernels.matmul import float_parts, gemm_mma, gemm_tma, gemm_wgmma_dequant, half_operands, split_k
 from opwright.kernels.matmul.grid import Grid, Sizes, fastest
 from opwright.kernels.matmul.half_operands import Operand, Rescaled
 from opwright.kernels.matmul.operands import Matrix
@@ -66,18 +66,47 @@ def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype
             epilogue = Rescaled.of(epilogue, scales, of_x=not operands)
         operands.append(half_operands.prepared(planner, source, len(sizes.batch), dtype))
     promotes = not planner.fast
-    times: Mapping[Any, float] = gemm_tma.tilings(capabilities, operands[1], promotes) if capabilities.wgmma else {}
+    times: Mapping[Any, float] = gemm_tma.tilings(capabilities, promotes) if capabilities.wgmma else {}
     times = times or gemm_mma.tilings(capabilities, promotes, copies=capabilities.mma_sync)
     _plan_split(planner, operands[0], [(operands[1], epilogue)], sizes, *fastest(capabilities, sizes, times))
 
 
+def parts_pay(capabilities: Capabilities, x: Source, w: Source) -> bool:
+    """Whether `plan_parts` beats the SIMT GEMM. Only Hopper's tensor cores are fast enough for that."""
+    sizes = Sizes.of(x, [w])
+    if not capabilities.wgmma or len(sizes.batch) > 2 or min(sizes.m, *sizes.n) < 2:
+        return False
+    terms = len(float_parts.terms(float_parts.count(x.dtype), float_parts.count(w.dtype)))
+    padded = prod(sizes.batch) * prod(ceil_div(extent, 64) * 64 for extent in (sizes.m, *sizes.n, sizes.k))
+    split = [prod(side.shape) * float_parts.count(side.dtype) for side in (x, w) if side.dtype is not ir.bf16]
+    time = padded * terms * tuning.GEMM_PARTS_TERM_NS + sum(split) * tuning.GEMM_PARTS_SPLIT_NS
+    simt_time = prod(x.shape) * sizes.n[0] * tuning.GEMM_SIMT_TERM_NS
+    return time + len(split) * tuning.GEMM_COMBINE_NS < simt_time and 2 * sum(split) < capabilities.max_allocation // 64
+
+
+def plan_parts(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
+    """Floats of any precision up to float32, as sums of bf16 parts."""
+    sizes = Sizes.of(x, [w])
+    left, right = float_parts.FACTORS[x.dtype], float_parts.FACTORS[w.dtype]
+    terms = tuple(gemm_tma.Term(i, j, 1 / (left[i] * right[j])) for i, j in float_parts.terms(len(left), len(right)))
+    x_parts, w_parts = (half_operands.in_parts(planner, side, len(sizes.batch)) for side in (x, w))
+    times = {tiling: time * len(terms) for tiling, time in gemm_tma.tilings(planner.capabilities, True).items()}
+    _plan_split(planner, x_parts, [(w_parts, epilogue)], sizes, *fastest(planner.capabilities, sizes, times), terms)
+
+
 def _plan_split(
-    planner: Planner, x: Operand, matmuls: _Matmuls, sizes: Sizes, tiling: Tiling | gemm_tma.Tiling, splits: int
+    planner: Planner,
+    x: Operand,
+    matmuls: _Matmuls,
+    sizes: Sizes,
+    tiling: Tiling | gemm_tma.Tiling,
+    splits: int,
+    terms: tuple[gemm_tma.Term, ...] = (),
 ) -> None:
     partials = [split_k.partial_results(epilogue, splits) for _, epilogue in matmuls if splits > 1]
     stored = [(w, into) for (w, _), (into, _) in zip(matmuls, partials)] or matmuls
     if isinstance(tiling, gemm_tma.Tiling):
-        gemm_tma.plan(planner, x, *stored[0], sizes, tiling, splits)
+        gemm_tma.plan(planner, x, *stored[0], sizes, tiling, splits, terms)
     else:
         _plan_tiles(planner, x, stored, sizes, tiling, splits)
     for (_, epilogue), (_, partial) in zip(matmuls, partials):

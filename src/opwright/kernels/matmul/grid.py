@@ -55,11 +55,9 @@ def fastest(
 
     def time(choice: tuple[_Tile, int]) -> float:
         tiling, splits = choice
-        waves = ceil_div(
-            sizes.tiles(tiling) * splits * (cluster := getattr(tiling, "cluster", 1)), capabilities.compute_units
-        )
+        waves = ceil_div(sizes.tiles(tiling) * splits, capabilities.compute_units)
         steps = ceil_div(min(sizes.k, sizes.split_length(splits)), 64)
-        main_loop = waves * (steps * times[tiling] + tiling.m * tiling.n / cluster * tuning.GEMM_RESULT_NS)
+        main_loop = waves * (steps * times[tiling] + tiling.m * tiling.n * tuning.GEMM_RESULT_NS)
         partial_results = splits * prod(sizes.batch) * sizes.m * sum(sizes.n) / capabilities.compute_units
         combine = len(sizes.n) * tuning.GEMM_COMBINE_NS + partial_results * tuning.GEMM_PARTIAL_RESULT_NS
         return main_loop + combine * (splits > 1)

@@ -6,7 +6,7 @@ which costs little beside a GEMM that reads it many times.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -17,6 +17,7 @@ from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Elementwise, Epilogue, Indexed, Rowwise, Source, Stored
+from opwright.kernels.matmul import float_parts
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 from opwright.kernels.reduce.row import Row, Term
@@ -37,19 +38,38 @@ class Operand(NamedTuple):
 
 
 def prepared(planner: Planner, source: Source, batch_axes: int, dtype: DType) -> Operand:
-    """`source`, rounded to the 16-bit `dtype`."""
-    flat = sources.reshape(source, (*source.shape[:batch_axes], prod(source.shape[batch_axes:-1]), source.shape[-1]))
+    """`source`, which is of the 16-bit `dtype` or is rounded to bf16."""
+    flat = _as_matrices(source, batch_axes)
     if isinstance(flat, Stored):
-        transposed = abs(flat.strides[-2]) == 1 and abs(flat.strides[-1]) > 1
+        transposed = _is_transposed(flat)
         stored = _swapped(flat) if transposed else flat
         whole_chunks = stored.shape[-1] % CHUNK == 0 or (planner.capabilities.wgmma and suits_tma(stored))
         if not (whole_chunks and _is_aligned(stored) and source.dtype is dtype):
-            stored = padded_copy(planner, stored, dtype)
+            stored = _padded_copy(planner, stored, dtype)
         if not transposed or not planner.capabilities.wgmma or suits_tma(stored):
             return Operand(_swapped(stored) if transposed else stored, transposed)
     elif source.dtype is dtype and loads_chunks(planner.capabilities, source):
         return Operand(source)
-    return Operand(padded_copy(planner, flat, dtype))
+    return Operand(_padded_copy(planner, flat, dtype))
+
+
+def in_parts(planner: Planner, source: Source, batch_axes: int) -> Operand:
+    """`source` as its bf16 parts, along a new first axis."""
+    if source.dtype is ir.bf16:
+        return prepared(planner, sources.reshape(source, (1, *source.shape)), batch_axes + 1, ir.bf16)
+    flat = _as_matrices(source, batch_axes)
+    factors = float_parts.FACTORS[source.dtype]
+    if isinstance(flat, Stored) and _is_transposed(flat):
+        return Operand(_swapped(float_parts.split(planner, _swapped(flat), factors)), transposed=True)
+    return Operand(float_parts.split(planner, flat, factors))
+
+
+def _as_matrices(source: Source, batch_axes: int) -> Source:
+    return sources.reshape(source, (*source.shape[:batch_axes], prod(source.shape[batch_axes:-1]), source.shape[-1]))
+
+
+def _is_transposed(stored: Stored) -> bool:
+    return bool(abs(stored.strides[-2]) == 1 and abs(stored.strides[-1]) > 1)
 
 
 def _swapped(stored: Stored) -> Stored:
@@ -81,12 +101,23 @@ def loads_chunks(capabilities: Capabilities, source: Source) -> bool:
         return wgmma.can_copy(bound[(*[anywhere] * (source.ndim - 1), ir.ramp(anywhere * CHUNK, CHUNK))])
 
 
-def _zero_padded(at: At, source: Source) -> Value:
+def within_bf16(x: Value) -> Value:
+    """A finite float32 that would round to an infinity becomes the largest bf16."""
+    return ir.where(abs(x) < inf, ir.clamp(x, float(ir.bf16.min), float(ir.bf16.max)), x)
+
+
+def _element_or_zero(at: At, source: Source) -> Value:
     width = source.shape[-1]
     return ir.where(at[-1] < width, source[(*at[:-1], ir.minimum(at[-1], width - 1))], 0)
 
 
-def padded_copy(planner: Planner, source: Source, dtype: DType) -> Stored:
+def zero_padded(source: Source) -> Source:
+    """With its rows filled up to whole chunks."""
+    shape = (*source.shape[:-1], ceil_div(source.shape[-1], CHUNK) * CHUNK)
+    return Indexed(source.dtype, shape, Formula(_element_or_zero), (source,))
+
+
+def _padded_copy(planner: Planner, source: Source, dtype: DType) -> Stored:
     """A row-major copy whose rows are whole chunks. Broadcast items of the batch are copied once."""
     shape = (*source.shape[:-1], ceil_div(source.shape[-1], CHUNK) * CHUNK)
     if isinstance(source, Stored):
@@ -96,10 +127,10 @@ def padded_copy(planner: Planner, source: Source, dtype: DType) -> Stored:
         source = materialize(planner, source)
         if source.shape == shape and source.dtype is dtype:
             return source
+    if source.dtype is not dtype:
+        source = Elementwise(dtype, source.shape, Formula(within_bf16), (source,))
     if source.shape[-1] != shape[-1]:
-        source = Indexed(dtype, (*source.shape[:-1], shape[-1]), Formula(_zero_padded), (source,))
-    else:
-        source = Elementwise(dtype, source.shape, sources.COPY, (source,))
+        source = zero_padded(source)
     return replace(materialize(planner, source), shape=shape)
 
 

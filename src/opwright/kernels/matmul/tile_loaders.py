@@ -1,7 +1,7 @@
 """Shared by the tensor core GEMMs: loading K tiles into shared memory, dequantisation, the epilogue store."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from itertools import product
 from math import gcd
 from typing import NamedTuple
@@ -18,6 +18,8 @@ CHUNK = 8
 
 #: Applies the epilogue to vectors of results and stores them. Each is (row, first column, value) within the tile.
 Store = Callable[[Sequence[tuple[Value, Value, Value]]], None]
+#: Emits one part of a pipeline's work. They are deferred so that they can be interleaved with MMAs.
+Step = Callable[[], None]
 
 
 def promotion_interval(k: Int) -> Value:
@@ -69,6 +71,10 @@ class Transfer(NamedTuple):
         lanes = 1 if self.transposed else CHUNK
         k = ir.assume(ir.minimum(self._k(start), self.source.shape[-1] - lanes), 0)
         return ir.splat(self.source[(*self.at, ir.ramp(k, lanes))], CHUNK)
+
+    def can_copy(self, start: Value) -> bool:
+        """Whether `cp.async` can move it."""
+        return ir.capabilities().mma_sync and self.chunks == 1 and wgmma.can_copy(self.load_dense(start))
 
     def load(self, start: Value) -> list[Value]:
         """The raw words."""
@@ -123,26 +129,34 @@ def fill(
     threads: int,
     shared: Array,
     place: Callable[[Value, int, Value, int], Value],
-) -> bool:
-    """Start to fill a tile in shared memory, in strips of `width` columns. Returns whether there were plain stores.
+) -> list[Step]:
+    """Start to fill a tile in shared memory, in strips of `width` columns.
 
-    It uses `cp.async` where it can. `place(row, constant rows, column, constant columns)` is a chunk's index.
+    It uses `cp.async` where it can. The rest it loads, and returns the steps that store it.
+    `place(row, constant rows, column, constant columns)` is a chunk's index.
     """
+
+    def store(transfer: Transfer, words: Sequence[Value], strip: int) -> None:
+        for number in range(transfer.chunks):
+            index = place(transfer.row, transfer.row_offset, transfer.column + number * CHUNK, strip)
+            shared.store(index, transfer.to_halves(words, number, ir.value_of(corner[1] + strip)))
+
     own = transfers(matrix, ir.value_of(corner[0]), shape[0], width, threads)
-    loaded = []
+    stores: list[Step] = []
     for strip, transfer in product(range(0, shape[1], width), own):
         start = ir.value_of(corner[1] + strip)
         transfer = transfer._replace(even_k=False)  # a whole strip may lie past the end
-        if transfer.chunks == 1 and wgmma.can_copy(chunk := transfer.load_dense(start)):
+        if transfer.can_copy(start):
             index = place(transfer.row, transfer.row_offset, transfer.column, strip)
-            wgmma.copy_async(shared, index, chunk, transfer.in_bounds(start))
+            wgmma.copy_async(shared, index, transfer.load_dense(start), transfer.in_bounds(start))
         else:
-            loaded.append((transfer, transfer.load(start), start, strip))
-    for transfer, words, start, strip in loaded:
-        for number in range(transfer.chunks):
-            index = place(transfer.row, transfer.row_offset, transfer.column + number * CHUNK, strip)
-            shared.store(index, transfer.to_halves(words, number, start))
-    return bool(loaded)
+            stores.append(partial(store, transfer, transfer.load(start), strip))
+    return stores
+
+
+def emit(steps: Iterable[Step]) -> None:
+    for step in steps:
+        step()
 
 
 def dequantize(packing: Packing, loaded: Sequence[Value], first: int) -> Value:

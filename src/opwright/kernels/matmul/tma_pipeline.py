@@ -16,17 +16,18 @@ from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.half_operands import suits_tma
 from opwright.kernels.matmul.operands import Matrix
+from opwright.kernels.matmul.shared_tile import SharedTile
 
 WARP = 32
 #: Shared memory that a kernel keeps for its mbarriers.
-MBARRIER_WORDS = 128
+MBARRIER_WORDS = 96
 #: The registers of an SM, which its threads share.
 _REGISTERS = 1 << 16
 
 
 def tensor_map(stored: Stored, rows: int, arguments: Arguments) -> tma.TensorMap:
-    """Its axes are the last two of `stored` in reverse, and then the leading ones that are not broadcast."""
-    axes = [-1, -2, *(axis for axis, stride in enumerate(stored.strides[:-2]) if stride)]
+    """Its axes are those of `stored` in reverse, but for leading ones that are broadcast."""
+    axes = [*(axis for axis, stride in enumerate(stored.strides[:-2]) if stride), -2, -1][::-1]
     array = arguments.buffer(stored.buffer, stored.dtype, stored.nbytes, stored.writable)
     extents = tuple(arguments.count(stored.shape[axis]) for axis in axes)
     return tma.TensorMap(array, extents, tuple(arguments.count(stored.strides[axis]) for axis in axes[1:]), rows)
@@ -45,21 +46,17 @@ class Loader(NamedTuple):
     tensor: tma.TensorMap | None
     leading: tuple[int, ...]
     source: Source | None
-    #: The workgroups that need the same tile. Each loads a share of its rows for all.
-    multicast: int
     #: For a convolution's patches, which TMA gathers.
     gather: Gather | None = None
 
     @staticmethod
-    def of(
-        source: Source, rows: int, columns: int, arguments: Arguments, multicast: int = 1, tma_allowed: bool = True
-    ) -> "Loader":
-        if gather := Gather.of(source, rows // multicast, arguments):
-            return Loader(rows, columns, gather.tensor, (), None, multicast, gather)
+    def of(source: Source, rows: int, columns: int, arguments: Arguments, tma_allowed: bool = True) -> "Loader":
+        if gather := Gather.of(source, rows, arguments):
+            return Loader(rows, columns, gather.tensor, (), None, gather)
         if not (tma_allowed and isinstance(source, Stored) and source.dtype.is_half and suits_tma(source)):
-            return Loader(rows, columns, None, (), bind(source, arguments), 1)
-        leading = tuple(axis for axis, stride in enumerate(source.strides[:-2]) if stride)
-        return Loader(rows, columns, tensor_map(source, rows // multicast, arguments), leading, None, multicast)
+            return Loader(rows, columns, None, (), bind(source, arguments))
+        leading = tuple(axis for axis, stride in enumerate(source.strides[:-2]) if stride)[::-1]
+        return Loader(rows, columns, tensor_map(source, rows, arguments), leading, None)
 
     @property
     def words(self) -> int:
@@ -67,23 +64,21 @@ class Loader(NamedTuple):
 
     def by_tma(self, outer: At, corner: tuple[Int, Int], index: Value, mbarrier: Value) -> None:
         assert self.tensor is not None
-        share = ir.group_id() % self.multicast * self.tensor.rows
         for column in range(0, self.columns, wgmma.SWIZZLE_WIDTH):
-            at = (corner[1] + column, corner[0] + share, *(outer[axis] for axis in self.leading))
+            at = (corner[1] + column, corner[0], *(outer[axis] for axis in self.leading))
             at = self.gather.coordinates((*outer, at[1], at[0])) if self.gather else at
-            tma.load(self.tensor, at, index + wgmma.operand_offset(share, column, self.rows), mbarrier, self.multicast)
+            tma.load(self.tensor, at, index + wgmma.operand_offset(0, column, self.rows), mbarrier)
 
     def by_threads(self, outer: At, corner: tuple[Int, Int], count: Int, shared: Array, index: Value) -> bool:
         """A row outside the first `count` repeats the nearest. Returns whether there were plain stores."""
         assert self.source is not None
 
-        def place(row: Value, row_offset: int, column: Value, column_offset: int) -> Value:
-            own = wgmma.swizzled(row, column, self.rows)
-            return index + own + wgmma.operand_offset(row_offset, column_offset, self.rows)
-
+        tile = SharedTile(shared, index, self.rows, self.columns, self.source.dtype)
         matrix = Matrix(self.source, outer, count)
         shape = (self.rows, self.columns)
-        return tile_loaders.fill(matrix, corner, shape, wgmma.SWIZZLE_WIDTH, wgmma.WARPGROUP, shared, place)
+        stores = tile_loaders.fill(matrix, corner, shape, wgmma.SWIZZLE_WIDTH, wgmma.WARPGROUP, shared, tile.index)
+        tile_loaders.emit(stores)
+        return bool(stores)
 
 
 class Load(NamedTuple):
@@ -98,16 +93,13 @@ class Load(NamedTuple):
 class Ring:
     """Stages that each hold one tile of every loader. A turn counts the uses of stages, from 0."""
 
-    def __init__(
-        self, shared: Array, first: int, mbarriers: int, stages: int, loaders: Sequence[Loader], cluster: int = 1
-    ) -> None:
+    def __init__(self, shared: Array, first: int, mbarriers: int, stages: int, loaders: Sequence[Loader]) -> None:
         """The stages start at the word `first`, and their four words of mbarriers each at `mbarriers`."""
         self._shared = shared
         self._first = first
         self._mbarriers = mbarriers
         self._stages = stages
         self._loaders = loaders
-        self._cluster = cluster
         self._tma_bytes = sum(4 * loader.words for loader in loaders if loader.tensor)
         self.all_by_tma = all(loader.tensor for loader in loaders)
 
@@ -116,7 +108,7 @@ class Ring:
         producers = (self._tma_bytes > 0) + (0 if self.all_by_tma else 2 * wgmma.WARPGROUP)
         for stage in range(self._stages):
             tma.init_mbarrier(self._mbarriers + 4 * stage, producers)
-            tma.init_mbarrier(self._mbarriers + 4 * stage + 2, consumer_warps * self._cluster)
+            tma.init_mbarrier(self._mbarriers + 4 * stage + 2, consumer_warps)
 
     def _full(self, turn: Value) -> Value:
         return self._mbarriers + 4 * (ir.assume(turn, 0) % self._stages)
@@ -157,9 +149,8 @@ class Ring:
 
     def release(self, turn: Value) -> None:
         """A consumer's wgmmas on the stage have finished."""
-        lane = ir.thread_id() % WARP
-        with ir.when(lane < self._cluster):
-            tma.arrive(self._full(turn) + 2, lane if self._cluster > 1 else None)
+        with ir.when(ir.thread_id() % WARP == 0):
+            tma.arrive(self._full(turn) + 2)
 
 
 class Roles(NamedTuple):
@@ -178,7 +169,7 @@ class Roles(NamedTuple):
         return tma.warp_uniform(ir.thread_id() // wgmma.WARPGROUP)
 
     def _producer_registers(self) -> int:
-        return 40 if self.all_by_tma else 88 if self.consumers == 2 else 56
+        return (40 if self.consumers == 2 else 32) if self.all_by_tma else 88 if self.consumers == 2 else 56
 
     def become_producer(self) -> Value:
         """Returns whether this thread takes part."""

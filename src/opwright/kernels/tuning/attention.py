@@ -4,11 +4,25 @@
 FLASH_GPU_PREFILL_MIN_QUERIES = 16
 #: The most splits of split-KV. Each one adds to the time of the launch that combines them.
 FLASH_MAX_SPLITS = 16
-#: (consumer warpgroups, keys in a block, stages) of the wgmma kernel, in order of preference. It needs two stages.
-FLASH_WGMMA_TILINGS = ((2, 128, 2), (2, 64, 2), (1, 128, 2), (1, 64, 2), (1, 32, 2), (1, 16, 2))
-FLASH_PERSISTENT = True
-#: (warps, tiles of 16 rows in each, keys in a block) of the `mma.sync` kernel, in order of preference.
-FLASH_MMA_SYNC_TILINGS = ((4, 2, 64), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 16), (1, 1, 16))
+#: (consumer warpgroups, keys in a block) of the wgmma kernel, in order of preference.
+FLASH_WGMMA_TILINGS = ((2, 128), (2, 64), (2, 32), (1, 64), (1, 32), (1, 16))
+#: Workgroups stay on their SMs and take items in a fixed order. If those differ in length, that balances only with this
+#: many for each workgroup. With fewer, each item is a workgroup, which the hardware hands out.
+FLASH_WGMMA_BALANCED_ITEMS = 6
+#: (warps, tiles of 16 rows in each, keys in a block, Q stays in registers) of the MMA kernel, in order of preference.
+FLASH_MMA_REGISTER_TILINGS = (
+    (4, 2, 64, False),
+    (8, 1, 64, True),
+    (4, 1, 64, True),
+    (4, 1, 32, True),
+    (4, 1, 32, False),
+    (4, 1, 16, True),
+    (4, 1, 16, False),
+    (2, 1, 16, False),
+    (1, 1, 16, False),
+)
+#: From this many rows on, it pays to split a cache that is not of 16 bits into bf16 parts.
+FLASH_PARTS_MIN_ROWS = 32
 #: Heads run in sections whose K and V take at most this many bytes, and so stay in the L2 cache.
 FLASH_SECTION_BYTES = 24 << 20
 #: For split-KV on tensor cores, the fewest keys in a split and the most splits.
@@ -16,7 +30,7 @@ FLASH_TILE_PREFILL_SPLITS = (512, FLASH_MAX_SPLITS)
 FLASH_TILE_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
 #: In decode most of a tile's rows are idle. From this many rows and keys on it still beats the SIMT kernel, since async
 #: copies keep more bytes in flight.
-FLASH_TILE_DECODE_MIN_ROWS = 4
+FLASH_TILE_DECODE_MIN_ROWS = 3
 FLASH_TILE_DECODE_MIN_KEYS = 1024
 #: Keys in a block. The first size that fits shared memory is used.
 FLASH_MMA_BLOCK_KEYS = (64, 32)

@@ -8,8 +8,10 @@ from opwright.kernels.tuning.family import ByFamily
 GEMV_GPU_MAX_M = 4
 #: With fewer multiply-adds, the copies that tensor cores may need take longer than the SIMT GEMM.
 GEMM_TENSOR_CORES_MIN_TERMS = 1 << 16
-#: Splitting floats into bf16 parts beats the SIMT GEMM from this K on, for each pair of parts.
-GEMM_SPLIT_FLOAT_MIN_K = 128
+#: The nanoseconds that an H100 takes over a multiply-add of the SIMT GEMM, one of bf16 parts, and storing a part.
+GEMM_SIMT_TERM_NS = 4.8e-5
+GEMM_PARTS_TERM_NS = 4e-6
+GEMM_PARTS_SPLIT_NS = 1.4e-3
 #: Grouped order: workgroups go down this many rows of M before they move along N. Those that run together then share
 #: their operands in the L2 cache.
 GEMM_GROUP_ROWS = 2048
@@ -32,19 +34,23 @@ GEMM_MMA_TIMES = {
 }
 #: The same with `cp.async`.
 GEMM_MMA_ASYNC_TIMES = {
-    (128, 128, 32, 2, 2, 4): 650,
-    (128, 64, 64, 2, 2, 3): 420,
-    (64, 64, 64, 2, 2, 4): 280,
-    (32, 64, 64, 1, 4, 4): 200,
+    (128, 256, 64, 2, 4, 3): 1300,
+    (128, 128, 64, 2, 2, 3): 750,
+    (128, 128, 64, 2, 4, 3): 850,
+    (128, 64, 64, 2, 2, 3): 520,
+    (64, 64, 64, 2, 2, 3): 350,
+    (32, 64, 64, 1, 4, 4): 260,
 }
-#: (M, N, cluster, consumers, stages, staging buffers) of the wgmma GEMM, and the same time.
+#: (M, N, consumers, stages, staging buffers) of the wgmma GEMM, and the same time.
 GEMM_WGMMA_TIMES = {
-    (128, 256, 1, 2, 4, 2): 720,
-    (128, 192, 1, 2, 4, 3): 570,
-    (128, 128, 1, 2, 6, 2): 420,
-    (128, 64, 1, 2, 8, 2): 280,
-    (64, 128, 1, 1, 8, 2): 280,
-    (64, 64, 1, 1, 12, 2): 190,
+    (128, 256, 2, 4, 2): 680,
+    (256, 128, 2, 4, 2): 685,
+    (128, 192, 2, 4, 3): 520,
+    (128, 128, 2, 6, 2): 400,
+    (64, 256, 1, 5, 2): 375,
+    (128, 64, 2, 8, 2): 350,
+    (64, 128, 1, 8, 2): 250,
+    (64, 64, 1, 12, 2): 200,
 }
 
 # Mixture of experts

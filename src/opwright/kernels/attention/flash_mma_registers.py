@@ -1,0 +1,203 @@
+"""FlashAttention-2 with warp-level MMA, where its layout in registers is known: prefill, and decode of a long cache.
+
+Each warp has one or two tiles of 16 rows. A block of K and a block of V lie in shared memory, and S, P and the results
+stay in registers. So does Q, if there is room. V is fetched while Q K^T is computed, and the next K during P V.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, product
+from math import gcd, prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Capabilities, Int, MmaAccumulator, Value, wgmma
+from opwright.ir.mma import fragment_of
+from opwright.kernels import tuning
+from opwright.kernels.attention.problem import Attention, plan_combine
+from opwright.kernels.attention.register_softmax import WARP_ROWS, WarpRows
+from opwright.kernels.attention.tiles import Grid, Item, Precision, divided, readable_cache
+from opwright.kernels.core.binding import bind
+from opwright.kernels.core.launch import Planner, ceil_div
+from opwright.kernels.core.sources import Source
+from opwright.kernels.matmul import float_parts, tile_loaders
+from opwright.kernels.matmul.operands import Matrix
+from opwright.kernels.matmul.shared_tile import SharedTile, tile_words
+
+_WARP = 32
+#: The side of a fragment.
+_SIDE = 16
+
+
+class Tiling(NamedTuple):
+    warps: int
+    #: Tiles of 16 rows in each warp.
+    tiles: int
+    keys: int
+    q_in_registers: bool
+    #: Q and K's columns, and a workgroup's columns of V. Both are padded to a multiple of 32.
+    dim: int
+    columns: int
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.tiles * WARP_ROWS
+
+    def shared_tiles(self, precision: Precision) -> list[tuple[int, int]]:
+        """The shape of each part of K, then of V, and then of Q."""
+        kv = [(self.keys, self.dim)] * precision.kv_parts + [(self.keys, self.columns)] * precision.kv_parts
+        return kv + [(self.rows, self.dim)] * precision.q_parts * (not self.q_in_registers)
+
+    def registers(self, precision: Precision, prefetches: bool) -> int:
+        """An estimate for a thread. Without `cp.async` it also holds its share of the block that is on its way."""
+        block = max(self.keys // 2, self.keys // 4 * precision.p_parts + 16 * precision.promotes)
+        q = self.dim // 4 * precision.q_parts * self.q_in_registers
+        prefetched = self.keys * max(self.dim, self.columns) * precision.kv_parts // (2 * self.warps * _WARP)
+        return self.tiles * (self.columns // 2 + block + q) + prefetched * prefetches
+
+
+def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Precision) -> Tiling | None:
+    """The first of the table that fits shared memory and the registers, and that the problem can fill."""
+    rows = problem.q.shape[-2] * problem.gqa_group
+    dim = ceil_div(problem.q.shape[-1], 32) * 32
+    for widest, shape in product((256, 128, 64), tuning.FLASH_MMA_REGISTER_TILINGS):
+        slices = ceil_div(problem.v.shape[-1], widest)
+        tiling = Tiling(*shape, dim, ceil_div(problem.v.shape[-1], slices * 32) * 32)
+        groups = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, tiling.rows)
+        fills = tiling.rows <= 64 or (rows > 64 and groups >= capabilities.compute_units)
+        words = sum(tile_words(capabilities, *each) for each in tiling.shared_tiles(precision))
+        fits = 4 * words <= capabilities.shared_bytes and tiling.warps * _WARP <= capabilities.max_group_size
+        if fills and fits and tiling.registers(precision, not capabilities.mma_sync) <= 208:
+            return tiling
+    return None
+
+
+def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
+    k, v = readable_cache(planner, problem, precision)
+    arguments, bound, grid, items, splits = divided(planner, problem, tiling.rows, tiling.columns, tiling.keys, 2)
+    spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid)
+    planner.launch("tile attention", _kernel, spec, arguments, items, tiling.warps * _WARP)
+    plan_combine(planner, problem, splits)
+
+
+def _shared_tiles(precision: Precision, tiling: Tiling) -> list[list[SharedTile]]:
+    """The parts of K, of V and of Q."""
+    shapes = tiling.shared_tiles(precision)
+    *starts, words = accumulate((tile_words(ir.capabilities(), *shape) for shape in shapes), initial=0)
+    shared = ir.shared(ir.u32, words)
+    tiles = [SharedTile(shared, start, *shape, precision.dtype) for start, shape in zip(starts, shapes)]
+    parts = precision.kv_parts
+    return [tiles[:parts], tiles[parts : 2 * parts], tiles[2 * parts :]]
+
+
+def _kernel(problem: Attention, k: Source, v: Source, precision: Precision, tiling: Tiling, grid: Grid) -> None:
+    item = grid.item(problem, ir.group_id())
+    k_tiles, v_tiles, q_tiles = _shared_tiles(precision, tiling)
+    with ir.when(item.blocks > 0):
+        _fetch(k, item, (item.first_key(0), 0), k_tiles)()
+    warp = _Warp(problem, precision, tiling, item, q_tiles)
+    for block in ir.loop(item.blocks, unroll=0):
+        _join()
+        land = _fetch(v, item, (item.first_key(block), item.first_column), v_tiles)
+        qks = warp.qk(k_tiles)
+        land()
+        _join()
+        land = _fetch(k, item, (item.first_key(ir.minimum(block + 1, item.blocks - 1)), 0), k_tiles)
+        warp.add_pv(qks, item.first_key(block), v_tiles)
+        land()
+    if ir.capabilities().mma_sync:
+        wgmma.wait_copies(0)
+    warp.finish()
+
+
+def _join() -> None:
+    if ir.capabilities().mma_sync:
+        wgmma.commit_copies()
+        wgmma.wait_copies(0)
+    ir.barrier()
+
+
+def _fetch(source: Source, item: Item, corner: tuple[Value, Int], parts: Sequence[SharedTile]) -> Callable[[], None]:
+    """Start to fetch a block. Returns a function that stores whatever had to be loaded into registers."""
+    steps = []
+    for tile, outer in zip(parts, item.outers(len(parts))):
+        shape = (tile.rows, tile.columns)
+        matrix = Matrix(source, outer, item.stop)
+        steps += tile_loaders.fill(
+            matrix, corner, shape, gcd(tile.columns, 64), ir.group_size(), tile.array, tile.index
+        )
+    return partial(tile_loaders.emit, steps)
+
+
+class _Warp:
+    def __init__(
+        self, problem: Attention, precision: Precision, tiling: Tiling, item: Item, q_tiles: Sequence[SharedTile]
+    ) -> None:
+        self._precision = precision
+        self._tiling = tiling
+        self._dim = problem.q.shape[-1]
+        self._q_tiles = q_tiles
+        self._first_row = ir.thread_id() // _WARP * (tiling.tiles * WARP_ROWS)
+        self._rows = [
+            WarpRows(problem, precision, item, self._first_row + at * WARP_ROWS) for at in range(tiling.tiles)
+        ]
+        #: For each tile of rows, an accumulator for every 16 columns.
+        self._results = [[MmaAccumulator() for _ in range(0, tiling.columns, _SIDE)] for _ in self._rows]
+        self._held = [self._load_queries(rows) for rows in self._rows]
+
+    def _load_queries(self, rows: WarpRows) -> list[list[Value]]:
+        """Either stores them, or returns their fragments as [part][step along the head dimension]."""
+        if self._q_tiles:
+            for part, row, column, words in rows.queries(self._tiling.dim, tile_loaders.CHUNK):
+                self._q_tiles[part].array.store(self._q_tiles[part].index(row, 0, column, 0), words)
+            return []
+        found = rows.queries(self._tiling.dim, 2)
+        parts = ([word for own, *_, word in found if own == part] for part in range(self._precision.q_parts))
+        dtype = self._precision.dtype
+        return [[fragment_of(ir.pack(each[at : at + 4]), dtype) for at in range(0, len(each), 4)] for each in parts]
+
+    def _query(self, tile: int, part: int, column: int) -> Value:
+        if self._q_tiles:
+            return self._q_tiles[part].fragment(self._first_row, tile * WARP_ROWS, 0, column, "a")
+        return self._held[tile][part][column // _SIDE]
+
+    def qk(self, k_tiles: Sequence[SharedTile]) -> list[list[MmaAccumulator]]:
+        keys = range(0, self._tiling.keys, _SIDE)
+        totals = [[MmaAccumulator() for _ in keys] for _ in self._rows]
+        terms = float_parts.terms(self._precision.q_parts, len(k_tiles))
+        for (q_part, k_part), column in product(terms, range(0, self._dim, _SIDE)):
+            queries = [self._query(tile, q_part, column) for tile in range(len(totals))]
+            for number, key in enumerate(keys):
+                b = k_tiles[k_part].fragment(0, key, 0, column, "b")
+                for a, row in zip(queries, totals):
+                    row[number].mma(a, b)
+        return totals
+
+    def add_pv(self, qks: Sequence[Sequence[MmaAccumulator]], first_key: Value, v_tiles: Sequence[SharedTile]) -> None:
+        dtype, _, p_parts, _, promotes = self._precision
+        keys = range(0, self._tiling.keys, _SIDE)
+        softmaxes = [rows.softmax(_pairs(each), first_key) for rows, each in zip(self._rows, qks)]
+        fragments = [
+            [[fragment_of(words, dtype) for words in part] for part in rows.fragments(ps)]
+            for rows, (ps, _) in zip(self._rows, softmaxes)
+        ]
+        for number, column in enumerate(range(0, self._tiling.columns, _SIDE)):
+            vs = [[tile.fragment(0, key, 0, column, "b_transposed") for key in keys] for tile in v_tiles]
+            for ps, (_, rescales), results in zip(fragments, softmaxes, self._results):
+                total = results[number]
+                rescaled = [pair * rescales[at % 2] for at, pair in enumerate(total.pairs())]
+                total.assign(rescaled)
+                accumulator = MmaAccumulator() if promotes else total
+                for p_part, v_part in float_parts.terms(p_parts, len(vs)):
+                    for a, b in zip(ps[p_part], vs[v_part]):
+                        accumulator.mma(a, b)
+                if promotes:
+                    total.add(accumulator)
+
+    def finish(self) -> None:
+        for rows, results in zip(self._rows, self._results):
+            rows.finish(_pairs(results))
+
+
+def _pairs(accumulators: Sequence[MmaAccumulator]) -> list[Value]:
+    return [pair for accumulator in accumulators for pair in accumulator.pairs()]
