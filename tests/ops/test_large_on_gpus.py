@@ -38,6 +38,7 @@ MAPS = {
     "joining": (lambda xp, x, y: xp.concatenate([x, y], 1), [(521, 301), (521, 210)], "float32", "map"),
     "a transpose": (lambda xp, x: xp.copy(x.T), [(520, 528)], "float16", "transpose"),
     "an odd transpose": (lambda xp, x: xp.copy(x.T), [(521, 509)], "int64", "transpose"),
+    "a transpose to ragged rows": (lambda xp, x: xp.copy(x.T), [(559, 509)], "float16", "transpose"),
     "a transposed mask": (lambda xp, x: x.T > 0, [(516, 509)], "int8", "transpose"),
     "one transposed operand": (lambda xp, x, y: x * y.T + x, [(521, 508), (508, 521)], "float32", "transpose"),
     "reversed axes": (lambda xp, x: xp.copy(x.transpose(2, 1, 0)), [(5, 1031, 52)], "float32", "transpose"),

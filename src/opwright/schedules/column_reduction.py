@@ -14,7 +14,7 @@ from opwright.ir import DType, Int, Value
 from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
 from opwright.kernels import tuning
-from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import merged_shape, unravel
 from opwright.kernels.reduce.row import Span, merge_in_blocks, merge_pairwise
@@ -63,9 +63,8 @@ def reduce_columns(
     ranks = (len(outer), len(rows))
     shape = (prod(outer) * prod(inner[:-1]), inner[-1])
     count = n = prod(rows)
-    large = x.size >= tuning.COLUMN_LARGE_SIZE
-    split_rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities) if large else tuning.COLUMN_SPLIT_ROWS
-    batched = large and not x.device.capabilities.is_cpu
+    batched = x.size >= tuning.COLUMN_LARGE_SIZE and not x.device.capabilities.is_cpu
+    split_rows, later_split_rows = _split_rows(x)
     # Partial results of different dtypes, such as a value and its position, share one tensor as raw bits.
     word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
 
@@ -86,7 +85,17 @@ def reduce_columns(
             store, domain, x, input_ranks, shape=partials, dtype=word, vectors=True, once=[0], work=split_rows
         )
         input_ranks = None
+        split_rows = later_split_rows
     return primitives.indexed(value, shape, x, input_ranks, primitives.number(count, ir.i64), dtype=dtype, once=[0])
+
+
+def _split_rows(x: Tensor) -> tuple[int, int]:
+    """The most rows that a thread reduces in the first launch, and in later ones."""
+    if x.size < tuning.COLUMN_LARGE_SIZE:
+        return tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS
+    rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities)
+    filling = floor_power(ceil_div(x.size + 1, tuning.COLUMN_GPU_PARTIAL_RESULTS))
+    return rows if x.device.capabilities.is_cpu else min(max(filling, rows // 2), 2 * rows), rows
 
 
 def _reduce_split(
@@ -117,20 +126,34 @@ def _reduce_split(
     lanes = max(line.lanes, column.lanes)
     empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
     most = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
-    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, most)
+    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, 2 * most if batched else most)
 
     def terms(span: Span) -> Iterator[Sequence[Value]]:
         return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=4, runs=True))
 
-    def masked(i: Value) -> Sequence[Value]:
-        values = term(ir.assume(first + ir.minimum(i, height - 1) * step, 0))
-        return [ir.where(i < height, ir.cast(value, each.dtype), each) for value, each in zip(values, empty)]
-
-    def batches(span: Span) -> Iterator[Sequence[Value]]:
-        size = tuning.COLUMN_GPU_ROWS_IN_FLIGHT[lanes < 4]
-        for start in ir.loop(*span, size, unroll=0, runs=True):
-            yield merge_pairwise(reduction.combine, [masked(start + i) for i in range(size)])
-
     if batched:
-        return merge_in_blocks(batches, reduction.combine, empty, (0, height), ())
+        return _merge_in_batches(lambda i: term(ir.assume(first + i * step, 0)), reduction.combine, empty, height)
     return merge_in_blocks(terms, reduction.combine, empty, (0, height), (tuning.COLUMN_SPLIT_ROWS,))
+
+
+def _merge_in_batches(
+    term: Callable[[Value], Sequence[Value]], combine: Combine, empty: Sequence[Value], count: Value
+) -> Sequence[Value]:
+    """Combine `count` terms, in unrolled batches. Only the last needs its positions clamped and its values masked."""
+    size = tuning.COLUMN_GPU_ROWS_IN_FLIGHT[empty[0].lanes < 4]
+    totals = [ir.Variable(value) for value in empty]
+
+    def add(batch: list[Sequence[Value]]) -> None:
+        for total, value in zip(totals, combine([total.value for total in totals], merge_pairwise(combine, batch))):
+            total.value = value
+
+    def masked(i: Value) -> Sequence[Value]:
+        values = term(ir.minimum(i, count - 1))
+        return [ir.where(i < count, ir.cast(value, each.dtype), each) for value, each in zip(values, empty)]
+
+    whole = count // size * size
+    for start in ir.loop(0, whole, size, unroll=0):
+        add([term(start + i) for i in range(size)])
+    with ir.when(whole < count):
+        add([masked(whole + i) for i in range(size)])
+    return [total.value for total in totals]

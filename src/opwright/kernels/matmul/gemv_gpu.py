@@ -177,7 +177,7 @@ def _planned_across_rows(planner: Planner, product: _Product, epilogue: Epilogue
     blocks = ceil_div(product.rows, tiling.width)
     wanted = tuning.GEMV_GPU_GROUPS_PER_UNIT * planner.capabilities.compute_units // (prod(product.batch) * blocks)
     needed = ceil_div(isqrt(product.k), step)  # a thread's running sum must stay short enough for the error bound
-    length = ceil_div(product.k, step * min(max(wanted, needed), tuning.GEMM_SIMT_SPLITS[-1])) * step
+    length = ceil_div(product.k, step * min(max(wanted, needed), tuning.GEMV_GPU_MAX_SPLITS)) * step
     splits = ceil_div(product.k, length)
     stores, partial = split_k.partial_results(epilogue, splits) if splits > 1 else (epilogue, None)
     arguments = _arguments(planner, product, stores)

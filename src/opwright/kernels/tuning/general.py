@@ -13,12 +13,12 @@ QUANTIZE_GPU_GROUP_SIZE = 128
 MAP_GPU_STRIP_GROUP_SIZE = 128
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
-#: The tiled transpose: the shared memory that each thread fills, and the most columns in a tile.
-TRANSPOSE_GPU_THREAD_BYTES = 64
-TRANSPOSE_GPU_COLUMNS = 64
+#: The tiled transpose: the bytes of shared memory that each thread fills, and the most columns in a tile. The second is
+#: for a result whose rows do not start on sectors.
+TRANSPOSE_GPU_TILE = (64, 64)
+TRANSPOSE_GPU_RAGGED_TILE = (64, 128)
 #: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
 TRANSPOSE_GPU_NARROW_BYTES = 32
-TORDER = 0
 
 # Matmul on a GPU
 
@@ -30,15 +30,16 @@ GEMM_SIMT_TIMES = {
     (64, 64, 16, 8, 4): (30, 24.5),
     (32, 64, 16, 4, 4): (20, 14.3),
     (32, 32, 16, 4, 4): (17, 7.8),
-    (16, 64, 16, 4, 4): (18, 8),
-    (64, 16, 16, 4, 4): (18, 8),
+    (16, 64, 32, 4, 4): (18, 7.9),
+    (64, 16, 32, 4, 4): (18, 7.9),
+    (32, 32, 8, 4, 4): (24, 10),
 }
 #: A smaller product, in multiplications, keeps to blocks of 4 x 4, which compile several times faster.
 GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS = 1 << 27
 #: A tile's first loads and its stores take as long as this many terms.
 GEMM_SIMT_START_TERMS = 32
 #: The numbers of splits of K that are weighed, and the least time of the launch that combines them.
-GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
 GEMM_SIMT_COMBINE_NS = 2500
 FORCE = ()
 #: The dense GEMV of a K-major matrix: the rows that a lane group takes, and the wide loads that a thread makes of each
@@ -47,8 +48,9 @@ GEMV_GPU_BLOCKS = ((4, 2), (2, 4))
 #: Of any other matrix: the threads that take neighbouring rows, the values of K that each loads at a time, and the
 #: workgroups for each SM that split-K aims at.
 GEMV_GPU_THREADS_ACROSS = 16
-GEMV_GPU_LINES_ACROSS = 8
-GEMV_GPU_GROUPS_PER_UNIT = 4
+GEMV_GPU_LINES_ACROSS = 16
+GEMV_GPU_GROUPS_PER_UNIT = 2
+GEMV_GPU_MAX_SPLITS = 64
 #: The fewest and the most threads in its workgroup.
 GEMV_GPU_GROUP_SIZES = (128, 256)
 #: A matrix with fewer rows for each SM, or with longer ones, goes to a kernel that splits K further.
@@ -63,6 +65,8 @@ ROW_MAX_UNROLLED = 8
 ROW_GPU_VECTORS = 4
 #: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
 ROW_GPU_CACHED_ELEMENTS = 32
+#: A workgroup that has an SM to itself prefetches a later row into the L2 cache, if a row has at most this many bytes.
+ROW_GPU_PREFETCH_BYTES = 128 << 10
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
 ROW_GPU_REUSE_BYTES = 1 << 20
 #: The fewest and the most threads in a workgroup.
@@ -152,6 +156,8 @@ COLUMN_SPLIT_ROWS = 16
 #: The same from `COLUMN_LARGE_SIZE` elements on, which fill a GPU even with fewer threads, and so in fewer launches.
 COLUMN_SPLIT_ROWS_LARGE = ByFamily(cpu=16, gpu=64)
 COLUMN_LARGE_SIZE = 1 << 22
+#: There a GPU's first launch takes half or twice as many, if that brings the partial results nearer to this number.
+COLUMN_GPU_PARTIAL_RESULTS = 1 << 20
 #: From that size on, a GPU thread loads this many rows at a time. The second is for loads of under four elements.
 COLUMN_GPU_ROWS_IN_FLIGHT = (8, 16)
 #: Fewer columns do not fill a CPU's shortest vector. Reducing each as a strided row is faster.
