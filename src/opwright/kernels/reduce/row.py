@@ -41,7 +41,7 @@ class RowTiling(NamedTuple):
     vectors: int = 1
 
     @staticmethod
-    def of(width: int, threads: int, lanes: int, vectors: int) -> "RowTiling":
+    def of(width: int, threads: int, lanes: int, vectors: int = 1) -> "RowTiling":
         steps = ceil_div(width, threads * lanes * vectors)
         unrolled = steps if steps < 4 else ceil_power(steps)
         return RowTiling(threads, lanes, unrolled if steps <= tuning.ROW_MAX_UNROLLED else 0, vectors=vectors)
