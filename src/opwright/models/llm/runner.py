@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import opwright as ow
 from opwright import Device, State, Tensor
-from opwright.models.llm.architectures.llama import LayerCache, Llama
+from opwright.models.llm.architectures.llama import LayerCache, Llama, Weights
 
 Cache = Sequence[LayerCache]
 
@@ -129,7 +129,8 @@ def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: St
     """The step for a prompt, that step as one compiled function, and the step that decodes.
 
     A prompt runs as a compiled call for each layer. Layers that are alike then share a plan, so a new length traces two
-    or three layers and not all. Decoding has no time for so many calls, and inlines them into one plan.
+    or three layers and not all. Weights are arguments, so no plan keeps a packed copy of them. Decoding has no time
+    for so many calls, and inlines them into one plan.
     """
 
     def compiled(function: Callable[..., Any]) -> Any:
@@ -141,8 +142,8 @@ def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: St
     layer = compiled(network.layer)
 
     @compiled
-    def finish(x: Tensor, random: Tensor, sampling: Sampling | None) -> Tensor:
-        logits = network.logits(x)
+    def finish(x: Tensor, weights: Weights, random: Tensor, sampling: Sampling | None) -> Tensor:
+        logits = network.logits(x, weights)
         if sampling is None:
             return logits
         if sampling.temperature == 0:
@@ -161,7 +162,7 @@ def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: St
             only_last = sampling is not None and len(tokens) > 1 and number == len(cache) - 1
             window = network.config.sliding_windows[number]
             x = layer(x, weights, window, positions, length, cache[number], feed[1:2] if only_last else None)
-        result: Tensor = finish(x, random, sampling)
+        result: Tensor = finish(x, network.head, random, sampling)
         return result
 
     def step(feed: Tensor, sampling: Sampling | None) -> Tensor:

@@ -26,6 +26,9 @@ class Llama:
             if name.startswith("layers."):
                 _, number, part = name.split(".")
                 self.layers[int(number)][part] = weight
+        #: The weights that `logits` takes.
+        self.head = {name: weights[name] for name in ("norm", "output_bias") if name in weights}
+        self.head["output"] = weights["embedding" if config.tied_embeddings else "output"]
         #: The mode that it runs in, whatever its caller's is.
         self.precision: Literal["accurate", "fast"] = "accurate"
         #: Whether its work may fall back to the CPU.
@@ -77,10 +80,8 @@ class Llama:
         gate, up = (_linear(normed, weights, name) for name in ("gate", "up"))
         return x + _linear(ow.silu(gate) * up, weights, "down")
 
-    def logits(self, x: Tensor) -> Tensor:
-        norm = self.weights["norm"]
-        head = self.weights["embedding" if self.config.tied_embeddings else "output"]
-        return ow.linear(self._norm(x.to(norm.device), norm), head, self.weights.get("output_bias"))
+    def logits(self, x: Tensor, weights: Weights) -> Tensor:
+        return _linear(self._norm(x.to(weights["norm"].device), weights["norm"]), weights, "output")
 
     def _attention(
         self, x: Tensor, weights: Weights, window: int | None, positions: Tensor, length: Tensor, cache: LayerCache
