@@ -37,7 +37,7 @@ def load_language(
 ) -> LanguageModel:
     agree = dtype not in _HALVES or quantize not in FLOATS or quantize == dtype
     require(agree, f"dtype is {dtype!r}, which converts the weights too, so quantize cannot be {quantize!r}")
-    checkpoint = open_checkpoint(path_or_hub_id)
+    checkpoint = _opened(path_or_hub_id, place)
     if quantize == "auto":
         quantize = None if checkpoint.is_gguf else "q8_0"
     is_exact = quantize == "float32" or not (quantize or checkpoint.is_gguf)
@@ -56,6 +56,18 @@ def load_language(
     if reasons:
         warn(f"load: {'; '.join(reasons)}", ow.FallbackWarning)
     return LanguageModel(checkpoint, network, place, cache_dtype)
+
+
+def _opened(path_or_hub_id: str | os.PathLike[str], device: Device) -> Checkpoint:
+    """A GPU's first use takes a while in its driver. The header and the vocabulary are read meanwhile."""
+    if device.kind != "gpu":
+        return open_checkpoint(path_or_hub_id)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ow.synchronize, device)
+        checkpoint = open_checkpoint(path_or_hub_id)
+        with suppress(ModelError):  # it is raised again if text is ever given
+            _ = checkpoint.tokenizer
+    return checkpoint
 
 
 class _Room(NamedTuple):
@@ -93,16 +105,10 @@ def _placed(
 
 
 def _side_by_side(checkpoint: Checkpoint, device: Device, types: _Types, room: _Room | None) -> dict[str, Tensor]:
-    """Load all the weights on several threads, the largest first. This thread builds the tokenizer meanwhile."""
+    """Load all the weights on several threads, the largest first."""
     names = sorted(checkpoint.weights, key=lambda name: -checkpoint.weights[name].nbytes)
     with ThreadPoolExecutor(min(_MOST_READERS, os.cpu_count() or 1)) as pool:
-        try:
-            weights = pool.map(lambda name: _weight(checkpoint, name, device, types), names)
-            with suppress(ModelError):  # it is raised again if text is ever given
-                _ = checkpoint.tokenizer
-            loaded = dict(zip(names, weights))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        loaded = dict(zip(names, pool.map(lambda name: _weight(checkpoint, name, device, types), names)))
     if room:
         _placeholders(room.activations + room.layer_cache * checkpoint.config.layers, device)
     return {name: loaded[name] for name in checkpoint.weights}

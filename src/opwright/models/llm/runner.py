@@ -36,6 +36,7 @@ class Context:
         self._dtype = cache_dtype
         self._cache: Cache = []
         self._capacity = 0
+        self._ends = _compile_ends(network)
         # For steps that are queued ahead: whose turn it is, their feeds, and the token that each takes.
         shapes = ((1,), (_MOST_AHEAD, _HEADER + 2), (_MOST_AHEAD + 1,))
         self._queue = [State(ow.tensor(np.zeros(shape, np.uint32), device=device)) for shape in shapes]
@@ -55,7 +56,7 @@ class Context:
             for new, old in zip(sum(cache, ()), sum(self._cache, ())):
                 positions = ow.arange(self.length, dtype="int32", device=new.device)
                 ow.write_rows(new, old.value[:, : self.length], positions, axis=1, mode="drop")
-        self.step, self.whole_step, self.decode = _compile(self._network, cache, *self._queue)
+        self.step, self.whole_step, self.decode = _compile(self._network, self._ends, cache, *self._queue)
         self._cache = cache  # no call comes between these, so Ctrl-C cannot leave them at odds
         self._capacity = capacity
 
@@ -125,23 +126,15 @@ class Context:
         return ow.tensor(np.array(numbers, np.uint32), device=self._device)
 
 
-def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: State) -> tuple[Any, Any, Any]:
-    """The step for a prompt, that step as one compiled function, and the step that decodes.
+def _compiled(network: Llama, function: Callable[..., Any]) -> Any:
+    result = ow.compile(function, fallback=network.fallback, precision=network.precision)
+    result.fallbacks = network.reasons
+    return result
 
-    A prompt runs as a compiled call for each layer. Layers that are alike then share a plan, so a new length traces two
-    or three layers and not all. Weights are arguments, so no plan keeps a packed copy of them. Decoding has no time
-    for so many calls, and inlines them into one plan.
-    """
 
-    def compiled(function: Callable[..., Any]) -> Any:
-        result = ow.compile(function, fallback=network.fallback, precision=network.precision)
-        result.fallbacks = network.reasons
-        return result
+def _compile_ends(network: Llama) -> tuple[Any, Any]:
+    """What comes before the layers and after them. Neither depends on the cache."""
 
-    embed = compiled(network.embed)
-    layer = compiled(network.layer)
-
-    @compiled
     def finish(x: Tensor, weights: Weights, random: Tensor, sampling: Sampling | None) -> Tensor:
         logits = network.logits(x, weights)
         if sampling is None:
@@ -149,6 +142,21 @@ def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: St
         if sampling.temperature == 0:
             return ow.argmax(logits, axis=-1)
         return ow.sample(logits, random.to(logits.device), **sampling._asdict())
+
+    return _compiled(network, network.embed), _compiled(network, finish)
+
+
+def _compile(
+    network: Llama, ends: tuple[Any, Any], cache: Cache, turn: State, feeds: State, chosen: State
+) -> tuple[Any, Any, Any]:
+    """The step for a prompt, that step as one compiled function, and the step that decodes.
+
+    A prompt runs as a compiled call for each layer. Layers that are alike then share a plan, so a new length traces two
+    or three layers and not all. Weights are arguments, so no plan keeps a packed copy of them. Decoding has no time
+    for so many calls, and inlines them into one plan.
+    """
+    embed, finish = ends
+    layer = _compiled(network, network.layer)
 
     def run(feed: Tensor, tokens: Tensor, sampling: Sampling | None) -> Tensor:
         x = embed(tokens)
@@ -174,4 +182,4 @@ def _compile(network: Llama, cache: Cache, turn: State, feeds: State, chosen: St
         ow.write_rows(chosen, run(feed, token[None], sampling).to(chosen.device), following, mode="drop")
         turn.assign(following)
 
-    return step, compiled(step), compiled(decode)
+    return step, _compiled(network, step), _compiled(network, decode)
