@@ -104,8 +104,10 @@ def _masked(x: Tensor, weight: Tensor, window: Window, per_image: bool) -> tuple
         image = image if image._layout.align == 16 else primitives.rearranged(image)
     channels = image.shape[-1]
     run = _run(image, window)
-    filters = _stored(weight, run).reshape(groups, outputs, -1)
-    operands = (image.reshape(-1, groups * channels), window, (channels, run), len(x), *output_size, *image.shape[1:-2])
+    block = _block(image, window, run)
+    filters = _packed(weight, run, block)
+    sizes = (len(x), *output_size, *image.shape[1:-2])
+    operands = (image.reshape(-1, groups * channels), window, (channels, run, block), *sizes)
     rows = (len(x), groups, prod(output_size)) if per_image else (groups, len(x) * prod(output_size))
     shape = (*rows, filters.shape[-1])
     return filters, primitives.indexed(im2col.patch_element, shape, *operands, dtype=x.dtype, reads_memory=True)
@@ -117,6 +119,22 @@ def _run(image: Tensor, window: Window) -> int:
     padded = ceil_div(channels, wgmma.SWIZZLE_WIDTH) * wgmma.SWIZZLE_WIDTH
     by_tma = image.nbytes == 2 * image.size and im2col_tma.takes(image.device.capabilities, window, image.nbytes)
     return padded if by_tma and groups == 1 and padded <= tuning.CONV_WGMMA_TMA_MAX_K * channels else channels
+
+
+def _block(image: Tensor, window: Window, run: int) -> int:
+    """How many channels K takes through all the taps, before it goes on to the next."""
+    large = image.nbytes >= tuning.CONV_GPU_BLOCKED_MIN_BYTES and not image.device.capabilities.is_cpu
+    fits = run % tuning.CONV_GPU_CHANNEL_BLOCK == 0 and prod(window.kernel) > 1
+    return tuning.CONV_GPU_CHANNEL_BLOCK if large and fits else run
+
+
+def _packed(weight: Tensor, run: int, block: int) -> Tensor:
+    """[groups, outputs, ..., channels] as [groups, outputs, K], in the order of `im2col.Patches`."""
+    groups, outputs, *_, channels = weight.shape
+    if block < run:
+        weight = weight if channels == run else _stored(weight, run)
+        weight = weight.reshape(groups, outputs, -1, run // block, block).transpose(0, 1, 3, 2, 4)
+    return _stored(weight, block).reshape(groups, outputs, -1)
 
 
 def _padded(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from math import prod
 
 from opwright.compiler import primitives
-from opwright.ir import DType
+from opwright.ir import DType, bf16, f16
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
@@ -25,13 +25,7 @@ def convolve(
     shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
     if is_gemm(weight, groups, shape):
-        sum_type = dtype if bias is None else wide
-        if not (channels_last or _folds_batch(x, shape)):
-            return with_bias(filters_by_pixels(x, weight, groups, window, sum_type).reshape(shape), bias, dtype)
-        sums = pixels_by_filters(x, weight, groups, window, sum_type)
-        return _laid_out(
-            _rounded(sums, None if bias is None else bias.reshape(groups, 1, -1), dtype), shape, channels_last
-        )
+        return _by_gemm(x, weight, bias, groups, window, dtype, channels_last and groups == 1)
     if conv_direct.is_channels_last(x, weight, window, wanted=channels_last):
         return conv_direct.convolve_channels_last(x, weight, bias, window, shape, dtype)
     return with_bias(conv_direct.convolve(x, weight, groups, window, shape, wide), bias, dtype)
@@ -45,7 +39,7 @@ def is_gemm(weight: Tensor, groups: int, shape: Shape) -> bool:
     terms = prod(weight.shape[1:])
     if terms < tuning.CONV_GEMM_MIN_TERMS:
         return False
-    wide = len(weight) // groups >= tuning.CONV_GEMM_MIN_OUTPUTS
+    wide = len(weight) // groups >= tuning.CONV_GEMM_MIN_OUTPUTS.on(weight.device.capabilities)
     return wide or terms > max(prod(shape), tuning.CONV_DIRECT_SHORT_SUM)
 
 
@@ -53,25 +47,40 @@ def is_depthwise(x: Tensor, weight: Tensor) -> bool:
     return weight.shape[:2] == (x.shape[1], 1)
 
 
-def _folds_batch(x: Tensor, shape: Shape) -> bool:
-    """Whether images are so small that one GEMM for them all, and a transpose, beats a GEMM for each."""
-    positions = prod(shape[2:])
-    tile = tuning.CONV_GPU_TILE_POSITIONS
-    wasteful = positions < tuning.CONV_GPU_MIN_TILE_USE * ceil_div(positions, tile) * tile or positions % 8 > 0
-    return not x.device.capabilities.is_cpu and len(x) > 1 and wasteful
+def _by_gemm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, dtype: DType, channels_last: bool
+) -> Tensor:
+    size = window.output_size(x.shape[2:])
+    shape = (len(x), len(weight), *size)
+    sum_type = dtype if bias is None else arithmetic_type(dtype)
+    if not channels_last and not _transposing_pays(weight, groups, shape):
+        return with_bias(filters_by_pixels(x, weight, groups, window, sum_type).reshape(shape), bias, dtype)
+    sums = pixels_by_filters(x, weight, groups, window, sum_type)
+    result = _rounded(sums, None if bias is None else bias.reshape(groups, 1, -1), dtype)
+    if channels_last:
+        return channels_to_front(result.reshape(len(x), *size, len(weight)))
+    return primitives.rearranged(result.reshape(groups, len(x), prod(size), -1).transpose(1, 0, 3, 2)).reshape(shape)
 
 
-def _laid_out(result: Tensor, shape: Shape, channels_last: bool) -> Tensor:
-    """[groups, batch x output positions, output channels of a group] as `shape`."""
+def _transposing_pays(weight: Tensor, groups: int, shape: Shape) -> bool:
+    """Whether an NCHW result is made sooner from an NHWC one, as when images fill little of a GPU's tiles.
+
+    The costs are in multiply-adds, padding included.
+    """
+    if weight.device.capabilities.is_cpu:
+        return False
+
+    narrow = tuning.CONV_GPU_NARROW_TILE
+
+    def padded(extent: int, tile: int = tuning.CONV_GPU_TILE) -> int:
+        return narrow if extent <= narrow else ceil_div(extent, tile) * tile
+
     batch, outputs, *size = shape
-    result = result.reshape(len(result), batch, -1, result.shape[-1])
-    if not channels_last:
-        return _row_major(result.transpose(1, 0, 3, 2)).reshape(shape)
-    return channels_to_front(_row_major(result.transpose(1, 2, 0, 3)).reshape(batch, *size, outputs))
-
-
-def _row_major(x: Tensor) -> Tensor:
-    return x if x._layout.contiguous else primitives.rearranged(x)
+    terms = prod(weight.shape[1:])
+    per_image = groups * batch * padded(outputs // groups) * padded(prod(size)) * terms
+    in_one = groups * padded(batch * prod(size)) * padded(outputs // groups, narrow) * terms
+    per_result, per_launch = tuning.CONV_GPU_TRANSPOSE_COSTS[weight.dtype in (f16, bf16)]
+    return in_one + prod(shape) * per_result + per_launch < per_image
 
 
 def with_bias(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:

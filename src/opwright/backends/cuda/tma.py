@@ -51,7 +51,8 @@ def statement(value: Value, args: list[str], shared: str, maps: dict[int, str]) 
             text = f"{{ {narrowed}cp.async.bulk.tensor.{kind} [%0], {_box(2, end, len(args))}, [%1]{taps}{mask}; }}"
             return _asm(text, address, f"address_of({shared}, {rest[0]})", *rest[1:], tensor_map=maps[id(tensor)])
         case "tma_store":
-            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {_box(1, len(args), len(args))}, [%0];"
+            box = _box(1, len(args), len(args))
+            text = f"cp.async.bulk.tensor.{len(rest)}d.global.shared::cta.bulk_group {box}, [%0];"
             return _asm(f"{text} cp.async.bulk.commit_group;", address, *rest, tensor_map=maps[id(value.attr[1])])
         case "tma_wait":
             return _asm(f"cp.async.bulk.wait_group.read {value.attr};")

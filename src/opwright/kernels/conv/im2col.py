@@ -1,5 +1,6 @@
 """Implicit im2col: the matrix of patches as a formula, so that a GEMM reads it straight from the image."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 from opwright import ir
@@ -20,12 +21,14 @@ class Patches(NamedTuple):
     #: A group's channels, and how much of K each tap takes. With one group that may be more, and the rest is zeros.
     channels: int
     run: int
+    #: K runs over blocks of this many channels, then over the taps, and then over a block's channels.
+    block: int
     images: Int
     output_size: tuple[Int, ...]
     input_size: tuple[Int, ...]
 
     @staticmethod
-    def of(image: Source, window: Window, fixed: tuple[int, int], images: Int, *sizes: Int) -> "Patches":
+    def of(image: Source, window: Window, fixed: tuple[int, int, int], images: Int, *sizes: Int) -> "Patches":
         rank = len(window.kernel)
         return Patches(image, window, *fixed, images, sizes[:rank], sizes[rank:])
 
@@ -42,8 +45,15 @@ class Patches(NamedTuple):
             group, row, k_index = at
             number, *rest = views.unravel(row, (self.images, *self.output_size))
             output = tuple(rest)
-        tap = views.unravel(k_index // self.run, self.window.kernel)
-        return number, output, tap, group * self.channels + k_index % self.run
+        taps = prod(self.window.kernel)
+        step = k_index // self.block
+        first, tap = (step // taps * self.block, step % taps) if self.block < self.run else (0, step)
+        return (
+            number,
+            output,
+            views.unravel(tap, self.window.kernel),
+            group * self.channels + first + k_index % self.block,
+        )
 
 
 @addressing

@@ -39,9 +39,9 @@ class Gather(NamedTuple):
             return None
         patches = Patches.of(*source.operands)
         image, window = patches.image, patches.window
-        if not isinstance(image, Stored) or patches.run % wgmma.SWIZZLE_WIDTH:
+        if not isinstance(image, Stored) or patches.block % wgmma.SWIZZLE_WIDTH:
             return None
-        if not takes(arguments.capabilities, window, image.nbytes):
+        if image.strides[0] < image.shape[1] or not takes(arguments.capabilities, window, image.nbytes):
             return None
         extents = (image.shape[1], *patches.input_size[::-1], patches.images)
         strides = [image.strides[0] * prod(extents[1:axis]) for axis in range(1, len(extents))]

@@ -3,7 +3,7 @@
 from opwright.kernels.tuning.family import ByFamily
 
 #: With fewer output channels in a group, or fewer terms in a sum, an implicit GEMM would mostly multiply padding.
-CONV_GEMM_MIN_OUTPUTS = 4
+CONV_GEMM_MIN_OUTPUTS = ByFamily(cpu=4, gpu=5)
 CONV_GEMM_MIN_TERMS = 16
 #: A direct convolution takes sums of up to this many terms even if there are too few results to fill the device.
 CONV_DIRECT_SHORT_SUM = 256
@@ -11,9 +11,16 @@ CONV_DIRECT_SHORT_SUM = 256
 CONV_K_ALIGNMENT = ByFamily(cpu=16, gpu=8)
 #: A row of taps is copied into the channels, in place of padding those, if K then shrinks to this part or less.
 CONV_ROW_OF_TAPS_MAX_K = 0.7
-#: With an NCHW result each image has a GEMM of its own, unless its positions fill under this part of such tiles.
-CONV_GPU_TILE_POSITIONS = 128
-CONV_GPU_MIN_TILE_USE = 0.7
+#: The side of a GEMM's usual tile, and of its narrowest, for estimating how much of its work is padding.
+CONV_GPU_TILE = 128
+CONV_GPU_NARROW_TILE = 64
+#: A transpose takes as long as this many of a GEMM's multiply-adds, for each element and for its launch. By whether
+#: the GEMM is of 16-bit floats.
+CONV_GPU_TRANSPOSE_COSTS = {True: (500, 1 << 30), False: (50, 1 << 26)}
+#: Over an image of at least this size, K takes all the taps of this many channels before the next channels. A tile's
+#: loads of one pixel then come close together, while that is still in the L2 cache.
+CONV_GPU_BLOCKED_MIN_BYTES = 16 << 20
+CONV_GPU_CHANNEL_BLOCK = 64
 #: A window over a channels-last image is unrolled along its last axes, up to this many taps in all.
 CHANNELS_LAST_UNROLLED_TAPS = 9
 #: TMA gathers the patches of an image of at least this size. A smaller one goes by `cp.async`.
