@@ -1,4 +1,4 @@
-"""Implicit GEMM convolution on simulated tensor cores: TMA's im2col mode, `cp.async`, and both layouts of the result."""
+"""Implicit GEMM convolution on simulated tensor cores: TMA's im2col mode, `cp.async`, and both result layouts."""
 
 import numpy as np
 import pytest

@@ -198,8 +198,9 @@ def residual_network(device, dtype="float32", width=16):
 @pytest.mark.parametrize("gpu", [False, True])
 def test_no_copy_lies_between_convolutions(gpu):
     device = as_a_gpu() if gpu else ow.device("cpu")
-    report = ow.compile(residual_network(device)).explain(normal(1, 3, 128, 128, device=device))
-    assert [kernel.template for kernel in report.kernels] == ["map", "matmul", "map", *["matmul"] * 4]
+    report = ow.compile(residual_network(device)).explain(normal(1, 3, 32, 32, device=device))
+    # The input is copied and one layer pools. After the last GEMM, a transpose may make the result row-major.
+    assert [kernel.template for kernel in report.kernels[:7]] == ["map", "matmul", "map", *["matmul"] * 4]
     assert report.kernels[1].operators == ("conv2d", "multiply", "add", "relu")
 
 

@@ -66,8 +66,7 @@ class Plan(Guarded):
         self._nodes = nodes
         self._fresh = set(fresh)
         varies = bool(inputs) or any(x._layout.mutable for node in nodes for _, x in node.tensors())
-        self._lower(folds=keep and varies)
-        if self.folded_bytes > _MOST_FOLDED * device.memory_bytes:
+        if not (keep and varies and self._lowers_with_folding()):
             self._lower(folds=False)
         self._size_classes = [self._allocator.size_class(bytes_of(node)) for node in fresh]
         #: The size of each buffer that a run allocates.
@@ -75,6 +74,13 @@ class Plan(Guarded):
         self._keep = keep
         self._program: Program | None = None
         self._faults: Storage | None = None
+
+    def _lowers_with_folding(self) -> bool:
+        try:
+            self._lower(folds=True)
+        except NoRoom:  # a folded value may be too large for a buffer, although it needs none when it is fused
+            return False
+        return self.folded_bytes <= _MOST_FOLDED * self.device.memory_bytes
 
     def _lower(self, folds: bool) -> None:
         device = self.device
