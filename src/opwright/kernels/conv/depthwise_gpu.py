@@ -25,7 +25,7 @@ def _results(
     stride, dilation = window.stride[0], window.dilation[0]
     totals = [ir.Variable(zero, max(i.lanes for i in at)) for _ in range(strip.length)]
     unrolled = prod(window.kernel) <= tuning.CONV_NHWC_UNROLLED_TAPS
-    for number in ir.loop(prod(kernel), unroll=prod(kernel) if unrolled else 0):
+    for number in map(ir.value_of, range(prod(kernel))) if unrolled else ir.loop(prod(kernel), unroll=0):
         tap = views.unravel(number, kernel)
         across = [i * s + k * d for i, k, s, d in zip(place, tap, window.stride[1:], window.dilation[1:])]
         weights = [ir.cast(weight[(k, *tap, channel)], zero.dtype) for k in range(height)]
