@@ -4,6 +4,8 @@ Prefill: the lanes of a vector are rows, so the softmax needs no horizontal sum.
 converts each block of K and V to float32 once for all of them. Q K^T and P V share one register-tiled microkernel.
 
 Decode: the lanes run along the head dimension. A task takes a few heads of one query, and split-KV fills the cores.
+
+Both skip the blocks of keys that a causal mask or a sliding window hides.
 """
 
 from collections.abc import Iterator
@@ -58,7 +60,7 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     *batch, kv_head, chunk, query, split = views.unravel(ir.group_id(), grid)
     first = kv_head * problem.gqa_group + chunk * heads
     visible = problem.visible_keys(query)
-    start, stop = split_bounds(visible, split, splits, lanes)
+    start, stop = split_bounds(visible, split, splits, lanes, problem.first_key(query))
     queries = ir.private(ir.f32, heads * q.shape[-1])
     for head in ir.loop(heads):
         _copy_row(q, (*batch, first + head, query), queries, head * q.shape[-1])
@@ -173,14 +175,16 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
         accumulators.store(item, ir.splat(0.0, lanes))
 
     stop = problem.visible_keys(position(rows - 1)[-1])
-    for base in ir.loop(0, stop, block_keys):
+    start = problem.first_key(position(ir.value_of(0))[-1]) // block_keys * block_keys
+    for base in ir.loop(start, stop, block_keys):
         for key in ir.loop(ir.minimum(block_keys, stop - base)):
             _copy_row(k, (*batch, kv_head, base + key), keys, key * k_pitch)
             _copy_row(v, (*batch, kv_head, base + key), values, key * v_pitch)
         for strip in ir.loop(strips):
             first_row = strip * strip_rows
             count = ir.minimum(block_keys, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base)
-            with ir.when(count > 0):
+            hidden = ir.maximum(problem.first_key(position(first_row)[-1]) - base, 0)  # by a sliding window
+            with ir.when(count > hidden):
                 for key in ir.loop(0, count, height):
                     prefetch_next_block(k, base, key // height * strips + strip, block_keys // height * strips)
                     key_rows = _Left(keys, key * k_pitch, k_pitch, 1)
