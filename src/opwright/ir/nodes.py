@@ -23,6 +23,8 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | permute, all | a, lanes; a | | Pick lanes by a vector of positions; whether every lane is true |
 | load, gather | index | array | `lanes` elements from a scalar index; one element for each lane of the index |
 | store, prefetch | index, value; index | array | A prefetch is a hint, and its index may be out of bounds. |
+| amx_zero, amx_multiply | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
+| amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
 | variable, get, set | first value; variable; variable, value | | |
 | loop | start, stop, step | unroll hint | Runs `body`, in which it is the counter. The step is positive. |
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
     "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_store",
+    "amx_zero", "amx_multiply", "amx_load", "amx_store",
     "async_copy", "async_commit", "async_wait", "wgmma", "wgmma_wait", "wgmma_fence_registers",
 })  # fmt: skip
 
@@ -216,4 +219,6 @@ def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
     if value.op in ("load", "gather", "store", "store_max", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
+    if value.op in ("amx_load", "amx_store"):
+        return value.attr[0]  # type: ignore[no-any-return]
     return value.attr[0] if value.op in ("mma_load", "mma_store", "async_copy", "wgmma") else None

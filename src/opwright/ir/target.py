@@ -34,6 +34,8 @@ class Capabilities:
     unsigned_dot: bool = False
     #: The `lookup` instruction exists for a whole vector. If not, it is written out with masks.
     native_lookup: bool = False
+    #: A CPU's tile registers and their bf16 product (`amx.py`) exist. Then vectors have 16 lanes.
+    amx: bool = False
     #: The `pick_bytes` instruction exists (`prmt`), which stands in for `lookup`.
     picks_bytes: bool = False
     #: M, N and K of the tensor cores' f16 MMA (`mma.py`), if there is one.

@@ -50,6 +50,8 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError("the device has no float64")
     if value.op == "shuffle_xor" and value.attr >= capabilities.subgroup_size:
         raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
+    if value.op.startswith("amx_") and not capabilities.amx:
+        raise KernelError("the device has no AMX")
     if value.op.startswith("mma_") and capabilities.mma_shape is None:
         raise KernelError("the device has no MMA instruction")
     if value.op.startswith(("mma_sync", "mma_pack", "async_")) and not capabilities.mma_sync:
