@@ -1,8 +1,10 @@
 """What the host's processor is, and how much of it this process may use."""
 
+import ctypes
 import math
 import os
 import platform
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,10 @@ class Processor(NamedTuple):
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def has_amx(self) -> bool:
+        return self.features >= {"amx-tile", "amx-bf16", "avx512bw", "avx512vl"}
 
     def capabilities(self, threads: int, memory_bytes: int) -> Capabilities:
         has = self.features.__contains__
@@ -41,6 +47,7 @@ class Processor(NamedTuple):
             native_dot=has("avx2") or has("dotprod"),
             unsigned_dot=has("avx2"),
             native_lookup=has("ssse3") or arm,
+            amx=self.has_amx,
         )
 
 
@@ -49,7 +56,17 @@ def host_processor() -> Processor:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot read them on every system
         features = frozenset()
+    if "amx-tile" in features and not _permit_amx():
+        features = frozenset(name for name in features if not name.startswith("amx-"))
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def _permit_amx() -> bool:
+    """Linux kills a process that uses the tiles without asking. It may refuse, as when a signal stack is too small."""
+    if sys.platform != "linux":
+        return True
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def _read(path: str | Path) -> str:

@@ -3,11 +3,13 @@
 import struct
 from collections.abc import Sequence
 
+from opwright.backends.cpu import amx
 from opwright.backends.cpu.dot import print_dot, print_lookup
 from opwright.backends.cpu.host import Processor
 from opwright.backends.cpu.text import Function, vector
 from opwright.ir import Array, DType, Kernel, Value, boolean, f16, f32
 from opwright.ir.facts import cannot_wrap
+from opwright.ir.nodes import walk
 
 _INTEGER = {"div": "{s}div", "rem": "{s}rem", "shr": "{a}shr", "lt": "icmp {s}lt", "le": "icmp {s}le"}
 _INTEGER |= {"eq": "icmp eq", "ne": "icmp ne", **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")}}
@@ -64,7 +66,12 @@ class _Printer(Function):
         loaded = [self.emit(f"load {kind}, ptr {word}") for kind, word in zip(kinds, words)]
         self.buffers = loaded[: len(kernel.buffers)]
         self.names.update(zip(kernel.scalars, loaded[len(kernel.buffers) :]))
+        uses_tiles = self.processor.has_amx and any(value.op.startswith("amx_") for value in walk(kernel.body))
+        if uses_tiles:
+            amx.configure(self)
         self.block(kernel.body)
+        if uses_tiles:
+            amx.release(self)
         return self.finish(f"define void @{kernel.name}(ptr %arguments, i32 %group) #0")
 
     def name(self, value: Value) -> str:
@@ -79,6 +86,8 @@ class _Printer(Function):
                 self.loop(value)
             elif value.op == "if":
                 self.branch(value)
+            elif value.op.startswith("amx_"):
+                amx.print_instruction(self, value, self.address(value.attr[0], value.args[0]) if value.args else None)
             else:
                 self.names[value] = self.memory(value) or self.lanes(value) or self.arithmetic(value)
 

@@ -87,13 +87,15 @@ def _is_plain(x: Source, dtype: DType) -> bool:
     return bool(x.strides[-1] == 1 and x.strides[-2] * dtype.itemsize % _ALIASING_BYTES)
 
 
+def even_parts(extent: int, unit: int, most: int) -> list[int]:
+    """The sizes, in whole units and up to `most`, that cut an extent into nearly equal parts."""
+    counts = {ceil_div(extent, size) for size in range(unit, most + 1, unit)}
+    return sorted({ceil_div(extent, count * unit) * unit for count in counts})
+
+
 @lru_cache(64)
 def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tuple[int, int]:
     """The MC and NC with the least estimated time on this many cores. They do not change the order of any sum."""
-
-    def even_parts(extent: int, unit: int, most: int) -> list[int]:
-        counts = {ceil_div(extent, size) for size in range(unit, most + 1, unit)}
-        return sorted({ceil_div(extent, count * unit) * unit for count in counts})
 
     def time(shape: tuple[int, int]) -> float:
         mc, nc = shape
@@ -107,7 +109,7 @@ def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tupl
     return min(product(mcs, ncs), key=time)
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """A task's rows: `height` from `m0` on, in the item of the batch at `outer`."""
 
     outer: At
@@ -135,7 +137,7 @@ def _kernel(
     nr = tiling.nr
     *outer, block_m, block_n = views.unravel(ir.cast(ir.group_id(), m.dtype), (*batch, blocks_m, blocks_n))
     m0, n0 = flat_id(block_m * mc, m.dtype), flat_id(block_n * nc, m.dtype)
-    block = _Block(tuple(outer), m0, ir.minimum(mc, m - m0))
+    block = Block(tuple(outer), m0, ir.minimum(mc, m - m0))
     n_stop = ir.minimum(n0 + nc, n)
     tiles = ir.assume((block.height + tiling.mr - 1) // tiling.mr, 1, tiling.max_mc)
     panel = ir.private(tiling.dtype, (K_BLOCK + tiling.lanes) * nr)
@@ -169,7 +171,7 @@ def _kernel(
 _Element = Callable[[Value, int, Value], Value]
 
 
-def _pack_x(x: Source, block: _Block, tiling: _Tiling, rows: Value, start: Value, stop: Value) -> _Element:
+def _pack_x(x: Source, block: Block, tiling: _Tiling, rows: Value, start: Value, stop: Value) -> _Element:
     """Copy the block's rows of `x` for one slice of K, unless they can be read in place."""
     if tiling.x_in_place:
         assert isinstance(x, Stored)

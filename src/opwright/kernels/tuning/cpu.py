@@ -34,6 +34,31 @@ QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
 #: The least distance between prefetch streams. Those much nearer than a page gain nothing.
 QMATMUL_CPU_STREAM_BYTES = 3000
 
+# Matmul on AMX
+
+#: Tiles of 1 KB in a panel of `w`, which stays in the L1 cache.
+GEMM_AMX_PANEL_TILES = 32
+#: The largest MC, NC and MC x NC. A task's accumulators and its slice of `x` then fit the L2 cache.
+GEMM_AMX_MAX_MC = 512
+GEMM_AMX_MAX_NC = 1024
+GEMM_AMX_MAX_BLOCK = 1 << 17
+#: To pack an element of a plane, or to fetch a packed one, takes about as long as this many multiply-adds with it.
+GEMM_AMX_PACK_COST = 100
+GEMM_AMX_FETCH_COST = 40
+#: If this many tasks need the same rows of `x`, they are packed once by a launch of their own.
+GEMM_AMX_MIN_SHARING_TASKS = 3
+#: By the products of planes that a dense matmul takes: the least M, N and K at which AMX beats FMAs.
+GEMM_AMX_MIN_SHAPES = {
+    1: (4, 16, 16),
+    2: (8, 16, 16),
+    3: (16, 32, 32),
+    4: (16, 32, 32),
+    5: (64, 64, 64),
+    6: (64, 64, 64),
+}
+#: The least M at which AMX beats int8 dot products.
+GEMM_AMX_QUANTIZED_MIN_M = 32
+
 # FlashAttention
 
 #: Keys in a block of the prefill kernel.

@@ -1,0 +1,183 @@
+"""Packs a GEMM's operands into AMX tiles of bf16.
+
+An operand with more than bf16's 8 bits is split into *planes* of bf16 that add up to it, the largest first. Two planes
+hold an f16 exactly, and three a float32. A *step* is the 32 elements along K that one tile product sums. Word j of a
+row holds elements j and j + 16 of its step, so two vectors are packed with no shuffle.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Array, Int, Value
+from opwright.ir.amx import SIDE, TILE_WORDS, K
+from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div
+from opwright.kernels.core.sources import At, Quantized, Source, Stored
+from opwright.kernels.core.transpose import transpose
+from opwright.kernels.matmul.activation_quantization import magnitude_bits
+from opwright.kernels.matmul.operands import Matrix
+from opwright.kernels.reduce.row import Row, RowTiling, chunks
+from opwright.quant.formats import UNIT
+from opwright.quant.packing import dequantize
+
+#: The longest row that `plan_scaled_rows` takes, since a thread keeps it on its stack.
+MAX_SCALED_ROW = 1 << 17
+_HIGH_HALF = 0xFFFF0000
+_TINY = 2.0**-120  # a smaller magnitude has no finite reciprocal scale, and counts as zero
+
+
+class Split(NamedTuple):
+    """How an operand becomes bf16."""
+
+    planes: int
+    #: The last plane is rounded to nearest, as the others are. If not, it is truncated.
+    rounds: bool = False
+    #: The operand is first multiplied by 2 to this power, which lifts its lowest bit out of the subnormals.
+    exponent: int = 0
+
+    def words(self, first: Value, second: Value) -> list[Value]:
+        """For each plane, the words that pair the lanes of two vectors."""
+        pairs = zip(self._planes(first), self._planes(second))
+        return [(low >> 16) | (high & _HIGH_HALF) for low, high in pairs]
+
+    def _planes(self, value: Value) -> list[Value]:
+        """Each has its bf16 in the high half of a word."""
+        rest = ir.splat(ir.cast(value, ir.f32), SIDE)
+        rest = rest * 2.0**self.exponent if self.exponent else rest
+        planes = []
+        for plane in range(self.planes):
+            bits = ir.bits_of(rest)
+            if plane < self.planes - 1 or self.rounds:
+                bits = bits + 0x8000  # rounds to nearest
+            planes.append(bits)
+            rest = rest - ir.bitcast(bits & _HIGH_HALF, ir.f32)
+        return planes
+
+
+EXACT = {ir.bf16: Split(1, exponent=7), ir.f16: Split(2), ir.f32: Split(3, exponent=23)}
+ROUNDED = Split(1, rounds=True)
+DEQUANTIZED = Split(2)
+
+
+def _along_k(source: Source, row: At, start: Value) -> Value:
+    """Half a step of a row. Past the end of K the vector moves back, and the elements that it repeats are zeros."""
+    k_end = source.shape[-1]
+    if ir.value_of(k_end).multiple % K == 0:
+        return source[(*row, ir.ramp(start, SIDE))]
+    ks = ir.ramp(ir.assume(ir.minimum(start, k_end - SIDE), 0), SIDE)
+    return ir.where(ks >= start, ir.cast(source[(*row, ks)], ir.f32), 0.0)
+
+
+def row_words(source: Source, split: Split, row: At, k: Value) -> list[Value]:
+    """For each plane, one row's step from `k` on: a row of a left tile."""
+    return split.words(_along_k(source, row, k), _along_k(source, row, k + SIDE))
+
+
+def first_column(w: Source, column: Value) -> Value:
+    """Where a tile's columns start. One that would pass the end of N moves back."""
+    return ir.assume(ir.minimum(column, w.shape[-2] - SIDE), 0)
+
+
+def pack_k_major(w: Source, split: Split, outer: At, column: Value, k: Value, panel: Array, start: Value) -> None:
+    """Write the right tile of each plane, for one step and 16 columns, by transposing rows of `w`."""
+    for row in ir.loop(SIDE):
+        store_row(panel, start, row, row_words(w, split, (*outer, column + row), k))
+    for tile in ir.loop(start, start + split.planes * TILE_WORDS, TILE_WORDS):
+        rows = [panel.load(tile + row * SIDE, SIDE) for row in range(SIDE)]
+        for row, words in enumerate(transpose(rows)):
+            panel.store(tile + row * SIDE, words)
+
+
+def pack_n_major(w: Source, split: Split, outer: At, column: Value, k: Value, panel: Array, start: Value) -> None:
+    """As `pack_k_major`, for a `w` whose columns are consecutive in memory."""
+
+    def across(first: Value, row: Value) -> Value:
+        if ir.value_of(w.shape[-1]).multiple % K == 0:
+            return w[(*outer, ir.ramp(column, SIDE), first + row)]
+        at = ir.assume(ir.minimum(first, w.shape[-1] - SIDE), 0) + row  # in the order of `_along_k`
+        return ir.where(at >= first, ir.cast(w[(*outer, ir.ramp(column, SIDE), at)], ir.f32), 0.0)
+
+    for row in ir.loop(SIDE):
+        store_row(panel, start, row, split.words(across(k, row), across(k + SIDE, row)))
+
+
+def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, panel: Array, start: Value) -> None:
+    """As `pack_k_major`. A step is a unit, and the interleaved rows of the weights are the tile's columns."""
+    assert isinstance(w, Quantized)
+    packing = w.packing
+    loaded = w.row(ir.ramp(ir.assume(w.number((*outer, column)), 0, None, SIDE), SIDE)).load(k // UNIT)
+    codes = packing.codes(loaded)
+    factors = packing.factors(loaded)
+
+    def weights(at: int) -> Value:
+        code = (codes[at // 4] >> (8 * (at % 4))) & 0xFF
+        return dequantize(packing.format, code, factors[at // packing.format.group])
+
+    for row in range(SIDE):
+        store_row(panel, start, row, split.words(weights(row), weights(row + SIDE)))
+
+
+def store_row(array: Array, start: Value, row: Int, planes: list[Value]) -> None:
+    for plane, words in enumerate(planes):
+        array.store(start + row * SIDE + plane * TILE_WORDS, words)
+
+
+def padded_rows(m: Int) -> Int:
+    """The rows of an item of packed `x`: whole pairs of tiles. Those past M repeat the last."""
+    return (m + 2 * SIDE - 1) // (2 * SIDE) * (2 * SIDE)
+
+
+def plan_rows(planner: Planner, x: Source, batch_axes: int, split: Split) -> Stored:
+    """Pack a cheap `x` as [item][tile of rows][step][plane]."""
+    return _plan_rows(planner, x, batch_axes, split, None)
+
+
+def plan_scaled_rows(planner: Planner, x: Source, batch_axes: int) -> tuple[Stored, Stored]:
+    """Pack any `x` into one plane, and give the factor that undoes the scaling of each row.
+
+    A row's largest magnitude becomes 127. So a row that is exact in 8-bit codes is exact here, as are equal elements.
+    """
+    target, scales = sources.scratch(ir.f32, (prod(x.shape[:batch_axes]) * padded_rows(prod(x.shape[batch_axes:-1])),))
+    return _plan_rows(planner, x, batch_axes, ROUNDED, target), scales
+
+
+def _plan_rows(planner: Planner, x: Source, batch_axes: int, split: Split, scales: Stored | None) -> Stored:
+    m = prod(x.shape[batch_axes:-1])
+    rows = prod(x.shape[:batch_axes]) * padded_rows(m)
+    target, packed = sources.scratch(ir.u32, (rows * ceil_div(x.shape[-1], K) * split.planes * SIDE,))
+    largest_offset = sources.largest_offset(x, target)
+    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K, fixed=bool(scales))
+    arrays = (each and bind(each, arguments).buffer for each in (target, scales))
+    spec = (bind(x, arguments), *arrays, batch_axes, split, arguments.count(m))
+    planner.launch("pack rows", _pack_rows, spec, arguments, rows // SIDE)
+    return packed
+
+
+def _pack_rows(x: Source, packed: Array, scales: Array | None, batch_axes: int, split: Split, m: Value) -> None:
+    """A task packs one tile of rows."""
+    tile = ir.cast(ir.group_id(), m.dtype)
+    *outer, tile_m = views.unravel(tile, (*x.shape[:batch_axes], ir.assume(padded_rows(m) // SIDE, 1)))
+    steps = (x.shape[-1] + K - 1) // K
+    for row in ir.loop(SIDE):
+        at = Matrix(x, tuple(outer), m).at(tile_m * SIDE + row)
+        words = partial(row_words, x, split, at) if scales is None else _scaled(x, at, scales, tile * SIDE + row)
+        for step in ir.loop(steps):
+            store_row(packed, (tile * steps + step) * (split.planes * TILE_WORDS), row, words(step * K))
+
+
+def _scaled(x: Source, at: At, scales: Array, number: Value) -> Callable[[Value], list[Value]]:
+    """Compute a row and store its scale. Returns what gives its words from a position along K."""
+    kept = ir.private(ir.f32, x.shape[-1])
+    bits = ir.Variable(ir.cast(0, ir.u32), K)
+    for chunk, value in chunks(Row(at, x.shape[-1], RowTiling(1, K)), x):
+        kept[chunk.at[-1]] = value
+        bits.value = ir.maximum(bits.value, magnitude_bits(value))
+    # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
+    largest = ir.bitcast(ir.reduce_lanes(bits.value, ir.maximum), ir.f32)
+    scales[number] = largest / 127.0
+    factor = ir.where(largest > _TINY, 127.0 / largest, 0.0)
+    return lambda k: ROUNDED.words(kept.load(k, SIDE) * factor, kept.load(k + SIDE, SIDE) * factor)

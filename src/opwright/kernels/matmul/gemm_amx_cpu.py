@@ -1,0 +1,314 @@
+"""GEMM on AMX tiles, for dense and for quantised weights. Both operands become planes of bf16 (`bf16_planes_cpu.py`).
+
+Each task computes an MC x NC block of the result, a slice of K at a time. It packs a panel of `w`, 32 columns wide,
+which stays in the L1 cache while a microkernel of 2 x 2 tiles runs down the block's rows. If many tasks need the same
+rows of `x`, a launch before packs them once.
+
+AMX flushes subnormals, and an infinity does not survive a split. So dense operands are scaled up until they have no
+subnormal bits, and any sum that is then not finite is computed again with FMAs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import product
+from math import nan, prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Array, Capabilities, Int, Value, amx
+from opwright.ir.amx import SIDE, TILE_WORDS, K
+from opwright.kernels import tuning
+from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind, bind_operands
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div
+from opwright.kernels.core.map import flat_id
+from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Source, Stored
+from opwright.kernels.matmul import bf16_planes_cpu as planes
+from opwright.kernels.matmul.bf16_planes_cpu import Split
+from opwright.kernels.matmul.gemm_cpu import Block, even_parts
+from opwright.kernels.matmul.operands import K_BLOCK
+
+#: The rows and the columns that the microkernel computes.
+_PAIR = 2 * SIDE
+_INFINITY_BITS = 0x7F800000
+
+
+class _Tiling(NamedTuple):
+    x: Split
+    w: Split
+    k_major: bool
+    #: A launch before has packed `x`.
+    x_packed: bool
+
+    @property
+    def products(self) -> list[tuple[int, int]]:
+        """The pairs of planes whose product is above float32's rounding. Neighbours in the list share a plane."""
+        rows = ([(i, j) for j in range(min(self.w.planes, 3 - i))] for i in range(self.x.planes))
+        return [pair for i, row in enumerate(rows) for pair in row[:: 1 if i % 2 else -1]]
+
+    @property
+    def slice_steps(self) -> int:
+        return tuning.GEMM_AMX_PANEL_TILES // (2 * max(self.x.planes, self.w.planes))
+
+    @property
+    def max_mc(self) -> int:
+        return tuning.GEMM_AMX_MAX_MC // (1 if self.x_packed else 2)
+
+
+def supports(capabilities: Capabilities, x: Source, w: Source) -> bool:
+    """Whether AMX can take this matmul, and is faster."""
+    *batch, n, k = w.shape
+    m = prod(x.shape[len(batch) : -1])
+    if not capabilities.amx or min(n, k) < SIDE:
+        return False
+    if isinstance(w, Quantized):
+        return bool(m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
+    if x.dtype not in planes.EXACT or w.dtype not in planes.EXACT:
+        return False
+    products = len(_Tiling(planes.EXACT[x.dtype], planes.EXACT[w.dtype], True, True).products)
+    return all(extent >= least for extent, least in zip((m, n, k), tuning.GEMM_AMX_MIN_SHAPES[products]))
+
+
+def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major: bool) -> None:
+    """Both operands must be cheap to read. `k_major` is said of `w`."""
+    tiling = _Tiling(planes.EXACT[x.dtype], planes.EXACT[w.dtype], k_major, x_packed=False)
+    _, nc = _task_shape(tiling, *_extents(x, w), planner.capabilities.compute_units)
+    packed = None
+    if ceil_div(w.shape[-2], nc) >= tuning.GEMM_AMX_MIN_SHARING_TASKS:
+        tiling = tiling._replace(x_packed=True)
+        packed = planes.plan_rows(planner, x, w.ndim - 2, tiling.x)
+    _plan(planner, x, packed, None, w, epilogue, tiling)
+
+
+def plan_quantized(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
+    """Activations are rounded to one plane. Weights take two, which keep 15 bits."""
+    packed, scales = planes.plan_scaled_rows(planner, x, matmuls[0][0].ndim - 2)
+    for w, epilogue in matmuls:
+        _plan(planner, None, packed, scales, w, epilogue, _Tiling(planes.ROUNDED, planes.DEQUANTIZED, True, True))
+
+
+def _extents(x: Source, w: Source) -> tuple[int, int, int]:
+    """The items of the batch, M and N, of an operand or a result `x`."""
+    return prod(w.shape[:-2]), prod(x.shape[w.ndim - 2 : -1]), w.shape[-2]
+
+
+def _plan(
+    planner: Planner,
+    x: Source | None,
+    packed: Stored | None,
+    scales: Stored | None,
+    w: Source,
+    epilogue: Epilogue,
+    tiling: _Tiling,
+) -> None:
+    items, m, n = _extents(epilogue.target, w)
+    mc, nc = _task_shape(tiling, items, m, n, planner.capabilities.compute_units)
+    blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
+    largest_offset = sources.largest_offset(x, packed, w, epilogue)
+    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K, fixed=x is None)
+    bound = bind(w, arguments)
+    if x is None:
+        bound.shape = (*bound.shape[:-2], *w.shape[-2:])  # a model has few N and K: compile them in
+    arrays = (each and bind(each, arguments).buffer for each in (packed, scales))
+    operands = (*bind_operands((x,), arguments), *arrays, bound, epilogue.bind(arguments))
+    counts = (arguments.count(m), arguments.count(mc, _PAIR), arguments.count(blocks_m))
+    counts += (arguments.count(nc, _PAIR), arguments.count(blocks_n))
+    planner.launch("tile matmul", _kernel, (*operands, tiling, *counts), arguments, items * blocks_m * blocks_n)
+
+
+@lru_cache(64)
+def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tuple[int, int]:
+    """The MC and NC with the least estimated time on this many cores. They do not change the order of any sum."""
+    x_cost = tiling.x.planes * (tuning.GEMM_AMX_FETCH_COST if tiling.x_packed else tuning.GEMM_AMX_PACK_COST)
+    w_cost = tiling.w.planes * tuning.GEMM_AMX_PACK_COST
+
+    def time(shape: tuple[int, int]) -> float:
+        mc, nc = shape
+        waves = ceil_div(items * ceil_div(m, mc) * ceil_div(n, nc), cores)
+        return (waves + 0.1) * (mc * nc * len(tiling.products) + mc * x_cost + nc * w_cost)
+
+    most = tuning.GEMM_AMX_MAX_BLOCK
+    shapes = product(even_parts(m, _PAIR, tiling.max_mc), even_parts(n, _PAIR, tuning.GEMM_AMX_MAX_NC))
+    return min((shape for shape in shapes if prod(shape) <= most), key=time)
+
+
+class _Rows(NamedTuple):
+    """A block's packed rows, from the first step of a slice on."""
+
+    array: Array
+    start: Value
+    #: Words from one tile of rows to the next.
+    pitch: Int
+
+
+def _kernel(
+    x: Source | None,
+    packed: Array | None,
+    scales: Array | None,
+    w: Source,
+    epilogue: Epilogue,
+    tiling: _Tiling,
+    m: Value,
+    mc: Value,
+    blocks_m: Value,
+    nc: Value,
+    blocks_n: Value,
+) -> None:
+    """`x` is None for quantised weights. The accumulators are [strip of 32 columns][row][column]."""
+    *batch, n, k_end = w.shape
+    group = ir.cast(ir.group_id(), m.dtype)
+    *outer, block_m, block_n = views.unravel(group, (*batch, blocks_m, blocks_n))
+    m0, n0 = flat_id(block_m * mc, m.dtype), flat_id(block_n * nc, m.dtype)
+    block = Block(tuple(outer), m0, ir.minimum(mc, m - m0))
+    first_row = group // ir.assume(blocks_m * blocks_n, 1) * planes.padded_rows(m) + m0
+    pairs = ir.assume((block.height + _PAIR - 1) // _PAIR, 1)
+    strips = ir.assume((ir.minimum(nc, n - n0) + _PAIR - 1) // _PAIR, 1)
+    all_steps = (k_end + K - 1) // K
+    panel = ir.private(ir.u32, tiling.slice_steps * 2 * tiling.w.planes * TILE_WORDS)
+    sums = ir.private(ir.f32, _PAIR * _PAIR)
+    accumulators = ir.private(ir.f32, tuning.GEMM_AMX_MAX_BLOCK)
+    for first in ir.loop(0, all_steps, tiling.slice_steps):
+        steps = ir.minimum(tiling.slice_steps, all_steps - first)
+        is_last = first + steps == all_steps
+        if packed is None:
+            assert x is not None
+            rows = _pack_rows(x, block, tiling, pairs * _PAIR, first, steps)
+        else:
+            step_words = tiling.x.planes * TILE_WORDS
+            rows = _Rows(packed, (first_row // SIDE * all_steps + first) * step_words, all_steps * step_words)
+        for strip in ir.loop(strips):
+            column = n0 + strip * _PAIR
+            _pack_panel(w, block.outer, tiling, panel, column, first, steps)
+            wraps = strip == strips - 1
+            next_column = ir.where(wraps & ~is_last, n0, column + _PAIR)
+            next_first = ir.where(wraps, ir.where(is_last, 0, first + steps), first)
+            largest = ir.Variable(ir.cast(0, ir.u32), SIDE)
+            for pair in ir.loop(pairs):
+                left = rows._replace(start=rows.start + 2 * pair * rows.pitch)
+
+                def prefetch(step: Value) -> None:
+                    _prefetch_w(w, block.outer, tiling, next_column, next_first + step, pair, pairs)  # noqa: B023
+                    if packed is not None:
+                        _prefetch_rows(left, tiling, step, strip, strips)  # noqa: B023
+
+                _microkernel(tiling, left, panel, steps, sums, prefetch)
+                factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
+                _accumulate(sums, accumulators, (strip * mc + pair * _PAIR) * _PAIR, first == 0, factor, largest)
+            if x is not None:
+                with ir.when(is_last & ir.any_lane(largest.value >= _INFINITY_BITS)):
+                    _redo_with_fmas(x, w, block, column, accumulators, strip * mc * _PAIR)
+    for row in ir.loop(block.height):
+        at = block.at(epilogue.target, row)
+        for offset in ir.loop(0, ir.minimum(nc, n - n0), SIDE):
+            total = accumulators.load((offset // _PAIR * mc + row) * _PAIR + offset % _PAIR, SIDE)
+            total = total if scales is None else total * scales[first_row + row]
+            epilogue.put((*at, ir.ramp(planes.first_column(w, n0 + offset), SIDE)), total)
+
+
+def _pack_rows(x: Source, block: Block, tiling: _Tiling, rows: Value, first: Value, steps: Value) -> _Rows:
+    pitch = tiling.slice_steps * tiling.x.planes * TILE_WORDS
+    array = ir.private(ir.u32, tiling.max_mc // SIDE * pitch)
+    for row in ir.loop(rows):
+        for step in ir.loop(steps):
+            k = (first + step) * K
+            for line in range(0, K, LINE_BYTES // x.dtype.itemsize):
+                x.prefetch((*block.at(x, row + tuning.GEMM_CPU_PREFETCH_ROWS), k + line))
+            tile = row // SIDE * pitch + step * tiling.x.planes * TILE_WORDS
+            planes.store_row(array, tile, row % SIDE, planes.row_words(x, tiling.x, block.at(x, row), k))
+    return _Rows(array, ir.value_of(0), pitch)
+
+
+def _pack_panel(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, first: Value, steps: Value) -> None:
+    """Fill the panel as [step][half of its columns][plane]."""
+    dense = planes.pack_k_major if tiling.k_major else planes.pack_n_major
+    pack = planes.pack_quantized if isinstance(w, Quantized) else dense
+    for tile in ir.loop(2 * steps):
+        column = planes.first_column(w, left + tile % 2 * SIDE)
+        pack(w, tiling.w, outer, column, (first + tile // 2) * K, panel, tile * (tiling.w.planes * TILE_WORDS))
+
+
+def _prefetch_w(w: Source, outer: At, tiling: _Tiling, left: Value, step: Value, share: Value, shares: Value) -> None:
+    """Prefetch one share of a step of the next panel."""
+    if isinstance(w, Quantized):
+        packing = w.packing
+        for half in ir.loop(share, 2, shares):
+            rows = (w.number((*outer, left)) + half * SIDE) * packing.row_bytes
+            for plane in packing.planes:
+                unit_bytes = SIDE * plane.item.itemsize * plane.items // packing.units
+                for line in range(0, unit_bytes, LINE_BYTES):
+                    w.buffer.prefetch(rows + step * unit_bytes + (plane.start * SIDE + line))
+        return
+    for run in ir.loop(share, _PAIR, shares):
+        for at in range(0, K, LINE_BYTES // w.dtype.itemsize):
+            w.prefetch((*outer, left + run, step * K + at) if tiling.k_major else (*outer, left + at, step * K + run))
+
+
+def _prefetch_rows(rows: _Rows, tiling: _Tiling, step: Value, share: Value, shares: Value) -> None:
+    """Prefetch one share of the same step of the next slice."""
+    start = rows.start + (step + tiling.slice_steps) * (tiling.x.planes * TILE_WORDS)
+    for line in ir.loop(share, tiling.x.planes * SIDE, shares):
+        for tile in range(2):
+            rows.array.prefetch(start + tile * rows.pitch + line * SIDE)
+
+
+def _microkernel(
+    tiling: _Tiling, rows: _Rows, panel: Array, steps: Value, sums: Array, prefetch: Callable[[Value], None]
+) -> None:
+    """Write the sums of 32 rows by 32 columns over one slice. Each tile is loaded just before its first product."""
+    *totals, a0, a1, b0, b1 = (amx.Tile(number) for number in range(8))
+    for total in totals:
+        total.zero()
+    for step in ir.loop(steps):
+        held: dict[amx.Tile, int] = {}
+        for x_plane, w_plane in tiling.products:
+            for total, ((i, a), (j, b)) in zip(totals, product(enumerate((a0, a1)), enumerate((b0, b1)))):
+                if held.get(a) != x_plane:
+                    start = rows.start + i * rows.pitch + (step * tiling.x.planes + x_plane) * TILE_WORDS
+                    a.load(rows.array, start, reused=False)
+                if held.get(b) != w_plane:
+                    b.load(panel, ((2 * step + j) * tiling.w.planes + w_plane) * TILE_WORDS)
+                held |= {a: x_plane, b: w_plane}
+                total.add_product(a, b)
+        prefetch(step)
+    for number, total in enumerate(totals):
+        total.store(sums, number // 2 * SIDE * _PAIR + number % 2 * SIDE, _PAIR)
+
+
+def _accumulate(
+    sums: Array, accumulators: Array, start: Value, is_first: Value, factor: Value, largest: ir.Variable
+) -> None:
+    """Add a slice's sums to those before, and keep the bits of the largest magnitude."""
+
+    def run(adds: bool) -> None:
+        for base in ir.loop(0, sums.size, 8 * SIDE):
+            for at in (base + offset for offset in range(0, 8 * SIDE, SIDE)):
+                total = sums.load(at, SIDE) + accumulators.load(start + at, SIDE) if adds else sums.load(at, SIDE)
+                accumulators.store(start + at, total * factor)
+                largest.value = ir.maximum(largest.value, ir.bits_of(total) & 0x7FFFFFFF)
+
+    with ir.when(is_first):
+        run(False)
+    with ir.otherwise():
+        run(True)
+
+
+def _redo_with_fmas(x: Source, w: Source, block: Block, left: Value, accumulators: Array, start: Value) -> None:
+    """Replace those sums of a strip that are not finite."""
+    k_end = w.shape[-1]
+    panel = ir.private(ir.f32, K_BLOCK * SIDE)
+    totals = ir.private(ir.f32, tuning.GEMM_AMX_MAX_MC * SIDE)
+    for half in ir.loop(0, _PAIR, SIDE):
+        for first in ir.loop(0, k_end, K_BLOCK):
+            stop = ir.minimum(first + K_BLOCK, k_end)
+            for k, column in ((k, column) for k in ir.loop(first, stop) for column in ir.loop(SIDE)):
+                panel[(k - first) * SIDE + column] = w[(*block.outer, planes.first_column(w, left + half) + column, k)]
+            for row in ir.loop(block.height):
+                total = ir.Variable(0.0, SIDE)
+                for k in ir.loop(first, stop):
+                    total.value = ir.mad(x[(*block.at(x, row), k)], panel.load((k - first) * SIDE, SIDE), total.value)
+                totals.store(row * SIDE, total.value + ir.where(first == 0, 0.0, totals.load(row * SIDE, SIDE)))
+        for row in ir.loop(block.height):
+            old = accumulators.load(start + row * _PAIR + half, SIDE)
+            new = totals.load(row * SIDE, SIDE)
+            new = ir.where(new == new, new, nan)  # two tasks may write the overlap at the end of N: give both one NaN
+            accumulators.store(start + row * _PAIR + half, ir.where(abs(old) <= ir.f32.max * 1.0, old, new))
