@@ -2,6 +2,7 @@
 
 `x` is [batch..., M..., K] and `w` is [batch..., N, K]. The result is [batch..., M..., N]. The first row that applies:
 
+    with AMX, unless M is small                 gemm_amx_cpu
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
     quantised or f16, with tensor cores         gemm_tensor_cores
@@ -20,7 +21,7 @@ from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Rowwise, Source, Stored
-from opwright.kernels.matmul import gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
+from opwright.kernels.matmul import gemm_amx_cpu, gemm_cpu, gemm_simt, gemm_tensor_cores, qmatmul_cpu, qmatvec_gpu
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.row import Row
@@ -32,6 +33,9 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
     cpu = planner.capabilities.is_cpu
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
     small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
+    if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner.capabilities, x, w) for w, _ in matmuls):
+        gemm_amx_cpu.plan_quantized(planner, x, matmuls)
+        return
     if len(siblings) == len(matmuls) and (cpu or small_m):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
@@ -79,6 +83,8 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
     if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
+    elif dtype is ir.f32 and gemm_amx_cpu.supports(planner.capabilities, x, w):
+        gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
     else:
