@@ -28,11 +28,13 @@ def halves(words):
     return [flushed(ir.bitcast(bits, ir.f32)) for bits in (words << 16, words & 0xFFFF0000)]
 
 
-class ModelTile:
-    registers = WeakKeyDictionary()
+#: The tiles of each kernel that is being built.
+REGISTERS = WeakKeyDictionary()
 
+
+class ModelTile:
     def __init__(self, number):
-        self.words = self.registers.setdefault(builder.current(), {}).setdefault(number, ir.private(ir.u32, TILE_WORDS))
+        self.words = REGISTERS.setdefault(builder.current(), {}).setdefault(number, ir.private(ir.u32, TILE_WORDS))
 
     def zero(self):
         for row in ir.loop(SIDE):
