@@ -59,6 +59,27 @@ GEMM_AMX_MIN_SHAPES = {
 #: The least M at which AMX beats int8 dot products.
 GEMM_AMX_QUANTIZED_MIN_M = 32
 
+# Direct convolution
+
+#: The microkernel's output channels and vectors, with 16 vector registers and with 32.
+CONV_CPU_REGISTER_TILES = (((6, 2), (4, 3), (2, 4), (1, 8)), ((8, 3), (6, 4), (4, 4), (2, 8), (1, 8)))
+#: The sizes of tile to try, in results for each channel.
+CONV_CPU_TILE_POSITIONS = (128, 256, 512, 1024, 2048)
+#: Terms to aim at in a chunk of channels.
+CONV_CPU_CHUNK_TERMS = 192
+#: The most floats in a task's staged inputs and in its accumulators, which share the L2 cache.
+CONV_CPU_STAGE_ELEMENTS = 1 << 15
+CONV_CPU_ACCUMULATORS = 1 << 16
+#: Tasks to aim at for each core, where there are groups to share out.
+CONV_CPU_TASKS = 4
+#: Cycles to fetch a weight, to stage an input, and to start on a row of inputs or results.
+CONV_CPU_WEIGHT_CYCLES = 0.7
+CONV_CPU_STAGING_CYCLES = 0.7
+CONV_CPU_ROW_CYCLES = 6
+#: With a longer stride, or a 1 x 1 filter of this many channels, an implicit GEMM is faster.
+CONV_CPU_MAX_STRIDE = 4
+CONV_CPU_GEMM_CHANNELS = 64
+
 # FlashAttention
 
 #: Keys in a block of the prefill kernel.

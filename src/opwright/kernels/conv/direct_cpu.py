@@ -1,0 +1,319 @@
+"""Direct convolution on a CPU, for dense, grouped and depthwise filters alike.
+
+It is traced as a matmul of the filters with `patch`, so that epilogues fuse in, but no patch is ever formed. A task
+stages its inputs a chunk of channels at a time (`staging_cpu.py`). The microkernel holds a few output channels by a few
+vectors of results. For each term it broadcasts weights, and loads the inputs at an offset that it takes from a table.
+"""
+
+from functools import lru_cache
+from itertools import product
+from math import nan, prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Array, Capabilities, Int, Value
+from opwright.kernels import tuning
+from opwright.kernels.conv.staging_cpu import Layout, Stage, nested_loops, phases
+from opwright.kernels.conv.window import Window
+from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
+from opwright.kernels.core.formula import addressing
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div, floor_power
+from opwright.kernels.core.map import last_vector
+from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Indexed, Source
+from opwright.kernels.core.views import Shape
+from opwright.kernels.matmul.operands import K_BLOCK
+
+#: The most terms in a chunk, and the most results that a microkernel holds of one channel.
+_MAX_TERMS = 512
+_MAX_NR = 128
+_WEIGHT_PITCH = _MAX_TERMS + 16
+
+
+class Order(NamedTuple):
+    """Whether the channels are the fastest axis."""
+
+    x_channels_last: bool
+    k_channels_last: bool
+
+
+@addressing
+def patch(at: At, x: Source, window: Window, order: Order, channels: Int, *output_size: Int) -> Value:
+    """One element of the im2col matrix, as [images, groups, results, K]. `channels` are those of a group."""
+    image, group, result, k = at
+    channel, tap = _term(k, channels, window, order)
+    corner = views.unravel(result, output_size)
+    wanted = [i * s + t * d - p for i, t, s, d, p in zip(corner, tap, window.stride, window.dilation, window.before)]
+    nearest = [ir.clamp(i, 0, n - 1) for i, n in zip(wanted, x.shape[2:])]
+    element = x[(image, group * channels + channel, *nearest)]
+    for i, j in zip(wanted, nearest):
+        element = ir.where(i == j, element, 0)
+    return element
+
+
+def _term(k: Value, channels: Int, window: Window, order: Order) -> tuple[Value, At]:
+    if order.k_channels_last:
+        return k % channels, views.unravel(k // channels, window.kernel)
+    return k // prod(window.kernel), views.unravel(k % prod(window.kernel), window.kernel)
+
+
+class Problem(NamedTuple):
+    window: Window
+    order: Order
+    images: int
+    groups: int
+    #: The input and output channels of a group.
+    channels: int
+    outputs: int
+    output_size: Shape
+
+
+class _Registers(NamedTuple):
+    """The microkernel's output channels and vectors."""
+
+    mr: int
+    vectors: int
+
+
+class _Task(NamedTuple):
+    """What one task takes."""
+
+    layout: Layout
+    groups: Int
+    outputs: Int
+    #: What it stages at a time: some channels of one group, or several whole groups.
+    chunk_groups: Int
+    chunk_channels: Int
+
+    def grid(self, images: Int, groups: Int, outputs: Int, output_size: tuple[Int, ...]) -> list[Int]:
+        sizes = (*self.layout.tile, self.groups, self.outputs)
+        return [(n + size - 1) // size for n, size in zip((images, *output_size, groups, outputs), sizes)]
+
+
+@lru_cache(256)
+def choose(capabilities: Capabilities, problem: Problem) -> tuple[_Registers, _Task] | None:
+    """The tiling with the least estimated time, or None if this kernel does not suit the problem."""
+    if prod(problem.window.kernel) > _MAX_TERMS:
+        return None
+    shapes = tuning.CONV_CPU_REGISTER_TILES[capabilities.vector_registers >= 32]
+    options = [
+        (_Registers(*registers), task)
+        for registers, tile in product(shapes, _tiles(problem))
+        for task in _tasks(capabilities, problem, tile, registers[0])
+    ]
+    return min(options, key=lambda option: _cycles(capabilities, problem, *option), default=None)
+
+
+def _even(extent: int, most: int, unit: int = 1) -> int:
+    """The size, in whole units, of the fewest equal parts of at most about `most`."""
+    return min(extent, ceil_div(extent, ceil_div(extent, max(most, 1)) * unit) * unit)
+
+
+def _tiles(problem: Problem) -> list[Shape]:
+    tiles = []
+    for positions, rows in product(tuning.CONV_CPU_TILE_POSITIONS, (1, 4)):
+        tile = [_even(problem.output_size[-1], positions // rows, 16)]
+        for extent in reversed((problem.images, *problem.output_size[:-1])):
+            tile.insert(0, _even(extent, positions // prod(tile)))
+        tiles.append(tuple(tile))
+    return list(dict.fromkeys(tiles))
+
+
+def _tasks(capabilities: Capabilities, problem: Problem, tile: Shape, mr: int) -> list[_Task]:
+    window, order, images, groups, channels, outputs, output_size = problem
+    lanes = capabilities.vector_lanes
+    layout = Layout.of(window, tile, output_size, lanes)
+    room = (tuning.CONV_CPU_STAGE_ELEMENTS - _MAX_NR) // (int(layout.phase_size) * prod(phases(window))) - 1
+    # The chunk's channels set the order of the sums, so they depend on nothing but the filters.
+    least = lanes if any(order) else 1
+    taps = prod(window.kernel)
+    chunk = min(channels, _MAX_TERMS // taps, max(least, floor_power(max(1, tuning.CONV_CPU_CHUNK_TERMS // taps))))
+    chunk_groups = min(groups, ceil_div(lanes, channels)) if order.x_channels_last and chunk == channels else 1
+    most_outputs = (tuning.CONV_CPU_ACCUMULATORS // (int(layout.positions) + _MAX_NR)) // mr * mr
+    if chunk * chunk_groups > room or most_outputs < mr:
+        return []
+    tiles = prod(map(ceil_div, (images, *output_size), tile))
+    wanted = ceil_div(tuning.CONV_CPU_TASKS * capabilities.compute_units, tiles)
+    task_groups = _even(groups, ceil_div(groups, wanted), chunk_groups)
+    most_outputs = outputs if chunk == channels else most_outputs
+    sizes = {_even(outputs, min(most_outputs, ceil_div(outputs, parts)), mr) for parts in (1, 2, 4, 8, 16)}
+    return [_Task(layout, task_groups, size, chunk_groups, chunk) for size in sorted(sizes)]
+
+
+def _cycles(capabilities: Capabilities, problem: Problem, registers: _Registers, task: _Task) -> float:
+    mr, vectors = registers
+    lanes = capabilities.vector_lanes
+    layout = task.layout
+    step = max(mr * vectors / 2, 0.9 * vectors + mr / 3, 4) + 0.2 * vectors + 0.5  # by FMAs, loads or latency
+    calls = ceil_div(int(layout.positions), vectors * lanes)
+    terms = problem.channels * prod(problem.window.kernel)
+    multiplying = ceil_div(int(task.outputs), mr) * terms * (calls * step + mr * tuning.CONV_CPU_WEIGHT_CYCLES)
+    staged = problem.channels * layout.phase_size * prod(phases(problem.window))
+    rows = prod(layout.tile[:-1]) * (problem.channels + task.outputs)
+    moving = staged * tuning.CONV_CPU_STAGING_CYCLES + rows * tuning.CONV_CPU_ROW_CYCLES
+    tasks = prod(task.grid(problem.images, problem.groups, problem.outputs, problem.output_size))
+    waves = ceil_div(int(tasks), capabilities.compute_units)
+    return float((waves + 0.2) * (task.groups * (multiplying + moving) + 1000))
+
+
+def is_patches(w: Source) -> bool:
+    return isinstance(w, Indexed) and w.formula.function is patch
+
+
+def plan(planner: Planner, filters: Source, patches: Source, epilogue: Epilogue) -> None:
+    """`filters` are [images, groups, outputs, K], the same for each image."""
+    assert isinstance(patches, Indexed)
+    x, window, order, channels, *output_size = patches.operands
+    images, groups, outputs, _ = filters.shape
+    lanes = planner.capabilities.vector_lanes
+    chosen = choose(planner.capabilities, Problem(window, order, images, groups, channels, outputs, (*output_size,)))
+    assert chosen is not None
+    registers, task = chosen
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, filters, epilogue))
+
+    def counts(sizes: tuple[Int, ...]) -> tuple[Int, ...]:
+        return tuple(arguments.count(int(size)) for size in sizes)
+
+    layout = task.layout
+    bound = Layout(counts(layout.tile), counts(layout.pitches), *counts((layout.positions, layout.phase_size)))
+    store_lanes = min(lanes, floor_power(int(layout.tile[-1])))
+    operands = (bind(x, arguments), bind(filters, arguments), epilogue.bind(arguments))
+    sizes = (_Task(bound, *counts(task[1:])), arguments.count(channels), counts(output_size))
+    tasks = prod(task.grid(images, groups, outputs, tuple(output_size)))
+    planner.launch("convolution", _kernel, (*operands, window, order, registers, store_lanes, *sizes), arguments, tasks)
+
+
+def _kernel(
+    x: Source,
+    filters: Source,
+    epilogue: Epilogue,
+    window: Window,
+    order: Order,
+    registers: _Registers,
+    store_lanes: int,
+    task: _Task,
+    channels: Value,
+    output_size: tuple[Value, ...],
+) -> None:
+    images, groups, outputs, _ = filters.shape
+    layout = task.layout
+    mr = registers.mr
+    nr = registers.vectors * ir.capabilities().vector_lanes
+    grid = [ir.assume(count, 1) for count in task.grid(images, groups, outputs, output_size)]
+    numbers = views.unravel(ir.cast(ir.group_id(), channels.dtype), grid)
+    *origin, first_group, first_output = (i * n for i, n in zip(numbers, (*layout.tile, task.groups, task.outputs)))
+    origin[-1] = ir.minimum(origin[-1], output_size[-1] - layout.tile[-1])  # so that every tile has whole vectors
+    stage = Stage(x, window, layout, tuple(origin), task.chunk_groups * task.chunk_channels, _MAX_NR)
+    offsets = ir.private(ir.i32, _MAX_TERMS)
+    weights = ir.private(ir.f32, mr * _WEIGHT_PITCH)
+    accumulators = ir.private(ir.f32, tuning.CONV_CPU_ACCUMULATORS)
+    pitch = (layout.positions + nr - 1) // nr * nr
+    group_stop = ir.minimum(first_group + task.groups, groups)
+    output_stop = ir.minimum(first_output + task.outputs, outputs)
+    tabled = ir.Variable(ir.cast(0, channels.dtype))
+    for base, first in nested_loops([(first_group, group_stop, task.chunk_groups), (0, channels, task.chunk_channels)]):
+        count = ir.assume(ir.minimum(task.chunk_channels, channels - first), 1, _MAX_TERMS)
+        terms = count * prod(window.kernel)
+        with ir.when(tabled.value != count):
+            tabled.value = count
+            for k in ir.loop(terms):
+                channel, tap = _term(k, count, window, order)
+                offsets[k] = channel * stage.plane_size + layout.tap_offset(window, tap)
+        staged_groups = ir.minimum(task.chunk_groups, group_stop - base)
+        (stage.load_transposed if order.x_channels_last else stage.load)(base * channels + first, staged_groups * count)
+        for group, output in nested_loops([(0, staged_groups), (first_output, output_stop, mr)]):
+            _pack_weights(filters, (base + group, output), mr, _runs(window, order, channels, first, count), weights)
+            row = ir.where(count == channels, 0, output - first_output) * pitch
+            for start, position in nested_loops([(0, terms, _block_length(terms)), (0, layout.positions, nr)]):
+                span = (start, ir.minimum(start + _block_length(terms), terms))
+                inputs = group * count * stage.plane_size + position
+                totals = _microkernel(registers, weights, offsets, span, stage.array, inputs)
+                _accumulate(totals, accumulators, row + position, pitch, (first == 0) & (start == 0))
+            with ir.when(first + count == channels):
+                for at in ir.loop(ir.minimum(mr, output_stop - output)):
+                    sums = (accumulators, row + at * pitch)
+                    _epilogue_store(epilogue, stage, (base + group, output + at), output_size, store_lanes, *sums)
+
+
+def _block_length(terms: Value) -> Value:
+    """Of the fewest equal blocks of a blocked sum."""
+    blocks = ir.assume((terms + K_BLOCK - 1) // K_BLOCK, 1)
+    return ir.assume((terms + blocks - 1) // blocks, 1)
+
+
+class _Runs(NamedTuple):
+    """Where a chunk's terms lie along K."""
+
+    count: int
+    start: Value
+    length: Value
+    stride: Int
+
+
+def _runs(window: Window, order: Order, channels: Value, first: Value, count: Value) -> _Runs:
+    taps = prod(window.kernel)
+    return _Runs(taps, first, count, channels) if order.k_channels_last else _Runs(1, first * taps, count * taps, 0)
+
+
+def _pack_weights(filters: Source, first: At, mr: int, runs: _Runs, weights: Array) -> None:
+    """Copy a chunk of `mr` filters, and prefetch that of the next ones."""
+    group, output = first
+    lanes = ir.capabilities().vector_lanes
+    for row, run in nested_loops([(0, mr), (0, runs.count)]):
+        filter_at = (0, group, ir.minimum(output + row, filters.shape[2] - 1))
+        start = runs.start + run * runs.stride
+        place = row * _WEIGHT_PITCH + run * runs.length
+        with ir.when(runs.length >= lanes):
+            for k in ir.loop(0, runs.length, lanes):
+                k = last_vector(k, runs.length, lanes)
+                filters.prefetch((0, group, output + row + mr, start + k + lanes - 1))
+                weights.store(place + k, ir.splat(filters[(*filter_at, ir.ramp(start + k, lanes))], lanes))
+            filters.prefetch((0, group, output + row + mr, start))
+        with ir.otherwise():
+            for k in ir.loop(runs.length):
+                weights[place + k] = filters[(*filter_at, start + k)]
+
+
+def _microkernel(
+    registers: _Registers, weights: Array, offsets: Array, span: tuple[Value, Value], inputs: Array, start: Value
+) -> list[list[ir.Variable]]:
+    lanes = ir.capabilities().vector_lanes
+    totals = [[ir.Variable(0.0, lanes) for _ in range(registers.vectors)] for _ in range(registers.mr)]
+    for k in ir.loop(ir.cast(span[0], ir.i64), span[1]):
+        place = ir.cast(start, ir.i64) + offsets[k]
+        vectors = [inputs.load(place + at * lanes, lanes) for at in range(registers.vectors)]
+        for row, parts in enumerate(totals):
+            weight = weights[k + row * _WEIGHT_PITCH]
+            for vector, total in zip(vectors, parts):
+                total.value = ir.mad(weight, vector, total.value)
+    return totals
+
+
+def _accumulate(totals: list[list[ir.Variable]], sums: Array, start: Value, pitch: Value, is_first: Value) -> None:
+    lanes = ir.capabilities().vector_lanes
+    rows = (ir.cast(start + row * pitch, ir.i64) for row in range(len(totals)))
+    cells = [(row + at * lanes, total) for row, parts in zip(rows, totals) for at, total in enumerate(parts)]
+    with ir.when(~is_first):
+        for cell, total in cells:
+            total.value += sums.load(cell, lanes)
+    for cell, total in cells:
+        sums.store(cell, total.value)
+
+
+def _epilogue_store(
+    epilogue: Epilogue, stage: Stage, channel: At, output_size: tuple[Value, ...], lanes: int, sums: Array, start: Value
+) -> None:
+    """Store the tile's results for one (group, output)."""
+    *tile, width = stage.layout.tile
+    extents = (epilogue.target.shape[0], *output_size)
+    for row in nested_loops([(0, ir.minimum(size, n - i)) for size, n, i in zip(tile, extents, stage.origin)]):
+        image, *outer = (i + j for i, j in zip(stage.origin, row))
+        first = ir.value_of(0)
+        for i, n in zip((*outer, stage.origin[-1]), output_size):
+            first = first * n + i
+        for column in ir.loop(0, width, lanes, runs=True):
+            column = last_vector(column, width, lanes)
+            total = sums.load(start + stage.layout.number((*row, column)), lanes)
+            total = ir.where(total == total, total, nan)  # two tasks may write the overlap: give both one NaN
+            epilogue.target.prefetch((image, channel[0], channel[1] + 1, first + column))
+            epilogue.put((image, *channel, ir.ramp(ir.assume(first + column, 0), lanes)), total)

@@ -1,0 +1,156 @@
+"""The staged input of a direct convolution on a CPU, in which every tap is a constant offset from its result.
+
+A task computes a *tile* of results: a range of images, and of each spatial axis. It copies the inputs that the tile
+needs into a *plane* of float32 for each channel, with zeros for the padding. A stride splits the plane into *phases*,
+which hold every stride-th input. Results are numbered as their first inputs lie in a phase, so a vector of results may
+run on into the next row. The few numbers that fall between rows are computed and dropped.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Int, Value
+from opwright.kernels import tuning
+from opwright.kernels.conv.window import Window
+from opwright.kernels.core import views
+from opwright.kernels.core.map import last_vector
+from opwright.kernels.core.sources import LINE_BYTES, At, Source
+from opwright.kernels.core.transpose import transpose
+from opwright.kernels.core.views import Shape
+
+
+def halos(window: Window) -> Shape:
+    """Along each axis, how many more inputs than results a phase has."""
+    return tuple((span - 1) // stride for span, stride in zip(window.spans, window.stride))
+
+
+def phases(window: Window) -> Shape:
+    return tuple(map(min, window.spans, window.stride))
+
+
+class Layout(NamedTuple):
+    """Its axes are the images and then the spatial axes."""
+
+    #: Results along each axis.
+    tile: tuple[Int, ...]
+    #: The distance between neighbours along each axis but the last.
+    pitches: tuple[Int, ...]
+    #: How many numbers the results span.
+    positions: Int
+    phase_size: Int
+
+    @staticmethod
+    def of(window: Window, tile: Shape, output_size: Shape, lanes: int) -> "Layout":
+        extents = [count + halo for count, halo in zip(tile[1:], halos(window))]
+        # If a row is whole, the zeros after it are also those before the next.
+        whole = (s == 1 and count == n for s, count, n in zip(window.stride, tile[1:], output_size))
+        shared = [min(pads) * is_whole for *pads, is_whole in zip(window.before, window.after, halos(window), whole)]
+        pitches = [prod(n - zeros for n, zeros in zip(extents[axis:], shared[axis:])) for axis in range(len(tile))]
+        positions = 1 + sum((count - 1) * pitch for count, pitch in zip(tile, pitches))
+        size = positions + sum(halo * pitch for halo, pitch in zip(halos(window), pitches[1:])) + lanes
+        return Layout(tile, tuple(pitches[:-1]), positions, (-(-size // lanes) | 1) * lanes)  # odd: spreads cache sets
+
+    def number(self, position: Sequence[Int]) -> Value:
+        return sum((i * pitch for i, pitch in zip(position, self.pitches)), ir.value_of(position[-1]))
+
+    def tap_offset(self, window: Window, tap: At) -> Value:
+        """Where a tap reads in a plane, relative to its result's number."""
+        phase = ir.value_of(0)
+        for k, dilation, stride, count in zip(tap, window.dilation, window.stride, phases(window)):
+            phase = phase * count + k * dilation % stride
+        shifts = (k * dilation // stride for k, dilation, stride in zip(tap, window.dilation, window.stride))
+        return phase * self.phase_size + self.number((0, *shifts))
+
+
+class _Row(NamedTuple):
+    """Inputs along the last axis that are consecutive in a phase, and not padding."""
+
+    image: Value
+    outer: At
+    first_column: Value
+    count: Value
+    place: Value
+
+
+class Stage:
+    """The planes of some channels, for the tile that starts at `origin`. `x` is [images, channels, ...]."""
+
+    def __init__(self, x: Source, window: Window, layout: Layout, origin: At, planes: Int, slack: int) -> None:
+        """Up to `slack` elements after the planes may be read."""
+        self.x = x
+        self.window = window
+        self.layout = layout
+        self.origin = origin
+        self.planes = planes
+        self.array = ir.private(ir.f32, tuning.CONV_CPU_STAGE_ELEMENTS)
+        self.plane_size = layout.phase_size * prod(phases(window))
+        lanes = ir.capabilities().vector_lanes
+        for at in ir.loop(0, planes * self.plane_size + slack, lanes):  # loads leave the padding as it is
+            self.array.store(at, ir.splat(0.0, lanes))
+
+    def load(self, first: Value, count: Value) -> None:
+        """Fill the planes from these channels, and prefetch as many after them."""
+        stride = self.window.stride[-1]
+        lanes = ir.capabilities().vector_lanes
+
+        def copy(row: _Row, width: int) -> None:
+            for channel in ir.loop(count, runs=True):
+                for at in ir.loop(0, row.count, width, runs=True):
+                    at = last_vector(at, row.count, width)
+                    columns = ir.ramp(at, width) * stride + row.first_column
+                    self.x.prefetch((row.image, first + channel + count, *row.outer, ir.lane(columns, 0)))
+                    value = ir.splat(self.x[(row.image, first + channel, *row.outer, columns)], width)
+                    self.array.store(channel * self.plane_size + row.place + at, value)
+
+        widths = sorted({lanes, min(lanes, 8), 4, 1})
+        for row in self._rows():
+            for width, limit in zip(widths, (*widths[1:], 1 << 30)):
+                with ir.when((row.count >= width) & (row.count < limit)):
+                    copy(row, width)
+
+    def load_transposed(self, first: Value, count: Value) -> None:
+        """As `load`, if the channels are last in memory. Channels that are not wanted go to a plane after the last."""
+        lanes = ir.capabilities().vector_lanes
+        for row in self._rows():
+            for at, block in ((at, block) for at in ir.loop(0, row.count, lanes) for block in ir.loop(0, count, lanes)):
+                start = ir.assume(ir.minimum(first + block, self.x.shape[1] - lanes), 0)
+                pixels = []
+                for lane in range(lanes):
+                    column = ir.minimum(at + lane, row.count - 1) * self.window.stride[-1] + row.first_column
+                    self.x.prefetch((row.image, start + LINE_BYTES // self.x.dtype.itemsize, *row.outer, column))
+                    pixel = self.x[(row.image, ir.ramp(start, lanes), *row.outer, column)]
+                    pixels.append(ir.splat(ir.cast(pixel, ir.f32), lanes))
+                inside = ir.ramp(at, lanes) < row.count  # the zeros past the end fall on padding or on later rows
+                for lane, vector in enumerate(transpose(pixels)):
+                    plane = start + lane - first
+                    plane = ir.where((plane >= 0) & (plane < count), plane, self.planes)
+                    self.array.store(plane * self.plane_size + row.place + at, ir.where(inside, vector, 0.0))
+
+    def _rows(self) -> Iterator[_Row]:
+        """Loop over the rows in the order of their places."""
+        window = self.window
+        layout = self.layout
+        for phase in ir.loop(prod(phases(window))):
+            starts = []
+            ranges = []
+            for axis, offset in enumerate(views.unravel(phase, phases(window))):
+                stride = window.stride[axis]
+                start = self.origin[1 + axis] * stride + offset - window.before[axis]
+                low, high = ((ir.maximum(end - start, 0) + stride - 1) // stride for end in (0, self.x.shape[2 + axis]))
+                starts.append(start)
+                ranges.append((low, ir.minimum(high, layout.tile[1 + axis] + halos(window)[axis])))
+            *outer_ranges, (low, high) = ranges
+            images = ir.minimum(layout.tile[0], self.x.shape[0] - self.origin[0])
+            for image, *outer in nested_loops([(0, images), *outer_ranges]):
+                *at, column = (ir.assume(a + i * s, 0) for a, i, s in zip(starts, (*outer, low), window.stride))
+                place = phase * layout.phase_size + layout.number((image, *outer, low))
+                yield _Row(self.origin[0] + image, tuple(at), column, high - low, place)
+
+
+def nested_loops(ranges: Sequence[tuple[Int, ...]]) -> Iterator[At]:
+    """A loop for each (start, stop) or (start, stop, step), the first outermost."""
+    for first in ir.loop(*ranges[0]):
+        for rest in nested_loops(ranges[1:]) if ranges[1:] else [()]:
+            yield (first, *rest)

@@ -1,0 +1,42 @@
+"""Convolution on a CPU: a matmul of the filters with patches that are never formed (`kernels/conv/direct_cpu.py`)."""
+
+from math import prod
+
+from opwright import ir
+from opwright.compiler import primitives
+from opwright.kernels import tuning
+from opwright.kernels.conv import direct_cpu
+from opwright.kernels.conv.window import Window
+from opwright.tensors.tensor import Tensor, broadcast_to
+
+
+def suits(x: Tensor, weight: Tensor, groups: int, window: Window) -> bool:
+    """Whether it can be used, and beats an implicit GEMM."""
+    capabilities = x.device.capabilities
+    if not capabilities.is_cpu or ir.f64 in (x.dtype, weight.dtype):
+        return False
+    problem = _problem(x, weight, groups, window)
+    is_plain_gemm = (
+        prod(window.kernel) == prod(window.stride) == 1 and problem.channels >= tuning.CONV_CPU_GEMM_CHANNELS
+    )
+    if is_plain_gemm or window.stride[-1] > tuning.CONV_CPU_MAX_STRIDE:
+        return False
+    return direct_cpu.choose(capabilities, problem) is not None
+
+
+def convolve(x: Tensor, weight: Tensor, groups: int, window: Window) -> Tensor:
+    """The float32 sums, as [batch, groups, output channels of a group, output positions]."""
+    problem = _problem(x, weight, groups, window)
+    weight = weight.transpose(0, *range(2, weight.ndim), 1) if problem.order.k_channels_last else weight
+    filters = weight.reshape(groups, problem.outputs, -1)
+    shape = (len(x), groups, prod(problem.output_size), filters.shape[-1])
+    operands = (x, window, problem.order, problem.channels, *problem.output_size)
+    patches = primitives.indexed(direct_cpu.patch, shape, *operands, dtype=x.dtype)
+    return primitives.matmul(broadcast_to(filters, (len(x), *filters.shape)), patches, ir.f32)
+
+
+def _problem(x: Tensor, weight: Tensor, groups: int, window: Window) -> direct_cpu.Problem:
+    lanes = x.device.capabilities.vector_lanes
+    order = direct_cpu.Order(*(each._layout.strides[1] == 1 and each.shape[1] >= lanes for each in (x, weight)))
+    channels = (weight.shape[1], len(weight) // groups)
+    return direct_cpu.Problem(window, order, len(x), groups, *channels, window.output_size(x.shape[2:]))
