@@ -7,7 +7,7 @@ from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
-from opwright.schedules import conv_direct
+from opwright.schedules import conv_direct, conv_direct_cpu
 from opwright.schedules.conv_implicit_gemm import implicit_gemm
 from opwright.tensors.tensor import Tensor
 
@@ -16,6 +16,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window
     """`x` is [batch, channels, ...] and `weight` [outputs, channels / groups, ...]. Neither is empty."""
     shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
+    if conv_direct_cpu.suits(x, weight, groups, window):
+        return with_bias(conv_direct_cpu.convolve(x, weight, groups, window).reshape(shape), bias, dtype)
     if not _is_thin(len(weight) // groups, prod(weight.shape[1:]), prod(shape)):
         return with_bias(implicit_gemm(x, weight, groups, window, wide).reshape(shape), bias, dtype)
     if conv_direct.is_tiled(x, window):

@@ -2,6 +2,7 @@
 
 `x` is [batch..., M..., K] and `w` is [batch..., N, K]. The result is [batch..., M..., N]. The first row that applies:
 
+    a convolution on a CPU                      conv/direct_cpu
     with AMX, unless M is small                 gemm_amx_cpu
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
@@ -19,6 +20,7 @@ from opwright import ir
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
+from opwright.kernels.conv import direct_cpu
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
@@ -40,6 +42,9 @@ from opwright.kernels.reduce.rows import materialize, plan_rows
 def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
     """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
+    if direct_cpu.is_patches(matmuls[0][0]):
+        direct_cpu.plan(planner, readable(planner, x), *matmuls[0])
+        return
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
     small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
     if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner.capabilities, x, w) for w, _ in matmuls):
