@@ -13,7 +13,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value
 from opwright.kernels import tuning
-from opwright.kernels.conv.staging_cpu import Layout, Stage, nested_loops, phases
+from opwright.kernels.conv.staging_cpu import Layout, Stage, nested_loops
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
@@ -98,8 +98,8 @@ def choose(capabilities: Capabilities, problem: Problem) -> tuple[_Registers, _T
     shapes = tuning.CONV_CPU_REGISTER_TILES[capabilities.vector_registers >= 32]
     options = [
         (_Registers(*registers), task)
-        for registers, tile in product(shapes, _tiles(problem))
-        for task in _tasks(capabilities, problem, tile, registers[0])
+        for registers, layout in product(shapes, _layouts(problem, capabilities.vector_lanes))
+        for task in _tasks(capabilities, problem, layout, registers[0])
     ]
     return min(options, key=lambda option: _cycles(capabilities, problem, *option), default=None)
 
@@ -109,22 +109,21 @@ def _even(extent: int, most: int, unit: int = 1) -> int:
     return min(extent, ceil_div(extent, ceil_div(extent, max(most, 1)) * unit) * unit)
 
 
-def _tiles(problem: Problem) -> list[Shape]:
+def _layouts(problem: Problem, lanes: int) -> list[Layout]:
     tiles = []
     for positions, rows in product(tuning.CONV_CPU_TILE_POSITIONS, (1, 4)):
         tile = [_even(problem.output_size[-1], positions // rows, 16)]
         for extent in reversed((problem.images, *problem.output_size[:-1])):
             tile.insert(0, _even(extent, positions // prod(tile)))
         tiles.append(tuple(tile))
-    return list(dict.fromkeys(tiles))
+    options = product(range(len(problem.output_size) + 1), dict.fromkeys(tiles))
+    return [Layout.of(problem.window, *option, problem.output_size, lanes) for option in options]
 
 
-def _tasks(capabilities: Capabilities, problem: Problem, tile: Shape, mr: int) -> list[_Task]:
+def _tasks(capabilities: Capabilities, problem: Problem, layout: Layout, mr: int) -> list[_Task]:
     window, order, images, groups, channels, outputs, output_size = problem
     lanes = capabilities.vector_lanes
-    layout = Layout.of(window, tile, output_size, lanes)
-    room = (tuning.CONV_CPU_STAGE_ELEMENTS - _MAX_NR) // (int(layout.phase_size) * prod(phases(window))) - 1
-    # The chunk's channels set the order of the sums, so they depend on nothing but the filters.
+    room = (tuning.CONV_CPU_STAGE_ELEMENTS - _MAX_NR) // int(layout.plane_size) - 1
     least = lanes if any(order) else 1
     taps = prod(window.kernel)
     chunk = min(channels, _MAX_TERMS // taps, max(least, floor_power(max(1, tuning.CONV_CPU_CHUNK_TERMS // taps))))
@@ -132,7 +131,7 @@ def _tasks(capabilities: Capabilities, problem: Problem, tile: Shape, mr: int) -
     most_outputs = (tuning.CONV_CPU_ACCUMULATORS // (int(layout.positions) + _MAX_NR)) // mr * mr
     if chunk * chunk_groups > room or most_outputs < mr:
         return []
-    tiles = prod(map(ceil_div, (images, *output_size), tile))
+    tiles = prod(map(ceil_div, (images, *output_size), layout.tile))
     wanted = ceil_div(tuning.CONV_CPU_TASKS * capabilities.compute_units, tiles)
     task_groups = _even(groups, ceil_div(groups, wanted), chunk_groups)
     most_outputs = outputs if chunk == channels else most_outputs
@@ -148,8 +147,8 @@ def _cycles(capabilities: Capabilities, problem: Problem, registers: _Registers,
     calls = ceil_div(int(layout.positions), vectors * lanes)
     terms = problem.channels * prod(problem.window.kernel)
     multiplying = ceil_div(int(task.outputs), mr) * terms * (calls * step + mr * tuning.CONV_CPU_WEIGHT_CYCLES)
-    staged = problem.channels * layout.phase_size * prod(phases(problem.window))
-    rows = prod(layout.tile[:-1]) * (problem.channels + task.outputs)
+    staged = problem.channels * layout.plane_size
+    rows = prod(layout.tile[:-1]) * (problem.channels * prod(layout.phases) + task.outputs)
     moving = staged * tuning.CONV_CPU_STAGING_CYCLES + rows * tuning.CONV_CPU_ROW_CYCLES
     tasks = prod(task.grid(problem.images, problem.groups, problem.outputs, problem.output_size))
     waves = ceil_div(int(tasks), capabilities.compute_units)
@@ -175,7 +174,7 @@ def plan(planner: Planner, filters: Source, patches: Source, epilogue: Epilogue)
         return tuple(arguments.count(int(size)) for size in sizes)
 
     layout = task.layout
-    bound = Layout(counts(layout.tile), counts(layout.pitches), *counts((layout.positions, layout.phase_size)))
+    bound = Layout(layout.axes, counts(layout.tile), counts(layout.pitches), *counts(layout[3:]))
     store_lanes = min(lanes, floor_power(int(layout.tile[-1])))
     operands = (bind(x, arguments), bind(filters, arguments), epilogue.bind(arguments))
     sizes = (_Task(bound, *counts(task[1:])), arguments.count(channels), counts(output_size))
@@ -203,7 +202,7 @@ def _kernel(
     numbers = views.unravel(ir.cast(ir.group_id(), channels.dtype), grid)
     *origin, first_group, first_output = (i * n for i, n in zip(numbers, (*layout.tile, task.groups, task.outputs)))
     origin[-1] = ir.minimum(origin[-1], output_size[-1] - layout.tile[-1])  # so that every tile has whole vectors
-    stage = Stage(x, window, layout, tuple(origin), task.chunk_groups * task.chunk_channels, _MAX_NR)
+    stage = Stage(x, layout, tuple(origin), task.chunk_groups * task.chunk_channels, _MAX_NR)
     offsets = ir.private(ir.i32, _MAX_TERMS)
     weights = ir.private(ir.f32, mr * _WEIGHT_PITCH)
     accumulators = ir.private(ir.f32, tuning.CONV_CPU_ACCUMULATORS)
@@ -218,7 +217,7 @@ def _kernel(
             tabled.value = count
             for k in ir.loop(terms):
                 channel, tap = _term(k, count, window, order)
-                offsets[k] = channel * stage.plane_size + layout.tap_offset(window, tap)
+                offsets[k] = channel * stage.plane_size + layout.tap_offset(tap)
         staged_groups = ir.minimum(task.chunk_groups, group_stop - base)
         (stage.load_transposed if order.x_channels_last else stage.load)(base * channels + first, staged_groups * count)
         for group, output in nested_loops([(0, staged_groups), (first_output, output_stop, mr)]):

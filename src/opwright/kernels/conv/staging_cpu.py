@@ -15,53 +15,84 @@ from opwright.ir import Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core import views
+from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.core.views import Shape
 
 
-def halos(window: Window) -> Shape:
-    """Along each axis, how many more inputs than results a phase has."""
-    return tuple((span - 1) // stride for span, stride in zip(window.spans, window.stride))
+class Axis(NamedTuple):
+    """How one spatial axis is staged."""
 
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    #: Each tap has a phase of its own, as in im2col. That copies more, but no number falls between rows.
+    unfolded: bool
 
-def phases(window: Window) -> Shape:
-    return tuple(map(min, window.spans, window.stride))
+    @property
+    def halo(self) -> int:
+        """How many more inputs than results a phase has."""
+        return 0 if self.unfolded else (self.taps - 1) * self.dilation // self.stride
+
+    @property
+    def phases(self) -> int:
+        return self.taps if self.unfolded else min((self.taps - 1) * self.dilation + 1, self.stride)
+
+    def first_input(self, phase: Value) -> Value:
+        return phase * (self.dilation if self.unfolded else 1) - self.before
+
+    def place_of(self, tap: Value) -> tuple[Int, Int]:
+        """The phase that a tap reads, and how far from its result."""
+        return (tap, 0) if self.unfolded else (tap * self.dilation % self.stride, tap * self.dilation // self.stride)
 
 
 class Layout(NamedTuple):
-    """Its axes are the images and then the spatial axes."""
-
-    #: Results along each axis.
+    axes: tuple[Axis, ...]
+    #: The tile's images, and its results along each axis.
     tile: tuple[Int, ...]
-    #: The distance between neighbours along each axis but the last.
+    #: The distance between neighbours along each of those but the last.
     pitches: tuple[Int, ...]
     #: How many numbers the results span.
     positions: Int
     phase_size: Int
 
     @staticmethod
-    def of(window: Window, tile: Shape, output_size: Shape, lanes: int) -> "Layout":
-        extents = [count + halo for count, halo in zip(tile[1:], halos(window))]
-        # If a row is whole, the zeros after it are also those before the next.
-        whole = (s == 1 and count == n for s, count, n in zip(window.stride, tile[1:], output_size))
-        shared = [min(pads) * is_whole for *pads, is_whole in zip(window.before, window.after, halos(window), whole)]
-        pitches = [prod(n - zeros for n, zeros in zip(extents[axis:], shared[axis:])) for axis in range(len(tile))]
+    def of(window: Window, unfolded: int, tile: Shape, output_size: Shape, lanes: int) -> "Layout":
+        """The last `unfolded` axes are unfolded."""
+        axes = tuple(Axis(*fields, at >= len(output_size) - unfolded) for at, fields in enumerate(zip(*window)))
+        extents = []
+        for axis, count, n in zip(axes, tile[1:], output_size):
+            # If a row is whole, the zeros after it are also those before the next.
+            shared = min(axis.before, axis.after, axis.halo) if axis.stride == 1 and count == n else 0
+            extents.append(count + axis.halo - shared)
+        pitches = [prod(extents[at:]) for at in range(len(tile))]
         positions = 1 + sum((count - 1) * pitch for count, pitch in zip(tile, pitches))
-        size = positions + sum(halo * pitch for halo, pitch in zip(halos(window), pitches[1:])) + lanes
-        return Layout(tile, tuple(pitches[:-1]), positions, (-(-size // lanes) | 1) * lanes)  # odd: spreads cache sets
+        size = positions + sum(axis.halo * pitch for axis, pitch in zip(axes, pitches[1:])) + lanes
+        odd_vectors = ceil_div(size, lanes) | 1  # so that planes start in different cache sets
+        return Layout(axes, tile, tuple(pitches[:-1]), positions, odd_vectors * lanes)
+
+    @property
+    def phases(self) -> Shape:
+        return tuple(axis.phases for axis in self.axes)
+
+    @property
+    def plane_size(self) -> Int:
+        return self.phase_size * prod(self.phases)
 
     def number(self, position: Sequence[Int]) -> Value:
         return sum((i * pitch for i, pitch in zip(position, self.pitches)), ir.value_of(position[-1]))
 
-    def tap_offset(self, window: Window, tap: At) -> Value:
+    def tap_offset(self, tap: At) -> Value:
         """Where a tap reads in a plane, relative to its result's number."""
+        places = [axis.place_of(k) for axis, k in zip(self.axes, tap)]
         phase = ir.value_of(0)
-        for k, dilation, stride, count in zip(tap, window.dilation, window.stride, phases(window)):
-            phase = phase * count + k * dilation % stride
-        shifts = (k * dilation // stride for k, dilation, stride in zip(tap, window.dilation, window.stride))
-        return phase * self.phase_size + self.number((0, *shifts))
+        for axis, (own, _) in zip(self.axes, places):
+            phase = phase * axis.phases + own
+        return phase * self.phase_size + self.number((0, *(shift for _, shift in places)))
 
 
 class _Row(NamedTuple):
@@ -77,22 +108,21 @@ class _Row(NamedTuple):
 class Stage:
     """The planes of some channels, for the tile that starts at `origin`. `x` is [images, channels, ...]."""
 
-    def __init__(self, x: Source, window: Window, layout: Layout, origin: At, planes: Int, slack: int) -> None:
+    def __init__(self, x: Source, layout: Layout, origin: At, planes: Int, slack: int) -> None:
         """Up to `slack` elements after the planes may be read."""
         self.x = x
-        self.window = window
         self.layout = layout
         self.origin = origin
         self.planes = planes
         self.array = ir.private(ir.f32, tuning.CONV_CPU_STAGE_ELEMENTS)
-        self.plane_size = layout.phase_size * prod(phases(window))
+        self.plane_size = layout.plane_size
         lanes = ir.capabilities().vector_lanes
         for at in ir.loop(0, planes * self.plane_size + slack, lanes):  # loads leave the padding as it is
             self.array.store(at, ir.splat(0.0, lanes))
 
     def load(self, first: Value, count: Value) -> None:
         """Fill the planes from these channels, and prefetch as many after them."""
-        stride = self.window.stride[-1]
+        stride = self.layout.axes[-1].stride
         lanes = ir.capabilities().vector_lanes
 
         def copy(row: _Row, width: int) -> None:
@@ -118,7 +148,7 @@ class Stage:
                 start = ir.assume(ir.minimum(first + block, self.x.shape[1] - lanes), 0)
                 pixels = []
                 for lane in range(lanes):
-                    column = ir.minimum(at + lane, row.count - 1) * self.window.stride[-1] + row.first_column
+                    column = ir.minimum(at + lane, row.count - 1) * self.layout.axes[-1].stride + row.first_column
                     self.x.prefetch((row.image, start + LINE_BYTES // self.x.dtype.itemsize, *row.outer, column))
                     pixel = self.x[(row.image, ir.ramp(start, lanes), *row.outer, column)]
                     pixels.append(ir.splat(ir.cast(pixel, ir.f32), lanes))
@@ -130,21 +160,20 @@ class Stage:
 
     def _rows(self) -> Iterator[_Row]:
         """Loop over the rows in the order of their places."""
-        window = self.window
         layout = self.layout
-        for phase in ir.loop(prod(phases(window))):
+        for phase in ir.loop(prod(layout.phases)):
             starts = []
             ranges = []
-            for axis, offset in enumerate(views.unravel(phase, phases(window))):
-                stride = window.stride[axis]
-                start = self.origin[1 + axis] * stride + offset - window.before[axis]
-                low, high = ((ir.maximum(end - start, 0) + stride - 1) // stride for end in (0, self.x.shape[2 + axis]))
+            along = zip(layout.axes, views.unravel(phase, layout.phases), self.origin[1:], layout.tile[1:])
+            for (axis, own_phase, first, count), extent in zip(along, self.x.shape[2:]):
+                start = first * axis.stride + axis.first_input(own_phase)
+                low, high = ((ir.maximum(end - start, 0) + axis.stride - 1) // axis.stride for end in (0, extent))
                 starts.append(start)
-                ranges.append((low, ir.minimum(high, layout.tile[1 + axis] + halos(window)[axis])))
+                ranges.append((low, ir.minimum(high, count + axis.halo)))
             *outer_ranges, (low, high) = ranges
             images = ir.minimum(layout.tile[0], self.x.shape[0] - self.origin[0])
             for image, *outer in nested_loops([(0, images), *outer_ranges]):
-                *at, column = (ir.assume(a + i * s, 0) for a, i, s in zip(starts, (*outer, low), window.stride))
+                *at, column = (ir.assume(a + i * b.stride, 0) for a, i, b in zip(starts, (*outer, low), layout.axes))
                 place = phase * layout.phase_size + layout.number((image, *outer, low))
                 yield _Row(self.origin[0] + image, tuple(at), column, high - low, place)
 
