@@ -63,6 +63,11 @@ class Array:
         value = cast(cast(value, self.dtype), self.stored)
         builder.append("store", self.stored, value.lanes, (_index(start), value), self)
 
+    def stream(self, start: Int, value: Value) -> None:
+        """As `store`, for a CPU's results that are too large for its caches: a non-temporal store."""
+        value = cast(cast(value, self.dtype), self.stored)
+        builder.append("stream", self.stored, value.lanes, (_index(start), value), self)
+
     def store_max(self, index: Int, value: Int) -> None:
         """An atomic max on one element. The order in which threads get there does not change the result."""
         args = (_index(index), cast(value, i32))

@@ -66,12 +66,15 @@ class _Printer(Function):
         loaded = [self.emit(f"load {kind}, ptr {word}") for kind, word in zip(kinds, words)]
         self.buffers = loaded[: len(kernel.buffers)]
         self.names.update(zip(kernel.scalars, loaded[len(kernel.buffers) :]))
-        uses_tiles = self.processor.has_amx and any(value.op.startswith("amx_") for value in walk(kernel.body))
+        used = {value.op for value in walk(kernel.body)}
+        uses_tiles = any(op.startswith("amx_") for op in used)
         if uses_tiles:
             amx.configure(self)
         self.block(kernel.body)
         if uses_tiles:
             amx.release(self)
+        if "stream" in used and self.processor.is_x86:  # there, releasing a lock does not order such stores
+            self.call("void", "llvm.x86.sse.sfence")
         return self.finish(f"define void @{kernel.name}(ptr %arguments, i32 %group) #0")
 
     def name(self, value: Value) -> str:
@@ -133,6 +136,8 @@ class _Printer(Function):
                 return self.emit(f"load {kind}, ptr {self.address(value.attr, args[0])}, align {size}")
             case "store":
                 self.line(f"store {self.typed(args[1])}, ptr {self.address(value.attr, args[0])}, align {size}")
+            case "stream":
+                self.stream(self.typed(args[1]), self.address(value.attr, args[0]), size, value.lanes)
             case "store_max":
                 self.emit(f"atomicrmw max ptr {self.address(value.attr, args[0])}, {self.typed(args[1])} monotonic")
             case "gather":
@@ -154,6 +159,18 @@ class _Printer(Function):
             case _:
                 return None
         return "none"
+
+    def stream(self, vector: str, address: str, itemsize: int, lanes: int) -> None:
+        """A non-temporal store faults unless it is aligned, and only the running kernel knows a buffer's address."""
+        size = min(itemsize * lanes, 64)
+        low_bits = self.emit(f"and i64 {self.emit(f'ptrtoint ptr {address} to i64')}, {size - 1}")
+        aligned, other, end = self.label(), self.label(), self.label()
+        self.line(f"br i1 {self.emit(f'icmp eq i64 {low_bits}, 0')}, label %{aligned}, label %{other}")
+        for label, how in ((aligned, f"{size}, !nontemporal !{{i32 1}}"), (other, str(itemsize))):
+            self.line(f"{label}:")
+            self.line(f"store {'volatile ' * (label == other)}{vector}, ptr {address}, align {how}")  # or they merge
+            self.line(f"br label %{end}")
+        self.line(f"{end}:")
 
     def lanes(self, value: Value) -> str | None:
         kind = _type(value.dtype, value.lanes)

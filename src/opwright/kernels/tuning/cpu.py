@@ -9,6 +9,8 @@ CPU_TASKS_PER_CORE = 16
 #: The prefetch distance for stores, and for `Source.consecutive`. A CPU must read a cache line before it writes to it,
 #: and prefetching makes a large fill a third quicker.
 CPU_PREFETCH_BYTES = 2048
+#: A result of this many bytes is written with non-temporal stores, which do not read its cache lines first.
+CPU_UNCACHED_BYTES = 16 << 20
 #: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
 CPU_STREAM_PREFETCH_BYTES = 4096
 
