@@ -103,6 +103,8 @@ class Stored(Source):
     writable: bool = False
     index: DType = ir.i32
     streamed: bool = False
+    #: It is streamed, and too large to stay in the caches.
+    uncached: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -122,6 +124,9 @@ class Stored(Source):
 
     def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
         offset = self._offset(self._position(at))
+        if self.uncached and offset.op == "ramp" and _is_aligned_run(offset):
+            self.buffer.stream(offset.args[0], ir.splat(ir.cast(value, self.dtype), offset.lanes))
+            return
         if self.streamed and offset.op == "ramp":
             self.buffer.prefetch(ir.lane(offset, 0) + tuning.CPU_PREFETCH_BYTES // self.dtype.itemsize)
         self.buffer[offset] = value
@@ -133,7 +138,8 @@ class Stored(Source):
         array = arguments.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
         strides = tuple(map(arguments.size, self.strides))
         streamed = self.writable and arguments.streams
-        return {"buffer": array, "strides": strides, "index": arguments.index, "streamed": streamed}
+        fields = {"buffer": array, "strides": strides, "index": arguments.index, "streamed": streamed}
+        return fields | {"uncached": streamed and self.nbytes >= tuning.CPU_UNCACHED_BYTES}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
         found = views.compose(shape, strides, offset, self.shape, self.strides)
@@ -141,6 +147,10 @@ class Stored(Source):
             return super()._viewed(shape, strides, offset)
         moved = self.buffer._replace(offset=self.buffer.offset + found[1] * self.dtype.itemsize)
         return replace(self, shape=shape, strides=found[0], buffer=moved)
+
+
+def _is_aligned_run(ramp: Value) -> bool:
+    return bool(ramp.attr == tuple(range(ramp.lanes)) and ramp.args[0].multiple % ramp.lanes == 0)
 
 
 @dataclass(eq=False)
