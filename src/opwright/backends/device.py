@@ -21,6 +21,8 @@ from opwright.ir.tma import TensorMap, tensor_maps
 
 #: Every allocation starts on a multiple of this many bytes.
 ALIGNMENT = 64
+#: How much `Device.write_from` asks for at a time.
+CHUNK_BYTES = 2 << 20
 
 #: "software" is a GPU interface that runs on the host's processor.
 Kind = Literal["gpu", "integrated", "cpu", "software"]
@@ -49,9 +51,9 @@ class Slot(NamedTuple):
     offset: int
 
 
-#: A TMA tensor map: its buffer, an element's bytes, the box's rows, and the extents and strides. Among those, a
-#: negative number n stands for the scalar argument ~n.
-MapHeader = tuple[int, int, int, Sequence[int], Sequence[int]]
+#: A TMA tensor map: its buffer, an element's bytes, the box's rows, any `PixelBox`, and the extents and strides.
+#: Among those last two, a negative number n stands for the scalar argument ~n.
+MapHeader = tuple[int, int, int, Sequence[Sequence[int]] | None, Sequence[int], Sequence[int]]
 
 
 def _map_header(tensor: TensorMap) -> MapHeader:
@@ -59,7 +61,8 @@ def _map_header(tensor: TensorMap) -> MapHeader:
         return int(size if not isinstance(size, Value) else size.attr if size.op == "const" else ~size.attr)
 
     array = tensor.array
-    return array.slot, array.dtype.itemsize, tensor.rows, [*map(code, tensor.extents)], [*map(code, tensor.strides)]
+    extents, strides = ([*map(code, sizes)] for sizes in (tensor.extents, tensor.strides))
+    return array.slot, array.dtype.itemsize, tensor.rows, tensor.pixels, extents, strides
 
 
 class Header(NamedTuple):
@@ -162,6 +165,13 @@ class Device(ABC):
     @abstractmethod
     def write(self, region: Region, data: Bytes) -> None:
         """Copy from the host. `data` may change as soon as this returns."""
+
+    def write_from(self, region: Region, size: int, fill: Callable[[Bytes], None]) -> None:
+        """As `write`, for data that the host need not hold whole. `fill` puts its next bytes in the array it gets."""
+        buffer = np.empty(min(size, CHUNK_BYTES), np.uint8)
+        for start in range(0, size, CHUNK_BYTES):
+            fill(chunk := buffer[: size - start])
+            self.write((region[0], region[1] + start), chunk)
 
     @abstractmethod
     def read(self, region: Region, data: Bytes) -> None:
