@@ -35,3 +35,8 @@ class Tile:
     def add_product(self, a: "Tile", b: "Tile") -> None:
         """`tdpbf16ps`: add the dot product of the pairs `a[m, k]` and `b[k, n]` to `self[m, n]`, for every k."""
         builder.append("amx_multiply", attr=(self.number, a.number, b.number))
+
+
+def prefetch(array: Array, start: Int) -> None:
+    """Bring a row into the L1 cache. Tiles are not renamed, so a load cannot start early to hide a miss itself."""
+    builder.append("amx_prefetch", args=(value_of(start),), attr=(array,))

@@ -24,6 +24,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | load, gather | index | array | `lanes` elements from a scalar index; one element for each lane of the index |
 | store, prefetch | index, value; index | array | A prefetch is a hint, and its index may be out of bounds. |
 | amx_zero, amx_multiply | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
+| amx_prefetch | index | (array,) | Hints that a row of a tile will be loaded very soon |
 | amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
 | stream | index, value | array | On a CPU, a store that bypasses the caches if it is aligned |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
@@ -65,7 +66,7 @@ if TYPE_CHECKING:
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
     "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_store",
-    "stream", "amx_zero", "amx_multiply", "amx_load", "amx_store",
+    "stream", "amx_zero", "amx_prefetch", "amx_multiply", "amx_load", "amx_store",
     "async_copy", "async_commit", "async_wait", "wgmma", "wgmma_wait", "wgmma_fence_registers",
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
     "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_cluster", "sync_registers",

@@ -22,7 +22,6 @@ from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.reduce.row import Row, RowTiling, chunks
 from opwright.quant.formats import UNIT
-from opwright.quant.packing import dequantize
 
 #: The longest row that `plan_scaled_rows` takes, since a thread keeps it on its stack.
 MAX_SCALED_ROW = 1 << 17
@@ -34,8 +33,8 @@ class Split(NamedTuple):
     """How an operand becomes bf16."""
 
     planes: int
-    #: The last plane is rounded to nearest, as the others are. If not, it is truncated.
-    rounds: bool = False
+    #: How many planes, from the first, are rounded to nearest. The others are truncated, which is cheaper.
+    rounded: int = 0
     #: The operand is first multiplied by 2 to this power, which lifts its lowest bit out of the subnormals.
     exponent: int = 0
 
@@ -51,15 +50,17 @@ class Split(NamedTuple):
         planes = []
         for plane in range(self.planes):
             bits = ir.bits_of(rest)
-            if plane < self.planes - 1 or self.rounds:
-                bits = bits + 0x8000  # rounds to nearest
+            if plane < self.rounded:  # a carry could turn a NaN into zero, so some plane must keep it as it is
+                bits = ir.where(rest == rest, bits + 0x8000, bits) if self.rounded == self.planes else bits + 0x8000
             planes.append(bits)
             rest = rest - ir.bitcast(bits & _HIGH_HALF, ir.f32)
         return planes
 
 
-EXACT = {ir.bf16: Split(1, exponent=7), ir.f16: Split(2), ir.f32: Split(3, exponent=23)}
-ROUNDED = Split(1, rounds=True)
+EXACT = {ir.bf16: Split(1, exponent=7), ir.f16: Split(2), ir.f32: Split(3, rounded=2, exponent=23)}
+#: For the fast mode: a float32 with at least the precision of the other operand's dtype.
+NARROWED = {ir.bf16: Split(1, rounded=1, exponent=7), ir.f16: Split(2, exponent=23)}
+ROUNDED = Split(1, rounded=1)
 DEQUANTIZED = Split(2)
 
 
@@ -110,12 +111,17 @@ def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, 
     assert isinstance(w, Quantized)
     packing = w.packing
     loaded = w.row(ir.ramp(ir.assume(w.number((*outer, column)), 0, None, SIDE), SIDE)).load(k // UNIT)
+    form = packing.format
     codes = packing.codes(loaded)
     factors = packing.factors(loaded)
 
     def weights(at: int) -> Value:
-        code = (codes[at // 4] >> (8 * (at % 4))) & 0xFF
-        return dequantize(packing.format, code, factors[at // packing.format.group])
+        """A code is masked where it lies in its word, and the scale makes up for its place."""
+        shift = 8 * (at % 4)
+        code = codes[at // 4] >> shift if shift == 24 else codes[at // 4] & (0xFF << shift)
+        scale, minimum = factors[at // form.group]
+        offset = scale * float(-form.zero) - (0.0 if minimum is None else minimum)
+        return ir.mad(ir.cast(ir.cast(code, ir.i32), ir.f32), scale * 2.0 ** -(shift % 24), offset)
 
     for row in range(SIDE):
         store_row(panel, start, row, split.words(weights(row), weights(row + SIDE)))

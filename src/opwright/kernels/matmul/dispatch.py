@@ -49,7 +49,7 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
         return
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
     small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
-    if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner.capabilities, x, w) for w, _ in matmuls):
+    if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner, x, w) for w, _ in matmuls):
         gemm_amx_cpu.plan_quantized(planner, x, matmuls)
         return
     if len(siblings) == len(matmuls) and (cpu or small_m):
@@ -85,7 +85,7 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
     if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
-    elif dtype is ir.f32 and gemm_amx_cpu.supports(planner.capabilities, x, w):
+    elif dtype is ir.f32 and gemm_amx_cpu.supports(planner, x, w):
         gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))

@@ -15,7 +15,7 @@ from math import nan, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Value, amx
+from opwright.ir import Array, DType, Int, Value, amx
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
@@ -55,23 +55,30 @@ class _Tiling(NamedTuple):
         return tuning.GEMM_AMX_MAX_MC // (1 if self.x_packed else 2)
 
 
-def supports(capabilities: Capabilities, x: Source, w: Source) -> bool:
+def supports(planner: Planner, x: Source, w: Source) -> bool:
     """Whether AMX can take this matmul, and is faster."""
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
-    if not capabilities.amx or min(n, k) < SIDE:
+    if not planner.capabilities.amx or min(n, k) < SIDE:
         return False
     if isinstance(w, Quantized):
         return bool(m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
     if x.dtype not in planes.EXACT or w.dtype not in planes.EXACT:
         return False
-    products = len(_Tiling(planes.EXACT[x.dtype], planes.EXACT[w.dtype], True, True).products)
+    products = len(_Tiling(*_splits(planner, x, w), True, True).products)
     return all(extent >= least for extent, least in zip((m, n, k), tuning.GEMM_AMX_MIN_SHAPES[products]))
+
+
+def _splits(planner: Planner, x: Source, w: Source) -> tuple[Split, Split]:
+    def split(own: DType, other: DType) -> Split:
+        return planes.NARROWED[other] if planner.fast and own is ir.f32 and other.is_half else planes.EXACT[own]
+
+    return split(x.dtype, w.dtype), split(w.dtype, x.dtype)
 
 
 def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major: bool) -> None:
     """Both operands must be cheap to read. `k_major` is said of `w`."""
-    tiling = _Tiling(planes.EXACT[x.dtype], planes.EXACT[w.dtype], k_major, x_packed=False)
+    tiling = _Tiling(*_splits(planner, x, w), k_major, x_packed=False)
     _, nc = _task_shape(tiling, *_extents(x, w), planner.capabilities.compute_units)
     packed = None
     if ceil_div(w.shape[-2], nc) >= tuning.GEMM_AMX_MIN_SHARING_TASKS:
@@ -81,7 +88,7 @@ def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_maj
 
 
 def plan_quantized(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
-    """Activations are rounded to one plane. Weights take two, which keep 15 bits."""
+    """Activations are rounded to one plane. Weights take two, which keep 15 bits or more."""
     packed, scales = planes.plan_scaled_rows(planner, x, matmuls[0][0].ndim - 2)
     for w, epilogue in matmuls:
         _plan(planner, None, packed, scales, w, epilogue, _Tiling(planes.ROUNDED, planes.DEQUANTIZED, True, True))
