@@ -13,7 +13,7 @@ from math import nan, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, DType, Int, Value
+from opwright.ir import Array, Capabilities, DType, Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
@@ -37,6 +37,8 @@ class _Tiling(NamedTuple):
     transpose_w: bool
     #: `x` is not packed.
     x_in_place: bool
+    #: `x` is read along M, and packed as [K][row].
+    x_m_major: bool
     k_fills_vector: bool
     #: K is more than one slice.
     sliced: bool
@@ -62,23 +64,33 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
     lanes = capabilities.vector_lanes * 4 // dtype.itemsize
-    # With 32 registers, a 6 x 4 tile needs fewer loads for each FMA than 12 x 2, but wastes more past the end of N.
-    many_registers = capabilities.vector_registers >= 32
-    wide_fits_n = n % (4 * lanes) == 0 or n > 32 * lanes
-    vectors = 4 if many_registers and m > tuning.GEMM_CPU_NARROW_MAX_M and wide_fits_n else 2
-    mr = 2 * ceil_div(m, 2 * ceil_div(m, 24 // vectors if many_registers else 6))
+    mr, vectors = _register_tile(capabilities, m, ceil_div(n, lanes))
     flat = sources.reshape(x, (*batch, m, k))
     x_in_place = mr <= 6 and _is_plain(flat, dtype)  # each row takes an address register
+    x_m_major = m >= lanes and _is_m_major(flat)
     transpose_w = transpose_w or n < lanes
     sliced = k * dtype.itemsize > tuning.GEMM_CPU_UNSLICED_BYTES
-    store_lanes = 1 if n < lanes else lanes if n % (2 * lanes) else 2 * lanes
-    tiling = _Tiling(dtype, lanes, mr, vectors, transpose_w, x_in_place, k >= lanes, sliced, store_lanes)
+    store_lanes = 1 if n < lanes else lanes if n % (2 * lanes) or vectors % 2 else 2 * lanes
+    tiling = _Tiling(dtype, lanes, mr, vectors, transpose_w, x_in_place, x_m_major, k >= lanes, sliced, store_lanes)
     mc, nc = _task_shape(tiling, prod(batch), m, n, capabilities.compute_units)
     blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
-    spec = (bind(flat if x_in_place else x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)
+    x = flat if x_in_place or x_m_major else x
+    spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)
     counts = map(arguments.count, (m, mc, blocks_m, nc, blocks_n))
     planner.launch("matmul", _kernel, (*spec, *counts), arguments, prod(batch) * blocks_m * blocks_n)
+
+
+def _register_tile(capabilities: Capabilities, m: int, n_vectors: int) -> tuple[int, int]:
+    """The rows and vectors that waste least past the end of N, for their speed."""
+    speeds = tuning.GEMM_CPU_REGISTER_TILES[capabilities.vector_registers >= 32]
+    tiles = [tile for tile in speeds if tile[1] <= 2 or m > tuning.GEMM_CPU_NARROW_MAX_M]
+    rows, vectors = min(tiles, key=lambda tile: ceil_div(n_vectors, tile[1]) * tile[1] / speeds[tile])
+    return 2 * ceil_div(m, 2 * ceil_div(m, rows)), vectors
+
+
+def _is_m_major(x: Source) -> bool:
+    return isinstance(x, Stored) and x.strides[-2] == 1 and x.strides[-1] != 1
 
 
 def _is_plain(x: Source, dtype: DType) -> bool:
@@ -160,6 +172,8 @@ def _kernel(
                     row = tile * tiling.mr
                     first = ir.cast((column - n0) * (tiling.max_mc * tiling.sliced) + row * nr, ir.i64)
                     _prefetch(w, block.outer, tiling, *next_panel, tile, tiles)
+                    with ir.when((column == n0) & (not tiling.x_m_major)):
+                        _prefetch_x(x, block, tiling, row, k)
                     _accumulate(_microkernel(tiling, element, row, panel, k, end), accumulators, first, k == 0)
                     with ir.when(end == k_end):
                         for at in ir.loop(ir.minimum(tiling.mr, block.height - row)):
@@ -177,6 +191,8 @@ def _pack_x(x: Source, block: Block, tiling: _Tiling, rows: Value, start: Value,
         assert isinstance(x, Stored)
         wide = replace(x, index=ir.i64)
         return lambda row, at, k: wide[(*block.at(x, row + at), k)]
+    if tiling.x_m_major:
+        return _pack_x_by_k(x, block, tiling, rows, start, stop)
     pitch = tiling.kc + tiling.lanes
     packed = ir.private(tiling.dtype, tiling.max_mc * pitch)
     for row in ir.loop(rows):
@@ -184,6 +200,30 @@ def _pack_x(x: Source, block: Block, tiling: _Tiling, rows: Value, start: Value,
             x.prefetch((*block.at(x, row + tuning.GEMM_CPU_PREFETCH_ROWS), ir.lane(ks, 0)))
             packed.store(row * pitch + place, ir.splat(x[(*block.at(x, row), ks)], tiling.lanes))
     return lambda row, at, k: packed[ir.cast(row * pitch - start, ir.i64) + k + (at * pitch + tiling.lanes)]
+
+
+def _pack_x_by_k(x: Source, block: Block, tiling: _Tiling, rows: Value, start: Value, stop: Value) -> _Element:
+    """Each K has a vector of room on either side, since the last vector of M is moved back to end with M."""
+    lanes = tiling.lanes
+    pitch = (ceil_div(tiling.max_mc, lanes) + 2 | 1) * lanes
+    packed = ir.private(tiling.dtype, tiling.kc * pitch)
+    for k in ir.loop(start, stop):
+        # Rows past the end are zeros, since stale subnormals there would be slow.
+        packed.store((k - start) * pitch + rows, ir.splat(ir.cast(0, tiling.dtype), lanes))
+        for row in ir.loop(0, block.height, lanes):
+            first = ir.assume(ir.minimum(block.m0 + row, x.shape[-2] - lanes), 0)
+            x.prefetch((*block.outer, first, k + 2 * tuning.GEMM_CPU_PREFETCH_ROWS))
+            packed.store((k - start) * pitch + lanes + first - block.m0, x[(*block.outer, ir.ramp(first, lanes), k)])
+    return lambda row, at, k: packed[ir.cast(row - start * pitch, ir.i64) + k * pitch + (at + lanes)]
+
+
+def _prefetch_x(x: Source, block: Block, tiling: _Tiling, row: Value, start: Value) -> None:
+    """Prefetch a register tile's rows, `K_BLOCK` deep, from where they are next read from memory."""
+    ahead = start + (K_BLOCK if tiling.x_in_place else tiling.kc)
+    with ir.when(ahead < x.shape[-1]):
+        for at in ir.loop(tiling.mr):
+            for k in range(0, K_BLOCK, LINE_BYTES // x.dtype.itemsize):
+                x.prefetch((*block.at(x, row + at), ahead + k))
 
 
 def _k_vectors(tiling: _Tiling, k_end: Int, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
@@ -257,6 +297,8 @@ def _epilogue_store(
     overlaps = tiling.store_lanes == tiling.lanes and ir.value_of(n).multiple % tiling.lanes
     for column in ir.loop(left, ir.minimum(left + tiling.nr, n), tiling.store_lanes):
         total = accumulators.load(first + (column - left), tiling.store_lanes)
+        for line in range(0, tiling.store_lanes, LINE_BYTES // epilogue.target.dtype.itemsize):
+            epilogue.target.prefetch((*row, column + tiling.nr + line))
         if overlaps:
             column = last_vector(column, n, tiling.lanes)
             if tiling.dtype.is_float:

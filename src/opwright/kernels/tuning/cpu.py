@@ -25,10 +25,18 @@ GEMM_CPU_MAX_NC_VECTORS = 16
 GEMM_CPU_MAX_MC_TILES = 22
 #: Fetching an element takes about as long as this many multiply-adds with it.
 GEMM_CPU_FETCH_COST = 12
+#: The relative speed of register tiles of (rows, vectors), with 16 vector registers and with 32.
+GEMM_CPU_REGISTER_TILES = (
+    {(6, 2): 1, (4, 3): 0.9, (8, 1): 0.7},
+    {(6, 4): 1, (8, 3): 0.94, (12, 2): 0.92, (12, 1): 0.7},
+)
 #: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
 GEMM_CPU_NARROW_MAX_M = 36
 #: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
 GEMM_CPU_PREFETCH_ROWS = 3
+#: The skinny GEMM takes up to this M or N, if K has this many vectors to make up for its horizontal sums.
+GEMM_SKINNY_CPU_MAX_ROWS = 32
+GEMM_SKINNY_CPU_MIN_VECTORS = 16
 #: Tokens that share each unpacked unit of weights.
 QMATMUL_CPU_TILE_M = 64
 #: The fewest bytes of weights in a task of a GEMV.

@@ -1,0 +1,142 @@
+"""Skinny GEMM on a CPU: a small M or N, where the large operand is K-major. It is read once, and never packed.
+
+The lanes of a vector run along K, so a register tile is a few dot products, which end in horizontal sums. A task takes
+some rows of the large operand. Each tile of them stays in the L1 cache while all the small operand's rows pass.
+"""
+
+from math import nan, prod
+from typing import NamedTuple
+
+from opwright import ir
+from opwright.ir import Array, Capabilities, Int, Value
+from opwright.kernels import tuning
+from opwright.kernels.core import sources, views
+from opwright.kernels.core.binding import bind
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div, floor_power
+from opwright.kernels.core.map import flat_id, last_vector
+from opwright.kernels.core.sources import Elementwise, Epilogue, Source, Stored
+from opwright.kernels.core.transpose import sum_each
+from opwright.kernels.matmul.operands import K_BLOCK, Matrix
+from opwright.kernels.reduce.rows import materialize
+
+#: The rows of the large operand in a register tile, and the most in a task.
+_TILE = 4
+_MAX_TASK_ROWS = 128
+
+
+class _Tiling(NamedTuple):
+    small_m: bool
+    #: The rows of the small operand in a register tile.
+    rows: int
+    #: The rows of the next tile that each pass over this one prefetches.
+    prefetched: int
+    store_lanes: int
+
+
+def suits(capabilities: Capabilities, x: Source, w: Source, k_major: bool) -> bool:
+    """`k_major` is said of the operand with more rows."""
+    *batch, n, k = w.shape
+    small, large = sorted((prod(x.shape[len(batch) : -1]), n))
+    lanes = capabilities.vector_lanes
+    deep = k >= tuning.GEMM_SKINNY_CPU_MIN_VECTORS * lanes
+    return bool(k_major and deep and small <= tuning.GEMM_SKINNY_CPU_MAX_ROWS and large >= lanes)
+
+
+def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
+    """The sums are float32."""
+    capabilities = planner.capabilities
+    lanes = capabilities.vector_lanes
+    *batch, n, _ = w.shape
+    m = prod(x.shape[len(batch) : -1])
+    small_m = m <= n
+    small, large = sorted((m, n))
+    x, w = (_plain(planner, x), w) if small_m else (x, _plain(planner, w))
+    passes = ceil_div(small, 6 if capabilities.vector_registers >= 32 else 3)
+    tiling = _Tiling(small_m, ceil_div(small, passes), ceil_div(_TILE, passes), min(lanes, floor_power(n)))
+    wanted = ceil_div(tuning.CPU_TASKS_PER_CORE * capabilities.compute_units, prod(batch))
+    task_rows = min(_MAX_TASK_ROWS, ceil_div(large, wanted * lanes) * lanes, large)
+    arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
+    spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)
+    tasks = ceil_div(large, task_rows)
+    counts = map(arguments.count, (m, task_rows, tasks))
+    planner.launch("matmul", _kernel, (*spec, *counts), arguments, prod(batch) * tasks)
+
+
+def _plain(planner: Planner, source: Source) -> Source:
+    """The small operand is read many times, so it should be K-major and need no conversion."""
+    if isinstance(source, Stored) and source.dtype is ir.f32 and source.strides[-1] == 1:
+        return source
+    return materialize(planner, Elementwise(ir.f32, source.shape, sources.COPY, (source,)))
+
+
+def _kernel(x: Source, w: Source, epilogue: Epilogue, tiling: _Tiling, m: Value, rows: Value, tasks: Value) -> None:
+    *batch, n, k_end = w.shape
+    *outer, task = views.unravel(ir.cast(ir.group_id(), m.dtype), (*batch, tasks))
+    matrices = (Matrix(x, tuple(outer), m), Matrix(w, tuple(outer), n))
+    small, large = matrices if tiling.small_m else matrices[::-1]
+    first = flat_id(ir.minimum(task * rows, large.rows - rows), m.dtype)  # the last task overlaps the one before
+    sums = ir.private(ir.f32, (tuning.GEMM_SKINNY_CPU_MAX_ROWS + tiling.rows) * _MAX_TASK_ROWS)
+    block = K_BLOCK * ir.capabilities().vector_lanes
+    for offset in ir.loop(0, rows, _TILE):
+        for start in ir.loop(0, k_end, block):
+            for row in ir.loop(0, small.rows, tiling.rows):
+                span = (start, ir.minimum(start + block, k_end))
+                for at, total in enumerate(_dot_products(tiling, small, row, large, first + offset, span)):
+                    place = (row + at) * _MAX_TASK_ROWS + offset
+                    sums.store(place, total + ir.where(start == 0, 0.0, sums.load(place, _TILE)))
+    if tiling.small_m:
+        _epilogue_store(epilogue, matrices[0], tiling, (0, m), (first, rows), sums, (_MAX_TASK_ROWS, 1))
+    else:
+        _epilogue_store(epilogue, matrices[0], tiling, (first, rows), (0, n), sums, (1, _MAX_TASK_ROWS))
+
+
+def _dot_products(
+    tiling: _Tiling, small: Matrix, row: Value, large: Matrix, first: Value, span: tuple[Value, Value]
+) -> list[Value]:
+    """For each of a tile's rows of the small operand, a vector of its sums over a span of K."""
+    lanes = ir.capabilities().vector_lanes
+    k_end = large.source.shape[-1]
+    totals = [ir.Variable(0.0, lanes) for _ in range(tiling.rows * _TILE)]
+
+    def step(ks: Value, valid: Value) -> None:
+        def read(matrix: Matrix, number: Value) -> Value:
+            return ir.where(valid, ir.cast(matrix.source[(*matrix.at(number), ks)], ir.f32), 0.0)
+
+        lefts = [read(small, row + at) for at in range(tiling.rows)]
+        for at in range(_TILE):
+            right = read(large, first + at)
+            for left, total in zip(lefts, totals[at::_TILE]):
+                total.value = ir.mad(left, right, total.value)
+
+    ahead = [ir.minimum(row // tiling.rows * tiling.prefetched + at, _TILE - 1) for at in range(tiling.prefetched)]
+    for k in ir.loop(ir.cast(span[0], ir.i64), span[1] - (lanes - 1), lanes):
+        step(ir.ramp(k, lanes), ir.value_of(True))
+        for at in ahead:
+            large.source.prefetch((*large.at(first + _TILE + at), k))
+    if ir.value_of(k_end).multiple % lanes:
+        with ir.when(span[1] % lanes != 0):
+            ks = ir.ramp(ir.assume(k_end - lanes, 0), lanes)
+            step(ks, ks >= k_end // lanes * lanes)
+    vectors = [total.value for total in totals] + [ir.splat(0.0, lanes)] * (-len(totals) % lanes)
+    summed = [sum_each(vectors[at : at + lanes]) for at in range(0, len(vectors), lanes)]
+    places = (divmod(at * _TILE, lanes) for at in range(tiling.rows))
+    return [ir.shuffle(summed[number], range(lane, lane + _TILE)) for number, lane in places]
+
+
+def _epilogue_store(
+    epilogue: Epilogue,
+    x: Matrix,
+    tiling: _Tiling,
+    rows: tuple[Int, Int],
+    columns: tuple[Int, Int],
+    sums: Array,
+    strides: tuple[int, int],
+) -> None:
+    """`rows` and `columns` are each a first one and a count."""
+    lanes = tiling.store_lanes
+    for row in ir.loop(rows[1]):
+        for column in ir.loop(0, columns[1], lanes):
+            column = ir.ramp(last_vector(column, columns[1], lanes), lanes)
+            total = sums[row * strides[0] + column * strides[1]]
+            total = ir.where(total == total, total, nan)  # two tasks may write the overlap: give both one NaN
+            epilogue.put((*x.at(rows[0] + row), columns[0] + column), total)
