@@ -11,6 +11,7 @@
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
     16 bits by float32, with bf16 tensor cores  gemm_split_float
+    small M or N, on a CPU                      gemm_skinny_cpu
     any other                                   gemm_cpu or gemm_simt
 """
 
@@ -30,6 +31,7 @@ from opwright.kernels.matmul import (
     gemm_amx_cpu,
     gemm_cpu,
     gemm_simt,
+    gemm_skinny_cpu,
     gemm_split_float,
     gemm_tensor_cores,
     gemv_gpu,
@@ -87,6 +89,8 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif dtype is ir.f32 and gemm_amx_cpu.supports(planner, x, w):
         gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
+    elif cpu and dtype is ir.f32 and gemm_skinny_cpu.suits(planner.capabilities, x, w, _is_k_major(w if m <= n else x)):
+        gemm_skinny_cpu.plan(planner, x, w, epilogue)
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
     elif not _planned_on_tensor_cores(planner, x, w, epilogue):
