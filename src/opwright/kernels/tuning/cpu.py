@@ -13,6 +13,8 @@ CPU_PREFETCH_BYTES = 2048
 CPU_UNCACHED_BYTES = 16 << 20
 #: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
 CPU_STREAM_PREFETCH_BYTES = 4096
+#: The rows and columns of the result in a task of a transpose.
+TRANSPOSE_CPU_TILE = (256, 64)
 
 # Matmul on a CPU
 
@@ -137,3 +139,8 @@ RESIZE_CPU_STRIP = 1024
 RESIZE_CPU_BAND = 64
 #: Up to this many loads and permutes are faster than one gather.
 RESIZE_CPU_MAX_PERMUTES = 5
+
+# Pooling
+
+#: The fewest channels of a channels-last image that is pooled as it lies.
+POOL_CPU_MIN_CHANNELS_LAST = 16
