@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
 from opwright.kernels import tuning
-from opwright.kernels.core import sources, transpose_gpu, views
+from opwright.kernels.core import sources, transpose_cpu, transpose_gpu, views
 from opwright.kernels.core.binding import bind, bind_operands, bind_shape
 from opwright.kernels.core.formula import Formula, Strip
 from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
@@ -31,6 +31,9 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
         assert isinstance(merged, Stored)
         target = merged
         source = sources.reshape(source, shape)
+        if planner.capabilities.is_cpu and prod(shape) and (axis := transpose_cpu.transposed_axis(source)) is not None:
+            transpose_cpu.plan(planner, target, source, axis)
+            return
     plan_each(planner, sources.ASSIGN, target.shape, (target, source))
 
 
