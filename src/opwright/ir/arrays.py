@@ -89,6 +89,8 @@ class Array:
             span = max(offsets) - min(offsets) + 1
             if span == 1:
                 return splat(self.load(base + first), index.lanes)
+            if index.lanes < span <= 4 * index.lanes and builder.capabilities().is_cpu:
+                return self._picked(base + first, [offset - first for offset in offsets])
             if span <= 2 * index.lanes:
                 return shuffle(self.load(base + first, span), (offset - first for offset in offsets))
             if 4 * len(distinct := sorted(set(offsets))) <= index.lanes and builder.capabilities().is_cpu:
@@ -104,6 +106,16 @@ class Array:
         else:
             for position in range(index.lanes):
                 self.store(lane(index, position), lane(value, position))
+
+    def _picked(self, start: Value, offsets: Sequence[int]) -> Value:
+        """By whole vectors, of which the last overlaps the one before. A load of any other length is cut in pieces."""
+        lanes = len(offsets)
+        end = max(offsets) + 1
+        picked = shuffle(self.load(start, lanes), (min(offset, lanes - 1) for offset in offsets))
+        for first in (min(at, end - lanes) for at in range(lanes, end, lanes)):
+            taken = (lanes + offset - first if 0 <= offset - first < lanes else at for at, offset in enumerate(offsets))
+            picked = shuffle(picked, taken, self.load(start + first, lanes))
+        return picked
 
     def _read(self, op: str, index: Value, lanes: int) -> Value:
         emit = builder.append if self.writable else builder.pure
