@@ -20,7 +20,7 @@ from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, flag, require
 from opwright.ops.helpers.windows import PerAxis, sliding_windows, window_of
-from opwright.schedules.channels_last import channels_to_front, pixel_operands
+from opwright.schedules.channels_last import channels_to_front, pixel_operands, pools_before_transposing
 from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
@@ -72,9 +72,10 @@ def _pool(
     if window.kernel == size == window.padded(size):
         return (reductions.max if counts_padding is None else reductions.mean)(x, tuple(range(-rank, 0))).reshape(shape)
     options = (dtype, counts_padding)
-    if channels_last and (operands := pixel_operands(x, window)):
+    if (channels_last or pools_before_transposing(x, rank)) and (operands := pixel_operands(x, window)):
         pixels = (len(x), *output_size, x.shape[1])
-        return channels_to_front(primitives.indexed(_of_pixels, pixels, *options, *operands, dtype=dtype))
+        pooled = channels_to_front(primitives.indexed(_of_pixels, pixels, *options, *operands, dtype=dtype))
+        return pooled if channels_last else primitives.rearranged(pooled)
     planes = (prod(x.shape[:-rank]), *output_size)
     return primitives.indexed(_of_planes, planes, *options, *window_operands(x, window), dtype=dtype).reshape(shape)
 

@@ -3,6 +3,7 @@
 from math import prod
 from typing import Any
 
+from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import INDEX_LIMIT
 from opwright.tensors.layout import reshaped
@@ -34,3 +35,8 @@ def pixel_operands(x: Tensor, window: Window) -> tuple[Any, ...] | None:
     """The operands from which a formula makes its `Pixels`, if it can read `x` in place."""
     pixels = as_pixels(x) if has_small_positions(x, window) else None
     return None if pixels is None else (pixels, window, *x.shape[2:])
+
+
+def pools_before_transposing(x: Tensor, rank: int) -> bool:
+    """Whether a row-major pooling of `x`, if that has its channels last, should transpose only the smaller result."""
+    return x.device.capabilities.is_cpu and x.ndim == rank + 2 and x.shape[1] >= tuning.POOL_CPU_MIN_CHANNELS_LAST

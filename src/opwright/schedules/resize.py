@@ -19,6 +19,8 @@ from opwright.tensors.tensor import Tensor
 
 
 def resize_nearest(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    if x.device.capabilities.is_cpu and prod(shape) > x.size and x.ndim and abs(x._layout.strides[-1]) > 1:
+        x = primitives.rearranged(x)  # a transpose of the smaller tensor spares every result a gather
     tables = [
         None if n == m else primitives.indexed(taps.nearest, (m,), n, m, dtype=ir.i32, device=x.device)
         for n, m in zip(x.shape, shape)
