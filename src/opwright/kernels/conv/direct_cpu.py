@@ -20,7 +20,7 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.formula import addressing
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, floor_power
 from opwright.kernels.core.map import last_vector
-from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Indexed, Source
+from opwright.kernels.core.sources import At, Epilogue, Indexed, Source
 from opwright.kernels.core.views import Shape
 from opwright.kernels.matmul.operands import K_BLOCK
 
