@@ -134,6 +134,21 @@ def test_operator(cpu, name):
     assert report.passed, report
 
 
+@pytest.mark.parametrize("dtype, roundoff", [("bfloat16", 2.0**-8), ("float16", 2.0**-11)])
+def test_fast_attention_with_odd_heads_a_window_and_a_stale_cache(cpu, dtype, roundoff):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=shape) for shape in ((4, 45, 40), (2, 330, 40), (2, 330, 24)))
+    k[:, 301:] = v[:, 301:] = np.nan
+    given = [*(ow.tensor(x, dtype, cpu) for x in (q, k, v)), ow.tensor(np.int32(301), device=cpu)]
+    function = ow.compile(lambda q, k, v, n: ow.attention(q, k, v, causal=True, window=150, length=n), precision="fast")
+    assert "Split" in function._launches(*given)[0].key
+    q, k, v = (np.repeat(x.numpy()[:, :301].astype("f8"), 4 // len(x), 0) for x in given[:3])
+    age = 301 - 45 + np.arange(45)[:, None] - np.arange(301)
+    p = np.exp(q @ k.transpose(0, 2, 1) / np.sqrt(40)) * ((age >= 0) & (age < 150))
+    p /= p.sum(-1, keepdims=True)
+    assert (abs(function(*given).numpy() - p @ v) <= roundoff * (p @ abs(v) + abs(p @ v))).all()
+
+
 def test_the_instructions_compile_for_sapphire_rapids():
     processor = host.Processor("x86_64-unknown-linux-gnu", "sapphirerapids", frozenset(AMX_FEATURES))
     x = ow.tensor(np.zeros((256, 256)), "bfloat16", with_amx(backends.find_device("cpu")))

@@ -1,7 +1,7 @@
 """FlashAttention on a CPU, in two kernels. Rows are the (query, head) pairs of one KV head.
 
 Prefill: the lanes of a vector are rows, so the softmax needs no horizontal sum. A task takes several strips of rows and
-converts each block of K and V to float32 once for all of them. Q K^T and P V share one register-tiled microkernel.
+converts each block of K and V to float32 once for all of them. `products_cpu.py` has Q K^T and P V.
 
 Decode: the lanes run along the head dimension. A task takes a few heads of one query, and split-KV fills the cores.
 
@@ -9,21 +9,23 @@ Both skip the blocks of keys that a causal mask or a sliding window hides.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from math import gcd, inf, prod
-from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
 from opwright.kernels import tuning
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
+from opwright.kernels.attention.products_cpu import AmxProducts, FmaProducts
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
-from opwright.kernels.core.transpose import sum_each, transpose
+from opwright.kernels.core.transpose import sum_each
+from opwright.kernels.matmul import bf16_planes_cpu as planes
 
-#: Vectors of rows in a strip, which is the width of the microkernel's register tile.
-_VECTORS = 3
+#: Beyond this, the tiles and the float32 copies together would not fit a thread's stack.
+_AMX_MAX_DIM = 256
 
 
 def plan(planner: Planner, problem: Attention) -> None:
@@ -35,19 +37,29 @@ def plan(planner: Planner, problem: Attention) -> None:
     if lanes < 4 or (rows >= capabilities.vector_lanes and queries > 1):
         arguments, bound = problem.bind(planner)
         items = prod(problem.k.shape[:-2])
-        strips = ceil_div(rows, _VECTORS * capabilities.vector_lanes)
+        split = _amx_split(planner, problem)
+        strips = ceil_div(rows, (AmxProducts if split else FmaProducts).VECTORS * capabilities.vector_lanes)
         per_core = tuning.FLASH_CPU_CAUSAL_TASKS if problem.causal else tuning.FLASH_CPU_PREFILL_TASKS
         wanted = per_core * capabilities.compute_units
         tasks = ceil_div(strips, max(1, min(_max_strips(dim, v_dim), items * strips // wanted)))
         counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
-        planner.launch("attention", _prefill, (bound, *counts), arguments, items * tasks)
+        planner.launch("attention", _prefill, (bound, split, *counts), arguments, items * tasks)
         return
     heads = max(count for count in range(1, tuning.FLASH_CPU_MAX_HEADS + 1) if problem.gqa_group % count == 0)
     wanted = tuning.FLASH_CPU_DECODE_TASKS * capabilities.compute_units
-    splits, partial = problem.split_kv(problem.rows // heads, wanted, tuning.FLASH_CPU_MIN_SPLIT_KEYS)
+    splits, partials = problem.split_kv(problem.rows // heads, wanted, tuning.FLASH_CPU_MIN_SPLIT_KEYS)
     arguments, bound = problem.bind(planner)
     planner.launch("attention", _decode, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits)
-    plan_combine(planner, problem, partial)
+    plan_combine(planner, problem, partials)
+
+
+def _amx_split(planner: Planner, problem: Attention) -> planes.Split | None:
+    """How AMX takes the operands, if it should. Only the fast mode lets Q and P have as few bits as the cache."""
+    rows = problem.gqa_group * problem.q.shape[-2]
+    fits = problem.k.dtype is problem.v.dtype and max(problem.k.shape[-1], problem.v.shape[-1]) <= _AMX_MAX_DIM
+    if not (planner.capabilities.amx and planner.fast and fits and rows >= tuning.FLASH_AMX_MIN_ROWS):
+        return None
+    return {ir.bf16: planes.ROUNDED, ir.f16: planes.EXACT[ir.f16]}.get(problem.k.dtype)
 
 
 def _max_strips(dim: int, v_dim: int) -> int:
@@ -127,19 +139,17 @@ def _prefetch_row(source: Source, at: At, width: int = 0) -> None:
         source.prefetch((*at, column))
 
 
-def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
-    """A strip's Q, scores and accumulators are all stored transposed, with its rows along the last axis."""
+def _prefill(problem: Attention, split: planes.Split | None, tasks: Value, strips: Value) -> None:
     q = problem.q
     k = problem.k
     v = problem.v
     lanes = ir.capabilities().vector_lanes
-    dim = q.shape[-1]
     v_dim = v.shape[-1]
-    strip_rows = _VECTORS * lanes
-    height = _microkernel_height()
-    block_keys = tuning.FLASH_CPU_BLOCK_KEYS
-    k_pitch, v_pitch = (ceil_div(extent, max(lanes, height)) * max(lanes, height) for extent in (dim, v_dim))
-    most = _max_strips(dim, v_dim)
+    most = _max_strips(q.shape[-1], v_dim)
+    sizes = (q.shape[-1], v_dim, most)
+    products = AmxProducts(*sizes, split) if split else FmaProducts(*sizes, tuning.FLASH_CPU_BLOCK_KEYS)
+    strip_rows = products.strip_rows
+    block_keys = products.block_keys
     last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
     *batch, kv_head, number = views.unravel(ir.group_id(), (*k.shape[:-2], tasks))
     # Under a causal mask the last rows have the most keys, so they are scheduled first.
@@ -151,112 +161,48 @@ def _prefill(problem: Attention, tasks: Value, strips: Value) -> None:
         row = ir.minimum(first + row, last)
         return (*batch, kv_head * problem.gqa_group + row % problem.gqa_group, row // problem.gqa_group)
 
-    def prefetch_next_block(source: Source, base: Value, share: Value, shares: Value) -> None:
+    def prefetch_next_block(source: Source, base: Value, strip: Value, share: Value, shares: Int) -> None:
         """Spread over the microkernel's calls, each of which prefetches one share."""
-        for key in ir.loop(share, block_keys, shares):
+        for key in ir.loop(share * strips + strip, block_keys, shares * strips):
             _prefetch_row(source, (*batch, kv_head, base + block_keys + key))
 
-    keys, values = (ir.private(ir.f32, block_keys * pitch) for pitch in (k_pitch, v_pitch))
-    queries, accumulators, maxima, denominators = (
-        ir.private(ir.f32, most * count * strip_rows) for count in (k_pitch, v_pitch, 1, 1)
-    )
-    scores, rescales = (ir.private(ir.f32, count * strip_rows) for count in (block_keys, 1))
-    # Q is transposed by way of `keys`, and at the end the output by way of `values`.
+    maxima, denominators = (ir.private(ir.f32, most * strip_rows) for _ in range(2))
     for row in ir.loop(0, strips * strip_rows, lanes):
         maxima.store(row, ir.splat(-inf, lanes))
         denominators.store(row, ir.splat(0.0, lanes))
         for at in ir.loop(lanes):
             _prefetch_row(q, position(row + at + lanes))
-            _copy_row(q, position(row + at), keys, at * k_pitch)
-        for column in ir.loop(0, dim, lanes):
-            index = (row // strip_rows * k_pitch + column) * strip_rows + row % strip_rows
-            _transpose_square(keys, column, k_pitch, queries, index, strip_rows)
-    for item in ir.loop(0, strips * v_pitch * strip_rows, lanes):
-        accumulators.store(item, ir.splat(0.0, lanes))
+            _copy_row(q, position(row + at), products.keys, at * products.k_pitch)
+        products.take_queries(row)
+    for item in ir.loop(0, strips * products.v_pitch * strip_rows, lanes):
+        products.accumulators.store(item, ir.splat(0.0, lanes))
 
     stop = problem.visible_keys(position(rows - 1)[-1])
     start = problem.first_key(position(ir.value_of(0))[-1]) // block_keys * block_keys
     for base in ir.loop(start, stop, block_keys):
         for key in ir.loop(ir.minimum(block_keys, stop - base)):
-            _copy_row(k, (*batch, kv_head, base + key), keys, key * k_pitch)
-            _copy_row(v, (*batch, kv_head, base + key), values, key * v_pitch)
+            _copy_row(k, (*batch, kv_head, base + key), products.keys, key * products.k_pitch)
+            _copy_row(v, (*batch, kv_head, base + key), products.values, key * products.v_pitch)
+        products.take_block(ir.minimum(block_keys, stop - base))
         for strip in ir.loop(strips):
             first_row = strip * strip_rows
             count = ir.minimum(block_keys, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base)
             hidden = ir.maximum(problem.first_key(position(first_row)[-1]) - base, 0)  # by a sliding window
             with ir.when(count > hidden):
-                for key in ir.loop(0, count, height):
-                    prefetch_next_block(k, base, key // height * strips + strip, block_keys // height * strips)
-                    key_rows = _Left(keys, key * k_pitch, k_pitch, 1)
-                    _microkernel(scores, key, None, dim, key_rows, queries, first_row * k_pitch)
+                count = ir.assume(count, 1)
+                products.compute_scores(strip, count, partial(prefetch_next_block, k, base, strip))
                 positions = [position(ir.ramp(first_row + offset, lanes)) for offset in range(0, strip_rows, lanes)]
-                _online_softmax(problem, positions, base, count, first_row, (scores, maxima, denominators, rescales))
-                for column in ir.loop(0, v_dim, height):
-                    prefetch_next_block(v, base, column // height * strips + strip, ceil_div(v_dim, height) * strips)
-                    first_column = strip * v_pitch + column
-                    _microkernel(
-                        accumulators, first_column, rescales, count, _Left(values, column, 1, v_pitch), scores, 0
-                    )
+                arrays = (products.scores, maxima, denominators, products.rescales)
+                _online_softmax(problem, positions, base, count, first_row, arrays)
+                products.accumulate(strip, count, partial(prefetch_next_block, v, base, strip))
 
     for row in ir.loop(0, rows, lanes):
-        for column in ir.loop(0, v_dim, lanes):
-            index = (row // strip_rows * v_pitch + column) * strip_rows + row % strip_rows
-            _transpose_square(accumulators, index, strip_rows, values, column, v_pitch)
+        products.give_results(row)
         for at in ir.loop(ir.minimum(lanes, rows - row)):
             _prefetch_row(problem.out, position(row + at + lanes // 2), v_dim)
+            write = problem.writer(position(row + at), 0, maxima[row + at], denominators[row + at])
             for column in _columns(v_dim):
-                out_row = position(row + at)
-                accumulator = values[at * v_pitch + column]
-                problem.store(out_row, 0, column, accumulator, maxima[row + at], denominators[row + at])
-
-
-def _microkernel_height() -> int:
-    return ir.capabilities().vector_registers // 4
-
-
-def _transpose_square(source: Array, start: Value, pitch: int, target: Array, first: Value, target_pitch: int) -> None:
-    """Copy a square of lanes x lanes elements, transposed."""
-    lanes = ir.capabilities().vector_lanes
-    for at, vector in enumerate(transpose([source.load(start + at * pitch, lanes) for at in range(lanes)])):
-        target.store(first + at * target_pitch, vector)
-
-
-class _Left(NamedTuple):
-    """The microkernel's left operand, whose elements are broadcast."""
-
-    array: Array
-    start: Value
-    row_stride: int
-    k_stride: int
-
-
-def _microkernel(
-    out: Array, first: Value, rescales: Array | None, k_end: Int, left: _Left, right: Array, start: Int
-) -> None:
-    """`out[first + i] = out[first + i] * rescales + sum(left[i, k] * right[k])`, on rows of `_VECTORS` vectors."""
-    lanes = ir.capabilities().vector_lanes
-    height = _microkernel_height()
-    strip_rows = _VECTORS * lanes
-    offsets = range(0, _VECTORS * lanes, lanes)
-    first, k_end = ir.cast(first, ir.i64), ir.cast(k_end, ir.i64)  # 64-bit indices let LLVM step pointers
-    cells = [(offset, first * strip_rows + (at * strip_rows + offset)) for at in range(height) for offset in offsets]
-    starts = (out.load(cell, lanes) * rescales.load(offset, lanes) if rescales else 0.0 for offset, cell in cells)
-    accumulators = [ir.Variable(each, lanes) for each in starts]
-
-    def step(k: Value) -> None:
-        vectors = [right.load(k * strip_rows + start + offset, lanes) for offset in offsets]
-        for at in range(height):
-            scalar = left.array[k * left.k_stride + left.start + at * left.row_stride]
-            for vector, total in zip(vectors, accumulators[at * _VECTORS :]):
-                total.value = ir.mad(scalar, vector, total.value)
-
-    for k in ir.loop(0, k_end - 1, 2):
-        step(k)
-        step(k + 1)
-    with ir.when(k_end % 2 == 1):
-        step(k_end - 1)
-    for (_, cell), total in zip(cells, accumulators):
-        out.store(cell, total.value)
+                write(column, products.values[at * products.v_pitch + column])
 
 
 def _online_softmax(
@@ -265,8 +211,8 @@ def _online_softmax(
     """Turn a block's scores into P in place, and update the statistics of the strip that starts at `row`."""
     scores, maxima, denominators, rescales = arrays
     lanes = ir.capabilities().vector_lanes
-    strip_rows = _VECTORS * lanes
-    offsets = range(0, _VECTORS * lanes, lanes)
+    strip_rows = len(positions) * lanes
+    offsets = range(0, strip_rows, lanes)
     old_maxima = [maxima.load(row + offset, lanes) for offset in offsets]
     row_maxima = [ir.Variable(each) for each in old_maxima]
     limits = [problem.visible_keys(at[-1]) if problem.causal else None for at in positions]

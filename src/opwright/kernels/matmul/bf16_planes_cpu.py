@@ -7,11 +7,12 @@ row holds elements j and j + 16 of its step, so two vectors are packed with no s
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value
+from opwright.ir import Array, Int, Value, amx
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
@@ -64,6 +65,63 @@ ROUNDED = Split(1, rounded=1)
 DEQUANTIZED = Split(2)
 
 
+class Tiles(NamedTuple):
+    """A packed operand, as [tile of 16 rows or columns][step][plane]."""
+
+    array: Array
+    start: Int
+    #: Words from one tile of rows or columns to the next.
+    pitch: Int
+    planes: int
+    #: It is read so often that it should stay in the L1 cache.
+    reused: bool = True
+
+    def index(self, tile: Int, step: Int, plane: int = 0) -> Value:
+        return ir.value_of(self.start + tile * self.pitch) + step * (self.planes * TILE_WORDS) + plane * TILE_WORDS
+
+    def after(self, tiles: Int, steps: Int = 0) -> "Tiles":
+        return self._replace(start=self.index(tiles, steps))
+
+    def store_row(self, tile: Int, step: Int, row: Int, planes: list[Value]) -> None:
+        for plane, words in enumerate(planes):
+            self.array.store(self.index(tile, step, plane) + row * SIDE, words)
+
+    def transpose(self, tile: Int, step: Int) -> None:
+        """Turn a left tile into a right one, or back, in each plane."""
+        for first in ir.loop(self.index(tile, step), self.index(tile, step, self.planes), TILE_WORDS):
+            for row, words in enumerate(transpose([self.array.load(first + at * SIDE, SIDE) for at in range(SIDE)])):
+                self.array.store(first + row * SIDE, words)
+
+
+def products(left_planes: int, right_planes: int) -> list[tuple[int, int]]:
+    """The pairs of planes whose product is above float32's rounding. Neighbours in the list share a plane."""
+    rows = ([(i, j) for j in range(min(right_planes, 3 - i))] for i in range(left_planes))
+    return [pair for i, row in enumerate(rows) for pair in row[:: 1 if i % 2 else -1]]
+
+
+def multiply(
+    left: Tiles, right: Tiles, steps: Int, sums: Array, start: Int, each_step: Callable[[Value], None] | None = None
+) -> None:
+    """The microkernel: write 32 rows of 32 sums, by 2 x 2 tiles. Each is loaded just before its first product."""
+    *totals, a0, a1, b0, b1 = (amx.Tile(number) for number in range(8))
+    for total in totals:
+        total.zero()
+    for step in ir.loop(steps):
+        held: dict[amx.Tile, int] = {}
+        for pair in products(left.planes, right.planes):
+            for total, (i, j) in zip(totals, product(range(2), range(2))):
+                operands = ((a0, a1)[i], (b0, b1)[j])
+                for tile, tiles, number, plane in zip(operands, (left, right), (i, j), pair):
+                    if held.get(tile) != plane:
+                        tile.load(tiles.array, tiles.index(number, step, plane), reused=tiles.reused)
+                        held[tile] = plane
+                total.add_product(*operands)
+        if each_step:
+            each_step(step)
+    for number, total in enumerate(totals):
+        total.store(sums, start + number // 2 * 2 * TILE_WORDS + number % 2 * SIDE, 2 * SIDE)
+
+
 def _along_k(source: Source, row: At, start: Value) -> Value:
     """Half a step of a row. Past the end of K the vector moves back, and the elements that it repeats are zeros."""
     k_end = source.shape[-1]
@@ -83,17 +141,14 @@ def first_column(w: Source, column: Value) -> Value:
     return ir.assume(ir.minimum(column, w.shape[-2] - SIDE), 0)
 
 
-def pack_k_major(w: Source, split: Split, outer: At, column: Value, k: Value, panel: Array, start: Value) -> None:
-    """Write the right tile of each plane, for one step and 16 columns, by transposing rows of `w`."""
+def pack_k_major(w: Source, split: Split, outer: At, column: Value, k: Value, tiles: Tiles) -> None:
+    """Write the first of these right tiles, with one step of 16 columns, by transposing rows of `w`."""
     for row in ir.loop(SIDE):
-        store_row(panel, start, row, row_words(w, split, (*outer, column + row), k))
-    for tile in ir.loop(start, start + split.planes * TILE_WORDS, TILE_WORDS):
-        rows = [panel.load(tile + row * SIDE, SIDE) for row in range(SIDE)]
-        for row, words in enumerate(transpose(rows)):
-            panel.store(tile + row * SIDE, words)
+        tiles.store_row(0, 0, row, row_words(w, split, (*outer, column + row), k))
+    tiles.transpose(0, 0)
 
 
-def pack_n_major(w: Source, split: Split, outer: At, column: Value, k: Value, panel: Array, start: Value) -> None:
+def pack_n_major(w: Source, split: Split, outer: At, column: Value, k: Value, tiles: Tiles) -> None:
     """As `pack_k_major`, for a `w` whose columns are consecutive in memory."""
 
     def across(first: Value, row: Value) -> Value:
@@ -103,10 +158,10 @@ def pack_n_major(w: Source, split: Split, outer: At, column: Value, k: Value, pa
         return ir.where(at >= first, ir.cast(w[(*outer, ir.ramp(column, SIDE), at)], ir.f32), 0.0)
 
     for row in ir.loop(SIDE):
-        store_row(panel, start, row, split.words(across(k, row), across(k + SIDE, row)))
+        tiles.store_row(0, 0, row, split.words(across(k, row), across(k + SIDE, row)))
 
 
-def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, panel: Array, start: Value) -> None:
+def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, tiles: Tiles) -> None:
     """As `pack_k_major`. A step is a unit, and the interleaved rows of the weights are the tile's columns."""
     assert isinstance(w, Quantized)
     packing = w.packing
@@ -124,12 +179,11 @@ def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, 
         return ir.mad(ir.cast(ir.cast(code, ir.i32), ir.f32), scale * 2.0 ** -(shift % 24), offset)
 
     for row in range(SIDE):
-        store_row(panel, start, row, split.words(weights(row), weights(row + SIDE)))
+        tiles.store_row(0, 0, row, split.words(weights(row), weights(row + SIDE)))
 
 
-def store_row(array: Array, start: Value, row: Int, planes: list[Value]) -> None:
-    for plane, words in enumerate(planes):
-        array.store(start + row * SIDE + plane * TILE_WORDS, words)
+def packed_rows(array: Array, k: Int, split: Split) -> Tiles:
+    return Tiles(array, 0, (k + K - 1) // K * (split.planes * TILE_WORDS), split.planes, reused=False)
 
 
 def padded_rows(m: Int) -> Int:
@@ -167,12 +221,11 @@ def _pack_rows(x: Source, packed: Array, scales: Array | None, batch_axes: int, 
     """A task packs one tile of rows."""
     tile = ir.cast(ir.group_id(), m.dtype)
     *outer, tile_m = views.unravel(tile, (*x.shape[:batch_axes], ir.assume(padded_rows(m) // SIDE, 1)))
-    steps = (x.shape[-1] + K - 1) // K
     for row in ir.loop(SIDE):
         at = Matrix(x, tuple(outer), m).at(tile_m * SIDE + row)
         words = partial(row_words, x, split, at) if scales is None else _scaled(x, at, scales, tile * SIDE + row)
-        for step in ir.loop(steps):
-            store_row(packed, (tile * steps + step) * (split.planes * TILE_WORDS), row, words(step * K))
+        for step in ir.loop((x.shape[-1] + K - 1) // K):
+            packed_rows(packed, x.shape[-1], split).store_row(tile, step, row, words(step * K))
 
 
 def _scaled(x: Source, at: At, scales: Array, number: Value) -> Callable[[Value], list[Value]]:

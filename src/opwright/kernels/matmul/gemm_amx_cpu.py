@@ -8,14 +8,14 @@ AMX flushes subnormals, and an infinity does not survive a split. So dense opera
 subnormal bits, and any sum that is then not finite is computed again with FMAs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
 from math import nan, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, DType, Int, Value, amx
+from opwright.ir import Array, DType, Value
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
@@ -24,7 +24,7 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Source, Stored
 from opwright.kernels.matmul import bf16_planes_cpu as planes
-from opwright.kernels.matmul.bf16_planes_cpu import Split
+from opwright.kernels.matmul.bf16_planes_cpu import Split, Tiles
 from opwright.kernels.matmul.gemm_cpu import Block, even_parts
 from opwright.kernels.matmul.operands import K_BLOCK
 
@@ -41,10 +41,8 @@ class _Tiling(NamedTuple):
     x_packed: bool
 
     @property
-    def products(self) -> list[tuple[int, int]]:
-        """The pairs of planes whose product is above float32's rounding. Neighbours in the list share a plane."""
-        rows = ([(i, j) for j in range(min(self.w.planes, 3 - i))] for i in range(self.x.planes))
-        return [pair for i, row in enumerate(rows) for pair in row[:: 1 if i % 2 else -1]]
+    def products(self) -> int:
+        return len(planes.products(self.x.planes, self.w.planes))
 
     @property
     def slice_steps(self) -> int:
@@ -65,7 +63,7 @@ def supports(planner: Planner, x: Source, w: Source) -> bool:
         return bool(m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
     if x.dtype not in planes.EXACT or w.dtype not in planes.EXACT:
         return False
-    products = len(_Tiling(*_splits(planner, x, w), True, True).products)
+    products = _Tiling(*_splits(planner, x, w), True, True).products
     return all(extent >= least for extent, least in zip((m, n, k), tuning.GEMM_AMX_MIN_SHAPES[products]))
 
 
@@ -132,20 +130,11 @@ def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tupl
     def time(shape: tuple[int, int]) -> float:
         mc, nc = shape
         waves = ceil_div(items * ceil_div(m, mc) * ceil_div(n, nc), cores)
-        return (waves + 0.1) * (mc * nc * len(tiling.products) + mc * x_cost + nc * w_cost)
+        return (waves + 0.1) * (mc * nc * tiling.products + mc * x_cost + nc * w_cost)
 
     most = tuning.GEMM_AMX_MAX_BLOCK
     shapes = product(even_parts(m, _PAIR, tiling.max_mc), even_parts(n, _PAIR, tuning.GEMM_AMX_MAX_NC))
     return min((shape for shape in shapes if prod(shape) <= most), key=time)
-
-
-class _Rows(NamedTuple):
-    """A block's packed rows, from the first step of a slice on."""
-
-    array: Array
-    start: Value
-    #: Words from one tile of rows to the next.
-    pitch: Int
 
 
 def _kernel(
@@ -171,7 +160,7 @@ def _kernel(
     pairs = ir.assume((block.height + _PAIR - 1) // _PAIR, 1)
     strips = ir.assume((ir.minimum(nc, n - n0) + _PAIR - 1) // _PAIR, 1)
     all_steps = (k_end + K - 1) // K
-    panel = ir.private(ir.u32, tiling.slice_steps * 2 * tiling.w.planes * TILE_WORDS)
+    panel = _private_tiles(2, tiling.slice_steps, tiling.w)
     sums = ir.private(ir.f32, _PAIR * _PAIR)
     accumulators = ir.private(ir.f32, tuning.GEMM_AMX_MAX_BLOCK)
     for first in ir.loop(0, all_steps, tiling.slice_steps):
@@ -181,8 +170,7 @@ def _kernel(
             assert x is not None
             rows = _pack_rows(x, block, tiling, pairs * _PAIR, first, steps)
         else:
-            step_words = tiling.x.planes * TILE_WORDS
-            rows = _Rows(packed, (first_row // SIDE * all_steps + first) * step_words, all_steps * step_words)
+            rows = planes.packed_rows(packed, k_end, tiling.x).after(first_row // SIDE, first)
         for strip in ir.loop(strips):
             column = n0 + strip * _PAIR
             _pack_panel(w, block.outer, tiling, panel, column, first, steps)
@@ -191,14 +179,14 @@ def _kernel(
             next_first = ir.where(wraps, ir.where(is_last, 0, first + steps), first)
             largest = ir.Variable(ir.cast(0, ir.u32), SIDE)
             for pair in ir.loop(pairs):
-                left = rows._replace(start=rows.start + 2 * pair * rows.pitch)
+                left = rows.after(2 * pair)
 
                 def prefetch(step: Value) -> None:
                     _prefetch_w(w, block.outer, tiling, next_column, next_first + step, pair, pairs)  # noqa: B023
                     if packed is not None:
                         _prefetch_rows(left, tiling, step, strip, strips)  # noqa: B023
 
-                _microkernel(tiling, left, panel, steps, sums, prefetch)
+                planes.multiply(left, panel, steps, sums, 0, prefetch)
                 factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
                 _accumulate(sums, accumulators, (strip * mc + pair * _PAIR) * _PAIR, first == 0, factor, largest)
             if x is not None:
@@ -212,26 +200,28 @@ def _kernel(
             epilogue.put((*at, ir.ramp(planes.first_column(w, n0 + offset), SIDE)), total)
 
 
-def _pack_rows(x: Source, block: Block, tiling: _Tiling, rows: Value, first: Value, steps: Value) -> _Rows:
-    pitch = tiling.slice_steps * tiling.x.planes * TILE_WORDS
-    array = ir.private(ir.u32, tiling.max_mc // SIDE * pitch)
+def _private_tiles(count: int, steps: int, split: Split) -> Tiles:
+    pitch = steps * split.planes * TILE_WORDS
+    return Tiles(ir.private(ir.u32, count * pitch), 0, pitch, split.planes)
+
+
+def _pack_rows(x: Source, block: Block, tiling: _Tiling, rows: Value, first: Value, steps: Value) -> Tiles:
+    tiles = _private_tiles(tiling.max_mc // SIDE, tiling.slice_steps, tiling.x)
     for row in ir.loop(rows):
         for step in ir.loop(steps):
             k = (first + step) * K
             for line in range(0, K, LINE_BYTES // x.dtype.itemsize):
                 x.prefetch((*block.at(x, row + tuning.GEMM_CPU_PREFETCH_ROWS), k + line))
-            tile = row // SIDE * pitch + step * tiling.x.planes * TILE_WORDS
-            planes.store_row(array, tile, row % SIDE, planes.row_words(x, tiling.x, block.at(x, row), k))
-    return _Rows(array, ir.value_of(0), pitch)
+            tiles.store_row(row // SIDE, step, row % SIDE, planes.row_words(x, tiling.x, block.at(x, row), k))
+    return tiles._replace(reused=False)
 
 
-def _pack_panel(w: Source, outer: At, tiling: _Tiling, panel: Array, left: Value, first: Value, steps: Value) -> None:
-    """Fill the panel as [step][half of its columns][plane]."""
+def _pack_panel(w: Source, outer: At, tiling: _Tiling, panel: Tiles, left: Value, first: Value, steps: Value) -> None:
     dense = planes.pack_k_major if tiling.k_major else planes.pack_n_major
     pack = planes.pack_quantized if isinstance(w, Quantized) else dense
     for tile in ir.loop(2 * steps):
         column = planes.first_column(w, left + tile % 2 * SIDE)
-        pack(w, tiling.w, outer, column, (first + tile // 2) * K, panel, tile * (tiling.w.planes * TILE_WORDS))
+        pack(w, tiling.w, outer, column, (first + tile // 2) * K, panel.after(tile % 2, tile // 2))
 
 
 def _prefetch_w(w: Source, outer: At, tiling: _Tiling, left: Value, step: Value, share: Value, shares: Value) -> None:
@@ -250,35 +240,11 @@ def _prefetch_w(w: Source, outer: At, tiling: _Tiling, left: Value, step: Value,
             w.prefetch((*outer, left + run, step * K + at) if tiling.k_major else (*outer, left + at, step * K + run))
 
 
-def _prefetch_rows(rows: _Rows, tiling: _Tiling, step: Value, share: Value, shares: Value) -> None:
+def _prefetch_rows(rows: Tiles, tiling: _Tiling, step: Value, share: Value, shares: Value) -> None:
     """Prefetch one share of the same step of the next slice."""
-    start = rows.start + (step + tiling.slice_steps) * (tiling.x.planes * TILE_WORDS)
-    for line in ir.loop(share, tiling.x.planes * SIDE, shares):
+    for line in ir.loop(share, rows.planes * SIDE, shares):
         for tile in range(2):
-            rows.array.prefetch(start + tile * rows.pitch + line * SIDE)
-
-
-def _microkernel(
-    tiling: _Tiling, rows: _Rows, panel: Array, steps: Value, sums: Array, prefetch: Callable[[Value], None]
-) -> None:
-    """Write the sums of 32 rows by 32 columns over one slice. Each tile is loaded just before its first product."""
-    *totals, a0, a1, b0, b1 = (amx.Tile(number) for number in range(8))
-    for total in totals:
-        total.zero()
-    for step in ir.loop(steps):
-        held: dict[amx.Tile, int] = {}
-        for x_plane, w_plane in tiling.products:
-            for total, ((i, a), (j, b)) in zip(totals, product(enumerate((a0, a1)), enumerate((b0, b1)))):
-                if held.get(a) != x_plane:
-                    start = rows.start + i * rows.pitch + (step * tiling.x.planes + x_plane) * TILE_WORDS
-                    a.load(rows.array, start, reused=False)
-                if held.get(b) != w_plane:
-                    b.load(panel, ((2 * step + j) * tiling.w.planes + w_plane) * TILE_WORDS)
-                held |= {a: x_plane, b: w_plane}
-                total.add_product(a, b)
-        prefetch(step)
-    for number, total in enumerate(totals):
-        total.store(sums, number // 2 * SIDE * _PAIR + number % 2 * SIDE, _PAIR)
+            rows.array.prefetch(rows.index(tile, step + tiling.slice_steps) + line * SIDE)
 
 
 def _accumulate(

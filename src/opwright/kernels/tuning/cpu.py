@@ -96,6 +96,9 @@ CONV_CPU_GEMM_CHANNELS = 64
 
 #: Keys in a block of the prefill kernel.
 FLASH_CPU_BLOCK_KEYS = 64
+FLASH_AMX_BLOCK_KEYS = 128
+#: The fewest rows of one KV head that make up for packing its K and V for AMX.
+FLASH_AMX_MIN_ROWS = 32
 #: Tasks to aim at for each core. Causal ones differ in length, so it takes more of them to balance the load.
 FLASH_CPU_PREFILL_TASKS = 6
 FLASH_CPU_CAUSAL_TASKS = 12
