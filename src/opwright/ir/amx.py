@@ -5,9 +5,10 @@ operand. The product reads a subnormal as zero, and flushes a subnormal sum to z
 """
 
 from opwright.ir import builder
-from opwright.ir.arithmetic import value_of
+from opwright.ir.arithmetic import splat, value_of
 from opwright.ir.arrays import Array
-from opwright.ir.nodes import Int
+from opwright.ir.nodes import Int, Value
+from opwright.ir.types import f32
 
 #: A tile's rows, and the words in each.
 SIDE = 16
@@ -40,3 +41,8 @@ class Tile:
 def prefetch(array: Array, start: Int) -> None:
     """Bring a row into the L1 cache. Tiles are not renamed, so a load cannot start early to hide a miss itself."""
     builder.append("amx_prefetch", args=(value_of(start),), attr=(array,))
+
+
+def dot_bf16(total: Value, a: Value, b: Value) -> Value:
+    """`vdpbf16ps`: one row of one term of `Tile.add_product`, in vector registers. It needs `Capabilities.dot_bf16`."""
+    return builder.append("dot_bf16", f32, SIDE, tuple(splat(each, SIDE) for each in (total, a, b)))
