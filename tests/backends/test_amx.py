@@ -17,7 +17,7 @@ from opwright.ir.amx import SIDE, TILE_WORDS
 from opwright.kernels import tuning
 
 FLOATS = ("bfloat16", "float16", "float32")
-AMX_FEATURES = {"avx", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "amx-tile", "amx-bf16"}
+AMX_FEATURES = {"avx", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "amx-tile", "amx-bf16", "avx512bf16"}
 
 
 def flushed(x):
@@ -58,8 +58,14 @@ class ModelTile:
             self.words.store(row * SIDE, ir.bits_of(flushed(before + total.value)))
 
 
-def with_amx(cpu):
-    return backends.limited(cpu, amx=True, vector_lanes=16, native_dot=False, native_lookup=False)
+def model_dot(total, a, b):
+    for left, right in zip(halves(a), halves(b)):
+        total = flushed(ir.mad(left, right, total))
+    return total
+
+
+def with_amx(cpu, tiles=True):
+    return backends.limited(cpu, amx=tiles, dot_bf16=True, vector_lanes=16, native_dot=False, native_lookup=False)
 
 
 @pytest.fixture
@@ -149,12 +155,21 @@ def test_fast_attention_with_odd_heads_a_window_and_a_stale_cache(cpu, dtype, ro
     assert (abs(function(*given).numpy() - p @ v) <= roundoff * (p @ abs(v) + abs(p @ v))).all()
 
 
-def test_the_instructions_compile_for_sapphire_rapids():
+def test_the_dot_product_stands_in_for_tiles(cpu, monkeypatch):
+    if not backends.find_device("cpu").capabilities.dot_bf16:
+        monkeypatch.setattr(amx, "dot_bf16", model_dot)
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, (rows, 599)) for rows in (70, 83))
+    np.testing.assert_array_equal(*product(with_amx(cpu, tiles=False), x * 2.0**-130, w * 2.0**9, ["bfloat16"] * 2))
+
+
+@pytest.mark.parametrize("names", ["ldtilecfg tileloadd tdpbf16ps tilestored tilerelease", "vdpbf16ps"])
+def test_the_instructions_compile_for_sapphire_rapids(names):
     processor = host.Processor("x86_64-unknown-linux-gnu", "sapphirerapids", frozenset(AMX_FEATURES))
-    x = ow.tensor(np.zeros((256, 256)), "bfloat16", with_amx(backends.find_device("cpu")))
+    x = ow.tensor(np.zeros((256, 256)), "bfloat16", with_amx(backends.find_device("cpu"), "tile" in names))
     kernel = ow.compile(ow.linear)._launches(x, x)[-1].build("kernel")
     code = jit.assembly(print_module([kernel], processor), processor)
-    assert all(name in code for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tilestored", "tilerelease"))
+    assert all(name in code for name in names.split())
 
 
 def test_a_refusal_turns_amx_off(monkeypatch):

@@ -21,6 +21,9 @@ def suits(x: Tensor, weight: Tensor, groups: int, window: Window) -> bool:
     )
     if is_plain_gemm or window.stride[-1] > tuning.CONV_CPU_MAX_STRIDE:
         return False
+    wide = min(problem.outputs, problem.channels * prod(window.kernel)) >= tuning.CONV_AMX_MIN_EXTENT
+    if capabilities.amx and wide and x.dtype.is_half and weight.dtype.is_half:
+        return False
     return direct_cpu.choose(capabilities, problem) is not None
 
 

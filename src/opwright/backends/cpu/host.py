@@ -24,10 +24,6 @@ class Processor(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
-    def has_amx(self) -> bool:
-        return self.features >= {"amx-tile", "amx-bf16", "avx512bw", "avx512vl"}
-
     def capabilities(self, threads: int, memory_bytes: int) -> Capabilities:
         has = self.features.__contains__
         arm = self.triple.startswith(("aarch64", "arm64"))
@@ -47,7 +43,8 @@ class Processor(NamedTuple):
             native_dot=has("avx2") or has("dotprod"),
             unsigned_dot=has("avx2"),
             native_lookup=has("ssse3") or arm,
-            amx=self.has_amx,
+            amx=wide and has("amx-tile") and has("amx-bf16"),
+            dot_bf16=wide and has("avx512bf16"),
         )
 
 

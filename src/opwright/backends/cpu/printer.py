@@ -230,6 +230,9 @@ class _Printer(Function):
                 return self.cast(value)
             case "dot":
                 return print_dot(self, self.processor, [self.name(arg) for arg in value.args], value.lanes, value.attr)
+            case "dot_bf16":
+                pairs = (f"<32 x bfloat> {self.emit(f'bitcast {words} to <32 x bfloat>')}" for words in args[1:])
+                return self.call(kind, "llvm.x86.avx512bf16.dpbf16ps.512", args[0], *pairs)
             case "lookup":
                 return print_lookup(self, self.processor, args[0], value.lanes, value.attr)
             case "native":

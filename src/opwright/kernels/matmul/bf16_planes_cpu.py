@@ -100,9 +100,12 @@ def products(left_planes: int, right_planes: int) -> list[tuple[int, int]]:
 
 
 def multiply(
-    left: Tiles, right: Tiles, steps: Int, sums: Array, start: Int, each_step: Callable[[Value], None] | None = None
+    left: Tiles, right: Tiles, steps: Int, sums: Array, start: Int, each_step: Callable[[Value], None] = lambda _: None
 ) -> None:
     """The microkernel: write 32 rows of 32 sums, by 2 x 2 tiles. Each is loaded just before its first product."""
+    if not ir.capabilities().amx:
+        _multiply_by_dots(left, right, steps, sums, start, each_step)
+        return
     *totals, a0, a1, b0, b1 = (amx.Tile(number) for number in range(8))
     for total in totals:
         total.zero()
@@ -116,10 +119,29 @@ def multiply(
                         tile.load(tiles.array, tiles.index(number, step, plane), reused=tiles.reused)
                         held[tile] = plane
                 total.add_product(*operands)
-        if each_step:
-            each_step(step)
+        each_step(step)
     for number, total in enumerate(totals):
         total.store(sums, start + number // 2 * 2 * TILE_WORDS + number % 2 * SIDE, 2 * SIDE)
+
+
+def _multiply_by_dots(
+    left: Tiles, right: Tiles, steps: Int, sums: Array, start: Int, each_step: Callable[[Value], None]
+) -> None:
+    """The same for one plane without AMX, 8 rows at a time. Two steps make a block of the blocked sum."""
+    for first in ir.loop(0, steps, 2):
+        for row in ir.loop(0, 2 * SIDE, 8):
+            totals = [ir.Variable(0.0, SIDE) for _ in range(8 * 2)]
+            for step in ir.loop(first, ir.minimum(first + 2, steps)):
+                rows = ir.cast(left.index(row // SIDE, step) + row % SIDE * SIDE, ir.i64)
+                for k in ir.loop(ir.cast(SIDE, ir.i64)):
+                    columns = [right.array.load(k * SIDE + right.index(half, step), SIDE) for half in range(2)]
+                    for at, total in enumerate(totals):
+                        total.value = amx.dot_bf16(total.value, left.array[rows + k + at // 2 * SIDE], columns[at % 2])
+                with ir.when(row == 0):
+                    each_step(step)
+            for at, total in enumerate(totals):
+                cell = start + (2 * row + at) * SIDE
+                sums.store(cell, total.value + ir.where(first == 0, 0.0, sums.load(cell, SIDE)))
 
 
 def _along_k(source: Source, row: At, start: Value) -> Value:

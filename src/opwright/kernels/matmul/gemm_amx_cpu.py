@@ -2,7 +2,7 @@
 
 Each task computes an MC x NC block of the result, a slice of K at a time. It packs a panel of `w`, 32 columns wide,
 which stays in the L1 cache while a microkernel of 2 x 2 tiles runs down the block's rows. If many tasks need the same
-rows of `x`, a launch before packs them once.
+rows of `x`, a launch before packs them once. Without AMX, AVX-512's bf16 dot product reads the same tiles.
 
 AMX flushes subnormals, and an infinity does not survive a split. So dense operands are scaled up until they have no
 subnormal bits, and any sum that is then not finite is computed again with FMAs.
@@ -57,14 +57,16 @@ def supports(planner: Planner, x: Source, w: Source) -> bool:
     """Whether AMX can take this matmul, and is faster."""
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
-    if not planner.capabilities.amx or min(n, k) < SIDE:
+    has = planner.capabilities
+    if not (has.amx or has.dot_bf16) or min(n, k) < SIDE:
         return False
     if isinstance(w, Quantized):
-        return bool(m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
+        return bool(has.amx and m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
     if x.dtype not in planes.EXACT or w.dtype not in planes.EXACT:
         return False
     products = _Tiling(*_splits(planner, x, w), True, True).products
-    return all(extent >= least for extent, least in zip((m, n, k), tuning.GEMM_AMX_MIN_SHAPES[products]))
+    least = (tuning.GEMM_AMX_MIN_SHAPES if has.amx else tuning.GEMM_DOT_BF16_MIN_SHAPES).get(products)
+    return least is not None and all(extent >= limit for extent, limit in zip((m, n, k), least))
 
 
 def _splits(planner: Planner, x: Source, w: Source) -> tuple[Split, Split]:

@@ -68,6 +68,8 @@ GEMM_AMX_MIN_SHAPES = {
     5: (64, 64, 64),
     6: (64, 64, 64),
 }
+#: The same for AVX-512's bf16 dot product, which does at most twice the work of an FMA.
+GEMM_DOT_BF16_MIN_SHAPES = {1: (64, 64, 64)}
 #: The least M at which AMX beats int8 dot products.
 GEMM_AMX_QUANTIZED_MIN_M = 32
 
@@ -91,6 +93,8 @@ CONV_CPU_ROW_CYCLES = 6
 #: With a longer stride, or a 1 x 1 filter of this many channels, an implicit GEMM is faster.
 CONV_CPU_MAX_STRIDE = 4
 CONV_CPU_GEMM_CHANNELS = 64
+#: So is one of 16-bit operands on AMX, with this many output channels in a group and terms in a sum.
+CONV_AMX_MIN_EXTENT = 32
 
 # FlashAttention
 
