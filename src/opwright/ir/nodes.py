@@ -16,6 +16,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | bitcast, assume | a | | The same bits. `assume` only carries facts. |
 | native | operands | name | The device's own function of that C name, of unknown accuracy |
 | dot | sum, n words, n words | (low, high) | Adds products of bytes: those in low..high by signed ones above -128 |
+| dot_bf16 | sum, word, word | | Adds the products of two pairs of bf16, flushing subnormals: see `amx.py` |
 | lookup | word | table | Replaces each byte by that entry of a table of up to 16 bytes |
 | pick_bytes | a, b, selector | | Four of the eight bytes of a then b, by the selector's low nibbles, each below 8 |
 | splat, ramp | scalar | ramp: offsets | A vector of the scalar, plus a constant in each lane for `ramp` |
@@ -23,6 +24,10 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | permute, all | a, lanes; a | | Pick lanes by a vector of positions; whether every lane is true |
 | load, gather | index | array | `lanes` elements from a scalar index; one element for each lane of the index |
 | store, prefetch | index, value; index | array | A prefetch is a hint, and its index may be out of bounds. |
+| amx_zero, amx_multiply | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
+| amx_prefetch | index | (array,) | Hints that a row of a tile will be loaded very soon |
+| amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
+| stream | index, value | array | On a CPU, a store that bypasses the caches if it is aligned |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
 | variable, get, set | first value; variable; variable, value | | |
 | loop | start, stop, step | unroll hint | Runs `body`, in which it is the counter. The step is positive. |
@@ -69,9 +74,11 @@ EFFECTS = frozenset({
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
     "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_registers",
 })  # fmt: skip
+EFFECTS |= {"stream", "amx_zero", "amx_prefetch", "amx_multiply", "amx_load", "amx_store"}  # only on a CPU
 #: The prefixes of the instructions in `tma.py`.
 TMA = ("tma_", "mbarrier_", "sync_")
 _ARRAY_FIRST = frozenset({"mma_load", "mma_store", "mma_fragment", "async_copy", "wgmma", "tma_load", "tma_store"})
+_ARRAY_FIRST |= {"amx_load", "amx_store"}
 
 
 class Value:
@@ -224,6 +231,6 @@ def walk(block: list[Value]) -> list[Value]:
 
 def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
-    if value.op in ("load", "gather", "store", "store_max", "prefetch"):
+    if value.op in ("load", "gather", "store", "stream", "store_max", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
     return value.attr[0] if value.op in _ARRAY_FIRST else None

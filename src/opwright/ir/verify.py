@@ -50,6 +50,8 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError("the device has no float64")
     if value.op == "shuffle_xor" and value.attr >= capabilities.subgroup_size:
         raise KernelError(f"shuffle_xor with mask {value.attr} leaves the subgroup of {capabilities.subgroup_size}")
+    if value.op.startswith("amx_") and not capabilities.amx:
+        raise KernelError("the device has no AMX")
     if value.op.startswith("mma_") and capabilities.mma_shape is None:
         raise KernelError("the device has no MMA instruction")
     if value.op in ("mma_get", "mma_set", "mma_words") and not capabilities.mma_registers:
@@ -61,7 +63,7 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
     array = array_of(value)
     if array is None or value.op in ("prefetch", "wgmma"):
         return
-    if value.op in ("store", "store_max") and not array.writable:
+    if value.op in ("store", "stream", "store_max") and not array.writable:
         raise KernelError("it stores to an array that is not writable")
     index = value.args[0]
     reach = 1 if value.op == "gather" else value.lanes

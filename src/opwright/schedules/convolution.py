@@ -9,7 +9,7 @@ from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
-from opwright.schedules import conv_direct
+from opwright.schedules import conv_direct, conv_direct_cpu
 from opwright.schedules.channels_last import channels_to_front
 from opwright.schedules.conv_implicit_gemm import filters_by_pixels, pixels_by_filters
 from opwright.tensors.tensor import Tensor
@@ -24,6 +24,8 @@ def convolve(
     """
     shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
+    if not channels_last and conv_direct_cpu.suits(x, weight, groups, window):
+        return with_bias(conv_direct_cpu.convolve(x, weight, groups, window).reshape(shape), bias, dtype)
     if is_gemm(weight, groups, shape):
         return _by_gemm(x, weight, bias, groups, window, dtype, channels_last and groups == 1)
     if conv_direct.is_channels_last(x, weight, window, wanted=channels_last):

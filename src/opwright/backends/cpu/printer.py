@@ -3,11 +3,13 @@
 import struct
 from collections.abc import Sequence
 
+from opwright.backends.cpu import amx
 from opwright.backends.cpu.dot import print_dot, print_lookup
 from opwright.backends.cpu.host import Processor
 from opwright.backends.cpu.text import Function, vector
 from opwright.ir import Array, DType, Kernel, Value, boolean, f16, f32
 from opwright.ir.facts import cannot_wrap
+from opwright.ir.nodes import walk
 
 _INTEGER = {"div": "{s}div", "rem": "{s}rem", "shr": "{a}shr", "lt": "icmp {s}lt", "le": "icmp {s}le"}
 _INTEGER |= {"eq": "icmp eq", "ne": "icmp ne", **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")}}
@@ -64,7 +66,15 @@ class _Printer(Function):
         loaded = [self.emit(f"load {kind}, ptr {word}") for kind, word in zip(kinds, words)]
         self.buffers = loaded[: len(kernel.buffers)]
         self.names.update(zip(kernel.scalars, loaded[len(kernel.buffers) :]))
+        used = {value.op for value in walk(kernel.body)}
+        uses_tiles = any(op.startswith("amx_") for op in used)
+        if uses_tiles:
+            amx.configure(self)
         self.block(kernel.body)
+        if uses_tiles:
+            amx.release(self)
+        if "stream" in used and self.processor.is_x86:  # there, releasing a lock does not order such stores
+            self.call("void", "llvm.x86.sse.sfence")
         return self.finish(f"define void @{kernel.name}(ptr %arguments, i32 %group) #0")
 
     def name(self, value: Value) -> str:
@@ -79,6 +89,8 @@ class _Printer(Function):
                 self.loop(value)
             elif value.op == "if":
                 self.branch(value)
+            elif value.op.startswith("amx_"):
+                amx.print_instruction(self, value, self.address(value.attr[0], value.args[0]) if value.args else None)
             else:
                 self.names[value] = self.memory(value) or self.lanes(value) or self.arithmetic(value)
 
@@ -124,6 +136,8 @@ class _Printer(Function):
                 return self.emit(f"load {kind}, ptr {self.address(value.attr, args[0])}, align {size}")
             case "store":
                 self.line(f"store {self.typed(args[1])}, ptr {self.address(value.attr, args[0])}, align {size}")
+            case "stream":
+                self.stream(self.typed(args[1]), self.address(value.attr, args[0]), size, value.lanes)
             case "store_max":
                 self.emit(f"atomicrmw max ptr {self.address(value.attr, args[0])}, {self.typed(args[1])} monotonic")
             case "gather":
@@ -145,6 +159,18 @@ class _Printer(Function):
             case _:
                 return None
         return "none"
+
+    def stream(self, vector: str, address: str, itemsize: int, lanes: int) -> None:
+        """A non-temporal store faults unless it is aligned, and only the running kernel knows a buffer's address."""
+        size = min(itemsize * lanes, 64)
+        low_bits = self.emit(f"and i64 {self.emit(f'ptrtoint ptr {address} to i64')}, {size - 1}")
+        aligned, other, end = self.label(), self.label(), self.label()
+        self.line(f"br i1 {self.emit(f'icmp eq i64 {low_bits}, 0')}, label %{aligned}, label %{other}")
+        for label, how in ((aligned, f"{size}, !nontemporal !{{i32 1}}"), (other, str(itemsize))):
+            self.line(f"{label}:")
+            self.line(f"store {'volatile ' * (label == other)}{vector}, ptr {address}, align {how}")  # or they merge
+            self.line(f"br label %{end}")
+        self.line(f"{end}:")
 
     def lanes(self, value: Value) -> str | None:
         kind = _type(value.dtype, value.lanes)
@@ -204,6 +230,9 @@ class _Printer(Function):
                 return self.cast(value)
             case "dot":
                 return print_dot(self, self.processor, [self.name(arg) for arg in value.args], value.lanes, value.attr)
+            case "dot_bf16":
+                pairs = (f"<32 x bfloat> {self.emit(f'bitcast {words} to <32 x bfloat>')}" for words in args[1:])
+                return self.call(kind, "llvm.x86.avx512bf16.dpbf16ps.512", args[0], *pairs)
             case "lookup":
                 return print_lookup(self, self.processor, args[0], value.lanes, value.attr)
             case "native":

@@ -2,6 +2,8 @@
 
 `x` is [batch..., M..., K] and `w` is [batch..., N, K]. The result is [batch..., M..., N]. The first row that applies:
 
+    a convolution on a CPU                      conv/direct_cpu
+    with AMX, unless M is small                 gemm_amx_cpu
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
     quantised, with tensor cores                gemm_tensor_cores
@@ -9,6 +11,7 @@
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
     other floats, large, on Hopper              gemm_tensor_cores, on their bf16 parts
+    small M or N, on a CPU                      gemm_skinny_cpu
     any other                                   gemm_cpu or gemm_simt
 """
 
@@ -19,13 +22,16 @@ from opwright import ir
 from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
+from opwright.kernels.conv import direct_cpu
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import (
+    gemm_amx_cpu,
     gemm_cpu,
     gemm_simt,
+    gemm_skinny_cpu,
     gemm_tensor_cores,
     gemv_gpu,
     qmatmul_cpu,
@@ -39,8 +45,14 @@ from opwright.kernels.reduce.rows import materialize, plan_rows
 def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
     """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
+    if direct_cpu.is_patches(matmuls[0][0]):
+        direct_cpu.plan(planner, readable(planner, x), *matmuls[0])
+        return
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
     small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
+    if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner, x, w) for w, _ in matmuls):
+        gemm_amx_cpu.plan_quantized(planner, x, matmuls)
+        return
     if len(siblings) == len(matmuls) and (cpu or small_m):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
@@ -73,6 +85,10 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
     if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
+    elif dtype is ir.f32 and gemm_amx_cpu.supports(planner, x, w):
+        gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
+    elif cpu and dtype is ir.f32 and gemm_skinny_cpu.suits(planner.capabilities, x, w, _is_k_major(w if m <= n else x)):
+        gemm_skinny_cpu.plan(planner, x, w, epilogue)
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
     elif not _planned_on_tensor_cores(planner, x, w, epilogue):

@@ -9,8 +9,12 @@ CPU_TASKS_PER_CORE = 16
 #: The prefetch distance for stores, and for `Source.consecutive`. A CPU must read a cache line before it writes to it,
 #: and prefetching makes a large fill a third quicker.
 CPU_PREFETCH_BYTES = 2048
+#: A result of this many bytes is written with non-temporal stores, which do not read its cache lines first.
+CPU_UNCACHED_BYTES = 16 << 20
 #: The prefetch distance for long reads, in bytes. A CPU's hardware prefetcher stops at the end of each page.
 CPU_STREAM_PREFETCH_BYTES = 4096
+#: The rows and columns of the result in a task of a transpose.
+TRANSPOSE_CPU_TILE = (256, 64)
 
 # Matmul on a CPU
 
@@ -23,10 +27,18 @@ GEMM_CPU_MAX_NC_VECTORS = 16
 GEMM_CPU_MAX_MC_TILES = 22
 #: Fetching an element takes about as long as this many multiply-adds with it.
 GEMM_CPU_FETCH_COST = 12
+#: The relative speed of register tiles of (rows, vectors), with 16 vector registers and with 32.
+GEMM_CPU_REGISTER_TILES = (
+    {(6, 2): 1, (4, 3): 0.9, (8, 1): 0.7},
+    {(6, 4): 1, (8, 3): 0.94, (12, 2): 0.92, (12, 1): 0.7},
+)
 #: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
 GEMM_CPU_NARROW_MAX_M = 36
 #: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
 GEMM_CPU_PREFETCH_ROWS = 3
+#: The skinny GEMM takes up to this M or N, if K has this many vectors to make up for its horizontal sums.
+GEMM_SKINNY_CPU_MAX_ROWS = 32
+GEMM_SKINNY_CPU_MIN_VECTORS = 16
 #: Tokens that share each unpacked unit of weights.
 QMATMUL_CPU_TILE_M = 64
 #: The fewest bytes of weights in a task of a GEMV.
@@ -34,10 +46,63 @@ QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
 #: The least distance between prefetch streams. Those much nearer than a page gain nothing.
 QMATMUL_CPU_STREAM_BYTES = 3000
 
+# Matmul on AMX
+
+#: Tiles of 1 KB in a panel of `w`, which stays in the L1 cache.
+GEMM_AMX_PANEL_TILES = 32
+#: The largest MC, NC and MC x NC. A task's accumulators and its slice of `x` then fit the L2 cache.
+GEMM_AMX_MAX_MC = 512
+GEMM_AMX_MAX_NC = 1024
+GEMM_AMX_MAX_BLOCK = 1 << 17
+#: To pack an element of a plane, or to fetch a packed one, takes about as long as this many multiply-adds with it.
+GEMM_AMX_PACK_COST = 100
+GEMM_AMX_FETCH_COST = 40
+#: If this many tasks need the same rows of `x`, they are packed once by a launch of their own.
+GEMM_AMX_MIN_SHARING_TASKS = 3
+#: By the products of planes that a dense matmul takes: the least M, N and K at which AMX beats FMAs.
+GEMM_AMX_MIN_SHAPES = {
+    1: (4, 16, 16),
+    2: (8, 16, 16),
+    3: (16, 32, 32),
+    4: (16, 32, 32),
+    5: (64, 64, 64),
+    6: (64, 64, 64),
+}
+#: The same for AVX-512's bf16 dot product, which does at most twice the work of an FMA.
+GEMM_DOT_BF16_MIN_SHAPES = {1: (64, 64, 64)}
+#: The least M at which AMX beats int8 dot products.
+GEMM_AMX_QUANTIZED_MIN_M = 32
+
+# Direct convolution
+
+#: The microkernel's output channels and vectors, with 16 vector registers and with 32.
+CONV_CPU_REGISTER_TILES = (((6, 2), (4, 3), (2, 4), (1, 8)), ((8, 3), (6, 4), (4, 4), (2, 8), (1, 8)))
+#: The sizes of tile to try, in results for each channel.
+CONV_CPU_TILE_POSITIONS = (128, 256, 512, 1024, 2048)
+#: Terms to aim at in a chunk of channels.
+CONV_CPU_CHUNK_TERMS = 192
+#: The most floats in a task's staged inputs and in its accumulators, which share the L2 cache.
+CONV_CPU_STAGE_ELEMENTS = 1 << 15
+CONV_CPU_ACCUMULATORS = 1 << 16
+#: Tasks to aim at for each core, where there are groups to share out.
+CONV_CPU_TASKS = 4
+#: Cycles to fetch a weight, to stage an input, and to start on a row of inputs or results.
+CONV_CPU_WEIGHT_CYCLES = 0.7
+CONV_CPU_STAGING_CYCLES = 0.7
+CONV_CPU_ROW_CYCLES = 6
+#: With a longer stride, or a 1 x 1 filter of this many channels, an implicit GEMM is faster.
+CONV_CPU_MAX_STRIDE = 4
+CONV_CPU_GEMM_CHANNELS = 64
+#: So is one of 16-bit operands on AMX, with this many output channels in a group and terms in a sum.
+CONV_AMX_MIN_EXTENT = 32
+
 # FlashAttention
 
 #: Keys in a block of the prefill kernel.
 FLASH_CPU_BLOCK_KEYS = 64
+FLASH_AMX_BLOCK_KEYS = 128
+#: The fewest rows of one KV head that make up for packing its K and V for AMX.
+FLASH_AMX_MIN_ROWS = 32
 #: Tasks to aim at for each core. Causal ones differ in length, so it takes more of them to balance the load.
 FLASH_CPU_PREFILL_TASKS = 6
 FLASH_CPU_CAUSAL_TASKS = 12
@@ -81,3 +146,8 @@ RESIZE_CPU_STRIP = 1024
 RESIZE_CPU_BAND = 64
 #: Up to this many loads and permutes are faster than one gather.
 RESIZE_CPU_MAX_PERMUTES = 5
+
+# Pooling
+
+#: The fewest channels of a channels-last image that is pooled as it lies.
+POOL_CPU_MIN_CHANNELS_LAST = 16
