@@ -29,8 +29,8 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
         flash_wgmma.plan(planner, problem, precision, on_hopper)
     elif capabilities.mma_registers and (tiling := flash_mma_registers.choose_tiling(capabilities, problem, precision)):
         flash_mma_registers.plan(planner, problem, precision, tiling)
-    elif prefill and flash_mma.supports(capabilities, problem):
-        flash_mma.plan(planner, problem)
+    elif prefill and (opaque := flash_mma.choose_tiling(capabilities, problem, precision)):
+        flash_mma.plan(planner, problem, precision, opaque)
     else:
         flash_simt.plan(planner, problem)
 

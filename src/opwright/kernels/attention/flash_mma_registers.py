@@ -97,24 +97,17 @@ def _kernel(problem: Attention, k: Source, v: Source, precision: Precision, tili
         _fetch(k, item, (item.first_key(0), 0), k_tiles)()
     warp = _Warp(problem, precision, tiling, item, q_tiles)
     for block in ir.loop(item.blocks, unroll=0):
-        _join()
+        tile_loaders.join()
         land = _fetch(v, item, (item.first_key(block), item.first_column), v_tiles)
         qks = warp.qk(k_tiles)
         land()
-        _join()
+        tile_loaders.join()
         land = _fetch(k, item, (item.first_key(ir.minimum(block + 1, item.blocks - 1)), 0), k_tiles)
         warp.add_pv(qks, item.first_key(block), v_tiles)
         land()
     if ir.capabilities().mma_sync:
         wgmma.wait_copies(0)
     warp.finish()
-
-
-def _join() -> None:
-    if ir.capabilities().mma_sync:
-        wgmma.commit_copies()
-        wgmma.wait_copies(0)
-    ir.barrier()
 
 
 def _fetch(source: Source, item: Item, corner: tuple[Value, Int], parts: Sequence[SharedTile]) -> Callable[[], None]:

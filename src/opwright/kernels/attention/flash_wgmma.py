@@ -66,20 +66,31 @@ def _padded(width: int) -> int:
 
 
 def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Precision) -> Tiling | None:
-    """The first of the table that fits shared memory and the registers, and that the problem can fill."""
+    """Of those that fit shared memory and the registers, the one with which the busiest SM finishes first."""
     rows = problem.q.shape[-2] * problem.gqa_group
-    width = problem.v.shape[-1]
-    slices = ceil_div(width, 128 if precision.promotes else 256)
-    columns = _padded(ceil_div(width, slices))
-    for consumers, keys in tuning.FLASH_WGMMA_TILINGS:
-        tiling = Tiling(consumers, keys, _padded(problem.q.shape[-1]), columns, precision.q_parts, precision.kv_parts)
-        registers = columns // 2 * (1 + precision.promotes) + keys // 2 + keys // 4 * precision.p_parts
-        groups = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, tiling.rows)
-        fills = consumers == 1 or (rows > tiling.rows - wgmma.M and groups >= capabilities.compute_units * 3 // 4)
-        fits = 4 * tiling.shared_words <= capabilities.shared_bytes and registers <= (208 if consumers < 3 else 128)
-        if fits and fills:
-            return tiling
-    return None
+    slices = ceil_div(problem.v.shape[-1], 128 if precision.promotes else 256)
+    widths = (_padded(problem.q.shape[-1]), _padded(ceil_div(problem.v.shape[-1], slices)))
+    times = {}
+    for (consumers, keys), speed in tuning.FLASH_WGMMA_SPEEDS.items():
+        tiling = Tiling(consumers, _even_blocks(problem, keys), *widths, precision.q_parts, precision.kv_parts)
+        registers = widths[1] // 2 * (1 + precision.promotes) + keys // 2 + keys // 4 * precision.p_parts
+        if 4 * tiling.shared_words > capabilities.shared_bytes or registers > (208 if consumers < 3 else 128):
+            continue
+        items = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, tiling.rows)
+        # A causal row sees about half of the keys beside the queries, and a tile also has those of its other rows.
+        seen = problem.most_keys + problem.causal * (tiling.rows // problem.gqa_group - problem.q.shape[-2]) / 2
+        length = max(seen, problem.most_keys / 2) + tuning.FLASH_WGMMA_ITEM_KEYS
+        waves = ceil_div(items, capabilities.compute_units)
+        times[tiling] = waves * tiling.rows * length / speed
+    return min(times, key=times.__getitem__, default=None)
+
+
+def _even_blocks(problem: Attention, keys: int) -> int:
+    """If every row has the same few blocks, they are made no longer than it takes to cover the keys."""
+    count = problem.k.shape[-2]
+    if problem.causal or problem.length is not None or not keys < count <= 4 * keys:
+        return keys
+    return ceil_div(count, ceil_div(count, keys) * wgmma.K) * wgmma.K
 
 
 def _query_loader(problem: Attention, precision: Precision, tiling: Tiling, arguments: Arguments) -> Loader | None:

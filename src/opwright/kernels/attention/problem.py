@@ -141,11 +141,6 @@ class Attention:
     def rows(self) -> int:
         return prod(self.q.shape[:-1])
 
-    @property
-    def suits_tensor_cores(self) -> bool:
-        """K and V are f16, and have one head dimension."""
-        return bool(self.k.dtype is ir.f16 and self.v.dtype is ir.f16 and self.k.shape[-1] == self.v.shape[-1])
-
 
 def finite(row_max: Value) -> Value:
     """The max to subtract from logits. While all are masked it is -inf, which would make P a NaN in place of 0."""

@@ -37,6 +37,11 @@ class Precision(NamedTuple):
     #: Tensor cores round towards zero, so they sum only one block's P V, and the blocks are added up outside them.
     promotes: bool
 
+    @property
+    def p_scale(self) -> float:
+        """In f16, P is scaled up by this, so that small probabilities stay clear of the subnormals."""
+        return 2.0**14 if self.dtype is ir.f16 else 1.0
+
     @staticmethod
     def of(planner: Planner, problem: Attention) -> "Precision | None":
         """None if tensor cores are no use. In the fast mode a quantised cache is rounded to f16 as it is loaded."""

@@ -101,8 +101,8 @@ def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: E
     dtypes = {x.dtype, w.dtype}
     if prod(x.shape) * w.shape[-2] < tuning.GEMM_TENSOR_CORES_MIN_TERMS or not dtypes <= {ir.f16, ir.bf16, ir.f32}:
         return False
-    halves = dtypes - {ir.f32} if planner.fast else dtypes
-    if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves.pop()):
+    halves = [*(dtypes - {ir.f32} if planner.fast else dtypes)]
+    if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves[0]):
         # Scaling to f16 reduces along K, which is slow if that is not contiguous.
         scales = dtype is ir.f16
         x, w = (materialize(planner, y) if scales and y.dtype is ir.f32 and not _is_k_major(y) else y for y in (x, w))

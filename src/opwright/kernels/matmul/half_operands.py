@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value, builder, tma, wgmma
+from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.formula import Formula
@@ -111,15 +112,16 @@ def _element_or_zero(at: At, source: Source) -> Value:
     return ir.where(at[-1] < width, source[(*at[:-1], ir.minimum(at[-1], width - 1))], 0)
 
 
-def zero_padded(source: Source) -> Source:
-    """With its rows filled up to whole chunks."""
-    shape = (*source.shape[:-1], ceil_div(source.shape[-1], CHUNK) * CHUNK)
+def zero_padded(source: Source, step: int = CHUNK) -> Source:
+    """With its rows filled up to a multiple of `step`."""
+    shape = (*source.shape[:-1], ceil_div(source.shape[-1], step) * step)
     return Indexed(source.dtype, shape, Formula(_element_or_zero), (source,))
 
 
 def _padded_copy(planner: Planner, source: Source, dtype: DType) -> Stored:
     """A row-major copy whose rows are whole chunks. Broadcast items of the batch are copied once."""
-    shape = (*source.shape[:-1], ceil_div(source.shape[-1], CHUNK) * CHUNK)
+    step = wgmma.SWIZZLE_WIDTH if source.shape[-1] >= tuning.GEMM_WHOLE_LINES_MIN_WIDTH else CHUNK
+    shape = (*source.shape[:-1], ceil_div(source.shape[-1], step) * step)
     if isinstance(source, Stored):
         distinct = (extent if stride else 1 for extent, stride in zip(source.shape[:-2], source.strides))
         source = replace(source, shape=(*distinct, *source.shape[-2:]))
@@ -130,7 +132,7 @@ def _padded_copy(planner: Planner, source: Source, dtype: DType) -> Stored:
     if source.dtype is not dtype:
         source = Elementwise(dtype, source.shape, Formula(within_bf16), (source,))
     if source.shape[-1] != shape[-1]:
-        source = zero_padded(source)
+        source = zero_padded(source, step)
     return replace(materialize(planner, source), shape=shape)
 
 

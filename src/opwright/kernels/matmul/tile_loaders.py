@@ -154,6 +154,14 @@ def fill(
     return stores
 
 
+def join() -> None:
+    """Wait until the whole workgroup's `fill`s have landed."""
+    if ir.capabilities().mma_sync:
+        wgmma.commit_copies()
+        wgmma.wait_copies(0)
+    ir.barrier()
+
+
 def emit(steps: Iterable[Step]) -> None:
     for step in steps:
         step()

@@ -4,8 +4,18 @@
 FLASH_GPU_PREFILL_MIN_QUERIES = 16
 #: The most splits of split-KV. Each one adds to the time of the launch that combines them.
 FLASH_MAX_SPLITS = 16
-#: (consumer warpgroups, keys in a block) of the wgmma kernel, in order of preference.
-FLASH_WGMMA_TILINGS = ((2, 128), (2, 64), (2, 32), (1, 64), (1, 32), (1, 16))
+#: (consumer warpgroups, keys in a block) of the wgmma kernel, and its relative speed where it fits.
+FLASH_WGMMA_SPEEDS = {
+    (3, 128): 1.1,
+    (2, 128): 1.0,
+    (2, 64): 0.9,
+    (1, 64): 0.87,
+    (2, 32): 0.7,
+    (1, 32): 0.5,
+    (1, 16): 0.3,
+}
+#: Starting and ending an item takes about as long as this many keys.
+FLASH_WGMMA_ITEM_KEYS = 160
 #: Workgroups stay on their SMs and take items in a fixed order. If those differ in length, that balances only with this
 #: many for each workgroup. With fewer, each item is a workgroup, which the hardware hands out.
 FLASH_WGMMA_BALANCED_ITEMS = 6
@@ -32,8 +42,10 @@ FLASH_TILE_DECODE_SPLITS = (128, 2 * FLASH_MAX_SPLITS)
 #: copies keep more bytes in flight.
 FLASH_TILE_DECODE_MIN_ROWS = 3
 FLASH_TILE_DECODE_MIN_KEYS = 1024
-#: Keys in a block. The first size that fits shared memory is used.
-FLASH_MMA_BLOCK_KEYS = (64, 32)
+#: Keys in a block of the kernel for opaque layouts. The first size that fits shared memory is used.
+FLASH_MMA_BLOCK_KEYS = (64, 32, 16)
+#: The most columns of V that one workgroup of that kernel takes.
+FLASH_MMA_MAX_COLUMNS = 128
 #: The SIMT kernel's threads in a workgroup, and the workgroups for each SM at which split-KV aims.
 FLASH_SIMT_GROUP_SIZE = 256
 FLASH_SIMT_GROUPS_PER_SM = 4

@@ -12,6 +12,8 @@ GEMM_TENSOR_CORES_MIN_TERMS = 1 << 16
 GEMM_SIMT_TERM_NS = 4.8e-5
 GEMM_PARTS_TERM_NS = 4e-6
 GEMM_PARTS_SPLIT_NS = 1.4e-3
+#: A copy of an operand with rows this long pads them to whole cache lines, which halves the requests for a tile.
+GEMM_WHOLE_LINES_MIN_WIDTH = 256
 #: Grouped order: workgroups go down this many rows of M before they move along N. Those that run together then share
 #: their operands in the L2 cache.
 GEMM_GROUP_ROWS = 2048
@@ -34,23 +36,24 @@ GEMM_MMA_TIMES = {
 }
 #: The same with `cp.async`.
 GEMM_MMA_ASYNC_TIMES = {
-    (128, 256, 64, 2, 4, 3): 1300,
-    (128, 128, 64, 2, 2, 3): 750,
-    (128, 128, 64, 2, 4, 3): 850,
-    (128, 64, 64, 2, 2, 3): 520,
-    (64, 64, 64, 2, 2, 3): 350,
-    (32, 64, 64, 1, 4, 4): 260,
+    (128, 128, 64, 2, 2, 3): 630,
+    (128, 128, 64, 2, 4, 3): 780,
+    (128, 64, 64, 2, 2, 3): 400,
+    (64, 64, 64, 2, 2, 3): 245,
+    (32, 64, 64, 1, 4, 4): 190,
 }
 #: (M, N, consumers, stages, staging buffers) of the wgmma GEMM, and the same time.
 GEMM_WGMMA_TIMES = {
-    (128, 256, 2, 4, 2): 680,
-    (256, 128, 2, 4, 2): 685,
-    (128, 192, 2, 4, 3): 520,
-    (128, 128, 2, 6, 2): 400,
-    (64, 256, 1, 5, 2): 375,
-    (128, 64, 2, 8, 2): 350,
+    (128, 256, 2, 4, 2): 675,
+    (256, 128, 2, 4, 2): 700,
+    (192, 192, 3, 4, 1): 735,
+    (128, 192, 2, 4, 3): 515,
+    (128, 128, 2, 6, 2): 425,
+    (64, 256, 1, 5, 2): 365,
+    (64, 192, 1, 6, 3): 325,
+    (128, 64, 1, 8, 2): 320,
     (64, 128, 1, 8, 2): 250,
-    (64, 64, 1, 12, 2): 200,
+    (64, 64, 1, 12, 2): 210,
 }
 
 # Mixture of experts
