@@ -25,6 +25,7 @@ COOPERATIVE_MATRIX = Capabilities(
     native_half=True,
     native_dot=True,
     mma_shape=(16, 16, 16),
+    mma_bf16=True,
 )
 TEMPLATES = {"matmul": "tile matmul", "linear": "tile matmul", "attention": "tile attention"}
 #: With fewer rows, columns or queries than one MMA has, bandwidth is the limit and any kernel may serve.

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from opwright.backends import fragment_layout
 from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Program, Region, Step
 from opwright.backends.spirv.emitter import uses_subgroups
 from opwright.backends.spirv.module import Module
 from opwright.backends.spirv.shader import shader_module
-from opwright.backends.vulkan import fragment_layout, loop_limit
+from opwright.backends.vulkan import loop_limit
 from opwright.backends.vulkan.adapter import ARGUMENT_BYTES, VERSION_1_3, Adapter
 from opwright.backends.vulkan.context import Context
 from opwright.backends.vulkan.driver import NULL, check, ffi, lib, listed, pointer, text, vk
