@@ -178,7 +178,7 @@ def test_flash_attention(kind, name):
     q, k, v = (x.numpy().astype(np.float64) for x in ours)
     found = on_tensor_cores(lambda *x: ow.attention(*x, **options), *ours, precision=precision)
     expected = ow.attention.definition.reference(q, k[:, :length], v[:, :length], **options)
-    coarsest = BF16 if BF16 == q_dtype else F16 if precision == "fast" or q_dtype == F16 else F32
+    coarsest = BF16 if q_dtype == BF16 else F16 if precision == "fast" or q_dtype == F16 else F32
     np.testing.assert_allclose(found, expected, atol={BF16: 1e-2, F16: 3e-3, F32: 3e-6}[coarsest])
 
 

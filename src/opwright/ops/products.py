@@ -78,8 +78,8 @@ def fast_sum(product: Callable[..., Any]) -> Fast:
     def slack(dtypes: Sequence[str], a: Array, b: Array, *args: Any, **options: Any) -> Any:
         halves = set(dtypes[:2]) & set(ROUNDOFF)
         if set(dtypes[:2]) == {"float32"}:
-            floors = (np.abs(a), np.full_like(b, 2.0**-126)), (np.full_like(a, 2.0**-126), np.abs(b))
-            return sum(product(*pair, *args, **options) for pair in floors)
+            pairs = (np.abs(a), np.full_like(b, 2.0**-126)), (np.full_like(a, 2.0**-126), np.abs(b))
+            return sum(product(*pair, *args, **options) for pair in pairs)
         if len(halves) != 1 or not set(dtypes[:2]) <= {*halves, "float32"}:
             return 0.0
         a, b = np.abs(a), np.abs(b)

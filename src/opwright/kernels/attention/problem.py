@@ -135,7 +135,8 @@ class Attention:
     @property
     def most_keys(self) -> int:
         """The most keys that one query may see. Only for a problem that is not yet bound."""
-        return int(min(self.k.shape[-2], self.window or inf))
+        keys: int = self.k.shape[-2]
+        return min(keys, self.window) if isinstance(self.window, int) else keys
 
     @property
     def rows(self) -> int:

@@ -9,7 +9,7 @@ from functools import reduce
 from math import e, inf, log2
 
 from opwright import ir
-from opwright.ir import Int, Value, wgmma
+from opwright.ir import Value, wgmma
 from opwright.kernels.attention.problem import Attention, finite, scaled
 from opwright.kernels.attention.tile_rows import Row, pairs_of, probability_parts, query_parts
 from opwright.kernels.attention.tiles import Item, Precision
@@ -131,7 +131,7 @@ class WarpRows:
         """Store the pairs of P V. Neighbours trade pairs first, so that a quad fills whole sectors of memory."""
         problem = self._problem
         odd = ir.thread_id() % 2 == 1
-        first: Int = self._item.first_column + ir.thread_id() % 2 * 8 + ir.thread_id() % 4 // 2 * 4
+        first = self._item.first_column + ir.thread_id() % 2 * 8 + ir.thread_id() % 4 // 2 * 4
         for which, row in enumerate(self._rows):
             denominator = _reduce_row([row.denominator.value], Value.__add__)
             write = problem.writer(

@@ -59,7 +59,7 @@ def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype
     """An operand of another dtype is rounded to `dtype`, and at most one may be."""
     capabilities = planner.capabilities
     sizes = Sizes.of(x, [w])
-    operands = []
+    operands: list[Operand] = []
     for source in (x, w):
         if source.dtype is not dtype and dtype is ir.f16:
             source, scales = half_operands.scaled_to_f16(planner, source)

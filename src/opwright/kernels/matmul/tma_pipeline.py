@@ -87,7 +87,7 @@ class Load(NamedTuple):
     outer: At
     #: Its first row and column, and how many of the source's rows exist.
     corner: tuple[Int, Int]
-    count: Int
+    rows: Int
 
 
 class Ring:
