@@ -19,6 +19,7 @@ from opwright.ops.products import (
     distinct_activations,
     exact_activations,
     exact_weights,
+    fast_sum,
     linear,
     linear_norm,
     linear_slack,
@@ -58,7 +59,10 @@ def _real_size_cases() -> list[Case]:
 @op(
     reference=lambda x, w, ids: _by_expert(linear.definition.reference, x, w, ids),
     accuracy=Accuracy(
-        "that of `linear`", slack=partial(_of_linear, linear_slack), norm=partial(_of_linear, linear_norm)
+        "that of `linear`",
+        slack=partial(_of_linear, linear_slack),
+        norm=partial(_of_linear, linear_norm),
+        fast=fast_sum(partial(_by_expert, lambda x, w: x @ w.T)),
     ),
     ggml=("MUL_MAT_ID",),
     cases=[
@@ -70,6 +74,7 @@ def _real_size_cases() -> list[Case]:
         case(data(40, 1, 8), data(4, 5, 8), literal([[2]] * 40, "uint32")).only("float32"),
         case(data(0, 1, 8), data(2, 3, 8), _ids(0, 2, experts=2)).only("float32"),
         *_real_size_cases(),
+        case(data(40, 1, 64, dtype="float32"), data(2, 24, 64), _ids(40, 2, experts=2)).only("float16", "bfloat16"),
     ],
     rejects=[
         case(data(1, 8), data(2, 3, 8), literal([0, 2], "int32")).raises(OutOfRangeError),

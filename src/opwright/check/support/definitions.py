@@ -68,7 +68,8 @@ def by_subject() -> dict[str, list[str]]:
 def entry(name: str, function: Callable[..., Any]) -> str:
     parts = [f"### {name}", f"```text\n{_signature(name, function)}\n```", _prose(inspect.getdoc(function) or "")]
     if isinstance(function, Operator):
-        parts.append(f"{_dtypes(function.definition)}Bound: {plain(function.definition.accuracy.text)}.")
+        bound = function.definition.accuracy.in_fast_mode(()).text
+        parts.append(f"{_dtypes(function.definition)}Bound: {plain(bound)}.")
     return "\n\n".join(parts) + "\n"
 
 

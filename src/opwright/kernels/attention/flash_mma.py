@@ -64,7 +64,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
 
 
 def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
-    k, v = readable_cache(planner, problem, precision)
+    k, v = readable_cache(planner, problem, precision, tiling.keys)
     arguments, bound, grid, items, partial = divided(planner, problem, tiling.rows, tiling.columns, tiling.keys, 1)
     spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid)
     planner.launch("tile attention", _kernel, spec, arguments, items, _WARPS * planner.capabilities.subgroup_size)

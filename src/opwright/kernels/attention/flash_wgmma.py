@@ -111,7 +111,7 @@ def _query_loader(problem: Attention, precision: Precision, tiling: Tiling, argu
 
 def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
     capabilities = planner.capabilities
-    k, v = readable_cache(planner, problem, precision)
+    k, v = readable_cache(planner, problem, precision, tiling.keys)
     twice = tiling.consumers == 1 and 2 * 4 * tiling.shared_words + _RESERVED_BYTES <= capabilities.shared_bytes
     arguments, bound, grid, items, partial = divided(
         planner, problem, tiling.rows, tiling.columns, tiling.keys, 1 + twice

@@ -60,11 +60,12 @@ class Precision(NamedTuple):
         return Precision(dtype, 1 if problem.q.dtype is dtype else parts, 2 if two_suffice else parts, 1, True)
 
 
-def readable_cache(planner: Planner, problem: Attention, precision: Precision) -> list[Source]:
+def readable_cache(planner: Planner, problem: Attention, precision: Precision, block_keys: int) -> list[Source]:
     """K and V with rows of whole chunks, and if they have parts, with those along a new first axis."""
     cache = [x if x.shape[-1] % CHUNK == 0 else zero_padded(x) for x in (problem.k, problem.v)]
     if precision.kv_parts > 1:
-        return [float_parts.split(planner, x, (1.0,) * precision.kv_parts, problem.length) for x in cache]
+        read = None if problem.window is None else problem.most_keys + problem.q.shape[-2] + block_keys
+        return [float_parts.split(planner, x, (1.0,) * precision.kv_parts, problem.length, read) for x in cache]
     return [x if x is given else materialize(planner, x) for x, given in zip(cache, (problem.k, problem.v))]
 
 

@@ -9,7 +9,7 @@ from itertools import product
 from math import inf
 
 from opwright import ir
-from opwright.ir import DType
+from opwright.ir import DType, Int
 from opwright.kernels.core import sources
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner, ceil_div
@@ -30,14 +30,21 @@ def terms(left: int, right: int) -> list[tuple[int, int]]:
     return sorted((pair for pair in product(range(left), range(right)) if sum(pair) < 3), key=sum, reverse=True)
 
 
-def split(planner: Planner, source: Source, factors: tuple[float, ...], rows: Source | None = None) -> Stored:
+def split(
+    planner: Planner, source: Source, factors: tuple[float, ...], rows: Source | None = None, last: int | None = None
+) -> Stored:
     """The parts along a new first axis, each times its factor, and with aligned rows.
 
-    `rows` is a run-time number of rows, after which nothing is read or written.
+    `rows` is a run-time number of rows. With `last`, only that many at their end are needed. No others are touched.
     """
 
-    def write_parts(at: At, out: Stored, source: Source, rows: Source | None) -> None:
-        with ir.when(True if rows is None else at[-2] < rows[()]):
+    def write_parts(at: At, out: Stored, source: Source, rows: Source | None, last: Int | None) -> None:
+        stop = (
+            source.shape[-2]
+            if rows is None
+            else ir.minimum(ir.cast(ir.clamp(rows[()], 0, 1 << 30), ir.i32), source.shape[-2])
+        )
+        with ir.when((at[-2] < stop) & (last is None or at[-2] >= stop - last)):
             value = ir.cast(source[at], ir.f32)
             # The leading part is truncated, as rounding could overflow. A NaN's payload might not survive that.
             leading = ir.where(value == value, ir.bitcast(ir.bits_of(value) & 0xFFFF0000, ir.f32), value)
@@ -50,5 +57,5 @@ def split(planner: Planner, source: Source, factors: tuple[float, ...], rows: So
     shape = (len(factors), *source.shape)
     padded = sources.scratch(ir.bf16, (*shape[:-1], ceil_div(shape[-1], CHUNK) * CHUNK))
     target, parts = (replace(each, shape=shape) for each in padded)
-    plan_each(planner, Formula(write_parts), source.shape, (target, source, rows))
+    plan_each(planner, Formula(write_parts), source.shape, (target, source, rows, last))
     return parts
