@@ -31,7 +31,7 @@ def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
         assert isinstance(merged, Stored)
         target = merged
         source = sources.reshape(source, shape)
-        if planner.capabilities.is_cpu and prod(shape) and (axis := transpose_cpu.transposed_axis(source)) is not None:
+        if planner.capabilities.is_cpu and all(shape) and (axis := transpose_cpu.transposed_axis(source)) is not None:
             transpose_cpu.plan(planner, target, source, axis)
             return
     plan_each(planner, sources.ASSIGN, target.shape, (target, source))

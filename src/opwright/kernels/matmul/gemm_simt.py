@@ -88,7 +88,7 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     # The bound on a sum's error grows as the root of its length, so a longer sum may have longer blocks.
     block_length = max(K_BLOCK, floor_power(2 * isqrt(k) + 1))
     lengths = (arguments.count(length, tile.k), arguments.count(block_length, tile.k))
-    counts = _Counts(*map(arguments.count, (m, *grid)), *lengths)
+    counts = _Counts._make((*map(arguments.count, (m, *grid)), *lengths))
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling, counts)
     planner.launch("matmul", _kernel, spec, arguments, prod(batch) * prod(grid), tile.threads)
     if partial is not None:
@@ -103,9 +103,6 @@ def _loads(source: Source, batch_axes: int, k_major: bool, most_rows: int) -> _L
 
 def _choose(capabilities: Capabilities, dtype: DType, batch: int, m: int, n: int, k: int) -> tuple[_Tile, int]:
     """The tile, and the splits of K, with which the busiest compute unit finishes first."""
-    if tuning.FORCE:
-        return _Tile(*tuning.FORCE[:5]), tuning.FORCE[5]
-
     units = capabilities.compute_units
 
     def nanoseconds(choice: tuple[_Tile, int]) -> float:

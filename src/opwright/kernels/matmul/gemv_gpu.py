@@ -26,11 +26,11 @@ from opwright.kernels.reduce.rows import materialize
 
 
 class _Product(NamedTuple):
-    #: [batch..., rows..., K] and [batch..., count..., K].
+    #: [batch..., rows..., K] and [batch..., vectors..., K].
     matrix: Source
     vectors: Source
     batch_axes: int
-    count: int
+    vector_count: int
     #: The matrix is `x`, so its axes come first in the result.
     matrix_first: bool
     dtype: DType
@@ -53,7 +53,7 @@ class _Product(NamedTuple):
     def sides(self, outer: At) -> tuple[Matrix, Matrix]:
         """The matrix and the vectors of one item of the batch."""
         rows = prod(self.matrix.shape[self.batch_axes : -1])
-        return Matrix(self.matrix, outer, rows), Matrix(self.vectors, outer, self.count)
+        return Matrix(self.matrix, outer, rows), Matrix(self.vectors, outer, self.vector_count)
 
     def position(self, outer: At, row: Value, vector: Value) -> At:
         """Where a sum lies in the result."""
@@ -90,7 +90,7 @@ def planned(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major:
     product = _Product(x, w, batch_axes, n, True, dtype) if n < m else _Product(w, x, batch_axes, m, False, dtype)
     matrix_k_major, vectors_k_major = k_major if n < m else k_major[::-1]
     large = prod(product.matrix.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS and product.k <= tuning.GEMV_GPU_MAX_K
-    if planner.capabilities.is_cpu or product.count > tuning.GEMV_GPU_MAX_M or not large:
+    if planner.capabilities.is_cpu or product.vector_count > tuning.GEMV_GPU_MAX_M or not large:
         return False
     if not matrix_k_major:
         return _planned_across_rows(planner, product, epilogue)
@@ -98,7 +98,7 @@ def planned(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major:
     # A row reduction can split a few long rows, and is faster with narrow loads if it too reads the matrix once.
     fewest_rows = tuning.GEMV_GPU_MIN_ROWS_PER_UNIT * planner.capabilities.compute_units
     too_few = prod(product.batch) * product.rows < fewest_rows or product.rows < tuning.GEMV_GPU_BLOCKS[0][0]
-    if too_few or (product.count == 1 and lanes < 4):
+    if too_few or (product.vector_count == 1 and lanes < 4):
         return False
     product = product if vectors_k_major else product._replace(vectors=materialize(planner, product.vectors))
     _plan_along_k(planner, product, epilogue, lanes)
@@ -111,7 +111,7 @@ def _arguments(planner: Planner, product: _Product, epilogue: Epilogue) -> Argum
 
 
 def _plan_along_k(planner: Planner, product: _Product, epilogue: Epilogue, lanes: int) -> None:
-    rows, wide_runs = tuning.GEMV_GPU_BLOCKS[product.count > 2]
+    rows, wide_runs = tuning.GEMV_GPU_BLOCKS[product.vector_count > 2]
     elements = widest_lanes((product.matrix,)) * wide_runs
     threads = planner.group_size(min(ceil_power(ceil_div(product.k, elements)), tuning.GEMV_GPU_GROUP_SIZES[1]))
     tiling = _Tiling(threads, min(elements // lanes, ceil_div(product.k, threads * lanes)), lanes, rows)
@@ -148,7 +148,9 @@ def _dot_products(product: _Product, outer: At, first_row: Value, start: Int, ti
     columns = [start + at for at in tiling.starts()]
     runs = [ir.ramp(ir.minimum(column, product.k - tiling.lanes), tiling.lanes) for column in columns]
     rows = [[matrix.source[(*matrix.at(first_row + row), run)] for run in runs] for row in range(tiling.lines)]
-    others = [[vectors.source[(*vectors.at(ir.value_of(at)), run)] for run in runs] for at in range(product.count)]
+    others = [
+        [vectors.source[(*vectors.at(ir.value_of(at)), run)] for run in runs] for at in range(product.vector_count)
+    ]
 
     def dot(left: list[Value], right: list[Value]) -> Value:
         total = ir.cast(0, product.dtype)
@@ -196,7 +198,7 @@ def _across_rows(
     first_row = flat_id(block * tiling.width, blocks.dtype)
     shares = ir.group_size() // tiling.threads
     share = ir.thread_id() // tiling.threads
-    sums = [ir.Variable(0.0, tiling.runs * tiling.lanes) for _ in range(product.count)]
+    sums = [ir.Variable(0.0, tiling.runs * tiling.lanes) for _ in range(product.vector_count)]
     stop = ir.minimum((split + 1) * length, product.k)
     for start in ir.loop(split * length, stop, shares * tiling.lines, unroll=0, runs=True):
         ks = [start + share + line * shares for line in range(tiling.lines)]
@@ -238,4 +240,4 @@ def _scaled_columns(product: _Product, outer: At, first_row: Value, ks: list[Val
 
         return reduce(add, range(len(ks)), ir.value_of(0.0))
 
-    return [total(vectors.at(ir.value_of(number))) for number in range(product.count)]
+    return [total(vectors.at(ir.value_of(number))) for number in range(product.vector_count)]

@@ -41,7 +41,6 @@ GEMM_SIMT_START_TERMS = 32
 #: The numbers of splits of K that are weighed, and the least time of the launch that combines them.
 GEMM_SIMT_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
 GEMM_SIMT_COMBINE_NS = 2500
-FORCE = ()
 #: The dense GEMV of a K-major matrix: the rows that a lane group takes, and the wide loads that a thread makes of each
 #: at a time. The second pair is for three or four vectors.
 GEMV_GPU_BLOCKS = ((4, 2), (2, 4))
