@@ -1,6 +1,7 @@
 """One sequence of tokens in a KV cache, and the compiled calls that extend it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class Context:
         # For steps that are queued ahead: whose turn it is, their feeds, and the token that each takes.
         shapes = ((1,), (_MOST_AHEAD, _HEADER + 2), (_MOST_AHEAD + 1,))
         self._queue = [State(ow.tensor(np.zeros(shape, np.uint32), device=device)) for shape in shapes]
+        self._fill_queue = _compiled(network, partial(_fill_queue, *self._queue))
         #: The tokens in the cache. Lower it to forget the rest.
         self.length = 0
 
@@ -87,11 +89,10 @@ class Context:
             ahead = min(ahead, count)
             start = perf_counter()
             self.reserve(self.length + ahead)
-            turn, feeds, tokens = (np.zeros(state.shape, np.uint32) for state in self._queue)
+            feeds = np.zeros(self._queue[1].shape, np.uint32)
             feeds[:ahead] = [(at + 1, 0, next(randoms), 0, 0, at) for at in range(self.length, self.length + ahead)]
-            tokens[0] = token
-            for state, first in zip(self._queue, (turn, feeds, tokens)):
-                state.assign(first)
+            feeds[0, _HEADER] = token
+            self._fill_queue(ow.tensor(feeds, device=self._device))
             for _ in range(ahead):
                 self.decode(sampling)
             chosen = self._queue[2].value.numpy()[1 : 1 + ahead].tolist()
@@ -130,6 +131,13 @@ def _compiled(network: Llama, function: Callable[..., Any]) -> Any:
     result = ow.compile(function, fallback=network.fallback, precision=network.precision)
     result.fallbacks = network.reasons
     return result
+
+
+def _fill_queue(turn: State, feeds: State, chosen: State, new_feeds: Tensor) -> None:
+    """The device idles until this is queued, so it takes one upload and one call. The first feed has its token."""
+    turn.assign(0)
+    feeds.assign(new_feeds)
+    chosen.assign(new_feeds[0, _HEADER])
 
 
 def _compile_ends(network: Llama) -> tuple[Any, Any]:
