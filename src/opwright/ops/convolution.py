@@ -139,6 +139,7 @@ def conv1d(
         case(data(2, 3, 19, 22), data(20, 3, 5, 7), data(20), (2, 3), (2, 1)),
         case(data(1, 32, 9, 13), data(40, 16, 3, 3), padding=2, dilation=(1, 2), groups=2).only("float16", "float32"),
         case(data(2, 24, 5, 7), data(9, 24, 1, 1)),
+        case(data(2, 32, 6, 9), data(24, 8, 3, 3), data(24), 1, 1, groups=4).only("float16"),
         case(data(3, 60, 19, 21), data(16, 60, 3, 2), None, (2, 1), (2, 1), (1, 2)).only("float16"),
         case(data(2, 16, 7, 6), data(8, 16, 1, 1), data(8), 2).only("float16", "float32"),
         case(data(1, 40, 4, 5), data(1, 40, 4, 4)).only("float32"),

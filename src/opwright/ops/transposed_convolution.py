@@ -34,11 +34,10 @@ def _conv_transpose(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, g
     size = tuple((n - 1) * s + span - 2 * p + e for n, s, span, p, e in sizes)
     require(min(*input_size, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
     shape = (batch, groups * outputs, *size)
-    wide = arithmetic_type(dtype)
     require_bias(bias, groups * outputs)
     if x.size == 0 or outputs == 0:
-        return with_bias(zeros(shape, dtype=wide, device=x.device), bias, dtype)
-    return with_bias(convolve_transposed(x, weight, groups, window, size, wide), bias, dtype)
+        return with_bias(zeros(shape, dtype=arithmetic_type(dtype), device=x.device), bias, dtype)
+    return convolve_transposed(x, weight, bias, groups, window, size, dtype)
 
 
 def _reference(
@@ -101,6 +100,7 @@ def conv_transpose1d(
     ggml=("CONV_TRANSPOSE_2D",),
     cases=[
         case(data(2, 8, 5, 11), data(8, 3, 2, 3), stride=2),
+        case(data(2, 32, 5, 6), data(32, 6, 3, 4), data(6), 2, 1, (1, 0)).only("float16"),
         case(data(1, 4, 3, 18), data(4, 3, 3, 2), data(6), (3, 1), (1, 0), (2, 0), 2, (1, 2)),
     ],
     rejects=[case(data(4, 4), data(1, 1, 2, 2))],

@@ -6,12 +6,15 @@ from opwright.compiler import primitives
 from opwright.ir import DType, bf16, f16
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
+from opwright.kernels.conv import zero_filled
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
+from opwright.kernels.matmul.gemm_tensor_cores import multiplies
 from opwright.schedules import conv_direct, conv_direct_cpu
 from opwright.schedules.channels_last import channels_to_front
 from opwright.schedules.conv_implicit_gemm import filters_by_pixels, pixels_by_filters
+from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor
 
 
@@ -27,6 +30,8 @@ def convolve(
     if not channels_last and conv_direct_cpu.suits(x, weight, groups, window):
         return with_bias(conv_direct_cpu.convolve(x, weight, groups, window).reshape(shape), bias, dtype)
     if is_gemm(weight, groups, shape):
+        if (merged := _groups_to_merge(x, weight, groups)) > 1:
+            return _by_merged_groups(x, weight, bias, groups, merged, window, channels_last)
         return _by_gemm(x, weight, bias, groups, window, dtype, channels_last and groups == 1)
     if conv_direct.is_channels_last(x, weight, window, wanted=channels_last):
         return conv_direct.convolve_channels_last(x, weight, bias, window, shape, dtype)
@@ -49,19 +54,59 @@ def is_depthwise(x: Tensor, weight: Tensor) -> bool:
     return weight.shape[:2] == (x.shape[1], 1)
 
 
+def on_tensor_cores(x: Tensor, weight: Tensor) -> bool:
+    return x.dtype is weight.dtype and isinstance(x.dtype, DType) and multiplies(x.device.capabilities, x.dtype)
+
+
+def _groups_to_merge(x: Tensor, weight: Tensor, groups: int) -> int:
+    """How many narrow groups fill one tile. The zeros between them cost no more than each one's own padding would."""
+    if groups == 1 or not on_tensor_cores(x, weight):
+        return 1
+    most = tuning.CONV_GPU_NARROW_TILE // max(weight.shape[1], len(weight) // groups)
+    return max((count for count in range(1, most + 1) if groups % count == 0), default=1)
+
+
+def _by_merged_groups(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, merged: int, window: Window, channels_last: bool
+) -> Tensor:
+    """`merged` groups at a time become one. See `kernels/conv/zero_filled.py`."""
+    outputs, channels, *kernel = weight.shape
+    size = window.output_size(x.shape[2:])
+    dtype = plain_dtype(x.dtype)
+    sizes = (channels, outputs // groups, merged)
+    shape = (outputs, *kernel, merged * channels)
+    filters = channels_to_front(primitives.indexed(zero_filled.block_diagonal, shape, weight, sizes, dtype=dtype))
+    if channels_last:
+        result = _pixels_first(x, filters, bias, groups // merged, window, dtype).transpose(1, 0, 2)
+    else:
+        result = _by_gemm(x, filters, bias, groups // merged, window, dtype, False).reshape(-1)
+    operands = (result, x, weight, bias, window, (channels_last, outputs // groups), *size)
+    result = primitives.indexed(zero_filled.merged_result, result.shape, *operands, dtype=dtype, reads_memory=True)
+    return channels_to_front(result.reshape(len(x), *size, -1)) if channels_last else result.reshape(len(x), -1, *size)
+
+
 def _by_gemm(
     x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, dtype: DType, channels_last: bool
 ) -> Tensor:
     size = window.output_size(x.shape[2:])
     shape = (len(x), len(weight), *size)
-    sum_type = dtype if bias is None else arithmetic_type(dtype)
     if not channels_last and not _transposing_pays(weight, groups, shape):
-        return with_bias(filters_by_pixels(x, weight, groups, window, sum_type).reshape(shape), bias, dtype)
-    sums = pixels_by_filters(x, weight, groups, window, sum_type)
-    result = _rounded(sums, None if bias is None else bias.reshape(groups, 1, -1), dtype)
+        sums = filters_by_pixels(x, weight, groups, window, _sum_type(bias, dtype))
+        return with_bias(sums.reshape(shape), bias, dtype)
+    result = _pixels_first(x, weight, bias, groups, window, dtype)
     if channels_last:
         return channels_to_front(result.reshape(len(x), *size, len(weight)))
     return primitives.rearranged(result.reshape(groups, len(x), prod(size), -1).transpose(1, 0, 3, 2)).reshape(shape)
+
+
+def _pixels_first(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, dtype: DType) -> Tensor:
+    """The result as [groups, batch x output positions, output channels of a group]."""
+    sums = pixels_by_filters(x, weight, groups, window, _sum_type(bias, dtype))
+    return _rounded(sums, None if bias is None else bias.reshape(groups, 1, -1), dtype)
+
+
+def _sum_type(bias: Tensor | None, dtype: DType) -> DType:
+    return dtype if bias is None else arithmetic_type(dtype)
 
 
 def _transposing_pays(weight: Tensor, groups: int, shape: Shape) -> bool:
@@ -81,6 +126,8 @@ def _transposing_pays(weight: Tensor, groups: int, shape: Shape) -> bool:
     terms = prod(weight.shape[1:])
     per_image = groups * batch * padded(outputs // groups) * padded(prod(size)) * terms
     in_one = groups * padded(batch * prod(size)) * padded(outputs // groups, narrow) * terms
+    if outputs // groups % 8:  # rows that are not aligned are slow to store
+        in_one += in_one // 3
     per_result, per_launch = tuning.CONV_GPU_TRANSPOSE_COSTS[weight.dtype in (f16, bf16)]
     return in_one + prod(shape) * per_result + per_launch < per_image
 

@@ -27,3 +27,5 @@ CHANNELS_LAST_UNROLLED_TAPS = 9
 CONV_WGMMA_TMA_MIN_BYTES = 128 << 10
 #: For that, each tap's channels are padded to a multiple of 64, if K then grows by no more than this factor.
 CONV_WGMMA_TMA_MAX_K = 1.2
+#: From this many channels in a group, a transposed convolution on tensor cores is a sub-pixel convolution.
+CONV_SUB_PIXEL_MIN_CHANNELS = 32
