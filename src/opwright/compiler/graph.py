@@ -42,7 +42,8 @@ class Graph:
     def rewrite(self, rule: Rule) -> None:
         """Offer each call to a rule, in order. By then its inputs are what the rule gave for the calls before it.
 
-        The rule runs in the call's precision mode. It is not offered a call that writes a state or moved to the CPU.
+        The rule runs in the call's precision mode. It is not offered a call that moved to the CPU, writes a state, or
+        returns only a part of some value.
         """
         outer = active.trace
         try:
@@ -69,7 +70,7 @@ class Graph:
                 continue
             call.args, call.kwargs = rebuilt((call.args, call.kwargs), current)
             trace.calls.append(call)
-            if call.number not in trace.moved_to_cpu and not any(each.targets for each in call.nodes):
+            if call.number not in trace.moved_to_cpu and _is_replaceable(call):
                 known = len(trace.calls)
                 replaced.update(self._replacements(call, rule))
                 self._note_producers(trace.calls[known:])
@@ -102,11 +103,19 @@ def record(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -
     return placement.call(active.trace, name, function, args, kwargs)
 
 
+def _is_replaceable(call: Call) -> bool:
+    whole = all(x._base in call.nodes and _is_whole(x.transpose(_memory_order(x))) for x in call.outputs)
+    return whole and not any(node.targets for node in call.nodes)
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    return sorted(range(x.ndim), key=lambda axis: -x._layout.strides[axis])
+
+
 def _stored_as(old: Tensor, new: Tensor) -> Node:
     """A node that has the values of `new` in the memory order of `old`, so that every view of `old` fits it."""
-    order = sorted(range(old.ndim), key=lambda axis: -old._layout.strides[axis])
-    old, new = old.transpose(order), new.transpose(order)
-    assert (new.shape, new.dtype) == (old.shape, old.dtype) and _is_whole(old)
+    assert (new.shape, new.dtype) == (old.shape, old.dtype)
+    new = new.transpose(_memory_order(old))
     if not _is_whole(new):
         new = record("copy", primitives.rearranged, new)
     assert isinstance(new._base, Node)
