@@ -135,16 +135,12 @@ class Attention:
     @property
     def most_keys(self) -> int:
         """The most keys that one query may see. Only for a problem that is not yet bound."""
-        return int(min(self.k.shape[-2], self.window or inf))
+        keys: int = self.k.shape[-2]
+        return min(keys, self.window) if isinstance(self.window, int) else keys
 
     @property
     def rows(self) -> int:
         return prod(self.q.shape[:-1])
-
-    @property
-    def suits_tensor_cores(self) -> bool:
-        """K and V are f16, and have one head dimension."""
-        return bool(self.k.dtype is ir.f16 and self.v.dtype is ir.f16 and self.k.shape[-1] == self.v.shape[-1])
 
 
 def finite(row_max: Value) -> Value:
