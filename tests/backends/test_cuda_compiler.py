@@ -48,6 +48,7 @@ CALLS = {
     "deep matvec": (ow.linear, [((8, 28672), F32), ((256, 28672), "q4_k")], {"matvec"}),
     "portable matmul": (ow.matmul, [((300, 500), F32), ((500, 700), F32)], {"matmul"}),
     "tile matmul": (ow.linear, [((4096, 1024), F16), ((4096, 1024), F16)], {"tile matmul"}),
+    "odd tile matmul": (ow.matmul, [((301, 1999), F16), ((1999, 503), F16)], {"tile matmul"}),
     "quantised tile matmul": (ow.linear, [((512, 2048), F32), ((8192, 2048), "q4_k")], {"tile matmul"}),
     "convolution": (
         lambda x, w: ow.conv2d(x, w, padding=1),
@@ -129,8 +130,10 @@ def test_the_calls_are_merged_and_split_as_their_names_say(architecture):
 
 @pytest.mark.parametrize("name", ["tile matmul", "quantised tile matmul", "convolution", "prefill attention"])
 def test_hopper_uses_wgmma_and_async_copies(name):
-    text = compiler.source(built(launches(name, 90))[-1:], stand_in(90).capabilities, 90)
-    assert "wgmma.mma_async" in text and "copy_async" in text and "mma_multiply" not in text
+    planned = [launch for launch in launches(name, 90) if launch.template.startswith("tile")]
+    text = compiler.source(built(planned), stand_in(90).capabilities, 90)
+    copy = "copy_async" if "quantised" in name else "cp.async.bulk.tensor"
+    assert "wgmma.mma_async" in text and copy in text and "mma_multiply" not in text
 
 
 def test_an_older_gpu_would_refuse_hoppers_instructions(monkeypatch):

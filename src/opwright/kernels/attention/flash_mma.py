@@ -1,4 +1,4 @@
-"""FlashAttention-2 with warp-level MMA whose layout is opaque, as cooperative matrices' is. It serves prefill.
+"""FlashAttention-2 on tensor cores whose MMA has an opaque layout, as cooperative matrices do. It serves prefill.
 
 A workgroup has four warps, each with one MMA's M of rows, whose Q fragments stay in registers. It loads each block of K
 and V into shared memory, and computes S = Q K^T, the online softmax, and P V. No thread knows which elements of a

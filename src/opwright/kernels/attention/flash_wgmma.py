@@ -1,4 +1,4 @@
-"""FlashAttention-3 on Hopper, with wgmma, TMA, and producer and consumer warps: prefill, and decode of a long cache.
+"""FlashAttention-3 on Hopper's tensor cores, with wgmma and TMA: prefill, and decode of a long cache by split-KV.
 
 The producer keeps a ring of K's blocks and one of V's full, and fetches Q too if that needs no conversion. Each
 consumer warpgroup has 64 rows. S = Q K^T stays in registers, where the online softmax turns it into P, the A operand of
