@@ -200,6 +200,9 @@ class _Threads:
         picks = selector[:, None] >> np.arange(0, 16, 4, dtype="u4") & 7
         return np.take_along_axis(np.stack([a, b], -1).view("u1"), picks, -1).view("u4")[:, 0]
 
+    def mad_f16x2(self, value, active, *words):
+        return _mad(*(np.ascontiguousarray(word).view("f2") for word in words)).view("u4")
+
     def place(self, array, index, lanes, active):
         """The memory, and the positions in it as [lanes, active threads]."""
         memory, first = self.launch.buffer(array) if array.space == "buffer" else (self.group.arrays[array], 0)
@@ -277,7 +280,9 @@ class _Threads:
         total[:] = total + a @ b
 
     def mma_words(self, value, active, *words):
-        return _a_matrix(words, value.dtype)
+        if value.attr == "a":
+            return _a_matrix(words, value.dtype)
+        return _a_matrix([words[at] for at in (0, 2, 1, 3)], value.dtype).swapaxes(-1, -2)
 
     def mma_get(self, value, active, total):
         return _registers_of(total)[value.attr].copy()

@@ -17,7 +17,7 @@ _STRIDE = _SIDE // 2
 
 
 def is_known(device: Device, capabilities: Capabilities) -> bool:
-    """`capabilities` claims that it is. This checks an A fragment and an accumulator of each dtype against that."""
+    """`capabilities` claims that it is. This checks both operands and an accumulator of each dtype against that."""
     dtypes = (ir.f16, ir.bf16) if capabilities.mma_bf16 else (ir.f16,)
     out = buffer(0, ir.f32, writable=True)
 
@@ -37,11 +37,11 @@ def is_known(device: Device, capabilities: Capabilities) -> bool:
         return False
     finally:
         device.free(memory)
-    return bool((found == 3 * np.arange(_SIDE * _SIDE)).all())
+    return bool((found == 4.5 * np.arange(_SIDE * _SIDE)).all())
 
 
 def _multiply_by_identity(out: ir.Array, first: int, dtype: DType) -> None:
-    """Number the elements of A and of the accumulator by where they should be. Each result is thrice its number."""
+    """Number the elements of A, B and the accumulator by where they should be. Each result is 4.5 times its number."""
     identity = ir.shared(ir.u32, _SIDE * _STRIDE)
     results = ir.shared(ir.f32, _SIDE * _SIDE)
     positions = [row * _SIDE + column for row, column in map(wgmma.pair_position, range(4))]
@@ -54,6 +54,9 @@ def _multiply_by_identity(out: ir.Array, first: int, dtype: DType) -> None:
     total.assign(numbers)
     a = fragment_of(ir.pack([ir.bitcast(ir.cast(pair, dtype), ir.u32) for pair in numbers]), dtype)
     total.mma(a, ir.load_fragment(identity, 0, _STRIDE, "b", dtype))
+    transposed = [ir.cast(ir.ramp(at % _SIDE, 2) * _SIDE + at // _SIDE, ir.f32) for at in positions]
+    b = ir.pack([ir.bitcast(ir.cast(transposed[at], dtype), ir.u32) for at in (0, 2, 1, 3)])
+    total.mma(ir.load_fragment(identity, 0, _STRIDE, "a", dtype), fragment_of(b, dtype, "b"))
     total.store(results, 0, _SIDE)
     ir.barrier()
     for position, pair in zip(positions, total.pairs()):

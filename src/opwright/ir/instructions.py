@@ -1,11 +1,12 @@
 """Functions that are one instruction on most devices."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from opwright.ir import builder
-from opwright.ir.arithmetic import binary, cast, emit, float_type, splat, where
+from opwright.ir.arithmetic import binary, bitcast, cast, emit, float_type, splat, where
 from opwright.ir.nodes import Operand, Value
-from opwright.ir.types import i32, u32
+from opwright.ir.types import f16, f32, i32, u32
 
 
 def sqrt(x: Operand) -> Value:
@@ -89,6 +90,22 @@ def lookup_pair(table: Sequence[int], first: Value, second: Value) -> tuple[Valu
 
     mixed = four(0), four(16)
     return _pick_bytes(*mixed, 0x6420), _pick_bytes(*mixed, 0x7531)
+
+
+def pick_bytes(a: Operand, b: Operand, positions: Sequence[int]) -> Value:
+    """A word of four of the eight bytes of `a` and then `b`."""
+    words = cast(a, u32), cast(b, u32)
+    if builder.capabilities().picks_bytes:
+        return _pick_bytes(*words, sum(position << 4 * at for at, position in enumerate(positions)))
+    picked = (_byte(words[position // 4], position % 4, False) << 8 * at for at, position in enumerate(positions))
+    return reduce(Value.__or__, picked)
+
+
+def mad_f16x2(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c` of words that each hold two f16. The product may or may not be rounded."""
+    if builder.capabilities().native_f16x2:
+        return emit("mad_f16x2", u32, (a, b, c))
+    return bitcast(cast(mad(*(cast(bitcast(cast(x, u32), f16), f32) for x in (a, b, c))), f16), u32)
 
 
 def _pick_bytes(a: Value, b: Value, selector: Operand) -> Value:

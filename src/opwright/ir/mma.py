@@ -41,9 +41,9 @@ def load_fragment_by_rows(array: Array, index_of: Callable[[Value, Value], Value
     return builder.append("mma_load", dtype, 1, (index_of(down * 8 + own % 8, across * 8),), (array, 0, role))
 
 
-def fragment_of(words: Value, dtype: DType) -> Value:
-    """An A fragment from four words, which are laid out as an accumulator's `pairs` are."""
-    return builder.append("mma_words", dtype, 1, tuple(lane(words, at) for at in range(4)))
+def fragment_of(words: Value, dtype: DType, role: Literal["a", "b"] = "a") -> Value:
+    """A fragment from four words. A's lie as an accumulator's `pairs` do, and B's as two of `mma_sync`'s do."""
+    return builder.append("mma_words", dtype, 1, tuple(lane(words, at) for at in range(4)), role)
 
 
 class MmaAccumulator:

@@ -19,6 +19,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | dot_bf16 | sum, word, word | | Adds the products of two pairs of bf16, flushing subnormals: see `amx.py` |
 | lookup | word | table | Replaces each byte by that entry of a table of up to 16 bytes |
 | pick_bytes | a, b, selector | | Four of the eight bytes of a then b, by the selector's low nibbles, each below 8 |
+| mad_f16x2 | a, b, c | | a * b + c of the two f16 in each word, rounded once or twice |
 | splat, ramp | scalar | ramp: offsets | A vector of the scalar, plus a constant in each lane for `ramp` |
 | pack, lane, shuffle | scalars; a; a, b | ; lane; lanes | Make a vector, take one lane, pick lanes from a then b |
 | permute, all | a, lanes; a | | Pick lanes by a vector of positions; whether every lane is true |
@@ -38,7 +39,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | mma_multiply, mma_add | accumulator, a, b; accumulator, other | | Adds a b on the tensor cores; adds another |
 | mma_load | index | (array, stride, role) | An f16 or bf16 fragment from a shared array of words |
 | mma_get, mma_set | accumulator; accumulator, 8 floats | element; | Read and write this thread's elements |
-| mma_words | 4 words | | An A fragment from this thread's elements |
+| mma_words | 4 words | role | An A or B fragment from this thread's elements |
 | mma_store | index, accumulator | (array, stride) | Writes an accumulator by rows to a shared array |
 | mma_sync | total, a, b | dtype | A warp's MMA on registers |
 | mma_fragment | index | (array, transposed) | `ldmatrix`: four 8 x 8 matrices from a shared array of words |

@@ -44,6 +44,8 @@ class Capabilities:
     dot_bf16: bool = False
     #: The `pick_bytes` instruction exists (`prmt`), which stands in for `lookup`.
     picks_bytes: bool = False
+    #: The `mad_f16x2` instruction exists. If not, it is computed in float32.
+    native_f16x2: bool = False
     #: M, N and K of the tensor cores' f16 MMA (`mma.py`), if there is one.
     mma_shape: tuple[int, int, int] | None = None
     #: That MMA takes bf16 too.

@@ -37,6 +37,7 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         native_dot=True,
         unsigned_dot=True,
         picks_bytes=True,
+        native_f16x2=True,
         mma_shape=(16, 16, 16),
         mma_bf16=architecture >= 80,
         mma_registers=True,

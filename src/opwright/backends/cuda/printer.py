@@ -20,6 +20,7 @@ INLINE float quick_reciprocalf(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f
 INLINE int dot_s(int a, int b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int dot_u(int a, int b, int c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE int pick_bytes(int a, int b, int c) { asm("prmt.b32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
+INLINE int mad_f16x2(int a, int b, int c) { asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 // A warp's 16 x 16 accumulator: two of mma.sync's 16 x 8, side by side.
 struct Accumulator { float v[8]; };
 template <bool TRANSPOSE> INLINE uint4 load_matrices(const unsigned* row) {
@@ -149,8 +150,8 @@ class CudaPrinter(CPrinter):
                 return f"narrow_bf16({args[0]})"
             case "cast" if value.args[0].dtype is f16:
                 return f"widen({args[0]})"
-            case "pick_bytes":
-                return f"(unsigned)pick_bytes({', '.join(args)})"
+            case "pick_bytes" | "mad_f16x2":
+                return f"(unsigned){value.op}({', '.join(args)})"
             case "mma_sync" | "mma_pack":
                 return f"{value.op}_{value.attr}({', '.join(args)})"
             case "mma_fragment":

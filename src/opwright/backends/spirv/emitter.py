@@ -106,7 +106,7 @@ class Emitter(ABC):
         self.code.append((name, kind if isinstance(kind, Id) else self.module.type(kind), result, *operands))
         return result
 
-    def call(self, name: str, dtype: DType, *operands: Id) -> Id:
+    def call(self, name: str, dtype: Id | DType, *operands: Id) -> Id:
         if name not in self.functions:
             raise KernelError(f"{self.kernel.name}: the device has no native function {name!r}")
         return self.op("ExtInst", dtype, self.module.library, self.functions[name], *operands)

@@ -190,6 +190,10 @@ class _ShaderEmitter(Emitter):
                 return self.compare(value, args)
             case "dot":
                 return self.dot(value, args)
+            case "mad_f16x2":
+                pair = self.module.declare("TypeVector", self.module.float_type(16), 2)
+                halves = (self.op("Bitcast", pair, arg) for arg in args)
+                return self.op("Bitcast", u32, self.exact(self.call("fma", pair, *halves)))
         return self.cooperative_matrix(value, args) if value.op.startswith("mma_") else None
 
     def built_in(self, which: BuiltIn, *axis: int) -> Id:
@@ -253,7 +257,7 @@ class _ShaderEmitter(Emitter):
             half = self.matrix_element(value.dtype)
             pairs = [self.op("Bitcast", self.module.declare("TypeVector", half, 2), word) for word in args]
             elements = [self.op("CompositeExtract", half, pair, at) for pair in pairs for at in range(2)]
-            return self.matrix_of(self.matrix_type(_USE_A, value.dtype), elements)
+            return self.matrix_of(self.matrix_type(_FRAGMENT_ROLES[value.attr][0], value.dtype), elements)
         accumulator = self.matrix_type(_USE_ACCUMULATOR)
         variable = args[0] if args else self.local(accumulator)
         match value.op:

@@ -216,6 +216,7 @@ class Adapter:
         controls = (dialect.nearest_even, dialect.keeps_subnormals, dialect.keeps_specials)
         shapes = self._mma_shapes(lib.VK_COMPONENT_TYPE_FLOAT16_KHR) if dialect.subgroup_size > 1 else []
         mma_shape = max(shapes, default=None)
+        native_half = self.has("shaderFloat16") and all(16 in widths for widths in controls)
         return Capabilities(
             compute_units=self._compute_units(),
             max_group_size=1 << (group.bit_length() - 1),
@@ -225,7 +226,8 @@ class Adapter:
             max_allocation=min(largest, self.v13.maxBufferSize if self.v13 else largest) // 256 * 256,
             max_arguments=ARGUMENT_BYTES // 8,
             float64=False,  # float64's math functions are the device's own, and Vulkan has none
-            native_half=self.has("shaderFloat16") and all(16 in widths for widths in controls),
+            native_half=native_half,
+            native_f16x2=native_half,
             native_fma=False,  # Vulkan lets Fma round twice
             native_dot=self.has("shaderIntegerDotProduct"),
             mma_shape=mma_shape,
