@@ -33,6 +33,8 @@ class _Tiling(NamedTuple):
     #: Query heads in a workgroup.
     heads: int
     splits: int
+    #: The first keys and values, which are prefetched while the kernel before still runs.
+    early_keys: int
 
 
 def plan(planner: Planner, problem: Attention) -> None:
@@ -55,7 +57,8 @@ def plan(planner: Planner, problem: Attention) -> None:
     wanted = tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units if long_cache else 1
     splits, partial = problem.split_kv(groups, wanted, size // threads * _KEYS_PER_STEP)
     arguments, bound = problem.bind(planner)
-    spec = (bound, _Tiling(threads, lanes, heads, splits))
+    decodes = splits == 1 and problem.q.shape[-2] == 1 and problem.window is None
+    spec = (bound, _Tiling(threads, lanes, heads, splits, tuning.FLASH_SIMT_EARLY_KEYS if decodes else 0))
     planner.launch("attention", _kernel, spec, arguments, groups * splits, size)
     plan_combine(planner, problem, partial)
 
@@ -133,6 +136,9 @@ def _kernel(problem: Attention, tiling: _Tiling) -> None:
     if problem.gqa_group % tiling.heads:
         heads = ir.minimum(problem.gqa_group - chunk * tiling.heads, tiling.heads)
     rows = [(*batch, first + ir.minimum(_own_head(tiling) ^ at, heads - 1), query) for at in range(tiling.heads)]
+    for key in ir.loop(ir.thread_id() // tiling.threads, tiling.early_keys, lane_groups) if tiling.early_keys else ():
+        for source in (k, v):
+            _prefetch(source, [(*batch, kv_head, ir.minimum(key, k.shape[-2] - 1))], tiling)
     queries = [_load_row(q, at, tiling) for at in rows]
     step = lane_groups * _KEYS_PER_STEP
     start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, step, problem.first_key(query))

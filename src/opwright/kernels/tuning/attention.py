@@ -56,3 +56,5 @@ FLASH_SIMT_MAX_COLUMNS = 512
 FLASH_SIMT_UNSPLIT_KEYS = 512
 #: In estimating how many workgroups a problem could use, a row counts as one for each this many keys.
 FLASH_SIMT_KEYS_PER_GROUP = 128
+#: Decode without split-KV prefetches this many of the first keys and values, while the kernel before still runs.
+FLASH_SIMT_EARLY_KEYS = 128
