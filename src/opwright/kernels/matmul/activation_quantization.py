@@ -6,12 +6,13 @@ product apply the weights' zero point and minimum once for each group.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value
 from opwright.kernels.core.sources import Source
-from opwright.kernels.reduce.row import Row, chunks
+from opwright.kernels.reduce.row import Chunk, Row, chunks
 from opwright.quant.formats import UNIT
 from opwright.quant.packing import Packing
 
@@ -19,6 +20,8 @@ from opwright.quant.packing import Packing
 UNIT_WORDS = 12
 #: Activations that a GPU thread quantises at once. Four threads share a unit.
 GPU_LANES = 8
+#: Adding this rounds a float to an integer, which is then its low 16 bits. A GPU converts far more slowly than it adds.
+_ROUNDER = 1.5 * 2**23
 _TINY = 2.0**-120  # a smaller magnitude has no finite reciprocal scale, and counts as zero
 
 
@@ -38,35 +41,52 @@ def magnitude_bits(x: Value) -> Value:
     return ir.bits_of(ir.cast(x, ir.f32)) & 0x7FFFFFFF
 
 
-def quantize_row(row: Row, source: Source, array: Array, layout: Layout) -> None:
-    """A CPU thread takes a whole unit at a time. On a GPU four threads share one, and reduce by shuffles."""
+def quantize_row(row: Row, source: Source, array: Array, layout: Layout, spare_warps: bool = False) -> None:
+    """A CPU thread takes a whole unit at a time. On a GPU four threads share one, and reduce by shuffles.
+
+    `spare_warps` says that each warp lies wholly inside the row or wholly past its end, so that the latter may skip.
+    """
     for chunk, value in chunks(row, source):
-        value = ir.cast(value, ir.f32)
-        threads = UNIT // value.lanes
-        column = ir.lane(chunk.at[-1], 0)
-        # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
-        largest = ir.reduce_lanes(magnitude_bits(value), ir.maximum)
-        largest = ir.bitcast(ir.reduce_lane_group([largest], lambda a, b: [ir.maximum(a[0], b[0])], threads)[0], ir.f32)
-        codes = ir.cast(ir.rint(value * ir.where(largest > _TINY, 127.0 / largest, 0.0)), ir.i32)
-        words = ir.bitcast(ir.cast(codes, ir.i8), ir.u32)
-        scale = largest * (1 / 127)
-        unit = column // UNIT
-        if threads == 1:
-            sums_of_16 = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
-            array.store(layout(unit, 0), words)
-            header = [scale, *(ir.cast(total, ir.f32) for total in (*sums_of_16, sums_of_16[0] + sums_of_16[1]))]
-            array.store(layout(unit, 2), ir.bits_of(ir.pack(header)))
-            continue
-        own_sum = ir.reduce_lanes(codes, Value.__add__)
-        member = column // GPU_LANES % threads
-        packed_sums = own_sum << (16 * (member // 2))  # both sums of 16 in one word, so one reduction serves
-        (packed_sums,) = ir.sum_lane_group([packed_sums], threads)
-        first = packed_sums << 16 >> 16
-        second = (packed_sums - first) >> 16
-        total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
-        with ir.when(chunk.valid):
-            array.store(layout(unit, member // 2) + member % 2 * 2, words)
-            array[layout(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
+        with ir.when(chunk.valid) if spare_warps else nullcontext():
+            store = _store_unit if value.lanes == UNIT else _store_quarter_unit
+            store(chunk, ir.cast(value, ir.f32), array, layout)
+
+
+def _scales(value: Value) -> tuple[Value, Value]:
+    """The scale of the unit of which this thread has a part, and its reciprocal."""
+    # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
+    own = ir.reduce_lanes(magnitude_bits(value), ir.maximum)
+    (bits,) = ir.reduce_lane_group([own], lambda a, b: [ir.maximum(a[0], b[0])], UNIT // value.lanes)
+    largest = ir.bitcast(bits, ir.f32)
+    return largest * (1 / 127), ir.where(largest > _TINY, 127.0 / largest, 0.0)
+
+
+def _store_unit(chunk: Chunk, value: Value, array: Array, layout: Layout) -> None:
+    scale, reciprocal = _scales(value)
+    codes = ir.cast(ir.rint(value * reciprocal), ir.i32)
+    unit = ir.lane(chunk.at[-1], 0) // UNIT
+    sums_of_16 = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
+    array.store(layout(unit, 0), ir.bitcast(ir.cast(codes, ir.i8), ir.u32))
+    header = [scale, *(ir.cast(total, ir.f32) for total in (*sums_of_16, sums_of_16[0] + sums_of_16[1]))]
+    array.store(layout(unit, 2), ir.bits_of(ir.pack(header)))
+
+
+def _store_quarter_unit(chunk: Chunk, value: Value, array: Array, layout: Layout) -> None:
+    scale, reciprocal = _scales(value)
+    rounded = ir.bits_of(ir.mad(value, reciprocal, _ROUNDER))
+    words = ir.bitcast(ir.cast(rounded, ir.u8), ir.u32)
+    column = ir.lane(chunk.at[-1], 0)
+    unit = column // UNIT
+    member = column // GPU_LANES % 4
+    own_sum = ir.cast(ir.reduce_lanes(rounded, Value.__add__), ir.i32) << 16 >> 16
+    packed_sums = own_sum << (16 * (member // 2))  # both sums of 16 in one word, so one reduction serves
+    (packed_sums,) = ir.sum_lane_group([packed_sums], 4)
+    first = packed_sums << 16 >> 16
+    second = (packed_sums - first) >> 16
+    total = ir.cast(ir.where(member == 1, first, ir.where(member == 2, second, first + second)), ir.f32)
+    with ir.when(chunk.valid):
+        array.store(layout(unit, member // 2) + member % 2 * 2, words)
+        array[layout(unit, 2) + member] = ir.bits_of(ir.where(member == 0, scale, total))
 
 
 def load_unit(array: Array, layout: Layout, unit: Int) -> Unit:

@@ -49,7 +49,7 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
         direct_cpu.plan(planner, readable(planner, x), *matmuls[0])
         return
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
-    small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= tuning.QMATVEC_GPU_MAX_M
+    small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= qmatvec_gpu.max_m(planner.capabilities)
     if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner, x, w) for w, _ in matmuls):
         gemm_amx_cpu.plan_quantized(planner, x, matmuls)
         return

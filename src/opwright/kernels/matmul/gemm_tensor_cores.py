@@ -1,12 +1,13 @@
-"""Tensor core GEMM, for 16-bit operands and for quantised weights at large M (prefill).
+"""Tensor core GEMM, for 16-bit operands and for quantised weights from a few rows up.
 
 This file prepares the operands, picks the kernel and plans split-K. The kernels are:
 
     gemm_tma             Hopper's wgmma, with TMA and producer and consumer warps
     gemm_wgmma_dequant   wgmma with weights dequantised into registers
+    qgemm_mma_sync       the same with `mma.sync`, for few rows
     gemm_mma             warp-level MMA, or cooperative matrices on Vulkan
 
-The last two are main loops of the kernel here, in which each workgroup computes one tile of the result.
+The last three are main loops of the kernel here, in which each workgroup computes one tile of the result.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,13 +23,21 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import Epilogue, Quantized, Source
-from opwright.kernels.matmul import float_parts, gemm_mma, gemm_tma, gemm_wgmma_dequant, half_operands, split_k
+from opwright.kernels.matmul import (
+    float_parts,
+    gemm_mma,
+    gemm_tma,
+    gemm_wgmma_dequant,
+    half_operands,
+    qgemm_mma_sync,
+    split_k,
+)
 from opwright.kernels.matmul.grid import Grid, Sizes, fastest
 from opwright.kernels.matmul.half_operands import Operand, Rescaled
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK
 
-Tiling = gemm_mma.Tiling | gemm_wgmma_dequant.Tiling
+Tiling = gemm_mma.Tiling | gemm_wgmma_dequant.Tiling | qgemm_mma_sync.Tiling
 _Matmuls = Sequence[tuple[Operand, Epilogue]]
 
 
@@ -42,15 +51,14 @@ def plan_quantized(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, 
     """Quantisation's own error is far above that of the tensor cores' rounding, so one accumulator is enough."""
     capabilities = planner.capabilities
     sizes = Sizes.of(x, [w for w, _ in matmuls])
-    tiling: Tiling
+    times: dict[Any, float] = {**gemm_wgmma_dequant.tilings(capabilities)}
+    times = times or {**gemm_mma.tilings(capabilities, promotes=False, copies=False)}
+    tiling, splits = fastest(capabilities, sizes, times | qgemm_mma_sync.tilings(capabilities))
     scales = None
-    if capabilities.wgmma and (times := gemm_wgmma_dequant.tilings(capabilities)):
-        tiling, splits = fastest(capabilities, sizes, {each: time / 2 for each, time in times.items()}, may_split=False)
-        x, scales = half_operands.scaled_to_f16(planner, x, gemm_wgmma_dequant.SLICE_K, gemm_wgmma_dequant.KPermuted)
-    else:
-        tiling, splits = fastest(capabilities, sizes, gemm_mma.tilings(capabilities, promotes=False, copies=False))
-        if x.dtype is not ir.f16 or not half_operands.loads_chunks(capabilities, x):
-            x, scales = half_operands.scaled_to_f16(planner, x)
+    if not isinstance(tiling, gemm_mma.Tiling):
+        x, scales = tiling.converted(planner, x)
+    elif x.dtype is not ir.f16 or not half_operands.loads_chunks(capabilities, x):
+        x, scales = half_operands.scaled_to_f16(planner, x)
     rescaled = [(Operand(w), Rescaled.of(each, scales, of_x=True) if scales else each) for w, each in matmuls]
     _plan_split(planner, Operand(x), rescaled, sizes, tiling, splits)
 

@@ -42,6 +42,10 @@ class Tiling(NamedTuple):
     buffers: int
 
     @property
+    def k(self) -> int:
+        return _K
+
+    @property
     def ring_words(self) -> int:
         return self.stages * (self.m + self.n) * _K // 2
 

@@ -3,11 +3,10 @@
 Only wgmma's A operand can come from registers, so the operands are swapped: a warpgroup computes a transposed tile, of
 64 rows of weights by all the tile's tokens. `x` is the B operand, and goes through `gemm_wgmma`'s `cp.async` ring.
 
-In an A fragment four threads share a row, and each holds every fourth pair of K. Here each dequantises a whole unit of
-32 consecutive weights instead, and `x` is stored K-permuted to match, which leaves the dot product as it is.
+Each thread dequantises whole units (`weight_fragments.py`), and `x` is stored K-permuted to match.
 
 Split-K is within a workgroup (CUTLASS's sliced-K): `split_k` warpgroups each take a slice of every K tile, and the
-epilogue sums their accumulators through shared memory in a fixed order. K is never split between workgroups.
+epilogue sums their accumulators through shared memory in a fixed order.
 """
 
 from collections.abc import Sequence
@@ -16,15 +15,16 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Operand, Value, wgmma
 from opwright.kernels import tuning
-from opwright.kernels.core.sources import Quantized, Stored
+from opwright.kernels.core.launch import Planner
+from opwright.kernels.core.sources import Source, Stored
 from opwright.kernels.matmul import tile_loaders
 from opwright.kernels.matmul.gemm_wgmma import TileLoader, emit, stage_offset
+from opwright.kernels.matmul.half_operands import scaled_to_f16
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK, Store
+from opwright.kernels.matmul.weight_fragments import STEP_K, WeightLoader
 from opwright.quant.formats import UNIT
 
-#: The K that one warpgroup takes of each stage: a unit for each of the four threads that share a row.
-SLICE_K = 4 * UNIT
 #: Words of padding after each row of accumulators in shared memory, against bank conflicts.
 _PAD = 4
 
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.split_k * SLICE_K
+        return self.split_k * STEP_K
 
     def threads(self, capabilities: Capabilities) -> int:
         return self.split_k * self.n // wgmma.M * wgmma.WARPGROUP
@@ -53,16 +53,20 @@ class Tiling(NamedTuple):
         """The epilogue reuses the memory of the stages."""
         return max(self.stages * self.stage_words, self.split_k * self.m * (self.n + _PAD))
 
+    def converted(self, planner: Planner, x: Source) -> tuple[Source, Stored]:
+        """`x` as `multiply` reads it, and the scales of its rows."""
+        return scaled_to_f16(planner, x, STEP_K, _KPermuted)
+
     def multiply(
         self, x: Matrix, w: Matrix, origin: tuple[Value, Value], shared: Array, lanes: int, store: Store
     ) -> None:
-        """Compute and store the tile whose first M and N are `origin`."""
+        """Compute and store the tile whose first M and N are `origin`. A split of K must be whole K tiles."""
         warpgroup = ir.thread_id() // wgmma.WARPGROUP
         stride = self.n + _PAD
         first_column = warpgroup // self.split_k * wgmma.M
         k_slice = warpgroup % self.split_k
-        weights = _WeightLoader(w, origin[1] + first_column, k_slice, self)
-        accumulator = _main_loop(x, origin[0], weights, k_slice, self, shared)
+        rows = [origin[1] + first_column + wgmma.pair_position(pair)[0] for pair in range(2)]
+        accumulator = _main_loop(x, origin[0], w, rows, k_slice, self, shared)
         for number, pair in enumerate(accumulator.pairs()):
             column, row = wgmma.pair_position(number)  # the accumulator is transposed
             shared[ir.ramp(k_slice * self.m + row, 2) * stride + (first_column + column)] = ir.bitcast(pair, ir.u32)
@@ -71,68 +75,40 @@ class Tiling(NamedTuple):
 
 
 def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
-    """Those that fit the device, each with the time of a tile."""
-    times = {Tiling(*shape): time for shape, time in tuning.GEMM_WGMMA_DEQUANT_TIMES.items()}
+    """Those that fit the device, each with its time."""
+    times = {Tiling(*shape): time for shape, time in tuning.GEMM_WGMMA_DEQUANT_TIMES.items() if capabilities.wgmma}
     return {tiling: time for tiling, time in times.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
 
 
-class KPermuted(Stored):
-    """Permutes K as it is written. Each slice holds the first pair of each of its four units, then the second, etc."""
+class _KPermuted(Stored):
+    """Permutes K as it is written. Each step holds the first pair of each of its four units, then the second, etc."""
 
     def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
         *outer, ks = self._position(at)
-        assert ks.lanes % 2 == 0
-        for lane in range(0, ks.lanes, 2):
+        width = min(ks.lanes, 2)
+        for lane in range(0, ks.lanes, width):
             k = ir.lane(ks, lane)
-            permuted = k // SLICE_K * SLICE_K + k % UNIT // 2 * 8 + k // UNIT % 4 * 2
-            super().__setitem__((*outer, ir.ramp(permuted, 2)), ir.shuffle(ir.value_of(value), (lane, lane + 1)))
-
-
-class _WeightLoader:
-    """Loads this thread's unit of each of its two rows of the A fragment into registers, one K tile ahead."""
-
-    def __init__(self, w: Matrix, first_row: Value, k_slice: Value, tiling: Tiling) -> None:
-        assert isinstance(w.source, Quantized)
-        self._packing = w.source.packing
-        self._tile_k = tiling.k
-        positions = (w.at(first_row + wgmma.pair_position(pair)[0]) for pair in range(2))
-        self._rows = [w.source.row(w.source.number(at)) for at in positions]
-        self._unit = k_slice * 4 + ir.thread_id() % 4
-        self._prefetched = [[ir.Variable(word) for word in words] for words in self._load(0)]
-
-    def _load(self, start: Int) -> list[list[Value]]:
-        """Past the end of K this loads the last unit again. That is harmless, since `x` is filled with zeros there."""
-        return [row.load(ir.minimum(start // UNIT + self._unit, self._packing.units - 1)) for row in self._rows]
-
-    def advance(self, start: Value) -> list[list[Value]]:
-        """Return the raw words of the K tile at `start`, and start to load the next."""
-        loaded = [[word.value for word in words] for words in self._prefetched]
-        for registers, words in zip(self._prefetched, self._load(start + self._tile_k)):
-            for register, word in zip(registers, words):
-                register.value = word
-        return loaded
-
-    def fragments(self, loaded: Sequence[Sequence[Value]], chunk: int) -> list[Value]:
-        """Dequantise one chunk of both rows, which makes the A fragments of two wgmmas."""
-        rows = [tile_loaders.dequantize(self._packing, words, chunk * CHUNK) for words in loaded]
-        return [ir.pack([ir.lane(row, at + word) for word in range(2) for row in rows]) for at in (0, 2)]
+            permuted = k // STEP_K * STEP_K + k % UNIT // 2 * 8 + k // UNIT % 4 * 2 + k % 2
+            part = ir.shuffle(ir.value_of(value), range(lane, lane + width))
+            super().__setitem__((*outer, ir.ramp(permuted, width)), part)
 
 
 def _main_loop(
-    x: Matrix, m0: Value, weights: _WeightLoader, k_slice: Value, tiling: Tiling, shared: Array
+    x: Matrix, m0: Value, w: Matrix, rows: Sequence[Value], k_slice: Value, tiling: Tiling, shared: Array
 ) -> wgmma.Accumulator:
+    first, stop = x.k_span or (0, x.source.shape[-1])
+    weights = WeightLoader(w, rows, first + k_slice * STEP_K, stop, tiling.k)
     x_loader = TileLoader(x, m0, tiling.m, 0, tiling, shared)
     lookahead = tiling.stages - 2
     chunks = UNIT // CHUNK
-    assert x_loader.is_async
     for stage in range(lookahead):
-        emit(x_loader.async_copies(ir.value_of(stage * tiling.k)))
+        emit(x_loader.async_copies(ir.value_of(first + stage * tiling.k)))
         wgmma.commit_copies()
     accumulator = wgmma.Accumulator(tiling.m)
-    for start in ir.loop(0, x.source.shape[-1], tiling.k, runs=True):
-        loaded = weights.advance(start)
+    for start in ir.loop(ir.assume(first, multiple=tiling.k), stop, tiling.k, runs=True):
+        loaded = weights.advance(start + k_slice * STEP_K)
         copies = x_loader.async_copies(start + lookahead * tiling.k)
-        own_slice = stage_offset(start, tiling) + k_slice * wgmma.operand_offset(0, SLICE_K, tiling.m)
+        own_slice = stage_offset(start, tiling) + k_slice * wgmma.operand_offset(0, STEP_K, tiling.m)
         for chunk in range(chunks):
             a = weights.fragments(loaded, chunk)
             if chunk == 0:

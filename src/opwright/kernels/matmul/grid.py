@@ -1,6 +1,7 @@
 """How a tensor core GEMM is divided among workgroups: the choice of a tiling and of split-K, and the order of tiles."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from math import prod
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,7 +13,7 @@ from opwright.kernels.core.launch import Arguments, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import At, Source
 
-#: A split's share of K is a multiple of this, and so of every K tile.
+#: A split's share of K is a multiple of this. A tiling with a longer K tile takes only the splits that suit it.
 _SPLIT_STEP = 128
 
 
@@ -21,6 +22,8 @@ class Tile(Protocol):
     def m(self) -> int: ...
     @property
     def n(self) -> int: ...
+    @property
+    def k(self) -> int: ...
 
 
 _Tile = TypeVar("_Tile", bound=Tile)
@@ -45,9 +48,7 @@ class Sizes(NamedTuple):
         return prod(self.batch) * ceil_div(self.m, tile.m) * sum(ceil_div(n, tile.n) for n in self.n)
 
 
-def fastest(
-    capabilities: Capabilities, sizes: Sizes, times: Mapping[_Tile, float], may_split: bool = True
-) -> tuple[_Tile, int]:
+def fastest(capabilities: Capabilities, sizes: Sizes, times: Mapping[_Tile, float]) -> tuple[_Tile, int]:
     """The tiling and the splits of K with which the busiest SM finishes first.
 
     `times` has the nanoseconds that an SM takes over 64 of a tile's K.
@@ -56,15 +57,15 @@ def fastest(
     def time(choice: tuple[_Tile, int]) -> float:
         tiling, splits = choice
         waves = ceil_div(sizes.tiles(tiling) * splits, capabilities.compute_units)
-        steps = ceil_div(min(sizes.k, sizes.split_length(splits)), 64)
+        steps = ceil_div(min(sizes.k, sizes.split_length(splits)), tiling.k) * tiling.k / 64
         main_loop = waves * (steps * times[tiling] + tiling.m * tiling.n * tuning.GEMM_RESULT_NS)
         partial_results = splits * prod(sizes.batch) * sizes.m * sum(sizes.n) / capabilities.compute_units
         combine = len(sizes.n) * tuning.GEMM_COMBINE_NS + partial_results * tuning.GEMM_PARTIAL_RESULT_NS
         return main_loop + combine * (splits > 1)
 
-    wanted = tuning.GEMM_SPLITS if may_split else (1,)
-    splits = sorted({ceil_div(sizes.k, sizes.split_length(count)) for count in wanted})
-    return min(((tiling, count) for tiling in times for count in splits), key=time)
+    splits = sorted({ceil_div(sizes.k, sizes.split_length(count)) for count in tuning.GEMM_SPLITS})
+    choices = product(times, splits)
+    return min((each for each in choices if each[1] == 1 or sizes.split_length(each[1]) % each[0].k == 0), key=time)
 
 
 def grouped_order(number: Value, tiles_m: Value, tiles_n: Value, group_m: Int) -> tuple[Value, Value]:

@@ -1,36 +1,42 @@
 """Quantised GEMV on a GPU, by int8 dot products (`dp4a`). This is the decode kernel, and is bound by memory bandwidth.
 
-The grid has about one large workgroup on each SM for each token, and each takes a contiguous range of weight rows. It
-first quantises the token's activations into shared memory, with any fused norm, which saves a launch. Lane groups of up
-to a warp then share rows: their threads take interleaved units along K, prefetched into registers one iteration ahead,
-and sum by shuffles. Activations too long for shared memory are quantised by a launch of their own.
+The grid has about one large workgroup on each SM for each tile of a few tokens, and each takes a contiguous range of
+weight rows. It first quantises its tokens' activations into shared memory, with any fused norm, which saves a launch.
+Lane groups of up to a warp then share rows: their threads take interleaved units along K, prefetched into registers one
+iteration ahead, and sum by shuffles. A unit is unpacked once for all the tile's tokens. Activations that are too many
+for that are quantised by a launch of their own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value
+from opwright.ir import Array, Capabilities, Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
-from opwright.kernels.core.sources import At, Source
+from opwright.kernels.core.sources import At, Rowwise, Source, Stored
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import GPU_LANES, UNIT_WORDS, Unit
 from opwright.kernels.matmul.siblings import Sibling
-from opwright.kernels.reduce.row import Row, RowTiling
+from opwright.kernels.reduce.row import Row, RowTiling, chunks
 from opwright.quant.formats import UNIT
+
+#: Loads a unit of activations, given its token's slot in the tile and its number.
+_Activations = Callable[[int, Value], Unit]
 
 
 class _Tiling(NamedTuple):
     #: The size of a lane group, whose threads share a row of weights.
     threads: int
-    #: Rows that a lane group takes at once.
+    #: Rows that a lane group takes at once, and the tokens that share them.
     rows: int
+    tokens: int
     #: Units that a thread takes from each row in one iteration.
     unroll: int
     #: For each sibling, its workgroups and the rows in each of them.
@@ -38,49 +44,80 @@ class _Tiling(NamedTuple):
     group_rows: tuple[int, ...]
 
 
+def max_m(capabilities: Capabilities) -> int:
+    """The largest M for which this kernel beats the device's GEMM."""
+    if capabilities.mma_sync:
+        return tuning.QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC
+    return tuning.QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS if capabilities.mma_registers else tuning.QMATVEC_GPU_MAX_M
+
+
 def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
     capabilities = planner.capabilities
     tokens = prod(x.shape[:-1])
+    m = prod(x.shape[siblings[0].weights.ndim - 2 : -1])
     units = x.shape[-1] // UNIT
-    size, tiling = _choose(planner, units, siblings)
+    size, tiling = _choose(planner, m, units, siblings)
     activations = None
     largest_offset = sources.largest_offset(x, *(each for sibling in siblings for each in sibling))
-    if 4 * (UNIT_WORDS * units + 16 * size // capabilities.subgroup_size) > capabilities.shared_bytes:
-        target, activations = sources.scratch(ir.u32, (tokens * units * UNIT_WORDS,))
-        arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
-        operands = (bind(x, arguments), bind(target, arguments).buffer)
-        planner.launch("quantise rows", _quantize, operands, arguments, tokens, size)
+    shared_words = tiling.tokens * UNIT_WORDS * units + 16 * size // capabilities.subgroup_size
+    fits = 4 * shared_words <= capabilities.shared_bytes
+    stored, computed = tuning.QMATVEC_GPU_MAX_FUSED_ACTIVATIONS
+    if not fits or tiling.tokens * x.shape[-1] > (stored if isinstance(x, Stored) or _is_normalised(x) else computed):
+        activations = _plan_quantize(planner, x)
     arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
-    inputs = (bind(x, arguments), None) if activations is None else (None, bind(activations, arguments).buffer)
+    inputs = bind(x, arguments) if activations is None else bind(activations, arguments).buffer
     bound = tuple(sibling.bind(arguments) for sibling in siblings)
-    spec = (*inputs, bound, tiling, arguments.size(tokens, outer=True))
-    planner.launch("matvec", _kernel, spec, arguments, tokens * sum(tiling.groups_each), size)
+    tiles = tokens // m * ceil_div(m, tiling.tokens)
+    spec = (inputs, fits, bound, tiling, arguments.size(m, outer=True), arguments.size(tiles, outer=True))
+    planner.launch("matvec", _kernel, spec, arguments, tiles * sum(tiling.groups_each), size)
 
 
-def _choose(planner: Planner, units: int, siblings: Sequence[Sibling]) -> tuple[int, _Tiling]:
+def _is_normalised(x: Source) -> bool:
+    return any(isinstance(part, Rowwise) for part in sources.parts(x))
+
+
+def _plan_quantize(planner: Planner, x: Source) -> Stored:
+    """A workgroup takes a span of a token's activations, or all of them if they are normalised here."""
+    tokens = prod(x.shape[:-1])
+    k = x.shape[-1]
+    whole_rows = _is_normalised(x)
+    size = planner.group_size(min(ceil_power(max(64, k // GPU_LANES)), 1024) if whole_rows else 128)
+    span = k if whole_rows else min(k, size * GPU_LANES)
+    target, activations = sources.scratch(ir.u32, (tokens * k // UNIT * UNIT_WORDS,))
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x), fixed=True)
+    spec = (bind(x, arguments), bind(target, arguments).buffer, span)
+    planner.launch("quantise rows", _quantize, spec, arguments, tokens * ceil_div(k, span), size)
+    return activations
+
+
+def _choose(planner: Planner, m: int, units: int, siblings: Sequence[Sibling]) -> tuple[int, _Tiling]:
     """The workgroup's size and the tiling.
 
     The lane group is the widest that wastes little on padding K. Siblings share the SMs in proportion to their bytes.
     """
+    tokens = min(ceil_power(m), max(tuning.QMATVEC_GPU_TILES))
+    full_size, in_flight = tuning.QMATVEC_GPU_TILES[tokens]
     widest = planner.capabilities.subgroup_size if planner.capabilities.subgroup_size > 1 else 8
     candidates = (threads for threads in (32, 16, 8, 4, 2, 1) if threads <= widest)
     padded_limit = tuning.QMATVEC_GPU_MAX_PADDING * units
     threads = next(count for count in candidates if ceil_div(units, count) * count <= padded_limit or count <= 4)
     costs = [sibling.n * sibling.weights.packing.row_bytes for sibling in siblings]
-    full_size = tuning.QMATVEC_GPU_GROUP_SIZE
     groups = planner.capabilities.compute_units * (full_size // planner.group_size(full_size))
     group_rows = [ceil_div(sibling.n, max(1, groups * cost // sum(costs))) for sibling, cost in zip(siblings, costs)]
-    useful_threads = max(64, max(group_rows) * threads, units * UNIT // GPU_LANES)
+    useful_threads = max(64, max(group_rows) * threads, tokens * units * UNIT // GPU_LANES)
     size = planner.group_size(min(ceil_power(useful_threads), full_size))
     units_per_thread = ceil_div(units, threads)
     bits = max(sibling.weights.packing.format.bits for sibling in siblings)
-    in_flight = tuning.QMATVEC_GPU_UNITS_IN_FLIGHT * (2 if bits < 4 else 1)
+    in_flight *= 2 if bits < 4 and tokens == 1 else 1
+    rows_each = ceil_div(max(group_rows), size // threads)
+    # Several tokens make the loads of activations the larger cost, so rows that share those come before unrolling.
+    longest = in_flight + 1 if tokens == 1 else max(1, in_flight // ceil_power(rows_each))
     # The largest unrolling that pads a thread's units by at most an eighth.
-    unrolls = range(min(units_per_thread, in_flight + 1), 0, -1)
+    unrolls = range(min(units_per_thread, longest), 0, -1)
     unroll = next(count for count in unrolls if -units_per_thread % count <= units_per_thread // 8)
-    rows = floor_power(max(1, min(in_flight // unroll, ceil_div(max(group_rows), size // threads), threads)))
-    groups_each = tuple(ceil_div(sibling.n, rows_each) for sibling, rows_each in zip(siblings, group_rows))
-    return size, _Tiling(threads, rows, unroll, groups_each, tuple(group_rows))
+    rows = floor_power(max(1, min(in_flight // unroll, rows_each, threads)))
+    groups_each = tuple(ceil_div(sibling.n, count) for sibling, count in zip(siblings, group_rows))
+    return size, _Tiling(threads, rows, tokens, unroll, groups_each, tuple(group_rows))
 
 
 def _layout(units: int, start: Int) -> activation_quantization.Layout:
@@ -88,34 +125,102 @@ def _layout(units: int, start: Int) -> activation_quantization.Layout:
     return lambda unit, part: ir.value_of(start + (part * units + unit) * 4)
 
 
-def _quantize_row(x: Source, token: Value, activations: Array, start: Int) -> None:
+def _quantize_row(x: Source, token: Value, threads: int, span: tuple[Int, int], activations: Array, start: Int) -> None:
+    """`span` is the first column and the most that are taken."""
     width = x.shape[-1]
-    row = Row(views.unravel(token, x.shape[:-1]), width, RowTiling.of(width, ir.group_size(), GPU_LANES))
-    activation_quantization.quantize_row(row, x, activations, _layout(width // UNIT, start))
+    first, length = span
+    bounds = (first, ir.minimum(first + length, width)) if length < width else None
+    tiling = RowTiling.of(length, threads, GPU_LANES, vectors=1)
+    row = Row(views.unravel(token, x.shape[:-1]), width, tiling, bounds)
+    if tiling.unrolled:
+        _load_norm_weights(x, Row((), width, tiling, bounds))
+    warp_size = ir.capabilities().subgroup_size
+    spare_warps = length < threads * GPU_LANES and warp_size >= 4 and width % (warp_size * GPU_LANES) == 0
+    activation_quantization.quantize_row(row, x, activations, _layout(width // UNIT, start), spare_warps)
 
 
-def _quantize(x: Source, activations: Array) -> None:
-    _quantize_row(x, ir.group_id(), activations, ir.group_id() * (x.shape[-1] // UNIT * UNIT_WORDS))
+def _load_norm_weights(x: Source, row: Row) -> None:
+    """Load them first, or the norm would ask DRAM for them only once its sum is known.
+
+    Its own loads are then common subexpressions of these. Any that it does not repeat are dead code.
+    """
+    for part in sources.parts(x):
+        if (
+            isinstance(part, Stored)
+            and part.buffer.constant
+            and part.ndim == 1
+            and repr(part.shape[0]) == repr(row.size)
+        ):
+            list(chunks(row, part))
+
+
+def _quantize(x: Source, activations: Array, span: int) -> None:
+    spans = ceil_div(x.shape[-1], span)
+    token = ir.group_id() // spans
+    start = flat_id(token * (x.shape[-1] // UNIT * UNIT_WORDS), ir.i32)
+    _quantize_row(x, token, ir.group_size(), (ir.group_id() % spans * span, span), activations, start)
+
+
+class _TokenTile:
+    """A workgroup's tokens, which belong to one item of the batch. Those past the item's end repeat its last."""
+
+    def __init__(self, number: Value, size: int, m: Int, shape: Sequence[Int]) -> None:
+        tiles = ir.assume((m + size - 1) // size, 1)
+        self.size = size
+        self.item = number // tiles
+        self._first = number % tiles * size
+        self._m = m
+        self._shape = shape
+
+    def exists(self, slot: Int) -> Value:
+        return self._first + slot < self._m
+
+    def number(self, slot: Int) -> Value:
+        return flat_id(self.item * self._m + ir.minimum(self._first + slot, self._m - 1), ir.i32)
+
+    def at(self, slot: Int) -> At:
+        return views.unravel(self.number(slot), self._shape)
+
+
+def _fill_shared(array: Array, inputs: Source | Array, tile: _TokenTile, token_words: int) -> None:
+    """A lane group quantises each token of the tile, or copies it if an earlier launch has done that."""
+    threads = ir.group_size() // tile.size
+    slot = ir.thread_id() // threads
+    if isinstance(inputs, Source):
+        _quantize_row(inputs, tile.number(slot), threads, (0, inputs.shape[-1]), array, slot * token_words)
+        return
+    own = ir.thread_id() % threads * 4
+    places = [ir.minimum(own + first, token_words - 4) for first in range(0, token_words, threads * 4)]
+    loaded = [inputs.load(tile.number(slot) * token_words + place, 4) for place in places]
+    for first, place, words in zip(range(0, token_words, threads * 4), places, loaded):
+        with ir.when(own + first < token_words):
+            array.store(slot * token_words + place, words)
 
 
 def _kernel(
-    x: Source | None, activations: Array | None, siblings: tuple[Sibling, ...], tiling: _Tiling, tokens: Int
+    inputs: Source | Array, in_shared: bool, siblings: tuple[Sibling, ...], tiling: _Tiling, m: Int, tiles: Int
 ) -> None:
+    """`inputs` is `x`, or its quantised units."""
     units = siblings[0].weights.packing.units
-    token = ir.group_id() % tokens
-    group = ir.assume(ir.group_id() // tokens, 0, sum(tiling.groups_each) - 1)
-    array = activations or ir.shared(ir.u32, units * UNIT_WORDS)
-    layout = _layout(units, token * (units * UNIT_WORDS) if activations else 0)
-    at = views.unravel(token, siblings[0].epilogue.target.shape[:-1])
+    tile = _TokenTile(ir.group_id() % tiles, tiling.tokens, m, siblings[0].epilogue.target.shape[:-1])
+    group = ir.assume(ir.group_id() // tiles, 0, sum(tiling.groups_each) - 1)
+    token_words = units * UNIT_WORDS
+    array = inputs if isinstance(inputs, Array) and not in_shared else ir.shared(ir.u32, tiling.tokens * token_words)
+    places = [slot if in_shared else tile.number(slot) for slot in range(tiling.tokens)]
+    layouts = [_layout(units, place * token_words) for place in places]
+
+    def activation(slot: int, unit: Value) -> Unit:
+        return activation_quantization.load_unit(array, layouts[slot], unit)
 
     def run(ranged: tuple[Sibling, int], number: Value) -> None:
-        row_range = _RowRange(*ranged, number, tiling, ranged[0].first_row(at[0] if at else 0))
+        row_range = _RowRange(*ranged, number, tiling, tile)
         # Weights do not depend on earlier kernels, so their loads go first, and overlap the quantisation of `x`.
         prefetched = [[ir.Variable(word) for word in words] for words in row_range.load(0, 0)]
-        if x is not None:
-            _quantize_row(x, token, array, 0)
+        if in_shared:
+            _fill_shared(array, inputs, tile, token_words)
+            row_range.load_epilogue()  # a compiler delays a load until it is needed, but not past a barrier
             ir.barrier()
-        row_range.multiply(prefetched, lambda unit: activation_quantization.load_unit(array, layout, unit), at)
+        row_range.multiply(prefetched, activation)
 
     branch_on_group(group, tiling.groups_each, list(zip(siblings, tiling.group_rows)), run)
 
@@ -123,16 +228,24 @@ def _kernel(
 class _RowRange:
     """A workgroup's rows of one sibling's weights. Its lane groups take them `pass_rows` at a time."""
 
-    def __init__(self, sibling: Sibling, rows: int, group: Value, tiling: _Tiling, origin: Int) -> None:
+    def __init__(self, sibling: Sibling, rows: int, group: Value, tiling: _Tiling, tile: _TokenTile) -> None:
         self.sibling = sibling
         self.rows = rows
         self.tiling = tiling
         self.packing = sibling.weights.packing
-        self.origin = origin
+        self.origin = sibling.first_row(tile.item)
         self.first = flat_id(group * rows, ir.i32)
         self.stop = ir.minimum(self.first + rows, sibling.n)
         self.pass_rows = ir.group_size() // tiling.threads * tiling.rows
         self.step_units = tiling.threads * tiling.unroll
+        #: For each result that this thread stores in a pass: its token, its row within the lane group's, and whether
+        #: there is such a token.
+        self.results: list[tuple[At, Value, Value]] = []
+        for first in range(0, tiling.rows * tiling.tokens, tiling.threads):
+            number = first + ir.thread_id() % tiling.threads
+            slot = number // tiling.rows
+            exists = (slot < tiling.tokens) & tile.exists(slot)
+            self.results.append((tile.at(slot if tiling.tokens > 1 else 0), number % tiling.rows, exists))
 
     def _first_row(self, base: Int) -> Value:
         return self.first + base + ir.thread_id() // self.tiling.threads * self.tiling.rows
@@ -149,7 +262,7 @@ class _RowRange:
         rows = [self.sibling.weights.row(number + self.origin) for number in numbers]
         return [packed.load(self._clamped(each)) for each in self._units(unit) for packed in rows]
 
-    def multiply(self, prefetched: list[list[ir.Variable]], activation: Callable[[Value], Unit], at: At) -> None:
+    def multiply(self, prefetched: list[list[ir.Variable]], activation: _Activations) -> None:
         tiling = self.tiling
         warp_size = ir.capabilities().subgroup_size
         warp_rows = warp_size // tiling.threads * tiling.rows
@@ -157,19 +270,26 @@ class _RowRange:
             # A warp with no rows left skips the pass, unless the reduction needs barriers for lack of shuffles.
             idle = self.first + base + ir.thread_id() // warp_size * warp_rows >= self.stop
             with ir.when(warp_size < tiling.threads or ~idle):
-                totals = self._dot_products(base, prefetched, activation)
-                totals = ir.sum_lane_group(totals, tiling.threads)
-                lane = ir.thread_id() % tiling.threads
-                result = totals[0]
-                for row in range(1, tiling.rows):
-                    result = ir.where(lane == row, totals[row], result)
-                with ir.when((lane < tiling.rows) & (self._first_row(base) + lane < self.stop)):
-                    self.sibling.epilogue.put((*at, self._first_row(base) + lane), result)
+                totals = _reduce_scatter(self._dot_products(base, prefetched, activation), tiling.threads)
+                for (at, exists), total in zip(self._places(base), totals):
+                    with ir.when(exists):
+                        self.sibling.epilogue.put(at, total)
 
-    def _dot_products(
-        self, base: Value, prefetched: list[list[ir.Variable]], activation: Callable[[Value], Unit]
-    ) -> Sequence[Value]:
-        totals = [ir.Variable(0.0) for _ in range(self.tiling.rows)]
+    def _places(self, base: Int) -> Iterator[tuple[At, Value]]:
+        """The position of each of this thread's results in a pass, and whether it exists."""
+        for token, offset, exists in self.results:
+            row = self._first_row(base) + offset
+            yield (*token, ir.minimum(row, self.stop - 1)), exists & (row < self.stop)
+
+    def load_epilogue(self) -> None:
+        """With one pass, start the epilogue's loads, such as the residual's. Its own are common subexpressions."""
+        epilogue = self.sibling.epilogue
+        for at, _ in self._places(0) if self.rows <= self.pass_rows else ():
+            epilogue.finish(at, ir.value_of(0.0))
+
+    def _dot_products(self, base: Value, prefetched: list[list[ir.Variable]], activation: _Activations) -> list[Value]:
+        """This thread's partial sums, by token and then by row."""
+        totals = [[ir.Variable(0.0) for _ in range(self.tiling.rows)] for _ in range(self.tiling.tokens)]
         units = self.packing.units
         for start in ir.loop(0, units, self.step_units):
             loaded = iter([[word.value for word in words] for words in prefetched])
@@ -181,8 +301,28 @@ class _RowRange:
                 for register, word in zip(registers, words):
                     register.value = word
             for wanted in self._units(start):
-                quantized = activation(self._clamped(wanted))
-                for total in totals:
-                    added = activation_quantization.dot_unit(total.value, self.packing, next(loaded), quantized)
-                    total.value = ir.where(wanted < units, added, total.value)
-        return [total.value for total in totals]
+                rows = [next(loaded) for _ in range(self.tiling.rows)]
+                for slot, token_totals in enumerate(totals):
+                    quantized = activation(slot, self._clamped(wanted))
+                    for total, words in zip(token_totals, rows):
+                        added = activation_quantization.dot_unit(total.value, self.packing, words, quantized)
+                        total.value = ir.where(wanted < units, added, total.value)
+        return [total.value for token_totals in totals for total in token_totals]
+
+
+def _reduce_scatter(totals: Sequence[Value], threads: int) -> Sequence[Value]:
+    """Sum a power of two of values over each lane group, and deal them out. Returns this thread's.
+
+    Thread t gets the sums t, t + `threads` and so on. Each shuffle halves the values that a thread still holds.
+    """
+    lane = ir.thread_id() % threads
+    if threads > ir.capabilities().subgroup_size:
+        sums = ir.sum_lane_group(totals, threads)
+        runs = [list(enumerate(sums[at : at + threads])) for at in range(0, len(sums), threads)]
+        totals = [reduce(lambda found, x: ir.where(lane == x[0], x[1], found), run[1:], run[0][1]) for run in runs]
+    else:
+        for mask in (1 << bit for bit in range(threads.bit_length() - 1)):
+            odd = lane & mask != 0
+            pairs = zip(totals[::2], totals[1::2] or totals)
+            totals = [ir.where(odd, b, a) + ir.shuffle_xor(ir.where(odd, a, b), mask) for a, b in pairs]
+    return totals

@@ -1,20 +1,49 @@
 """Quantised matmuls on a GPU."""
 
-#: Up to this M, one quantised GEMV for each row of `x` beats any GEMM tile, though each reads all the weights.
-QMATVEC_GPU_MAX_M = 8
-#: One full workgroup on each SM quantises the activations the fewest times. It was the fastest on an H200.
-QMATVEC_GPU_GROUP_SIZE = 1024
-#: Units of weights that a thread prefetches for its next iteration. It takes twice as many if codes are under 4 bits.
-QMATVEC_GPU_UNITS_IN_FLIGHT = 2
+#: Up to this M the GEMV, which unpacks the weights once for 8 tokens, beats a GEMM that passes them through shared
+#: memory. One that dequantises into registers wins much sooner, though it needs a launch to convert `x`.
+QMATVEC_GPU_MAX_M = 24
+QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS = 4
+QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC = 2
+#: By the tokens that share a unit of weights: the workgroup's size, and the units that a thread prefetches for its next
+#: iteration. One full workgroup on each SM quantises the activations the fewest times.
+QMATVEC_GPU_TILES = {1: (1024, 2), 2: (1024, 2), 4: (1024, 2), 8: (512, 4)}
+#: Every workgroup quantises all its tokens' activations. Above this many, a launch that does it once is faster. The
+#: second number is for those that are the result of a formula, such as SwiGLU.
+QMATVEC_GPU_MAX_FUSED_ACTIVATIONS = (32768, 8192)
 #: The factor by which K may grow when it is rounded up to a multiple of the lane group.
 QMATVEC_GPU_MAX_PADDING = 1.15
-#: (M, N, split-K, stages) of the dequantising wgmma GEMM, and the nanoseconds that an SM of an H100 takes for each 128
-#: of K.
+#: (M, N, split-K, stages) of the dequantising wgmma GEMM, and the nanoseconds that an SM of an H100 takes for each 64
+#: of K, with Q4_K weights from DRAM.
 GEMM_WGMMA_DEQUANT_TIMES = {
-    (256, 128, 1, 3): 1750,
-    (128, 128, 1, 4): 1130,
-    (64, 128, 1, 4): 870,
-    (128, 64, 2, 3): 700,
-    (64, 64, 2, 4): 500,
-    (32, 64, 4, 4): 340,
+    (256, 128, 1, 3): 860,
+    (128, 128, 1, 4): 590,
+    (64, 128, 2, 4): 385,
+    (32, 128, 2, 4): 320,
+    (128, 64, 2, 3): 320,
+    (64, 64, 2, 4): 250,
+    (32, 64, 4, 4): 185,
+}
+#: (M, N, a warp's N, split-K, depth of the loads of `x`) of the skinny GEMM with `mma.sync`, and the same time.
+QGEMM_MMA_SYNC_TIMES = {
+    (8, 16, 16, 16, 4): 45,
+    (8, 32, 32, 16, 4): 70,
+    (8, 48, 16, 8, 2): 100,
+    (8, 64, 32, 8, 4): 135,
+    (8, 112, 16, 4, 2): 225,
+    (8, 128, 32, 4, 4): 260,
+    (16, 16, 16, 16, 4): 60,
+    (16, 32, 32, 16, 2): 80,
+    (16, 64, 32, 8, 2): 145,
+    (16, 112, 16, 4, 2): 275,
+    (16, 128, 32, 4, 2): 285,
+    (32, 16, 16, 16, 2): 80,
+    (32, 32, 32, 16, 1): 105,
+    (32, 32, 32, 8, 2): 125,
+    (32, 64, 32, 8, 1): 210,
+    (32, 128, 32, 4, 1): 410,
+    (32, 128, 32, 2, 2): 420,
+    (64, 32, 32, 8, 1): 165,
+    (64, 64, 32, 2, 1): 330,
+    (64, 128, 32, 2, 1): 540,
 }

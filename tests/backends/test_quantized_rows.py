@@ -1,0 +1,114 @@
+"""Quantised matmuls of a few rows: the GEMV's tiles of tokens, and the GEMMs that dequantise into registers."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from test_tensor_cores import gpu
+
+import opwright as ow
+from opwright import backends
+from opwright.kernels import tuning
+from opwright.kernels.matmul import gemm_tensor_cores, gemm_wgmma_dequant, qgemm_mma_sync
+from opwright.quant.formats import FORMATS
+from opwright.quant.samples import exact_blocks
+
+
+def activations(*shape):
+    """Small integers, which are exact in 8 bits and in f16."""
+    x = np.random.default_rng(shape).integers(-2, 3, shape).astype(np.float32)
+    x[..., 5::32] = 127
+    return x
+
+
+def weights(device, name, *shape):
+    form, rng = FORMATS[name], np.random.default_rng(shape)
+    blocks = exact_blocks(form, rng.integers(0, 256, (np.prod(shape) // form.block, form.bytes), np.uint8), rng)
+    dequantized = ow.from_blocks(blocks, name, shape, "cpu").astype("float32").numpy()
+    return dequantized, ow.from_blocks(blocks, name, shape, device)
+
+
+def assert_exact(device, m, n, k, name="q4_0"):
+    """Returns the templates that ran."""
+    x, (w, ours) = activations(m, k), weights(device, name, n, k)
+    function, given = ow.compile(lambda x, w: ow.linear(x, w) + 1), ow.tensor(x, device=device)
+    assert_array_equal(function(given, ours).numpy(), x.astype("f8") @ w.T + 1)
+    return [launch.template for launch in function._launches(given, ours)]
+
+
+def force(monkeypatch, tiling, splits=1):
+    monkeypatch.setattr(gemm_tensor_cores, "fastest", lambda *_: (tiling, splits))
+
+
+def name(tiling):
+    return "-".join(map(str, tiling))
+
+
+@pytest.mark.parametrize("tiling", [qgemm_mma_sync.Tiling(*shape) for shape in tuning.QGEMM_MMA_SYNC_TIMES], ids=name)
+def test_each_skinny_tiling_with_ragged_extents(monkeypatch, tiling):
+    force(monkeypatch, tiling)
+    assert "tile matmul" in assert_exact(gpu("wgmma"), tiling.m + 3, tiling.n + 4, tiling.k + 96)
+
+
+def test_a_skinny_tiling_on_cooperative_matrices(monkeypatch):
+    force(monkeypatch, qgemm_mma_sync.Tiling(32, 32, 32, 2, 2))
+    assert "tile matmul" in assert_exact(gpu("known layout"), 27, 35, 608)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_each_format_is_dequantised_exactly(monkeypatch, format_name):
+    force(monkeypatch, qgemm_mma_sync.Tiling(8, 16, 16, 2, 2))
+    assert "tile matmul" in assert_exact(gpu("wgmma"), 5, 17, 256, format_name)
+
+
+@pytest.mark.parametrize(
+    "tiling", [qgemm_mma_sync.Tiling(16, 32, 16, 2, 1), gemm_wgmma_dequant.Tiling(32, 128, 2, 4)], ids=name
+)
+def test_siblings_of_two_formats_with_split_k(monkeypatch, tiling):
+    force(monkeypatch, tiling, splits=3)
+    device = gpu("wgmma")
+    x = activations(19, 1440)
+    a, ours_a = weights(device, "q8_0", 40, 1440)
+    b, ours_b = weights(device, "q5_1", 133, 1440)
+    function = ow.compile(lambda x, a, b: (ow.linear(x, a), -ow.linear(x, b)))
+    first, second = function(ow.tensor(x, device=device), ours_a, ours_b)
+    assert_array_equal(first.numpy(), x @ a.T)
+    assert_array_equal(second.numpy(), -x @ b.T)
+
+
+def test_weights_of_zero_stay_zero_beside_a_large_minimum():
+    """Their scale and minimum cancel, and neither is an f16."""
+    device = gpu("wgmma")
+    w = ow.quantize(ow.tensor(-np.eye(32, 256, dtype=np.float32) * np.linspace(1, 2, 32, dtype="f4")[:, None]), "q4_k")
+    expected = w.astype("float32").numpy().sum(1)
+    found = ow.linear(ow.tensor(np.ones((6, 256), np.float32), device=device), w.to(device)).numpy()
+    np.testing.assert_allclose(found, np.tile(expected, (6, 1)), rtol=2**-9)
+
+
+def test_experts_share_their_weights_among_a_tile_of_tokens():
+    device = gpu("mma.sync")
+    x, (w, ours) = activations(24, 1, 256), weights(device, "q4_k", 3, 20, 256)
+    ids = np.random.default_rng(0).integers(0, 3, (24, 2)).astype(np.int32)
+    found = ow.mul_mat_id(ow.tensor(x, device=device), ours, ow.tensor(ids, device=device))
+    assert_array_equal(found.numpy(), np.einsum("tk,tenk->ten", x[:, 0], w[ids]))
+
+
+@pytest.mark.parametrize("m", [2, 3, 13])
+def test_the_gemv_shares_weights_among_tokens(m):
+    assert assert_exact(gpu("opaque layout"), m, 150, 1056) == ["matvec"]
+
+
+@pytest.mark.parametrize("shared_bytes", [48 << 10, 4 << 10], ids=["copied to shared memory", "left in place"])
+def test_the_gemv_of_activations_that_an_earlier_launch_quantises(monkeypatch, shared_bytes):
+    monkeypatch.setattr(tuning, "QMATVEC_GPU_MAX_FUSED_ACTIVATIONS", (0, 0))
+    device = backends.limited(gpu("opaque layout"), shared_bytes=shared_bytes)
+    assert assert_exact(device, 3, 21, 2400) == ["quantise rows", "matvec"]
+
+
+@pytest.mark.parametrize("m", [5, 64])
+@pytest.mark.parametrize(("n", "k"), [(14336, 4096), (4096, 14336), (1024, 2880), (128256, 576)])
+def test_a_split_of_k_is_whole_tiles(m, n, k):
+    capabilities = backends.limited(gpu("wgmma"), compute_units=132).capabilities
+    sizes = gemm_tensor_cores.Sizes((), m, (n,), k)
+    times = gemm_wgmma_dequant.tilings(capabilities) | qgemm_mma_sync.tilings(capabilities)
+    tiling, splits = gemm_tensor_cores.fastest(capabilities, sizes, times)
+    assert splits == 1 or sizes.split_length(splits) % tiling.k == 0
