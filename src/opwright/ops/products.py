@@ -37,7 +37,7 @@ from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 _NARROW_FLOATS = ("float32", "float16", "bfloat16")
-#: (M, K) of an 8B model's layers. A GPU takes its GEMV kernel for 1 and 8 rows, and its GEMM kernel for 20.
+#: (M, K) of an 8B model's layers. A GPU takes its GEMV kernel for 1 row, a GEMM kernel for 20, and either for 8.
 REAL_SIZES = [(rows, depth) for depth in (4096, 14336) for rows in (1, 8, 20)]
 #: A correct result exceeds the norm-wise bound with a probability below exp(-_TAIL), which is 2e-9.
 _TAIL = 20

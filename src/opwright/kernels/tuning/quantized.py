@@ -2,7 +2,7 @@
 
 #: Up to this M the GEMV, which unpacks the weights once for 8 tokens, beats a GEMM that passes them through shared
 #: memory. One that dequantises into registers wins much sooner, though it needs a launch to convert `x`.
-QMATVEC_GPU_MAX_M = 24
+QMATVEC_GPU_MAX_M = 16
 QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS = 4
 QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC = 2
 #: By the tokens that share a unit of weights: the workgroup's size, and the units that a thread prefetches for its next
