@@ -77,7 +77,6 @@ def cpu(monkeypatch):
     if device.capabilities.amx:
         return backends.limited(device)
     monkeypatch.setattr(amx, "Tile", ModelTile)
-    monkeypatch.setattr(amx, "prefetch", lambda *_: None)
     return with_amx(device)
 
 

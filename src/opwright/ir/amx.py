@@ -38,11 +38,6 @@ class Tile:
         builder.append("amx_multiply", attr=(self.number, a.number, b.number))
 
 
-def prefetch(array: Array, start: Int) -> None:
-    """Bring a row into the L1 cache. Tiles are not renamed, so a load cannot start early to hide a miss itself."""
-    builder.append("amx_prefetch", args=(value_of(start),), attr=(array,))
-
-
 def dot_bf16(total: Value, a: Value, b: Value) -> Value:
     """`vdpbf16ps`: one row of one term of `Tile.add_product`, in vector registers. It needs `Capabilities.dot_bf16`."""
     return builder.append("dot_bf16", f32, SIDE, tuple(splat(each, SIDE) for each in (total, a, b)))

@@ -25,7 +25,6 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | load, gather | index | array | `lanes` elements from a scalar index; one element for each lane of the index |
 | store, prefetch | index, value; index | array | A prefetch is a hint, and its index may be out of bounds. |
 | amx_zero, amx_multiply | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
-| amx_prefetch | index | (array,) | Hints that a row of a tile will be loaded very soon |
 | amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
 | stream | index, value | array | On a CPU, a store that bypasses the caches if it is aligned |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
@@ -74,7 +73,7 @@ EFFECTS = frozenset({
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
     "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_registers",
 })  # fmt: skip
-EFFECTS |= {"stream", "amx_zero", "amx_prefetch", "amx_multiply", "amx_load", "amx_store"}  # only on a CPU
+EFFECTS |= {"stream", "amx_zero", "amx_multiply", "amx_load", "amx_store"}  # only on a CPU
 #: The prefixes of the instructions in `tma.py`.
 TMA = ("tma_", "mbarrier_", "sync_")
 _ARRAY_FIRST = frozenset({"mma_load", "mma_store", "mma_fragment", "async_copy", "wgmma", "tma_load", "tma_store"})

@@ -26,8 +26,6 @@ def print_instruction(out: Function, value: Value, address: str | None) -> None:
         out.call("void", "llvm.x86.tilezero", f"i8 {value.attr}")
     elif value.op == "amx_multiply":
         out.call("void", "llvm.x86.tdpbf16ps", *(f"i8 {tile}" for tile in value.attr))
-    elif value.op == "amx_prefetch":
-        out.call("void", "llvm.prefetch.p0", f"ptr {address}", "i32 0", "i32 3", "i32 1")
     else:
         _, stride, tile, *reused = value.attr
         name = "tilestored64" if value.op == "amx_store" else "tileloadd64" if reused[0] else "tileloaddt164"

@@ -16,7 +16,7 @@ from opwright import ir
 from opwright.ir import Array, Int, Value, math
 from opwright.kernels import tuning
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
-from opwright.kernels.attention.products_cpu import AmxProducts, FmaProducts
+from opwright.kernels.attention.products_cpu import AMX_VECTORS, AmxProducts, FmaProducts
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id, last_vector
@@ -38,12 +38,13 @@ def plan(planner: Planner, problem: Attention) -> None:
         arguments, bound = problem.bind(planner)
         items = prod(problem.k.shape[:-2])
         split = _amx_split(planner, problem)
-        strips = ceil_div(rows, (AmxProducts if split else FmaProducts).VECTORS * capabilities.vector_lanes)
+        vectors = AMX_VECTORS if split else _strip_vectors(ceil_div(rows, capabilities.vector_lanes))
+        strips = ceil_div(rows, vectors * capabilities.vector_lanes)
         per_core = tuning.FLASH_CPU_CAUSAL_TASKS if problem.causal else tuning.FLASH_CPU_PREFILL_TASKS
         wanted = per_core * capabilities.compute_units
         tasks = ceil_div(strips, max(1, min(_max_strips(dim, v_dim), items * strips // wanted)))
         counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
-        planner.launch("attention", _prefill, (bound, split, *counts), arguments, items * tasks)
+        planner.launch("attention", _prefill, (bound, split, vectors, *counts), arguments, items * tasks)
         return
     heads = max(count for count in range(1, tuning.FLASH_CPU_MAX_HEADS + 1) if problem.gqa_group % count == 0)
     wanted = tuning.FLASH_CPU_DECODE_TASKS * capabilities.compute_units
@@ -60,6 +61,12 @@ def _amx_split(planner: Planner, problem: Attention) -> planes.Split | None:
     if not (planner.capabilities.amx and planner.fast and fits and rows >= tuning.FLASH_AMX_MIN_ROWS):
         return None
     return {ir.bf16: planes.ROUNDED, ir.f16: planes.EXACT[ir.f16]}.get(problem.k.dtype)
+
+
+def _strip_vectors(row_vectors: int) -> int:
+    """The width of strip that wastes least past the last row, for its speed."""
+    speeds = tuning.FLASH_CPU_STRIP_SPEEDS
+    return min(speeds, key=lambda vectors: ceil_div(row_vectors, vectors) * vectors / speeds[vectors])
 
 
 def _max_strips(dim: int, v_dim: int) -> int:
@@ -139,7 +146,7 @@ def _prefetch_row(source: Source, at: At, width: int = 0) -> None:
         source.prefetch((*at, column))
 
 
-def _prefill(problem: Attention, split: planes.Split | None, tasks: Value, strips: Value) -> None:
+def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks: Value, strips: Value) -> None:
     q = problem.q
     k = problem.k
     v = problem.v
@@ -147,7 +154,7 @@ def _prefill(problem: Attention, split: planes.Split | None, tasks: Value, strip
     v_dim = v.shape[-1]
     most = _max_strips(q.shape[-1], v_dim)
     sizes = (q.shape[-1], v_dim, most)
-    products = AmxProducts(*sizes, split) if split else FmaProducts(*sizes, tuning.FLASH_CPU_BLOCK_KEYS)
+    products = AmxProducts(*sizes, split) if split else FmaProducts(*sizes, vectors, tuning.FLASH_CPU_BLOCK_KEYS)
     strip_rows = products.strip_rows
     block_keys = products.block_keys
     last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)

@@ -16,6 +16,8 @@ from opwright.kernels.core.transpose import transpose
 from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.kernels.matmul.bf16_planes_cpu import Split, Tiles
 
+#: The vectors of rows in a strip on AMX: a pair of tiles.
+AMX_VECTORS = 2
 #: Prefetches one of so many shares of the next block.
 Prefetch = Callable[[Value, Int], None]
 
@@ -32,17 +34,15 @@ class _Left(NamedTuple):
 class FmaProducts:
     """It holds float32 copies of a task's Q and of one block of K and V, and the task's accumulators."""
 
-    #: Vectors of rows in a strip, which is the width of the microkernel's register tile.
-    VECTORS = 3
-
-    def __init__(self, dim: int, v_dim: int, strips: int, block_keys: int, unit: int = 0) -> None:
-        """Rows of K and V are padded to a multiple of `unit`."""
+    def __init__(self, dim: int, v_dim: int, strips: int, vectors: int, block_keys: int, unit: int = 0) -> None:
+        """A strip is as many `vectors` wide as the microkernel. Rows of K and V are padded to a multiple of `unit`."""
+        self.vectors = vectors
         self.lanes = ir.capabilities().vector_lanes
-        self.height = ir.capabilities().vector_registers // 4
+        self.height = ir.capabilities().vector_registers // 4 if vectors > 1 else 8
         self.dim = dim
         self.v_dim = v_dim
         self.block_keys = block_keys
-        self.strip_rows = self.VECTORS * self.lanes
+        self.strip_rows = self.vectors * self.lanes
         unit = unit or max(self.lanes, self.height)
         self.k_pitch, self.v_pitch = (ceil_div(extent, unit) * unit for extent in (dim, v_dim))
         self.keys, self.values = (ir.private(ir.f32, block_keys * pitch) for pitch in (self.k_pitch, self.v_pitch))
@@ -99,7 +99,7 @@ class FmaProducts:
             vectors = [right.load(k * self.strip_rows + start + offset, lanes) for offset in offsets]
             for at in range(self.height):
                 scalar = left.array[k * left.k_stride + left.start + at * left.row_stride]
-                for vector, total in zip(vectors, totals[at * self.VECTORS :]):
+                for vector, total in zip(vectors, totals[at * self.vectors :]):
                     total.value = ir.mad(scalar, vector, total.value)
 
         for k in ir.loop(0, k_end - 1, 2):
@@ -114,10 +114,8 @@ class FmaProducts:
 class AmxProducts(FmaProducts):
     """Q, K, P and V all become planes of bf16, by one `split`."""
 
-    VECTORS = 2
-
     def __init__(self, dim: int, v_dim: int, strips: int, split: Split) -> None:
-        super().__init__(dim, v_dim, strips, tuning.FLASH_AMX_BLOCK_KEYS, K)
+        super().__init__(dim, v_dim, strips, AMX_VECTORS, tuning.FLASH_AMX_BLOCK_KEYS, K)
         self.split = split
         self.q_tiles = self._tiles(strips * self.strip_rows, self.k_pitch)
         self.k_tiles = self._tiles(self.block_keys, self.k_pitch)

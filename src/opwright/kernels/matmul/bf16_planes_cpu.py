@@ -16,7 +16,7 @@ from opwright.ir import Array, Int, Value, amx
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
-from opwright.kernels.core.launch import Arguments, Planner, ceil_div
+from opwright.kernels.core.launch import Arguments, Planner
 from opwright.kernels.core.sources import At, Quantized, Source, Stored
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
@@ -204,8 +204,14 @@ def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, 
         tiles.store_row(0, 0, row, split.words(weights(row), weights(row + SIDE)))
 
 
+def _row_pitch(k: Int, split: Split) -> Int:
+    """Padded away from a large power of two, at which a slice of every tile would fall in the same cache sets."""
+    steps = (k + K - 1) // K
+    return (steps + 8 * (steps % 16 == 0)) * (split.planes * TILE_WORDS)
+
+
 def packed_rows(array: Array, k: Int, split: Split) -> Tiles:
-    return Tiles(array, 0, (k + K - 1) // K * (split.planes * TILE_WORDS), split.planes, reused=False)
+    return Tiles(array, 0, _row_pitch(k, split), split.planes, reused=False)
 
 
 def padded_rows(m: Int) -> Int:
@@ -230,7 +236,7 @@ def plan_scaled_rows(planner: Planner, x: Source, batch_axes: int) -> tuple[Stor
 def _plan_rows(planner: Planner, x: Source, batch_axes: int, split: Split, scales: Stored | None) -> Stored:
     m = prod(x.shape[batch_axes:-1])
     rows = prod(x.shape[:batch_axes]) * padded_rows(m)
-    target, packed = sources.scratch(ir.u32, (rows * ceil_div(x.shape[-1], K) * split.planes * SIDE,))
+    target, packed = sources.scratch(ir.u32, (rows // SIDE * _row_pitch(x.shape[-1], split),))
     largest_offset = sources.largest_offset(x, target)
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K, fixed=bool(scales))
     arrays = (each and bind(each, arguments).buffer for each in (target, scales))

@@ -83,13 +83,14 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     cpu = planner.capabilities.is_cpu
     m = prod(x.shape[w.ndim - 2 : -1])
     n = w.shape[-2]
+    large_k_major = _is_k_major(w if m <= n else x)
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
     if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif dtype is ir.f32 and gemm_amx_cpu.supports(planner, x, w):
         gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
-    elif cpu and dtype is ir.f32 and gemm_skinny_cpu.suits(planner.capabilities, x, w, _is_k_major(w if m <= n else x)):
-        gemm_skinny_cpu.plan(planner, x, w, epilogue)
+    elif cpu and dtype is ir.f32 and gemm_skinny_cpu.suits(planner.capabilities, x, w, large_k_major):
+        gemm_skinny_cpu.plan(planner, x, w, epilogue, large_k_major)
     elif cpu:
         gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
     elif not _planned_on_tensor_cores(planner, x, w, epilogue):

@@ -15,7 +15,7 @@ from math import nan, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, DType, Value
+from opwright.ir import Array, DType, Int, Value
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
@@ -166,7 +166,7 @@ def _kernel(
     sums = ir.private(ir.f32, _PAIR * _PAIR)
     accumulators = ir.private(ir.f32, tuning.GEMM_AMX_MAX_BLOCK)
     for first in ir.loop(0, all_steps, tiling.slice_steps):
-        steps = ir.minimum(tiling.slice_steps, all_steps - first)
+        steps = ir.assume(ir.minimum(tiling.slice_steps, all_steps - first), 1)
         is_last = first + steps == all_steps
         if packed is None:
             assert x is not None
@@ -180,17 +180,24 @@ def _kernel(
             next_column = ir.where(wraps & ~is_last, n0, column + _PAIR)
             next_first = ir.where(wraps, ir.where(is_last, 0, first + steps), first)
             largest = ir.Variable(ir.cast(0, ir.u32), SIDE)
+            factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
+            totals = _Totals(accumulators, strip * mc * _PAIR, first == 0, factor, largest)
             for pair in ir.loop(pairs):
                 left = rows.after(2 * pair)
 
-                def prefetch(step: Value) -> None:
+                def each_step(step: Value) -> None:
                     _prefetch_w(w, block.outer, tiling, next_column, next_first + step, pair, pairs)  # noqa: B023
-                    if packed is not None:
+                    if packed is not None and not tuning.X_NOROWS:
                         _prefetch_rows(left, tiling, step, strip, strips)  # noqa: B023
+                    if tuning.X_OVERLAP:
+                        with ir.when(pair > 0):
+                            totals.add(sums, pair - 1, step, steps)
 
-                planes.multiply(left, panel, steps, sums, 0, prefetch)
-                factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
-                _accumulate(sums, accumulators, (strip * mc + pair * _PAIR) * _PAIR, first == 0, factor, largest)
+                planes.multiply(left, panel, steps, sums, 0, each_step)
+                if not tuning.X_OVERLAP:
+                    totals.add(sums, pair, 0, 1)
+            if tuning.X_OVERLAP:
+                totals.add(sums, pairs - 1, 0, 1)
             if x is not None:
                 with ir.when(is_last & ir.any_lane(largest.value >= _INFINITY_BITS)):
                     _redo_with_fmas(x, w, block, column, accumulators, strip * mc * _PAIR)
@@ -249,22 +256,32 @@ def _prefetch_rows(rows: Tiles, tiling: _Tiling, step: Value, share: Value, shar
             rows.array.prefetch(rows.index(tile, step + tiling.slice_steps) + line * SIDE)
 
 
-def _accumulate(
-    sums: Array, accumulators: Array, start: Value, is_first: Value, factor: Value, largest: ir.Variable
-) -> None:
-    """Add a slice's sums to those before, and keep the bits of the largest magnitude."""
+class _Totals(NamedTuple):
+    """A strip's accumulators during one slice."""
 
-    def run(adds: bool) -> None:
-        for base in ir.loop(0, sums.size, 8 * SIDE):
-            for at in (base + offset for offset in range(0, 8 * SIDE, SIDE)):
-                total = sums.load(at, SIDE) + accumulators.load(start + at, SIDE) if adds else sums.load(at, SIDE)
-                accumulators.store(start + at, total * factor)
-                largest.value = ir.maximum(largest.value, ir.bits_of(total) & 0x7FFFFFFF)
+    array: Array
+    start: Value
+    is_first: Value
+    factor: Value
+    #: The bits of the largest magnitude.
+    largest: ir.Variable
 
-    with ir.when(is_first):
-        run(False)
-    with ir.otherwise():
-        run(True)
+    def add(self, sums: Array, pair: Value, share: Int, shares: Int) -> None:
+        """Add one share of the microkernel's sums for a pair of tiles of rows."""
+
+        def run(adds: bool) -> None:
+            for base in ir.loop(share * 8 * SIDE, sums.size, shares * 8 * SIDE):
+                first = ir.cast(self.start + pair * sums.size + base, ir.i64)
+                for at in range(0, 8 * SIDE, SIDE):
+                    total = sums.load(ir.cast(base, ir.i64) + at, SIDE)
+                    total = total + self.array.load(first + at, SIDE) if adds else total
+                    self.array.store(first + at, total * self.factor)
+                    self.largest.value = ir.maximum(self.largest.value, ir.bits_of(total) & 0x7FFFFFFF)
+
+        with ir.when(self.is_first):
+            run(False)
+        with ir.otherwise():
+            run(True)
 
 
 def _redo_with_fmas(x: Source, w: Source, block: Block, left: Value, accumulators: Array, start: Value) -> None:

@@ -1,7 +1,8 @@
-"""Skinny GEMM on a CPU: a small M or N, where the large operand is K-major. It is read once, and never packed.
+"""Skinny GEMM on a CPU, for a small M or N. The large operand is read once, in the order of memory, and never packed.
 
-The lanes of a vector run along K, so a register tile is a few dot products, which end in horizontal sums. A task takes
-some rows of the large operand. Each tile of them stays in the L1 cache while all the small operand's rows pass.
+A task takes some rows of the large operand. If that is K-major, the lanes of a vector run along K, and a register tile
+is a few dot products that end in horizontal sums. If not, the lanes run along its rows, and each few steps of K add to
+sums that stay in the L1 cache, as a GEMV does by AXPYs.
 """
 
 from math import nan, prod
@@ -19,12 +20,13 @@ from opwright.kernels.core.transpose import sum_each
 from opwright.kernels.matmul.operands import K_BLOCK, Matrix
 from opwright.kernels.reduce.rows import materialize
 
-#: The rows of the large operand in a register tile, and the most in a task.
+#: The large operand's rows in a tile of dot products, and its steps of K in one of AXPYs.
 _TILE = 4
-_MAX_TASK_ROWS = 128
+_STEPS = 8
 
 
 class _Tiling(NamedTuple):
+    k_major: bool
     small_m: bool
     #: The rows of the small operand in a register tile.
     rows: int
@@ -32,17 +34,23 @@ class _Tiling(NamedTuple):
     prefetched: int
     store_lanes: int
 
+    @property
+    def max_task_rows(self) -> int:
+        return tuning.GEMM_SKINNY_CPU_TASK_ROWS[self.k_major]
+
 
 def suits(capabilities: Capabilities, x: Source, w: Source, k_major: bool) -> bool:
     """`k_major` is said of the operand with more rows."""
     *batch, n, k = w.shape
     small, large = sorted((prod(x.shape[len(batch) : -1]), n))
     lanes = capabilities.vector_lanes
-    deep = k >= tuning.GEMM_SKINNY_CPU_MIN_VECTORS * lanes
-    return bool(k_major and deep and small <= tuning.GEMM_SKINNY_CPU_MAX_ROWS and large >= lanes)
+    if not k_major:
+        return bool(small <= tuning.GEMM_SKINNY_CPU_MAX_AXPYS and large >= 4 * lanes and k >= _STEPS)
+    most = tuning.GEMM_SKINNY_CPU_MAX_N if small == n else tuning.GEMM_SKINNY_CPU_MAX_M[lanes >= 16]
+    return bool(small <= most and large >= lanes and k >= tuning.GEMM_SKINNY_CPU_MIN_VECTORS * lanes)
 
 
-def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
+def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major: bool) -> None:
     """The sums are float32."""
     capabilities = planner.capabilities
     lanes = capabilities.vector_lanes
@@ -52,9 +60,11 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
     small, large = sorted((m, n))
     x, w = (_plain(planner, x), w) if small_m else (x, _plain(planner, w))
     passes = ceil_div(small, 6 if capabilities.vector_registers >= 32 else 3)
-    tiling = _Tiling(small_m, ceil_div(small, passes), ceil_div(_TILE, passes), min(lanes, floor_power(n)))
-    wanted = ceil_div(tuning.CPU_TASKS_PER_CORE * capabilities.compute_units, prod(batch))
-    task_rows = min(_MAX_TASK_ROWS, ceil_div(large, wanted * lanes) * lanes, large)
+    tiling = _Tiling(k_major, small_m, ceil_div(small, passes), ceil_div(_TILE, passes), min(lanes, floor_power(n)))
+    wanted = ceil_div((tuning.CPU_TASKS_PER_CORE if k_major else 1) * capabilities.compute_units, prod(batch))
+    wanted *= ceil_div(large, wanted * tiling.max_task_rows)
+    task_rows = min(ceil_div(large, wanted * lanes) * lanes, large)
+    x = x if k_major or small_m else sources.reshape(x, (*batch, m, x.shape[-1]))
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)
     tasks = ceil_div(large, task_rows)
@@ -70,24 +80,72 @@ def _plain(planner: Planner, source: Source) -> Source:
 
 
 def _kernel(x: Source, w: Source, epilogue: Epilogue, tiling: _Tiling, m: Value, rows: Value, tasks: Value) -> None:
-    *batch, n, k_end = w.shape
+    *batch, n, _ = w.shape
     *outer, task = views.unravel(ir.cast(ir.group_id(), m.dtype), (*batch, tasks))
     matrices = (Matrix(x, tuple(outer), m), Matrix(w, tuple(outer), n))
     small, large = matrices if tiling.small_m else matrices[::-1]
     first = flat_id(ir.minimum(task * rows, large.rows - rows), m.dtype)  # the last task overlaps the one before
-    sums = ir.private(ir.f32, (tuning.GEMM_SKINNY_CPU_MAX_ROWS + tiling.rows) * _MAX_TASK_ROWS)
+    pitch = tiling.max_task_rows + ir.capabilities().vector_lanes
+    sums = (_by_dot_products if tiling.k_major else _by_axpys)(tiling, small, large, first, rows, pitch)
+    result = Matrix(epilogue.target, tuple(outer), m)
+    if tiling.small_m:
+        _epilogue_store(epilogue, result, tiling, (0, m), (first, rows), sums, (pitch, 1))
+    else:
+        _epilogue_store(epilogue, result, tiling, (first, rows), (0, n), sums, (1, pitch))
+
+
+def _by_axpys(tiling: _Tiling, small: Matrix, large: Matrix, first: Value, rows: Value, pitch: int) -> Array:
+    """The task's sums, as [row of the small operand][row of the large one]."""
+    lanes = ir.capabilities().vector_lanes
+    k_end = large.source.shape[-1]
+    sums, partial = (ir.private(ir.f32, tuning.GEMM_SKINNY_CPU_MAX_AXPYS * pitch) for _ in range(2))
+    factors = ir.private(ir.f32, tuning.GEMM_SKINNY_CPU_MAX_AXPYS * _STEPS)
+
+    def add(k: Value, steps: int, is_first: Value) -> None:
+        for row in ir.loop(small.rows):
+            factors.store(row * _STEPS, ir.splat(small.source[(*small.at(row), ir.ramp(k, steps))], steps))
+        for offset in ir.loop(0, rows, lanes):
+            start = first + last_vector(offset, rows, lanes)
+            vectors = []
+            for step in range(steps):
+                large.source.prefetch((*large.outer, start, k + step + _STEPS))
+                vectors.append(ir.cast(large.source[(*large.outer, ir.ramp(start, lanes), k + step)], ir.f32))
+            for row in ir.loop(ir.cast(small.rows, ir.i64)):
+                total = ir.where(is_first, 0.0, partial.load(row * pitch + offset, lanes))
+                terms = vectors[0] * factors[row * _STEPS]
+                for step in range(1, steps):
+                    terms = ir.mad(vectors[step], factors[row * _STEPS + step], terms)
+                partial.store(row * pitch + offset, total + terms)
+
+    for block in ir.loop(0, k_end, K_BLOCK * _STEPS):
+        stop = ir.minimum(block + K_BLOCK * _STEPS, k_end)
+        for k in ir.loop(block, stop - (_STEPS - 1), _STEPS):
+            add(k, _STEPS, k == block)
+        for k in ir.loop(stop // _STEPS * _STEPS, stop) if ir.value_of(k_end).multiple % _STEPS else ():
+            add(k, 1, k == block)
+        for row, offset in ((row, offset) for row in ir.loop(small.rows) for offset in ir.loop(0, rows, lanes)):
+            total = partial.load(row * pitch + offset, lanes)
+            total += ir.where(block == 0, 0.0, sums.load(row * pitch + offset, lanes))
+            sums.store(row * pitch + offset, total)
+    for row in ir.loop(small.rows):  # the last vector goes back to where it was read
+        sums.store(row * pitch + rows - lanes, sums.load(row * pitch + (rows - 1) // lanes * lanes, lanes))
+    return sums
+
+
+def _by_dot_products(tiling: _Tiling, small: Matrix, large: Matrix, first: Value, rows: Value, pitch: int) -> Array:
+    """As `_by_axpys`. A tile of the large operand stays in the L1 cache while all the small one's rows pass."""
+    k_end = large.source.shape[-1]
+    most = max(tuning.GEMM_SKINNY_CPU_MAX_N, *tuning.GEMM_SKINNY_CPU_MAX_M)
+    sums = ir.private(ir.f32, (most + tiling.rows) * pitch)
     block = K_BLOCK * ir.capabilities().vector_lanes
     for offset in ir.loop(0, rows, _TILE):
         for start in ir.loop(0, k_end, block):
             for row in ir.loop(0, small.rows, tiling.rows):
                 span = (start, ir.minimum(start + block, k_end))
                 for at, total in enumerate(_dot_products(tiling, small, row, large, first + offset, span)):
-                    place = (row + at) * _MAX_TASK_ROWS + offset
+                    place = (row + at) * pitch + offset
                     sums.store(place, total + ir.where(start == 0, 0.0, sums.load(place, _TILE)))
-    if tiling.small_m:
-        _epilogue_store(epilogue, matrices[0], tiling, (0, m), (first, rows), sums, (_MAX_TASK_ROWS, 1))
-    else:
-        _epilogue_store(epilogue, matrices[0], tiling, (first, rows), (0, n), sums, (1, _MAX_TASK_ROWS))
+    return sums
 
 
 def _dot_products(
@@ -125,7 +183,7 @@ def _dot_products(
 
 def _epilogue_store(
     epilogue: Epilogue,
-    x: Matrix,
+    result: Matrix,
     tiling: _Tiling,
     rows: tuple[Int, Int],
     columns: tuple[Int, Int],
@@ -139,4 +197,4 @@ def _epilogue_store(
             column = ir.ramp(last_vector(column, columns[1], lanes), lanes)
             total = sums[row * strides[0] + column * strides[1]]
             total = ir.where(total == total, total, nan)  # two tasks may write the overlap: give both one NaN
-            epilogue.put((*x.at(rows[0] + row), columns[0] + column), total)
+            epilogue.put((*result.at(rows[0] + row), columns[0] + column), total)

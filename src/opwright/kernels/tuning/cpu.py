@@ -36,9 +36,15 @@ GEMM_CPU_REGISTER_TILES = (
 GEMM_CPU_NARROW_MAX_M = 36
 #: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
 GEMM_CPU_PREFETCH_ROWS = 3
-#: The skinny GEMM takes up to this M or N, if K has this many vectors to make up for its horizontal sums.
-GEMM_SKINNY_CPU_MAX_ROWS = 32
+#: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
+GEMM_SKINNY_CPU_MAX_N = 24
+GEMM_SKINNY_CPU_MAX_M = (6, 24)
+#: K must then have this many vectors, to make up for the horizontal sums.
 GEMM_SKINNY_CPU_MIN_VECTORS = 16
+#: It takes AXPYs up to this M or N.
+GEMM_SKINNY_CPU_MAX_AXPYS = 12
+#: The most rows of its large operand in a task, for AXPYs and for dot products.
+GEMM_SKINNY_CPU_TASK_ROWS = (1024, 128)
 #: Tokens that share each unpacked unit of weights.
 QMATMUL_CPU_TILE_M = 64
 #: The fewest bytes of weights in a task of a GEMV.
@@ -61,12 +67,12 @@ GEMM_AMX_FETCH_COST = 40
 GEMM_AMX_MIN_SHARING_TASKS = 3
 #: By the products of planes that a dense matmul takes: the least M, N and K at which AMX beats FMAs.
 GEMM_AMX_MIN_SHAPES = {
-    1: (4, 16, 16),
-    2: (8, 16, 16),
-    3: (16, 32, 32),
-    4: (16, 32, 32),
-    5: (64, 64, 64),
-    6: (64, 64, 64),
+    1: (12, 16, 16),
+    2: (16, 32, 32),
+    3: (24, 32, 32),
+    4: (25, 32, 64),
+    5: (48, 64, 128),
+    6: (48, 64, 128),
 }
 #: The same for AVX-512's bf16 dot product, which does at most twice the work of an FMA.
 GEMM_DOT_BF16_MIN_SHAPES = {1: (64, 64, 64)}
@@ -101,6 +107,8 @@ CONV_AMX_MIN_EXTENT = 32
 #: Keys in a block of the prefill kernel.
 FLASH_CPU_BLOCK_KEYS = 64
 FLASH_AMX_BLOCK_KEYS = 128
+#: The relative speed of the prefill kernel, by the vectors of rows in a strip.
+FLASH_CPU_STRIP_SPEEDS = {3: 1, 2: 0.9, 1: 0.7}
 #: The fewest rows of one KV head that make up for packing its K and V for AMX.
 FLASH_AMX_MIN_ROWS = 32
 #: Tasks to aim at for each core. Causal ones differ in length, so it takes more of them to balance the load.
@@ -151,3 +159,5 @@ RESIZE_CPU_MAX_PERMUTES = 5
 
 #: The fewest channels of a channels-last image that is pooled as it lies.
 POOL_CPU_MIN_CHANNELS_LAST = 16
+X_OVERLAP = True
+X_NOROWS = False
