@@ -14,10 +14,10 @@ from opwright.ir import DType, Int, Value
 from opwright.ir.threads import Combine
 from opwright.ir.types import UNSIGNED
 from opwright.kernels import tuning
-from opwright.kernels.core.launch import ceil_div
+from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import merged_shape, unravel
-from opwright.kernels.reduce.row import Span, merge_in_blocks
+from opwright.kernels.reduce.row import Span, merge_in_blocks, merge_pairwise
 from opwright.tensors.layout import MAX_RANK
 from opwright.tensors.tensor import Tensor
 
@@ -63,18 +63,18 @@ def reduce_columns(
     ranks = (len(outer), len(rows))
     shape = (prod(outer) * prod(inner[:-1]), inner[-1])
     count = n = prod(rows)
-    large = x.size >= tuning.COLUMN_LARGE_SIZE
-    split_rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities) if large else tuning.COLUMN_SPLIT_ROWS
+    batched = x.size >= tuning.COLUMN_LARGE_SIZE and not x.device.capabilities.is_cpu
+    split_rows, later_split_rows = _split_rows(x)
     # Partial results of different dtypes, such as a value and its position, share one tensor as raw bits.
     word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
 
     def store(at: At, out: Stored, x: Source, ranks: tuple[int, int] | None) -> None:
         line, split, column = at
-        for slot, value in enumerate(_reduce_split(reduction, x, ranks, (line, column), split, out.shape[2])):
+        for slot, value in enumerate(_reduce_split(reduction, x, ranks, (line, column), split, out.shape[2], batched)):
             out[slot, line, split, column] = ir.bits_of(value)
 
     def value(at: At, x: Source, ranks: tuple[int, int] | None, count: Source) -> Value:
-        return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1), count[()])
+        return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1, batched), count[()])
 
     input_ranks: tuple[int, int] | None = ranks
     while n > split_rows:
@@ -85,16 +85,26 @@ def reduce_columns(
             store, domain, x, input_ranks, shape=partials, dtype=word, vectors=True, once=[0], work=split_rows
         )
         input_ranks = None
+        split_rows = later_split_rows
     return primitives.indexed(value, shape, x, input_ranks, primitives.number(count, ir.i64), dtype=dtype, once=[0])
 
 
+def _split_rows(x: Tensor) -> tuple[int, int]:
+    """The most rows that a thread reduces in the first launch, and in later ones."""
+    if x.size < tuning.COLUMN_LARGE_SIZE:
+        return tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS
+    rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities)
+    filling = floor_power(ceil_div(x.size + 1, tuning.COLUMN_GPU_PARTIAL_RESULTS))
+    return rows if x.device.capabilities.is_cpu else min(max(filling, rows // 2), 2 * rows), rows
+
+
 def _reduce_split(
-    reduction: Reduction, x: Source, ranks: tuple[int, int] | None, at: At, first: Int, step: Int
+    reduction: Reduction, x: Source, ranks: tuple[int, int] | None, at: At, first: Int, step: Int, batched: bool
 ) -> Sequence[Value]:
     """Reduce rows `first`, `first + step`, ... of one column.
 
     In the first pass `x` is the input, and `ranks` counts its outer and its reduced axes. In later passes `ranks` is
-    None, and `x` holds partial results.
+    None, and `x` holds partial results. If `batched`, the loads of several rows are in flight together.
     """
     line, column = at
     if ranks is None:
@@ -113,14 +123,37 @@ def _reduce_split(
         def term(row: Value) -> Sequence[Value]:
             return reduction.term(x[(*place[:start], *unravel(row, x.shape[start:stop]), *place[start:], column)], row)
 
-    def terms(span: Span) -> Iterator[Sequence[Value]]:
-        return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=unroll, runs=True))
-
     lanes = max(line.lanes, column.lanes)
-    unroll = (
-        4 if ir.capabilities().is_cpu else max(4, tuning.COLU // lanes) if tuning.COLU < 64 else 16
-    )  # narrow loads need more of them in flight
     empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
     most = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
-    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, most)
+    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, 2 * most if batched else most)
+
+    def terms(span: Span) -> Iterator[Sequence[Value]]:
+        return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=4, runs=True))
+
+    if batched:
+        return _merge_in_batches(lambda i: term(ir.assume(first + i * step, 0)), reduction.combine, empty, height)
     return merge_in_blocks(terms, reduction.combine, empty, (0, height), (tuning.COLUMN_SPLIT_ROWS,))
+
+
+def _merge_in_batches(
+    term: Callable[[Value], Sequence[Value]], combine: Combine, empty: Sequence[Value], count: Value
+) -> Sequence[Value]:
+    """Combine `count` terms, in unrolled batches. Only the last needs its positions clamped and its values masked."""
+    size = tuning.COLUMN_GPU_ROWS_IN_FLIGHT[empty[0].lanes < 4]
+    totals = [ir.Variable(value) for value in empty]
+
+    def add(batch: list[Sequence[Value]]) -> None:
+        for total, value in zip(totals, combine([total.value for total in totals], merge_pairwise(combine, batch))):
+            total.value = value
+
+    def masked(i: Value) -> Sequence[Value]:
+        values = term(ir.minimum(i, count - 1))
+        return [ir.where(i < count, ir.cast(value, each.dtype), each) for value, each in zip(values, empty)]
+
+    whole = count // size * size
+    for start in ir.loop(0, whole, size, unroll=0):
+        add([term(start + i) for i in range(size)])
+    with ir.when(whole < count):
+        add([masked(whole + i) for i in range(size)])
+    return [total.value for total in totals]

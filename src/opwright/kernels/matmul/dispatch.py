@@ -7,7 +7,7 @@
     quantised, on a CPU                         qmatmul_cpu
     quantised, small M                          qmatvec_gpu
     quantised, with tensor cores                gemm_tensor_cores
-    small M and many weights, on a GPU          gemv_gpu
+    a large GEMV, on a GPU                      gemv_gpu
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
     other floats, large, on Hopper              gemm_tensor_cores, on their bf16 parts
@@ -60,9 +60,6 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
         gemm_tensor_cores.plan_quantized(planner, x if _is_k_major(x) else materialize(planner, x), matmuls)
         return
     x = readable(planner, x)
-    if not siblings and all(_is_k_major(w) and gemv_gpu.suits(planner.capabilities, x, w) for w, _ in matmuls):
-        gemv_gpu.plan(planner, x, matmuls)
-        return
     for w, epilogue in matmuls:
         _plan_dense(planner, x, readable(planner, w), epilogue)
 
@@ -79,6 +76,8 @@ def _is_k_major(source: Source) -> bool:
 
 
 def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
+    if gemv_gpu.planned(planner, x, w, epilogue, (_is_k_major(x), _is_k_major(w))):
+        return
     dtype = arithmetic_type(epilogue.result.dtype)
     cpu = planner.capabilities.is_cpu
     m = prod(x.shape[w.ndim - 2 : -1])
@@ -103,8 +102,8 @@ def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: E
     dtypes = {x.dtype, w.dtype}
     if prod(x.shape) * w.shape[-2] < tuning.GEMM_TENSOR_CORES_MIN_TERMS or not dtypes <= {ir.f16, ir.bf16, ir.f32}:
         return False
-    halves = dtypes - {ir.f32} if planner.fast else dtypes
-    if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves.pop()):
+    halves = [*(dtypes - {ir.f32} if planner.fast else dtypes)]
+    if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves[0]):
         # Scaling to f16 reduces along K, which is slow if that is not contiguous.
         scales = dtype is ir.f16
         x, w = (materialize(planner, y) if scales and y.dtype is ir.f32 and not _is_k_major(y) else y for y in (x, w))

@@ -24,7 +24,6 @@ from opwright.kernels.core.binding import bind, bind_shape
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy, widest_lanes, with_strips_stored
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
-from opwright.kernels.core.transpose_gpu import transposed_axis
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
 
@@ -43,9 +42,8 @@ class _Split(NamedTuple):
 def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis."""
     source = with_strips_stored(planner, source)
-    *outer, width = domain = _row_formulas(source)[0].operands[0].shape
-    source = _with_transposes_stored(planner, source, domain)
-    rowwise = _row_formulas(source)
+    rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
+    *outer, width = domain = rowwise[0].operands[0].shape
     rows = prod(outer)
     reductions = sum(part.reductions for part in rowwise)
     length = _split_length(planner.capabilities, rows, width) if all(part.reductions for part in rowwise) else width
@@ -57,6 +55,7 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
         reads_twice = reductions + (source.shape == domain) > 1
         if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials):
             tiling = _cache_in_registers(tiling, source, domain)
+        prefetched = _worth_prefetching(planner, tiling, source, domain) if reads_twice and not partials else None
         arguments = Arguments(
             planner.capabilities,
             largest_offset=sources.largest_offset(source, epilogue),
@@ -81,7 +80,8 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
         rows_per_task = max(1, tuning.CPU_TASK_ELEMENTS // length)
         per_group = rows_per_task if planner.capabilities.is_cpu else size // tiling.threads
         counts = (arguments.count(items), arguments.count(per_group))
-        planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
+        ahead = None if prefetched is None else bind(prefetched, arguments)
+        planner.launch("rows", _kernel, (*spec, split, ahead, *counts), arguments, ceil_div(items, per_group), size)
 
 
 def materialize(planner: Planner, source: Source) -> Stored:
@@ -92,23 +92,6 @@ def materialize(planner: Planner, source: Source) -> Stored:
     else:
         plan_copy(planner, target, source)
     return result
-
-
-def _row_formulas(source: Source) -> list[Rowwise]:
-    return [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
-
-
-def _with_transposes_stored(planner: Planner, source: Source, domain: Shape) -> Source:
-    """On a GPU, loads along a long row of a transposed operand would not coalesce. A transposing copy costs less."""
-    if planner.capabilities.is_cpu or domain[-1] < tuning.ROW_GPU_MIN_TRANSPOSED:
-        return source
-    copies: dict[Source, Source] = {
-        part: materialize(planner, part)
-        for part in dict.fromkeys(_full_size_operands(source, domain))
-        if tuning.FIXED_SIZES_MIN_ELEMENTS <= prod(domain) == part.nbytes // part.dtype.itemsize
-        and transposed_axis(part) is not None
-    }
-    return sources.substituted(source, copies) if copies else source
 
 
 def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, epilogue: Epilogue) -> RowTiling:
@@ -122,7 +105,7 @@ def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, ep
     if prod(domain) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
         elements = min(widest_lanes((source, epilogue)), ceil_power(width))
         largest = sources.heaviest(*_full_size_operands(source, domain))
-        lanes = lanes if largest is None or "keep" in tuning.ROWMODE else gcd(lanes, sources.aligned_lanes(largest, -1))
+        lanes = lanes if largest is None else gcd(lanes, sources.aligned_lanes(largest, -1))
     steps = tuning.ROW_GPU_VECTORS if length > 32 * elements else 1
     threads = planner.group_size(min(ceil_power(ceil_div(length, elements * steps)), tuning.ROW_GPU_GROUP_SIZES[1]))
     return RowTiling.of(length, threads, lanes, elements // lanes)
@@ -138,6 +121,15 @@ def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> Row
     elements = tiling.lanes * tiling.vectors * max(len(streams), 1)
     unrolled = min(tuning.ROW_GPU_CACHED_ELEMENTS // elements, tuning.ROW_MAX_UNROLLED)
     return tiling._replace(unrolled=unrolled, has_tail=unrolled > 0)
+
+
+def _worth_prefetching(planner: Planner, tiling: RowTiling, source: Source, domain: Shape) -> Stored | None:
+    """A row that takes a whole SM leaves memory idle while it is computed, unless the next is prefetched."""
+    largest = sources.heaviest(*_full_size_operands(source, domain))
+    if largest is None or largest.strides[-1] != 1 or tiling.threads < tuning.ROW_GPU_GROUP_SIZES[1]:
+        return None
+    short = domain[-1] * largest.dtype.itemsize <= tuning.ROW_GPU_PREFETCH_BYTES
+    return largest if short and prod(domain[:-1]) > planner.capabilities.compute_units else None
 
 
 def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
@@ -163,6 +155,7 @@ def _kernel(
     tiling: RowTiling,
     broadcast_axes: tuple[int, ...],
     split: _Split | None,
+    ahead: Stored | None,
     items: Value,
     per_group: Value,
 ) -> None:
@@ -171,6 +164,12 @@ def _kernel(
         for item in ir.loop(first, ir.minimum(first + per_group, items), runs=True):
             _item(source, epilogue, domain, tiling, broadcast_axes, split, item, ir.value_of(True))
     else:
+        if ahead is not None:
+            later = ir.cast(ir.group_id(), items.dtype) + ir.capabilities().compute_units
+            index = _row_index(ir.minimum(flat_id(later, items.dtype), items - 1), domain, broadcast_axes)
+            line = sources.LINE_BYTES // ahead.dtype.itemsize
+            for column in ir.loop(ir.thread_id() * line, domain[-1], tiling.threads * line):
+                ahead.prefetch((*index, column))
         _item(source, epilogue, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
 
 
