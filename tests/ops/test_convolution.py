@@ -28,7 +28,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(device):
 def test_the_patches_are_never_stored():
     block = ow.compile(lambda x, weight, bias: ow.relu(ow.conv2d(x, weight, bias, padding=1)))
     operands = [ow.ones(shape, device="cpu") for shape in ((1, 32, 20, 20), (16, 32, 3, 3), (16,))]
-    assert [launch.template for launch in block._launches(*operands)] == ["map", "map", "matmul"]
+    assert [launch.template for launch in block._launches(*operands)] == ["convolution"]
 
 
 def random_call(rng):

@@ -200,7 +200,8 @@ def test_no_copy_lies_between_convolutions(gpu):
     device = as_a_gpu() if gpu else ow.device("cpu")
     report = ow.compile(residual_network(device)).explain(normal(1, 3, 32, 32, device=device))
     # The input is copied and one layer pools. After the last GEMM, a transpose may make the result row-major.
-    assert [kernel.template for kernel in report.kernels[:7]] == ["map", "matmul", "map", *["matmul"] * 4]
+    last = "matmul" if gpu else "convolution"
+    assert [kernel.template for kernel in report.kernels[:7]] == ["map", "matmul", "map", *["matmul"] * 3, last]
     assert report.kernels[1].operators == ("conv2d", "multiply", "add", "relu")
 
 

@@ -5,8 +5,9 @@ from math import prod
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.kernels import tuning
-from opwright.kernels.conv import direct_cpu
+from opwright.kernels.conv import direct_cpu, tiling_cpu
 from opwright.kernels.conv.window import Window
+from opwright.schedules import conv_direct
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
@@ -22,9 +23,17 @@ def suits(x: Tensor, weight: Tensor, groups: int, window: Window) -> bool:
     if is_plain_gemm or window.stride[-1] > tuning.CONV_CPU_MAX_STRIDE:
         return False
     wide = min(problem.outputs, problem.channels * prod(window.kernel)) >= tuning.CONV_AMX_MIN_EXTENT
-    if capabilities.amx and wide and x.dtype.is_half and weight.dtype.is_half:
+    if capabilities.amx and wide and {x.dtype, weight.dtype} <= {ir.f16, ir.bf16}:
         return False
-    return direct_cpu.choose(capabilities, problem) is not None
+    return tiling_cpu.choose(capabilities, problem) is not None
+
+
+def transposes_after(x: Tensor, weight: Tensor, window: Window) -> bool:
+    """Whether a depthwise filter over a channels-last image has too few taps to pay for staging each input."""
+    capabilities = x.device.capabilities
+    few_taps = prod(window.kernel) <= tuning.CONV_CPU_CHANNELS_LAST_TAPS * prod(window.stride)
+    wide = capabilities.is_cpu and x.shape[1] >= capabilities.vector_lanes
+    return wide and few_taps and conv_direct.is_channels_last(x, weight, window, wanted=True)
 
 
 def convolve(x: Tensor, weight: Tensor, groups: int, window: Window) -> Tensor:
@@ -38,8 +47,8 @@ def convolve(x: Tensor, weight: Tensor, groups: int, window: Window) -> Tensor:
     return primitives.matmul(broadcast_to(filters, (len(x), *filters.shape)), patches, ir.f32)
 
 
-def _problem(x: Tensor, weight: Tensor, groups: int, window: Window) -> direct_cpu.Problem:
+def _problem(x: Tensor, weight: Tensor, groups: int, window: Window) -> tiling_cpu.Problem:
     lanes = x.device.capabilities.vector_lanes
-    order = direct_cpu.Order(*(each._layout.strides[1] == 1 and each.shape[1] >= lanes for each in (x, weight)))
+    order = tiling_cpu.Order(*(each._layout.strides[1] == 1 and each.shape[1] >= lanes for each in (x, weight)))
     channels = (weight.shape[1], len(weight) // groups)
-    return direct_cpu.Problem(window, order, len(x), groups, *channels, window.output_size(x.shape[2:]))
+    return tiling_cpu.Problem(window, order, len(x), groups, *channels, window.output_size(x.shape[2:]))

@@ -24,6 +24,8 @@ def convolve(
     """
     shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
+    if not channels_last and conv_direct_cpu.transposes_after(x, weight, window):
+        return primitives.rearranged(conv_direct.convolve_channels_last(x, weight, bias, window, shape, dtype))
     if not channels_last and conv_direct_cpu.suits(x, weight, groups, window):
         return with_bias(conv_direct_cpu.convolve(x, weight, groups, window).reshape(shape), bias, dtype)
     if is_gemm(weight, groups, shape):

@@ -170,8 +170,8 @@ class AmxProducts(FmaProducts):
         steps = (count + K - 1) // K
         self._clear_after(self.scores, count, self.strip_rows)
         for step in ir.loop(steps):
-            for half in ir.loop(2):
-                self._pack_pairs(self.p_tiles, half, step, self.scores, half * SIDE, self.strip_rows)
+            for number in ir.loop(2):
+                self._pack_pairs(self.p_tiles, number, step, self.scores, number * SIDE, self.strip_rows)
         for column in ir.loop(0, self.v_pitch, 2 * SIDE):
             prefetch(column // (2 * SIDE), self.v_pitch // (2 * SIDE))
             planes.multiply(

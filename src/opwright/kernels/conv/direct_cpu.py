@@ -5,36 +5,25 @@ stages its inputs a chunk of channels at a time (`staging_cpu.py`). The microker
 vectors of results. For each term it broadcasts weights, and loads the inputs at an offset that it takes from a table.
 """
 
-from functools import lru_cache
-from itertools import product
+from collections.abc import Sequence
 from math import nan, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Value
+from opwright.ir import Array, Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.conv.staging_cpu import Layout, Stage, nested_loops
+from opwright.kernels.conv.tiling_cpu import MAX_NR, MAX_TERMS, Order, Problem, Registers, Task, choose
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.formula import addressing
-from opwright.kernels.core.launch import Arguments, Planner, ceil_div, floor_power
+from opwright.kernels.core.launch import Arguments, Planner, floor_power
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Epilogue, Indexed, Source
-from opwright.kernels.core.views import Shape
 from opwright.kernels.matmul.operands import K_BLOCK
 
-#: The most terms in a chunk, and the most results that a microkernel holds of one channel.
-_MAX_TERMS = 512
-_MAX_NR = 128
-_WEIGHT_PITCH = _MAX_TERMS + 16
-
-
-class Order(NamedTuple):
-    """Whether the channels are the fastest axis."""
-
-    x_channels_last: bool
-    k_channels_last: bool
+_WEIGHT_PITCH = MAX_TERMS + 16
 
 
 @addressing
@@ -57,104 +46,6 @@ def _term(k: Value, channels: Int, window: Window, order: Order) -> tuple[Value,
     return k // prod(window.kernel), views.unravel(k % prod(window.kernel), window.kernel)
 
 
-class Problem(NamedTuple):
-    window: Window
-    order: Order
-    images: int
-    groups: int
-    #: The input and output channels of a group.
-    channels: int
-    outputs: int
-    output_size: Shape
-
-
-class _Registers(NamedTuple):
-    """The microkernel's output channels and vectors."""
-
-    mr: int
-    vectors: int
-
-
-class _Task(NamedTuple):
-    """What one task takes."""
-
-    layout: Layout
-    groups: Int
-    outputs: Int
-    #: What it stages at a time: some channels of one group, or several whole groups.
-    chunk_groups: Int
-    chunk_channels: Int
-
-    def grid(self, images: Int, groups: Int, outputs: Int, output_size: tuple[Int, ...]) -> list[Int]:
-        sizes = (*self.layout.tile, self.groups, self.outputs)
-        return [(n + size - 1) // size for n, size in zip((images, *output_size, groups, outputs), sizes)]
-
-
-@lru_cache(256)
-def choose(capabilities: Capabilities, problem: Problem) -> tuple[_Registers, _Task] | None:
-    """The tiling with the least estimated time, or None if this kernel does not suit the problem."""
-    if prod(problem.window.kernel) > _MAX_TERMS:
-        return None
-    shapes = tuning.CONV_CPU_REGISTER_TILES[capabilities.vector_registers >= 32]
-    options = [
-        (_Registers(*registers), task)
-        for registers, layout in product(shapes, _layouts(problem, capabilities.vector_lanes))
-        for task in _tasks(capabilities, problem, layout, registers[0])
-    ]
-    return min(options, key=lambda option: _cycles(capabilities, problem, *option), default=None)
-
-
-def _even(extent: int, most: int, unit: int = 1) -> int:
-    """The size, in whole units, of the fewest equal parts of at most about `most`."""
-    return min(extent, ceil_div(extent, ceil_div(extent, max(most, 1)) * unit) * unit)
-
-
-def _layouts(problem: Problem, lanes: int) -> list[Layout]:
-    tiles = []
-    for positions, rows in product(tuning.CONV_CPU_TILE_POSITIONS, (1, 4)):
-        tile = [_even(problem.output_size[-1], positions // rows, 16)]
-        for extent in reversed((problem.images, *problem.output_size[:-1])):
-            tile.insert(0, _even(extent, positions // prod(tile)))
-        tiles.append(tuple(tile))
-    options = product(range(len(problem.output_size) + 1), dict.fromkeys(tiles))
-    return [Layout.of(problem.window, *option, problem.output_size, lanes) for option in options]
-
-
-def _tasks(capabilities: Capabilities, problem: Problem, layout: Layout, mr: int) -> list[_Task]:
-    window, order, images, groups, channels, outputs, output_size = problem
-    lanes = capabilities.vector_lanes
-    room = (tuning.CONV_CPU_STAGE_ELEMENTS - _MAX_NR) // int(layout.plane_size) - 1
-    least = lanes if any(order) else 1
-    taps = prod(window.kernel)
-    chunk = min(channels, _MAX_TERMS // taps, max(least, floor_power(max(1, tuning.CONV_CPU_CHUNK_TERMS // taps))))
-    chunk_groups = min(groups, ceil_div(lanes, channels)) if order.x_channels_last and chunk == channels else 1
-    most_outputs = (tuning.CONV_CPU_ACCUMULATORS // (int(layout.positions) + _MAX_NR)) // mr * mr
-    if chunk * chunk_groups > room or most_outputs < mr:
-        return []
-    tiles = prod(map(ceil_div, (images, *output_size), layout.tile))
-    wanted = ceil_div(tuning.CONV_CPU_TASKS * capabilities.compute_units, tiles)
-    task_groups = _even(groups, ceil_div(groups, wanted), chunk_groups)
-    most_outputs = outputs if chunk == channels else most_outputs
-    sizes = {_even(outputs, min(most_outputs, ceil_div(outputs, parts)), mr) for parts in (1, 2, 4, 8, 16)}
-    return [_Task(layout, task_groups, size, chunk_groups, chunk) for size in sorted(sizes)]
-
-
-def _cycles(capabilities: Capabilities, problem: Problem, registers: _Registers, task: _Task) -> float:
-    mr, vectors = registers
-    lanes = capabilities.vector_lanes
-    layout = task.layout
-    step = max(mr * vectors / 2, 0.9 * vectors + mr / 3, 4) + 0.2 * vectors + 0.5  # by FMAs, loads or latency
-    calls = ceil_div(int(layout.positions), vectors * lanes)
-    terms = problem.channels * prod(problem.window.kernel)
-    multiplying = ceil_div(int(task.outputs), mr) * terms * (calls * step + mr * tuning.CONV_CPU_WEIGHT_CYCLES)
-    staged = problem.channels * layout.plane_size
-    rows = prod(layout.tile[:-1]) * (problem.channels * prod(layout.phases) + task.outputs)
-    moving = staged * tuning.CONV_CPU_STAGING_CYCLES + rows * tuning.CONV_CPU_ROW_CYCLES
-    tasks = prod(task.grid(problem.images, problem.groups, problem.outputs, problem.output_size))
-    waves = ceil_div(int(tasks), capabilities.compute_units)
-    return float((waves + 0.2) * (task.groups * (multiplying + moving) + 1000))
-
-
 def is_patches(w: Source) -> bool:
     return isinstance(w, Indexed) and w.formula.function is patch
 
@@ -170,14 +61,14 @@ def plan(planner: Planner, filters: Source, patches: Source, epilogue: Epilogue)
     registers, task = chosen
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, filters, epilogue))
 
-    def counts(sizes: tuple[Int, ...]) -> tuple[Int, ...]:
-        return tuple(arguments.count(int(size)) for size in sizes)
+    def counts(sizes: Sequence[int]) -> tuple[Value, ...]:
+        return tuple(arguments.count(size) for size in sizes)
 
     layout = task.layout
     bound = Layout(layout.axes, counts(layout.tile), counts(layout.pitches), *counts(layout[3:]))
-    store_lanes = min(lanes, floor_power(int(layout.tile[-1])))
+    store_lanes = min(lanes, floor_power(layout.tile[-1]))
     operands = (bind(x, arguments), bind(filters, arguments), epilogue.bind(arguments))
-    sizes = (_Task(bound, *counts(task[1:])), arguments.count(channels), counts(output_size))
+    sizes = (Task(bound, *counts(task[1:])), arguments.count(channels), counts(output_size))
     tasks = prod(task.grid(images, groups, outputs, tuple(output_size)))
     planner.launch("convolution", _kernel, (*operands, window, order, registers, store_lanes, *sizes), arguments, tasks)
 
@@ -188,9 +79,9 @@ def _kernel(
     epilogue: Epilogue,
     window: Window,
     order: Order,
-    registers: _Registers,
+    registers: Registers,
     store_lanes: int,
-    task: _Task,
+    task: Task,
     channels: Value,
     output_size: tuple[Value, ...],
 ) -> None:
@@ -202,8 +93,8 @@ def _kernel(
     numbers = views.unravel(ir.cast(ir.group_id(), channels.dtype), grid)
     *origin, first_group, first_output = (i * n for i, n in zip(numbers, (*layout.tile, task.groups, task.outputs)))
     origin[-1] = ir.minimum(origin[-1], output_size[-1] - layout.tile[-1])  # so that every tile has whole vectors
-    stage = Stage(x, layout, tuple(origin), task.chunk_groups * task.chunk_channels, _MAX_NR)
-    offsets = ir.private(ir.i32, _MAX_TERMS)
+    stage = Stage(x, layout, tuple(origin), task.chunk_groups * task.chunk_channels, MAX_NR)
+    offsets = ir.private(ir.i32, MAX_TERMS)
     weights = ir.private(ir.f32, mr * _WEIGHT_PITCH)
     accumulators = ir.private(ir.f32, tuning.CONV_CPU_ACCUMULATORS)
     pitch = (layout.positions + nr - 1) // nr * nr
@@ -211,7 +102,7 @@ def _kernel(
     output_stop = ir.minimum(first_output + task.outputs, outputs)
     tabled = ir.Variable(ir.cast(0, channels.dtype))
     for base, first in nested_loops([(first_group, group_stop, task.chunk_groups), (0, channels, task.chunk_channels)]):
-        count = ir.assume(ir.minimum(task.chunk_channels, channels - first), 1, _MAX_TERMS)
+        count = ir.assume(ir.minimum(task.chunk_channels, channels - first), 1, MAX_TERMS)
         terms = count * prod(window.kernel)
         with ir.when(tabled.value != count):
             tabled.value = count
@@ -243,7 +134,7 @@ def _block_length(terms: Value) -> Value:
 class _Runs(NamedTuple):
     """Where a chunk's terms lie along K."""
 
-    count: int
+    number: int
     start: Value
     length: Value
     stride: Int
@@ -258,7 +149,7 @@ def _pack_weights(filters: Source, first: At, mr: int, runs: _Runs, weights: Arr
     """Copy a chunk of `mr` filters, and prefetch that of the next ones."""
     group, output = first
     lanes = ir.capabilities().vector_lanes
-    for row, run in nested_loops([(0, mr), (0, runs.count)]):
+    for row, run in nested_loops([(0, mr), (0, runs.number)]):
         filter_at = (0, group, ir.minimum(output + row, filters.shape[2] - 1))
         start = runs.start + run * runs.stride
         place = row * _WEIGHT_PITCH + run * runs.length
@@ -274,7 +165,7 @@ def _pack_weights(filters: Source, first: At, mr: int, runs: _Runs, weights: Arr
 
 
 def _microkernel(
-    registers: _Registers, weights: Array, offsets: Array, span: tuple[Value, Value], inputs: Array, start: Value
+    registers: Registers, weights: Array, offsets: Array, span: tuple[Value, Value], inputs: Array, start: Value
 ) -> list[list[ir.Variable]]:
     lanes = ir.capabilities().vector_lanes
     totals = [[ir.Variable(0.0, lanes) for _ in range(registers.vectors)] for _ in range(registers.mr)]

@@ -8,7 +8,7 @@ run on into the next row. The few numbers that fall between rows are computed an
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.ir import Int, Value
@@ -51,14 +51,16 @@ class Axis(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """Its sizes are numbers while it is planned, and run-time values in a kernel."""
+
     axes: tuple[Axis, ...]
     #: The tile's images, and its results along each axis.
-    tile: tuple[Int, ...]
+    tile: tuple[Any, ...]
     #: The distance between neighbours along each of those but the last.
-    pitches: tuple[Int, ...]
+    pitches: tuple[Any, ...]
     #: How many numbers the results span.
-    positions: Int
-    phase_size: Int
+    positions: Any
+    phase_size: Any
 
     @staticmethod
     def of(window: Window, unfolded: int, tile: Shape, output_size: Shape, lanes: int) -> "Layout":
@@ -80,7 +82,7 @@ class Layout(NamedTuple):
         return tuple(axis.phases for axis in self.axes)
 
     @property
-    def plane_size(self) -> Int:
+    def plane_size(self) -> Any:
         return self.phase_size * prod(self.phases)
 
     def number(self, position: Sequence[Int]) -> Value:
@@ -92,7 +94,7 @@ class Layout(NamedTuple):
         phase = ir.value_of(0)
         for axis, (own, _) in zip(self.axes, places):
             phase = phase * axis.phases + own
-        return phase * self.phase_size + self.number((0, *(shift for _, shift in places)))
+        return self.number((0, *(shift for _, shift in places))) + ir.value_of(phase * self.phase_size)
 
 
 class _Row(NamedTuple):
@@ -101,7 +103,7 @@ class _Row(NamedTuple):
     image: Value
     outer: At
     first_column: Value
-    count: Value
+    length: Value
     place: Value
 
 
@@ -127,8 +129,8 @@ class Stage:
 
         def copy(row: _Row, width: int) -> None:
             for channel in ir.loop(count, runs=True):
-                for at in ir.loop(0, row.count, width, runs=True):
-                    at = last_vector(at, row.count, width)
+                for at in ir.loop(0, row.length, width, runs=True):
+                    at = last_vector(at, row.length, width)
                     columns = ir.ramp(at, width) * stride + row.first_column
                     self.x.prefetch((row.image, first + channel + count, *row.outer, ir.lane(columns, 0)))
                     value = ir.splat(self.x[(row.image, first + channel, *row.outer, columns)], width)
@@ -137,22 +139,22 @@ class Stage:
         widths = sorted({lanes, min(lanes, 8), 4, 1})
         for row in self._rows():
             for width, limit in zip(widths, (*widths[1:], 1 << 30)):
-                with ir.when((row.count >= width) & (row.count < limit)):
+                with ir.when((row.length >= width) & (row.length < limit)):
                     copy(row, width)
 
     def load_transposed(self, first: Value, count: Value) -> None:
         """As `load`, if the channels are last in memory. Channels that are not wanted go to a plane after the last."""
         lanes = ir.capabilities().vector_lanes
         for row in self._rows():
-            for at, block in ((at, block) for at in ir.loop(0, row.count, lanes) for block in ir.loop(0, count, lanes)):
+            for at, block in nested_loops([(0, row.length, lanes), (0, count, lanes)]):
                 start = ir.assume(ir.minimum(first + block, self.x.shape[1] - lanes), 0)
                 pixels = []
                 for lane in range(lanes):
-                    column = ir.minimum(at + lane, row.count - 1) * self.layout.axes[-1].stride + row.first_column
+                    column = ir.minimum(at + lane, row.length - 1) * self.layout.axes[-1].stride + row.first_column
                     self.x.prefetch((row.image, start + LINE_BYTES // self.x.dtype.itemsize, *row.outer, column))
                     pixel = self.x[(row.image, ir.ramp(start, lanes), *row.outer, column)]
                     pixels.append(ir.splat(ir.cast(pixel, ir.f32), lanes))
-                inside = ir.ramp(at, lanes) < row.count  # the zeros past the end fall on padding or on later rows
+                inside = ir.ramp(at, lanes) < row.length  # the zeros past the end fall on padding or on later rows
                 for lane, vector in enumerate(transpose(pixels)):
                     plane = start + lane - first
                     plane = ir.where((plane >= 0) & (plane < count), plane, self.planes)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, amx
@@ -76,19 +76,19 @@ class Tiles(NamedTuple):
     #: It is read so often that it should stay in the L1 cache.
     reused: bool = True
 
-    def index(self, tile: Int, step: Int, plane: int = 0) -> Value:
+    def place(self, tile: Int, step: Int, plane: int = 0) -> Value:
         return ir.value_of(self.start + tile * self.pitch) + step * (self.planes * TILE_WORDS) + plane * TILE_WORDS
 
     def after(self, tiles: Int, steps: Int = 0) -> "Tiles":
-        return self._replace(start=self.index(tiles, steps))
+        return self._replace(start=self.place(tiles, steps))
 
     def store_row(self, tile: Int, step: Int, row: Int, planes: list[Value]) -> None:
         for plane, words in enumerate(planes):
-            self.array.store(self.index(tile, step, plane) + row * SIDE, words)
+            self.array.store(self.place(tile, step, plane) + row * SIDE, words)
 
     def transpose(self, tile: Int, step: Int) -> None:
         """Turn a left tile into a right one, or back, in each plane."""
-        for first in ir.loop(self.index(tile, step), self.index(tile, step, self.planes), TILE_WORDS):
+        for first in ir.loop(self.place(tile, step), self.place(tile, step, self.planes), TILE_WORDS):
             for row, words in enumerate(transpose([self.array.load(first + at * SIDE, SIDE) for at in range(SIDE)])):
                 self.array.store(first + row * SIDE, words)
 
@@ -116,7 +116,7 @@ def multiply(
                 operands = ((a0, a1)[i], (b0, b1)[j])
                 for tile, tiles, number, plane in zip(operands, (left, right), (i, j), pair):
                     if held.get(tile) != plane:
-                        tile.load(tiles.array, tiles.index(number, step, plane), reused=tiles.reused)
+                        tile.load(tiles.array, tiles.place(number, step, plane), reused=tiles.reused)
                         held[tile] = plane
                 total.add_product(*operands)
         each_step(step)
@@ -132,9 +132,9 @@ def _multiply_by_dots(
         for row in ir.loop(0, 2 * SIDE, 8):
             totals = [ir.Variable(0.0, SIDE) for _ in range(8 * 2)]
             for step in ir.loop(first, ir.minimum(first + 2, steps)):
-                rows = ir.cast(left.index(row // SIDE, step) + row % SIDE * SIDE, ir.i64)
+                rows = ir.cast(left.place(row // SIDE, step) + row % SIDE * SIDE, ir.i64)
                 for k in ir.loop(ir.cast(SIDE, ir.i64)):
-                    columns = [right.array.load(k * SIDE + right.index(half, step), SIDE) for half in range(2)]
+                    columns = [right.array.load(k * SIDE + right.place(half, step), SIDE) for half in range(2)]
                     for at, total in enumerate(totals):
                         total.value = amx.dot_bf16(total.value, left.array[rows + k + at // 2 * SIDE], columns[at % 2])
                 with ir.when(row == 0):
@@ -204,7 +204,7 @@ def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, 
         tiles.store_row(0, 0, row, split.words(weights(row), weights(row + SIDE)))
 
 
-def _row_pitch(k: Int, split: Split) -> Int:
+def _row_pitch(k: Int, split: Split) -> Any:
     """Padded away from a large power of two, at which a slice of every tile would fall in the same cache sets."""
     steps = (k + K - 1) // K
     return (steps + 8 * (steps % 16 == 0)) * (split.planes * TILE_WORDS)
@@ -214,7 +214,7 @@ def packed_rows(array: Array, k: Int, split: Split) -> Tiles:
     return Tiles(array, 0, _row_pitch(k, split), split.planes, reused=False)
 
 
-def padded_rows(m: Int) -> Int:
+def padded_rows(m: Int) -> Any:
     """The rows of an item of packed `x`: whole pairs of tiles. Those past M repeat the last."""
     return (m + 2 * SIDE - 1) // (2 * SIDE) * (2 * SIDE)
 

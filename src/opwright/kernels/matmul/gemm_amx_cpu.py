@@ -118,8 +118,7 @@ def _plan(
         bound.shape = (*bound.shape[:-2], *w.shape[-2:])  # a model has few N and K: compile them in
     arrays = (each and bind(each, arguments).buffer for each in (packed, scales))
     operands = (*bind_operands((x,), arguments), *arrays, bound, epilogue.bind(arguments))
-    counts = (arguments.count(m), arguments.count(mc, _PAIR), arguments.count(blocks_m))
-    counts += (arguments.count(nc, _PAIR), arguments.count(blocks_n))
+    counts = map(arguments.count, (m, mc, blocks_m, nc, blocks_n), (1, _PAIR, 1, _PAIR, 1))
     planner.launch("tile matmul", _kernel, (*operands, tiling, *counts), arguments, items * blocks_m * blocks_n)
 
 
@@ -253,7 +252,7 @@ def _prefetch_rows(rows: Tiles, tiling: _Tiling, step: Value, share: Value, shar
     """Prefetch one share of the same step of the next slice."""
     for line in ir.loop(share, rows.planes * SIDE, shares):
         for tile in range(2):
-            rows.array.prefetch(rows.index(tile, step + tiling.slice_steps) + line * SIDE)
+            rows.array.prefetch(rows.place(tile, step + tiling.slice_steps) + line * SIDE)
 
 
 class _Totals(NamedTuple):

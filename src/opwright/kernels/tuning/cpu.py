@@ -92,15 +92,18 @@ CONV_CPU_STAGE_ELEMENTS = 1 << 15
 CONV_CPU_ACCUMULATORS = 1 << 16
 #: Tasks to aim at for each core, where there are groups to share out.
 CONV_CPU_TASKS = 4
-#: Cycles to fetch a weight, to stage an input, and to start on a row of inputs or results.
+#: Cycles to fetch a weight, to stage an input, to start on a row of inputs or results, and to start a task.
 CONV_CPU_WEIGHT_CYCLES = 0.7
 CONV_CPU_STAGING_CYCLES = 0.7
 CONV_CPU_ROW_CYCLES = 6
+CONV_CPU_TASK_CYCLES = 1000
 #: With a longer stride, or a 1 x 1 filter of this many channels, an implicit GEMM is faster.
 CONV_CPU_MAX_STRIDE = 4
 CONV_CPU_GEMM_CHANNELS = 64
 #: So is one of 16-bit operands on AMX, with this many output channels in a group and terms in a sum.
 CONV_AMX_MIN_EXTENT = 32
+#: Up to this many taps for each input, a depthwise filter reads a channels-last image as it lies.
+CONV_CPU_CHANNELS_LAST_TAPS = 9
 
 # FlashAttention
 
