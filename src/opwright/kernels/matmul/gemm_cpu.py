@@ -1,6 +1,6 @@
 """Dense GEMM on a CPU, in the manner of GotoBLAS and BLIS: cache blocking, a packed panel and a microkernel.
 
-Each task of the thread pool computes an MC x NC block of the result. It packs a panel of `w`, `K_BLOCK` deep and one
+Each task of the thread pool computes an MC x NC block of the result. It packs a panel of `w`, one block of K deep and one
 register tile wide, which stays in the L1 cache while the microkernel runs down the block's rows. Meanwhile the next
 panel is prefetched. A long K is taken in slices of KC, so that the task's part of `x` stays in the L2 cache.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from math import nan, prod
+from math import nan, prod, sqrt
 from typing import NamedTuple
 
 from opwright import ir
@@ -40,6 +40,8 @@ class _Tiling(NamedTuple):
     #: `x` is read along M, and packed as [K][row].
     x_m_major: bool
     k_fills_vector: bool
+    #: The terms in a panel, which are one block of the blocked sum.
+    depth: int
     #: K is more than one slice.
     sliced: bool
     #: Columns that are stored at once: 1 if N is under a vector. An epilogue runs faster on two vectors than on one.
@@ -55,7 +57,7 @@ class _Tiling(NamedTuple):
 
     @property
     def kc(self) -> int:
-        return ceil_div(tuning.GEMM_CPU_UNSLICED_BYTES // (self.dtype.itemsize << self.sliced), K_BLOCK) * K_BLOCK
+        return ceil_div(tuning.GEMM_CPU_UNSLICED_BYTES // (self.dtype.itemsize << self.sliced), self.depth) * self.depth
 
 
 def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, transpose_w: bool) -> None:
@@ -69,9 +71,12 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     x_in_place = mr <= 6 and _is_plain(flat, dtype)  # each row takes an address register
     x_m_major = m >= lanes and _is_m_major(flat)
     transpose_w = transpose_w or n < lanes
+    depth = _depth(k, vectors * lanes * dtype.itemsize) if dtype.itemsize == 4 else K_BLOCK
     sliced = k * dtype.itemsize > tuning.GEMM_CPU_UNSLICED_BYTES
     store_lanes = 1 if n < lanes else lanes if n % (2 * lanes) or vectors % 2 else 2 * lanes
-    tiling = _Tiling(dtype, lanes, mr, vectors, transpose_w, x_in_place, x_m_major, k >= lanes, sliced, store_lanes)
+    tiling = _Tiling(
+        dtype, lanes, mr, vectors, transpose_w, x_in_place, x_m_major, k >= lanes, depth, sliced, store_lanes
+    )
     mc, nc = _task_shape(tiling, prod(batch), m, n, capabilities.compute_units)
     blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
@@ -87,6 +92,15 @@ def _register_tile(capabilities: Capabilities, m: int, n_vectors: int) -> tuple[
     tiles = [tile for tile in speeds if tile[1] <= 2 or m > tuning.GEMM_CPU_NARROW_MAX_M]
     rows, vectors = min(tiles, key=lambda tile: ceil_div(n_vectors, tile[1]) * tile[1] / speeds[tile])
     return 2 * ceil_div(m, 2 * ceil_div(m, rows)), vectors
+
+
+def _depth(k: int, row_bytes: int) -> int:
+    """The deepest panel that fits the L1 cache and keeps the accuracy bound of 8 + 2 sqrt(K) roundings.
+
+    A sum of n equal terms may be off by n / 3 of them, and so may the sum of n blocks.
+    """
+    fitting = [depth for depth in tuning.GEMM_CPU_DEPTHS if depth * row_bytes <= tuning.GEMM_CPU_PANEL_BYTES]
+    return max((depth for depth in fitting if (depth + k / depth) / 3 <= 8 + 2 * sqrt(k)), default=K_BLOCK)
 
 
 def _is_m_major(x: Source) -> bool:
@@ -152,7 +166,7 @@ def _kernel(
     block = Block(tuple(outer), m0, ir.minimum(mc, m - m0))
     n_stop = ir.minimum(n0 + nc, n)
     tiles = ir.assume((block.height + tiling.mr - 1) // tiling.mr, 1, tiling.max_mc)
-    panel = ir.private(tiling.dtype, (K_BLOCK + tiling.lanes) * nr)
+    panel = ir.private(tiling.dtype, (tiling.depth + tiling.lanes) * nr)
     kept_columns = tuning.GEMM_CPU_MAX_NC_VECTORS * tiling.lanes if tiling.sliced else nr
     accumulators = ir.private(tiling.dtype, tiling.max_mc * kept_columns)
     for start in ir.loop(0, k_end, tiling.kc):
@@ -164,15 +178,15 @@ def _kernel(
             last = column + nr >= n_stop
             next_column = ir.where(last & (stop < k_end), n0, column + nr)
             next_start = ir.where(last, ir.where(stop < k_end, stop, 0), start)
-            for k in ir.loop(start, stop, K_BLOCK):
-                end = ir.minimum(k + K_BLOCK, k_end)
+            for k in ir.loop(start, stop, tiling.depth):
+                end = ir.minimum(k + tiling.depth, k_end)
                 _pack_panel(w, block.outer, tiling, panel, column, k, end)
                 next_panel = ir.where(end < stop, column, next_column), ir.where(end < stop, end, next_start)
                 for tile in ir.loop(tiles):
                     row = tile * tiling.mr
                     first = ir.cast((column - n0) * (tiling.max_mc * tiling.sliced) + row * nr, ir.i64)
                     _prefetch(w, block.outer, tiling, *next_panel, tile, tiles)
-                    with ir.when((column == n0) & (not tiling.x_m_major)):
+                    with ir.when((column == n0) & (n <= tuning.GEMM_CPU_PREFETCH_X_MAX_N) & (not tiling.x_m_major)):
                         _prefetch_x(x, block, tiling, row, k)
                     _accumulate(_microkernel(tiling, element, row, panel, k, end), accumulators, first, k == 0)
                     with ir.when(end == k_end):
@@ -218,11 +232,11 @@ def _pack_x_by_k(x: Source, block: Block, tiling: _Tiling, rows: Value, start: V
 
 
 def _prefetch_x(x: Source, block: Block, tiling: _Tiling, row: Value, start: Value) -> None:
-    """Prefetch a register tile's rows, `K_BLOCK` deep, from where they are next read from memory."""
-    ahead = start + (K_BLOCK if tiling.x_in_place else tiling.kc)
+    """Prefetch a register tile's rows, a panel deep, from where they are next read from memory."""
+    ahead = start + (tiling.depth if tiling.x_in_place else tiling.kc)
     with ir.when(ahead < x.shape[-1]):
         for at in ir.loop(tiling.mr):
-            for k in range(0, K_BLOCK, LINE_BYTES // x.dtype.itemsize):
+            for k in range(0, tiling.depth, LINE_BYTES // x.dtype.itemsize):
                 x.prefetch((*block.at(x, row + at), ahead + k))
 
 
@@ -239,7 +253,7 @@ def _k_vectors(tiling: _Tiling, k_end: Int, start: Value, stop: Value) -> Iterat
 
 def _prefetch(w: Source, outer: At, tiling: _Tiling, left: Value, start: Value, tile: Value, tiles: Value) -> None:
     """Prefetch one microkernel call's share of the next panel. Its many short runs defeat the hardware prefetcher."""
-    runs, length = (tiling.nr, K_BLOCK) if tiling.transpose_w else (K_BLOCK, tiling.nr)
+    runs, length = (tiling.nr, tiling.depth) if tiling.transpose_w else (tiling.depth, tiling.nr)
     for run in ir.loop(tile, runs, tiles):
         for at in range(0, length, LINE_BYTES // w.dtype.itemsize):
             w.prefetch((*outer, left + run, start + at) if tiling.transpose_w else (*outer, left + at, start + run))

@@ -21,6 +21,9 @@ TRANSPOSE_CPU_TILE = (256, 64)
 #: Rows of `x` of up to this many bytes are one slice of K. Longer ones are taken in slices of half as many, and the
 #: task then keeps the accumulators of its whole block in memory.
 GEMM_CPU_UNSLICED_BYTES = 1536
+#: The depths to try for a panel of `w`, and its most bytes. A deeper one stores its accumulators less often.
+GEMM_CPU_DEPTHS = (96, 192)
+GEMM_CPU_PANEL_BYTES = 24 << 10
 #: The largest NC, in vectors, when K is sliced.
 GEMM_CPU_MAX_NC_VECTORS = 16
 #: The largest MC, in register tiles two vectors wide. A task's slice of `x` and its accumulators then fit the L2 cache.
@@ -36,6 +39,8 @@ GEMM_CPU_REGISTER_TILES = (
 GEMM_CPU_NARROW_MAX_M = 36
 #: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
 GEMM_CPU_PREFETCH_ROWS = 3
+#: Up to this N the GEMM is bound by reading `x`, and prefetches that while it multiplies.
+GEMM_CPU_PREFETCH_X_MAX_N = 128
 #: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
 GEMM_SKINNY_CPU_MAX_N = 24
 GEMM_SKINNY_CPU_MAX_M = (6, 24)
