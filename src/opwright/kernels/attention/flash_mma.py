@@ -1,4 +1,4 @@
-"""FlashAttention-2 with warp-level MMA whose layout is opaque, as cooperative matrices' is. It serves prefill.
+"""FlashAttention-2 on tensor cores whose MMA has an opaque layout, as cooperative matrices do. It serves prefill.
 
 A workgroup has four warps, each with one MMA's M of rows, whose Q fragments stay in registers. It loads each block of K
 and V into shared memory, and computes S = Q K^T, the online softmax, and P V. No thread knows which elements of a
@@ -64,7 +64,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
 
 
 def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
-    k, v = readable_cache(planner, problem, precision)
+    k, v = readable_cache(planner, problem, precision, tiling.keys)
     arguments, bound, grid, items, partial = divided(planner, problem, tiling.rows, tiling.columns, tiling.keys, 1)
     spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid)
     planner.launch("tile attention", _kernel, spec, arguments, items, _WARPS * planner.capabilities.subgroup_size)

@@ -1,8 +1,8 @@
 """Dense GEMM on a CPU, in the manner of GotoBLAS and BLIS: cache blocking, a packed panel and a microkernel.
 
-Each task of the thread pool computes an MC x NC block of the result. It packs a panel of `w`, one block of K deep and one
-register tile wide, which stays in the L1 cache while the microkernel runs down the block's rows. Meanwhile the next
-panel is prefetched. A long K is taken in slices of KC, so that the task's part of `x` stays in the L2 cache.
+Each task of the thread pool computes an MC x NC block of the result. It packs a panel of `w`, one register tile wide,
+which stays in the L1 cache while the microkernel runs down the block's rows. Meanwhile the next panel is prefetched.
+A long K is taken in slices of KC, so that the task's part of `x` stays in the L2 cache.
 """
 
 from collections.abc import Callable, Iterator

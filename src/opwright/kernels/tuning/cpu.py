@@ -62,7 +62,7 @@ QMATMUL_CPU_STREAM_BYTES = 3000
 #: Tiles of 1 KB in a panel of `w`, which stays in the L1 cache.
 GEMM_AMX_PANEL_TILES = 32
 #: The largest MC, NC and MC x NC. A task's accumulators and its slice of `x` then fit the L2 cache.
-GEMM_AMX_MAX_MC = 512
+GEMM_AMX_MAX_MC = 256
 GEMM_AMX_MAX_NC = 1024
 GEMM_AMX_MAX_BLOCK = 1 << 17
 #: To pack an element of a plane, or to fetch a packed one, takes about as long as this many multiply-adds with it.
@@ -167,5 +167,3 @@ RESIZE_CPU_MAX_PERMUTES = 5
 
 #: The fewest channels of a channels-last image that is pooled as it lies.
 POOL_CPU_MIN_CHANNELS_LAST = 16
-X_OVERLAP = True
-X_NOROWS = False
