@@ -8,14 +8,14 @@ AMX flushes subnormals, and an infinity does not survive a split. So dense opera
 subnormal bits, and any sum that is then not finite is computed again with FMAs.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import product
 from math import nan, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, DType, Value
+from opwright.ir import Array, DType, Int, Value
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
@@ -30,6 +30,7 @@ from opwright.kernels.matmul.operands import K_BLOCK
 
 #: The rows and the columns that the microkernel computes.
 _PAIR = 2 * SIDE
+_SUMS = _PAIR * _PAIR
 _INFINITY_BITS = 0x7F800000
 
 
@@ -47,10 +48,6 @@ class _Tiling(NamedTuple):
     @property
     def slice_steps(self) -> int:
         return tuning.GEMM_AMX_PANEL_TILES // (2 * max(self.x.planes, self.w.planes))
-
-    @property
-    def max_mc(self) -> int:
-        return tuning.GEMM_AMX_MAX_MC // (1 if self.x_packed else 2)
 
 
 def supports(planner: Planner, x: Source, w: Source) -> bool:
@@ -118,8 +115,7 @@ def _plan(
         bound.shape = (*bound.shape[:-2], *w.shape[-2:])  # a model has few N and K: compile them in
     arrays = (each and bind(each, arguments).buffer for each in (packed, scales))
     operands = (*bind_operands((x,), arguments), *arrays, bound, epilogue.bind(arguments))
-    counts = (arguments.count(m), arguments.count(mc, _PAIR), arguments.count(blocks_m))
-    counts += (arguments.count(nc, _PAIR), arguments.count(blocks_n))
+    counts = map(arguments.count, (m, mc, blocks_m, nc, blocks_n), (1, _PAIR, 1, _PAIR, 1))
     planner.launch("tile matmul", _kernel, (*operands, tiling, *counts), arguments, items * blocks_m * blocks_n)
 
 
@@ -135,8 +131,36 @@ def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tupl
         return (waves + 0.1) * (mc * nc * tiling.products + mc * x_cost + nc * w_cost)
 
     most = tuning.GEMM_AMX_MAX_BLOCK
-    shapes = product(even_parts(m, _PAIR, tiling.max_mc), even_parts(n, _PAIR, tuning.GEMM_AMX_MAX_NC))
+    shapes = product(even_parts(m, _PAIR, tuning.GEMM_AMX_MAX_MC), even_parts(n, _PAIR, tuning.GEMM_AMX_MAX_NC))
     return min((shape for shape in shapes if prod(shape) <= most), key=time)
+
+
+class _Totals(NamedTuple):
+    """A strip's accumulators during one slice."""
+
+    array: Array
+    start: Value
+    is_first: Value
+    factor: Value
+    #: The bits of the largest magnitude.
+    largest: ir.Variable
+
+    def add(self, sums: Array, pair: Value, share: Int, shares: Int) -> None:
+        """Add one share of the microkernel's sums for a pair of tiles of rows."""
+
+        def run(adds: bool) -> None:
+            for base in ir.loop(share * 8 * SIDE, _SUMS, shares * 8 * SIDE):
+                first = ir.cast(self.start + pair * _SUMS + base, ir.i64)
+                for at in range(0, 8 * SIDE, SIDE):
+                    total = sums.load(ir.cast(pair % 2 * _SUMS + base, ir.i64) + at, SIDE)
+                    total = total + self.array.load(first + at, SIDE) if adds else total
+                    self.array.store(first + at, total * self.factor)
+                    self.largest.value = ir.maximum(self.largest.value, ir.bits_of(total) & 0x7FFFFFFF)
+
+        with ir.when(self.is_first):
+            run(False)
+        with ir.otherwise():
+            run(True)
 
 
 def _kernel(
@@ -163,10 +187,9 @@ def _kernel(
     strips = ir.assume((ir.minimum(nc, n - n0) + _PAIR - 1) // _PAIR, 1)
     all_steps = (k_end + K - 1) // K
     panel = _private_tiles(2, tiling.slice_steps, tiling.w)
-    sums = ir.private(ir.f32, _PAIR * _PAIR)
     accumulators = ir.private(ir.f32, tuning.GEMM_AMX_MAX_BLOCK)
     for first in ir.loop(0, all_steps, tiling.slice_steps):
-        steps = ir.minimum(tiling.slice_steps, all_steps - first)
+        steps = ir.assume(ir.minimum(tiling.slice_steps, all_steps - first), 1)
         is_last = first + steps == all_steps
         if packed is None:
             assert x is not None
@@ -176,24 +199,18 @@ def _kernel(
         for strip in ir.loop(strips):
             column = n0 + strip * _PAIR
             _pack_panel(w, block.outer, tiling, panel, column, first, steps)
+            # The next panel is of the next strip, else the next slice, else the next task, which may run here too.
             wraps = strip == strips - 1
             next_column = ir.where(wraps & ~is_last, n0, column + _PAIR)
             next_first = ir.where(wraps, ir.where(is_last, 0, first + steps), first)
+            prefetch = partial(_prefetch_w, w, block.outer, tiling, next_column, next_first)
+            factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
             largest = ir.Variable(ir.cast(0, ir.u32), SIDE)
-            for pair in ir.loop(pairs):
-                left = rows.after(2 * pair)
-
-                def prefetch(step: Value) -> None:
-                    _prefetch_w(w, block.outer, tiling, next_column, next_first + step, pair, pairs)  # noqa: B023
-                    if packed is not None:
-                        _prefetch_rows(left, tiling, step, strip, strips)  # noqa: B023
-
-                planes.multiply(left, panel, steps, sums, 0, prefetch)
-                factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
-                _accumulate(sums, accumulators, (strip * mc + pair * _PAIR) * _PAIR, first == 0, factor, largest)
+            totals = _Totals(accumulators, strip * mc * _PAIR, first == 0, factor, largest)
+            _multiply_strip(tiling, rows, pairs, panel, steps, totals, prefetch, (strip, strips))
             if x is not None:
                 with ir.when(is_last & ir.any_lane(largest.value >= _INFINITY_BITS)):
-                    _redo_with_fmas(x, w, block, column, accumulators, strip * mc * _PAIR)
+                    _redo_with_fmas(x, w, block, column, accumulators, totals.start)
     for row in ir.loop(block.height):
         at = block.at(epilogue.target, row)
         for offset in ir.loop(0, ir.minimum(nc, n - n0), SIDE):
@@ -202,13 +219,38 @@ def _kernel(
             epilogue.put((*at, ir.ramp(planes.first_column(w, n0 + offset), SIDE)), total)
 
 
+def _multiply_strip(
+    tiling: _Tiling,
+    rows: Tiles,
+    pairs: Value,
+    panel: Tiles,
+    steps: Value,
+    totals: _Totals,
+    prefetch_w: Callable[[Value, Value, Value], None],
+    share: tuple[Value, Value],
+) -> None:
+    """Run the microkernel down the rows. While the tiles work, the vector units add up the sums of the call before."""
+    sums = ir.private(ir.f32, 2 * _SUMS)  # calls take turns with its halves
+
+    def each_step(pair: Value, step: Value) -> None:
+        prefetch_w(step, pair, pairs)
+        if tiling.x_packed:
+            _prefetch_rows(rows.after(2 * pair), tiling, step, *share)
+        with ir.when(pair > 0):
+            totals.add(sums, pair - 1, step, steps)
+
+    for pair in ir.loop(pairs):
+        planes.multiply(rows.after(2 * pair), panel, steps, sums, pair % 2 * _SUMS, partial(each_step, pair))
+    totals.add(sums, pairs - 1, 0, 1)
+
+
 def _private_tiles(count: int, steps: int, split: Split) -> Tiles:
     pitch = steps * split.planes * TILE_WORDS
     return Tiles(ir.private(ir.u32, count * pitch), 0, pitch, split.planes)
 
 
 def _pack_rows(x: Source, block: Block, tiling: _Tiling, rows: Value, first: Value, steps: Value) -> Tiles:
-    tiles = _private_tiles(tiling.max_mc // SIDE, tiling.slice_steps, tiling.x)
+    tiles = _private_tiles(tuning.GEMM_AMX_MAX_MC // SIDE, tiling.slice_steps, tiling.x)
     for row in ir.loop(rows):
         for step in ir.loop(steps):
             k = (first + step) * K
@@ -226,8 +268,11 @@ def _pack_panel(w: Source, outer: At, tiling: _Tiling, panel: Tiles, left: Value
         pack(w, tiling.w, outer, column, (first + tile // 2) * K, panel.after(tile % 2, tile // 2))
 
 
-def _prefetch_w(w: Source, outer: At, tiling: _Tiling, left: Value, step: Value, share: Value, shares: Value) -> None:
-    """Prefetch one share of a step of the next panel."""
+def _prefetch_w(
+    w: Source, outer: At, tiling: _Tiling, left: Value, first: Value, step: Value, share: Value, shares: Value
+) -> None:
+    """Prefetch one share of a step of the panel that starts at column `left` and step `first`."""
+    step = first + step
     if isinstance(w, Quantized):
         packing = w.packing
         for half in ir.loop(share, 2, shares):
@@ -246,25 +291,7 @@ def _prefetch_rows(rows: Tiles, tiling: _Tiling, step: Value, share: Value, shar
     """Prefetch one share of the same step of the next slice."""
     for line in ir.loop(share, rows.planes * SIDE, shares):
         for tile in range(2):
-            rows.array.prefetch(rows.index(tile, step + tiling.slice_steps) + line * SIDE)
-
-
-def _accumulate(
-    sums: Array, accumulators: Array, start: Value, is_first: Value, factor: Value, largest: ir.Variable
-) -> None:
-    """Add a slice's sums to those before, and keep the bits of the largest magnitude."""
-
-    def run(adds: bool) -> None:
-        for base in ir.loop(0, sums.size, 8 * SIDE):
-            for at in (base + offset for offset in range(0, 8 * SIDE, SIDE)):
-                total = sums.load(at, SIDE) + accumulators.load(start + at, SIDE) if adds else sums.load(at, SIDE)
-                accumulators.store(start + at, total * factor)
-                largest.value = ir.maximum(largest.value, ir.bits_of(total) & 0x7FFFFFFF)
-
-    with ir.when(is_first):
-        run(False)
-    with ir.otherwise():
-        run(True)
+            rows.array.prefetch(rows.place(tile, step + tiling.slice_steps) + line * SIDE)
 
 
 def _redo_with_fmas(x: Source, w: Source, block: Block, left: Value, accumulators: Array, start: Value) -> None:

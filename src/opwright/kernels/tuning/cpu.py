@@ -21,6 +21,9 @@ TRANSPOSE_CPU_TILE = (256, 64)
 #: Rows of `x` of up to this many bytes are one slice of K. Longer ones are taken in slices of half as many, and the
 #: task then keeps the accumulators of its whole block in memory.
 GEMM_CPU_UNSLICED_BYTES = 1536
+#: The depths to try for a panel of `w`, and its most bytes. A deeper one stores its accumulators less often.
+GEMM_CPU_DEPTHS = (96, 192)
+GEMM_CPU_PANEL_BYTES = 24 << 10
 #: The largest NC, in vectors, when K is sliced.
 GEMM_CPU_MAX_NC_VECTORS = 16
 #: The largest MC, in register tiles two vectors wide. A task's slice of `x` and its accumulators then fit the L2 cache.
@@ -36,9 +39,17 @@ GEMM_CPU_REGISTER_TILES = (
 GEMM_CPU_NARROW_MAX_M = 36
 #: How many rows ahead `x` is prefetched. A task reads too little of each row for the hardware prefetcher.
 GEMM_CPU_PREFETCH_ROWS = 3
-#: The skinny GEMM takes up to this M or N, if K has this many vectors to make up for its horizontal sums.
-GEMM_SKINNY_CPU_MAX_ROWS = 32
+#: Up to this N the GEMM is bound by reading `x`, and prefetches that while it multiplies.
+GEMM_CPU_PREFETCH_X_MAX_N = 128
+#: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
+GEMM_SKINNY_CPU_MAX_N = 24
+GEMM_SKINNY_CPU_MAX_M = (6, 24)
+#: K must then have this many vectors, to make up for the horizontal sums.
 GEMM_SKINNY_CPU_MIN_VECTORS = 16
+#: It takes AXPYs up to this M or N.
+GEMM_SKINNY_CPU_MAX_AXPYS = 12
+#: The most rows of its large operand in a task, for AXPYs and for dot products.
+GEMM_SKINNY_CPU_TASK_ROWS = (1024, 128)
 #: Tokens that share each unpacked unit of weights.
 QMATMUL_CPU_TILE_M = 64
 #: The fewest bytes of weights in a task of a GEMV.
@@ -51,7 +62,7 @@ QMATMUL_CPU_STREAM_BYTES = 3000
 #: Tiles of 1 KB in a panel of `w`, which stays in the L1 cache.
 GEMM_AMX_PANEL_TILES = 32
 #: The largest MC, NC and MC x NC. A task's accumulators and its slice of `x` then fit the L2 cache.
-GEMM_AMX_MAX_MC = 512
+GEMM_AMX_MAX_MC = 256
 GEMM_AMX_MAX_NC = 1024
 GEMM_AMX_MAX_BLOCK = 1 << 17
 #: To pack an element of a plane, or to fetch a packed one, takes about as long as this many multiply-adds with it.
@@ -61,12 +72,12 @@ GEMM_AMX_FETCH_COST = 40
 GEMM_AMX_MIN_SHARING_TASKS = 3
 #: By the products of planes that a dense matmul takes: the least M, N and K at which AMX beats FMAs.
 GEMM_AMX_MIN_SHAPES = {
-    1: (4, 16, 16),
-    2: (8, 16, 16),
-    3: (16, 32, 32),
-    4: (16, 32, 32),
-    5: (64, 64, 64),
-    6: (64, 64, 64),
+    1: (12, 16, 16),
+    2: (16, 32, 32),
+    3: (24, 32, 32),
+    4: (25, 32, 64),
+    5: (48, 64, 128),
+    6: (48, 64, 128),
 }
 #: The same for AVX-512's bf16 dot product, which does at most twice the work of an FMA.
 GEMM_DOT_BF16_MIN_SHAPES = {1: (64, 64, 64)}
@@ -86,21 +97,26 @@ CONV_CPU_STAGE_ELEMENTS = 1 << 15
 CONV_CPU_ACCUMULATORS = 1 << 16
 #: Tasks to aim at for each core, where there are groups to share out.
 CONV_CPU_TASKS = 4
-#: Cycles to fetch a weight, to stage an input, and to start on a row of inputs or results.
+#: Cycles to fetch a weight, to stage an input, to start on a row of inputs or results, and to start a task.
 CONV_CPU_WEIGHT_CYCLES = 0.7
 CONV_CPU_STAGING_CYCLES = 0.7
 CONV_CPU_ROW_CYCLES = 6
+CONV_CPU_TASK_CYCLES = 1000
 #: With a longer stride, or a 1 x 1 filter of this many channels, an implicit GEMM is faster.
 CONV_CPU_MAX_STRIDE = 4
 CONV_CPU_GEMM_CHANNELS = 64
 #: So is one of 16-bit operands on AMX, with this many output channels in a group and terms in a sum.
 CONV_AMX_MIN_EXTENT = 32
+#: Up to this many taps for each input, a depthwise filter reads a channels-last image as it lies.
+CONV_CPU_CHANNELS_LAST_TAPS = 9
 
 # FlashAttention
 
 #: Keys in a block of the prefill kernel.
 FLASH_CPU_BLOCK_KEYS = 64
 FLASH_AMX_BLOCK_KEYS = 128
+#: The relative speed of the prefill kernel, by the vectors of rows in a strip.
+FLASH_CPU_STRIP_SPEEDS = {3: 1, 2: 0.9, 1: 0.7}
 #: The fewest rows of one KV head that make up for packing its K and V for AMX.
 FLASH_AMX_MIN_ROWS = 32
 #: Tasks to aim at for each core. Causal ones differ in length, so it takes more of them to balance the load.
