@@ -15,9 +15,11 @@ ARCHITECTURE = Path(__file__).parents[1] / "docs" / "architecture.md"
 NAMES = {
     "attention/flash_wgmma.py": ["FlashAttention", "tensor core", "wgmma", "split-KV", "warpgroup"],
     "attention/flash_mma.py": ["FlashAttention", "tensor core", "MMA", "warp"],
+    "attention/flash_mma_registers.py": ["FlashAttention", "MMA", "warp"],
     "attention/flash_simt.py": ["FlashAttention", "Flash-Decoding", "split-KV"],
     "attention/flash_cpu.py": ["FlashAttention", "split-KV"],
-    "matmul/gemm_wgmma.py": ["wgmma GEMM", "tensor core", "cp.async", "warpgroup"],
+    "matmul/gemm_wgmma.py": ["wgmma GEMM", "tensor core", "TMA", "warpgroup"],
+    "matmul/split_k.py": ["Split-K"],
     "matmul/gemm_wgmma_dequant.py": ["wgmma GEMM", "split-K", "dequantised"],
     "matmul/gemm_mma.py": ["GEMM", "Tensor core", "mma.sync", "warp"],
     "matmul/gemm_simt.py": ["GEMM"],

@@ -250,9 +250,6 @@ class _Threads:
         results = _a_matrix(args[4:8], value.attr) @ b.transpose(0, 3, 2, 4, 1).reshape(len(b), -1, 8)
         return (np.stack(args[:4]) + _registers_of(results)).astype(args[0].dtype)
 
-    def mma_fragment(self, value, active, index):
-        return self.load_matrices(value.attr[0], np.where(active, index, 0), value.attr[1])
-
     def load_matrices(self, array, index, transposed):
         memory, at = self.place(array, index, 4, np.ones(self.count, bool))
         matrices = np.ascontiguousarray(memory[at].T).view("u2").reshape(-1, 4, 8, 8)

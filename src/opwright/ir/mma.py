@@ -87,15 +87,6 @@ def mma_sync(total: Value, a: Value, b: Value, dtype: DType) -> Value:
     return builder.append("mma_sync", kind, 4, (cast(total, kind), cast(a, u32), cast(b, u32)), dtype)
 
 
-def load_matrices(array: Array, index: Value, transposed: bool = False) -> Value:
-    """`ldmatrix`: four 8 x 8 matrices of 16-bit elements, a word of each. It needs `Capabilities.mma_sync`.
-
-    Lane 8 i + r gives the index of row r of matrix i. Thread t of quad q gets columns 2 t and 2 t + 1 of row q, or
-    with `transposed` those rows of column q.
-    """
-    return builder.append("mma_fragment", u32, 4, (index,), (array, transposed))
-
-
 def pack_pair(pair: Value, dtype: DType) -> Value:
     """Two float32 lanes rounded to f16 or bf16, as one word."""
     if not builder.capabilities().mma_sync:

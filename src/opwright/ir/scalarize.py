@@ -84,7 +84,7 @@ class _Scalarizer:
             case "store":
                 self.store(attr, args[0][0], args[1])
                 return []
-            case "mma_sync" | "mma_pack" | "mma_fragment":
+            case "mma_sync" | "mma_pack":
                 wide = builder.append(op, value.dtype, value.lanes, tuple(x for arg in args for x in arg), attr)
                 return [lane(wide, position) for position in range(wide.lanes)]
         if op.startswith(("wgmma", "async_", *TMA)):

@@ -56,7 +56,7 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
         raise KernelError("the device has no MMA instruction")
     if value.op in ("mma_get", "mma_set", "mma_words") and not capabilities.mma_registers:
         raise KernelError("the layout of the device's MMA fragments is not known")
-    if value.op.startswith(("mma_sync", "mma_pack", "mma_fragment", "async_")) and not capabilities.mma_sync:
+    if value.op.startswith(("mma_sync", "mma_pack", "async_")) and not capabilities.mma_sync:
         raise KernelError(f"the device has no {value.op} instruction")
     if value.op.startswith(("wgmma", *TMA)) and not capabilities.wgmma:
         raise KernelError("the device has no wgmma instruction")

@@ -154,8 +154,6 @@ class CudaPrinter(CPrinter):
                 return f"(unsigned){value.op}({', '.join(args)})"
             case "mma_sync" | "mma_pack":
                 return f"{value.op}_{value.attr}({', '.join(args)})"
-            case "mma_fragment":
-                return f"load_matrices<{value.attr[1]:d}>(&{self.element(value.attr[0], args[0])})"
             case "sync_uniform":
                 return f"__shfl_sync(0xffffffffu, {args[0]}, 0)"
             case "dot":

@@ -11,7 +11,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Capabilities, Int, MmaAccumulator, Value, wgmma
+from opwright.ir import Capabilities, Int, MmaAccumulator, Value, async_copy
 from opwright.ir.mma import fragment_of
 from opwright.kernels import tuning
 from opwright.kernels.attention.problem import Attention, plan_combine
@@ -106,7 +106,7 @@ def _kernel(problem: Attention, k: Source, v: Source, precision: Precision, tili
         warp.add_pv(qks, item.first_key(block), v_tiles)
         land()
     if ir.capabilities().mma_sync:
-        wgmma.wait_copies(0)
+        async_copy.wait_copies(0)
     warp.finish()
 
 

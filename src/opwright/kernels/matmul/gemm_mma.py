@@ -12,7 +12,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Value, wgmma
+from opwright.ir import Array, Capabilities, Value, async_copy
 from opwright.ir.mma import mma_shape
 from opwright.kernels import tuning
 from opwright.kernels.matmul import tile_loaders
@@ -124,7 +124,7 @@ def _main_loop(x: Matrix, w: Matrix, origin: tuple[Value, Value], tiling: Tiling
     else:
         totals = accumulate(first, last)
     if tiling.stages > 2:
-        wgmma.wait_copies(0)
+        async_copy.wait_copies(0)
     return totals
 
 
@@ -151,7 +151,7 @@ class _Tile:
     def copy(self, transfer: Transfer, start: Value) -> None:
         if transfer.can_copy(start):
             index = self._index(transfer, 0, start)
-            wgmma.copy_async(self._first.array, index, transfer.load_dense(start), transfer.in_bounds(start))
+            async_copy.copy_async(self._first.array, index, transfer.load_dense(start), transfer.in_bounds(start))
         else:
             self.store(transfer, transfer.load(start), 0, start)
 
@@ -172,11 +172,11 @@ class _AsyncPipeline:
 
     def _copies(self, start: Value) -> list[Step]:
         copies: list[Step] = [partial(tile.copy, each, start) for tile in self._tiles for each in tile.transfers]
-        return [*copies, wgmma.commit_copies]
+        return [*copies, async_copy.commit_copies]
 
     def advance(self, start: Value) -> list[Step]:
         """Wait for the K tile at `start`. Returns the steps that refill the stage before it."""
-        wgmma.wait_copies(self._tiling.stages - 2)
+        async_copy.wait_copies(self._tiling.stages - 2)
         ir.barrier()
         return self._copies(start + (self._tiling.stages - 1) * self._tiling.k)
 

@@ -2,7 +2,7 @@
 
 This file prepares the operands, picks the kernel and plans split-K. The kernels are:
 
-    gemm_tma             Hopper's wgmma, with TMA and producer and consumer warps
+    gemm_wgmma           Hopper's wgmma, with TMA and producer and consumer warps
     gemm_wgmma_dequant   wgmma with weights dequantised into registers
     qgemm_mma_sync       the same with `mma.sync`, for few rows
     gemm_mma             warp-level MMA, or cooperative matrices on Vulkan
@@ -26,7 +26,7 @@ from opwright.kernels.core.sources import Epilogue, Quantized, Source
 from opwright.kernels.matmul import (
     float_parts,
     gemm_mma,
-    gemm_tma,
+    gemm_wgmma,
     gemm_wgmma_dequant,
     half_operands,
     qgemm_mma_sync,
@@ -74,7 +74,7 @@ def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype
             epilogue = Rescaled.of(epilogue, scales, of_x=not operands)
         operands.append(half_operands.prepared(planner, source, len(sizes.batch), dtype))
     promotes = not planner.fast
-    times: Mapping[Any, float] = gemm_tma.tilings(capabilities, promotes) if capabilities.wgmma else {}
+    times: Mapping[Any, float] = gemm_wgmma.tilings(capabilities, promotes) if capabilities.wgmma else {}
     times = times or gemm_mma.tilings(capabilities, promotes, copies=capabilities.mma_sync)
     _plan_split(planner, operands[0], [(operands[1], epilogue)], sizes, *fastest(capabilities, sizes, times))
 
@@ -96,9 +96,9 @@ def plan_parts(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> No
     """Floats of any precision up to float32, as sums of bf16 parts."""
     sizes = Sizes.of(x, [w])
     left, right = float_parts.FACTORS[x.dtype], float_parts.FACTORS[w.dtype]
-    terms = tuple(gemm_tma.Term(i, j, 1 / (left[i] * right[j])) for i, j in float_parts.terms(len(left), len(right)))
+    terms = tuple(gemm_wgmma.Term(i, j, 1 / (left[i] * right[j])) for i, j in float_parts.terms(len(left), len(right)))
     x_parts, w_parts = (half_operands.in_parts(planner, side, len(sizes.batch)) for side in (x, w))
-    times = {tiling: time * len(terms) for tiling, time in gemm_tma.tilings(planner.capabilities, True).items()}
+    times = {tiling: time * len(terms) for tiling, time in gemm_wgmma.tilings(planner.capabilities, True).items()}
     _plan_split(planner, x_parts, [(w_parts, epilogue)], sizes, *fastest(planner.capabilities, sizes, times), terms)
 
 
@@ -107,14 +107,14 @@ def _plan_split(
     x: Operand,
     matmuls: _Matmuls,
     sizes: Sizes,
-    tiling: Tiling | gemm_tma.Tiling,
+    tiling: Tiling | gemm_wgmma.Tiling,
     splits: int,
-    terms: tuple[gemm_tma.Term, ...] = (),
+    terms: tuple[gemm_wgmma.Term, ...] = (),
 ) -> None:
     partials = [split_k.partial_results(epilogue, splits) for _, epilogue in matmuls if splits > 1]
     stored = [(w, into) for (w, _), (into, _) in zip(matmuls, partials)] or matmuls
-    if isinstance(tiling, gemm_tma.Tiling):
-        gemm_tma.plan(planner, x, *stored[0], sizes, tiling, splits, terms)
+    if isinstance(tiling, gemm_wgmma.Tiling):
+        gemm_wgmma.plan(planner, x, *stored[0], sizes, tiling, splits, terms)
     else:
         _plan_tiles(planner, x, stored, sizes, tiling, splits)
     for (_, epilogue), (_, partial) in zip(matmuls, partials):

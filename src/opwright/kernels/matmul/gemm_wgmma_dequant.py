@@ -1,7 +1,7 @@
 """Mixed-input wgmma GEMM: quantised weights are dequantised straight into registers. Small tiles use split-K.
 
 Only wgmma's A operand can come from registers, so the operands are swapped: a warpgroup computes a transposed tile, of
-64 rows of weights by all the tile's tokens. `x` is the B operand, and goes through `gemm_wgmma`'s `cp.async` ring.
+64 rows of weights by all the tile's tokens. `x` is the B operand, and goes through a ring that `cp.async` fills.
 
 Each thread dequantises whole units (`weight_fragments.py`), and `x` is stored K-permuted to match.
 
@@ -10,18 +10,19 @@ epilogue sums their accumulators through shared memory in a fixed order.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Operand, Value, wgmma
+from opwright.ir import Array, Capabilities, Int, Operand, Value, async_copy, wgmma
 from opwright.kernels import tuning
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import Source, Stored
 from opwright.kernels.matmul import tile_loaders
-from opwright.kernels.matmul.gemm_wgmma import TileLoader, emit, stage_offset
 from opwright.kernels.matmul.half_operands import scaled_to_f16
 from opwright.kernels.matmul.operands import Matrix
-from opwright.kernels.matmul.tile_loaders import CHUNK, Store
+from opwright.kernels.matmul.shared_tile import SharedTile
+from opwright.kernels.matmul.tile_loaders import CHUNK, Step, Store, Transfer, emit
 from opwright.kernels.matmul.weight_fragments import STEP_K, WeightLoader
 from opwright.quant.formats import UNIT
 
@@ -93,34 +94,50 @@ class _KPermuted(Stored):
             super().__setitem__((*outer, ir.ramp(permuted, width)), part)
 
 
+def _stage(start: Value, tiling: Tiling) -> Value:
+    """The first word of the stage that holds the K tile at `start`."""
+    return start // tiling.k % tiling.stages * tiling.stage_words
+
+
+def _copies(transfers: Sequence[Transfer], start: Value, tiling: Tiling, shared: Array) -> list[Step]:
+    """The copies of the K tile at `start`, which fill with zeros past the end of K."""
+    tile = SharedTile(shared, _stage(start, tiling), tiling.m, tiling.k, ir.f16)
+
+    def copy(transfer: Transfer) -> None:
+        index = tile.index(transfer.row, transfer.row_offset, transfer.column, 0)
+        async_copy.copy_async(shared, index, transfer.load_dense(start), transfer.in_bounds(start))
+
+    return [partial(copy, transfer) for transfer in transfers]
+
+
 def _main_loop(
     x: Matrix, m0: Value, w: Matrix, rows: Sequence[Value], k_slice: Value, tiling: Tiling, shared: Array
 ) -> wgmma.Accumulator:
     first, stop = x.k_span or (0, x.source.shape[-1])
     weights = WeightLoader(w, rows, first + k_slice * STEP_K, stop, tiling.k)
-    x_loader = TileLoader(x, m0, tiling.m, 0, tiling, shared)
+    transfers = tile_loaders.transfers(x, m0, tiling.m, tiling.k)
     lookahead = tiling.stages - 2
     chunks = UNIT // CHUNK
     for stage in range(lookahead):
-        emit(x_loader.async_copies(ir.value_of(first + stage * tiling.k)))
-        wgmma.commit_copies()
+        emit(_copies(transfers, ir.value_of(first + stage * tiling.k), tiling, shared))
+        async_copy.commit_copies()
     accumulator = wgmma.Accumulator(tiling.m)
     for start in ir.loop(ir.assume(first, multiple=tiling.k), stop, tiling.k, runs=True):
         loaded = weights.advance(start + k_slice * STEP_K)
-        copies = x_loader.async_copies(start + lookahead * tiling.k)
-        own_slice = stage_offset(start, tiling) + k_slice * wgmma.operand_offset(0, STEP_K, tiling.m)
+        copies = _copies(transfers, start + lookahead * tiling.k, tiling, shared)
+        own_slice = _stage(start, tiling) + k_slice * wgmma.operand_offset(0, STEP_K, tiling.m)
         for chunk in range(chunks):
             a = weights.fragments(loaded, chunk)
             if chunk == 0:
-                wgmma.wait_copies(lookahead - 1)
+                async_copy.wait_copies(lookahead - 1)
                 ir.barrier()
             b = (own_slice + wgmma.operand_offset(0, (2 * chunk + at) * wgmma.K, tiling.m) for at in range(2))
             accumulator.mma_async(shared, list(zip(a, b)))
             # Copies that the very next iteration needs are all issued in the first half of this one.
             emit(copies[chunk::chunks] if lookahead > 1 else copies[chunk::2] * (chunk < 2))
             wgmma.wait_mma(1)  # frees the registers of the chunk before
-        wgmma.commit_copies()
+        async_copy.commit_copies()
     wgmma.wait_mma(0)
-    wgmma.wait_copies(0)
+    async_copy.wait_copies(0)
     ir.barrier()
     return accumulator

@@ -10,7 +10,7 @@ from math import gcd, inf, prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Capabilities, DType, Int, Value, builder, tma, wgmma
+from opwright.ir import Capabilities, DType, Int, Value, async_copy, builder, tma, wgmma
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
@@ -99,7 +99,7 @@ def loads_chunks(capabilities: Capabilities, source: Source) -> bool:
     bound = bind(source, Arguments(capabilities, largest_offset=sources.largest_offset(source), divisibility=CHUNK))
     with builder.building(capabilities, 1):
         anywhere = ir.assume(ir.Variable(0).value, 0, 1 << 20)
-        return wgmma.can_copy(bound[(*[anywhere] * (source.ndim - 1), ir.ramp(anywhere * CHUNK, CHUNK))])
+        return async_copy.can_copy(bound[(*[anywhere] * (source.ndim - 1), ir.ramp(anywhere * CHUNK, CHUNK))])
 
 
 def within_bf16(x: Value) -> Value:

@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value, wgmma
+from opwright.ir import Array, Int, Value, async_copy
 from opwright.kernels.core.sources import At, Quantized, Source
 from opwright.kernels.matmul.operands import Matrix
 from opwright.quant.formats import UNIT
@@ -74,7 +74,7 @@ class Transfer(NamedTuple):
 
     def can_copy(self, start: Value) -> bool:
         """Whether `cp.async` can move it."""
-        return ir.capabilities().mma_sync and self.chunks == 1 and wgmma.can_copy(self.load_dense(start))
+        return ir.capabilities().mma_sync and self.chunks == 1 and async_copy.can_copy(self.load_dense(start))
 
     def load(self, start: Value) -> list[Value]:
         """The raw words."""
@@ -148,7 +148,7 @@ def fill(
         transfer = transfer._replace(even_k=False)  # a whole strip may lie past the end
         if transfer.can_copy(start):
             index = place(transfer.row, transfer.row_offset, transfer.column, strip)
-            wgmma.copy_async(shared, index, transfer.load_dense(start), transfer.in_bounds(start))
+            async_copy.copy_async(shared, index, transfer.load_dense(start), transfer.in_bounds(start))
         else:
             stores.append(partial(store, transfer, transfer.load(start), strip))
     return stores
@@ -157,8 +157,8 @@ def fill(
 def join() -> None:
     """Wait until the whole workgroup's `fill`s have landed."""
     if ir.capabilities().mma_sync:
-        wgmma.commit_copies()
-        wgmma.wait_copies(0)
+        async_copy.commit_copies()
+        async_copy.wait_copies(0)
     ir.barrier()
 
 
