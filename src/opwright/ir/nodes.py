@@ -36,13 +36,13 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | shuffle_xor | a | mask | `a` from the thread of the warp whose number differs by xor with the mask |
 | mma_zero | | | Declares a warp's f32 accumulator, of zeros: see `mma.py` |
 | mma_multiply, mma_add | accumulator, a, b; accumulator, other | | Adds a b on the tensor cores; adds another |
-| mma_load | index | (array, stride, role) | An f16 or bf16 fragment from shared words. With no stride, each thread gives a row |
+| mma_load | index | (array, stride, role) | A fragment from shared words. With stride 0, a thread gives a row |
 | mma_get, mma_set | accumulator; accumulator, 8 floats | element; | Read and write this thread's elements |
 | mma_words | 4 words | role | An A or B fragment from this thread's elements |
 | mma_store | index, accumulator | (array, stride) | Writes an accumulator by rows to a shared array |
 | mma_sync | total, a, b | dtype | A warp's MMA on registers |
 | mma_pack | pair | dtype | Two float32 rounded to f16 or bf16, in one word |
-| async_copy | buffer's index, index, in bounds | (buffer, array) | Starts to copy 16 bytes or zeros: see `async_copy.py` |
+| async_copy | buffer's index, index, in bounds | (buffer, array) | Starts a copy: see `async_copy.py` |
 | async_commit, async_wait | | ; pending | Ends a group of copies; waits for all but the last groups |
 | wgmma | accumulator, operands | (array, columns, ...) | Starts a warpgroup's MMAs into a variable |
 | wgmma_wait | | pending | Waits for all but the last `wgmma` instructions |
