@@ -55,7 +55,6 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
         reads_twice = reductions + (source.shape == domain) > 1
         if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials):
             tiling = _cache_in_registers(tiling, source, domain)
-        prefetched = _worth_prefetching(planner, tiling, source, domain) if reads_twice and not partials else None
         arguments = Arguments(
             planner.capabilities,
             largest_offset=sources.largest_offset(source, epilogue),
@@ -80,8 +79,7 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
         rows_per_task = max(1, tuning.CPU_TASK_ELEMENTS // length)
         per_group = rows_per_task if planner.capabilities.is_cpu else size // tiling.threads
         counts = (arguments.count(items), arguments.count(per_group))
-        ahead = None if prefetched is None else bind(prefetched, arguments)
-        planner.launch("rows", _kernel, (*spec, split, ahead, *counts), arguments, ceil_div(items, per_group), size)
+        planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
 
 
 def materialize(planner: Planner, source: Source) -> Stored:
@@ -123,15 +121,6 @@ def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> Row
     return tiling._replace(unrolled=unrolled, has_tail=unrolled > 0)
 
 
-def _worth_prefetching(planner: Planner, tiling: RowTiling, source: Source, domain: Shape) -> Stored | None:
-    """A row that takes a whole SM leaves memory idle while it is computed, unless the next is prefetched."""
-    largest = sources.heaviest(*_full_size_operands(source, domain))
-    if largest is None or largest.strides[-1] != 1 or tiling.threads < tuning.ROW_GPU_GROUP_SIZES[1]:
-        return None
-    short = domain[-1] * largest.dtype.itemsize <= tuning.ROW_GPU_PREFETCH_BYTES
-    return largest if short and prod(domain[:-1]) > planner.capabilities.compute_units else None
-
-
 def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
     """The leading axes along which a large operand, such as a mask, is broadcast."""
     large = [part for part in _full_size_operands(source, domain) if part.nbytes > tuning.ROW_GPU_REUSE_BYTES]
@@ -155,7 +144,6 @@ def _kernel(
     tiling: RowTiling,
     broadcast_axes: tuple[int, ...],
     split: _Split | None,
-    ahead: Stored | None,
     items: Value,
     per_group: Value,
 ) -> None:
@@ -164,12 +152,6 @@ def _kernel(
         for item in ir.loop(first, ir.minimum(first + per_group, items), runs=True):
             _item(source, epilogue, domain, tiling, broadcast_axes, split, item, ir.value_of(True))
     else:
-        if ahead is not None:
-            later = ir.cast(ir.group_id(), items.dtype) + ir.capabilities().compute_units
-            index = _row_index(ir.minimum(flat_id(later, items.dtype), items - 1), domain, broadcast_axes)
-            line = sources.LINE_BYTES // ahead.dtype.itemsize
-            for column in ir.loop(ir.thread_id() * line, domain[-1], tiling.threads * line):
-                ahead.prefetch((*index, column))
         _item(source, epilogue, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
 
 

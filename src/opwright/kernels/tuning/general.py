@@ -64,8 +64,6 @@ ROW_MAX_UNROLLED = 8
 ROW_GPU_VECTORS = 4
 #: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
 ROW_GPU_CACHED_ELEMENTS = 32
-#: A workgroup that has an SM to itself prefetches a later row into the L2 cache, if a row has at most this many bytes.
-ROW_GPU_PREFETCH_BYTES = 128 << 10
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
 ROW_GPU_REUSE_BYTES = 1 << 20
 #: The fewest and the most threads in a workgroup.
