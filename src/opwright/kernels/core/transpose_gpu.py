@@ -2,9 +2,6 @@
 
 A workgroup reads a tile with its threads along the operand's fastest axis, passes it through shared memory, and writes
 it with its threads along the last axis. So both sides coalesce. The tile's rows run over all the axes but the last.
-
-Two workgroups that each write part of one sector of memory are slow. If the result's rows do not start on sectors,
-tiles therefore overlap, and each row is cut at its own sectors' edges.
 """
 
 from math import gcd, prod
@@ -30,8 +27,6 @@ class _Tiling(NamedTuple):
     columns: int
     load_lanes: int
     store_lanes: int
-    #: The columns that a tile shares with the one before.
-    overlap: int
 
 
 def transposed_axis(source: Source) -> int | None:
@@ -50,28 +45,23 @@ def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     *outer, width = target.shape
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
     word_bytes = _word(staged.dtype).itemsize
-    sector = _SECTOR_BYTES // target.dtype.itemsize
-    ragged = width > tuning.TRANSPOSE_GPU_RAGGED_TILE[1] and any(stride % sector for stride in target.strides[:-1])
+    # Two workgroups that each write part of one sector are slow. Wider tiles have fewer such edges.
+    ragged = any(stride * target.dtype.itemsize % _SECTOR_BYTES for stride in target.strides[:-1])
     thread_bytes, most_columns = tuning.TRANSPOSE_GPU_RAGGED_TILE if ragged else tuning.TRANSPOSE_GPU_TILE
     elements = size * thread_bytes // word_bytes
     while elements * word_bytes * 2 > planner.capabilities.shared_bytes:
         elements //= 2
     columns = min(ceil_power(width), most_columns, size)
-    overlap = sector if ragged and columns > sector else 0
-    most_lanes = max(1, min(elements // size, VECTOR_BYTES // target.dtype.itemsize))
+    most_lanes = max(1, elements // size)
     addressed = any(isinstance(part, Indexed) for part in sources.parts(staged))
     load_lanes = 1 if addressed else gcd(outer[axis], most_lanes, sources.aligned_lanes(staged, axis))
     store_lanes = gcd(width, most_lanes, sources.aligned_lanes(target, -1))
-    tiling = _Tiling(axis, elements // columns, columns, load_lanes, store_lanes, overlap)
+    tiling = _Tiling(axis, elements // columns, columns, load_lanes, store_lanes)
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(target, source), fixed=True)
     epilogue = Epilogue.after(staged, source, target).bind(arguments)
     spec = (bind(staged, arguments), epilogue, tiling, arguments.count(prod(outer), load_lanes))
-    groups = ceil_div(prod(outer), tiling.rows) * _tiles_across(width, tiling)
+    groups = ceil_div(prod(outer), tiling.rows) * ceil_div(width, columns)
     planner.launch("transpose", _kernel, spec, arguments, groups, size)
-
-
-def _tiles_across(width: int, tiling: _Tiling) -> int:
-    return ceil_div(width + max(tiling.overlap - 1, 0), tiling.columns - tiling.overlap)
 
 
 def _staged(source: Source) -> Source:
@@ -90,12 +80,12 @@ def _word(dtype: DType) -> DType:
 
 
 def _kernel(staged: Source, epilogue: Epilogue, tiling: _Tiling, rows: Value) -> None:
-    axis, tile_rows, tile_columns, load_lanes, store_lanes, overlap = tiling
+    axis, tile_rows, tile_columns, load_lanes, store_lanes = tiling
     *outer, width = staged.shape
     outer.append(outer.pop(axis))
     group = ir.cast(ir.group_id(), rows.dtype)
-    first_row = ir.assume(group // _tiles_across(width, tiling) * tile_rows, 0, rows.high)
-    first_column = group % _tiles_across(width, tiling) * (tile_columns - overlap) - overlap
+    first_row = ir.assume(group // ceil_div(width, tile_columns) * tile_rows, 0, rows.high)
+    first_column = group % ceil_div(width, tile_columns) * tile_columns
     pitch = tile_rows + 1  # odd, so that a row's elements lie in different banks
     tile = ir.shared(_word(staged.dtype), tile_columns * pitch)
 
@@ -103,31 +93,20 @@ def _kernel(staged: Source, epilogue: Epilogue, tiling: _Tiling, rows: Value) ->
         """A position past an edge is clamped, so loads need no mask."""
         *others, along = views.unravel(ir.assume(ir.minimum(first_row + row, rows - row_lanes), 0), outer)
         along = ir.ramp(ir.assume(along, 0, None, row_lanes), row_lanes)
-        across = ir.ramp(ir.clamp(first_column + column, 0, width - column_lanes), column_lanes)
+        across = ir.ramp(ir.minimum(first_column + column, width - column_lanes), column_lanes)
         return (*others[:axis], along, *others[axis:], across)
-
-    def owned(row: Value, number: Value) -> tuple[Value, Value, Value]:
-        """The row and column in the tile of the row's element that is stored `number`th, and whether there is one."""
-        column = number
-        if overlap:
-            at = position(row, ir.value_of(0), 1, 1)
-            start = sum((i * (stride % overlap) for i, stride in zip(at[:-1], epilogue.target.strides)), ir.value_of(0))
-            column = ir.minimum(number + overlap - ir.cast(start & (overlap - 1), ir.i32), tile_columns - store_lanes)
-            column = ir.assume(column, 0, None, store_lanes)
-        inside = (first_row + row < rows) & (first_column + column >= 0) & (first_column + column < width)
-        return row, column, inside & (number < tile_columns - overlap)
 
     loads = views.deal_tile(tile_columns, tile_rows, load_lanes)
     values = [staged[position(row, column, load_lanes, 1)] for column, row in loads]
     for (column, row), value in zip(loads, values):
         tile[ir.ramp(column * pitch + row, load_lanes)] = _to_word(value)
     ir.barrier()
-    stores = [owned(*place) for place in views.deal_tile(tile_rows, tile_columns, store_lanes)]
-    places = [position(row, column, 1, store_lanes) for row, column, _ in stores]
-    words = [tile[ir.ramp(column, store_lanes) * pitch + row] for row, column, _ in stores]
+    stores = views.deal_tile(tile_rows, tile_columns, store_lanes)
+    places = [position(row, column, 1, store_lanes) for row, column in stores]
+    words = [tile[ir.ramp(column, store_lanes) * pitch + row] for row, column in stores]
     values = [epilogue.finish(at, _from_word(word, staged.dtype)) for at, word in zip(places, words)]
-    for (*_, wanted), at, value in zip(stores, places, values):
-        with ir.when(wanted):
+    for (row, column), at, value in zip(stores, places, values):
+        with ir.when((first_row + row < rows) & (first_column + column < width)):
             epilogue.target[at] = value
 
 

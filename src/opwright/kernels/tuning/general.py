@@ -16,7 +16,7 @@ MAP_GPU_MERGED_GROUPS = 16
 #: The tiled transpose: the bytes of shared memory that each thread fills, and the most columns in a tile. The second is
 #: for a result whose rows do not start on sectors.
 TRANSPOSE_GPU_TILE = (64, 64)
-TRANSPOSE_GPU_RAGGED_TILE = (64, 128)
+TRANSPOSE_GPU_RAGGED_TILE = (128, 256)
 #: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
 TRANSPOSE_GPU_NARROW_BYTES = 32
 
