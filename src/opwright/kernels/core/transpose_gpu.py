@@ -16,9 +16,6 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.sources import VECTOR_BYTES, At, Elementwise, Epilogue, Indexed, Source, Stored
 
-#: The unit in which a GPU's cache is filled and written back.
-_SECTOR_BYTES = 32
-
 
 class _Tiling(NamedTuple):
     #: The axis along which the tile's rows follow one another.
@@ -45,8 +42,8 @@ def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     *outer, width = target.shape
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
     word_bytes = _word(staged.dtype).itemsize
-    # Two workgroups that each write part of one sector are slow. Wider tiles have fewer such edges.
-    ragged = any(stride * target.dtype.itemsize % _SECTOR_BYTES for stride in target.strides[:-1])
+    # Two workgroups that each write part of one sector of memory are slow. Wider tiles have fewer such edges.
+    ragged = any(stride * target.dtype.itemsize % VECTOR_BYTES for stride in target.strides[:-1])
     thread_bytes, most_columns = tuning.TRANSPOSE_GPU_RAGGED_TILE if ragged else tuning.TRANSPOSE_GPU_TILE
     elements = size * thread_bytes // word_bytes
     while elements * word_bytes * 2 > planner.capabilities.shared_bytes:

@@ -14,7 +14,7 @@ MAP_GPU_STRIP_GROUP_SIZE = 128
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
 #: The tiled transpose: the bytes of shared memory that each thread fills, and the most columns in a tile. The second is
-#: for a result whose rows do not start on sectors.
+#: for a result whose rows are not aligned for wide stores.
 TRANSPOSE_GPU_TILE = (64, 64)
 TRANSPOSE_GPU_RAGGED_TILE = (128, 256)
 #: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
