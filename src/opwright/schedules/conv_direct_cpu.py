@@ -8,6 +8,7 @@ from opwright.kernels import tuning
 from opwright.kernels.conv import direct_cpu, tiling_cpu
 from opwright.kernels.conv.window import Window
 from opwright.schedules import conv_direct
+from opwright.schedules.padding import materialized
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
@@ -40,7 +41,7 @@ def convolve(x: Tensor, weight: Tensor, groups: int, window: Window) -> Tensor:
     """The float32 sums, as [batch, groups, output channels of a group, output positions]."""
     problem = _problem(x, weight, groups, window)
     weight = weight.transpose(0, *range(2, weight.ndim), 1) if problem.order.k_channels_last else weight
-    filters = weight.reshape(groups, problem.outputs, -1)
+    filters = (weight if weight._layout.contiguous else materialized(weight)).reshape(groups, problem.outputs, -1)
     shape = (len(x), groups, prod(problem.output_size), filters.shape[-1])
     operands = (x, window, problem.order, problem.channels, *problem.output_size)
     patches = primitives.indexed(direct_cpu.patch, shape, *operands, dtype=x.dtype)

@@ -32,7 +32,7 @@ GEMM_CPU_MAX_MC_TILES = 22
 GEMM_CPU_FETCH_COST = 12
 #: The relative speed of register tiles of (rows, vectors), with 16 vector registers and with 32.
 GEMM_CPU_REGISTER_TILES = (
-    {(6, 2): 1, (4, 3): 0.9, (8, 1): 0.7},
+    {(6, 2): 1, (8, 1): 0.7},
     {(6, 4): 1, (8, 3): 0.94, (12, 2): 0.92, (12, 1): 0.7},
 )
 #: Up to this M the GEMM is bound by reading `w`, which is faster with a narrow panel: it has fewer rows to stream.
@@ -87,7 +87,8 @@ GEMM_AMX_QUANTIZED_MIN_M = 32
 # Direct convolution
 
 #: The microkernel's output channels and vectors, with 16 vector registers and with 32.
-CONV_CPU_REGISTER_TILES = (((6, 2), (4, 3), (2, 4), (1, 8)), ((8, 3), (6, 4), (4, 4), (2, 8), (1, 8)))
+#: A tile that needs every register, as 4 x 3 does of 16, is sometimes spilled.
+CONV_CPU_REGISTER_TILES = (((6, 2), (5, 2), (4, 2), (2, 4), (1, 8)), ((8, 3), (6, 4), (4, 4), (2, 8), (1, 8)))
 #: The sizes of tile to try, in results for each channel.
 CONV_CPU_TILE_POSITIONS = (128, 256, 512, 1024, 2048)
 #: Terms to aim at in a chunk of channels.
