@@ -200,6 +200,9 @@ class _Threads:
         picks = selector[:, None] >> np.arange(0, 16, 4, dtype="u4") & 7
         return np.take_along_axis(np.stack([a, b], -1).view("u1"), picks, -1).view("u4")[:, 0]
 
+    def mad_f16x2(self, value, active, *words):
+        return _mad(*(np.ascontiguousarray(word).view("f2") for word in words)).view("u4")
+
     def place(self, array, index, lanes, active):
         """The memory, and the positions in it as [lanes, active threads]."""
         memory, first = self.launch.buffer(array) if array.space == "buffer" else (self.group.arrays[array], 0)
@@ -247,9 +250,6 @@ class _Threads:
         results = _a_matrix(args[4:8], value.attr) @ b.transpose(0, 3, 2, 4, 1).reshape(len(b), -1, 8)
         return (np.stack(args[:4]) + _registers_of(results)).astype(args[0].dtype)
 
-    def mma_fragment(self, value, active, index):
-        return self.load_matrices(value.attr[0], np.where(active, index, 0), value.attr[1])
-
     def load_matrices(self, array, index, transposed):
         memory, at = self.place(array, index, 4, np.ones(self.count, bool))
         matrices = np.ascontiguousarray(memory[at].T).view("u2").reshape(-1, 4, 8, 8)
@@ -277,7 +277,9 @@ class _Threads:
         total[:] = total + a @ b
 
     def mma_words(self, value, active, *words):
-        return _a_matrix(words, value.dtype)
+        if value.attr == "a":
+            return _a_matrix(words, value.dtype)
+        return _a_matrix([words[at] for at in (0, 2, 1, 3)], value.dtype).swapaxes(-1, -2)
 
     def mma_get(self, value, active, total):
         return _registers_of(total)[value.attr].copy()

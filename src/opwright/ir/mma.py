@@ -41,9 +41,9 @@ def load_fragment_by_rows(array: Array, index_of: Callable[[Value, Value], Value
     return builder.append("mma_load", dtype, 1, (index_of(down * 8 + own % 8, across * 8),), (array, 0, role))
 
 
-def fragment_of(words: Value, dtype: DType) -> Value:
-    """An A fragment from four words, which are laid out as an accumulator's `pairs` are."""
-    return builder.append("mma_words", dtype, 1, tuple(lane(words, at) for at in range(4)))
+def fragment_of(words: Value, dtype: DType, role: Literal["a", "b"] = "a") -> Value:
+    """A fragment from four words. A's lie as an accumulator's `pairs` do, and B's as two of `mma_sync`'s do."""
+    return builder.append("mma_words", dtype, 1, tuple(lane(words, at) for at in range(4)), role)
 
 
 class MmaAccumulator:
@@ -85,15 +85,6 @@ def mma_sync(total: Value, a: Value, b: Value, dtype: DType) -> Value:
     assert (total.lanes, a.lanes, b.lanes) == (4, 4, 2)
     kind = i32 if dtype is i8 else f32
     return builder.append("mma_sync", kind, 4, (cast(total, kind), cast(a, u32), cast(b, u32)), dtype)
-
-
-def load_matrices(array: Array, index: Value, transposed: bool = False) -> Value:
-    """`ldmatrix`: four 8 x 8 matrices of 16-bit elements, a word of each. It needs `Capabilities.mma_sync`.
-
-    Lane 8 i + r gives the index of row r of matrix i. Thread t of quad q gets columns 2 t and 2 t + 1 of row q, or
-    with `transposed` those rows of column q.
-    """
-    return builder.append("mma_fragment", u32, 4, (index,), (array, transposed))
 
 
 def pack_pair(pair: Value, dtype: DType) -> Value:
