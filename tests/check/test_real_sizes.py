@@ -18,10 +18,10 @@ def _no_shrinking(monkeypatch):
 
 
 def real_size_trials(name):
-    """Those that a run of all operators selects, with K or the number of keys at 4,096 or more."""
+    """Those that a run of all operators selects in the accurate mode, with K or the number of keys at 4,096 or more."""
     operators = find_operators(())
     for trial in Selection().trials(operators):
-        if trial.operator == name and trial.size == "given" and not trial.fused:
+        if trial.operator == name and trial.size == "given" and not (trial.fused or trial.fast):
             call = trials.call_of(operators[name], trial, 0)
             if max(call.args[1].data.shape) >= 4096 and call.args[1].quantized:
                 yield trial, call

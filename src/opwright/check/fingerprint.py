@@ -24,7 +24,8 @@ from opwright.ops.definition import Accuracy, Definition, Operator
 from opwright.quant.formats import Format
 from opwright.runtime.compiled import Compiled
 
-_SHARED = ("opwright.ops.definition", "opwright.ops.helpers.rules")
+#: Of these modules' functions only the closures count.
+_SHARED = ("opwright.ops.definition", "opwright.ops.helpers.rules", "opwright.kernels.core.formula")
 #: Packages and modules outside `ops` that hold parts of particular operators.
 _SCHEDULES = (
     "opwright.schedules",
@@ -40,7 +41,7 @@ def fingerprint(operator: Operator[..., Any]) -> str:
 
 class _Walk:
     def __init__(self, package: str) -> None:
-        self._packages = (package, *_SCHEDULES) if package == "opwright.ops" else (package,)
+        self._packages = (package, *_SCHEDULES, *_SHARED) if package == "opwright.ops" else (package,)
         self._seen: set[FunctionType] = set()
 
     def words(self, item: Any) -> Iterator[str]:

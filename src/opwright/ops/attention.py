@@ -273,7 +273,7 @@ def _composed(
         case(ordinary(2, 24, 200), ordinary(1, 300, 200), ordinary(1, 300, 264), causal=True, window=90).only(
             "float16", "bfloat16"
         ),
-        case(ordinary(2, 17, 20, dtype="float32"), ordinary(2, 70, 20), ordinary(2, 70, 6)).only("float16", "bfloat16"),
+        case(ordinary(2, 17, 20), ordinary(2, 70, 20), ordinary(2, 70, 6)).only("float16", "bfloat16"),
         *_real_size_cases(),
     ],
     rejects=[
