@@ -23,7 +23,7 @@ SMALL = Scale(tokens=8, prompt=8, images=1, divisor=32)
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr(operators, "batched", lambda call, clock: lambda: clock(call))
+    monkeypatch.setattr(operators, "batched", lambda call, clock, seconds: lambda: clock(call))
     monkeypatch.setattr(operators, "MOST_SETS", 1)
     monkeypatch.setattr("opwright.bench.timing.settle", lambda: None)
     monkeypatch.setattr(contenders, "_keep_freed_memory", lambda: None)  # it would outlast these tests

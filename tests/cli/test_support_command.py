@@ -69,7 +69,7 @@ def test_only_an_operators_own_definition_changes_its_fingerprint(tmp_path, monk
         ("kernels.tuning.EXPERT_SORT_MIN_TOKENS", 5, {"mul_mat_id"}),
         ("kernels.tuning.SCAN_COLUMN_BLOCK", 32, {"cumsum", "mul_mat_id"}),
         ("kernels.reduce.scan_blocked._scan_lanes", abs, {"cumsum", "mul_mat_id"}),
-        ("kernels.conv.direct._sums", abs, {"conv2d"}),
+        ("kernels.conv.direct.result", abs, {"conv2d"}),
         ("kernels.conv.window.Planes.unrolled_taps", abs, {"conv2d"}),
         ("kernels.tuning.WINDOW_UNROLLED_TAPS", 4, {"conv2d"}),
         ("kernels.sort.keys.RUN", 64, {"sort"}),
