@@ -41,7 +41,7 @@ class Context:
         # For steps that are queued ahead: whose turn it is, their feeds, and the token that each takes.
         shapes = ((1,), (_MOST_AHEAD, _HEADER + 2), (_MOST_AHEAD + 1,))
         self._queue = [State(ow.tensor(np.zeros(shape, np.uint32), device=device)) for shape in shapes]
-        self._fill_queue = _compiled(network, partial(_fill_queue, *self._queue))
+        self._fill_queue = _compiled(network, partial(_fill_queue, self._queue))
         #: The tokens in the cache. Lower it to forget the rest.
         self.length = 0
 
@@ -133,8 +133,9 @@ def _compiled(network: Llama, function: Callable[..., Any]) -> Any:
     return result
 
 
-def _fill_queue(turn: State, feeds: State, chosen: State, new_feeds: Tensor) -> None:
+def _fill_queue(queue: Sequence[State], new_feeds: Tensor) -> None:
     """The device idles until this is queued, so it takes one upload and one call. The first feed has its token."""
+    turn, feeds, chosen = queue
     turn.assign(0)
     feeds.assign(new_feeds)
     chosen.assign(new_feeds[0, _HEADER])

@@ -27,7 +27,7 @@ class Llama:
                 _, number, part = name.split(".")
                 self.layers[int(number)][part] = weight
         #: The weights that `logits` takes.
-        self.head = {name: weights[name] for name in ("norm", "output_bias") if name in weights}
+        self.head: dict[str, Tensor] = {name: weights[name] for name in ("norm", "output_bias") if name in weights}
         self.head["output"] = weights["embedding" if config.tied_embeddings else "output"]
         #: The mode that it runs in, whatever its caller's is.
         self.precision: Literal["accurate", "fast"] = "accurate"
