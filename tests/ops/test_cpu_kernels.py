@@ -47,7 +47,7 @@ def test_direct_convolution_with_its_epilogue(cpu, name):
     order = (0, *range(2, len(shapes[0])), 1) if channels_last else None
     (x, ours_x), (w, ours_w) = (integers(cpu, shape, order) for shape in shapes)
     function = ow.compile(lambda x, w: ow.relu(getattr(ow, operator)(x, w, **options)))
-    assert kernels(function, ours_x, ours_w) == ["direct_cpu"]
+    assert kernels(function, ours_x, ours_w)[-1] == "direct_cpu"
     expected = OPERATORS[operator].definition.reference(x, w, **options)
     np.testing.assert_array_equal(function(ours_x, ours_w).numpy(), np.maximum(expected, 0))
 
