@@ -14,9 +14,9 @@ MAP_GPU_STRIP_GROUP_SIZE = 128
 #: An elementwise kernel of up to this many workgroups for each SM may share a launch with its neighbours.
 MAP_GPU_MERGED_GROUPS = 16
 #: The tiled transpose: the bytes of shared memory that each thread fills, and the most columns in a tile. The second is
-#: for a result whose rows do not start on sectors.
+#: for a result whose rows are not aligned for wide stores.
 TRANSPOSE_GPU_TILE = (64, 64)
-TRANSPOSE_GPU_RAGGED_TILE = (64, 128)
+TRANSPOSE_GPU_RAGGED_TILE = (128, 256)
 #: With rows of up to this many bytes, a warp of a plain map spans enough rows for its transposed loads to coalesce.
 TRANSPOSE_GPU_NARROW_BYTES = 32
 
@@ -64,8 +64,6 @@ ROW_MAX_UNROLLED = 8
 ROW_GPU_VECTORS = 4
 #: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
 ROW_GPU_CACHED_ELEMENTS = 32
-#: A workgroup that has an SM to itself prefetches a later row into the L2 cache, if a row has at most this many bytes.
-ROW_GPU_PREFETCH_BYTES = 128 << 10
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.
 ROW_GPU_REUSE_BYTES = 1 << 20
 #: The fewest and the most threads in a workgroup.
