@@ -25,6 +25,7 @@ GEMM_WGMMA_DEQUANT_TIMES = {
     (32, 64, 4, 4): 185,
 }
 #: (M, N, a warp's N, split-K, depth of the loads of `x`) of the skinny GEMM with `mma.sync`, and the same time.
+#: Those with an N of 48 or 64, (8, 128, ...) and (32, 128, 32, 2, 2) are interpolated from their neighbours.
 QGEMM_MMA_SYNC_TIMES = {
     (8, 16, 16, 16, 4): 45,
     (8, 32, 32, 16, 4): 70,
