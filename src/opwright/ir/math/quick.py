@@ -24,7 +24,7 @@ def exp_nonpositive(x: Value) -> Value:
     """`exponential.exp_nonpositive` to 3 ULP."""
     if not _applies(x):
         return exponential.exp_nonpositive(x)
-    x = maximum(-88.0, x)
+    x = maximum(-120.0, x)  # finite, and far enough down to give 0
     high, low = split_constant(LOG2_E)
     exponent = x * high
     lost = mad(x, low, mad(x, high, -exponent))
