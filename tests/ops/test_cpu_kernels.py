@@ -101,3 +101,10 @@ def test_attention_reads_no_block_that_a_window_hides(cpu, queries):
     v[:, :2500] = np.nan
     found = ow.attention(*(ow.tensor(x, device=cpu) for x in (q, k, v)), causal=True, window=300)
     np.testing.assert_allclose(found.numpy(), expected, atol=2e-6)
+
+
+def test_seven_heads_decode_from_one_pass_over_the_cache(cpu):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=shape) for shape in ((14, 1, 32), (2, 333, 32), (2, 333, 32)))
+    found = ow.attention(*(ow.tensor(x, "float32", cpu) for x in (q, k, v)))
+    np.testing.assert_allclose(found.numpy(), OPERATORS["attention"].definition.reference(q, k, v), atol=2e-6)

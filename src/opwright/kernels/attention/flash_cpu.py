@@ -46,12 +46,19 @@ def plan(planner: Planner, problem: Attention) -> None:
         counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
         planner.launch("attention", _prefill, (bound, split, vectors, *counts), arguments, items * tasks)
         return
-    heads = max(count for count in range(1, tuning.FLASH_CPU_MAX_HEADS + 1) if problem.gqa_group % count == 0)
+    heads = _decode_heads(problem.gqa_group)
     wanted = tuning.FLASH_CPU_DECODE_TASKS * capabilities.compute_units
     splits, partials = problem.split_kv(problem.rows // heads, wanted, tuning.FLASH_CPU_MIN_SPLIT_KEYS)
     arguments, bound = problem.bind(planner)
     planner.launch("attention", _decode, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits)
     plan_combine(planner, problem, partials)
+
+
+def _decode_heads(group: int) -> int:
+    """How many heads share a task. A group of 5 or 7 stays whole, or each head would read K and V by itself."""
+    most = tuning.FLASH_CPU_MAX_HEADS
+    heads = max(count for count in range(1, most + 1) if group % count == 0)
+    return group if heads == 1 and group < 2 * most else heads
 
 
 def _amx_split(planner: Planner, problem: Attention) -> planes.Split | None:
