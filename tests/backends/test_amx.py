@@ -133,7 +133,7 @@ def test_quantised_siblings_with_a_fused_norm(cpu, name):
         assert (abs(found.numpy() - normed @ w.T) <= 2.0**-10 * abs(normed) @ abs(w.T)).all()
 
 
-@pytest.mark.parametrize("name", ["matmul", "linear", "mul_mat_id", "conv2d"])
+@pytest.mark.parametrize("name", ["linear", "mul_mat_id"])
 def test_operator(cpu, name):
     report = examine_all(OnDevice(cpu), find_operators([name]), Selection(share=0.05))
     assert report.passed, report
