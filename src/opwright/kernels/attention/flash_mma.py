@@ -103,7 +103,7 @@ class _Thread:
         found = []
         for first in range(0, len(chunks), len(columns)):
             for column, words in zip(columns, chunks[first:]):
-                self._shared.store(tile.index(self.row, 0, column, 0), words)
+                self._shared.store(tile.word(self.row, 0, column, 0), words)
             ir.barrier()
             found += [tile.fragment(self._warp_row, 0, 0, k, "a") for k in range(0, strip, mma_shape()[2])]
             ir.barrier()
@@ -171,7 +171,7 @@ def _load(
     for tile, outer in zip(tiles, item.outers(len(tiles))):
         matrix = Matrix(source, outer, item.stop)
         width = gcd(tile.columns, 64)
-        tile_loaders.emit(tile_loaders.fill(matrix, corner, shape, width, ir.group_size(), tile.array, tile.index))
+        tile_loaders.emit(tile_loaders.fill(matrix, corner, shape, width, ir.group_size(), tile.array, tile.word))
     tile_loaders.join()
     return tiles
 

@@ -116,9 +116,7 @@ def _fetch(source: Source, item: Item, corner: tuple[Value, Int], parts: Sequenc
     for tile, outer in zip(parts, item.outers(len(parts))):
         shape = (tile.rows, tile.columns)
         matrix = Matrix(source, outer, item.stop)
-        steps += tile_loaders.fill(
-            matrix, corner, shape, gcd(tile.columns, 64), ir.group_size(), tile.array, tile.index
-        )
+        steps += tile_loaders.fill(matrix, corner, shape, gcd(tile.columns, 64), ir.group_size(), tile.array, tile.word)
     return partial(tile_loaders.emit, steps)
 
 
@@ -142,7 +140,7 @@ class _Warp:
         """Either stores them, or returns their fragments as [part][step along the head dimension]."""
         if self._q_tiles:
             for part, row, column, words in rows.queries(self._tiling.dim, tile_loaders.CHUNK):
-                self._q_tiles[part].array.store(self._q_tiles[part].index(row, 0, column, 0), words)
+                self._q_tiles[part].array.store(self._q_tiles[part].word(row, 0, column, 0), words)
             return []
         found = rows.queries(self._tiling.dim, 2)
         parts = ([word for own, *_, word in found if own == part] for part in range(self._precision.q_parts))

@@ -143,7 +143,7 @@ class _Tile:
         return self._first._replace(first=stage * self._tiling.stage_words + self._first.first)
 
     def _index(self, transfer: Transfer, chunk: int, start: Value) -> Value:
-        return self._stage(start).index(transfer.row, transfer.row_offset, transfer.column, chunk * CHUNK)
+        return self._stage(start).word(transfer.row, transfer.row_offset, transfer.column, chunk * CHUNK)
 
     def store(self, transfer: Transfer, words: Sequence[Value], chunk: int, start: Value) -> None:
         self._first.array.store(self._index(transfer, chunk, start), transfer.to_halves(words, chunk, start))

@@ -104,7 +104,7 @@ def _copies(transfers: Sequence[Transfer], start: Value, tiling: Tiling, shared:
     tile = SharedTile(shared, _stage(start, tiling), tiling.m, tiling.k, ir.f16)
 
     def copy(transfer: Transfer) -> None:
-        index = tile.index(transfer.row, transfer.row_offset, transfer.column, 0)
+        index = tile.word(transfer.row, transfer.row_offset, transfer.column, 0)
         async_copy.copy_async(shared, index, transfer.load_dense(start), transfer.in_bounds(start))
 
     return [partial(copy, transfer) for transfer in transfers]

@@ -32,7 +32,7 @@ class SharedTile(NamedTuple):
     def _stride(self) -> int:
         return self.columns // 2 + _PAD
 
-    def index(self, row: Int, row_offset: int, column: Int, column_offset: int) -> Value:
+    def word(self, row: Int, row_offset: int, column: Int, column_offset: int) -> Value:
         """The word at which a chunk starts."""
         row = ir.value_of(row)
         if not _is_swizzled(ir.capabilities(), self.columns):
@@ -43,10 +43,10 @@ class SharedTile(NamedTuple):
 
     def fragment(self, row: Int, row_offset: int, column: Int, column_offset: int, role: Role) -> Value:
         if not _is_swizzled(ir.capabilities(), self.columns):
-            index = self.index(row, row_offset, column, column_offset)
+            index = self.word(row, row_offset, column, column_offset)
             return load_fragment(self.array, index, self._stride, role, self.dtype)
 
         def index_of(down: Value, across: Value) -> Value:
-            return self.index(row + down, row_offset, column + across, column_offset)
+            return self.word(row + down, row_offset, column + across, column_offset)
 
         return load_fragment_by_rows(self.array, index_of, role, self.dtype)

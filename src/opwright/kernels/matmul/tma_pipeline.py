@@ -76,7 +76,7 @@ class Loader(NamedTuple):
         tile = SharedTile(shared, index, self.rows, self.columns, self.source.dtype)
         matrix = Matrix(self.source, outer, count)
         shape = (self.rows, self.columns)
-        stores = tile_loaders.fill(matrix, corner, shape, wgmma.SWIZZLE_WIDTH, wgmma.WARPGROUP, shared, tile.index)
+        stores = tile_loaders.fill(matrix, corner, shape, wgmma.SWIZZLE_WIDTH, wgmma.WARPGROUP, shared, tile.word)
         tile_loaders.emit(stores)
         return bool(stores)
 
