@@ -17,10 +17,13 @@ from opwright.backends.spirv.kernel import kernel_module
 from opwright.backends.spirv.shader import Dialect, shader_module
 from opwright.errors import KernelError
 from opwright.ir.kernel import buffer, build_kernel, scalar
+from opwright.ir.mma import fragment_of
 from opwright.ir.types import DTYPES
 
 LEAST = ir.Capabilities()
-MOST = dataclasses.replace(LEAST, subgroup_size=32, native_half=True, native_dot=True, mma_shape=(16, 16, 16))
+MOST = dataclasses.replace(
+    LEAST, subgroup_size=32, native_half=True, native_dot=True, mma_shape=(16, 16, 16), mma_registers=True
+)
 ALL_WIDTHS = (16, 32, 64)
 STRICT = Dialect(ALL_WIDTHS, ALL_WIDTHS, ALL_WIDTHS, 32)
 THREADS = 64
@@ -108,6 +111,11 @@ def built(body, capabilities):
 def tiles(x, y, count):
     for role in ("b", "b_transposed"):
         mma_product(x, y, role)
+    total = ir.MmaAccumulator()
+    total.assign([x.view(ir.f32).load(2 * at, 2) for at in range(4)])
+    words = x.view(ir.u32).load(8, 4)
+    total.mma(fragment_of(words, ir.f16), fragment_of(words, ir.f16, "b"))
+    y.view(ir.f32).store(0, total.pairs()[0])
 
 
 def every_kernel_module(capabilities):

@@ -24,6 +24,7 @@ def convolve(
     """`x` is [batch, channels, ...] and `weight` [outputs, channels / groups, ...]. Neither is empty.
 
     The result is row-major. With `channels_last` it has its channels last in memory instead, if the algorithm can.
+    So does a GPU's depthwise convolution of a channels-last input.
     """
     shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
