@@ -2,8 +2,8 @@
 
 The workgroup's tile is divided among a grid of warps, each with its accumulators in registers. K tiles go round a ring
 of stages in shared memory, as they lie in global memory, transposed or not. From sm_80 on, `cp.async` fills the ring.
-Elsewhere, and for quantised weights, tiles are prefetched through registers. With two stages, while tile i is
-multiplied, tile i + 1 is converted and stored to the other stage, and the global loads of tile i + 2 are in flight.
+Elsewhere, and for quantised weights, tiles are prefetched through registers. While tile i is multiplied,
+tile i + 1 is converted and stored to the other stage, and the global loads of tile i + 2 are in flight.
 """
 
 from collections.abc import Sequence
@@ -183,41 +183,29 @@ class _AsyncPipeline:
 
 class _RegisterPipeline:
     def __init__(self, tiles: Sequence[_Tile], first: Value, tiling: Tiling) -> None:
-        """Emits the prologue, which starts to load a K tile. With two stages, it first stores one."""
+        """Emits the prologue, which stores the first K tile and starts to load the second."""
         self._k = tiling.k
-        self._ahead = (tiling.stages - 1) * tiling.k
         self._transfers = [(tile, transfer) for tile in reversed(tiles) for transfer in tile.transfers]
-        loaded = [each.load(first) for _, each in self._transfers if self._ahead]
-        self._prefetched = [
-            [ir.Variable(word) for word in each.load(first + self._ahead)] for _, each in self._transfers
-        ]
+        loaded = [each.load(first) for _, each in self._transfers]
+        self._prefetched = [[ir.Variable(word) for word in each.load(first + self._k)] for _, each in self._transfers]
         for (tile, transfer), words in zip(self._transfers, loaded):
             for chunk in range(transfer.chunks):
                 tile.store(transfer, words, chunk, first)
 
     def advance(self, start: Value) -> list[Step]:
-        """Wait for the K tile at `start`. Returns the steps that store the next, and load the one after that.
-
-        With one stage there are none: the tile is stored now, and the next one's loads are started.
-        """
+        """Wait for the K tile at `start`. Returns the steps that store the next, and load the one after that."""
 
         def prefetch(transfer: Transfer, registers: Sequence[ir.Variable]) -> None:
-            for register, word in zip(registers, transfer.load(start + self._ahead + self._k)):
+            for register, word in zip(registers, transfer.load(start + 2 * self._k)):
                 register.value = word
 
         ir.barrier()
         steps: list[Step] = []
         for (tile, transfer), registers in zip(self._transfers, self._prefetched):
             words = [register.value for register in registers]
-            stores = [
-                partial(tile.store, transfer, words, chunk, start + self._ahead) for chunk in range(transfer.chunks)
-            ]
+            stores = [partial(tile.store, transfer, words, chunk, start + self._k) for chunk in range(transfer.chunks)]
             steps += [stores[0], partial(prefetch, transfer, registers), *stores[1:]]
-        if self._ahead:
-            return steps
-        tile_loaders.emit(steps)
-        ir.barrier()
-        return []
+        return steps
 
 
 def _multiply_tile(
