@@ -56,6 +56,8 @@ class Capabilities:
     mma_sync: bool = False
     #: Hopper's wgmma (`wgmma.py`) and TMA (`tma.py`) exist.
     wgmma: bool = False
+    #: The driver may take minutes over a long unrolled kernel, as those of OpenCL and SYCL on a CPU do.
+    slow_compiler: bool = False
 
     @property
     def is_cpu(self) -> bool:

@@ -103,6 +103,7 @@ class OpenClDevice(Device):
             native_half="half" in found.features,
             native_fma=True,
             native_dot="dot" in found.features,
+            slow_compiler=self.kind == "software",
         )
 
     @cached_property

@@ -68,6 +68,7 @@ class SyclDevice(Device):
             float64=handle.has_aspect_fp64,
             native_half=handle.has_aspect_fp16 and "Intel" in handle.vendor,  # subnormal halves are optional elsewhere
             native_fma=True,
+            slow_compiler=handle.has_aspect_cpu,
         )
         self.target = f"SPIR-V Kernel, subgroups {self.subgroup_sizes}"
         # SYCL requires the rounding. dpctl cannot ask about subnormals.

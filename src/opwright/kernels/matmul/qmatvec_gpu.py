@@ -95,7 +95,7 @@ def _choose(planner: Planner, m: int, units: int, siblings: Sequence[Sibling]) -
 
     The lane group is the widest that wastes little on padding K. Siblings share the SMs in proportion to their bytes.
     """
-    tokens = min(ceil_power(m), max(tuning.QMATVEC_GPU_TILES))
+    tokens = 1 if planner.capabilities.slow_compiler else min(ceil_power(m), max(tuning.QMATVEC_GPU_TILES))
     full_size, in_flight = tuning.QMATVEC_GPU_TILES[tokens]
     widest = planner.capabilities.subgroup_size if planner.capabilities.subgroup_size > 1 else 8
     candidates = (threads for threads in (32, 16, 8, 4, 2, 1) if threads <= widest)
