@@ -10,7 +10,7 @@ from opwright.kernels import tuning
 
 @pytest.fixture
 def gpu(device):
-    if device.kind == "cpu" and device.backend != "vulkan":
+    if device.kind in ("cpu", "software") and device.backend != "vulkan":
         pytest.skip("these paths are a GPU's, and one driver on a CPU is enough to run them")
     return device
 
