@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opwright.bench.catalogue import central, general, models, training, vision
+from opwright.bench.catalogue import central, detection, general, indexing, models, sequences, training, vision
 from opwright.bench.catalogue.describing import Scale
 from opwright.bench.workloads import Entry, Workload
 
@@ -13,7 +13,7 @@ CPU, GPU = Scale(tokens=512, prompt=512, images=1), Scale(tokens=8192, prompt=20
 
 def listed(scale: Scale) -> Iterator[tuple[str, Workload]]:
     """Each workload, with the name that asks for it."""
-    for subject in (general, models, vision, training):
+    for subject in (general, indexing, models, sequences, vision, detection, training):
         yield from ((workload.operator, workload) for workload in subject.workloads(scale))
     for workload in models.matvecs(scale):
         yield "matvec", workload

@@ -10,11 +10,11 @@ import torch
 
 from opwright.check.on_host import Adapter, BFloat16, OnHost
 from opwright.check.peers.common import needs, require_fit
-from opwright.check.peers.pytorch import general, layers, training
+from opwright.check.peers.pytorch import detection, general, indexing, layers, sequences, training
 from opwright.check.subject import About, Difference
 from opwright.compiler.signature import rebuilt
 
-_SUBJECTS = (general, layers, training)
+_SUBJECTS = (general, indexing, layers, sequences, detection, training)
 FUNCTIONS: dict[str, Callable[..., Any]] = {name: f for each in _SUBJECTS for name, f in each.FUNCTIONS.items()}
 DIFFERENCES: dict[str, Sequence[Difference]] = {
     name: found for each in _SUBJECTS for name, found in each.DIFFERENCES.items()

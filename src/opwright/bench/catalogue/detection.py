@@ -1,0 +1,10 @@
+"""Resampling, pooling and detection."""
+
+from collections.abc import Iterator
+
+from opwright.bench.catalogue.describing import Scale
+from opwright.bench.workloads import Workload
+
+
+def workloads(s: Scale) -> Iterator[Workload]:
+    yield from ()

@@ -1,0 +1,9 @@
+"""Recurrent layers, Fourier transforms and integer products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.check.subject import Difference
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+DIFFERENCES: dict[str, Sequence[Difference]] = {}

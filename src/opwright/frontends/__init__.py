@@ -1,0 +1,1 @@
+"""Translations of other libraries' models to public operators."""
