@@ -46,7 +46,8 @@ def _elementwise(s: Scale) -> Iterator[Workload]:
 
 def _reductions(s: Scale) -> Iterator[Workload]:
     x, ranked = s.rows(), s.rows(values=distinct)
-    yield from (timed(name, case(x, -1)) for name in ("sum", "mean", "max", "min", "var", "cumsum"))
+    yield from (timed(name, case(x, -1)) for name in ("sum", "mean", "max", "min", "var"))
+    yield from (timed(name, case(x, -1)) for name in ("cumsum", "cumprod", "logcumsumexp"))
     yield timed("sum", case(s.rows(within=(0, 1))), split=())
     yield timed("sum", case(x, 0), split=())
     yield timed("count_equal", case(*[s.rows(dtype="int32", within=(0, 10))] * 2), split=())

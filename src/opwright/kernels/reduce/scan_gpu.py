@@ -1,4 +1,4 @@
-"""Prefix sum (inclusive scan) along rows on a GPU.
+"""Prefix sum (inclusive scan), or the scan of another monoid, along rows on a GPU.
 
 A lane group takes a row one tile at a time, and reads it once. Each thread scans its own vectors in registers, the
 threads' totals are scanned by warp shuffles and then through shared memory, and a carry goes on to the next tile.
@@ -20,6 +20,7 @@ from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for
 from opwright.kernels.core.sources import Source, Stored
+from opwright.kernels.reduce.scan_blocked import MONOIDS
 
 #: The most totals that a thread adds up from shared memory between two barriers.
 _RADIX = 8
@@ -32,9 +33,10 @@ class _Tiling(NamedTuple):
     loops: bool
     #: If not, the kernel writes only each split's total.
     writes_scan: bool
+    monoid: str
 
 
-def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
+def plan_scan(planner: Planner, out: Stored, x: Source, monoid: str) -> None:
     """`x` and `out` are [rows, columns]."""
     capabilities = planner.capabilities
     rows, width = x.shape
@@ -49,7 +51,7 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
     def launch(target: Stored, sums: Stored | None, writes_scan: bool) -> None:
         arguments = Arguments(capabilities, largest_offset=sources.largest_offset(out, x), divisibility=lanes)
         counts = (arguments.count(rows * splits), arguments.count(splits), arguments.count(length, lanes))
-        tiling = _Tiling(threads, lanes, length > tile, writes_scan)
+        tiling = _Tiling(threads, lanes, length > tile, writes_scan, monoid)
         spec = (*bind_operands((target, x, sums), arguments), tiling, *counts)
         planner.launch("scan", _kernel, spec, arguments, ceil_div(rows * splits, size // threads), size)
 
@@ -58,39 +60,41 @@ def plan_scan(planner: Planner, out: Stored, x: Source) -> None:
         return
     totals, sums = (sources.scratch(arithmetic_type(out.dtype), (rows, splits)) for _ in range(2))
     launch(totals[0], None, False)
-    plan_scan(planner, sums[0], totals[1])
+    plan_scan(planner, sums[0], totals[1], monoid)
     launch(out, sums[1], True)
 
 
 def _kernel(
     out: Stored, x: Source, sums: Source | None, tiling: _Tiling, items: Value, splits: Value, length: Value
 ) -> None:
-    threads, lanes, loops, writes_scan = tiling
+    threads, lanes, loops, writes_scan, monoid = tiling
+    combine, identity = MONOIDS[monoid]
     thread = ir.thread_id()
     width = x.shape[1]
     item, live = lane_group_item(threads, items)
     row, split = (item, ir.value_of(0)) if writes_scan and sums is None else (item // splits, item % splits)
-    zero = ir.cast(0, arithmetic_type(out.dtype))
-    carry = ir.Variable(zero if sums is None else ir.where(split > 0, sums[row, ir.maximum(split - 1, 0)], zero))
+    empty = ir.cast(identity, arithmetic_type(out.dtype))
+    carry = ir.Variable(empty if sums is None else ir.where(split > 0, sums[row, ir.maximum(split - 1, 0)], empty))
     for start in ir.loop(0, length, threads * lanes * tuning.SCAN_GPU_VECTORS, runs=True) if loops else [0]:
         first = flat_id(split * length, length.dtype) + start + thread % threads * lanes
         columns = [first + number * threads * lanes for number in range(tuning.SCAN_GPU_VECTORS)]
         places = [(row, ir.ramp(ir.assume(ir.minimum(column, width - lanes), 0), lanes)) for column in columns]
-        vectors = [ir.where(column < width, ir.cast(x[at], zero.dtype), zero) for column, at in zip(columns, places)]
-        thread_scans = [list(accumulate(ir.lane(vector, j) for j in range(lanes))) for vector in vectors]
+        vectors = [ir.where(column < width, ir.cast(x[at], empty.dtype), empty) for column, at in zip(columns, places)]
+        thread_scans = [list(accumulate((ir.lane(vector, j) for j in range(lanes)), combine)) for vector in vectors]
         for column, at, terms, prefix, total in zip(
-            columns, places, thread_scans, *_exclusive_scan([x[-1] for x in thread_scans], threads)
+            columns, places, thread_scans, *_exclusive_scan([x[-1] for x in thread_scans], threads, monoid)
         ):
             with ir.when(live & (column < width) & writes_scan):
-                out[at] = ir.pack(terms) + (carry.value + prefix)
-            carry.value += total
+                out[at] = combine(ir.pack(terms), combine(carry.value, prefix))
+            carry.value = combine(carry.value, total)
     with ir.when(live & (thread % threads == 0) & (not writes_scan)):
         out[row, split] = carry.value
 
 
-def _exclusive_scan(totals: Sequence[Value], threads: int) -> tuple[Sequence[Value], Sequence[Value]]:
+def _exclusive_scan(totals: Sequence[Value], threads: int, monoid: str) -> tuple[Sequence[Value], Sequence[Value]]:
     """For each value, its sum over the earlier threads of the lane group, and over all of them."""
-    prefixes = [ir.cast(0, total.dtype) for total in totals]
+    combine, identity = MONOIDS[monoid]
+    prefixes = [ir.cast(identity, total.dtype) for total in totals]
     part = 1
     while part < threads:
         by_shuffle = part < ir.capabilities().subgroup_size
@@ -98,12 +102,12 @@ def _exclusive_scan(totals: Sequence[Value], threads: int) -> tuple[Sequence[Val
         rank = ir.thread_id() // part % count
         if by_shuffle:
             others = [ir.shuffle_xor(total, part) for total in totals]
-            prefixes = [ir.where(rank > 0, a + b, a) for a, b in zip(prefixes, others)]
-            totals = [a + b for a, b in zip(totals, others)]
+            prefixes = [ir.where(rank > 0, combine(a, b), a) for a, b in zip(prefixes, others)]
+            totals = [combine(a, b) for a, b in zip(totals, others)]
         else:
             for number, others in enumerate(_gather_through_shared(totals, part, count)):
-                prefixes = [ir.where(rank > number, a + b, a) for a, b in zip(prefixes, others)]
-                totals = [a + b for a, b in zip(totals, others)] if number else others
+                prefixes = [ir.where(rank > number, combine(a, b), a) for a, b in zip(prefixes, others)]
+                totals = [combine(a, b) for a, b in zip(totals, others)] if number else others
         part *= count
     return prefixes, totals
 

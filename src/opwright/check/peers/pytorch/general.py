@@ -162,6 +162,11 @@ def _has_nan(x: Any, axis: int) -> Any:
     return np.isnan(x).any(axis, keepdims=True)
 
 
+def _scan(function: Callable[..., Any], x: Any, axis: int | None = None) -> Any:
+    result = function(x.reshape(-1), 0) if axis is None else function(x, axis)
+    return result if x.dtype.is_signed else result.view(torch.uint64)  # PyTorch keeps the same bits as int64
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: unary(getattr(torch, name)) for name in _OF_ONE},
     **{name: _binary(getattr(torch, name)) for name in _OF_TWO},
@@ -180,7 +185,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": _round,
     "where": lambda condition, a, b: torch.where(condition, a, b),
     "clip": lambda x, min=None, max=None: torch.clip(x, min, max),
-    "cumsum": lambda x, axis=None: torch.cumsum(x.reshape(-1), 0) if axis is None else torch.cumsum(x, axis),
+    **{name: partial(_scan, getattr(torch, name)) for name in ("cumsum", "cumprod", "logcumsumexp")},
     "sort": partial(_sorted, 0),
     "argsort": partial(_sorted, 1),
     "top_k": lambda x, k, axis=-1: tuple(torch.topk(x, k, axis)),
