@@ -9,8 +9,8 @@ from typing import Any
 #: The public operators in each file.
 FILES = {
     "activations": (
-        "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu "
-        "softplus swiglu swiglu_oai xielu"
+        "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu softplus swiglu "
+        "swiglu_oai xielu"
     ),
     "arithmetic": "abs add divide fdim floor_divide fma multiply negative pow remainder sign square subtract",
     "arranging": "expand_dims flip repeat roll squeeze tile",
@@ -26,9 +26,8 @@ FILES = {
     "joining": "concatenate split stack",
     "linear_attention": "gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
     "logic": (
-        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite "
-        "isinf isnan less less_equal logical_and logical_not logical_or maximum minimum "
-        "not_equal where"
+        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite isinf isnan less "
+        "less_equal logical_and logical_not logical_or maximum minimum not_equal where"
     ),
     "matrices": "diag diag_embed eye out_prod outer tril triu",
     "norms": "group_norm l2_norm layer_norm rms_norm",
@@ -42,7 +41,7 @@ FILES = {
     "resize": "interpolate",
     "rope": "rope",
     "sampling": "sample",
-    "scan": "cumsum",
+    "scan": "cumprod cumsum logcumsumexp",
     "scatter": "gather_back put_along_axis take_along_axis",
     "softmax": "log_softmax softmax",
     "solving": "solve_triangular",

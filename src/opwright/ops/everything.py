@@ -103,7 +103,7 @@ from opwright.ops.reductions import all, any, argmax, argmin, max, mean, min, pr
 from opwright.ops.resize import interpolate
 from opwright.ops.rope import rope
 from opwright.ops.sampling import sample
-from opwright.ops.scan import cumsum
+from opwright.ops.scan import cumprod, cumsum, logcumsumexp
 from opwright.ops.scatter import gather_back, put_along_axis, take_along_axis
 from opwright.ops.softmax import log_softmax, softmax
 from opwright.ops.solving import solve_triangular
@@ -117,17 +117,17 @@ __all__ = [
     "abs", "add", "add_id", "all", "any", "arange", "argmax", "argmin", "argsort", "as_strided_scatter", "attention",
     "avg_pool1d", "avg_pool2d", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "ceil", "clip", "concatenate",
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "copy", "cos", "count_equal",
-    "cross_entropy_loss", "cross_entropy_loss_back", "cumsum", "dequantize", "diag", "diag_embed", "divide", "elu",
-    "equal", "erf", "exp", "expand_dims", "expm1", "eye", "fdim", "flip", "floor", "floor_divide", "fma", "fold",
+    "cross_entropy_loss", "cross_entropy_loss_back", "cumprod", "cumsum", "dequantize", "diag", "diag_embed", "divide",
+    "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "fdim", "flip", "floor", "floor_divide", "fma", "fold",
     "full", "full_like", "gated_delta_net", "gated_linear_attn", "gather", "gather_back", "geglu", "gelu", "greater",
     "greater_equal", "group_norm", "hardsigmoid", "hardswish", "heaviside", "interpolate", "invert", "isfinite",
     "isinf", "isnan", "l2_norm", "layer_norm", "leaky_relu", "less", "less_equal", "linear", "linspace", "log", "log1p",
-    "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool1d", "max_pool2d",
-    "maximum", "mean", "min", "minimum", "mul_mat_id", "multiply", "negative", "not_equal", "ones", "ones_like",
-    "opt_step_adamw", "opt_step_sgd", "out_prod", "outer", "pad", "pad_reflect_1d", "pow", "prod", "put_along_axis",
-    "quantize", "reciprocal", "reglu", "relu", "remainder", "repeat", "rms_norm", "rms_norm_back", "roll", "rope",
-    "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample", "sigmoid", "sign", "silu", "silu_back", "sin", "softmax",
-    "softmax_back", "softplus", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "ssm_conv",
+    "log2", "log_softmax", "logcumsumexp", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool1d",
+    "max_pool2d", "maximum", "mean", "min", "minimum", "mul_mat_id", "multiply", "negative", "not_equal", "ones",
+    "ones_like", "opt_step_adamw", "opt_step_sgd", "out_prod", "outer", "pad", "pad_reflect_1d", "pow", "prod",
+    "put_along_axis", "quantize", "reciprocal", "reglu", "relu", "remainder", "repeat", "rms_norm", "rms_norm_back",
+    "roll", "rope", "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample", "sigmoid", "sign", "silu", "silu_back", "sin",
+    "softmax", "softmax_back", "softplus", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "ssm_conv",
     "ssm_scan", "stack", "std", "subtract", "sum", "swiglu", "swiglu_oai", "take_along_axis", "tan", "tanh", "tile",
     "tile_back", "timestep_embedding", "top_k", "tril", "triu", "trunc", "unfold", "var", "where", "write_rows",
     "xielu", "zeros", "zeros_like",
