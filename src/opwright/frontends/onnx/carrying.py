@@ -1,0 +1,52 @@
+"""How values enter and leave a compiled segment.
+
+A plain tensor is itself. Any other value is a tuple of a tag, its tensor and its elements on the host. Small integers
+are separate arguments there, so that they become run-time sizes. The tag is text, so that it does not.
+"""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+import opwright as ow
+from opwright.frontends.onnx.values import INTEGERS, PLAIN, SMALL, Item, Value, host_integers, numpy_dtype
+
+#: Stands for a sequence or for strings, which would need a plan for each length or text. Their nodes run eagerly.
+OUTSIDE: Any = "outside"
+
+
+def is_outside(item: Item) -> bool:
+    return isinstance(item, list) or (item is not None and item.type == TensorProto.STRING)
+
+
+def packed(item: Item, with_host: bool = False) -> Any:
+    """The elements go along if the value has no tensor, or if they are asked for."""
+    if not isinstance(item, Value):
+        return item if item is None else [packed(each) for each in item]
+    if item.tensor is not None and not with_host:
+        return item.tensor if item.type in PLAIN else (str(item.type), item.tensor)
+    host = item.read()
+    tag = " ".join(map(str, (item.type, *host.shape)))
+    if item.type == TensorProto.STRING or (item.type in INTEGERS and host.size <= SMALL):
+        return (tag, item.tensor, *host.ravel().tolist()) if host.size else (tag, item.tensor, b"")
+    return tag, item.tensor, host.tobytes()
+
+
+def unpacked(data: Any) -> Item:
+    if type(data) is ow.Tensor:
+        return Value(data)
+    if not isinstance(data, tuple):
+        return [unpacked(each) for each in data] if isinstance(data, list) else data
+    tag, tensor, *elements = data
+    code, *shape = map(int, tag.split())
+    if not elements:
+        return Value(tensor, code)
+    if code == TensorProto.STRING:
+        value = Value(np.array(elements if all(shape) else [], object).reshape(shape), code)
+    elif isinstance(elements[0], bytes):
+        value = Value(np.frombuffer(elements[0], numpy_dtype(code)).reshape(shape), code)
+    else:
+        value = host_integers(elements, shape, code)
+    value.tensor = tensor
+    return value

@@ -1,0 +1,1 @@
+"""Translations of ONNX operators. The registry imports every module in this folder."""
