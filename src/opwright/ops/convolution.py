@@ -13,7 +13,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.ops.creation import zeros
 from opwright.ops.definition import FLOATS, Accuracy, Array, case, data, op
 from opwright.ops.helpers.rules import accept, float_type, integer, require
-from opwright.ops.helpers.windows import PerAxis, sliding_windows, symmetric_pads, window_of
+from opwright.ops.helpers.windows import Padding, PerAxis, pad_pairs, sliding_windows, window_of
 from opwright.ops.products import SUM_TEXT, fast_sum, precisely, sum_slack
 from opwright.schedules.convolution import convolve, with_bias
 from opwright.tensors.tensor import Tensor
@@ -42,7 +42,7 @@ def convolution(
     weight: Tensor,
     bias: Tensor | None,
     stride: PerAxis,
-    padding: PerAxis | str,
+    padding: Padding | str,
     dilation: PerAxis,
     groups: int,
     channels_last: bool = False,
@@ -54,7 +54,7 @@ def convolution(
     outputs, channels, *kernel = weight.shape
     require(x.shape[1] == channels * groups, f"x has {x.shape[1]} channels, and weight takes {channels * groups}")
     require(0 not in x.shape[2:], f"x has shape {x.shape}, and a convolved axis must not be empty")
-    window = window_of(rank, kernel, stride, padding, dilation)
+    window = window_of(rank, kernel, stride, padding, dilation, named=True)
     shape = (len(x), outputs, *window.output_size(x.shape[2:]))
     require_bias(bias, outputs)
     if x.size == 0 or outputs == 0:
@@ -69,11 +69,12 @@ def _reference(
         return _reference(x[None], weight, bias, stride, padding, dilation, groups)[0]
     kernel = weight.shape[2:]
     rank = weight.ndim - 2
+    pads: Any
     if isinstance(padding, str):
         totals = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
-        pads = symmetric_pads(padding, rank)
+        pads = pad_pairs(padding, rank)
     windows = sliding_windows(x, kernel, stride, pads, dilation)
     parts = []
     for patches, filters in zip(np.split(windows, groups, 1), np.split(weight, groups)):
@@ -103,6 +104,7 @@ def sum_accuracy(reference: Callable[..., Any]) -> Accuracy:
         case(data(2, 16, 50), data(24, 16, 3), data(24), 2, 1),
         case(data(6, 37), data(6, 1, 4), padding="same", dilation=2, groups=6),
         case(data(1, 1, 1), data(1, 1, 1)),
+        case(data(2, 16, 40), data(24, 16, 3), padding=[(4, 1)]).only("float32"),
         case(data(0, 2, 5), data(3, 2, 2)).only("float32"),
         case(data(1, 0, 5), data(3, 0, 2), data(3)).only("float32"),
     ],
@@ -123,7 +125,7 @@ def conv1d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
@@ -162,14 +164,14 @@ def conv2d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
     """Cross-correlate [batch, channels, height, width] with [outputs, channels / groups, height, width].
 
-    The batch axis may be left out. Padding is with zeros: a number, one for each axis, "same" or "valid".
-    With as many `groups` as channels it is depthwise.
+    The batch axis may be left out. Padding is with zeros: a number, one for each axis, a pair (before, after) for each
+    axis, "same" or "valid". With as many `groups` as channels it is depthwise.
     """
     return convolution(2, x, weight, bias, stride, padding, dilation, groups)
 
@@ -190,7 +192,7 @@ def conv3d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
+    padding: Padding | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:

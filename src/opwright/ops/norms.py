@@ -20,12 +20,12 @@ from opwright.ops.reductions import sum_error
 from opwright.tensors.tensor import Tensor
 
 
-def _epsilon(eps: float, dtype: DType) -> Number:
+def epsilon(eps: float, dtype: DType) -> Number:
     require(0 <= real("eps", eps) < inf, f"eps is {eps}, and must be finite and not negative")
     return primitives.number(eps, dtype)
 
 
-def _require_per_element(extent: int, **operands: Tensor | None) -> None:
+def require_per_element(extent: int, **operands: Tensor | None) -> None:
     for name, operand in operands.items():
         if operand is not None:
             accept(name, operand, FLOATS)
@@ -94,8 +94,8 @@ _BAD_ROWS = [case(data()), case(data(3), eps=-1.0), case(data(3, dtype="int32"))
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight`, along the last axis."""
     dtype = accept("x", x, FLOATS, 1)
-    _require_per_element(x.shape[-1], weight=weight)
-    return _by_rows(_rms, x, weight, _epsilon(eps, dtype), reductions=1)
+    require_per_element(x.shape[-1], weight=weight)
+    return _by_rows(_rms, x, weight, epsilon(eps, dtype), reductions=1)
 
 
 def _layer_reference(x: Array, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -142,8 +142,8 @@ _CENTRED = "min(8 + sqrt(n) / 2, 64) eps of (|x - mean| + mean |x|) / deviation,
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis."""
     dtype = accept("x", x, FLOATS, 1)
-    _require_per_element(x.shape[-1], weight=weight, bias=bias)
-    return _by_rows(_layer, x, weight, bias, _epsilon(eps, dtype), reductions=2)
+    require_per_element(x.shape[-1], weight=weight, bias=bias)
+    return _by_rows(_layer, x, weight, bias, epsilon(eps, dtype), reductions=2)
 
 
 def _l2_reference(x: Array, eps: float = 1e-12) -> Any:
@@ -168,7 +168,7 @@ def _l2(row: Row, x: Source, eps: Source) -> Term:
 def l2_norm(x: Tensor, eps: float = 1e-12) -> Tensor:
     """`x / max(length, eps)`, where the length is that of the vector along the last axis."""
     dtype = accept("x", x, FLOATS, 1)
-    return _by_rows(_l2, x, _epsilon(eps, dtype), reductions=1)
+    return _by_rows(_l2, x, epsilon(eps, dtype), reductions=1)
 
 
 def _by_groups(function: Any, x: Array, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -203,9 +203,9 @@ def group_norm(
     groups = integer("num_groups", num_groups)
     batch, channels, *rest = x.shape
     require(groups > 0 and channels % groups == 0, f"num_groups is {groups}, and must divide {channels} channels")
-    _require_per_element(channels, weight=weight, bias=bias)
+    require_per_element(channels, weight=weight, bias=bias)
     rows = x.reshape(batch, groups, channels // groups * prod(rest))
-    small = _epsilon(eps, dtype)
+    small = epsilon(eps, dtype)
     y = primitives.rows(_layer, rows, None, None, small, dtype=arithmetic_type(dtype), reductions=2, keep=True)
     ones = (1,) * len(rest)
     scale, shift = (other if p is None else p.reshape(channels, *ones) for p, other in ((weight, 1.0), (bias, 0.0)))

@@ -16,7 +16,7 @@ from opwright.kernels.core.sources import At
 from opwright.ops.creation import zeros
 from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.rules import accept, extents, require
-from opwright.ops.helpers.windows import PerAxis, sliding_windows, symmetric_pads, window_of
+from opwright.ops.helpers.windows import Padding, PerAxis, pad_pairs, sliding_windows, window_of
 from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
 
@@ -24,7 +24,7 @@ from opwright.tensors.tensor import Tensor
 def _unfold_reference(x: Array, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
     rank = x.ndim - 2
     kernel = tuple(np.broadcast_to(kernel_size, rank))
-    windows = sliding_windows(x, kernel, stride, symmetric_pads(padding, rank), dilation)
+    windows = sliding_windows(x, kernel, stride, pad_pairs(padding, rank), dilation)
     by_tap = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
     return by_tap.reshape(len(x), x.shape[1] * prod(kernel), prod(by_tap.shape[-rank:]))
 
@@ -51,14 +51,14 @@ def _patch_element(at: At, *operands: Any) -> Value:
         case(data(1, 1, 3, 4), 2, padding="same").raises(ArgumentTypeError),
     ],
 )
-def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerAxis = 0, stride: PerAxis = 1) -> Tensor:
+def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: Padding = 0, stride: PerAxis = 1) -> Tensor:
     """Every patch of [batch, channels, ...], over one to three axes, as [batch, channels * kernel, positions].
 
     This is im2col. ggml's result is the view `.transpose(0, 2, 1)`. Convolutions never need it.
     """
     dtype = accept("x", x)
     require(3 <= x.ndim <= 5, f"x has shape {x.shape}, and must be [batch, channels] and one to three axes")
-    window = window_of(x.ndim - 2, kernel_size, stride, extents("padding", padding), dilation)
+    window = window_of(x.ndim - 2, kernel_size, stride, padding, dilation)
     batch, channels = x.shape[:2]
     positions = window.output_size(x.shape[2:])
     taps = prod(window.kernel)
@@ -72,13 +72,14 @@ def unfold(x: Tensor, kernel_size: PerAxis, dilation: PerAxis = 1, padding: PerA
 def col2im_reference(patches: Any, size: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Any:
     """For references: add [..., kernel..., positions...] into [..., size...]."""
     rank = len(size)
-    stride, padding, dilation = (np.broadcast_to(each, rank) for each in (stride, padding, dilation))
+    stride, dilation = (np.broadcast_to(each, rank) for each in (stride, dilation))
+    pads = pad_pairs(padding, rank)
     kernel, positions = patches.shape[-2 * rank : -rank], patches.shape[-rank:]
-    canvas: Any = np.zeros((*patches.shape[: -2 * rank], *(size + 2 * padding)))
+    canvas: Any = np.zeros((*patches.shape[: -2 * rank], *(size + pads.sum(1))))
     for tap in np.ndindex(kernel):
         where = (slice(k * d, k * d + n * s, s) for k, d, n, s in zip(tap, dilation, positions, stride))
         canvas[(..., *where)] += patches[(..., *tap, *[slice(None)] * rank)]
-    return canvas[(..., *(slice(p, p + n) for p, n in zip(padding, size)))]
+    return canvas[(..., *(slice(p, p + n) for p, n in zip(pads[:, 0], size)))]
 
 
 def _fold_reference(
@@ -86,7 +87,7 @@ def _fold_reference(
 ) -> Any:
     size = np.atleast_1d(output_size)
     kernel = np.broadcast_to(kernel_size, len(size))
-    positions = (size + np.multiply(padding, 2) - np.multiply(dilation, kernel - 1) - 1) // stride + 1
+    positions = (size + pad_pairs(padding, len(size)).sum(1) - np.multiply(dilation, kernel - 1) - 1) // stride + 1
     patches = x.reshape(len(x), x.shape[1] // prod(kernel), *kernel, *positions)
     return col2im_reference(patches, tuple(size), stride, padding, dilation)
 
@@ -113,14 +114,14 @@ def fold(
     output_size: PerAxis,
     kernel_size: PerAxis,
     dilation: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Padding = 0,
     stride: PerAxis = 1,
 ) -> Tensor:
     """Add patches, laid out as `unfold` gives them, into [batch, channels, *output_size]. This is col2im."""
     dtype = accept("x", x, FLOATS)
     size = extents("output_size", output_size)
     require(1 <= len(size) <= 3, f"output_size is {size}, and must have one to three extents")
-    window = window_of(len(size), kernel_size, stride, extents("padding", padding), dilation)
+    window = window_of(len(size), kernel_size, stride, padding, dilation)
     positions = window.output_size(size)
     taps = prod(window.kernel)
     fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == prod(positions)

@@ -9,8 +9,8 @@ from opwright.ir.types import arithmetic_type
 from opwright.ops.convolution import operand_type, require_bias, sum_accuracy
 from opwright.ops.creation import zeros
 from opwright.ops.definition import Array, case, data, op
-from opwright.ops.helpers.rules import extents, require
-from opwright.ops.helpers.windows import PerAxis, per_axis, window_of
+from opwright.ops.helpers.rules import require
+from opwright.ops.helpers.windows import Padding, PerAxis, pad_pairs, per_axis, window_of
 from opwright.ops.patches import col2im_reference
 from opwright.ops.products import precisely
 from opwright.schedules.conv_transposed import convolve_transposed
@@ -26,12 +26,12 @@ def _conv_transpose(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, g
     _, outputs, *kernel = weight.shape
     require(channels == len(weight), f"x has {channels} channels, and weight takes {len(weight)}")
     stride, padding, output_padding, dilation = sliding
-    window = window_of(rank, kernel, stride, extents("padding", padding), dilation)
+    window = window_of(rank, kernel, stride, padding, dilation)
     extra = per_axis("output_padding", output_padding, rank, 0)
     fits = all(e < max(s, d) for e, s, d in zip(extra, window.stride, window.dilation))
     require(fits, f"output_padding is {output_padding}, and must be below the stride or the dilation")
-    sizes = zip(input_size, window.stride, window.spans, window.before, extra)
-    size = tuple((n - 1) * s + span - 2 * p + e for n, s, span, p, e in sizes)
+    sizes = zip(input_size, window.stride, window.spans, window.before, window.after, extra)
+    size = tuple((n - 1) * s + span - before - after + e for n, s, span, before, after, e in sizes)
     require(min(*input_size, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
     shape = (batch, groups * outputs, *size)
     require_bias(bias, groups * outputs)
@@ -59,7 +59,7 @@ def _reference(
     )
     reached = np.subtract(x.shape[2:], 1) * stride + np.subtract(weight.shape[2:], 1) * dilation + 1
     out = col2im_reference(
-        patches, tuple(reached - np.multiply(padding, 2) + output_padding), stride, padding, dilation
+        patches, tuple(reached - pad_pairs(padding, rank).sum(1) + output_padding), stride, padding, dilation
     )
     return out if bias is None else out + bias.reshape(-1, *[1] * rank)
 
@@ -85,7 +85,7 @@ def conv_transpose1d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Padding = 0,
     output_padding: PerAxis = 0,
     groups: int = 1,
     dilation: PerAxis = 1,
@@ -110,13 +110,36 @@ def conv_transpose2d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
-    padding: PerAxis = 0,
+    padding: Padding = 0,
     output_padding: PerAxis = 0,
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
     """The transpose of `conv2d`, where `weight` is [channels, outputs / groups, height, width].
 
-    `padding` is cut from both ends of an axis, and `output_padding` extends its far end.
+    `padding` is cut from both ends of an axis, and may be a pair for each. `output_padding` extends its far end.
     """
     return _conv_transpose(2, x, weight, bias, groups, stride, padding, output_padding, dilation)
+
+
+@op(
+    reference=_reference,
+    accuracy=sum_accuracy(_reference),
+    cases=[
+        case(data(2, 4, 3, 2, 9), data(4, 3, 2, 3, 3), data(3), (2, 1, 2), (1, 0, 1), (0, 0, 1)),
+        case(data(2, 3, 2, 5), data(2, 1, 2, 3, 3), stride=2, padding=[(1, 0), (0, 1), (0, 2)]).only("float32"),
+    ],
+    rejects=[case(data(1, 4, 4), data(1, 1, 2, 2, 2))],
+)
+def conv_transpose3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """As `conv_transpose2d`, over three axes: `x` is [batch, channels, depth, height, width]."""
+    return _conv_transpose(3, x, weight, bias, groups, stride, padding, output_padding, dilation)

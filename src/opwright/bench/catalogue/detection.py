@@ -1,10 +1,47 @@
 """Resampling, pooling and detection."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from opwright.bench.catalogue.describing import Scale
+import numpy as np
+
+from opwright.bench.catalogue.describing import Scale, timed
 from opwright.bench.workloads import Workload
+from opwright.ops.definition import Random, case, data
+
+
+def _norms(s: Scale) -> Iterator[Workload]:
+    image = s.maps(256, 56, 56)
+    column = data(image.shape[1])
+    yield timed("batch_norm", case(image, column, data(*column.shape, within=(0.5, 2)), column, column))
+    yield timed("batch_statistics", case(image), split=())
+    yield timed("instance_norm", case(image, column, column))
+
+
+def _corners(rng: Random, shape: tuple[int, ...]) -> Any:
+    """The indices of a 2 x 2 max pooling."""
+    rows, columns = (2 * places + rng.integers(2, size=shape) for places in np.indices(shape[-2:]))
+    return rows * 2 * shape[-1] + columns
+
+
+def _pools(s: Scale) -> Iterator[Workload]:
+    video = s.maps(64, 16, 56, 56)
+    yield timed("max_pool3d", case(video, 3, 2, 1))
+    yield timed("avg_pool3d", case(video, 2))
+    yield timed("max_pool_indices", case(s.maps(64, 112, 112), (3, 3), 2, 1))
+    pooled = s.maps(64, 56, 56)
+    size = tuple(2 * n for n in pooled.shape[2:])
+    yield timed("max_pool_back", case(pooled, data(*pooled.shape, dtype="int64", values=_corners), size, 2))
+    yield timed("avg_pool_back", case(pooled, size, 2))
+
+
+def _convolutions(s: Scale) -> Iterator[Workload]:
+    volume = s.maps(64, 16, 16, 16, dtype=s.product_dtype)
+    weight = data(volume.shape[1], s.width(32), 2, 2, 2, dtype=volume.dtype)
+    flops = 16 * s.width(32) * int(np.prod(volume.shape))
+    yield timed("conv_transpose3d", case(volume, weight, stride=2), split=(0,), flops=flops)
 
 
 def workloads(s: Scale) -> Iterator[Workload]:
-    yield from ()
+    for subject in (_norms, _pools, _convolutions):
+        yield from subject(s)

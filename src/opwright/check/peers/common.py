@@ -65,6 +65,7 @@ def ties(text: str) -> dict[str, list[Difference]]:
 
 
 def each_axis(option: int | Sequence[int], count: int) -> tuple[int, ...]:
+    needs(np.ndim(option) < 2, "it pads both ends alike")
     return (option,) * count if isinstance(option, int) else tuple(option)
 
 

@@ -12,6 +12,8 @@ from opwright.ops.helpers.rules import choice, integers, require
 
 #: One number for every axis, or one for each.
 PerAxis: TypeAlias = int | Sequence[int]
+#: The same at both ends, or a pair (before, after) for each axis.
+Padding: TypeAlias = PerAxis | Sequence[Sequence[int]]
 
 
 def per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
@@ -21,12 +23,23 @@ def per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
     return (numbers * rank)[:rank]
 
 
-def window_of(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+def _ends(padding: Any, rank: int) -> tuple[Shape, Shape]:
+    """The padding before each axis, and that after it."""
+    if not isinstance(padding, list | tuple) or not any(isinstance(each, list | tuple) for each in padding):
+        both = per_axis("padding", padding, rank, 0)
+        return both, both
+    pairs = [per_axis("padding", each, 2, 0) for each in padding]
+    require(len(pairs) == rank, f"padding is {padding}, and must have a pair for each of {rank} axes")
+    return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+
+
+def window_of(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, named: bool = False) -> Window:
+    """With `named`, the padding may also be "same" or "valid"."""
     sizes = [per_axis(*pair, rank, 1) for pair in (("kernel size", kernel), ("stride", stride), ("dilation", dilation))]
     window = Window(sizes[0], sizes[1], sizes[2], (0,) * rank, (0,) * rank)
-    if not isinstance(padding, str):
-        both = per_axis("padding", padding, rank, 0)
-        return window._replace(before=both, after=both)
+    if not (named and isinstance(padding, str)):
+        before, after = _ends(padding, rank)
+        return window._replace(before=before, after=after)
     choice("padding", padding, ("same", "valid"))
     if padding == "valid":
         return window
@@ -46,5 +59,6 @@ def sliding_windows(x: Array, kernel: Sequence[int], stride: Any, pads: Any, dil
     return every[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]  # type: ignore[no-any-return]
 
 
-def symmetric_pads(padding: Any, rank: int) -> list[tuple[int, int]]:
-    return [(each, each) for each in np.broadcast_to(padding, rank)]
+def pad_pairs(padding: Any, rank: int) -> Array:
+    """For references: the padding as [axis, end]."""
+    return np.broadcast_to(padding if np.ndim(padding) == 2 else np.reshape(padding, (-1, 1)), (rank, 2))
