@@ -16,6 +16,7 @@ FILES = {
     "arranging": "expand_dims flip repeat roll squeeze tile",
     "attention": "attention",
     "casting": "cast copy dequantize",
+    "channel_norms": "batch_norm batch_statistics instance_norm",
     "convolution": "conv1d conv2d conv3d",
     "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
     "embeddings": "add_id timestep_embedding",
@@ -34,7 +35,8 @@ FILES = {
     "optimizers": "opt_step_adamw opt_step_sgd",
     "padding": "pad pad_reflect_1d",
     "patches": "fold unfold",
-    "pooling": "avg_pool1d avg_pool2d max_pool1d max_pool2d",
+    "pooling": "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d max_pool_indices",
+    "pooling_gradients": "avg_pool_back max_pool_back",
     "products": "linear matmul",
     "quantization": "quantize",
     "reductions": "all any argmax argmin max mean min prod sum",
@@ -49,7 +51,7 @@ FILES = {
     "state_spaces": "ssm_conv ssm_scan",
     "statistics": "count_equal std var",
     "strided": "as_strided_scatter",
-    "transposed_convolution": "conv_transpose1d conv_transpose2d",
+    "transposed_convolution": "conv_transpose1d conv_transpose2d conv_transpose3d",
 }
 _HOMES = {name: f"{__name__}.{file}" for file, names in FILES.items() for name in names.split()}
 NAMES = tuple(sorted(_HOMES))

@@ -35,6 +35,7 @@ from opwright.ops.arithmetic import (
 from opwright.ops.arranging import expand_dims, flip, repeat, roll, squeeze, tile
 from opwright.ops.attention import attention
 from opwright.ops.casting import cast, copy, dequantize
+from opwright.ops.channel_norms import batch_norm, batch_statistics, instance_norm
 from opwright.ops.convolution import conv1d, conv2d, conv3d
 from opwright.ops.creation import arange, full, full_like, linspace, ones, ones_like, zeros, zeros_like
 from opwright.ops.embeddings import add_id, timestep_embedding
@@ -96,7 +97,16 @@ from opwright.ops.norms import group_norm, l2_norm, layer_norm, rms_norm
 from opwright.ops.optimizers import opt_step_adamw, opt_step_sgd
 from opwright.ops.padding import pad, pad_reflect_1d
 from opwright.ops.patches import fold, unfold
-from opwright.ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from opwright.ops.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    max_pool_indices,
+)
+from opwright.ops.pooling_gradients import avg_pool_back, max_pool_back
 from opwright.ops.products import linear, matmul
 from opwright.ops.quantization import quantize
 from opwright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
@@ -111,24 +121,25 @@ from opwright.ops.sorting import argsort, sort, top_k
 from opwright.ops.state_spaces import ssm_conv, ssm_scan
 from opwright.ops.statistics import count_equal, std, var
 from opwright.ops.strided import as_strided_scatter
-from opwright.ops.transposed_convolution import conv_transpose1d, conv_transpose2d
+from opwright.ops.transposed_convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
 
 __all__ = [
     "abs", "add", "add_id", "all", "any", "arange", "argmax", "argmin", "argsort", "as_strided_scatter", "attention",
-    "avg_pool1d", "avg_pool2d", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "ceil", "clip", "concatenate",
-    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "copy", "cos", "count_equal",
-    "cross_entropy_loss", "cross_entropy_loss_back", "cumprod", "cumsum", "dequantize", "diag", "diag_embed", "divide",
-    "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "fdim", "flip", "floor", "floor_divide", "fma", "fold",
-    "full", "full_like", "gated_delta_net", "gated_linear_attn", "gather", "gather_back", "geglu", "gelu", "greater",
-    "greater_equal", "group_norm", "hardsigmoid", "hardswish", "heaviside", "interpolate", "invert", "isfinite",
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "avg_pool_back", "batch_norm", "batch_statistics", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "cast", "ceil", "clip", "concatenate", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copy", "cos", "count_equal", "cross_entropy_loss",
+    "cross_entropy_loss_back", "cumprod", "cumsum", "dequantize", "diag", "diag_embed", "divide", "elu", "equal", "erf",
+    "exp", "expand_dims", "expm1", "eye", "fdim", "flip", "floor", "floor_divide", "fma", "fold", "full", "full_like",
+    "gated_delta_net", "gated_linear_attn", "gather", "gather_back", "geglu", "gelu", "greater", "greater_equal",
+    "group_norm", "hardsigmoid", "hardswish", "heaviside", "instance_norm", "interpolate", "invert", "isfinite",
     "isinf", "isnan", "l2_norm", "layer_norm", "leaky_relu", "less", "less_equal", "linear", "linspace", "log", "log1p",
     "log2", "log_softmax", "logcumsumexp", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool1d",
-    "max_pool2d", "maximum", "mean", "min", "minimum", "mul_mat_id", "multiply", "negative", "not_equal", "ones",
-    "ones_like", "opt_step_adamw", "opt_step_sgd", "out_prod", "outer", "pad", "pad_reflect_1d", "pow", "prod",
-    "put_along_axis", "quantize", "reciprocal", "reglu", "relu", "remainder", "repeat", "rms_norm", "rms_norm_back",
-    "roll", "rope", "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample", "sigmoid", "sign", "silu", "silu_back", "sin",
-    "softmax", "softmax_back", "softplus", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "ssm_conv",
-    "ssm_scan", "stack", "std", "subtract", "sum", "swiglu", "swiglu_oai", "take_along_axis", "tan", "tanh", "tile",
-    "tile_back", "timestep_embedding", "top_k", "tril", "triu", "trunc", "unfold", "var", "where", "write_rows",
-    "xielu", "zeros", "zeros_like",
+    "max_pool2d", "max_pool3d", "max_pool_back", "max_pool_indices", "maximum", "mean", "min", "minimum", "mul_mat_id",
+    "multiply", "negative", "not_equal", "ones", "ones_like", "opt_step_adamw", "opt_step_sgd", "out_prod", "outer",
+    "pad", "pad_reflect_1d", "pow", "prod", "put_along_axis", "quantize", "reciprocal", "reglu", "relu", "remainder",
+    "repeat", "rms_norm", "rms_norm_back", "roll", "rope", "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample",
+    "sigmoid", "sign", "silu", "silu_back", "sin", "softmax", "softmax_back", "softplus", "solve_triangular", "sort",
+    "split", "sqrt", "square", "squeeze", "ssm_conv", "ssm_scan", "stack", "std", "subtract", "sum", "swiglu",
+    "swiglu_oai", "take_along_axis", "tan", "tanh", "tile", "tile_back", "timestep_embedding", "top_k", "tril", "triu",
+    "trunc", "unfold", "var", "where", "write_rows", "xielu", "zeros", "zeros_like",
 ]  # fmt: skip
