@@ -57,6 +57,20 @@ def rational(function, low, high, above, below):
     return (found[: len(above)], error), ([np.float32(1), *found[len(above) :]], error)
 
 
+def log_gamma_without_zeros(u):
+    x = mp.exp(u)
+    return mp.loggamma(x) / ((x - 1) * (x - 2))
+
+
+def erfinv_over_x(w):
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
+def whole_polynomial(function, low, high, terms):
+    return polynomial(function, low, high, lambda x: 0, range(terms))
+
+
 def fits():
     erf = rational(mp.erf, 0, 3.92, range(1, 12, 2), range(2, 11, 2))
     erfc = rational(lambda x: mp.erfc(x) * mp.exp(x * x), 0, 10.1, range(5), range(1, 6))
@@ -79,6 +93,19 @@ def fits():
         "ERFC_ABOVE": ("erfc(x) = exp(-x^2) P(x) / Q(x): P", erfc[0]),
         "ERFC_BELOW": ("erfc(x) = exp(-x^2) P(x) / Q(x): Q", erfc[1]),
         "GAMMA": ("1 / gamma(1 + x) = 1 + x P(x)", polynomial(lambda x: mp.rgamma(1 + x), -0.5, 0.5, one, range(1, 9))),
+        "LGAMMA_SMALL": (
+            "lgamma(1 + x) = x P(x)",
+            whole_polynomial(lambda x: mp.loggamma(1 + x) / x, -0.5, 0.5, 12),
+        ),
+        "LGAMMA": ("lgamma(x) = (x - 1) (x - 2) P(log x)", whole_polynomial(log_gamma_without_zeros, -0.7, 2.08, 10)),
+        "ERFINV_CENTRE": (
+            "erfinv(x) = x P(w - 2.5), with w = -log(1 - x^2) below 5",
+            whole_polynomial(lambda t: erfinv_over_x(t + 2.5), -2.5, 2.5, 9),
+        ),
+        "ERFINV_TAIL": (
+            "erfinv(x) = x P(log(w) - 2.5) sqrt(w), with w from 5 to 38",
+            whole_polynomial(lambda t: erfinv_over_x(mp.exp(t + 2.5)) / mp.exp(t / 2 + 1.25), -0.9, 1.14, 10),
+        ),
     }
 
 

@@ -49,13 +49,12 @@ def divide(a: TensorLike, b: TensorLike) -> Tensor:
     return floating(math.divide, a=a, b=b)
 
 
-def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """Floor division and its remainder. It divides magnitudes, so that neither x / 0 nor INT_MIN / -1 can trap."""
+def _integer_divmod(a: Value, b: Value, truncates: bool = False) -> tuple[Value, Value]:
+    """A quotient and its remainder. It divides magnitudes, so that neither x / 0 nor INT_MIN / -1 can trap."""
     dividend, divisor = (ir.cast(ir.where(x < 0, -x, x), UNSIGNED[x.dtype.itemsize]) for x in (a, b))
     whole = dividend // ir.maximum(divisor, 1)
-    quotient = ir.cast(
-        ir.where((a < 0) ^ (b < 0), ir.where(whole * divisor == dividend, -whole, ~whole), whole), a.dtype
-    )
+    negated = -whole if truncates else ir.where(whole * divisor == dividend, -whole, ~whole)
+    quotient = ir.cast(ir.where((a < 0) ^ (b < 0), negated, whole), a.dtype)
     return ir.where(b == 0, 0, quotient), ir.where(b == 0, 0, a - quotient * b)
 
 
@@ -88,11 +87,10 @@ _DIVISIONS = [
     case(literal([-(2**31), 2**31 - 1]), -1).only("int32"),
     case(literal([-(2**63), 2**63 - 1]), -1).only("int64"),
 ]
+_QUOTIENT = Accuracy("exact below 2^20, else 4 ULP", 4)
 
 
-@binary(
-    np.floor_divide, Accuracy("exact below 2^20, else 4 ULP", 4), dtypes=NUMBERS, cases=_DIVISIONS, rejects=[_BOOLS]
-)
+@binary(np.floor_divide, _QUOTIENT, dtypes=NUMBERS, cases=_DIVISIONS, rejects=[_BOOLS])
 def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
     """`a // b`, which rounds down. An integer divided by zero gives 0."""
     return numeric(_floor_quotient, a=a, b=b)
@@ -102,6 +100,36 @@ def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
 def remainder(a: TensorLike, b: TensorLike) -> Tensor:
     """`a % b`, which has the sign of `b`. An integer divided by zero gives 0."""
     return numeric(_remainder, a=a, b=b)
+
+
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    if not a.dtype.is_float:
+        return _integer_divmod(a, b, truncates=True)[0]
+    ratio = math.divide(a, b)
+    return math.copysign(ir.where(math.isfinite(ratio), _floor_quotient(absolute(a), absolute(b)), ratio), ratio)
+
+
+def _truncated_reference(a: Any, b: Any) -> Any:
+    if np.result_type(a, b).kind != "f":
+        return np.floor_divide(a - np.fmod(a, b), b)
+    ratio = np.divide(a, b)
+    return np.where(np.isfinite(ratio), np.copysign(np.floor_divide(np.abs(a), np.abs(b)), ratio), ratio)
+
+
+@binary(_truncated_reference, _QUOTIENT, dtypes=NUMBERS, cases=_DIVISIONS, rejects=[_BOOLS])
+def trunc_divide(a: TensorLike, b: TensorLike) -> Tensor:
+    """The quotient rounded toward zero, as C divides integers. An integer divided by zero gives 0."""
+    return numeric(_truncated_quotient, a=a, b=b)
+
+
+def _truncated_remainder(a: Value, b: Value) -> Value:
+    return math.fmod(a, b) if a.dtype.is_float else _integer_divmod(a, b, truncates=True)[1]
+
+
+@binary(np.fmod, EXACT, dtypes=NUMBERS, cases=_DIVISIONS, rejects=[_BOOLS])
+def fmod(a: TensorLike, b: TensorLike) -> Tensor:
+    """The remainder of `trunc_divide`, which has the sign of `a`. An integer divided by zero gives 0."""
+    return numeric(_truncated_remainder, a=a, b=b)
 
 
 def _power_reference(a: Any, b: Any) -> Any:
@@ -169,6 +197,12 @@ def _sign(x: Value) -> Value:
 def sign(x: Tensor) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     return promoted(_sign, x=x)
+
+
+@binary(np.copysign, EXACT)
+def copysign(a: TensorLike, b: TensorLike) -> Tensor:
+    """The magnitude of `a` with the sign of `b`. Integers give float32."""
+    return floating(math.copysign, a=a, b=b)
 
 
 @binary(lambda a, b: np.where(a <= b, 0.0, np.subtract(a, b)), EXACT, cases=_MIXED)

@@ -1,20 +1,23 @@
 """Roots, elementary functions and rounding. The bounds are OpenCL's, on every device. Integers give float32."""
 
-from math import erf as _erf
+import math as host_math
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from opwright.ir import math
-from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Array, case, data, literal, ulps
-from opwright.ops.helpers.pointwise import Formula, floating, promoted, unary
+from opwright import ir
+from opwright.ir import Value, math
+from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, literal, ulps
+from opwright.ops.helpers.pointwise import Formula, binary, floating, promoted, unary
 from opwright.ops.helpers.rules import choice
-from opwright.tensors.tensor import Tensor
+from opwright.tensors.tensor import Tensor, TensorLike
 
 #: Positive numbers of every size.
 _WIDE = [
     case(data(1021, values=lambda rng, shape: 2.0 ** rng.uniform(-125, 127, shape))).only("float32", "float64"),
 ]
+_UNIT = [case(data(1021, within=(-1, 1))).only("float32", "float64")]
 
 
 @unary(np.sqrt, ulps(3), "SQRT", cases=_WIDE)
@@ -41,6 +44,12 @@ def exp(x: Tensor) -> Tensor:
     return floating(math.exp, x=x)
 
 
+@unary(np.exp2, ulps(3), cases=[case(data(1021, within=(-150, 130))).only("float32")])
+def exp2(x: Tensor) -> Tensor:
+    """2 to the power `x`."""
+    return floating(math.exp2, x=x)
+
+
 @unary(np.expm1, ulps(3), "EXPM1", cases=_WIDE)
 def expm1(x: Tensor) -> Tensor:
     """`exp(x) - 1`, accurate near zero too."""
@@ -65,6 +74,34 @@ def log2(x: Tensor) -> Tensor:
     return floating(math.log2, x=x)
 
 
+@unary(np.log10, ulps(3), cases=_WIDE)
+def log10(x: Tensor) -> Tensor:
+    """The logarithm to base 10."""
+    return floating(math.log10, x=x)
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    gap = ir.where(a == b, 0.0, abs(a - b))  # two equal infinities have no difference
+    return ir.maximum(a, b) + math.log1p(math.exp(-gap))
+
+
+def _logaddexp_slack(eps: float, a: Any, b: Any) -> Any:
+    gap = np.where(a == b, 0.0, np.minimum(np.abs(np.subtract(a, b)), 1e3))
+    return (10 + gap) * eps * np.exp(-gap)
+
+
+@binary(np.logaddexp, Accuracy("1 ULP, plus (10 + d) exp(-d) eps, where d is |a - b|", 1, _logaddexp_slack))
+def logaddexp(a: TensorLike, b: TensorLike) -> Tensor:
+    """`log(exp(a) + exp(b))`, with no overflow on the way."""
+    return floating(_logaddexp, a=a, b=b)
+
+
+@binary(np.hypot, ulps(4))
+def hypot(a: TensorLike, b: TensorLike) -> Tensor:
+    """`sqrt(a * a + b * b)`, with no overflow or underflow on the way."""
+    return floating(math.hypot, a=a, b=b)
+
+
 @unary(np.sin, ulps(4), "SIN", cases=_WIDE)
 def sin(x: Tensor) -> Tensor:
     """The sine of an angle in radians, however large."""
@@ -83,16 +120,115 @@ def tan(x: Tensor) -> Tensor:
     return floating(math.tan, x=x)
 
 
+@unary(np.arcsin, ulps(4), cases=_UNIT)
+def asin(x: Tensor) -> Tensor:
+    """The inverse sine, in [-pi/2, pi/2]."""
+    return floating(math.asin, x=x)
+
+
+@unary(np.arccos, ulps(4), cases=_UNIT)
+def acos(x: Tensor) -> Tensor:
+    """The inverse cosine, in [0, pi]."""
+    return floating(math.acos, x=x)
+
+
+@unary(np.arctan, ulps(5), cases=_WIDE)
+def atan(x: Tensor) -> Tensor:
+    """The inverse tangent, in [-pi/2, pi/2]."""
+    return floating(math.atan, x=x)
+
+
+@binary(np.arctan2, ulps(6))
+def atan2(a: TensorLike, b: TensorLike) -> Tensor:
+    """The angle of the point (x, y) = (b, a), in [-pi, pi]."""
+    return floating(math.atan2, a=a, b=b)
+
+
+@unary(np.sinh, ulps(4), cases=_WIDE)
+def sinh(x: Tensor) -> Tensor:
+    """The hyperbolic sine."""
+    return floating(math.sinh, x=x)
+
+
+@unary(np.cosh, ulps(4), cases=_WIDE)
+def cosh(x: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
+    return floating(math.cosh, x=x)
+
+
 @unary(np.tanh, ulps(5), "TANH", cases=_WIDE)
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return floating(math.tanh, x=x)
 
 
-@unary(np.vectorize(_erf, [float]), ulps(16), cases=_WIDE)
+@unary(np.arcsinh, ulps(4), cases=_WIDE)
+def asinh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return floating(math.asinh, x=x)
+
+
+@unary(np.arccosh, ulps(4), cases=_WIDE)
+def acosh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return floating(math.acosh, x=x)
+
+
+@unary(np.arctanh, ulps(5), cases=_UNIT)
+def atanh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return floating(math.atanh, x=x)
+
+
+@unary(np.vectorize(host_math.erf, [float]), ulps(16), cases=_WIDE)
 def erf(x: Tensor) -> Tensor:
     """The error function."""
     return floating(math.erf, x=x)
+
+
+@unary(np.vectorize(host_math.erfc, [float]), ulps(16), cases=_WIDE)
+def erfc(x: Tensor) -> Tensor:
+    """`1 - erf(x)`, accurate for large `x` too."""
+    return floating(math.erfc, x=x)
+
+
+def _erfinv_reference(x: float) -> float:
+    if not abs(x) < 1:
+        return np.inf * x if abs(x) == 1 else np.nan
+    y = -NormalDist().inv_cdf((1 - abs(x)) / 2) / 2**0.5
+    if abs(x) < 0.5:  # 1 - x has lost bits, which a step of Newton's method brings back
+        y -= (host_math.erf(y) - abs(x)) * host_math.exp(y * y) * np.pi**0.5 / 2
+    return host_math.copysign(y, x)
+
+
+_NEAR_ONE = case(data(500, values=lambda rng, shape: 1 - 2.0 ** rng.uniform(-53, 0, shape)))
+
+
+@unary(np.vectorize(_erfinv_reference, [float]), ulps(16), cases=[*_UNIT, _NEAR_ONE.only("float32", "float64")])
+def erfinv(x: Tensor) -> Tensor:
+    """The inverse of the error function."""
+    return floating(math.erfinv, x=x)
+
+
+def _lgamma_reference(x: float) -> float:
+    if x > 2.55e305 or (x <= 0 and x == np.floor(x)):  # where Python raises
+        return np.inf
+    return host_math.lgamma(x)
+
+
+def _lgamma_slack(eps: float, x: Array) -> Any:
+    """Python's own lgamma has an absolute error near its zeros, which shows only beside float64."""
+    return np.where(x < 0, 32 * eps * (1 + np.log1p(np.abs(x))), 2.0**-48)
+
+
+@unary(
+    np.vectorize(_lgamma_reference, [float]),
+    Accuracy("16 ULP plus 2^-48, and for negative x, 32 (1 + log(1 - x)) eps", 16, _lgamma_slack),
+    cases=[*_WIDE, case(data(1021, within=(-4, 9))).only("float32")],
+)
+def lgamma(x: Tensor) -> Tensor:
+    """The logarithm of the gamma function's magnitude."""
+    return floating(math.lgamma, x=x)
 
 
 def _to_whole(formula: Formula, x: Tensor) -> Tensor:

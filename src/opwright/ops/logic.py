@@ -136,6 +136,34 @@ def bitwise_xor(a: TensorLike, b: TensorLike) -> Tensor:
     return _bitwise(lambda a, b: a ^ b, a=a, b=b)
 
 
+def _shift(formula: Formula, a: TensorLike, b: TensorLike) -> Tensor:
+    """`formula(a, count, too_far)`. The count is clamped, since a device may do anything with one that is too far."""
+    dtype = result_type(_BITS, a=a, b=b)
+    if not dtype.is_integer:
+        raise ArgumentTypeError(f"a and b must be integers, and together they are {dtype}")
+
+    def shifted(a: Value, b: Value) -> Value:
+        too_far = ir.bits_of(b) >= a.dtype.bits
+        return formula(a, ir.where(too_far, a.dtype.bits - 1, b), too_far)
+
+    return apply(shifted, dtype, a, b)
+
+
+_COUNTS = [case(data(3, 67), data(67, within=(0, 66)))]
+
+
+@binary(np.left_shift, EXACT, dtypes=INTEGERS, cases=_COUNTS, rejects=_FLOAT_BITS)
+def left_shift(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a << b`, of integers. A count that is negative, or not below the dtype's width, shifts every bit out."""
+    return _shift(lambda a, count, too_far: ir.where(too_far, 0, a << count), a, b)
+
+
+@binary(np.right_shift, EXACT, dtypes=INTEGERS, cases=_COUNTS, rejects=_FLOAT_BITS)
+def right_shift(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a >> b`, which keeps the sign. Counts are as in `left_shift`."""
+    return _shift(lambda a, count, too_far: ir.where(too_far & (a >= 0), 0, a >> count), a, b)
+
+
 @unary(np.invert, EXACT, dtypes=_BITS, rejects=[case(data(2, dtype="float32")).raises(ArgumentTypeError)])
 def invert(x: Tensor) -> Tensor:
     """`~x`: every bit of an integer flipped, or the opposite of a bool."""
@@ -157,6 +185,12 @@ def logical_and(a: TensorLike, b: TensorLike) -> Tensor:
 def logical_or(a: TensorLike, b: TensorLike) -> Tensor:
     """Whether either is not zero."""
     return bitwise_or(_truth("a", a), _truth("b", b))
+
+
+@Eager
+def logical_xor(a: TensorLike, b: TensorLike) -> Tensor:
+    """Whether just one is zero."""
+    return bitwise_xor(_truth("a", a), _truth("b", b))
 
 
 @Eager

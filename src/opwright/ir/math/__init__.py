@@ -27,7 +27,7 @@ from opwright.ir.math.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
 from opwright.ir.math.inverse_trigonometric import acos, acospi, asin, asinpi, atan, atan2, atan2pi, atanpi
 from opwright.ir.math.logarithm import log, log1p, log2, log10
 from opwright.ir.math.power import cbrt, hypot, pow, pown, powr, rootn, rsqrt
-from opwright.ir.math.special import erf, erfc, tgamma
+from opwright.ir.math.special import erf, erfc, erfinv, lgamma, tgamma
 from opwright.ir.math.trigonometric import cos, cospi, sin, sincos, sinpi, tan, tanpi
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "divide",
     "erf",
     "erfc",
+    "erfinv",
     "exp",
     "exp2",
     "exp10",
@@ -72,6 +73,7 @@ __all__ = [
     "isnan",
     "isnormal",
     "ldexp",
+    "lgamma",
     "log",
     "log1p",
     "log2",

@@ -1,14 +1,24 @@
-"""The error function and the gamma function."""
+"""The error function, the gamma function and their relatives."""
 
 import math
 
-from opwright.ir import Value, f64, mad, minimum, native, rint, value_of, where
+from opwright.ir import Operand, Value, cast, f32, f64, mad, minimum, native, rint, sqrt, value_of, where
 from opwright.ir.math import quick
 from opwright.ir.math.arithmetic import divide
-from opwright.ir.math.bits import flip_sign
-from opwright.ir.math.coefficients import ERF_ABOVE, ERF_BELOW, ERFC_ABOVE, ERFC_BELOW, GAMMA
+from opwright.ir.math.bits import flip_sign, isinf
+from opwright.ir.math.coefficients import (
+    ERF_ABOVE,
+    ERF_BELOW,
+    ERFC_ABOVE,
+    ERFC_BELOW,
+    ERFINV_CENTRE,
+    ERFINV_TAIL,
+    GAMMA,
+    LGAMMA,
+    LGAMMA_SMALL,
+)
 from opwright.ir.math.exponential import exp_parts, scale
-from opwright.ir.math.logarithm import log_pair
+from opwright.ir.math.logarithm import log, log_pair
 from opwright.ir.math.operands import real, unary
 from opwright.ir.math.precise import Pair, exact_product, exact_sum, polynomial, upper_half
 from opwright.ir.math.trigonometric import sinpi
@@ -33,6 +43,26 @@ def erfc(x: Value) -> Value:
     value, word = exp_parts(-high * high, (high - size) * (high + size))
     tail = scale(value * (polynomial(size, ERFC_ABOVE) / polynomial(size, ERFC_BELOW)), word)
     return where(x < 0.0, 2.0 - tail, tail)
+
+
+def erfinv_of_pair(x: Value, complement: Value) -> Value:
+    """erfinv(x) for `x` in [0, 1), given `1 - x` too, which keeps the tail's precision down to 2^-54.
+
+    It is Giles's method: polynomials in w = -log(1 - x^2). float64 then takes two of Halley's steps.
+    """
+    w = -log(cast(complement * (x + 1.0), f32))
+    y = x * where(w < 5.0, polynomial(w - 2.5, ERFINV_CENTRE), polynomial(log(w) - 2.5, ERFINV_TAIL) * sqrt(w))
+    for _ in range(2 if x.dtype is f64 else 0):
+        excess = where(x < 0.5, native("erf", y) - x, complement - native("erfc", y))
+        step = excess * native("exp", y * y) * (math.sqrt(math.pi) / 2)
+        y = y - step / mad(step, y, 1.0)
+    return y
+
+
+def erfinv(x: Operand) -> Value:
+    x = real(x)
+    size = abs(x)
+    return flip_sign(where(size < 1.0, erfinv_of_pair(size, 1.0 - size), where(size == 1.0, math.inf, math.nan)), x)
 
 
 def normal_distribution(x: Value) -> Value:
@@ -75,3 +105,17 @@ def tgamma(x: Value) -> Value:
     far = scale(where(negative, value * math.pi / (size * sinpi(x)), value), word)
     result = where(size < _STIRLING_FROM, _gamma_by_recurrence(x), far)
     return where(x == 0.0, flip_sign(value_of(math.inf), x), where(negative & (rint(x) == x), math.nan, result))
+
+
+@unary
+def lgamma(x: Value) -> Value:
+    """log |gamma(x)|. Below -0.5 it is a difference of logarithms, so near its zeros there the error is absolute."""
+    size = abs(x)
+    logarithm = log(size)
+    inverse = quick.divide(1.0, minimum(2.0**64, size))
+    series = mad(polynomial(inverse * inverse, (1 / 12, -1 / 360)), inverse, (math.log(2 * math.pi) - 1) / 2)
+    middle = (1.0 - size) * (2.0 - size) * polynomial(logarithm, LGAMMA) + 0.0  # so that no zero is negative
+    positive = where(size < 8.0, middle, mad(size - 0.5, logarithm - 1.0, series))
+    reflected = where(rint(x) == x, math.inf, -log(abs(sinpi(x)) * size * (1 / math.pi)) - positive)
+    small = mad(x, polynomial(x, LGAMMA_SMALL), -logarithm)
+    return where(isinf(x), math.inf, where(size <= 0.5, small, where(x < 0.0, reflected, positive)))

@@ -30,7 +30,7 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b: function(a, b)
 
 
-def _of_tensors(function: Callable[..., Any], a: Any, b: Any) -> Any:
+def of_tensors(function: Callable[..., Any], a: Any, b: Any) -> Any:
     dtype = torch.result_type(a, b)
     device = (a if torch.is_tensor(a) else b).device
     return function(*(torch.as_tensor(x, dtype=dtype, device=device) for x in (a, b)))
@@ -170,7 +170,7 @@ def _scan(function: Callable[..., Any], x: Any, axis: int | None = None) -> Any:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: unary(getattr(torch, name)) for name in _OF_ONE},
     **{name: _binary(getattr(torch, name)) for name in _OF_TWO},
-    **{name: partial(_of_tensors, getattr(torch, name)) for name in ("maximum", "minimum")},
+    **{name: partial(of_tensors, getattr(torch, name)) for name in ("maximum", "minimum")},
     **{name: partial(_reduced, getattr(torch, name)) for name in ("sum", "mean", "any", "all", "argmax", "argmin")},
     "max": partial(_reduced, torch.amax),
     "min": partial(_reduced, torch.amin),
@@ -181,7 +181,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fma": _fma,
     "equal": _binary(torch.eq),
     "invert": unary(torch.bitwise_not),
-    "heaviside": lambda x, at_zero: _of_tensors(torch.heaviside, x, at_zero),
+    "heaviside": lambda x, at_zero: of_tensors(torch.heaviside, x, at_zero),
     "round": _round,
     "where": lambda condition, a, b: torch.where(condition, a, b),
     "clip": lambda x, min=None, max=None: torch.clip(x, min, max),
