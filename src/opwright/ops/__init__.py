@@ -12,7 +12,10 @@ FILES = {
         "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu softplus swiglu "
         "swiglu_oai xielu"
     ),
-    "arithmetic": "abs add divide fdim floor_divide fma multiply negative pow remainder sign square subtract",
+    "arithmetic": (
+        "abs add copysign divide fdim floor_divide fma fmod multiply negative pow remainder sign square subtract "
+        "trunc_divide"
+    ),
     "arranging": "expand_dims flip repeat roll squeeze tile",
     "attention": "attention",
     "casting": "cast copy dequantize",
@@ -21,14 +24,18 @@ FILES = {
     "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
     "embeddings": "add_id timestep_embedding",
     "experts": "mul_mat_id",
-    "functions": "ceil cos erf exp expm1 floor log log1p log2 reciprocal round rsqrt sin sqrt tan tanh trunc",
+    "functions": (
+        "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor hypot lgamma "
+        "log log10 log1p log2 logaddexp reciprocal round rsqrt sin sinh sqrt tan tanh trunc"
+    ),
     "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
     "indexing": "gather write_rows",
     "joining": "concatenate split stack",
     "linear_attention": "gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
     "logic": (
-        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite isinf isnan less "
-        "less_equal logical_and logical_not logical_or maximum minimum not_equal where"
+        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite isinf isnan "
+        "left_shift less less_equal logical_and logical_not logical_or logical_xor maximum minimum not_equal "
+        "right_shift where"
     ),
     "matrices": "diag diag_embed eye out_prod outer tril triu",
     "norms": "group_norm l2_norm layer_norm rms_norm",
@@ -40,6 +47,7 @@ FILES = {
     "products": "linear matmul",
     "quantization": "quantize",
     "reductions": "all any argmax argmin max mean min prod sum",
+    "reinterpreting": "bitcast",
     "resize": "interpolate",
     "rope": "rope",
     "sampling": "sample",
