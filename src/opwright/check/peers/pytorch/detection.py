@@ -18,17 +18,21 @@ def _on_planes(function: Callable[..., Any], count: int, x: Any, *args: Any, **k
     return tuple(results) if isinstance(found, tuple) else results[0]
 
 
+def _widened(x: Any) -> Any:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _gradient(function: Callable[[Any], Any], grad: Any, size: Sequence[int]) -> Any:
-    """Of a linear function of the last axes, whose extents are `size`."""
+    """Of a linear function of the last axes, whose extents are `size`. It would round each partial sum to 16 bits."""
     with torch.enable_grad():
-        x = grad.new_zeros(*grad.shape[: -len(size)], *size, requires_grad=True)
-        return torch.autograd.grad(_on_planes(function, len(size), x), x, grad)[0]
+        wide = _widened(grad)
+        x = wide.new_zeros(*grad.shape[: -len(size)], *size, requires_grad=True)
+        return torch.autograd.grad(_on_planes(function, len(size), x), x, wide)[0].to(grad.dtype)
 
 
 def _batch_statistics(x: Any) -> Any:
     needs(x.numel(), "the adapter passes no empty tensor")
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return torch.var_mean(wide, (0, *range(2, x.ndim)), correction=0)[::-1]
+    return torch.var_mean(_widened(x), (0, *range(2, x.ndim)), correction=0)[::-1]
 
 
 def _batch_norm(
