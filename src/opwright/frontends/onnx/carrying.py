@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 import opwright as ow
-from opwright.frontends.onnx.values import INTEGERS, PLAIN, SMALL, Item, Value, host_integers, numpy_dtype
+from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, SMALL, Item, Value, host_integers, numpy_dtype
 
 #: Stands for a sequence or for strings, which would need a plan for each length or text. Their nodes run eagerly.
 OUTSIDE: Any = "outside"
@@ -28,9 +28,16 @@ def packed(item: Item, with_host: bool = False) -> Any:
         return item.tensor if item.type in PLAIN else (str(item.type), item.tensor)
     host = item.read()
     tag = " ".join(map(str, (item.type, *host.shape)))
-    if item.type == TensorProto.STRING or (item.type in INTEGERS and host.size <= SMALL):
-        return (tag, item.tensor, *host.ravel().tolist()) if host.size else (tag, item.tensor, b"")
+    if host.size and (host.dtype == object or (item.type in INTEGERS and host.size <= SMALL)):
+        return tag, item.tensor, *host.ravel().tolist()
+    if item.type in FLOATS and 0 < host.size <= SMALL and _are_counts(host.ravel().tolist()):
+        return tag, item.tensor, *map(int, host.flat)
     return tag, item.tensor, host.tobytes()
+
+
+def _are_counts(numbers: list[float]) -> bool:
+    """Exporters keep some sizes in floats."""
+    return all(0 < number <= 2**24 and number.is_integer() for number in numbers)
 
 
 def unpacked(data: Any) -> Item:

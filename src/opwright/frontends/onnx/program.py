@@ -5,7 +5,7 @@ asks for the elements of a stand-in, if it must run eagerly, or if it reads a bl
 returns an `Exit`, which names the segment that has the blocked nodes. So a replay looks at no node.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnx import TensorProto
@@ -13,11 +13,8 @@ from onnx import TensorProto
 import opwright as ow
 from opwright.frontends.onnx.carrying import OUTSIDE, is_outside, packed, unpacked
 from opwright.frontends.onnx.graph import Graph, Model, Operation, needed
-from opwright.frontends.onnx.scope import Blocked, Scope, Tracing, is_foldable, next_seed
+from opwright.frontends.onnx.scope import Blocked, Scope, Tracing, Watcher, is_foldable, next_seed
 from opwright.frontends.onnx.values import INTEGERS, Item, Value, is_small
-
-#: Sees each compiled function and its arguments before it is called.
-Watcher = Callable[[Any, Sequence[Any]], None]
 
 
 class Program:
@@ -26,12 +23,15 @@ class Program:
         self.outputs = list(graph.outputs if outputs is None else outputs)
         self._segments: dict[object, Segment] = {}
         operations = needed(graph.operations, self.outputs)
-        given = {*graph.inputs, *graph.captured}
-        self._first = self.segment(operations, [name for name in _reads(operations) if name in given], frozenset())
+        given = {name for name in (*graph.inputs, *graph.captured) if not model.is_constant(name)}
+        read = [name for name in _reads(operations) if name in given]
+        #: What a run must be given.
+        self.inputs = given.intersection([*read, *self.outputs])
+        self._first = self.segment(operations, read, frozenset())
 
     def run(self, values: dict[str, Item], watcher: Watcher | None = None) -> list[Item]:
         """`values` has the graph's inputs and what it captures, and is used up."""
-        scope = Scope(self.model, values)
+        scope = Scope(self.model, values, watcher)
         segment = self._first
         while segment is not None:
             exit = segment.run(values, watcher)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 import opwright as ow
 from opwright.errors import ArgumentTypeError, Error, ModelError
@@ -12,8 +11,11 @@ from opwright.frontends.onnx import bodies
 from opwright.frontends.onnx.graph import Model, Operation
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import FOLDS
-from opwright.frontends.onnx.values import CODED, PLAIN, SMALL, Array, Item, Value
+from opwright.frontends.onnx.values import CODED, Array, Item, Value, is_on_host
 from opwright.tensors.tracing import untraced
+
+#: Sees each compiled segment and its arguments before it is called.
+Watcher = Callable[[Any, Sequence[Any]], None]
 
 
 class Inline:
@@ -33,9 +35,10 @@ class Blocked(BaseException):
 class Scope:
     """Here tensors have values, so the host may read them at any time."""
 
-    def __init__(self, model: Model, values: dict[str, Item]) -> None:
+    def __init__(self, model: Model, values: dict[str, Item], watcher: Watcher | None = None) -> None:
         self.model = model
         self.values = values
+        self.watcher = watcher
         #: Where the results of recipes go.
         self._derived = model.constants
 
@@ -151,18 +154,10 @@ def is_foldable(operation: Operation) -> bool:
     return not operation.domain and operation.op_type in FOLDS
 
 
-def _on_host(item: Item) -> bool:
-    if not isinstance(item, Value):
-        return item is None
-    return item.host is not None and (
-        item.type == TensorProto.STRING or (item.type in PLAIN and item.host.size <= SMALL)
-    )
-
-
 def _translated(node: Node) -> Any:
     operation = node.operation
     results = NotImplemented
-    if is_foldable(operation) and all(map(_on_host, node.inputs)):
+    if is_foldable(operation) and all(map(is_on_host, node.inputs)):
         with np.errstate(all="ignore"):
             results = FOLDS[operation.op_type](node)
     if results is NotImplemented and operation.translation:

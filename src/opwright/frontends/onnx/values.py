@@ -65,7 +65,11 @@ class Value:
     @property
     def has_sizes(self) -> bool:
         """Whether some of its elements are run-time sizes."""
-        return self.host is not None and self.host.dtype == object and self.type != TensorProto.STRING
+        return self.host is not None and self.host.dtype == object and not self.is_text
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.type == TensorProto.STRING)
 
     def on(self, device: ow.Device) -> ow.Tensor:
         """Its elements, or their codes, on the device."""
@@ -127,7 +131,7 @@ def host_integers(items: Sequence[Any], shape: Sequence[int] | None = None, type
     """A value on the host, from Python ints and run-time sizes. It has one axis unless `shape` says otherwise."""
     array: Array
     if all(isinstance(item, int | np.integer) for item in items):
-        array = np.array([int(item) % 2**64 for item in items], np.uint64).astype(PLAIN[type])
+        array = np.array([int(item) % 2**64 for item in items], np.uint64).view(np.int64).astype(numpy_dtype(type))
     else:
         array = np.empty(len(items), object)
         for at, item in enumerate(items):
@@ -138,3 +142,10 @@ def host_integers(items: Sequence[Any], shape: Sequence[int] | None = None, type
 def is_small(shape: Sequence[Any]) -> bool:
     """Whether it has few elements in every run."""
     return all(isinstance(extent, int) for extent in shape) and prod(shape) <= SMALL
+
+
+def is_on_host(item: Item) -> bool:
+    """Whether shape arithmetic can work on it."""
+    if not isinstance(item, Value):
+        return item is None
+    return item.host is not None and (item.is_text or (item.type in PLAIN and item.host.size <= SMALL))

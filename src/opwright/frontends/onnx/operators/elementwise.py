@@ -7,7 +7,7 @@ from typing import Any
 import opwright as ow
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import translates
-from opwright.frontends.onnx.values import INTEGERS, PLAIN
+from opwright.frontends.onnx.values import INTEGERS
 
 _UNARY = {
     "Abs": "abs", "BitwiseNot": "invert", "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Expm1": "expm1",
@@ -49,23 +49,12 @@ def mean(node: Node) -> Any:
 
 @translates("Div")
 def divide(node: Node) -> ow.Tensor:
-    a, b = operands(node)
-    if node.type(0) not in INTEGERS:
-        return ow.divide(a, b)
-    floor = ow.floor_divide(a, b)
-    return ow.where((floor < 0) & (ow.remainder(a, b) != 0), floor + 1, floor)
+    return (ow.trunc_divide if node.type(0) in INTEGERS else ow.divide)(*operands(node))
 
 
 @translates("Mod")
 def modulo(node: Node) -> ow.Tensor:
-    if not node.get("fmod", 0):
-        return ow.remainder(*operands(node))
-    a, b = node.tensors()
-    if node.type(0) in INTEGERS:
-        rest = ow.remainder(a, b)
-        return ow.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
-    rest = ow.remainder(ow.abs(a), ow.abs(b))
-    return ow.where(a == 0, a * (rest + 1), ow.where(a < 0, -rest, rest))  # a zero keeps its sign
+    return (ow.fmod if node.get("fmod") else ow.remainder)(*operands(node))
 
 
 @translates("Pow")
@@ -92,20 +81,3 @@ def clip(node: Node) -> ow.Tensor:
     x = node.tensor(0)
     low, high = (node.operand(at) if node.has(at) else node.get(name) for at, name in ((1, "min"), (2, "max")))
     return x if low is None and high is None else ow.clip(x, low, high)
-
-
-@translates("Identity")
-def identity(node: Node) -> Any:
-    return node.inputs[0]
-
-
-@translates("Cast", "CastLike")
-def cast(node: Node) -> Any:
-    target = node["to"] if node.op_type == "Cast" else node.type(1)
-    if target == node.type(0):
-        return node.value(0)
-    if target in PLAIN and node.type(0) in PLAIN:
-        return node.tensor(0).astype(node.dtype(target))
-    from opwright.frontends.onnx.operators.coded import cast_coded
-
-    return cast_coded(node, target)

@@ -1,0 +1,128 @@
+"""Arithmetic on shapes and other small values that the host knows. No kernel runs, and a run-time size stays one."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from opwright.errors import ArgumentError
+from opwright.frontends.onnx.node import Node
+from opwright.frontends.onnx.registry import folds
+from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, Array, Value, host_integers, is_small, numpy_dtype
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """Rounded toward zero."""
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "Abs": lambda a: -a if a < 0 else a, "Add": operator.add, "Ceil": lambda a: a, "Div": _quotient,
+    "Floor": lambda a: a, "Max": lambda *items: max(items), "Min": lambda *items: min(items), "Mod": operator.mod,
+    "Mul": operator.mul, "Neg": operator.neg, "Sub": operator.sub, "Sum": lambda *items: sum(items),
+}  # fmt: skip
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs, "Add": np.add, "Ceil": np.ceil, "Div": np.divide, "Floor": np.floor, "Mul": np.multiply,
+    "Max": lambda *items: reduce(np.maximum, items), "Min": lambda *items: reduce(np.minimum, items),
+    "Neg": np.negative, "Reciprocal": np.reciprocal, "Sqrt": np.sqrt, "Sub": np.subtract, "Pow": np.power,
+}  # fmt: skip
+_TO_BOOL: dict[str, Callable[..., Any]] = {
+    "And": operator.and_, "Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge,
+    "Less": operator.lt, "LessOrEqual": operator.le, "Not": operator.not_, "Or": operator.or_, "Xor": operator.xor,
+}  # fmt: skip
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"ReduceMax": max, "ReduceMin": min, "ReduceProd": prod, "ReduceSum": sum}
+
+
+def _arrays(node: Node) -> list[Array]:
+    return [node.array(at) for at in range(len(node.inputs))]
+
+
+def _stays_small(node: Node) -> bool:
+    return node.value(len(node.inputs) - 1).is_text or is_small(np.broadcast_shapes(*(x.shape for x in _arrays(node))))
+
+
+def _each(function: Callable[..., Any], arrays: list[Array]) -> tuple[list[Any], tuple[int, ...]]:
+    """A function of Python's own values, at each position."""
+    arrays = list(np.broadcast_arrays(*arrays))
+    return [function(*items) for items in zip(*(x.ravel().tolist() for x in arrays))], arrays[0].shape
+
+
+def _whole(array: Array) -> Array | None:
+    """Floats as integers, if they are such. Sums and products of run-time sizes with them are then exact."""
+    if array.dtype == object:
+        return array
+    return array.astype(np.int64) if np.all((array == np.floor(array)) & (abs(array) <= 2**24)) else None
+
+
+@folds(*_ON_INTEGERS, *_ON_FLOATS)
+def arithmetic(node: Node) -> Any:
+    kind = node.type(0)
+    arrays: list[Any] = _arrays(node)
+    if not _stays_small(node):
+        return NotImplemented
+    if kind in FLOATS and not any(x.dtype == object for x in arrays):
+        function = _ON_FLOATS.get(node.op_type)
+        return np.asarray(function(*arrays)).astype(numpy_dtype(kind)) if function else NotImplemented
+    if kind in FLOATS:
+        arrays = [None if node.op_type in ("Div", "Mod") else _whole(x) for x in arrays]
+    function = _ON_INTEGERS.get(node.op_type)
+    if function is None or kind == TensorProto.BOOL or node.get("fmod") or any(x is None for x in arrays):
+        return NotImplemented
+    try:
+        return host_integers(*_each(function, arrays), kind)
+    except ZeroDivisionError:
+        raise ArgumentError("an integer is divided by 0") from None
+
+
+@folds(*_TO_BOOL)
+def logic(node: Node) -> Any:
+    if not _stays_small(node):
+        return NotImplemented
+    items, shape = _each(_TO_BOOL[node.op_type], _arrays(node))
+    return np.array([bool(item) for item in items], bool).reshape(shape)
+
+
+@folds("Where")
+def where(node: Node) -> Any:
+    arrays = _arrays(node)
+    if not _stays_small(node):
+        return NotImplemented
+    if not (node.value(1).has_sizes or node.value(2).has_sizes):
+        return Value(np.where(*arrays), node.type(1))
+    if node.type(1) not in INTEGERS:
+        return NotImplemented
+    return host_integers(*_each(lambda condition, a, b: a if condition else b, arrays), node.type(1))
+
+
+@folds("Cast")
+def cast(node: Node, target: int | None = None) -> Any:
+    target = target or node["to"]
+    array = node.array(0)
+    if target not in PLAIN or node.type(0) not in PLAIN:
+        return NotImplemented
+    if not node.value(0).has_sizes:
+        if node.type(0) in FLOATS and target in INTEGERS and not np.all(_fits(array, target)):
+            return NotImplemented  # the kernel saturates
+        return array.astype(numpy_dtype(target))
+    if target == TensorProto.BOOL:
+        return np.array([bool(item != 0) for item in array.flat], bool).reshape(array.shape)
+    holds_sizes = numpy_dtype(target).itemsize >= 4 and numpy_dtype(target).kind != "u"
+    return Value(array, target) if holds_sizes else NotImplemented
+
+
+def _fits(array: Array, target: int) -> Any:
+    limits = np.iinfo(numpy_dtype(target))
+    return (array.astype(np.float64) >= limits.min) & (array.astype(np.float64) < limits.max)
+
+
+@folds(*_REDUCTIONS)
+def reduction(node: Node) -> Any:
+    array = node.array(0)
+    if node.type(0) not in INTEGERS or array.ndim != 1 or not array.size or node.get("noop_with_empty_axes"):
+        return NotImplemented
+    total = _REDUCTIONS[node.op_type](array.tolist())
+    return host_integers([total], (1,) * node.get("keepdims", 1), node.type(0))
