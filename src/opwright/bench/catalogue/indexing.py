@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from opwright.bench.catalogue.describing import Scale, timed
+from opwright.bench.catalogue.describing import Scale, distinct, timed
 from opwright.bench.workloads import Workload
-from opwright.ops.definition import case
+from opwright.ops.definition import case, data
 
 
 def _elementwise(s: Scale) -> Iterator[Workload]:
@@ -21,6 +21,20 @@ def _elementwise(s: Scale) -> Iterator[Workload]:
     yield timed("bitcast", case(whole, "uint32"))
 
 
+def _scatters(s: Scale) -> Iterator[Workload]:
+    x = s.rows(1024)
+    tokens, width = x.shape
+    rows = data(tokens, dtype="int32", within=(0, tokens))
+    yield timed("index_reduce", case(x, rows, x, "sum"), split=())
+    columns = s.rows(1024, dtype="int32", within=(0, width))
+    yield from (timed("scatter_reduce", case(x, columns, x, reduce, 1)) for reduce in ("sum", "amax"))
+    yield timed("scatter_reduce", case(x, s.rows(1024, dtype="int32", values=distinct), x, None, 1))
+    side = min(tokens, width)
+    pairs = data(tokens * 64, 2, dtype="int32", within=(0, side))
+    yield timed("scatter_nd", case(x, pairs, data(tokens * 64), "sum"), split=())
+    yield timed("gather_nd", case(x, pairs), split=(), read=12 * tokens * 64)
+
+
 def workloads(scale: Scale) -> Iterator[Workload]:
-    for subject in (_elementwise,):
+    for subject in (_elementwise, _scatters):
         yield from subject(scale)

@@ -126,6 +126,12 @@ DUPLICATES_SHORT_LINE = 64
 DUPLICATES_GPU_TABLE_SHARE = 64
 #: Vectors of a wide row that one thread of a scatter-add sums. On a GPU, several hide the latency of its index loads.
 SCATTER_ADD_VECTORS = ByFamily(cpu=1, gpu=4)
+#: A GPU thread applies a line of a scatter in order if it is this short, or up to the longer limit with many lines.
+SCATTER_GPU_SHORT_LINE = 16
+SCATTER_GPU_LONGEST_LINE = 1024
+SCATTER_GPU_MANY_LINES = 4096
+#: The columns that one task of a CPU's scatter takes.
+SCATTER_CPU_COLUMNS = 1024
 
 # Sorting and top-k
 

@@ -124,18 +124,18 @@ def _roll(x: Any, shift: Any, axis: Any = None) -> Any:
 
 def _take_along_axis(x: Any, indices: Any, axis: int = -1, mode: str = "raise") -> Any:
     needs(mode == "raise", "it has no mode that gives zeros")
-    return torch.take_along_dim(x, _from_start(indices, x.shape[axis]), axis)
+    return torch.take_along_dim(x, from_start(indices, x.shape[axis]), axis)
 
 
 def _put_along_axis(state: Any, indices: Any, values: Any, axis: int = -1, mode: str = "raise") -> Any:
     needs(mode == "raise", "it has no mode that drops values")
     shape = list(state.shape)
     shape[axis] = indices.shape[axis]
-    at = _from_start(indices, state.shape[axis]).expand(shape)
+    at = from_start(indices, state.shape[axis]).expand(shape)
     return state.scatter_(axis, at, _stored_as(values, state).expand(shape))
 
 
-def _from_start(indices: Any, count: int) -> Any:
+def from_start(indices: Any, count: int) -> Any:
     return torch.where(indices.long() < 0, indices.long() + count, indices.long())
 
 

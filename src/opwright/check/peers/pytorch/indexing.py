@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from opwright.check.peers.pytorch.general import dtype_named, of_tensors, unary
+from opwright.check.peers.common import needs
+from opwright.check.peers.pytorch.general import dtype_named, from_start, of_tensors, unary
 from opwright.check.subject import Difference
 
 _OF_ONE = (
@@ -16,12 +17,56 @@ _OF_TWO = {
     **{name: getattr(torch, name) for name in ("atan2", "copysign", "fmod", "hypot", "logaddexp")},
     "left_shift": torch.bitwise_left_shift,
     "right_shift": torch.bitwise_right_shift,
-    "trunc_divide": partial(torch.div, rounding_mode="trunc"),
 }
+
+
+def _trunc_divide(a: Any, b: Any) -> Any:
+    traps = not a.is_floating_point() and a.is_signed() and ((a == torch.iinfo(a.dtype).min) & (b == -1)).any()
+    needs(not traps, "the lowest integer over -1 ends its process")
+    return torch.div(a, b, rounding_mode="trunc")
+
+
+def _index_tuple(indices: Any) -> tuple[Any, ...]:
+    return tuple(each.long() for each in (indices if isinstance(indices, tuple) else indices.unbind(-1)))
+
+
+def _gather_nd(x: Any, indices: Any, batch_dims: int = 0) -> Any:
+    at = _index_tuple(indices)
+    trailing = max(each.ndim for each in at) - 1
+    counters = (torch.arange(n, device=x.device) for n in x.shape[:batch_dims])
+    return x[(*(each.reshape(-1, *[1] * (trailing - axis)) for axis, each in enumerate(counters)), *at)]
+
+
+def _scatter_nd(x: Any, indices: Any, values: Any, reduce: str | None = None) -> Any:
+    needs(reduce in (None, "sum"), "index_put only overwrites or adds")
+    return torch.index_put(x, _index_tuple(indices), values, accumulate=reduce == "sum")
+
+
+def _scatter_reduce(x: Any, indices: Any, values: Any, reduce: Any, axis: int = 0, *, include_self: bool = True) -> Any:
+    at = from_start(indices, x.shape[axis])
+    values = values if values.ndim else values.expand(at.shape)
+    if reduce is None:
+        return torch.scatter(x, axis, at, values)
+    return torch.scatter_reduce(x, axis, at, values, reduce, include_self=include_self)
+
+
+def _index_reduce(x: Any, indices: Any, values: Any, reduce: Any, axis: int = 0, *, include_self: bool = True) -> Any:
+    at = from_start(indices, x.shape[axis])
+    if reduce is None:
+        return torch.index_copy(x, axis, at, values)
+    if reduce == "sum":
+        return torch.index_add(x if include_self else x.index_fill(axis, at, 0), axis, at, values)
+    return torch.index_reduce(x, axis, at, values, reduce, include_self=include_self)
+
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: unary(getattr(torch, name)) for name in _OF_ONE},
     **{name: partial(of_tensors, function) for name, function in _OF_TWO.items()},
+    "trunc_divide": partial(of_tensors, _trunc_divide),
+    "gather_nd": _gather_nd,
+    "scatter_nd": _scatter_nd,
+    "scatter_reduce": _scatter_reduce,
+    "index_reduce": _index_reduce,
     "bitcast": lambda x, dtype: x.contiguous().view(dtype_named(dtype)),
 }
 DIFFERENCES: dict[str, Sequence[Difference]] = {}
