@@ -30,6 +30,7 @@ FILES = {
     ),
     "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
     "indexing": "gather write_rows",
+    "indexing_nd": "gather_nd scatter_nd",
     "joining": "concatenate split stack",
     "linear_attention": "gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
     "logic": (
@@ -53,6 +54,7 @@ FILES = {
     "sampling": "sample",
     "scan": "cumprod cumsum logcumsumexp",
     "scatter": "gather_back put_along_axis take_along_axis",
+    "scatter_reductions": "index_reduce scatter_reduce",
     "softmax": "log_softmax softmax",
     "solving": "solve_triangular",
     "sorting": "argsort sort top_k",

@@ -87,6 +87,7 @@ from opwright.ops.gradients import (
     tile_back,
 )
 from opwright.ops.indexing import gather, write_rows
+from opwright.ops.indexing_nd import gather_nd, scatter_nd
 from opwright.ops.joining import concatenate, split, stack
 from opwright.ops.linear_attention import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7
 from opwright.ops.logic import (
@@ -138,6 +139,7 @@ from opwright.ops.rope import rope
 from opwright.ops.sampling import sample
 from opwright.ops.scan import cumprod, cumsum, logcumsumexp
 from opwright.ops.scatter import gather_back, put_along_axis, take_along_axis
+from opwright.ops.scatter_reductions import index_reduce, scatter_reduce
 from opwright.ops.softmax import log_softmax, softmax
 from opwright.ops.solving import solve_triangular
 from opwright.ops.sorting import argsort, sort, top_k
@@ -221,6 +223,7 @@ __all__ = [
     "gated_linear_attn",
     "gather",
     "gather_back",
+    "gather_nd",
     "geglu",
     "gelu",
     "greater",
@@ -230,6 +233,7 @@ __all__ = [
     "hardswish",
     "heaviside",
     "hypot",
+    "index_reduce",
     "instance_norm",
     "interpolate",
     "invert",
@@ -298,6 +302,8 @@ __all__ = [
     "rwkv_wkv6",
     "rwkv_wkv7",
     "sample",
+    "scatter_nd",
+    "scatter_reduce",
     "sigmoid",
     "sign",
     "silu",
