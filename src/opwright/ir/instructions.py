@@ -46,7 +46,8 @@ def dot(total: Operand, codes: Sequence[Value], words: Sequence[Value], low: int
     """`total` plus the products of matching bytes of `codes` and `words`, four to a 32-bit word, as an int32.
 
     Each byte of `codes` lies in `low..high`, and is signed if `low` is negative. Each byte of `words` is signed
-    and above -128. The sum is exact: a back end whose instruction saturates must allow for that from the range.
+    and above -128, unless the range has all 256 values. The sum is exact: a back end whose instruction saturates must
+    allow for that from the range.
     """
     operands = [cast(x, i32) for x in (total, *codes, *words)]
     has = builder.capabilities()

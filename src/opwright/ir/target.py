@@ -36,6 +36,8 @@ class Capabilities:
     native_dot: bool = False
     #: `dot` is fastest with unsigned bytes on the left, over their whole range.
     unsigned_dot: bool = False
+    #: A CPU's `dot` of whole bytes is one instruction (VNNI, `sdot`). AVX2 alone has to split them into nibbles.
+    byte_dot: bool = False
     #: The `lookup` instruction exists for a whole vector. If not, it is written out with masks.
     native_lookup: bool = False
     #: A CPU's tile registers and their bf16 product (`amx.py`) exist. Then vectors have 16 lanes.

@@ -42,6 +42,7 @@ class Processor(NamedTuple):
             native_fma=has("fma") or arm,
             native_dot=has("avx2") or has("dotprod"),
             unsigned_dot=has("avx2"),
+            byte_dot=has("avx512vnni") or (has("avxvnni") and not wide) or has("dotprod"),
             native_lookup=has("ssse3") or arm,
             amx=wide and has("amx-tile") and has("amx-bf16"),
             dot_bf16=wide and has("avx512bf16"),

@@ -2,6 +2,7 @@
 
 `x` is [batch..., M..., K] and `w` is [batch..., N, K]. The result is [batch..., M..., N]. The first row that applies:
 
+    bytes, with int32 results                   gemm_int8_cpu or gemm_int8_gpu
     a convolution on a CPU                      conv/direct_cpu
     with AMX, unless M is small                 gemm_amx_cpu
     quantised, on a CPU                         qmatmul_cpu
@@ -23,13 +24,16 @@ from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
 from opwright.kernels.conv import direct_cpu
-from opwright.kernels.core import sources, views
+from opwright.kernels.core import sources
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.matmul import (
     gemm_amx_cpu,
     gemm_cpu,
+    gemm_int8,
+    gemm_int8_cpu,
+    gemm_int8_gpu,
     gemm_simt,
     gemm_skinny_cpu,
     gemm_tensor_cores,
@@ -37,6 +41,7 @@ from opwright.kernels.matmul import (
     qmatmul_cpu,
     qmatvec_gpu,
 )
+from opwright.kernels.matmul.operands import broadcast_rows
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row
 from opwright.kernels.reduce.rows import materialize, plan_rows
@@ -45,6 +50,10 @@ from opwright.kernels.reduce.rows import materialize, plan_rows
 def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
     """Plan matmuls that share `x`, such as the Q, K and V projections."""
     cpu = planner.capabilities.is_cpu
+    if gemm_int8.takes(planner.capabilities, x, *matmuls[0]):
+        w, epilogue = matmuls[0]
+        (gemm_int8_cpu if cpu else gemm_int8_gpu).plan(planner, readable(planner, x), w, epilogue)
+        return
     if direct_cpu.is_patches(matmuls[0][0]):
         direct_cpu.plan(planner, readable(planner, x), *matmuls[0])
         return
@@ -128,10 +137,6 @@ def _dot_product(row: Row, x: Source, w: Source, dtype: DType) -> Value:
 
 
 def _as_dot_products(x: Source, w: Source, dtype: DType) -> Source:
-    """A GEMV as a row reduction: broadcast both operands to [batch..., M..., N, K] and sum their product along K."""
-    batch = w.ndim - 2
-    domain = (*x.shape[:-1], *w.shape[-2:])
-    left, right = views.contiguous_strides(x.shape), views.contiguous_strides(w.shape)
-    x = sources.view(x, domain, (*left[:-1], 0, left[-1]))
-    w = sources.view(w, domain, (*right[:batch], *(0,) * (len(domain) - w.ndim), *right[batch:]))
-    return Rowwise(dtype, domain[:-1], Formula(_dot_product), (x, w, dtype))
+    """A GEMV as a row reduction: the product of the broadcast operands, summed along K."""
+    x, w = broadcast_rows(x, w)
+    return Rowwise(dtype, x.shape[:-1], Formula(_dot_product), (x, w, dtype))

@@ -57,6 +57,8 @@ class _Tiling(NamedTuple):
     #: K may end within a tile.
     k_tail: bool
     split: bool
+    #: If each element is a word of four bytes, the range of those of `x`. Words are multiplied by `dp4a`.
+    byte_range: tuple[int, int] | None
 
 
 class _Counts(NamedTuple):
@@ -69,7 +71,15 @@ class _Counts(NamedTuple):
     block_length: Value
 
 
-def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType, k_major: tuple[bool, bool]) -> None:
+def plan(
+    planner: Planner,
+    x: Source,
+    w: Source,
+    epilogue: Epilogue,
+    dtype: DType,
+    k_major: tuple[bool, bool],
+    byte_range: tuple[int, int] | None = None,
+) -> None:
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
     tile, splits = _choose(planner.capabilities, dtype, prod(batch), m, n, k)
@@ -78,7 +88,7 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     store_lanes = _LANES if n % _LANES == 0 else 1
     loads = (_loads(x, len(batch), k_major[0], _LANES), _loads(w, len(batch), k_major[1], store_lanes))
     k_tail = k % tile.k != 0 or not _is_large(prod(batch), m, n, k)  # so that small products share kernels
-    tiling = _Tiling(dtype, tile, loads, store_lanes, k_tail, splits > 1)
+    tiling = _Tiling(dtype, tile, loads, store_lanes, k_tail, splits > 1, byte_range)
     final = epilogue
     partial = None
     if splits > 1:
@@ -280,7 +290,10 @@ def _accumulate(
         for fragment, operand, rows in zip(fragments, operands, block):
             fragment.value = operand.fragment(next_buffer, next_k, rows)
         for row, each in enumerate(sums):
-            each.value = ir.mad(ir.lane(a, row), b, each.value)
+            if tiling.byte_range:
+                each.value = ir.dot(each.value, [ir.lane(a, row)], [b], *tiling.byte_range)
+            else:
+                each.value = ir.mad(ir.lane(a, row), b, each.value)
 
     def run(sums: list[ir.Variable], start: Value, end: Value) -> None:
         for current in ir.loop(start, end, tile_k, unroll=0, runs=True):

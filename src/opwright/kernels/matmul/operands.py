@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Int, Value
-from opwright.kernels.core import views
+from opwright.kernels.core import sources, views
 from opwright.kernels.core.sources import At, Source
 
 #: The CPU and SIMT GEMMs sum K in blocks of this many terms, and then add up the blocks. In one long sum the rounding
@@ -27,3 +27,13 @@ class Matrix(NamedTuple):
         """The position of a row. A row outside the matrix is clamped to the nearest, so loads need no mask."""
         inner = self.source.shape[len(self.outer) : -1]
         return (*self.outer, *views.unravel(ir.assume(ir.minimum(ir.maximum(row, 0), self.rows - 1), 0), inner))
+
+
+def broadcast_rows(x: Source, w: Source) -> tuple[Source, Source]:
+    """Both operands as [batch..., M..., N, K]."""
+    batch = w.ndim - 2
+    domain = (*x.shape[:-1], *w.shape[-2:])
+    left, right = views.contiguous_strides(x.shape), views.contiguous_strides(w.shape)
+    x = sources.view(x, domain, (*left[:-1], 0, left[-1]))
+    w = sources.view(w, domain, (*right[:batch], *(0,) * (len(domain) - w.ndim), *right[batch:]))
+    return x, w

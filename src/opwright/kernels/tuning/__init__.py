@@ -11,3 +11,4 @@ from opwright.kernels.tuning.cpu import *  # noqa: F403
 from opwright.kernels.tuning.gemm import *  # noqa: F403
 from opwright.kernels.tuning.general import *  # noqa: F403
 from opwright.kernels.tuning.quantized import *  # noqa: F403
+from opwright.kernels.tuning.sequences import *  # noqa: F403
