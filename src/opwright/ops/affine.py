@@ -124,7 +124,9 @@ def quantize_linear(
     codes = plain_dtype(dtype or (zero_point.dtype if isinstance(zero_point, Tensor) else ir.u8))
     if codes.name not in _CODES:
         raise ArgumentTypeError(f"the result would be {codes}, and must be one of {', '.join(_CODES)}")
-    return primitives.elementwise(_code, x, *_parameters(x, scale, zero_point, codes, axis, block_size), codes, dtype=codes)
+    return primitives.elementwise(
+        _code, x, *_parameters(x, scale, zero_point, codes, axis, block_size), codes, dtype=codes
+    )
 
 
 def _dequantize_reference(

@@ -10,7 +10,7 @@ from opwright.ops.convolution import conv2d
 from opwright.ops.creation import full, zeros
 from opwright.ops.definition import EXACT, Array, Data, case, data, literal, op
 from opwright.ops.helpers.rules import broadcast_shapes, integer, require, tensor_of
-from opwright.ops.helpers.windows import PerAxis, per_axis, window_of
+from opwright.ops.helpers.windows import Padding, PerAxis, window_of
 from opwright.schedules import integer_products
 from opwright.schedules.integer_products import Codes
 from opwright.tensors.tensor import Tensor, broadcast_to
@@ -58,7 +58,9 @@ def _bytes(*shape: int, dtype: str | None = None) -> Data:
         case(data(2, 1, 7, 9), data(3, 9, 20), data(2, 1, 7, 1), data(20)),
         case(data(70), _bytes(70, 48, dtype="uint8"), 3, 128),
         case(data(3, 20), data(20), data(3)),
-        case(literal(np.full((8, 64), 255), "uint8"), literal(np.full((64, 16), -128), "int8")),  # `pmaddubsw` saturates
+        case(
+            literal(np.full((8, 64), 255), "uint8"), literal(np.full((64, 16), -128), "int8")
+        ),  # `pmaddubsw` saturates
         case(data(3, 0), data(0, 4)).only("int8"),
     ],
     rejects=[
@@ -105,9 +107,6 @@ def _conv_reference(
 ) -> Any:  # fmt: skip
     left, right = (np.asarray(0 if zero is None else zero, np.float64) for zero in (x_zero_point, weight_zero_point))
     x = x - left.reshape(())
-    if not isinstance(padding, str) and np.ndim(padding) == 2:
-        x = np.pad(x, [(0, 0), (0, 0), *padding])
-        padding = 0
     weight = weight - right.reshape(-1, *[1] * (weight.ndim - 1))
     return conv2d.definition.reference(x, weight, None, stride, padding, dilation, groups).astype(np.int32)
 
@@ -136,15 +135,14 @@ def conv_integer(
     x_zero_point: Tensor | int | None = None,
     weight_zero_point: Tensor | int | None = None,
     stride: PerAxis = 1,
-    padding: PerAxis | str | tuple[tuple[int, int], ...] = 0,
+    padding: Padding | str = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
     """The convolution of `x - x_zero_point` with `weight - weight_zero_point`, of int8 or uint8, exactly, as int32.
 
-    Arguments are as for `conv2d`, over one to three axes, with a batch axis. `padding` may also be a pair (before,
-    after) for each axis. The weight may have a zero point for each output channel. The result's channels may be last
-    in memory, which is also the fastest layout for `x`.
+    Arguments are as for `conv2d`, over one to three axes, with a batch axis. The weight may have a zero point for
+    each output channel. The result's channels may be last in memory, which is also the fastest layout for `x`.
     """
     tensor_of("x", x, _BYTES, 3)
     tensor_of("weight", weight, _BYTES)
@@ -161,12 +159,7 @@ def conv_integer(
     if w_zero is not None and w_zero.ndim:
         require(w_zero.shape == (outputs,), f"weight_zero_point has shape {w_zero.shape}, not () or {(outputs,)}")
         w_zero = w_zero.reshape(outputs, *[1] * (x.ndim - 1))
-    rank = x.ndim - 2
-    uneven = isinstance(padding, list | tuple) and bool(padding) and all(isinstance(x, list | tuple) for x in padding)
-    window = window_of(rank, kernel, stride, 0 if uneven else padding, dilation)
-    if uneven:
-        before, after = zip(*(per_axis("padding", pair, 2, 0) for pair in padding))  # type: ignore[union-attr]
-        window = window._replace(before=per_axis("padding", before, rank, 0), after=per_axis("padding", after, rank, 0))
+    window = window_of(x.ndim - 2, kernel, stride, padding, dilation, named=True)
     if x.size == 0 or outputs == 0:
         return zeros((len(x), outputs, *window.output_size(x.shape[2:])), dtype=ir.i32, device=x.device)
     return integer_products.convolve(Codes(x, x_zero), Codes(weight, w_zero), groups, window)

@@ -1,8 +1,8 @@
 """Int8 GEMM on a CPU, with exact int32 sums: packed panels of `w`, and a microkernel that runs over all of K.
 
 With VNNI or Arm's `sdot`, a lane multiplies four bytes. Other processors multiply pairs that are widened to 16 bits
-(`pmaddwd`), since `pmaddubsw` saturates on whole bytes. `w` is packed by a launch of its own, which for constant weights
-runs only once, and stays one byte an element. Each task packs its rows of `x`, and takes them through some panels.
+(`pmaddwd`), since `pmaddubsw` saturates on whole bytes. `w` is packed by a launch of its own, which for constant
+weights runs only once, and stays one byte an element. Each task packs its rows of `x`, and takes them through panels.
 """
 
 from math import prod
@@ -47,7 +47,7 @@ class _Tiling(NamedTuple):
 
 def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
     capabilities = planner.capabilities
-    *batch, n, k = w.shape
+    *batch, n, _ = w.shape
     m = prod(x.shape[len(batch) : -1])
     tiling = _tiling(capabilities, w)
     panels = _packed_w(planner, w, tiling)
