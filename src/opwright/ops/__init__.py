@@ -12,6 +12,7 @@ FILES = {
         "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu softplus swiglu "
         "swiglu_oai xielu"
     ),
+    "affine": "dequantize_linear dynamic_quantize_linear quantize_linear",
     "arithmetic": (
         "abs add copysign divide fdim floor_divide fma fmod multiply negative pow remainder sign square subtract "
         "trunc_divide"
@@ -31,6 +32,7 @@ FILES = {
     "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
     "indexing": "gather write_rows",
     "indexing_nd": "gather_nd scatter_nd",
+    "integer_products": "conv_integer matmul_integer",
     "joining": "concatenate split stack",
     "linear_attention": "gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
     "logic": (
@@ -39,6 +41,7 @@ FILES = {
         "right_shift where"
     ),
     "matrices": "diag diag_embed eye out_prod outer tril triu",
+    "minifloats": "decode_float encode_float",
     "norms": "group_norm l2_norm layer_norm rms_norm",
     "optimizers": "opt_step_adamw opt_step_sgd",
     "padding": "pad pad_reflect_1d",

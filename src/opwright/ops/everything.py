@@ -17,6 +17,7 @@ from opwright.ops.activations import (
     swiglu_oai,
     xielu,
 )
+from opwright.ops.affine import dequantize_linear, dynamic_quantize_linear, quantize_linear
 from opwright.ops.arithmetic import (
     abs,
     add,
@@ -88,6 +89,7 @@ from opwright.ops.gradients import (
 )
 from opwright.ops.indexing import gather, write_rows
 from opwright.ops.indexing_nd import gather_nd, scatter_nd
+from opwright.ops.integer_products import conv_integer, matmul_integer
 from opwright.ops.joining import concatenate, split, stack
 from opwright.ops.linear_attention import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7
 from opwright.ops.logic import (
@@ -116,6 +118,7 @@ from opwright.ops.logic import (
     where,
 )
 from opwright.ops.matrices import diag, diag_embed, eye, out_prod, outer, tril, triu
+from opwright.ops.minifloats import decode_float, encode_float
 from opwright.ops.norms import group_norm, l2_norm, layer_norm, rms_norm
 from opwright.ops.optimizers import opt_step_adamw, opt_step_sgd
 from opwright.ops.padding import pad, pad_reflect_1d
@@ -184,6 +187,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_integer",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
@@ -196,11 +200,15 @@ __all__ = [
     "cross_entropy_loss_back",
     "cumprod",
     "cumsum",
+    "decode_float",
     "dequantize",
+    "dequantize_linear",
     "diag",
     "diag_embed",
     "divide",
+    "dynamic_quantize_linear",
     "elu",
+    "encode_float",
     "equal",
     "erf",
     "erfc",
@@ -261,6 +269,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "matmul",
+    "matmul_integer",
     "max",
     "max_pool1d",
     "max_pool2d",
@@ -287,6 +296,7 @@ __all__ = [
     "prod",
     "put_along_axis",
     "quantize",
+    "quantize_linear",
     "reciprocal",
     "reglu",
     "relu",
