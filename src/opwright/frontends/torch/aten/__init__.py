@@ -1,0 +1,11 @@
+"""Translations of ATen's operators, by family. Importing this fills the table."""
+
+from opwright.frontends.torch.aten import (  # noqa: F401
+    creation,
+    elementwise,
+    images,
+    indexing,
+    layers,
+    movement,
+    reductions,
+)

@@ -1,0 +1,111 @@
+"""Calls opwright's operators for the nodes of an ATen graph. It runs while a compiled function is traced."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+import opwright as ow
+from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.frontends.torch import memory, nodes
+from opwright.frontends.torch.aten.table import Unsupported, cast
+from opwright.interchange import borrowing
+
+aten = torch.ops.aten
+#: PyTorch's functions of symbolic numbers, in forms that keep a run-time size one.
+_ARITHMETIC: dict[Any, Callable[..., Any]] = {
+    aten.sym_size.int: lambda x, axis: x.shape[axis],
+    torch.sym_max: max,
+    torch.sym_min: min,
+    torch.sym_float: lambda number: number * 1.0,
+    torch.sym_not: operator.not_,
+    torch.sym_ite: lambda condition, a, b: a if condition else b,
+    torch.sym_sum: sum,
+}
+
+
+class Untranslatable(Exception):
+    """A node whose arguments turned out to have no translation."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        self.node = node
+        self.reason = reason
+
+
+class Interpreter:
+    def __init__(self, values: dict[Node, Any], device: ow.Device, seed: ow.Tensor | None) -> None:
+        self._values = values
+        self._device = device
+        self._seed = seed
+
+    def run(self, body: Sequence[Node], outputs: Sequence[Node]) -> list[ow.Tensor]:
+        """Each output is a new row-major tensor, with its axes in the order in which PyTorch expects them in memory."""
+        for number, node in enumerate(body):
+            try:
+                self._values[node] = self._evaluate(node, number)
+            except (Unsupported, ArgumentError, ArgumentTypeError) as error:
+                raise Untranslatable(node, str(error)) from error
+        results = []
+        taken = set()
+        for node in outputs:
+            x = self._as_in_memory(node)
+            while not borrowing.is_whole(x) or borrowing.origin(x) in taken:  # equal values are computed once
+                x = ow.copy(x)
+            taken.add(borrowing.origin(x))
+            results.append(x)
+        return results
+
+    def _as_in_memory(self, node: Node) -> ow.Tensor:
+        x: ow.Tensor = self._values[node]
+        order = nodes.axis_order(nodes.value(node))
+        return x.transpose([*order, *range(len(order), x.ndim)])
+
+    def _evaluate(self, node: Node, number: int) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        if node.target is aten.sym_numel.default:
+            return args[0].size // (1 + nodes.value(node.args[0]).is_complex())
+        if nodes.is_arithmetic(node):
+            return _ARITHMETIC.get(node.target, node.target)(*args, **kwargs)
+        if node.target is operator.getitem:
+            item = args[0][args[1]]
+            return _conformed(item() if callable(item) else item, node)
+        if node.target is aten.as_strided.default:
+            return self._as_strided(node.args[0], *args[1:], **kwargs)
+        translation = nodes.translation(node)
+        assert translation
+        first = next(iter(nodes.tensors(node)), None)
+        given = {**kwargs, "device": self._device, "seed": (self._seed, number)}
+        if first is not None:
+            given |= {"dtype": _dtype(first), "place": first.device.type}
+        wanted = {name: item for name, item in given.items() if name in translation.keywords}
+        return _conformed(translation.function(*args, **wanted), node)
+
+    def _as_strided(self, node: Node, size: list[int], stride: list[int], storage_offset: int | None = None) -> Any:
+        """Its arguments speak of the memory that PyTorch would have used."""
+        base = nodes.root(node)
+        whole, view = nodes.value(base), nodes.value(node)
+        offsets = (whole.storage_offset(), view.storage_offset())
+        if base not in self._values or whole.dtype != view.dtype or not all(type(at) is int for at in offsets):
+            raise Unsupported("a view of a view")
+        if not torch._prims_common.is_non_overlapping_and_dense_or_false(whole):
+            raise Unsupported("a tensor with gaps")
+        start = (offsets[1] if storage_offset is None else storage_offset) - offsets[0]
+        return borrowing.as_strided(self._as_in_memory(base).reshape(-1), size, stride, start)
+
+
+def _dtype(x: torch.Tensor) -> str:
+    return memory.DTYPES.get(x.dtype) or memory.COMPLEX[x.dtype]
+
+
+def _conformed(result: Any, node: Node) -> Any:
+    """A result in PyTorch's dtype. One of another shape is refused: it would be read as if it had PyTorch's."""
+    expected = nodes.value(node)
+    if not isinstance(expected, torch.Tensor):
+        return result
+    shape = (*expected.shape, 2) if expected.is_complex() else expected.shape
+    if len(shape) != result.ndim or any(type(n) is int and n != m for n, m in zip(shape, result.shape)):
+        raise Unsupported(f"the result has shape {result.shape}, and PyTorch's {tuple(shape)}")
+    return cast(result, _dtype(expected))
