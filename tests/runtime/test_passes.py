@@ -145,7 +145,7 @@ def test_nothing_large_is_made_from_something_small(large, reader):
 
 def test_plans_share_a_folded_constant_until_the_last_is_gone():
     w, other = normal(64, 64), normal(64, 64)
-    function = ow.compile(lambda x, scale: x @ ow.exp(w * scale) + x @ ow.exp(other * scale))
+    function = ow.compile(lambda x, scale: x @ ow.exp(w * scale) + -x @ ow.exp(other * scale))
     gc.collect()
     before = len(folded._known)
     for rows, scale, count in ((2, 0.5, 2), (3, 0.5, 2), (3, 0.25, 4)):

@@ -23,6 +23,10 @@ from opwright.tensors.tensor import Tensor
 _SMALL_BYTES = 256 << 10
 #: How much larger than its sources any other folded value may be. This leaves room for padding.
 _MOST_GROWTH = 1.5
+#: The copies of weights that passes make may take these bytes and this part of the weights, up to a part of the device.
+_SPARE_BYTES = 192 << 20
+_SPARE_PART = 0.4
+_SPARE_DEVICE_PART = 1 / 16
 
 
 def bytes_of(buffer: Hashable) -> int:
@@ -32,9 +36,44 @@ def bytes_of(buffer: Hashable) -> int:
     return buffer.size if isinstance(buffer, Scratch) else 0
 
 
+class Constants:
+    """Tells a pass which values will be folded, and keeps its copies of weights within a budget."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._source_bytes = _source_bytes(nodes, {})
+        stored = {x._base: x for node in nodes for _, x in node.tensors() if _is_constant(x)}
+        self._spare_bytes = _SPARE_BYTES + _SPARE_PART * sum(map(_distinct_bytes, stored.values()))
+        self._copied_bytes = 0
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._source_bytes
+
+    def extend(self, nodes: Sequence[Node]) -> None:
+        _source_bytes(nodes, self._source_bytes)
+
+    def holds(self, x: Tensor) -> bool:
+        """Whether `x` is a constant that is not quantised, or is made from constants and small enough to keep."""
+        if isinstance(x.dtype, Format):
+            return False
+        return _is_constant(x) or (
+            x._base in self._source_bytes and _is_worth_keeping(x._base, self._source_bytes[x._base])
+        )
+
+    def may_copy(self, *weights: Tensor) -> bool:
+        """Whether there is room for a rearranged copy of these, which is then counted.
+
+        A copy of a folded value takes that one's place, and so costs nothing.
+        """
+        total = self._copied_bytes + sum(x.nbytes for x in weights if isinstance(x._base, Storage))
+        if total > min(self._spare_bytes, _SPARE_DEVICE_PART * weights[0].device.memory_bytes):
+            return False
+        self._copied_bytes = total
+        return True
+
+
 def constants_first(nodes: Sequence[Node], outputs: set[Node]) -> tuple[list[Node], set[Node]]:
     """The nodes with those that fold moved to the front, and the folded values that the others read."""
-    source_bytes = _source_bytes(nodes)
+    source_bytes = _source_bytes(nodes, {})
     if not source_bytes:
         return list(nodes), set()
     nodes = live(nodes, outputs)
@@ -52,9 +91,8 @@ def constants_first(nodes: Sequence[Node], outputs: set[Node]) -> tuple[list[Nod
     return folded + [node for node in nodes if node in every_call], {node for node in folded if node in read}
 
 
-def _source_bytes(nodes: Sequence[Node]) -> dict[object, int]:
-    """For each node that depends only on constants, how many bytes of them go into it, up to its own size."""
-    found: dict[object, int] = {}
+def _source_bytes(nodes: Sequence[Node], found: dict[object, int]) -> dict[object, int]:
+    """Adds, for each node that depends only on constants, how many bytes of them go into it, up to its own size."""
     for node in nodes:
         tensors = [x for x in node.operands if type(x) is Tensor]
         if node.kind != "check" and all(x._base in found or _is_constant(x) for x in tensors):

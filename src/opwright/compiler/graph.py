@@ -8,10 +8,12 @@ A call is expanded into primitives when it is traced, since that gives its resul
 replaces a call by calling other operators. Calls that it leaves keep their primitives, so no user's code runs twice.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
-from opwright.compiler import placement, primitives
+from opwright.compiler import constants, placement, primitives
 from opwright.compiler.fusion import live
 from opwright.compiler.precision import precision
 from opwright.compiler.signature import leaves, rebuilt
@@ -28,6 +30,9 @@ class Graph:
         self._trace = trace
         self.outputs = outputs
         self._producers: dict[object, Call] = {}
+        self._readers: dict[object, list[Call | None]] = defaultdict(list)
+        self._writes_state = any(node.targets for node in trace.nodes)
+        self.constants = constants.Constants(trace.nodes)
         self._prune()
 
     @property
@@ -39,8 +44,24 @@ class Graph:
         """The call whose result `x` views. An argument, a state and a tensor that is closed over have none."""
         return self._producers.get(x._base)
 
-    def rewrite(self, rule: Rule) -> None:
-        """Offer each call to a rule, in order. By then its inputs are what the rule gave for the calls before it.
+    def origin(self, x: Any) -> Call | None:
+        """The producer of `x`, if a rule may compute the same from that call's inputs, at a later place."""
+        call = self._producers.get(x._base) if type(x) is Tensor else None
+        if call is None or call.number in self._trace.moved_to_cpu or x.device is not x._base.device:
+            return None
+        return None if self._writes_state and any(each._layout.mutable for each in call.inputs) else call
+
+    def readers(self, x: Tensor) -> list[Call | None]:
+        """The calls that read any part of the value that `x` views, as the pass began. None stands for an output."""
+        return self._readers.get(x._base, [])
+
+    def put_constants_first(self) -> None:
+        """After this, a rule may use any constant at any call."""
+        self._trace.nodes.sort(key=lambda node: node not in self.constants)
+
+    def rewrite(self, rule: Rule, names: Collection[str] | None = None) -> None:
+        """Offer each call, or each with one of these names, to a rule, in order. By then its inputs are what the rule
+        gave for the calls before it.
 
         The rule runs in the call's precision mode. It is not offered a call that moved to the CPU, writes a state, or
         returns only a part of some value.
@@ -48,16 +69,17 @@ class Graph:
         outer = active.trace
         try:
             active.trace = self._trace
-            self._rewrite(rule)
+            self._rewrite(rule, names)
         finally:
             active.trace = outer
             self._trace.replacing = None
         self._prune()
 
-    def _rewrite(self, rule: Rule) -> None:
+    def _rewrite(self, rule: Rule, names: Collection[str] | None) -> None:
         trace = self._trace
         ends = {call.nodes[-1]: call for call in trace.calls}
         replaced: dict[object, Node] = {}
+        stale: set[Call | None] = set()
 
         def current(x: Any) -> Any:
             moved = type(x) is Tensor and x._base in replaced
@@ -68,17 +90,26 @@ class Graph:
             trace.append(node)
             if (call := ends.get(node)) is None:
                 continue
-            call.args, call.kwargs = rebuilt((call.args, call.kwargs), current)
+            if call in stale:
+                call.args, call.kwargs = rebuilt((call.args, call.kwargs), current)
             trace.calls.append(call)
-            if call.number not in trace.moved_to_cpu and _is_replaceable(call):
-                known = len(trace.calls)
-                replaced.update(self._replacements(call, rule))
-                self._note_producers(trace.calls[known:])
+            if (
+                (names is None or call.name in names)
+                and call.number not in trace.moved_to_cpu
+                and _is_replaceable(call)
+            ):
+                calls, nodes = len(trace.calls), len(trace.nodes)
+                for old, new in self._replacements(call, rule).items():
+                    replaced[old] = new
+                    stale.update(self._readers[old])
+                    self._readers[new] += self._readers[old]
+                self._note_producers(trace.calls[calls:])
+                self.constants.extend(trace.nodes[nodes:])
         self.outputs = [current(x) for x in self.outputs]
 
     def _replacements(self, call: Call, rule: Rule) -> dict[object, Node]:
         self._trace.replacing = call
-        with precision("fast" if call.fast else "accurate"):
+        with mode_of(call):
             results = rule(call)
         if results is None:
             return {}
@@ -91,6 +122,10 @@ class Graph:
         trace.calls = [call for call in trace.calls if not needed.isdisjoint(call.nodes)]
         self._producers.clear()
         self._note_producers(trace.calls)
+        self._readers.clear()
+        for reader in (*trace.calls, None):
+            for base in dict.fromkeys(x._base for x in (reader.inputs if reader else self.outputs)):
+                self._readers[base].append(reader)
 
     def _note_producers(self, calls: list[Call]) -> None:
         for call in calls:
@@ -101,6 +136,16 @@ def record(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Call a schedule or a primitive as one node of the graph. A rule needs this for what is not an operator."""
     assert active.trace is not None
     return placement.call(active.trace, name, function, args, kwargs)
+
+
+def again(call: Call, **changes: Any) -> Any:
+    """Make a call once more, in its own precision mode, with some of its arguments changed."""
+    with mode_of(call):
+        return record(call.name, call.function, **call.arguments | changes)
+
+
+def mode_of(call: Call) -> AbstractContextManager[None]:
+    return precision("fast" if call.fast else "accurate")
 
 
 def _is_replaceable(call: Call) -> bool:

@@ -202,6 +202,8 @@ class _Lowering:
             self.plan_stores(root)
         elif root.size == 0:
             return
+        elif root.kind == "matmul" and root.formula is not None:
+            root.formula.function(planner, self.epilogue(root), *self.operands(root))
         elif root.kind == "matmul":
             matmuls = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
             plan_matmuls(planner, self.source(root.operands[0]), matmuls)

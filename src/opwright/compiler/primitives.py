@@ -252,6 +252,12 @@ def template(
     return _record("template", plain_dtype(dtype), extents("shape", shape), plan, operands, once)
 
 
+def matmul_template(plan: Function, shape: Sequence[int], *operands: Any, dtype: DTypeLike) -> Tensor:
+    """A GEMM with its own schedule: `plan(planner, epilogue, *operands)`, whose operands are all in memory."""
+    options = Options(reads_memory=True)
+    return _record("matmul", plain_dtype(dtype), extents("shape", shape), plan, operands, options=options)
+
+
 def matmul(x: Tensor, w: Tensor, dtype: DTypeLike, expert_ids: Tensor | None = None) -> Tensor:
     """[batch..., M..., K] times [batch..., N, K] gives [batch..., M..., N].
 

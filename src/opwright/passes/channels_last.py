@@ -16,17 +16,17 @@ from typing import Any
 from opwright.compiler.graph import Graph, record
 from opwright.compiler.primitives import before_rearranging
 from opwright.compiler.trace import Call, Node
-from opwright.ops import convolution, pooling
+from opwright.ops import convolution
+from opwright.ops.helpers import pools
 from opwright.ops.joining import concatenate
 from opwright.ops.padding import pad, widths_of
-from opwright.ops.reductions import mean
 from opwright.schedules.channels_last import channels_to_end, channels_to_front
 from opwright.schedules.convolution import is_depthwise, is_gemm
 from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import active
 
 _CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
-_POOLS = {"max_pool1d": 1, "max_pool2d": 2, "avg_pool1d": 1, "avg_pool2d": 2}
+_POOLS = {f"{kind}_pool{rank}d": rank for kind in ("max", "avg") for rank in (1, 2, 3)}
 
 
 def run(graph: Graph) -> None:
@@ -38,7 +38,7 @@ def _channels_last_calls(graph: Graph) -> set[Call]:
     """The calls whose results should be channels-last."""
     gemms = {call for call in graph.calls if _is_gemm(call)}
     neighbours: dict[Call, list[Call]] = {call: [] for call in graph.calls if call in gemms or _keeps_layout(call)}
-    averaged = {graph.producer(call.arguments["x"]) for call in graph.calls if call.name == "mean"}
+    averaged = {graph.producer(call.arguments["x"]) for call in graph.calls if _is_mean(call)}
     read = {call for call in neighbours if call in averaged}
     for call in neighbours:
         for x in [call.arguments["x"]] if call.name in _CONVOLUTIONS else call.inputs:
@@ -69,6 +69,13 @@ def _is_batched(call: Call) -> bool:
     return rank is not None and call.results.ndim == rank + 2 and all(x.size for x in call.inputs)
 
 
+def _is_mean(call: Call) -> bool:
+    """Whether it is a mean, such as global average pooling, which reads any layout."""
+    if call.name.startswith("adaptive_avg_pool"):
+        return all(extent == 1 for extent in call.results.shape[-int(call.name[-2]) :])
+    return call.name == "mean"
+
+
 def _is_gemm(call: Call) -> bool:
     if call.name not in _CONVOLUTIONS or not _is_batched(call):
         return False
@@ -97,10 +104,10 @@ def _rewritten(call: Call, chosen: bool) -> Tensor | None:
     result: Tensor | None = None
     if call.name in _CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
         result = _again(call, partial(convolution.convolution, _CONVOLUTIONS[call.name], channels_last=chosen))
-    elif reads_channels_last and call.name == "mean":  # global average pooling, which reads any layout
-        result = _again(call, mean)
+    elif reads_channels_last and _is_mean(call):
+        result = _again(call, call.function)
     elif reads_channels_last and chosen and call.name in _POOLS:
-        pool = pooling.max_pool if call.name.startswith("max") else pooling.avg_pool
+        pool = pools.max_pool if call.name.startswith("max") else pools.avg_pool
         result = _again(call, partial(pool, _POOLS[call.name], channels_last=True))
     elif reads_channels_last and chosen and call.name in _MOVERS:
         result = channels_to_front(_MOVERS[call.name](**call.arguments))
