@@ -36,6 +36,9 @@ _FRAGMENT_ROLES = {
     "b": (_USE_B, _COLUMN_MAJOR),
     "b_transposed": (_USE_B, _ROW_MAJOR),
 }
+#: Which of a thread's elements of a 16 x 16 matrix is each of `mma.sync`'s. NVIDIA's driver swaps the two middle pairs.
+#: Vulkan promises no order, so `fragment_layout` tries this one on the device before any kernel relies on it.
+_ELEMENT_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)
 _BFLOAT16_ENCODING = 0
 _INFINITY = 0x7F800000
 
@@ -244,9 +247,9 @@ class _ShaderEmitter(Emitter):
         return self.module.declare("TypeCooperativeMatrixKHR", self.matrix_element(dtype), *constants)
 
     def matrix_of(self, kind: Id, elements: list[Id]) -> Id:
-        """A cooperative matrix from this thread's elements."""
+        """A cooperative matrix from this thread's elements, in the order of `mma.sync`."""
         matrix = self.op("CompositeConstruct", kind, elements[0])
-        for at, element in enumerate(elements[1:], 1):
+        for at, element in zip(_ELEMENT_ORDER[1:], elements[1:]):
             matrix = self.op("CompositeInsert", kind, element, matrix, at)
         return matrix
 
@@ -262,7 +265,9 @@ class _ShaderEmitter(Emitter):
         variable = args[0] if args else self.local(accumulator)
         match value.op:
             case "mma_get":
-                return self.op("CompositeExtract", f32, self.op("Load", accumulator, variable), value.attr)
+                return self.op(
+                    "CompositeExtract", f32, self.op("Load", accumulator, variable), _ELEMENT_ORDER[value.attr]
+                )
             case "mma_zero":
                 total = self.module.declare("ConstantComposite", accumulator, self.module.constant(0, f32))
             case "mma_set":

@@ -68,11 +68,11 @@ def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype
     capabilities = planner.capabilities
     sizes = Sizes.of(x, [w])
     operands: list[Operand] = []
-    for source in (x, w):
+    for source, readers in ((x, sizes.n[0]), (w, sizes.m)):
         if source.dtype is not dtype and dtype is ir.f16:
             source, scales = half_operands.scaled_to_f16(planner, source)
             epilogue = Rescaled.of(epilogue, scales, of_x=not operands)
-        operands.append(half_operands.prepared(planner, source, len(sizes.batch), dtype))
+        operands.append(half_operands.prepared(planner, source, len(sizes.batch), dtype, readers))
     promotes = not planner.fast
     times: Mapping[Any, float] = gemm_wgmma.tilings(capabilities, promotes) if capabilities.wgmma else {}
     times = times or gemm_mma.tilings(capabilities, promotes, copies=capabilities.mma_sync)

@@ -38,14 +38,15 @@ class Operand(NamedTuple):
         return _swapped(self.source) if self.transposed and isinstance(self.source, Stored) else self.source
 
 
-def prepared(planner: Planner, source: Source, batch_axes: int, dtype: DType) -> Operand:
-    """`source`, which is of the 16-bit `dtype` or is rounded to bf16."""
+def prepared(planner: Planner, source: Source, batch_axes: int, dtype: DType, readers: int = 1) -> Operand:
+    """`source`, which is of the 16-bit `dtype` or is rounded to bf16. The other operand has `readers` rows."""
     flat = _as_matrices(source, batch_axes)
     if isinstance(flat, Stored):
         transposed = _is_transposed(flat)
         stored = _swapped(flat) if transposed else flat
         whole_chunks = stored.shape[-1] % CHUNK == 0 or (planner.capabilities.wgmma and suits_tma(stored))
-        if not (whole_chunks and _is_aligned(stored) and source.dtype is dtype):
+        realigns = planner.capabilities.wgmma and _realigning_pays(stored, readers)
+        if realigns or not (whole_chunks and _is_aligned(stored) and source.dtype is dtype):
             stored = _padded_copy(planner, stored, dtype)
         if not transposed or not planner.capabilities.wgmma or suits_tma(stored):
             return Operand(_swapped(stored) if transposed else stored, transposed)
@@ -82,6 +83,13 @@ def _is_aligned(stored: Stored) -> bool:
     size = stored.dtype.itemsize
     steps = (stored.buffer.align, stored.buffer.offset, *(stride * size for stride in stored.strides[:-1]))
     return bool(stored.strides[-1] == 1 and gcd(*steps) % tma.ALIGNMENT == 0)
+
+
+def _realigning_pays(stored: Stored, readers: int) -> bool:
+    """TMA is slow on rows that straddle cache lines, and a copy's rows do not."""
+    pitch = stored.strides[-2] * stored.dtype.itemsize
+    straddles = any(pitch % size and readers >= least for size, least in tuning.GEMM_WGMMA_REALIGN_MIN_READERS.items())
+    return bool(straddles and stored.shape[-1] >= tuning.GEMM_WHOLE_LINES_MIN_WIDTH)
 
 
 def suits_tma(source: Source) -> bool:

@@ -17,6 +17,8 @@ GEMM_WHOLE_LINES_MIN_WIDTH = 256
 #: Grouped order: workgroups go down this many rows of M before they move along N. Those that run together then share
 #: their operands in the L2 cache.
 GEMM_GROUP_ROWS = 2048
+#: An operand whose pitch is no multiple of these bytes is copied, if the other operand has at least this many rows.
+GEMM_WGMMA_REALIGN_MIN_READERS = {32: 768, 128: 3072}
 #: The splits of K that are considered.
 GEMM_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 #: The nanoseconds that an SM takes to store a result and to read back a partial one, and those of a combining launch.
