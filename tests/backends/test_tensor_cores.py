@@ -79,6 +79,15 @@ def test_each_dense_tiling_goes_round_its_stages(monkeypatch, kind, table, shape
     assert_gemm(x, w, placed(x, dtype, device, number % 3 == 1), placed(w, dtype, device, number % 4 > 1), "fast")
 
 
+@pytest.mark.parametrize(("rows", "copies"), [(40, 0), (80, 1)])
+def test_rows_that_straddle_cache_lines_are_copied_if_they_are_read_often(monkeypatch, rows, copies):
+    monkeypatch.setattr(tuning, "GEMM_WGMMA_REALIGN_MIN_READERS", {32: 64})
+    x, w = integers(rows, 264), integers(48, 264)
+    ours = [placed(each, F16, gpu("wgmma")) for each in (x, w)]
+    assert len(ow.compile(lambda x, w: ow.linear(x, w)).explain(*ours).kernels) == 1 + copies
+    assert_gemm(x, w, *ours)
+
+
 @tilings(("wgmma", "GEMM_WGMMA_DEQUANT_TIMES"))
 def test_each_quantized_tiling_goes_round_its_stages(monkeypatch, kind, table, shape):
     monkeypatch.setattr(tuning, table, {shape: 1})
