@@ -20,8 +20,8 @@ from opwright.ops.definition import OPERATORS
 ROOT = Path(opwright.__file__).parent
 #: Each may import itself and those before it.
 LAYERS = (
-    *("errors", "lifetime", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang"),
-    *("schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "models", "bench", "cli"),
+    *("errors", "lifetime", "sizes", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang"),
+    *("schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "onnx", "models", "bench", "cli"),
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"

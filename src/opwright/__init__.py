@@ -17,11 +17,12 @@ from opwright.interchange.packed import from_blocks, to_blocks
 from opwright.interchange.transfer import synchronize, tensor
 from opwright.ops.definition import COPY, EXACT, Accuracy, case, data, literal, op, ulps
 from opwright.runtime.compiled import compile
+from opwright.sizes import Size
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 if TYPE_CHECKING:
-    from opwright import check, models
+    from opwright import check, models, onnx
     from opwright.ops.everything import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "Device",
     "Error",
     "FallbackWarning",
+    "Size",
     "State",
     "Tensor",
     "broadcast_to",
@@ -46,6 +48,7 @@ __all__ = [
     "lang",
     "literal",
     "models",
+    "onnx",
     "op",
     "precision",
     "require",
@@ -60,7 +63,7 @@ if not TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("check", "models"):  # their libraries take longer to import than all the rest
+    if name in ("check", "models", "onnx"):  # their libraries take longer to import than all the rest
         return import_module(f"opwright.{name}")
     if name in ops.NAMES:
         return globals().setdefault(name, ops.find(name))
