@@ -1,6 +1,7 @@
 """The errors that opwright raises. Each is an `Error` and also the built-in exception that matches it."""
 
 import mmap
+import os
 import sys
 import warnings
 from contextlib import suppress
@@ -99,3 +100,13 @@ def how_to_install(extra: str) -> str:
                 case {"url": url, "archive_info": _}:
                     return f'run: pip install "opwright[{extra}] @ {url}"'
     return f'in your clone of opwright, run: pip install ".[{extra}]"'
+
+
+def debug_level() -> str:
+    return os.environ.get("OPWRIGHT_DEBUG") or "0"
+
+
+def debug(message: str) -> None:
+    """A line for those who set OPWRIGHT_DEBUG."""
+    if debug_level() != "0":
+        print(f"opwright: {message}", file=sys.stderr)

@@ -8,8 +8,8 @@ Whatever needs a plain int, such as `range`, *pins* the size: its range becomes 
 So code that knows nothing of this is still right. To make a plan serve more sizes, it chooses among equally correct
 schedules by `typical`, and uses `least`, `most`, `gcd` and `same`. None of those adds a guard.
 
-A size is kept as a polynomial, so that equal ones are one object however they were computed. Its variables, the *atoms*,
-are the call's own sizes and the results of any other operation. Nothing is ever solved or proved.
+A size is kept as a polynomial, so that equal ones are one object however they were computed. Its variables, the
+*atoms*, are the call's own sizes and the results of any other operation. Nothing is ever solved or proved.
 """
 
 from __future__ import annotations
@@ -293,7 +293,7 @@ class Size:
 
     def __hash__(self) -> int:
         """Our own tables are caches, which may miss. A user's set or dict must find an equal int, which pins it."""
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("opwright."):
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(("opwright.", "weakref")):
             return id(self)
         return hash(self.pin())
 

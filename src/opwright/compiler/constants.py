@@ -95,7 +95,11 @@ def _source_bytes(nodes: Sequence[Node], found: dict[object, int]) -> dict[objec
     """Adds, for each node that depends only on constants, how many bytes of them go into it, up to its own size."""
     for node in nodes:
         tensors = [x for x in node.operands if type(x) is Tensor]
-        if node.kind != "check" and all(x._base in found or _is_constant(x) for x in tensors):
+        if (
+            node.kind != "check"
+            and all(x._base in found or _is_constant(x) for x in tensors)
+            and not node.has_open_sizes
+        ):
             sources = {x._base: found[x._base] if x._base in found else _distinct_bytes(x) for x in tensors}
             found[node] = min(sum(sources.values()), bytes_of(node))
     return found
@@ -138,6 +142,8 @@ def hoisted(launches: Sequence[Launch], outputs: Collection[Node]) -> set[Launch
 def _note_sources(launch: Launch, source_bytes: dict[Hashable, int], outputs: Collection[Node]) -> bool:
     """Whether it makes temporaries from constants alone. If so, notes how many bytes of constants go into them."""
     arguments = launch.arguments
+    if launch.has_open_sizes:
+        return False
     written = []
     total = 0
     for ref, array, nbytes in zip(arguments.refs, arguments.arrays, arguments.nbytes):

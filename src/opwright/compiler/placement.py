@@ -6,7 +6,6 @@ report the original device. Wherever a tensor's device is not that of its node, 
 
 import os
 from collections.abc import Callable, Iterable
-from math import gcd
 from typing import Any
 
 from opwright.backends import find_device
@@ -15,6 +14,7 @@ from opwright.compiler.precision import is_fast
 from opwright.compiler.signature import leaves, rebuilt
 from opwright.compiler.trace import Call, Trace, two_devices
 from opwright.errors import FallbackWarning, OutOfMemoryError, warn
+from opwright.sizes import gcd
 from opwright.tensors.host import NoFloat64
 from opwright.tensors.mirror import mirror, refusal
 from opwright.tensors.state import State

@@ -25,6 +25,7 @@ from opwright.kernels.core.sources import Number
 from opwright.kernels.core.views import Shape, compose
 from opwright.kernels.quantize import blocks
 from opwright.quant.formats import Format
+from opwright.sizes import Size, computed
 from opwright.tensors.dtypes import DTypeLike, any_dtype, plain_dtype
 from opwright.tensors.layout import broadcast_shapes, extents
 from opwright.tensors.state import State
@@ -51,9 +52,9 @@ def _record(
         arguments = (kind, dtype, shape, function, operands, once, options, device)
         result: Tensor = placement.call(trace, kind, _record, arguments, {})
         return result
-    if any(type(x) is int and not ir.i64.min <= x <= ir.i64.max for x in operands):
+    if any(x.__class__ is int and not ir.i64.min <= x <= ir.i64.max for x in operands):
         raise ArgumentError("an integer operand is out of range for int64")
-    checked = tuple([x if type(x) is Tensor or type(x) is Number else constant(x) for x in operands])
+    checked = tuple([x if type(x) in (Tensor, Number, Size) else constant(x) for x in operands])
     device = find_device(device or next((x.device for x in checked if type(x) is Tensor), None))
     if trace.intended_devices is not None:
         trace.intended_devices.append(device)
@@ -68,11 +69,11 @@ def number(value: float, dtype: DTypeLike) -> Number:
     dtype = plain_dtype(dtype)
     if dtype.is_float:
         double = dtype is ir.f64
-        if isinstance(value, int) and value.bit_length() > 1023:
+        if isinstance(value, int) and not -(1 << 1023) < value < 1 << 1023:
             raise ArgumentError(f"an integer of {value.bit_length()} bits is out of range for {dtype}")
-        return Number(ir.f64 if double else ir.f32, (), float(value) if double else ir.types.to_float32(value))
+        return Number(ir.f64 if double else ir.f32, (), computed(float if double else ir.types.to_float32, value))
     require(dtype.min <= value <= dtype.max, f"{value} is out of range for {dtype}")
-    return Number(dtype, (), int(value))
+    return Number(dtype, (), computed(int, value))
 
 
 def elementwise(formula: Function, *operands: Any, dtype: DTypeLike, device: Device | str | None = None) -> Tensor:
@@ -85,9 +86,9 @@ def elementwise(formula: Function, *operands: Any, dtype: DTypeLike, device: Dev
     def prepared(x: Any) -> Any:
         if type(x) is Tensor:
             return x if x._layout.shape == shape else broadcast_to(x, shape)
-        if type(x) is int:
+        if x.__class__ is int:
             return number(x, ir.i32 if ir.i32.min <= x <= ir.i32.max else ir.i64)
-        return number(x, ir.f32) if type(x) is float else x
+        return number(x, ir.f32) if x.__class__ is float else x
 
     operands = tuple(map(prepared, operands))
     return _record("elementwise", plain_dtype(dtype), shape, formula, operands, range(len(operands)), device=device)
@@ -225,7 +226,10 @@ def require_distinct(**states: State) -> None:
 
 
 def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
-    """Make the call raise `IndexError` unless every index lies in `low..high`. `{}` in the message is the index."""
+    """Make the call raise `IndexError` unless every index lies in `low..high`.
+
+    In the message `{}` is the index, and `{extent}` is one more than `high`, which may be a run-time size.
+    """
 
     def test(
         at: sources.At, fault: sources.Stored, indices: sources.Source, low: sources.Source, high: sources.Source

@@ -7,6 +7,7 @@ import numpy as np
 
 from opwright.compiler.snapshot import SCALARS, Snapshot, float_key, has_fields, is_record, snapshot_if_unchanged
 from opwright.errors import ArgumentTypeError
+from opwright.sizes import Size
 from opwright.tensors.host import from_host
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
@@ -18,7 +19,7 @@ _NESTS = (*_SEQUENCES, dict)
 
 
 class NeedsConversion(Exception):
-    """The arguments hold NumPy values or objects that need a new snapshot or must be opened."""
+    """The arguments hold NumPy values, another trace's sizes, or objects that need a snapshot or must be opened."""
 
 
 def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
@@ -44,7 +45,7 @@ def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
     elif kind is State:
         key.append(State)
         flatten(item._tensor, key, tensors)
-    elif isinstance(item, _NUMPY):
+    elif isinstance(item, _NUMPY) or kind is Size:
         raise NeedsConversion
     elif isinstance(item, frozenset) or (has_fields(item) and (kind.__hash__ is not None or is_record(item))):
         snapshot = snapshot_if_unchanged(item)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal, NamedTuple
 
+from opwright import sizes
 from opwright.backends.device import Device
 from opwright.compiler.signature import leaves
 from opwright.errors import ArgumentError
@@ -89,6 +90,14 @@ class Node:
     def targets(self) -> tuple[Tensor, ...]:
         """The states that it changes."""
         return self.operands[: self.options.targets]
+
+    @property
+    def has_open_sizes(self) -> bool:
+        """Whether a run-time size may change its value."""
+        numbers = [*self.shape, *self.options.domain]
+        for x in self.operands:
+            numbers += (*x.shape, *x._layout.strides, x._offset) if type(x) is Tensor else [getattr(x, "value", x)]
+        return sizes.Size in map(type, numbers)
 
     def tensors(self) -> list[tuple[int, Tensor]]:
         return [(at, operand) for at, operand in enumerate(self.operands) if type(operand) is Tensor]
@@ -247,7 +256,7 @@ def identity(operand: Any) -> object:
     """Equal only for operands that give the same result, which 1 and True, or 0.0 and -0.0, may not."""
     if type(operand) is Tensor:
         return operand._base, operand._layout, operand._offset
-    return (operand.dtype.name, repr(operand.value)) if type(operand) is Number else repr(operand)
+    return (operand.dtype.name, sizes.identity(operand.value)) if type(operand) is Number else sizes.identity(operand)
 
 
 def two_devices(first: Device, second: Device) -> ArgumentError:

@@ -6,6 +6,7 @@ from math import prod
 
 from opwright.compiler.fusion import Fused
 from opwright.kernels.core.launch import Launch
+from opwright.sizes import computed, typical
 
 
 def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
@@ -16,7 +17,7 @@ def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
         launch.reads_less = root.kind == "attention" and root.operands[3] is not None
         arguments = launch.arguments
         arguments.nbytes = [
-            round(nbytes * min(fractions.get(ref.buffer, 1), 1))
+            computed(round, nbytes * fractions[ref.buffer]) if fractions.get(ref.buffer, 1) < 1 else nbytes
             for ref, nbytes in zip(arguments.refs, arguments.nbytes)
         ]
 
@@ -28,10 +29,10 @@ def _fractions(kernel: Fused) -> dict[Hashable, float]:
     viewed: dict[Hashable, int] = defaultdict(int)
     for node in reversed(kernel.members):
         positions = prod(node.options.domain) if node.kind in ("each", "write") else node.size
-        positions = min(positions, viewed.get(node, positions))
+        positions = min(typical(positions), viewed.get(node, typical(positions)))
         touches = node.formula.touches if node.formula else {}
         for at, operand in node.tensors():
-            part = min(1, positions * touches[at] / max(operand.size, 1)) if at in touches else 1
+            part = min(1, positions * touches[at] / max(typical(operand.size), 1)) if at in touches else 1
             fractions[operand._base] += min(fractions[node], 1) * part
-            viewed[operand._base] += operand.size
+            viewed[operand._base] += typical(operand.size)
     return fractions

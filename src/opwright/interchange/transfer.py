@@ -125,7 +125,7 @@ def assign(state: State, value: TensorLike) -> Tensor:
         return primitives.write(blocks.copy_word, (value.nbytes // 4,), state, copy(value), vectors=True)
     if isinstance(value, Tensor):
         values = broadcast_to(converted(value, state.dtype), state.shape)
-    elif type(value) in (bool, int, float):
+    elif value.__class__ in (bool, int, float):
         values = ops.find("full")(state.shape, value, dtype=state.dtype, device=state.device)
     else:
         raise not_a_tensor("value", value, "a tensor, an array or a number")

@@ -1,7 +1,7 @@
 """Tensors that are made from numbers alone."""
 
 from collections.abc import Sequence
-from math import ceil, isfinite
+from math import ceil, inf, isfinite
 from typing import Any
 
 import numpy as np
@@ -17,22 +17,25 @@ from opwright.kernels.core.sources import At, Number, Source
 from opwright.ops.definition import EXACT, FLOATS, PLAIN, Accuracy, case, op
 from opwright.ops.helpers.rules import accept, extents, flag, integer, real, require
 from opwright.runtime.compiled import Eager
+from opwright.sizes import computed
 from opwright.tensors.dtypes import DTypeLike, plain_dtype
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def filler(name: str, value: Any, dtype: DType) -> Number:
     """A Python number that elements of this dtype are to be set to."""
-    if type(value) not in (bool, int, float):
+    if value.__class__ not in (bool, int, float):
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
-    if dtype.is_float and dtype is not ir.f64 and 0 < abs(value) < 1 << 1023:
+    if dtype.is_float and dtype is not ir.f64 and -(1 << 1023) < value < 1 << 1023:
         # It is rounded again on the way: a 16-bit float is passed as float32, and an int goes through float64.
-        value = _rounded_to_odd(value, 24 if dtype.is_half else 53)
+        value = computed(_rounded_to_odd, value, 24 if dtype.is_half else 53)
     return primitives.number(bool(value) if dtype is ir.boolean else value, dtype)
 
 
 def _rounded_to_odd(value: float, bits: int) -> float:
     """Round to odd: the last bit is sticky, so that a later, coarser rounding has no double-rounding error."""
+    if value == 0:
+        return value
     top, bottom = value.as_integer_ratio()
     lost = max(top.bit_length() - bits, 0)
     kept, rest = divmod(top, 1 << lost)
@@ -63,7 +66,7 @@ def full(
 ) -> Tensor:
     """A tensor with one value everywhere. By default a float gives float32 and an int gives int64."""
     if dtype is None:
-        dtype = type(value) if isinstance(value, int) else float
+        dtype = value.__class__ if isinstance(value, int) else float
     dtype = plain_dtype(dtype)
     one = primitives.elementwise(sources.copy, filler("value", value, dtype), dtype=dtype, device=device)
     return primitives.convert(broadcast_to(one, extents("shape", shape)), dtype)
@@ -172,7 +175,7 @@ def arange(
     """`start, start + step, ...` up to but not including `stop`. By default ints give int64 and floats float32."""
     start, stop = (0, start) if stop is None else (start, stop)
     for name, number in (("start", start), ("stop", stop), ("step", step)):
-        require(isfinite(real(name, number)), f"{name} must be finite, not {number}")
+        require(-inf < real(name, number) < inf, f"{name} must be finite, not {number}")
     require(step != 0, "step must not be 0")
     whole = all(isinstance(number, int) for number in (start, stop, step))
     dtype = plain_dtype((int if whole else float) if dtype is None else dtype)
@@ -185,9 +188,9 @@ def arange(
     count = ceil(max(0, steps))
     wide = arithmetic_type(dtype)
     if dtype.is_integer:
-        for end in (start, start + (count - 1) * step)[:count]:
+        for end in (start, start + (count - 1) * step) if count else ():
             require(dtype.min <= end <= dtype.max, f"{end} is out of range for {dtype}")
-        start, step = wide.wrap(int(start)), wide.wrap(int(step))
+        start, step = computed(wide.wrap, start), computed(wide.wrap, step)
     numbers = (primitives.number(number, wide) for number in (start, step))
     return primitives.indexed(_stepped, (count,), *numbers, dtype=dtype, device=device)
 

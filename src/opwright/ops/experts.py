@@ -104,7 +104,7 @@ def mul_mat_id(x: Tensor, w: Tensor, ids: Indices) -> Tensor:
     dtype = dtype if quantized else promote([dtype, weights])
     experts = len(w)
     shape = (*ids.shape, w.shape[1])
-    primitives.check_indices(ids, 0, experts - 1, f"id {{}} is out of range for {experts} experts")
+    primitives.check_indices(ids, 0, experts - 1, "id {} is out of range for {extent} experts")
     if w.size == 0 or prod(shape) == 0:
         return zeros(shape, dtype=dtype, device=x.device)
     return expert_matmul(x, w, ids, dtype)

@@ -1,11 +1,14 @@
 """Functions that are traced, fused and planned once for each signature. An eager operator is the smallest of them."""
 
+import copy
 import functools
 import inspect
 import os
 import sys
+import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from opwright.backends import find_device
@@ -17,11 +20,15 @@ from opwright.compiler.precision import Mode, is_fast
 from opwright.compiler.signature import NeedsConversion, converted, flatten, leaves, rebuilt
 from opwright.compiler.snapshot import Snapshot, is_record
 from opwright.compiler.trace import Distinct, Trace
-from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError, warn
+from opwright.errors import ArgumentTypeError, Error, OutOfMemoryError, debug, require, warn
 from opwright.kernels.core.launch import Launch
+from opwright.runtime import dynamic as families
+from opwright.runtime.dynamic import Axes, Family, NeedsFixedSizes, Opened, Variant
 from opwright.runtime.explain import Explanation, explain
 from opwright.runtime.plan import Plan
 from opwright.runtime.segments import Segments
+from opwright.runtime.shared_arena import Arenas
+from opwright.sizes import Size, typical
 from opwright.tensors.host import NoFloat64
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
@@ -34,6 +41,8 @@ _Key = tuple[Any, ...]
 #: Stands for a tensor in what a function returned.
 _TENSOR = object()
 _PROFILE_REPEATS = 9
+#: With run-time sizes a plan holds little but its launches' arguments, so more of them are kept.
+_MOST_SIZED_PLANS = 256
 
 
 class _Traced(NamedTuple):
@@ -48,6 +57,14 @@ class _Traced(NamedTuple):
     @property
     def reasons(self) -> list[str]:
         return self.plan.reasons if isinstance(self.plan, Segments) else []
+
+
+class _Plans(dict[_Key, _Traced]):
+    """A function's plans by signature, and what they share."""
+
+    def __init__(self) -> None:
+        self.arenas = Arenas()
+        self.families: dict[_Key, Family] = {}
 
 
 class Compiled(Generic[_P, _R]):
@@ -65,7 +82,13 @@ class Compiled(Generic[_P, _R]):
     fallbacks: tuple[str, ...] = ()
     __name__: str
 
-    def __init__(self, function: Callable[_P, _R], fallback: bool = False, precision: Mode | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[_P, _R],
+        fallback: bool = False,
+        precision: Mode | None = None,
+        dynamic: Axes | None = None,
+    ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"compile: function must be callable, not {type(function).__name__}")
         self.__name__ = type(function).__name__
@@ -74,8 +97,12 @@ class Compiled(Generic[_P, _R]):
         self._fallback = fallback
         #: None takes the caller's mode.
         self._precision = precision
-        self._plans: dict[_Key, _Traced] = {}
-        self._instance_plans: dict[int, dict[_Key, _Traced]] = {}
+        #: The axes that are run-time sizes from the first call on. With None no size ever becomes one.
+        self._dynamic = dynamic
+        if dynamic is not None:
+            self._most_plans = _MOST_SIZED_PLANS
+        self._plans = _Plans()
+        self._instance_plans: dict[int, _Plans] = {}
         #: Whether tracing needs the elements of a dataclass's tensors, which are then constants and not inputs.
         #: It is in a list so that bound methods share it.
         self._reads_dataclass_tensors = [False]
@@ -113,7 +140,7 @@ class Compiled(Generic[_P, _R]):
 
     def _with_objects(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make the call with its NumPy values converted and the user's objects opened."""
-        arguments = converted(args, kwargs)
+        arguments = rebuilt(converted(args, kwargs), lambda item: item.pin() if type(item) is Size else item)
         if not self._reads_dataclass_tensors[0]:
             args, kwargs = opened_arguments(arguments, trace_records=True)
             try:
@@ -139,13 +166,14 @@ class Compiled(Generic[_P, _R]):
         if id(instance) not in self._instance_plans:
             try:
                 weakref.finalize(instance, self._instance_plans.pop, id(instance), None)
+                self._instance_plans.setdefault(id(instance), _Plans())
             except TypeError:
                 name = type(instance).__name__
                 raise ArgumentTypeError(f'{self.__name__}: add "__weakref__" to the __slots__ of {name}') from None
         bound = object.__new__(Compiled)
         bound.__dict__.update(self.__dict__)
         bound._function = bound.__dict__["__wrapped__"] = self._function.__get__(instance, owner)
-        bound._plans = self._instance_plans.setdefault(id(instance), {})
+        bound._plans = self._instance_plans[id(instance)]
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -155,7 +183,7 @@ class Compiled(Generic[_P, _R]):
         for part in name.split("."):
             found = getattr(found, part, None)
         state = {"fallbacks": self.fallbacks, "_precision": self._precision}
-        return name if found is self else (Compiled, (self._function, self._fallback), state)
+        return name if found is self else (Compiled, (self._function, self._fallback, None, self._dynamic), state)
 
     def explain(self, *args: _P.args, **kwargs: _P.kwargs) -> Explanation:
         """The kernels that this call would run, what each fuses, where it runs and why. Nothing runs."""
@@ -175,11 +203,20 @@ class Compiled(Generic[_P, _R]):
             known = self._plans.get(key)
         except TypeError as error:
             raise self._unhashable(error) from None
-        traced = self._trace(args, kwargs, known.moved_to_cpu if known else None, prepare=timed)
+        traced = self._trace_as_it_runs(key, args, kwargs, known, prepare=timed)
         for states in traced.distinct:
             states.check(tensors)
         seconds = traced.plan.time_steps(tensors, _PROFILE_REPEATS) if timed else []
         return explain(self.__name__, traced.plan, (*self.fallbacks, *(known or traced).reasons), seconds)
+
+    def _trace_as_it_runs(self, key: _Key, args: Any, kwargs: Any, known: _Traced | None, prepare: bool) -> _Traced:
+        if self._dynamic is not None and not (known and known.moved_to_cpu):
+            family = self._plans.families.get(families.split(key)[0], Family())
+            with suppress(NeedsFixedSizes):
+                if variant := self._variant(family, key, args, kwargs, prepare):
+                    traced: _Traced = variant.traced
+                    return traced
+        return self._trace(args, kwargs, known.moved_to_cpu if known else None, prepare)
 
     def _launches(self, *args: _P.args, **kwargs: _P.kwargs) -> list[Launch]:
         """What a call would launch. Nothing is compiled or run."""
@@ -198,16 +235,56 @@ class Compiled(Generic[_P, _R]):
     def _remember(
         self, key: _Key, args: Any, kwargs: Any, moved_to_cpu: Mapping[int, str] | None = None, warned: bool = False
     ) -> _Traced:
-        traced = self._trace(args, kwargs, moved_to_cpu, prepare=True)
+        if self._dynamic is None or moved_to_cpu:
+            traced = self._trace(args, kwargs, moved_to_cpu, prepare=True)
+        else:
+            traced = self._from_family(key, args, kwargs)
         traced.plan.forget_launches()
         if traced.reasons and not warned:
             placement.warn_of_fallback(self.__name__, traced.reasons)
         self._warn_of_changes(key)
-        if len(self._plans) >= self._most_plans:
-            for old in list(self._plans)[: 1 - self._most_plans or None]:
-                self._plans.pop(old, None)
+        _make_room(self._plans, self._most_plans)
         self._plans[key] = traced
         return traced
+
+    def _from_family(self, key: _Key, args: Any, kwargs: Any) -> _Traced:
+        """A plan for new sizes: from one that was traced for others if it can be, and else by tracing."""
+        family_key, numbers = families.split(key)
+        if family_key not in self._plans.families:
+            _make_room(self._plans.families, Compiled._most_plans)
+        family = self._plans.families.setdefault(family_key, Family())
+        if found := family.find(numbers):
+            variant, binding, plan = found
+            with suppress(NoRoom):
+                plan.prepare()
+                return _with_sizes(variant.traced, plan, binding)
+        fails = False
+        try:
+            if not found and (traced_anew := self._variant(family, key, args, kwargs, prepare=True)):
+                family.note(numbers, traced_anew)
+                return _with_sizes(traced_anew.traced, copy.copy(traced_anew.plan), typical)
+        except NeedsFixedSizes:
+            fails = True
+        traced = self._trace(args, kwargs, prepare=True)  # an error of the function's own is raised from here
+        family.note(numbers, None)
+        family.fixed |= fails and not traced.moved_to_cpu
+        return traced
+
+    def _variant(self, family: Family, key: _Key, args: Any, kwargs: Any, prepare: bool) -> Variant | None:
+        def trace_opened(opened: Opened) -> _Traced:
+            trace = Trace(self._fallback and placement.fallback_allowed())
+            try:
+                returned = self._record(trace, args, kwargs, opened.stand_ins)
+                require(not _spans_devices(trace), "a function that spans devices has fixed sizes")
+                traced = self._planned(trace, returned, prepare=False)
+                if prepare and not opened.pinned():
+                    traced.plan.prepare()
+            except Exception:
+                debug(f"{self.__name__} is traced with fixed sizes:\n{traceback.format_exc()}")
+                raise NeedsFixedSizes from None
+            return traced
+
+        return family.variant(key, self._dynamic or (), trace_opened)
 
     def _warn_of_changes(self, key: _Key) -> None:
         for now in _snapshots(key):
@@ -225,18 +302,25 @@ class Compiled(Generic[_P, _R]):
             trace = Trace(self._fallback and placement.fallback_allowed(), moved_to_cpu)
             returned = self._record(trace, args, kwargs)
             try:
-                plan = self._plan(trace, [item for item in leaves(returned) if type(item) is Tensor], prepare)
+                return self._planned(trace, returned, prepare)
             except NoRoom as error:
                 moved_to_cpu = self._falling_back(error, trace.fallback, trace.moved_to_cpu)
-            else:
-                skeleton = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
-                return _Traced(plan, skeleton, trace.fallback, trace.moved_to_cpu, trace.distinct)
 
-    def _record(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+    def _planned(self, trace: Trace, returned: Any, prepare: bool) -> _Traced:
+        plan = self._plan(trace, [item for item in leaves(returned) if type(item) is Tensor], prepare)
+        skeleton = rebuilt(returned, lambda item: _TENSOR if type(item) is Tensor else item)
+        return _Traced(plan, skeleton, trace.fallback, trace.moved_to_cpu, trace.distinct)
+
+    def _record(self, trace: Trace, args: Any, kwargs: Any, opened: Sequence[Any] = ()) -> Any:
+        """`opened` replaces the tensors' layouts and the ints, in order."""
+        replacements = iter(opened)
+
         def stand_in(item: Any) -> Any:
             if type(item) is State:
-                return State._showing(trace.input(item._tensor._layout))
-            return trace.input(item._layout) if type(item) is Tensor else item
+                return State._showing(stand_in(item._tensor))
+            if type(item) is Tensor:
+                return trace.input(next(replacements, item._layout))
+            return next(replacements, item) if type(item) is int else item
 
         outer = active.trace
         try:
@@ -255,12 +339,13 @@ class Compiled(Generic[_P, _R]):
             from opwright.passes import optimize  # passes call operators, which are built on this module
 
             outputs = optimize(trace, outputs)
-        devices = list({node.device for node in trace.nodes}) or [outputs[0].device if outputs else find_device("cpu")]
+        keep = self._plans.arenas if self._keeps_arena else None
         plan: Plan | Segments
-        if trace.crosses or trace.moved_to_cpu or len(devices) > 1:
-            plan = Segments(self.__name__, trace, outputs, self._keeps_arena)
+        if _spans_devices(trace):
+            plan = Segments(self.__name__, trace, outputs, keep)
         else:
-            plan = Plan(devices[0], trace.inputs, trace.nodes, outputs, self._keeps_arena)
+            device = next((each.device for each in (*trace.nodes[:1], *outputs)), None) or find_device("cpu")
+            plan = Plan(device, trace.inputs, trace.nodes, outputs, keep)
         if prepare:
             plan.prepare()
         return plan
@@ -270,6 +355,21 @@ class Compiled(Generic[_P, _R]):
         if not (fallback and placement.fallback_allowed(error.device) and error.calls - moved_to_cpu.keys()):
             raise OutOfMemoryError(f"{self.__name__}: {error}") from None
         return {**dict.fromkeys(error.calls, str(error)), **moved_to_cpu}
+
+
+def _spans_devices(trace: Trace) -> bool:
+    return trace.crosses or bool(trace.moved_to_cpu) or len({node.device for node in trace.nodes}) > 1
+
+
+def _with_sizes(traced: _Traced, plan: Plan, bound: Callable[[Any], Any]) -> _Traced:
+    return traced._replace(plan=plan, returned=rebuilt(traced.returned, bound))
+
+
+def _make_room(table: dict[_Key, Any], most: int) -> None:
+    """Drop the oldest entries, so that one more fits."""
+    if len(table) >= most:
+        for old in list(table)[: 1 - most or None]:
+            table.pop(old, None)
 
 
 def _signature(args: Any, kwargs: Any, precision: Mode | None) -> tuple[_Key, list[Tensor]]:
@@ -300,23 +400,28 @@ def _snapshots(key: _Key) -> list[Snapshot]:
 
 @overload
 def compile(
-    function: Callable[_P, _R], *, fallback: bool = True, precision: Mode | None = None
+    function: Callable[_P, _R], *, fallback: bool = True, precision: Mode | None = None, dynamic: bool | Axes = False
 ) -> Compiled[_P, _R]: ...
 @overload
 def compile(
-    *, fallback: bool = True, precision: Mode | None = None
+    *, fallback: bool = True, precision: Mode | None = None, dynamic: bool | Axes = False
 ) -> Callable[[Callable[_P, _R]], Compiled[_P, _R]]: ...
-def compile(function: Any = ..., *, fallback: bool = True, precision: Mode | None = None) -> Any:
+def compile(
+    function: Any = ..., *, fallback: bool = True, precision: Mode | None = None, dynamic: bool | Axes = False
+) -> Any:
     """Trace, fuse and plan a function of tensors once for each signature, and replay it natively after that.
 
     What a device cannot run or hold moves to the CPU, with an `ow.FallbackWarning`. `fallback=False` raises instead.
     `precision` is the mode of `ow.precision` that the function always runs in. Without it, it takes its caller's.
+
+    With `dynamic=True`, an extent or an int argument that changes from call to call becomes an `ow.Size`, and one plan
+    then serves a range of its values. `dynamic=[("batch", "length", None), ...]` also names, for each tensor among the
+    arguments, the axes that are such sizes from the first call on.
     """
     if not isinstance(fallback, bool):
         raise ArgumentTypeError(f"compile: fallback must be True or False, not {fallback!r}")
-    compiled = functools.partial(
-        Compiled, fallback=fallback, precision=None if precision is None else modes.checked(precision)
-    )
+    mode = None if precision is None else modes.checked(precision)
+    compiled = functools.partial(Compiled, fallback=fallback, precision=mode, dynamic=families.checked_axes(dynamic))
     return compiled if function is ... else compiled(function)
 
 

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from opwright.kernels.core.launch import Launch
 from opwright.runtime.plan import Plan
 from opwright.runtime.segments import Copy, Segments
+from opwright.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,9 @@ def _row(kernel: KernelReport) -> str:
 
 
 def _report(device: str, launch: Launch, seconds: float | None) -> KernelReport:
-    moved = launch.arguments.traffic
-    return KernelReport(launch.template, launch.operators, device, launch.groups, moved, seconds, launch.reads_less)
+    moved = sum(map(typical, launch.arguments.nbytes))
+    groups = typical(launch.groups)
+    return KernelReport(launch.template, launch.operators, device, groups, moved, seconds, launch.reads_less)
 
 
 def explain(name: str, traced: Plan | Segments, fallbacks: Sequence[str], seconds: Sequence[float] = ()) -> Explanation:

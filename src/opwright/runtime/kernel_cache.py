@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from opwright.backends.device import Device, Header, Program, Step
-from opwright.errors import Error, KernelError
+from opwright.errors import Error, KernelError, debug, debug_level
 from opwright.ir import Kernel
 from opwright.ir.dump import dump
 from opwright.kernels.core.formula import FOREIGN
@@ -92,11 +92,9 @@ class KernelCache(Guarded):
             module = self._modules[digest(binary)] = device.load(binary)
             self._loaded.update({name: (device.function(module, header), header) for name, header in headers.items()})
             self._disk.store(binary, headers)
-        if (level := os.environ.get("OPWRIGHT_DEBUG") or "0") != "0":
-            names = ", ".join(kernel.name for kernel in kernels)
-            print(f"opwright: compiled {names} in {perf_counter() - started:.2f} s", file=sys.stderr)
-            if level != "1":
-                print(device.source(kernels), file=sys.stderr)
+        debug(f"compiled {', '.join(kernel.name for kernel in kernels)} in {perf_counter() - started:.2f} s")
+        if debug_level() not in ("0", "1"):
+            print(device.source(kernels), file=sys.stderr)
 
 
 def _build(launch: Launch, name: str) -> Kernel:

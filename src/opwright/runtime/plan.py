@@ -1,6 +1,7 @@
 """A traced function, ready to replay on its device."""
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,17 +16,17 @@ from opwright.compiler.fusion import Fused
 from opwright.compiler.lowering import fuse_and_lower, is_external, launches_of
 from opwright.compiler.placement import NoRoom
 from opwright.compiler.trace import Node
-from opwright.errors import OutOfMemoryError, OutOfRangeError
-from opwright.kernels.core.launch import Launch, Ref
+from opwright.errors import OutOfMemoryError
+from opwright.kernels.core.launch import Launch
+from opwright.runtime.faults import Faults
 from opwright.runtime.folded import Folded, fold
-from opwright.runtime.kernel_cache import kernel_cache_of
+from opwright.runtime.kernel_cache import Loaded, kernel_cache_of
+from opwright.runtime.shared_arena import Arena, Arenas
+from opwright.sizes import typical
 from opwright.tensors.layout import Layout
-from opwright.tensors.locks import Guarded
 from opwright.tensors.storage import Storage, allocator_of, too_large
 from opwright.tensors.tensor import Tensor
 
-#: A check's record is a flag and the index at fault, as int64.
-_FAULT_BYTES = 16
 #: A plan folds nothing if its folded constants would take more than this part of the device's memory.
 _MOST_FOLDED = 1 / 8
 
@@ -37,43 +38,63 @@ class _Output(NamedTuple):
     offset: int
 
 
-class Plan(Guarded):
-    """A slot is a buffer whose address is given at each run: first the inputs, then the outputs, then any arenas."""
+class Plan:
+    """A slot is a buffer whose address is given at each run: first the inputs, then the outputs, then any arenas.
+
+    Its launches may hold run-time sizes. It then runs the traced ones, and `sized` gives a plan for others.
+    """
 
     def __init__(
-        self, device: Device, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Tensor], keep: bool
+        self,
+        device: Device,
+        inputs: Sequence[Node],
+        nodes: Sequence[Node],
+        outputs: Sequence[Tensor],
+        keep: Arenas | None,
     ) -> None:
-        """With `keep` the arenas are allocated once and held. Otherwise each run allocates them, as slots.
+        """With `keep` its arena comes from there, and is held. Otherwise each run allocates it, as slots.
 
         Constants are folded only with `keep`, and only if something varies from call to call.
         """
-        super().__init__()
         self.device = device
         self._allocator = allocator_of(device)
         self._slots = {node: at for at, node in enumerate(inputs)}
         bases = dict.fromkeys(output._base for output in outputs)
         fresh = [base for base in bases if isinstance(base, Node) and base not in self._slots]
         self._slots.update({node: at for at, node in enumerate(fresh, len(inputs))})
-        self._outputs = [
+        self._traced_outputs = [
             _Output(self._slots[x._base] if isinstance(x._base, Node) else x._base, x._layout, x._offset)
             for x in outputs
         ]
-        checks = [node for node in nodes if node.kind == "check"]
-        self._messages = [node.options.message for node in checks]
-        self._checks = {node: at for at, node in enumerate(checks)}
+        self._checks = {node: at for at, node in enumerate(node for node in nodes if node.kind == "check")}
         self._calls = frozenset(node.call for node in nodes)
         self._takes_state = any(node.layout.mutable for node in inputs)
         self._nodes = nodes
         self._fresh = set(fresh)
+        self._output_bytes = [*map(bytes_of, fresh)]
+        self._keep = keep
         varies = bool(inputs) or any(x._layout.mutable for node in nodes for _, x in node.tensors())
         if not (keep and varies and self._lowers_with_folding()):
             self._lower(folds=False)
-        self._size_classes = [self._allocator.size_class(bytes_of(node)) for node in fresh]
+        self._place(typical)
+
+    def sized(self, binding: Callable[[Any], Any]) -> "Plan":
+        """The same kernels and constants, for other values of its sizes. It is yet to be prepared."""
+        plan = copy.copy(self)
+        plan._place(binding)
+        return plan
+
+    def _place(self, bound: Callable[[Any], Any]) -> None:
+        """Set all that depends on the values of its sizes."""
+        self._bound = bound
+        self._outputs = [_Output(buffer, layout.bound(bound), bound(at)) for buffer, layout, at in self._traced_outputs]
+        sizes = {buffer: bound(size) for buffer, size in self._temporaries.items()}
+        self._places, self.arenas = arena.lay_out(self.launches, sizes, self.device.capabilities.max_allocation)
         #: The size of each buffer that a run allocates.
-        self.fresh_bytes = [*map(bytes_of, fresh), *(() if keep else self.arenas)]
-        self._keep = keep
+        self.fresh_bytes: list[int] = [*map(bound, self._output_bytes), *(() if self._keep else self.arenas)]
+        self._arena = Arena()
         self._program: Program | None = None
-        self._faults: Storage | None = None
+        self._faults: Faults | None = None
 
     def _lowers_with_folding(self) -> bool:
         try:
@@ -87,7 +108,7 @@ class Plan(Guarded):
         kernels, self._folding, self.launches = fuse_and_lower(self._nodes, self._fresh, device.capabilities, folds)
         buffers, folding = (_buffers(launches) for launches in (self.launches, self._folding))
         sizes = {buffer: bytes_of(buffer) for buffer in buffers | folding if not isinstance(buffer, Storage)}
-        if cause := too_large(max(sizes.values(), default=0), device):
+        if cause := next(filter(None, (too_large(size, device) for size in sizes.values())), ""):
             raise NoRoom(cause, device, _oversized_calls(kernels, device))
         #: The buffers that folding fills and each call reads, and their values once they are computed.
         self._to_fold = [buffer for buffer in buffers & folding if buffer in sizes]
@@ -95,42 +116,45 @@ class Plan(Guarded):
         self.folded_bytes = sum(sizes[buffer] for buffer in self._to_fold)
         for buffer in (*self._slots, *self._checks, *folding):
             sizes.pop(buffer, None)
-        self._places, self.arenas = arena.lay_out(self.launches, sizes, device.capabilities.max_allocation)
-        self._kept: list[Storage] = []
+        self._temporaries = sizes
+        self._loaded: list[Loaded] = []
         #: Constants and states that the function closes over, and folded constants. They must outlive the plan.
         self._held: list[object] = [buffer for buffer in buffers if isinstance(buffer, Storage)]
 
     def steps(self) -> list[Step]:
         """Compile what is needed, fold the constants, and take the memory that the plan holds."""
-        loaded = kernel_cache_of(self.device).load([*self.launches, *self._folding])
+        self._loaded = self._loaded or kernel_cache_of(self.device).load([*self.launches, *self._folding])
         barriers = arena.barriers(self.launches, self._span)
         try:
             if self._to_fold and not self._folded:
                 self._folded = fold(self.device, self._folding, self._to_fold)
                 self._held += self._folded.values()
-            if self._keep and not self._kept:
-                self._kept = [self._allocator.allocate(size) for size in self.arenas]
+            if self._keep and not self._arena.storages:
+                self._arena = self._keep.take(self.device, self.arenas)
             if self._checks and self._faults is None:
-                self._faults = self._allocator.allocate(_FAULT_BYTES * len(self._messages))
-                self._clear_faults()
+                self._faults = Faults(self.device, [self._message(node) for node in self._checks])
         except OutOfMemoryError as error:
             raise self.no_room(error) from None
-        return [self._step(launch, *found, barrier) for launch, found, barrier in zip(self.launches, loaded, barriers)]
+        steps = zip(self.launches, self._loaded, barriers)
+        return [self._step(launch, *loaded, barrier) for launch, loaded, barrier in steps]
+
+    def _message(self, check: Node) -> str:
+        return check.options.message.replace("{extent}", str(self._bound(check.operands[-1].value) + 1))
 
     def prepare(self) -> None:
-        if not self._keep:
-            self._size_classes += [self._allocator.size_class(size) for size in self.arenas]
         if self.launches:
             steps = self._steps_that_fit()
             slots = len(self._slots) + len(self.arenas) * (not self._keep)
             self._program = kernel_cache_of(self.device).record(steps, slots)
+        self._size_classes = [self._allocator.size_class(size) for size in self.fresh_bytes]
 
     def _steps_that_fit(self) -> list[Step]:
         """If folded constants leave no room, they are computed on each call instead."""
-        if self._folding:
+        if self._folding and not self._folded:
             with suppress(NoRoom):
                 return self.steps()
             self._lower(folds=False)
+            self._place(self._bound)
         return self.steps()
 
     def allocate(self) -> list[Storage]:
@@ -156,31 +180,33 @@ class Plan(Guarded):
         self._to_fold = []
         self._folded = {}
         self._places = {}
+        self._temporaries = {}
+        self._traced_outputs = []
+        self._loaded = []
+        self._bound = typical
         self._slots = {}
         self._checks = {}
 
     def _step(self, launch: Launch, function: object, header: Header, barrier: bool) -> Step:
-        arguments = launch.arguments
-        return Step(
-            function, header, launch.groups, tuple(map(self._resolve, arguments.refs)), tuple(arguments.values), barrier
-        )
+        buffers = tuple([self._resolve(ref.buffer, self._bound(ref.offset)) for ref in launch.arguments.refs])
+        scalars = tuple(map(self._bound, launch.arguments.values))
+        return Step(function, header, self._bound(launch.groups), buffers, scalars, barrier)
 
-    def _resolve(self, ref: Ref) -> Region | Slot:
-        buffer = ref.buffer
+    def _resolve(self, buffer: Hashable, offset: int) -> Region | Slot:
         if isinstance(buffer, Storage):
-            return buffer.memory, ref.offset
+            return buffer.memory, offset
         if buffer in self._folded:
-            return self._folded[buffer].storage.memory, ref.offset
+            return self._folded[buffer].storage.memory, offset
         if buffer in self._places:
             number, start, _ = self._places[buffer]
             assert isinstance(number, int)
             if self._keep:
-                return self._kept[number].memory, start + ref.offset
-            return Slot(len(self._slots) + number, start + ref.offset)
+                return self._arena.storages[number].memory, start + offset
+            return Slot(len(self._slots) + number, start + offset)
         assert isinstance(buffer, Node)
         if buffer.kind == "check" and self._faults:
-            return self._faults.memory, _FAULT_BYTES * self._checks[buffer]
-        return Slot(self._slots[buffer], ref.offset)
+            return self._faults.region(self._checks[buffer])
+        return Slot(self._slots[buffer], offset)
 
     def _span(self, buffer: Hashable) -> Span:
         if buffer in self._places:
@@ -198,10 +224,10 @@ class Plan(Guarded):
                 regions.append(tensor._region)
             for storage in fresh:
                 regions.append((storage.memory, start))
-            with self._lock:
+            with self._arena._lock:
                 self._program.run(regions)
                 if self._faults is not None:
-                    self._raise_faults(self._faults)
+                    self._faults.after_run()
         results = []
         count = len(inputs)
         for buffer, layout, offset in self._outputs:
@@ -213,24 +239,12 @@ class Plan(Guarded):
                 results.append(Tensor(inputs[buffer]._base, layout, inputs[buffer]._offset + offset))
         return results
 
-    def _raise_faults(self, faults: Storage) -> None:
-        records = np.empty((len(self._messages), 2), np.int64)
-        self.device.read((faults.memory, 0), records.reshape(-1).view(np.uint8))
-        for message, (raised, index) in zip(self._messages, records.tolist()):
-            if raised:
-                self._clear_faults()
-                raise OutOfRangeError(message.format(index))
-
-    def _clear_faults(self) -> None:
-        assert self._faults is not None
-        self.device.write((self._faults.memory, 0), np.zeros(_FAULT_BYTES * len(self._messages), np.uint8))
-
     def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:
         """The median seconds of each launch, from running them in order, one at a time."""
         fresh = self.allocate()
         regions = [tensor._region for tensor in inputs if tensor._region] + [(each.memory, 0) for each in fresh]
         programs = [self.device.record([step._replace(barrier=True)], len(regions)) for step in self.steps()]
-        with self._lock:
+        with self._arena._lock:
             rounds = [[self.device.time(partial(each.run, regions)) for each in programs] for _ in range(repeats + 1)]
         return [float(np.median(times)) for times in zip(*rounds[1:])]
 

@@ -15,6 +15,7 @@ from opwright.ir import f64
 from opwright.kernels.core.launch import Launch
 from opwright.quant.formats import Format
 from opwright.runtime.plan import Plan
+from opwright.runtime.shared_arena import Arenas
 from opwright.tensors.host import require_float64
 from opwright.tensors.layout import Layout
 from opwright.tensors.locks import Guarded
@@ -47,7 +48,7 @@ class _Segment(NamedTuple):
 class Segments(Guarded):
     """A sequence of plans on different devices. It has the same methods as a `Plan`."""
 
-    def __init__(self, name: str, trace: Trace, outputs: Sequence[Tensor], keep: bool) -> None:
+    def __init__(self, name: str, trace: Trace, outputs: Sequence[Tensor], keep: Arenas | None) -> None:
         super().__init__()
         self._name = name
         self._fallback = trace.fallback
@@ -177,7 +178,7 @@ def _split(nodes: Sequence[Node]) -> list[list[Node]]:
     return groups
 
 
-def _segment(group: list[Node], needed: set[Node], fetched: set[tuple[Node, Device]], keep: bool) -> _Segment:
+def _segment(group: list[Node], needed: set[Node], fetched: set[tuple[Node, Device]], keep: Arenas | None) -> _Segment:
     """`needed` has the nodes that are read outside their group, and `fetched` the copies that earlier segments make."""
     device = group[0].device
     inputs = _outside(group)

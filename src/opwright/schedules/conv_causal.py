@@ -1,13 +1,12 @@
 """Causal depthwise conv1d, as in Mamba: the choice between a decoding step, a tiled transpose and a plain map."""
 
-from math import gcd
-
 from opwright.compiler import primitives
 from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
 from opwright.kernels.conv import causal
 from opwright.kernels.core.launch import ceil_div
+from opwright.sizes import gcd
 from opwright.tensors.tensor import Tensor
 
 

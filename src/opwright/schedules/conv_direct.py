@@ -4,7 +4,7 @@ On a GPU a small filter is unrolled, and a thread computes a strip of rows that 
 convolution of a channels-last input has a kernel of its own there, and its result is channels-last too.
 """
 
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from opwright.compiler import primitives
@@ -18,6 +18,7 @@ from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
 from opwright.schedules.padding import materialized
 from opwright.schedules.sliding_window import window_operands
+from opwright.sizes import gcd
 from opwright.tensors.tensor import Tensor
 
 

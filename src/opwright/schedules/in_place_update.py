@@ -1,13 +1,13 @@
 """Fused in-place update, as in a fused optimiser: one pass reads and writes several states."""
 
 from collections.abc import Callable, Sequence
-from math import gcd
 from typing import Any
 
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.ir import DType, Value
 from opwright.kernels.core.sources import At
+from opwright.sizes import gcd
 from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 

@@ -56,7 +56,7 @@ def _join(a: DType, b: DType) -> DType:
 def promote(tensors: Iterable[DType], scalars: Iterable[DType] = (), numbers: Iterable[float] = ()) -> DType:
     """PyTorch's rule. Tensors with no axes, and then Python numbers, count only if they are of a higher category."""
     result = None
-    for rank in (tensors, scalars, [_PYTHON[type(number)] for number in numbers]):
+    for rank in (tensors, scalars, [_PYTHON[number.__class__] for number in numbers]):
         joined = None
         for dtype in rank:
             joined = dtype if joined is None else _join(joined, dtype)

@@ -12,6 +12,7 @@ from opwright.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from opwright.ir import DType
 from opwright.kernels.core.views import Shape
 from opwright.quant.formats import Format
+from opwright.sizes import Size
 from opwright.tensors.dtypes import DTypeLike, any_dtype
 from opwright.tensors.layout import Layout
 from opwright.tensors.storage import allocator_of
@@ -37,6 +38,9 @@ def host_array(data: Any, dtype: DType | Format | None) -> NDArray[Any]:
     typed = hasattr(data, "dtype")
     try:
         array = np.asarray(data)
+        if array.dtype == object and not typed and Size in map(type, array.flat):
+            data = np.frompyfunc(lambda item: item.pin() if type(item) is Size else item, 1, 1)(array)
+            array = np.asarray(data := np.asarray(data).tolist())
         if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
             raise ArgumentTypeError(
                 f"tensor: data must hold real numbers that fit 64 bits, not {array.dtype} ({type(data).__name__})"

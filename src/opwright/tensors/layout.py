@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -17,6 +17,7 @@ from opwright.ir import DType
 from opwright.kernels.core.views import Shape, compose, contiguous_strides, extremes
 from opwright.quant.formats import Format
 from opwright.quant.packing import Packing
+from opwright.sizes import Size, plain
 
 MAX_RANK = 8
 _MOST_ELEMENTS = 1 << 60
@@ -66,6 +67,13 @@ class Layout:
     def on(self, device: Device, align: int) -> Layout:
         return Layout.of(self.dtype, self.shape, device, self.strides, align, self.mutable)
 
+    def bound(self, value: Callable[[int], int]) -> Layout:
+        """With a value for each of its run-time sizes."""
+        if Size not in map(type, self.shape + self.strides):
+            return self
+        shape, strides = (tuple(map(value, sizes)) for sizes in (self.shape, self.strides))
+        return Layout.of(self.dtype, shape, self.device, strides, self.align, self.mutable)
+
     def span(self) -> tuple[int, int]:
         """Its lowest byte's offset from the first element (below 0 with a reversed axis), and the bytes it covers."""
         if self.contiguous or isinstance(self.dtype, Format):
@@ -93,6 +101,8 @@ def stored_bytes(dtype: DType | Format, shape: Shape, device: Device) -> int:
 def integer(name: str, value: Any) -> int:
     if type(value) is int:
         return value
+    if type(value) is Size and isinstance(value, int):
+        return plain(value)
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -111,16 +121,16 @@ def integers(name: str, values: Any) -> Shape:
 
 def extents(name: str, values: Any) -> Shape:
     shape = integers(name, values)
-    if shape and min(shape) < 0:
+    if any(extent < 0 for extent in shape):
         raise ArgumentError(f"{name} {shape} has a negative extent")
     return shape
 
 
 def axis_of(axis: Any, rank: int, name: str = "axis") -> int:
     """An axis in 0..rank-1, from one that may count from the end."""
-    axis = integer(name, axis)
+    axis = int(integer(name, axis))
     require(-rank <= axis < rank, f"{name} {axis} is out of range for {rank} axes")
-    return int(axis % rank)
+    return axis % rank
 
 
 def indexed(layout: Layout, index: Any) -> View:
@@ -138,15 +148,15 @@ def indexed(layout: Layout, index: Any) -> View:
     for item in items:
         extent, stride = (1, 0) if item is None else next(axes)
         if item is None or isinstance(item, slice):
-            picked = _sliced(item or slice(None), extent)
-            shape.append(len(picked))
-            strides.append(stride * picked.step)
-            offset += stride * picked.start
+            start, count, step = _sliced(item or slice(None), extent)
+            shape.append(count)
+            strides.append(stride * step)
+            offset += stride * start
             continue
         position = _position(item)
         if not -extent <= position < extent:
             raise OutOfRangeError(f"index {position} is out of range for an axis of extent {extent}")
-        offset += stride * (position % extent)
+        offset += stride * (position + extent if position < 0 else position)
     return tuple(shape), tuple(strides), offset
 
 
@@ -160,10 +170,21 @@ def _position(item: Any) -> int:
         ) from None
 
 
-def _sliced(item: slice, extent: int) -> range:
-    bounds = [None if x is None else integer("a slice's bound", x) for x in (item.start, item.stop, item.step)]
-    require(bounds[2] != 0, "a slice's step must not be 0")
-    return range(extent)[slice(*bounds)]
+def _sliced(item: slice, extent: int) -> tuple[int, int, int]:
+    """Its first position, its length and its step. `range` would give them too, but pin a run-time size."""
+    start, stop, step = (x if x is None else integer("a slice's bound", x) for x in (item.start, item.stop, item.step))
+    step = 1 if step is None else step
+    require(step != 0, "a slice's step must not be 0")
+    first, last = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        return max(bound + extent, first) if bound < 0 else min(bound, last)
+
+    start = clamped(start, first if step > 0 else last)
+    stop = clamped(stop, last if step > 0 else first)
+    return start, max(-((start - stop) // step), 0), step
 
 
 def transposed(layout: Layout, axes: Shape) -> View:
@@ -178,7 +199,7 @@ def reshaped(layout: Layout, wanted: Shape) -> tuple[Shape, Shape | None]:
     size = prod(layout.shape)
     known = prod(extent for extent in wanted if extent != -1)
     shape = tuple(size // known if extent == -1 and known > 0 else extent for extent in wanted)
-    if wanted.count(-1) > 1 or min(shape, default=0) < 0 or prod(shape) != size:
+    if wanted.count(-1) > 1 or any(extent < 0 for extent in shape) or prod(shape) != size:
         raise ArgumentError(f"reshape: shape {layout.shape} cannot become {wanted}")
     strides = contiguous_strides(shape)
     found = (strides, 0) if layout.contiguous else compose(shape, strides, 0, layout.shape, layout.strides)
@@ -198,8 +219,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
-        found = set(column) - {1}
-        if len(found) > 1:
+        found = [extent for extent in column if extent != 1] or [1]
+        if any(extent != found[0] for extent in found):
             raise ArgumentError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
-        result.append(found.pop() if found else 1)
+        result.append(plain(found[0]))
     return tuple(result)

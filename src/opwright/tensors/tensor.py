@@ -7,7 +7,7 @@ Its methods are shorthand for functions of the layers that are built on it, so t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from math import gcd, prod
+from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -17,7 +17,9 @@ import opwright as ow
 from opwright.backends.device import Device, Region
 from opwright.errors import ArgumentError, ArgumentTypeError, not_a_tensor
 from opwright.ir import DType
+from opwright.kernels.core.views import same_sizes
 from opwright.quant.formats import Format
+from opwright.sizes import gcd
 from opwright.tensors import layout as layouts
 from opwright.tensors.layout import Layout, View
 from opwright.tensors.storage import Storage
@@ -98,7 +100,7 @@ class Tensor:
     def _view(self, view: View) -> Tensor:
         shape, strides, moved = view
         old = self._layout
-        if (shape, strides, moved) == (old.shape, old.strides, 0):
+        if same_sizes((*shape, *strides, moved), (*old.shape, *old.strides, 0)):
             return self
         if isinstance(old.dtype, Format):
             raise ArgumentTypeError(f"a {old.dtype} tensor has no views: take rows with ow.gather, or ow.dequantize it")

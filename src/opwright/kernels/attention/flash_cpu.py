@@ -10,7 +10,7 @@ Both skip the blocks of keys that a causal mask or a sliding window hides.
 
 from collections.abc import Iterator
 from functools import partial
-from math import gcd, inf, prod
+from math import inf, prod
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
@@ -23,6 +23,7 @@ from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
 from opwright.kernels.core.transpose import sum_each
 from opwright.kernels.matmul import bf16_planes_cpu as planes
+from opwright.sizes import gcd
 
 #: Beyond this, the tiles and the float32 copies together would not fit a thread's stack.
 _AMX_MAX_DIM = 256

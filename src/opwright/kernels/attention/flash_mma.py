@@ -8,7 +8,7 @@ fragment it has, so S, P and P V all pass through shared memory.
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
-from math import gcd, inf
+from math import inf
 from typing import NamedTuple
 
 from opwright import ir
@@ -25,6 +25,7 @@ from opwright.kernels.matmul import float_parts, tile_loaders
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.shared_tile import SharedTile, tile_words
 from opwright.kernels.matmul.tile_loaders import CHUNK
+from opwright.sizes import gcd
 
 _WARPS = 4
 #: Q passes through shared memory in strips of this many columns. Head dimensions are padded to a multiple of it.

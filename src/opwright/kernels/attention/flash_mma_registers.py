@@ -7,7 +7,7 @@ stay in registers. So does Q, if there is room. V is fetched while Q K^T is comp
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, product
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -23,6 +23,7 @@ from opwright.kernels.core.sources import Source
 from opwright.kernels.matmul import float_parts, tile_loaders
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.shared_tile import SharedTile, tile_words
+from opwright.sizes import gcd
 
 _WARP = 32
 #: The side of a fragment.

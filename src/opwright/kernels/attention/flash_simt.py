@@ -11,7 +11,7 @@ constant, and so all slots stay in registers.
 
 from collections.abc import Sequence
 from functools import reduce
-from math import gcd, inf
+from math import inf
 from typing import NamedTuple
 
 from opwright import ir
@@ -21,6 +21,7 @@ from opwright.kernels.attention.problem import Attention, finite, plan_combine, 
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.sources import At, Source
+from opwright.sizes import gcd
 
 #: Keys that a lane group takes in one iteration.
 _KEYS_PER_STEP = 4

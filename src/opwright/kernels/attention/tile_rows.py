@@ -1,7 +1,6 @@
 """A row of a tensor core kernel of FlashAttention: its position, and its Q and P as words of 16-bit parts."""
 
 from collections.abc import Callable, Sequence
-from math import gcd
 
 from opwright import ir
 from opwright.ir import DType, Value
@@ -11,6 +10,7 @@ from opwright.kernels.attention.tiles import Item, Precision
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.half_operands import within_bf16
 from opwright.kernels.matmul.tile_loaders import f16_scale
+from opwright.sizes import gcd
 
 #: Combines values over all the threads that share a row.
 ReduceRow = Callable[[Sequence[Value], Callable[[Value, Value], Value]], Value]

@@ -1,13 +1,12 @@
 """col2im, as a gather: each output adds up the patch elements that land on it, in a fixed order and with no atomics."""
 
-from math import gcd
-
 from opwright import ir
 from opwright.ir import Int, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source
+from opwright.sizes import gcd
 
 
 def sum_of_patches(at: At, patches: Source, window: Window) -> Value:

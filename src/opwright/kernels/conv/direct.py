@@ -1,7 +1,6 @@
 """Direct convolution: each result sums its own window over the input channels of its group."""
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any
 
 from opwright import ir
@@ -9,6 +8,7 @@ from opwright.ir import Int, Value
 from opwright.kernels.conv.window import Planes
 from opwright.kernels.core.formula import Strip, strip_mined
 from opwright.kernels.core.sources import At, Source
+from opwright.sizes import gcd
 
 
 def _sums(

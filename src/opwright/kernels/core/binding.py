@@ -9,6 +9,7 @@ from opwright.ir import Int
 from opwright.ir.types import to_float32
 from opwright.kernels.core.launch import Arguments
 from opwright.kernels.core.views import Shape
+from opwright.sizes import computed
 
 
 class Bindable:
@@ -47,8 +48,8 @@ def bind_operands(operands: Sequence[Any], arguments: Arguments) -> tuple[Any, .
     def bound(operand: Any) -> Any:
         if isinstance(operand, Bindable):
             return bind(operand, arguments)
-        if type(operand) is int:
+        if operand.__class__ is int:
             return arguments.size(operand)
-        return arguments.number(to_float32(operand), ir.f32) if type(operand) is float else operand
+        return arguments.number(computed(to_float32, operand), ir.f32) if operand.__class__ is float else operand
 
     return tuple(map(bound, operands))

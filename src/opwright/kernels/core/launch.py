@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from math import gcd
 from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, DType, Int, Kernel, Value
 from opwright.ir.kernel import buffer, build_kernel, scalar
+from opwright.kernels import tuning
+from opwright.sizes import Size, gcd, is_open, keying, plain, same
 
 #: Offsets and counts below this are computed in 32 bits, with room to add two of them.
 INDEX_LIMIT = 1 << 30
 #: Two extents below this multiply without overflow.
 _SMALL = 1 << 14
+_MOST_DIVISIBILITY = 64
 
 
 class Ref(NamedTuple):
@@ -24,6 +26,9 @@ class Ref(NamedTuple):
     #: The buffer starts on a multiple of this many bytes.
     align: int = 16
     constant: bool = False
+
+    def is_same(self, other: "Ref") -> bool:
+        return self.buffer == other.buffer and same(self.offset, other.offset) and self[2:] == other[2:]
 
 
 @dataclass(eq=False)
@@ -71,7 +76,7 @@ class Arguments:
 
     def buffer(self, ref: Ref, dtype: DType, nbytes: int, writable: bool = False) -> Array:
         for known, array in zip(self.refs, self.arrays):
-            if known == ref and array.writable == writable and array.dtype is dtype:
+            if known.is_same(ref) and array.writable == writable and array.dtype is dtype:
                 return array
         align = 1 if self.capabilities.is_cpu else gcd(ref.align, ref.offset, 16)
         self.refs.append(ref)
@@ -87,12 +92,19 @@ class Arguments:
         """An extent, stride or count. Only its sign, rough size and divisibility enter the key.
 
         With `fixed` it is a constant instead, unless it is `outer`: a longer batch or prompt then compiles nothing.
+        An open `Size` is never a constant, and has only the divisibility that is known of all its values.
         """
-        if -1 <= value <= 1 or (self.fixed and not outer):
-            return value
+        value = plain(value)
+        if -1 <= value <= 1 or (self.fixed and not outer and not is_open(value)):
+            return int(value)
         dtype = self.index if abs(value) < INDEX_LIMIT else ir.i64
-        bound = _SMALL if abs(value) < _SMALL else INDEX_LIMIT if abs(value) < INDEX_LIMIT else 1 << 62
-        multiple = self.divisibility if value % self.divisibility == 0 and not outer else 1
+        # An open size that is a multiple of something is mostly a stride, which would soon outgrow the small range.
+        small = not (is_open(value) and gcd(value) > 1) and abs(value) < _SMALL
+        bound = _SMALL if small else INDEX_LIMIT if abs(value) < INDEX_LIMIT else 1 << 62
+        if is_open(value):
+            multiple = gcd(value, _MOST_DIVISIBILITY * self.divisibility)
+        else:
+            multiple = self.divisibility if value % self.divisibility == 0 and not outer else 1
         least = max(2, multiple)
         most = bound - multiple
         low, high = (least, most) if value > 0 else (-most, -least)
@@ -155,8 +167,15 @@ class Launch:
         if not self._key:
             arguments = self.arguments
             parts = (self.body.__module__, self.body.__name__, self.spec, arguments.arrays, arguments.params)
-            self._key = repr((parts, self.group_size, arguments.index))
+            with keying:
+                self._key = repr((parts, self.group_size, arguments.index))
         return self._key
+
+    @property
+    def has_open_sizes(self) -> bool:
+        arguments = self.arguments
+        numbers = (self.groups, *arguments.values, *arguments.nbytes, *(ref.offset for ref in arguments.refs))
+        return Size in map(type, numbers)
 
     def rebound(self, refs: list[Ref], operators: tuple[str, ...]) -> "Launch":
         """The same kernel and sizes, on other buffers."""
@@ -194,10 +213,15 @@ class Planner:
         groups: int,
         size: int = 1,
     ) -> None:
-        self.launches.append(Launch(template, body, spec, arguments, groups, size))
+        self.launches.append(Launch(template, body, spec, arguments, groups, int(size)))
 
     def group_size(self, wanted: int) -> int:
         return min(wanted, floor_power(self.capabilities.max_group_size))
+
+
+def is_large(elements: int) -> bool:
+    """Whether a kernel over so many elements has its fixed sizes compiled in. Beside an open size, those never vary."""
+    return is_open(elements) or elements >= tuning.FIXED_SIZES_MIN_ELEMENTS
 
 
 def ceil_div(a: int, b: int) -> int:

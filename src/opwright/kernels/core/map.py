@@ -8,7 +8,7 @@ into such vectors, the vectors run over the flat index, or a thread loads severa
 """
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import Any, TypeGuard
 
 from opwright import ir
@@ -20,6 +20,7 @@ from opwright.kernels.core.formula import Formula, Strip
 from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
 from opwright.kernels.core.sources import Elementwise, Epilogue, Indexed, Number, Source, Stored
 from opwright.kernels.core.views import Shape
+from opwright.sizes import gcd
 
 
 def plan_copy(planner: Planner, target: Stored, source: Source) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import gcd, prod
+from math import prod
 from typing import Any, TypeAlias
 
 from opwright import ir
@@ -19,9 +19,10 @@ from opwright.kernels import tuning
 from opwright.kernels.core import views
 from opwright.kernels.core.binding import Bindable, bind, bind_operands
 from opwright.kernels.core.formula import Formula, Strip, addressing
-from opwright.kernels.core.launch import Arguments, Ref, Scratch
+from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Ref, Scratch
 from opwright.kernels.core.views import Shape
 from opwright.quant.packing import PackedRow, Packing
+from opwright.sizes import gcd, typical
 
 #: A position: one integer for each axis. Any of them may be a vector.
 At: TypeAlias = tuple[Value, ...]
@@ -117,7 +118,8 @@ class Stored(Source):
     @property
     def nbytes(self) -> int:
         """The bytes of its distinct elements. Only for a source that is not yet bound."""
-        return int(prod(extent for extent, stride in zip(self.shape, self.strides) if stride) * self.dtype.itemsize)
+        count: int = prod(extent for extent, stride in zip(self.shape, self.strides) if stride)
+        return count * self.dtype.itemsize
 
     def _offset(self, at: At) -> Value:
         terms = [ir.cast(i, self.index) * stride for i, stride in zip(at, self.strides)]
@@ -153,7 +155,7 @@ class Stored(Source):
         strides = tuple(map(arguments.size, self.strides))
         streamed = self.writable and arguments.streams
         fields = {"buffer": array, "strides": strides, "index": arguments.index, "streamed": streamed}
-        return fields | {"uncached": streamed and self.nbytes >= tuning.CPU_UNCACHED_BYTES}
+        return fields | {"uncached": streamed and typical(self.nbytes) >= tuning.CPU_UNCACHED_BYTES}
 
     def _viewed(self, shape: Shape, strides: Shape, offset: int) -> Source:
         found = views.compose(shape, strides, offset, self.shape, self.strides)
@@ -387,7 +389,7 @@ def is_cheap(source: Source) -> bool:
 
 def view(source: Source, shape: Shape, strides: Shape, offset: int = 0) -> Source:
     """A view of a source. The strides and offset count its elements in row-major order."""
-    if shape == source.shape and offset == 0 and strides == views.contiguous_strides(shape):
+    if views.same_sizes((*shape, offset, *strides), (*source.shape, 0, *views.contiguous_strides(shape))):
         return source
     return source._viewed(shape, strides, offset)
 
@@ -441,12 +443,14 @@ def substituted(source: Source, replacements: dict[Source, Source]) -> Source:
 
 def heaviest(*sources: Any) -> Stored | None:
     """The largest of the arrays that these sources read or write."""
-    return max((part for part in parts(*sources) if isinstance(part, Stored)), key=lambda x: x.nbytes, default=None)
+    return max(
+        (part for part in parts(*sources) if isinstance(part, Stored)), key=lambda x: typical(x.nbytes), default=None
+    )
 
 
 def aligned_lanes(source: Source, axis: int, most: int = 8) -> int:
     """The longest aligned vector along an axis, up to `most`, in the largest array that an unbound source reads."""
-    part, strides = max(layouts(source), key=lambda found: found[0].nbytes, default=(None, ()))
+    part, strides = max(layouts(source), key=lambda found: typical(found[0].nbytes), default=(None, ()))
     if part is None or not strides or strides[axis] == 0:
         return most
     if abs(strides[axis]) != 1:
@@ -457,16 +461,21 @@ def aligned_lanes(source: Source, axis: int, most: int = 8) -> int:
     return most if aligned == VECTOR_BYTES else gcd(most, max(1, aligned // size))
 
 
+def offset_bound(offset: int) -> int:
+    """A plain int for `Arguments`' largest offset. An open size is guarded to stay on its side of the 32-bit limit."""
+    return typical(offset) if offset < INDEX_LIMIT else INDEX_LIMIT
+
+
 def largest_offset(*sources: Any) -> int:
     """A bound on every offset and flat position that reading these sources computes."""
     most = 0
     for part in parts(*sources):
-        most = max(most, prod(part.shape))
+        most = max(most, offset_bound(prod(part.shape)))
         if isinstance(part, Stored):
             low, high = views.extremes(part.shape, part.strides)
-            most = max(most, high - low)
+            most = max(most, offset_bound(high - low))
         elif isinstance(part, Quantized):
-            most = max(most, part.nbytes)
+            most = max(most, offset_bound(part.nbytes))
     return most
 
 

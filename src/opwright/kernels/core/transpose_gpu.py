@@ -4,7 +4,7 @@ A workgroup reads a tile with its threads along the operand's fastest axis, pass
 it with its threads along the last axis. So both sides coalesce. The tile's rows run over all the axes but the last.
 """
 
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -15,6 +15,7 @@ from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.sources import VECTOR_BYTES, At, Elementwise, Epilogue, Indexed, Source, Stored
+from opwright.sizes import gcd
 
 
 class _Tiling(NamedTuple):

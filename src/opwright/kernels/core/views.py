@@ -5,6 +5,7 @@ from math import prod
 
 from opwright import ir
 from opwright.ir import Int, Value
+from opwright.sizes import same
 
 Shape = tuple[int, ...]
 
@@ -17,6 +18,11 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
         strides.append(0 if extent == 1 else step)
         step *= extent
     return tuple(reversed(strides))
+
+
+def same_sizes(a: Sequence[int], b: Sequence[int]) -> bool:
+    """`a == b`, for where "no" is always a safe answer. It does not guard that open sizes stay different."""
+    return len(a) == len(b) and all(map(same, a, b))
 
 
 def extremes(shape: Shape, strides: Shape) -> tuple[int, int]:
@@ -32,7 +38,7 @@ def merged_shape(shape: Shape, *all_strides: Shape) -> Shape:
     for axis, extent in enumerate(shape):
         if extent == 1:
             continue
-        if merged and all(strides[previous] == strides[axis] * extent for strides in all_strides):
+        if merged and all(same(strides[previous], strides[axis] * extent) for strides in all_strides):
             merged[-1] *= extent
         else:
             merged.append(extent)

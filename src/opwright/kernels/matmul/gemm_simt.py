@@ -8,7 +8,7 @@ few to fill the device use split-K.
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from math import gcd, isqrt, prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -21,6 +21,7 @@ from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Epilogue, Source
 from opwright.kernels.matmul import split_k
 from opwright.kernels.matmul.operands import K_BLOCK, Matrix
+from opwright.sizes import gcd
 
 #: The elements in one wide load from shared memory. Rows there are padded by as many.
 _LANES = 4

@@ -11,7 +11,7 @@ The last three are main loops of the kernel here, in which each workgroup comput
 """
 
 from collections.abc import Mapping, Sequence
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from opwright import ir
@@ -36,6 +36,7 @@ from opwright.kernels.matmul.grid import Grid, Sizes, fastest
 from opwright.kernels.matmul.half_operands import Operand, Rescaled
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK
+from opwright.sizes import gcd
 
 Tiling = gemm_mma.Tiling | gemm_wgmma_dequant.Tiling | qgemm_mma_sync.Tiling
 _Matmuls = Sequence[tuple[Operand, Epilogue]]

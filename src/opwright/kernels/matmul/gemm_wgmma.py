@@ -8,7 +8,7 @@ A warp applies the epilogue in registers and stores through a staging buffer by 
 """
 
 from collections.abc import Iterator, Sequence
-from math import gcd, inf, prod
+from math import inf, prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -23,6 +23,7 @@ from opwright.kernels.matmul.grid import Grid, Place, Sizes
 from opwright.kernels.matmul.half_operands import Operand, suits_tma
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tma_pipeline import MBARRIER_WORDS, WARP, Load, Loader, Ring, Roles, tensor_map
+from opwright.sizes import gcd
 
 _K = wgmma.SWIZZLE_WIDTH
 #: A staging buffer holds a warp's 16 rows of results, 128 bytes of each.

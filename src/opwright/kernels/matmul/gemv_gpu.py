@@ -8,7 +8,7 @@ then in flight while the kernel that computes the vectors is still running.
 """
 
 from functools import reduce
-from math import gcd, isqrt, prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -23,6 +23,7 @@ from opwright.kernels.core.sources import At, Epilogue, Source
 from opwright.kernels.matmul import split_k
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.reduce.rows import materialize
+from opwright.sizes import gcd
 
 
 class _Product(NamedTuple):

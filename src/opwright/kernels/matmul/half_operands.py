@@ -6,7 +6,7 @@ which costs little beside a GEMM that reads it many times.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import gcd, inf, prod
+from math import inf, prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -23,6 +23,7 @@ from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 from opwright.kernels.reduce.row import Row, Term
 from opwright.kernels.reduce.rows import materialize, plan_rows
+from opwright.sizes import gcd
 
 
 class Operand(NamedTuple):

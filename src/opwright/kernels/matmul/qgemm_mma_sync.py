@@ -8,7 +8,7 @@ steps of K for the same rows of weights, and their sums are added in a fixed ord
 
 from collections.abc import Sequence
 from functools import reduce
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -21,6 +21,7 @@ from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK, Store
 from opwright.kernels.matmul.weight_fragments import STEP_K, WeightLoader
 from opwright.quant.formats import UNIT
+from opwright.sizes import gcd
 
 _WARP = 32
 #: The rows of weights and the tokens of one `mma.sync`.

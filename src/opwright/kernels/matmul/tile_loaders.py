@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import product
-from math import gcd
 from typing import NamedTuple
 
 from opwright import ir
@@ -12,6 +11,7 @@ from opwright.kernels.core.sources import At, Quantized, Source
 from opwright.kernels.matmul.operands import Matrix
 from opwright.quant.formats import UNIT
 from opwright.quant.packing import Packing
+from opwright.sizes import gcd
 
 #: The halves (f16 or bf16) in 16 bytes, which is what a thread loads or stores at once.
 CHUNK = 8

@@ -6,7 +6,6 @@ time. Vectors lie along the state's last axis.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import gcd
 from typing import NamedTuple
 
 from opwright import ir
@@ -16,6 +15,7 @@ from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import Chunk, Recurrence, Tile, is_one
+from opwright.sizes import gcd
 
 
 class _Tiling(NamedTuple):

@@ -5,7 +5,6 @@ too low to hide the latency of memory, so tokens are taken in batches whose term
 """
 
 from collections.abc import Iterator, Sequence
-from math import gcd
 from typing import NamedTuple
 
 from opwright import ir
@@ -16,6 +15,7 @@ from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_po
 from opwright.kernels.core.map import lane_group_item
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import BY_VALUE, Chunk, Recurrence, Terms, Tile
+from opwright.sizes import gcd
 
 
 class _Tiling(NamedTuple):

@@ -10,7 +10,7 @@ GEMV, whose dot products are such rows, this is split-K.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -26,6 +26,7 @@ from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
+from opwright.sizes import gcd
 
 #: The most values that one reduction may carry when its row is split.
 _PARTIAL_VALUES = 4

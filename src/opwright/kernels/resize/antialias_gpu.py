@@ -5,7 +5,7 @@ the strip reads, and then the horizontal pass from there. So the intermediate im
 """
 
 from collections.abc import Callable
-from math import gcd, prod
+from math import prod
 
 from opwright import ir
 from opwright.ir import Capabilities, DType, Value
@@ -15,6 +15,7 @@ from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Source, Stored
+from opwright.sizes import gcd
 
 
 def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:

@@ -6,7 +6,7 @@ work. On a GPU the strip is one vector and the window is in registers. On a CPU 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from opwright import ir
@@ -15,6 +15,7 @@ from opwright.kernels import tuning
 from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Source, Stored
+from opwright.sizes import gcd
 
 
 class Tiling(NamedTuple):

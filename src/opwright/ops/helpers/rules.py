@@ -10,6 +10,7 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, not_a_tensor, require
 from opwright.ir import DType
 from opwright.ops.definition import FLOATS, PLAIN
+from opwright.sizes import computed
 from opwright.tensors.dtypes import promote
 from opwright.tensors.host import from_host
 from opwright.tensors.layout import axis_of, broadcast_shapes, extents, integer, integers
@@ -65,8 +66,8 @@ def as_indices(name: str, x: Any, beside: Tensor | State, rank: int = 0) -> Tens
 
 def result_type(dtypes: Sequence[str], **operands: Any) -> DType:
     """The promoted dtype of operands that are Python numbers or tensors of these dtypes."""
-    numbers = [x for x in operands.values() if type(x) in (bool, int, float)]
-    found = [(accept(name, x, dtypes), x.ndim) for name, x in operands.items() if type(x) not in (bool, int, float)]
+    numbers = [x for x in operands.values() if x.__class__ in (bool, int, float)]
+    found = [(accept(name, x, dtypes), x.ndim) for name, x in operands.items() if x.__class__ not in (bool, int, float)]
     return promote([dtype for dtype, rank in found if rank], [dtype for dtype, rank in found if not rank], numbers)
 
 
@@ -83,8 +84,8 @@ def in_type(x: Tensor, dtype: DType) -> Tensor:
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
-    require(isinstance(value, float) or abs(value) < 1 << 1023, f"{name} is too large for a float")
-    return float(value)
+    require(isinstance(value, float) or -(1 << 1023) < value < 1 << 1023, f"{name} is too large for a float")
+    return computed(float, value)
 
 
 def flag(name: str, value: Any) -> bool:
