@@ -62,3 +62,8 @@ def test_a_negated_row_that_spans_several_subgroups(device):
     x = np.linspace(-2, 2, 200, dtype=np.float32)
     found = ow.compile(lambda x: ow.softmax(-x))(ow.tensor(x, device=device))
     np.testing.assert_allclose(found.numpy(), np.exp(-x) / np.exp(-x).sum(), rtol=1e-5)
+
+
+def test_a_log_probability_near_zero_keeps_its_digits(device):
+    result = ow.log_softmax(ow.tensor([[20.0, 0.0, -1.0]], device=device)).numpy()
+    assert result[0, 0] == pytest.approx(-(np.exp(-20) + np.exp(-21)), rel=1e-5, abs=0)

@@ -223,8 +223,14 @@ def _log_softmax(row: Row, x: Source) -> Term:
         return ir.cast(x[at], arithmetic_type(x.dtype))
 
     row_max = _row_max(row, logit)
-    total = row.sum(lambda at: quick.exp_nonpositive(logit(at) - row_max))
-    log_total = ir.where(total == 0.0, 0.0, math.log(total))
+
+    def terms(at: At) -> tuple[Value, Value]:
+        """The largest logits give ones, which are summed apart: beside them, a small sum of the rest would be lost."""
+        z = logit(at) - row_max
+        return ir.cast(z == 0.0, z.dtype), ir.where(z == 0.0, 0.0, quick.exp_nonpositive(z))
+
+    ones, rest = row.reduce(terms, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0))
+    log_total = ir.where(ones + rest == 0.0, 0.0, math.log1p(ones - 1.0 + rest))
     return lambda at: (logit(at) - row_max) - log_total
 
 
