@@ -1,5 +1,31 @@
-"""Runs ONNX models, with the interface of ONNX Runtime. See docs/onnx.md."""
+"""Runs ONNX models, with the interface of ONNX Runtime: `import opwright.onnx as ort`. See docs/onnx.md."""
 
-from opwright.frontends.onnx.session import InferenceSession
+from opwright.frontends.onnx.arguments import NodeArg
+from opwright.frontends.onnx.backend import Backend
+from opwright.frontends.onnx.options import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+from opwright.frontends.onnx.session import InferenceSession, ModelMetadata
 
-__all__ = ["InferenceSession"]
+#: Under the name that ONNX Runtime has for it.
+backend = Backend
+
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "RunOptions",
+    "SessionOptions",
+    "backend",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]

@@ -4,14 +4,15 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, TensorProto, helper
 
 import opwright as ow
+from opwright.compiler.precision import Mode
 from opwright.errors import ModelError
-from opwright.frontends.onnx import registry
+from opwright.frontends.onnx import halves, registry
 from opwright.frontends.onnx.registry import Translation
 from opwright.frontends.onnx.values import Item, Value
 from opwright.frontends.onnx.weights import Weights
@@ -72,24 +73,36 @@ class Context:
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
+class Settings(NamedTuple):
+    device: ow.Device
+    #: The dtype in which FLOAT tensors are computed.
+    float_dtype: str
+    precision: Mode | None
+
+
 class Model:
-    def __init__(self, proto: Any, weights: Weights, device: ow.Device, float_dtype: str) -> None:
-        self.device = device
-        #: The dtype in which FLOAT tensors are computed.
-        self.float_dtype = float_dtype
+    def __init__(
+        self, proto: Any, weights: Weights, settings: Settings, stored: Mapping[str, Value] | None = None
+    ) -> None:
+        """`stored` takes the place of the main graph's initialisers."""
+        self.device, self.float_dtype, self.precision = settings
         self.constants: dict[str, Item] = {}
         #: For each value that depends only on constants, the node that makes it. A segment that needs one traces it.
         self.recipes: dict[str, Operation] = {}
-        #: The values of inputs that need not be given, by their names in the file.
-        self.defaults: dict[str, Value] = {}
         self._weights = weights
+        #: The main graph's initialisers, by their names in the file.
+        self.stored = self._initialisers(proto.graph) if stored is None else stored
         self._functions = {(_domain(each.domain), each.name, each.overload): each for each in proto.functions}
         self._sizes: dict[tuple[str, str, str], int] = {}
         self._inlined = 0
         self._numbers = count()
         self._unsupported: dict[str, list[str]] = defaultdict(list)
-        self.graph = self._graph(proto.graph, Context(ChainMap(), opsets_of(proto)))
+        self.graph = self._graph(proto.graph, Context(ChainMap(), opsets_of(proto)), self.stored)
         self._refuse_unsupported()
+        #: For each input's name in the file, the unique one.
+        self.inputs = {name.rpartition("@")[0]: name for name in self.graph.inputs}
+        if self.float_dtype != "float32":
+            self._widen_outputs()
 
     def body(self, function: Any, call: Operation, attributes: Mapping[str, Any]) -> list[Operation]:
         """The nodes that a schema's function puts in place of a call."""
@@ -103,6 +116,16 @@ class Model:
     def alias(self, source: str, target: str) -> Operation:
         same = registry.find("", "Identity", 1)
         return Operation("Identity", "", 1, target, self._unique(""), (source,), (target,), {}, same, (source,))
+
+    def _widen_outputs(self) -> None:
+        graph = self.graph
+        for at, declared in enumerate(graph.output_types):
+            while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+                declared = getattr(declared, kind).elem_type
+            if declared.tensor_type.elem_type == TensorProto.FLOAT:
+                alias = self.alias(graph.outputs[at], self._unique(""))
+                graph.operations.append(replace(alias, op_type="Output", translation=Translation(halves.widened)))
+                graph.outputs[at] = alias.outputs[0]
 
     def is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.recipes
@@ -118,12 +141,12 @@ class Model:
         context.names[name] = self._unique(name)
         return context.names[name]
 
-    def _graph(self, proto: Any, outer: Context) -> Graph:
+    def _initialisers(self, graph: Any) -> dict[str, Value]:
+        dense = {each.name: self._weights.dense(each) for each in graph.initializer}
+        return dense | {each.values.name: self._weights.sparse(each) for each in graph.sparse_initializer}
+
+    def _graph(self, proto: Any, outer: Context, stored: Mapping[str, Value]) -> Graph:
         context = replace(outer, names=outer.names.new_child(), depth=_deeper(outer.depth))
-        stored = {each.name: self._weights.dense(each) for each in proto.initializer}
-        stored |= {each.values.name: self._weights.sparse(each) for each in proto.sparse_initializer}
-        if not outer.depth:
-            self.defaults = {each.name: stored[each.name] for each in proto.input if each.name in stored}
         inputs = [self._define(each.name, context) for each in proto.input if each.name not in stored]
         for name, value in stored.items():
             self.constants[self._define(name, context)] = value
@@ -193,7 +216,7 @@ class Model:
 
     def _attribute(self, proto: Any, context: Context) -> Any:
         if proto.type == AttributeProto.GRAPH:
-            return self._graph(proto.g, context)
+            return self._graph(proto.g, context, self._initialisers(proto.g))
         if proto.type == AttributeProto.TENSOR:
             return self._weights.dense(proto.t)
         if proto.type == AttributeProto.TENSORS:
@@ -248,11 +271,6 @@ class Model:
 
 def opsets_of(proto: Any) -> dict[str, int]:
     return {_domain(each.domain): each.version for each in proto.opset_import}
-
-
-def label(name: str) -> str:
-    """A value's name in the file."""
-    return name.rpartition("@")[0]
 
 
 def _domain(name: str) -> str:

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 import opwright as ow
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError
+from opwright.frontends.onnx import halves
 from opwright.frontends.onnx.values import CODED, PLAIN, Array, Item, Value, type_name, upload
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Node:
         self.output_count = len(operation.outputs)
         self.device = scope.model.device
         self.scope = scope
+        #: In a session of 16 bits, the dtype that its floats are brought to.
+        self.width = halves.width(self)
         self._measured = 0
 
     def __getitem__(self, name: str) -> Any:
@@ -72,7 +75,8 @@ class Node:
 
     def tensor(self, at: int) -> ow.Tensor:
         """An input on the device. For a type in `CODED`, its codes."""
-        return self.value(at).on(self.device)
+        x = self.value(at).on(self.device)
+        return halves.fitted(self, at, x, self.width) if self.width else x
 
     def optional(self, at: int) -> ow.Tensor | None:
         return self.tensor(at) if self.has(at) else None
@@ -84,8 +88,8 @@ class Node:
         """As `tensor`, but a Python number if it has no axes and the host knows it."""
         value = self.value(at)
         if value.host is not None and not value.host.ndim and value.type in PLAIN:
-            return value.host.item()
-        return value.on(self.device)
+            return halves.fitted_number(value.host.item(), self.width) if self.width else value.host.item()
+        return self.tensor(at)
 
     def known(self, at: int) -> Array | None:
         """An input's elements if the host has them already, as it has those of small constants."""

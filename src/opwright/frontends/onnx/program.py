@@ -92,7 +92,7 @@ class Segment:
         def segment(*arguments: Any) -> tuple[Any, ...]:
             return _Walk(self, needs, arguments).finish()
 
-        self._current = needs, ow.compile(segment)
+        self._current = needs, ow.compile(segment, precision=self.program.model.precision)
 
     def run(self, values: dict[str, Item], watcher: Watcher | None) -> Exit:
         while True:

@@ -16,11 +16,11 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Translation:
     function: Callable[..., Any]
-    since: int
-    until: int | None
-    eager: bool
-    random: bool
-    keeps_type: bool
+    since: int = 1
+    until: int | None = None
+    eager: bool = False
+    random: bool = False
+    keeps_type: bool = False
 
 
 #: By domain and op type.

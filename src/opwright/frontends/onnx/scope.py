@@ -7,7 +7,7 @@ import numpy as np
 
 import opwright as ow
 from opwright.errors import ArgumentTypeError, Error, ModelError
-from opwright.frontends.onnx import bodies
+from opwright.frontends.onnx import bodies, halves
 from opwright.frontends.onnx.graph import Model, Operation
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import FOLDS
@@ -162,6 +162,8 @@ def _translated(node: Node) -> Any:
             results = FOLDS[operation.op_type](node)
     if results is NotImplemented and operation.translation:
         results = operation.translation.function(node)
+    if node.width:
+        results = halves.finished(node, results, node.width)
     return Inline(bodies.expansion(node)) if results is NotImplemented else results
 
 

@@ -19,8 +19,9 @@ def matmul(node: Node) -> ow.Tensor:
 def gemm(node: Node) -> ow.Tensor:
     a = node.tensor(0)
     b = node.tensor(1)
-    require(a.ndim == b.ndim == 2, f"A and B must be matrices, not of shapes {a.shape} and {b.shape}")
-    a = a.T if node.get("transA") else a
+    require(b.ndim == 2, f"B must be a matrix, not of the shape {b.shape}")
+    if node.get("transA") and a.ndim > 1:
+        a = a.transpose(*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
     weight = b if node.get("transB") else b.T
     alpha = node.get("alpha", 1.0)
     beta = node.get("beta", 1.0)

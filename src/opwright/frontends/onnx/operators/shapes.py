@@ -219,8 +219,12 @@ def pad(node: Node) -> ow.Tensor:
     given = dict(zip(axes, zip(pads, pads[len(axes) :])))
     pairs = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
     mode = node.get("mode", "constant")
-    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    kept = [slice(max(-before, 0), extent + min(after, 0)) for extent, (before, after) in zip(x.shape, pairs)]
+    # What one end takes away may be more than there is, and then comes out of the other's padding.
+    widths = [
+        (max(before + min(extent + after, 0), 0), max(after + min(extent + before, 0), 0))
+        for extent, (before, after) in zip(x.shape, pairs)
+    ]
+    kept = [slice(max(-before, 0), max(extent + min(after, 0), 0)) for extent, (before, after) in zip(x.shape, pairs)]
     x = x[tuple(kept)]
     if all(before == 0 and after == 0 for before, after in widths):
         return x

@@ -1,0 +1,85 @@
+"""Runs a float32 model in 16 bits.
+
+Matrices of weights are stored *narrow*. All else that is float32 starts *wide*, and is narrowed where it meets a narrow
+tensor. So positions, frequencies and masks are worked out in float32. Narrowing saturates, so that a mask of -3.4e38
+stays finite. Squares and sums are widened again, since a norm that comes in pieces would overflow.
+"""
+
+from __future__ import annotations
+
+from math import copysign, isfinite
+from typing import TYPE_CHECKING, Any
+
+import opwright as ow
+from opwright.frontends.onnx.values import Value
+from opwright.tensors.dtypes import plain_dtype
+from opwright.tensors.tracing import untraced
+
+if TYPE_CHECKING:
+    from opwright.frontends.onnx.node import Node
+
+_WIDENED = frozenset({
+    "CumSum", "DynamicQuantizeLinear", "Exp", "Pow", "QuantizeLinear", "ReduceL1", "ReduceL2", "ReduceLogSum",
+    "ReduceLogSumExp", "ReduceProd", "ReduceSum", "ReduceSumSquare",
+})  # fmt: skip
+#: These scale by a wide tensor in float32, and narrow the result.
+_SCALING = frozenset({"Div", "Mul"})
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+def narrowed(x: ow.Tensor, dtype: str) -> ow.Tensor:
+    largest = float(plain_dtype(dtype).max)
+    return ow.clip(x, -largest, largest).astype(dtype)
+
+
+_narrowed_weight = ow.compile(narrowed)
+
+
+def weight(x: ow.Tensor, dtype: str) -> ow.Tensor:
+    if x.dtype != "float32" or dtype == "float32" or sum(extent > 1 for extent in x.shape) < 2:
+        return x
+    with untraced():
+        return _narrowed_weight(x.reshape(-1), dtype).reshape(x.shape)
+
+
+def width(node: Node) -> str | None:
+    """The dtype that a node's float32 and narrow inputs are brought to, if any."""
+    narrow = node.scope.model.float_dtype
+    if narrow == "float32":
+        return None
+    inputs = node.operation.inputs
+    if node.op_type in _WIDENED or (node.op_type == "Mul" and inputs[0] == inputs[1]):
+        return "float32"
+    tensors = [item.tensor for item in node.inputs if isinstance(item, Value) and item.tensor is not None]
+    return narrow if any(x.dtype == narrow for x in tensors) else None
+
+
+def fitted(node: Node, at: int, x: ow.Tensor, dtype: str) -> ow.Tensor:
+    if dtype == "float32":
+        return x.astype(dtype) if x.dtype == node.scope.model.float_dtype else x
+    scales = node.op_type in _SCALING and not node.scope.model.is_constant(node.operation.inputs[at])
+    return narrowed(x, dtype) if x.dtype == "float32" and not scales else x
+
+
+def fitted_number(number: Any, dtype: str) -> Any:
+    """It is not rounded to infinity or to 0."""
+    if dtype == "float32" or not isinstance(number, float) or not number or not isfinite(number):
+        return number
+    smallest = _SMALLEST_FLOAT16 if dtype == "float16" else 0.0
+    return copysign(min(max(abs(number), smallest), float(plain_dtype(dtype).max)), number)
+
+
+def finished(node: Node, result: Any, dtype: str) -> Any:
+    is_wide = isinstance(result, ow.Tensor) and result.dtype == "float32"
+    return result.astype(dtype) if is_wide and node.op_type in _SCALING else result
+
+
+def widened(node: Node) -> Any:
+    """The translation that gives a float32 output of the graph its declared type."""
+
+    def widen(item: Any) -> Any:
+        if isinstance(item, list):
+            return [widen(each) for each in item]
+        return item if item is None or item.tensor is None else item.tensor.astype("float32")
+
+    return widen(node.inputs[0])
