@@ -103,7 +103,7 @@ class InferenceSession:
         return [as_tensors(item, self.device) for item in self._run(output_names, input_feed)]
 
     def explain(self, input_feed: Mapping[str, Any]) -> Explanation:
-        """The kernels of each segment, and a loop's body once. The model is run, since data may decide what they are."""
+        """The kernels of each segment, and a loop's body once. It runs the model, since data may decide the cuts."""
         return self._report(input_feed, "explain")
 
     def profile(self, input_feed: Mapping[str, Any]) -> Explanation:

@@ -43,8 +43,8 @@ class Weights:
     def sparse(self, proto: Any) -> Value:
         values, indices = (self.dense(part).read() for part in (proto.values, proto.indices))
         with _about(proto.values.name):
-            array = np.full(tuple(proto.dims), "") if values.dtype == object else np.zeros(tuple(proto.dims))
-            array = array.astype(values.dtype)
+            shape = tuple(proto.dims)
+            array = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
             if np.any(indices < 0):
                 raise ModelError("it has a negative index")
             array.reshape(-1)[np.ravel_multi_index(indices.T, array.shape) if indices.ndim == 2 else indices] = values
