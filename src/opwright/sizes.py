@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 #: Each monomial, as the sorted numbers of its atoms, with its coefficient.
 _Terms = dict[tuple[int, ...], int]
 _Binary = Callable[[Any, Any], Any]
+_AMPLE = 96
 
 
 class Scope:
@@ -381,6 +382,11 @@ def plain(item: _T) -> _T:
 def typical(item: _T) -> _T:
     """Its value in the call that is traced, with no guard. Only for choices that are right at every size."""
     return item.value if type(item) is Size else item  # type: ignore[no-any-return]
+
+
+def ample(size: int) -> int:
+    """As `typical`, but never small for an open size: a tiling for large sizes does little harm to small ones."""
+    return max(typical(size), _AMPLE) if is_open(size) else typical(size)
 
 
 def identity(item: Any) -> object:

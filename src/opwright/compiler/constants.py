@@ -17,6 +17,7 @@ from opwright.compiler.fusion import live
 from opwright.compiler.trace import Node
 from opwright.kernels.core.launch import Launch, Scratch
 from opwright.quant.formats import Format
+from opwright.sizes import typical
 from opwright.tensors.storage import Storage
 from opwright.tensors.tensor import Tensor
 
@@ -116,7 +117,7 @@ def _distinct_bytes(x: Tensor) -> int:
 
 
 def _is_worth_keeping(buffer: Hashable, source_bytes: int) -> bool:
-    return bytes_of(buffer) <= max(_SMALL_BYTES, _MOST_GROWTH * source_bytes)
+    return typical(bytes_of(buffer)) <= max(_SMALL_BYTES, _MOST_GROWTH * source_bytes)
 
 
 def hoisted(launches: Sequence[Launch], outputs: Collection[Node]) -> set[Launch]:

@@ -18,6 +18,7 @@ from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import merged_shape, unravel
 from opwright.kernels.reduce.row import Span, merge_in_blocks, merge_pairwise
+from opwright.sizes import ample, is_open, most, typical
 from opwright.tensors.layout import MAX_RANK
 from opwright.tensors.tensor import Tensor
 
@@ -39,12 +40,12 @@ def column_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
 
     If there are none, or they hold too few columns, the list is empty and a row reduction is better.
     """
-    strides = {axis: abs(stride) for axis, stride in enumerate(x._layout.strides) if x.shape[axis] > 1}
+    strides = {axis: abs(typical(stride)) for axis, stride in enumerate(x._layout.strides) if x.shape[axis] > 1}
     shortest = min((stride for axis, stride in strides.items() if axis in axes), default=None)
     kept = [axis for axis in strides if axis not in axes]
     outside = [axis for axis in kept if shortest is not None and strides[axis] >= shortest]
     columns = [axis for axis in kept if axis > max(outside, default=-1)]
-    enough = prod(x.shape[axis] for axis in columns) >= tuning.COLUMN_MIN_COLUMNS.on(x.device.capabilities)
+    enough = ample(prod(x.shape[axis] for axis in columns)) >= tuning.COLUMN_MIN_COLUMNS.on(x.device.capabilities)
     return columns if enough else []
 
 
@@ -63,7 +64,7 @@ def reduce_columns(
     ranks = (len(outer), len(rows))
     shape = (prod(outer) * prod(inner[:-1]), inner[-1])
     count = n = prod(rows)
-    batched = x.size >= tuning.COLUMN_LARGE_SIZE and not x.device.capabilities.is_cpu
+    batched = typical(x.size) >= tuning.COLUMN_LARGE_SIZE and not x.device.capabilities.is_cpu
     split_rows, later_split_rows = _split_rows(x)
     # Partial results of different dtypes, such as a value and its position, share one tensor as raw bits.
     word = UNSIGNED[max(each.itemsize for each in reduction.dtypes)]
@@ -77,8 +78,8 @@ def reduce_columns(
         return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1, batched), count[()])
 
     input_ranks: tuple[int, int] | None = ranks
-    while n > split_rows:
-        n = ceil_div(n, split_rows)
+    while (input_ranks and is_open(n)) or n > split_rows:  # an open count is always split, so that it may grow
+        n = most(2, ceil_div(n, split_rows))
         domain = (shape[0], n, shape[1])
         partials = (len(reduction.dtypes), *domain)
         x = primitives.each(
@@ -91,10 +92,10 @@ def reduce_columns(
 
 def _split_rows(x: Tensor) -> tuple[int, int]:
     """The most rows that a thread reduces in the first launch, and in later ones."""
-    if x.size < tuning.COLUMN_LARGE_SIZE:
+    if typical(x.size) < tuning.COLUMN_LARGE_SIZE:
         return tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS
     rows = tuning.COLUMN_SPLIT_ROWS_LARGE.on(x.device.capabilities)
-    filling = floor_power(ceil_div(x.size + 1, tuning.COLUMN_GPU_PARTIAL_RESULTS))
+    filling = floor_power(ceil_div(typical(x.size) + 1, tuning.COLUMN_GPU_PARTIAL_RESULTS))
     return rows if x.device.capabilities.is_cpu else min(max(filling, rows // 2), 2 * rows), rows
 
 
@@ -125,8 +126,8 @@ def _reduce_split(
 
     lanes = max(line.lanes, column.lanes)
     empty = [ir.splat(ir.cast(value, dtype), lanes) for value, dtype in zip(reduction.identity, reduction.dtypes)]
-    most = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
-    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, 2 * most if batched else most)
+    tallest = max(tuning.COLUMN_SPLIT_ROWS, tuning.COLUMN_SPLIT_ROWS_LARGE.on(ir.capabilities()))
+    height = ir.assume(ir.value_of((n - first + step - 1) // step), 1, 2 * tallest if batched else tallest)
 
     def terms(span: Span) -> Iterator[Sequence[Value]]:
         return (term(ir.assume(first + i * step, 0)) for i in ir.loop(*span, unroll=4, runs=True))

@@ -23,7 +23,7 @@ from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
 from opwright.kernels.core.transpose import sum_each
 from opwright.kernels.matmul import bf16_planes_cpu as planes
-from opwright.sizes import gcd
+from opwright.sizes import ample, gcd, least, most
 
 #: Beyond this, the tiles and the float32 copies together would not fit a thread's stack.
 _AMX_MAX_DIM = 256
@@ -35,15 +35,15 @@ def plan(planner: Planner, problem: Attention) -> None:
     v_dim = problem.v.shape[-1]
     lanes = gcd(dim, v_dim, capabilities.vector_lanes)
     rows = problem.gqa_group * queries
-    if lanes < 4 or (rows >= capabilities.vector_lanes and queries > 1):
+    if lanes < 4 or (ample(rows) >= capabilities.vector_lanes and queries > 1):
         arguments, bound = problem.bind(planner)
         items = prod(problem.k.shape[:-2])
         split = _amx_split(planner, problem)
-        vectors = AMX_VECTORS if split else _strip_vectors(ceil_div(rows, capabilities.vector_lanes))
+        vectors = AMX_VECTORS if split else _strip_vectors(ceil_div(ample(rows), capabilities.vector_lanes))
         strips = ceil_div(rows, vectors * capabilities.vector_lanes)
         per_core = tuning.FLASH_CPU_CAUSAL_TASKS if problem.causal else tuning.FLASH_CPU_PREFILL_TASKS
         wanted = per_core * capabilities.compute_units
-        tasks = ceil_div(strips, max(1, min(_max_strips(dim, v_dim), items * strips // wanted)))
+        tasks = ceil_div(strips, most(1, least(_max_strips(dim, v_dim), items * strips // wanted)))
         counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
         planner.launch("attention", _prefill, (bound, split, vectors, *counts), arguments, items * tasks)
         return
@@ -57,16 +57,16 @@ def plan(planner: Planner, problem: Attention) -> None:
 
 def _decode_heads(group: int) -> int:
     """How many heads share a task. A group of 5 or 7 stays whole, or each head would read K and V by itself."""
-    most = tuning.FLASH_CPU_MAX_HEADS
-    heads = max(count for count in range(1, most + 1) if group % count == 0)
-    return group if heads == 1 and group < 2 * most else heads
+    limit = tuning.FLASH_CPU_MAX_HEADS
+    heads = max(count for count in range(1, limit + 1) if group % count == 0)
+    return group if heads == 1 and group < 2 * limit else heads
 
 
 def _amx_split(planner: Planner, problem: Attention) -> planes.Split | None:
     """How AMX takes the operands, if it should. Only the fast mode lets Q and P have as few bits as the cache."""
     rows = problem.gqa_group * problem.q.shape[-2]
     fits = problem.k.dtype is problem.v.dtype and max(problem.k.shape[-1], problem.v.shape[-1]) <= _AMX_MAX_DIM
-    if not (planner.capabilities.amx and planner.fast and fits and rows >= tuning.FLASH_AMX_MIN_ROWS):
+    if not (planner.capabilities.amx and planner.fast and fits and ample(rows) >= tuning.FLASH_AMX_MIN_ROWS):
         return None
     return {ir.bf16: planes.ROUNDED, ir.f16: planes.EXACT[ir.f16]}.get(problem.k.dtype)
 
@@ -160,8 +160,8 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
     v = problem.v
     lanes = ir.capabilities().vector_lanes
     v_dim = v.shape[-1]
-    most = _max_strips(q.shape[-1], v_dim)
-    sizes = (q.shape[-1], v_dim, most)
+    limit = _max_strips(q.shape[-1], v_dim)
+    sizes = (q.shape[-1], v_dim, limit)
     products = AmxProducts(*sizes, split) if split else FmaProducts(*sizes, vectors, tuning.FLASH_CPU_BLOCK_KEYS)
     strip_rows = products.strip_rows
     block_keys = products.block_keys
@@ -169,7 +169,7 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
     *batch, kv_head, number = views.unravel(ir.group_id(), (*k.shape[:-2], tasks))
     # Under a causal mask the last rows have the most keys, so they are scheduled first.
     first = flat_id((tasks - 1 - number) * strips * strip_rows, ir.i32)
-    rows = ir.assume(ir.minimum(strips * strip_rows, last + 1 - first), 1, most * strip_rows)
+    rows = ir.assume(ir.minimum(strips * strip_rows, last + 1 - first), 1, limit * strip_rows)
     strips = (rows + strip_rows - 1) // strip_rows
 
     def position(row: Value) -> At:
@@ -181,7 +181,7 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
         for key in ir.loop(share * strips + strip, block_keys, shares * strips):
             _prefetch_row(source, (*batch, kv_head, base + block_keys + key))
 
-    maxima, denominators = (ir.private(ir.f32, most * strip_rows) for _ in range(2))
+    maxima, denominators = (ir.private(ir.f32, limit * strip_rows) for _ in range(2))
     for row in ir.loop(0, strips * strip_rows, lanes):
         maxima.store(row, ir.splat(-inf, lanes))
         denominators.store(row, ir.splat(0.0, lanes))

@@ -23,6 +23,7 @@ from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
+from opwright.sizes import typical
 
 #: The scales that `scaled` takes. They are positive, and stay finite and above zero when they are folded into others.
 PLAIN_SCALES = (2.0**-20, 2.0**10)
@@ -63,9 +64,9 @@ class Attention:
         arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=8)
         q, k, v, out, length, sinks, *scratch = bind_operands(inputs, arguments)
         for bound, plain in zip((q, k, v), inputs):
-            bound.shape = (*bound.shape[:-1], plain.shape[-1])  # type: ignore[union-attr]
+            bound.shape = (*bound.shape[:-1], int(plain.shape[-1]))  # type: ignore[union-attr]
         operands = bind_operands(self.operands, arguments)
-        window = None if self.window is None else arguments.number(int(self.window), ir.i32)  # type: ignore[arg-type]
+        window = None if self.window is None else arguments.number(self.window, ir.i32)  # type: ignore[arg-type]
         partial = (scratch[0], scratch[1]) if scratch else None
         tensors = {"q": q, "k": k, "v": v, "out": out, "length": length, "sinks": sinks}
         return arguments, replace(self, **tensors, operands=operands, window=window, partial=partial)
@@ -124,7 +125,7 @@ class Attention:
         self, groups: int, wanted_groups: int, min_keys: int, max_splits: int = tuning.FLASH_MAX_SPLITS
     ) -> tuple[int, Sequence[Stored]]:
         """Split the keys, to make about `wanted_groups` of `groups`. Returns the splits and `plan_combine`'s input."""
-        splits = max(1, min(max_splits, ceil_div(wanted_groups, groups), self.most_keys // min_keys))
+        splits = max(1, min(max_splits, ceil_div(wanted_groups, typical(groups)), self.most_keys // min_keys))
         if splits == 1:
             return 1, ()
         accumulators = sources.scratch(ir.f32, (*self.out.shape[:-1], splits, self.v.shape[-1]))
@@ -134,9 +135,9 @@ class Attention:
 
     @property
     def most_keys(self) -> int:
-        """The most keys that one query may see. Only for a problem that is not yet bound."""
-        keys: int = self.k.shape[-2]
-        return min(keys, self.window) if isinstance(self.window, int) else keys
+        """The most keys that one query may see, in a typical call. Only for a problem that is not yet bound."""
+        keys: int = typical(self.k.shape[-2])
+        return min(keys, typical(self.window)) if isinstance(self.window, int) else keys
 
     @property
     def rows(self) -> int:

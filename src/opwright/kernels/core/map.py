@@ -7,7 +7,7 @@ A large map on a GPU needs 16 bytes in flight from every thread to fill the memo
 into such vectors, the vectors run over the flat index, or a thread loads several narrow ones before it stores any.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, TypeGuard
 
@@ -17,10 +17,10 @@ from opwright.kernels import tuning
 from opwright.kernels.core import sources, transpose_cpu, transpose_gpu, views
 from opwright.kernels.core.binding import bind, bind_operands, bind_shape
 from opwright.kernels.core.formula import Formula, Strip
-from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
+from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power, is_large
 from opwright.kernels.core.sources import Elementwise, Epilogue, Indexed, Number, Source, Stored
 from opwright.kernels.core.views import Shape
-from opwright.sizes import gcd
+from opwright.sizes import ample, divides, gcd, is_open, least, most, typical
 
 
 def plan_copy(planner: Planner, target: Stored, source: Source) -> None:
@@ -44,7 +44,7 @@ def _plan_large_copy(planner: Planner, target: Stored, source: Source) -> None:
         return
     source = with_strips_stored(planner, source)
     axis = transpose_gpu.transposed_axis(source)
-    narrow = target.shape[-1] * target.dtype.itemsize <= tuning.TRANSPOSE_GPU_NARROW_BYTES
+    narrow = ample(target.shape[-1]) * target.dtype.itemsize <= tuning.TRANSPOSE_GPU_NARROW_BYTES
     if axis is not None and not (narrow and axis == target.ndim - 2):
         transpose_gpu.plan(planner, target, source, axis)
     else:
@@ -85,7 +85,7 @@ def with_strips_stored(planner: Planner, source: Source) -> Source:
     """Compute a source's large strip-mined parts by launches of their own, for a kernel that cannot ask for strips."""
     stored: dict[Source, Source] = {}
     for part in dict.fromkeys(filter(_is_strip_mined, sources.parts(source))):
-        if prod(part.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS:
+        if typical(prod(part.shape)) >= tuning.FIXED_SIZES_MIN_ELEMENTS:
             target, stored[part] = sources.scratch(part.dtype, part.shape)
             plan_copy(planner, target, part)
     return sources.substituted(source, stored) if stored else source
@@ -125,17 +125,21 @@ def plan_each(
     capabilities = planner.capabilities
     if total == 0:
         return
-    if formula.function is sources.assign and not capabilities.is_cpu and total >= tuning.FIXED_SIZES_MIN_ELEMENTS:
+    if (
+        formula.function is sources.assign
+        and not capabilities.is_cpu
+        and typical(total) >= tuning.FIXED_SIZES_MIN_ELEMENTS
+    ):
         _plan_large_copy(planner, *operands)
         return
     width = shape[-1] if shape else 1
     lanes = lanes_for(capabilities, width, operands) if vectors else 1
-    largest_offset = max(total, sources.largest_offset(*operands))
-    fixed = total >= tuning.FIXED_SIZES_MIN_ELEMENTS and len(shape) > 1
+    largest_offset = max(sources.offset_bound(total), sources.largest_offset(*operands))
+    fixed = is_large(total) and len(shape) > 1
     arguments = Arguments(capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
     transposed = vectors and any(map(_is_transposed, sources.parts(*operands)))
     arguments.streams = capabilities.is_cpu and not transposed and not scatters
-    spec = (formula, bind_shape(shape, arguments), bind_operands(operands, arguments), lanes)
+    spec: tuple[Any, ...] = (formula, bind_shape(shape, arguments), bind_operands(operands, arguments), lanes)
     if not capabilities.is_cpu:
         size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
         threads = total // lanes
@@ -143,34 +147,53 @@ def plan_each(
         return
     # A scalar formula is taken to cost as much at each position as 32 elements of a vectorised one.
     min_elements = ceil_div(tuning.CPU_TASK_ELEMENTS, work or (1 if vectors else 32))
-    task_elements = max(min_elements, total // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
+    task_elements = most(min_elements, total // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
     # A transposed operand is read in narrow strips, so that each cache line serves many rows before it is evicted.
     widest = 16 if transposed else task_elements
-    tile_width = ceil_div(min(width, widest), lanes) * lanes
+    tile_width = ceil_div(least(width, widest), lanes) * lanes
     rows = total // width
     tiles_across = ceil_div(width, tile_width)
-    tile_height = max(1, task_elements // min(width, widest))
-    tile_height = min(tile_height, 1024) if widest < min(task_elements, width) else tile_height
+    tile_height = most(1, task_elements // least(width, widest))
+    tile_height = (
+        least(tile_height, 1024) if typical(widest) < min(typical(task_elements), ample(width)) else tile_height
+    )
     counts = (
         arguments.count(rows),
         arguments.count(tile_height),
         arguments.count(tiles_across),
         arguments.count(tile_width, lanes),
     )
-    planner.launch("map", _cpu, (*spec, *counts), arguments, ceil_div(rows, tile_height) * tiles_across)
+    spec = (*spec, may_be_short(width, lanes), *counts)
+    planner.launch("map", _cpu, spec, arguments, ceil_div(rows, tile_height) * tiles_across)
 
 
 def _is_transposed(source: Source) -> bool:
     if not isinstance(source, Stored) or source.ndim < 2:
         return False
-    return bool(abs(source.strides[-2]) == 1 and abs(source.strides[-1]) * source.dtype.itemsize >= 256)
+    return bool(abs(typical(source.strides[-2])) == 1 and abs(ample(source.strides[-1])) * source.dtype.itemsize >= 256)
 
 
 def lanes_for(capabilities: Capabilities, width: int, operands: Sequence[Any]) -> int:
     """The vector width: up to 16 aligned bytes for a GPU thread, and on a CPU the widest vector that fits a row."""
     if capabilities.is_cpu:
-        return min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
+        return min(capabilities.vector_lanes, floor_power(ample(width))) if ample(width) >= 4 else 1
     return gcd(width, widest_lanes(operands))
+
+
+def may_be_short(width: int, lanes: int) -> bool:
+    """Whether a CPU's kernel needs scalar code too, for the calls on which an open width is less than one vector."""
+    return is_open(width) and not divides(lanes, width)
+
+
+def by_width(width: Int, lanes: int, short: bool) -> Iterator[int]:
+    """The lanes for a CPU's row. If it `may_be_short`, the caller's loop body is emitted for each side of a branch."""
+    if not short:
+        yield lanes
+        return
+    with ir.when(width >= lanes):
+        yield lanes
+    with ir.otherwise():
+        yield 1
 
 
 def widest_lanes(operands: Sequence[Any]) -> int:
@@ -263,7 +286,8 @@ def _cpu(
     formula: Formula,
     shape: tuple[Int, ...],
     operands: tuple[Any, ...],
-    lanes: int,
+    widest: int,
+    short: bool,
     rows: Value,
     tile_height: Value,
     tiles_across: Value,
@@ -275,6 +299,7 @@ def _cpu(
     start = flat_id(group % tiles_across * tile_width, rows.dtype)
     for row in ir.loop(first_row, ir.minimum(first_row + tile_height, rows), runs=True):
         outer = views.unravel(row, shape[:-1])
-        for column in ir.loop(start, ir.minimum(start + tile_width, width), lanes, runs=True):
-            at = (*outer, ir.ramp(last_vector(column, width, lanes), lanes))
-            formula.function(at if shape else (), *operands)
+        for lanes in by_width(width, widest, short):
+            for column in ir.loop(start, ir.minimum(start + tile_width, width), lanes, runs=True):
+                at = (*outer, ir.ramp(last_vector(column, width, lanes), lanes))
+                formula.function(at if shape else (), *operands)

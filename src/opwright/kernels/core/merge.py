@@ -8,6 +8,7 @@ from opwright.ir import Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Launch
+from opwright.sizes import typical
 
 MOST_MERGED = 4
 
@@ -17,7 +18,8 @@ _Part = TypeVar("_Part")
 def can_merge(launch: Launch) -> bool:
     capabilities = launch.arguments.capabilities
     small = (
-        launch.groups <= tuning.MAP_GPU_MERGED_GROUPS * capabilities.compute_units and len(launch.arguments.refs) <= 8
+        typical(launch.groups) <= tuning.MAP_GPU_MERGED_GROUPS * capabilities.compute_units
+        and len(launch.arguments.refs) <= 8
     )
     return launch.template == "map" and small and not capabilities.is_cpu
 

@@ -22,6 +22,7 @@ from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Source, Stored
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.matmul.operands import K_BLOCK
+from opwright.sizes import ample, computed, divides, is_open
 
 #: Rows that lie a multiple of this many bytes apart fall in the same cache sets, and evict each other.
 _ALIASING_BYTES = 4096
@@ -66,18 +67,18 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DTyp
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
     lanes = capabilities.vector_lanes * 4 // dtype.itemsize
-    mr, vectors = _register_tile(capabilities, m, ceil_div(n, lanes))
+    mr, vectors = _register_tile(capabilities, ample(m), ceil_div(ample(n), lanes))
     flat = sources.reshape(x, (*batch, m, k))
     x_in_place = mr <= 6 and _is_plain(flat, dtype)  # each row takes an address register
-    x_m_major = m >= lanes and _is_m_major(flat)
+    x_m_major = _is_m_major(flat) and m >= lanes
     transpose_w = transpose_w or n < lanes
-    depth = _depth(k, vectors * lanes * dtype.itemsize) if dtype.itemsize == 4 else K_BLOCK
+    depth = _depth(k, vectors * lanes * dtype.itemsize) if dtype.itemsize == 4 and not is_open(k) else K_BLOCK
     sliced = k * dtype.itemsize > tuning.GEMM_CPU_UNSLICED_BYTES
-    store_lanes = 1 if n < lanes else lanes if n % (2 * lanes) or vectors % 2 else 2 * lanes
+    store_lanes = 1 if n < lanes else lanes if not divides(2 * lanes, n) or vectors % 2 else 2 * lanes
     tiling = _Tiling(
         dtype, lanes, mr, vectors, transpose_w, x_in_place, x_m_major, k >= lanes, depth, sliced, store_lanes
     )
-    mc, nc = _task_shape(tiling, prod(batch), m, n, capabilities.compute_units)
+    mc, nc = (computed(_task_side, side, tiling, prod(batch), m, n, capabilities.compute_units) for side in (0, 1))
     blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
     x = flat if x_in_place or x_m_major else x
@@ -110,13 +111,17 @@ def _is_m_major(x: Source) -> bool:
 def _is_plain(x: Source, dtype: DType) -> bool:
     if not isinstance(x, Stored) or x.dtype is not dtype:
         return False
-    return bool(x.strides[-1] == 1 and x.strides[-2] * dtype.itemsize % _ALIASING_BYTES)
+    return bool(x.strides[-1] == 1 and not divides(_ALIASING_BYTES, x.strides[-2] * dtype.itemsize))
 
 
 def even_parts(extent: int, unit: int, most: int) -> list[int]:
     """The sizes, in whole units and up to `most`, that cut an extent into nearly equal parts."""
     counts = {ceil_div(extent, size) for size in range(unit, most + 1, unit)}
     return sorted({ceil_div(extent, count * unit) * unit for count in counts})
+
+
+def _task_side(side: int, tiling: _Tiling, items: int, m: int, n: int, cores: int) -> int:
+    return _task_shape(tiling, items, m, n, cores)[side]
 
 
 @lru_cache(64)

@@ -19,6 +19,7 @@ from opwright.kernels.core.sources import Elementwise, Epilogue, Source, Stored
 from opwright.kernels.core.transpose import sum_each
 from opwright.kernels.matmul.operands import K_BLOCK, Matrix
 from opwright.kernels.reduce.rows import materialize
+from opwright.sizes import ample, is_open, least
 
 #: The large operand's rows in a tile of dot products, and its steps of K in one of AXPYs.
 _TILE = 4
@@ -42,11 +43,14 @@ class _Tiling(NamedTuple):
 def suits(capabilities: Capabilities, x: Source, w: Source, k_major: bool) -> bool:
     """`k_major` is said of the operand with more rows."""
     *batch, n, k = w.shape
-    small, large = sorted((prod(x.shape[len(batch) : -1]), n))
+    m = prod(x.shape[len(batch) : -1])
+    small, large = (m, n) if ample(m) <= ample(n) else (n, m)
     lanes = capabilities.vector_lanes
+    if is_open(small):
+        return False
     if not k_major:
         return bool(small <= tuning.GEMM_SKINNY_CPU_MAX_AXPYS and large >= 4 * lanes and k >= _STEPS)
-    most = tuning.GEMM_SKINNY_CPU_MAX_N if small == n else tuning.GEMM_SKINNY_CPU_MAX_M[lanes >= 16]
+    most = tuning.GEMM_SKINNY_CPU_MAX_N if small == ample(n) else tuning.GEMM_SKINNY_CPU_MAX_M[lanes >= 16]
     return bool(small <= most and large >= lanes and k >= tuning.GEMM_SKINNY_CPU_MIN_VECTORS * lanes)
 
 
@@ -56,14 +60,16 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major: bo
     lanes = capabilities.vector_lanes
     *batch, n, _ = w.shape
     m = prod(x.shape[len(batch) : -1])
-    small_m = m <= n
-    small, large = sorted((m, n))
+    small_m = ample(m) <= ample(n)
+    small, large = (m, n) if small_m else (n, m)
     x, w = (_plain(planner, x), w) if small_m else (x, _plain(planner, w))
     passes = ceil_div(small, 6 if capabilities.vector_registers >= 32 else 3)
-    tiling = _Tiling(k_major, small_m, ceil_div(small, passes), ceil_div(_TILE, passes), min(lanes, floor_power(n)))
+    tiling = _Tiling(
+        k_major, small_m, ceil_div(small, passes), ceil_div(_TILE, passes), lanes if n >= lanes else floor_power(n)
+    )
     wanted = ceil_div((tuning.CPU_TASKS_PER_CORE if k_major else 1) * capabilities.compute_units, prod(batch))
     wanted *= ceil_div(large, wanted * tiling.max_task_rows)
-    task_rows = min(ceil_div(large, wanted * lanes) * lanes, large)
+    task_rows = least(ceil_div(large, wanted * lanes) * lanes, large)
     x = x if k_major or small_m else sources.reshape(x, (*batch, m, x.shape[-1]))
     arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)

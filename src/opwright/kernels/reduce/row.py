@@ -19,6 +19,7 @@ from opwright.kernels.core import sources
 from opwright.kernels.core.launch import ceil_div, ceil_power
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Rowwise, Source
+from opwright.sizes import is_open
 
 #: A long row is summed in nested blocks of these many iterations. In one long sum, the rounding errors of similar terms
 #: would all have one sign.
@@ -42,6 +43,8 @@ class RowTiling(NamedTuple):
 
     @staticmethod
     def of(width: int, threads: int, lanes: int, vectors: int = 1) -> "RowTiling":
+        if is_open(width):
+            return RowTiling(threads, lanes, vectors=vectors)
         steps = ceil_div(width, threads * lanes * vectors)
         unrolled = steps if steps < 4 else ceil_power(steps)
         return RowTiling(threads, lanes, unrolled if steps <= tuning.ROW_MAX_UNROLLED else 0, vectors=vectors)

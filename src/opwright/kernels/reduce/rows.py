@@ -21,12 +21,21 @@ from opwright.ir.types import UNSIGNED
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind, bind_shape
-from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
-from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for, plan_copy, widest_lanes, with_strips_stored
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power, is_large
+from opwright.kernels.core.map import (
+    by_width,
+    flat_id,
+    lane_group_item,
+    lanes_for,
+    may_be_short,
+    plan_copy,
+    widest_lanes,
+    with_strips_stored,
+)
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
-from opwright.sizes import gcd
+from opwright.sizes import ample, divides, gcd, is_open, most, typical
 
 #: The most values that one reduction may carry when its row is split.
 _PARTIAL_VALUES = 4
@@ -48,19 +57,19 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     rows = prod(outer)
     reductions = sum(part.reductions for part in rowwise)
     length = _split_length(planner.capabilities, rows, width) if all(part.reductions for part in rowwise) else width
-    splits = ceil_div(width, length)
+    splits = 1 if length is width else ceil_div(width, length)
     partials = [sources.scratch(ir.u64, (rows, splits, _PARTIAL_VALUES)) for _ in range(reductions * (splits > 1))]
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
         tiling = _tiling_for(planner, length, domain, source, epilogue)
         reads_twice = reductions + (source.shape == domain) > 1
-        if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials):
+        if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials or is_open(width)):
             tiling = _cache_in_registers(tiling, source, domain)
         arguments = Arguments(
             planner.capabilities,
             largest_offset=sources.largest_offset(source, epilogue),
             divisibility=tiling.lanes,
-            fixed=rows * width >= tuning.FIXED_SIZES_MIN_ELEMENTS and rows > 1,
+            fixed=is_large(rows * width) and rows > 1,
         )
         arguments.streams = planner.capabilities.is_cpu
         spec = (
@@ -68,6 +77,7 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
             epilogue.bind(arguments) if last else None,
             bind_shape(domain, arguments),
             tiling,
+            planner.capabilities.is_cpu and may_be_short(width, tiling.lanes),
             () if planner.capabilities.is_cpu else _broadcast_axes(source, domain),
         )
         split = None
@@ -77,7 +87,7 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
             split = _Split(arguments.count(splits), arguments.count(length, 1024), earlier, target)
         items = rows if last and source.shape != domain else rows * splits
         size = planner.group_size(max(tiling.threads, tuning.ROW_GPU_GROUP_SIZES[0]))
-        rows_per_task = max(1, tuning.CPU_TASK_ELEMENTS // length)
+        rows_per_task = most(1, tuning.CPU_TASK_ELEMENTS // length)
         per_group = rows_per_task if planner.capabilities.is_cpu else size // tiling.threads
         counts = (arguments.count(items), arguments.count(per_group))
         planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
@@ -98,20 +108,24 @@ def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, ep
     width = domain[-1]
     lanes = lanes_for(capabilities, width, (source, epilogue))
     if capabilities.is_cpu:
-        two_vectors = width % (2 * lanes) == 0 or width >= 16 * lanes  # two accumulators hide the latency of an add
+        two_vectors = (
+            divides(2 * lanes, width) or typical(width) >= 16 * lanes
+        )  # two accumulators hide an add's latency
         return RowTiling(1, 2 * lanes if two_vectors else lanes)
     elements = lanes
-    if prod(domain) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
-        elements = min(widest_lanes((source, epilogue)), ceil_power(width))
+    if typical(prod(domain)) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
+        elements = min(widest_lanes((source, epilogue)), ceil_power(ample(width)))
         largest = sources.heaviest(*_full_size_operands(source, domain))
         lanes = lanes if largest is None else gcd(lanes, sources.aligned_lanes(largest, -1))
-    steps = tuning.ROW_GPU_VECTORS if length > 32 * elements else 1
-    threads = planner.group_size(min(ceil_power(ceil_div(length, elements * steps)), tuning.ROW_GPU_GROUP_SIZES[1]))
+    steps = tuning.ROW_GPU_VECTORS if ample(length) > 32 * elements else 1
+    threads = planner.group_size(
+        min(ceil_power(ceil_div(ample(length), elements * steps)), tuning.ROW_GPU_GROUP_SIZES[1])
+    )
     return RowTiling.of(length, threads, lanes, elements // lanes)
 
 
 def _full_size_operands(source: Source, domain: Shape) -> list[Stored]:
-    return [part for part in sources.parts(source) if isinstance(part, Stored) and part.shape == domain]
+    return [part for part in sources.parts(source) if isinstance(part, Stored) and views.same_sizes(part.shape, domain)]
 
 
 def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> RowTiling:
@@ -124,16 +138,18 @@ def _cache_in_registers(tiling: RowTiling, source: Source, domain: Shape) -> Row
 
 def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
     """The leading axes along which a large operand, such as a mask, is broadcast."""
-    large = [part for part in _full_size_operands(source, domain) if part.nbytes > tuning.ROW_GPU_REUSE_BYTES]
+    large = [part for part in _full_size_operands(source, domain) if typical(part.nbytes) > tuning.ROW_GPU_REUSE_BYTES]
     return tuple(axis for axis, n in enumerate(domain[:-1]) if n > 1 and any(not x.strides[axis] for x in large))
 
 
 def _split_length(capabilities: Capabilities, rows: int, width: int) -> int:
     """The length of a split, which is the whole width if the rows are not to be split."""
-    enough_rows = rows >= capabilities.compute_units
-    if width <= (tuning.ROW_MAX_UNSPLIT if enough_rows else tuning.ROW_MAX_UNSPLIT_FEW_ROWS).on(capabilities):
-        return width
-    if rows >= 2 * capabilities.compute_units and width <= 1 << 20:  # longer rows are split for accuracy too
+    enough_rows = typical(rows) >= capabilities.compute_units
+    short = typical(width) <= (tuning.ROW_MAX_UNSPLIT if enough_rows else tuning.ROW_MAX_UNSPLIT_FEW_ROWS).on(
+        capabilities
+    )
+    many = typical(rows) >= 2 * capabilities.compute_units
+    if (short or many) and width <= 1 << 20:  # longer rows are split for accuracy too
         return width
     return max(tuning.ROW_MIN_SPLIT.on(capabilities), ceil_power(ceil_div(width, tuning.ROW_MAX_SPLITS)))
 
@@ -143,6 +159,7 @@ def _kernel(
     epilogue: Epilogue | None,
     domain: tuple[Int, ...],
     tiling: RowTiling,
+    short: bool,
     broadcast_axes: tuple[int, ...],
     split: _Split | None,
     items: Value,
@@ -151,7 +168,8 @@ def _kernel(
     if ir.capabilities().is_cpu:
         first = flat_id(ir.cast(ir.group_id(), items.dtype) * per_group, items.dtype)
         for item in ir.loop(first, ir.minimum(first + per_group, items), runs=True):
-            _item(source, epilogue, domain, tiling, broadcast_axes, split, item, ir.value_of(True))
+            for lanes in by_width(domain[-1], tiling.lanes, short):
+                _item(source, epilogue, domain, RowTiling(1, lanes), broadcast_axes, split, item, ir.value_of(True))
     else:
         _item(source, epilogue, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
 
