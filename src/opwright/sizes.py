@@ -374,6 +374,11 @@ def is_open(item: Any) -> bool:
     return type(item) is Size and not item.pinned
 
 
+def is_product(size: int) -> bool:
+    """Whether it is open, and grows faster than the sizes that it is made of."""
+    return is_open(size) and any(len(monomial) > 1 or abs(n) > 1 for monomial, n in _terms(size).items() if monomial)
+
+
 def plain(item: _T) -> _T:
     """A pinned size as its number, and anything else as it is."""
     return item.value if type(item) is Size and item.pinned else item  # type: ignore[no-any-return]

@@ -22,7 +22,7 @@ from opwright.errors import ArgumentError, ArgumentTypeError, require
 from opwright.ir import DType
 from opwright.kernels.core import sources
 from opwright.kernels.core.sources import Number
-from opwright.kernels.core.views import Shape, compose
+from opwright.kernels.core.views import Shape, compose, same_sizes
 from opwright.kernels.quantize import blocks
 from opwright.quant.formats import Format
 from opwright.sizes import Size, computed
@@ -85,7 +85,7 @@ def elementwise(formula: Function, *operands: Any, dtype: DTypeLike, device: Dev
 
     def prepared(x: Any) -> Any:
         if type(x) is Tensor:
-            return x if x._layout.shape == shape else broadcast_to(x, shape)
+            return x if same_sizes(x._layout.shape, shape) else broadcast_to(x, shape)
         if x.__class__ is int:
             return number(x, ir.i32 if ir.i32.min <= x <= ir.i32.max else ir.i64)
         return number(x, ir.f32) if x.__class__ is float else x

@@ -28,7 +28,7 @@ def as_pixels(x: Tensor) -> Tensor | None:
 
 def has_small_positions(x: Tensor, window: Window) -> bool:
     """Whether a pixel's number fits 32 bits even in the padding, as `Pixels` needs."""
-    return len(x) * prod(n + s for n, s in zip(window.padded(x.shape[2:]), window.stride)) < INDEX_LIMIT
+    return x.shape[0] * prod(n + s for n, s in zip(window.padded(x.shape[2:]), window.stride)) < INDEX_LIMIT
 
 
 def pixel_operands(x: Tensor, window: Window) -> tuple[Any, ...] | None:

@@ -22,6 +22,9 @@ from opwright.sizes import ample, is_open, most, typical
 from opwright.tensors.layout import MAX_RANK
 from opwright.tensors.tensor import Tensor
 
+#: An open number of rows is split at least this often, so that one plan serves it up to some thousands.
+_OPEN_PASSES = 2
+
 
 class Reduction(NamedTuple):
     """How elements become one result, in any grouping."""
@@ -78,7 +81,8 @@ def reduce_columns(
         return reduction.finish(_reduce_split(reduction, x, ranks, at, 0, 1, batched), count[()])
 
     input_ranks: tuple[int, int] | None = ranks
-    while (input_ranks and is_open(n)) or n > split_rows:  # an open count is always split, so that it may grow
+    passes = _OPEN_PASSES if is_open(n) else 0
+    while (passes := passes - 1) >= 0 or n > split_rows:
         n = most(2, ceil_div(n, split_rows))
         domain = (shape[0], n, shape[1])
         partials = (len(reduction.dtypes), *domain)

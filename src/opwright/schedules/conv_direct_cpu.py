@@ -42,14 +42,14 @@ def convolve(x: Tensor, weight: Tensor, groups: int, window: Window) -> Tensor:
     problem = _problem(x, weight, groups, window)
     weight = weight.transpose(0, *range(2, weight.ndim), 1) if problem.order.k_channels_last else weight
     filters = (weight if weight._layout.contiguous else materialized(weight)).reshape(groups, problem.outputs, -1)
-    shape = (len(x), groups, prod(problem.output_size), filters.shape[-1])
+    shape = (x.shape[0], groups, prod(problem.output_size), filters.shape[-1])
     operands = (x, window, problem.order, problem.channels, *problem.output_size)
     patches = primitives.indexed(direct_cpu.patch, shape, *operands, dtype=x.dtype)
-    return primitives.matmul(broadcast_to(filters, (len(x), *filters.shape)), patches, ir.f32)
+    return primitives.matmul(broadcast_to(filters, (x.shape[0], *filters.shape)), patches, ir.f32)
 
 
 def _problem(x: Tensor, weight: Tensor, groups: int, window: Window) -> tiling_cpu.Problem:
     lanes = x.device.capabilities.vector_lanes
     order = tiling_cpu.Order(*(each._layout.strides[1] == 1 and each.shape[1] >= lanes for each in (x, weight)))
     channels = (weight.shape[1], len(weight) // groups)
-    return tiling_cpu.Problem(window, order, len(x), groups, *channels, window.output_size(x.shape[2:]))
+    return tiling_cpu.Problem(window, order, x.shape[0], groups, *channels, window.output_size(x.shape[2:]))

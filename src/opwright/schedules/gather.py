@@ -8,6 +8,7 @@ from opwright.ir import DType, Value
 from opwright.kernels.core.formula import touching
 from opwright.kernels.core.sources import At, Source
 from opwright.schedules.indices import bounds_checked
+from opwright.sizes import ample, typical
 from opwright.tensors.tensor import Tensor
 
 
@@ -27,5 +28,5 @@ def gather_along(x: Tensor, indices: Tensor, axis: int, dtype: DType, *, wraps: 
             x.prefetch([ir.lane(each, 0) for each in place])
         return element if wraps else ir.where(inside, element, 0)
 
-    once = [at for at, operand in enumerate((x, indices)) if operand.size >= prod(shape)]
+    once = [at for at, operand in enumerate((x, indices)) if typical(operand.size) >= ample(prod(shape))]
     return primitives.indexed(value, shape, x, indices, dtype=dtype, once=once)

@@ -14,6 +14,7 @@ from opwright.kernels.attention import flash_cpu, flash_mma, flash_mma_registers
 from opwright.kernels.attention.problem import Attention
 from opwright.kernels.attention.tiles import Precision
 from opwright.kernels.core.launch import Planner
+from opwright.sizes import ample
 
 
 def plan_attention(planner: Planner, problem: Attention) -> None:
@@ -21,7 +22,7 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
     if capabilities.is_cpu:
         flash_cpu.plan(planner, problem)
         return
-    prefill = problem.q.shape[-2] >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
+    prefill = ample(problem.q.shape[-2]) >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
     precision = Precision.of(planner, problem) if prefill or _is_long_decode(problem) else None
     if precision is None:
         flash_simt.plan(planner, problem)

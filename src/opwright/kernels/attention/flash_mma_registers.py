@@ -23,7 +23,7 @@ from opwright.kernels.core.sources import Source
 from opwright.kernels.matmul import float_parts, tile_loaders
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.shared_tile import SharedTile, tile_words
-from opwright.sizes import gcd
+from opwright.sizes import ample, gcd, typical
 
 _WARP = 32
 #: The side of a fragment.
@@ -59,12 +59,12 @@ class Tiling(NamedTuple):
 
 def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Precision) -> Tiling | None:
     """The first of the table that fits shared memory and the registers, and that the problem can fill."""
-    rows = problem.q.shape[-2] * problem.gqa_group
+    rows = ample(problem.q.shape[-2]) * problem.gqa_group
     dim = ceil_div(problem.q.shape[-1], 32) * 32
     for widest, shape in product((256, 128, 64), tuning.FLASH_MMA_REGISTER_TILINGS):
         slices = ceil_div(problem.v.shape[-1], widest)
         tiling = Tiling(*shape, dim, ceil_div(problem.v.shape[-1], slices * 32) * 32)
-        groups = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, tiling.rows)
+        groups = typical(prod(problem.k.shape[:-2])) * slices * ceil_div(rows, tiling.rows)
         fills = tiling.rows <= 64 or (rows > 64 and groups >= capabilities.compute_units)
         words = sum(tile_words(capabilities, *each) for each in tiling.shared_tiles(precision))
         fits = 4 * words <= capabilities.shared_bytes and tiling.warps * _WARP <= capabilities.max_group_size

@@ -21,7 +21,7 @@ from opwright.kernels.attention.problem import Attention, finite, plan_combine, 
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.sources import At, Source
-from opwright.sizes import gcd
+from opwright.sizes import gcd, typical
 
 #: Keys that a lane group takes in one iteration.
 _KEYS_PER_STEP = 4
@@ -52,7 +52,7 @@ def plan(planner: Planner, problem: Attention) -> None:
     heads = _heads_per_group(capabilities, problem, threads, heads_that_fit)
     groups = problem.rows // problem.gqa_group * ceil_div(problem.gqa_group, heads)
     long_cache = problem.most_keys > tuning.FLASH_SIMT_UNSPLIT_KEYS
-    underfilled = groups * tuning.FLASH_MAX_SPLITS <= capabilities.compute_units
+    underfilled = typical(groups) * tuning.FLASH_MAX_SPLITS <= capabilities.compute_units
     if long_cache and underfilled and heads > 1 and heads_that_fit >= 2 * heads:
         size = planner.group_size(2 * size)  # more splits would fill the device too, but take longer to combine
     wanted = tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units if long_cache else 1
@@ -68,7 +68,7 @@ def _heads_per_group(capabilities: Capabilities, problem: Attention, threads: in
     """Sharing loads among heads makes fewer workgroups, so it pays only while enough remain to fill the device."""
     if threads > capabilities.subgroup_size:  # heads trade values by shuffles
         return 1
-    possible_groups = problem.rows * max(8, problem.most_keys // tuning.FLASH_SIMT_KEYS_PER_GROUP)
+    possible_groups = typical(problem.rows) * max(8, problem.most_keys // tuning.FLASH_SIMT_KEYS_PER_GROUP)
     for_occupancy = possible_groups // (tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units)
     for_registers = tuning.FLASH_SIMT_MAX_COLUMNS // max(problem.q.shape[-1], problem.v.shape[-1])
     limits = (ceil_power(problem.gqa_group), threads, heads_that_fit, for_registers, for_occupancy)

@@ -23,6 +23,7 @@ from opwright.kernels.matmul import float_parts
 from opwright.kernels.matmul.half_operands import suits_tma
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.matmul.tma_pipeline import MBARRIER_WORDS, WARP, Load, Loader, Ring, Roles
+from opwright.sizes import ample, is_open, least, typical
 
 #: Of K's ring and of V's. More were no faster.
 _STAGES = 2
@@ -67,7 +68,8 @@ def _padded(width: int) -> int:
 
 def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Precision) -> Tiling | None:
     """Of those that fit shared memory and the registers, the one with which the busiest SM finishes first."""
-    rows = problem.q.shape[-2] * problem.gqa_group
+    queries = ample(problem.q.shape[-2])
+    rows = queries * problem.gqa_group
     slices = ceil_div(problem.v.shape[-1], 128 if precision.promotes else 256)
     widths = (_padded(problem.q.shape[-1]), _padded(ceil_div(problem.v.shape[-1], slices)))
     times = {}
@@ -76,9 +78,9 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
         registers = widths[1] // 2 * (1 + precision.promotes) + keys // 2 + keys // 4 * precision.p_parts
         if 4 * tiling.shared_words > capabilities.shared_bytes or registers > (208 if consumers < 3 else 128):
             continue
-        items = prod(problem.k.shape[:-2]) * slices * ceil_div(rows, tiling.rows)
+        items = typical(prod(problem.k.shape[:-2])) * slices * ceil_div(rows, tiling.rows)
         # A causal row sees about half of the keys beside the queries, and a tile also has those of its other rows.
-        seen = problem.most_keys + problem.causal * (tiling.rows // problem.gqa_group - problem.q.shape[-2]) / 2
+        seen = problem.most_keys + problem.causal * (tiling.rows // problem.gqa_group - queries) / 2
         length = max(seen, problem.most_keys / 2) + tuning.FLASH_WGMMA_ITEM_KEYS
         waves = ceil_div(items, capabilities.compute_units)
         times[tiling] = waves * tiling.rows * length / speed
@@ -88,7 +90,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
 def _even_blocks(problem: Attention, keys: int) -> int:
     """If every row has the same few blocks, they are made no longer than it takes to cover the keys."""
     count = problem.k.shape[-2]
-    if problem.causal or problem.length is not None or not keys < count <= 4 * keys:
+    if problem.causal or problem.length is not None or is_open(count) or not keys < count <= 4 * keys:
         return keys
     return ceil_div(count, ceil_div(count, keys) * wgmma.K) * wgmma.K
 
@@ -119,8 +121,8 @@ def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Til
     loaders = (Loader.of(k, tiling.keys, tiling.dim, arguments), Loader.of(v, tiling.keys, tiling.columns, arguments))
     resident = (1 + twice) * capabilities.compute_units
     uneven = problem.causal and problem.window is None
-    stays = tiling.consumers > 1 and (not uneven or items >= tuning.FLASH_WGMMA_BALANCED_ITEMS * resident)
-    groups = min(items, resident) if stays else items
+    stays = tiling.consumers > 1 and (not uneven or typical(items) >= tuning.FLASH_WGMMA_BALANCED_ITEMS * resident)
+    groups = least(items, resident) if stays else items
     q = _query_loader(problem, precision, tiling, arguments)
     spec = (bound, q, *loaders, precision, tiling, grid, arguments.count(items), arguments.count(groups))
     threads = Roles(tiling.consumers, all(loader.tensor for loader in loaders)).threads

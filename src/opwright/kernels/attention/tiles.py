@@ -22,6 +22,7 @@ from opwright.kernels.matmul.grid import grouped_order
 from opwright.kernels.matmul.half_operands import zero_padded
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.rows import materialize
+from opwright.sizes import ample, typical
 
 #: Two bf16 parts leave P an error of up to 128 eps. The accuracy bound has room for that from this many keys on.
 _KEYS_FOR_TWO_PARTS = 4096
@@ -49,22 +50,28 @@ class Precision(NamedTuple):
         dtypes = {ir.f16 if planner.fast and isinstance(x, Quantized) else x.dtype for x in (problem.k, problem.v)}
         dtype = dtypes.pop()
         if dtypes or not dtype.is_half:
-            many_rows = problem.q.shape[-2] * problem.gqa_group >= tuning.FLASH_PARTS_MIN_ROWS
+            many_rows = ample(problem.q.shape[-2] * problem.gqa_group) >= tuning.FLASH_PARTS_MIN_ROWS
             return Precision(ir.bf16, 3, 3, 3, True) if capabilities.mma_bf16 and many_rows else None
         if capabilities.mma_shape is None or (dtype is ir.bf16 and not capabilities.mma_bf16):
             return None
         if planner.fast:
             return Precision(dtype, 1, 1, 1, False)
         parts = 2 if dtype is ir.f16 else 3
-        two_suffice = problem.out.dtype.is_half and problem.k.shape[-2] >= _KEYS_FOR_TWO_PARTS
+        two_suffice = problem.out.dtype.is_half and _has_many_keys(problem)
         return Precision(dtype, 1 if problem.q.dtype is dtype else parts, 2 if two_suffice else parts, 1, True)
+
+
+def _has_many_keys(problem: Attention) -> bool:
+    """Only a plan that relies on it is guarded to keep them."""
+    keys: int = problem.k.shape[-2]
+    return typical(keys) >= _KEYS_FOR_TWO_PARTS and keys >= _KEYS_FOR_TWO_PARTS
 
 
 def readable_cache(planner: Planner, problem: Attention, precision: Precision, block_keys: int) -> list[Source]:
     """K and V with rows of whole chunks, and if they have parts, with those along a new first axis."""
     cache = [x if x.shape[-1] % CHUNK == 0 else zero_padded(x) for x in (problem.k, problem.v)]
     if precision.kv_parts > 1:
-        read = None if problem.window is None else problem.most_keys + problem.q.shape[-2] + block_keys
+        read = None if problem.window is None else problem.window + problem.q.shape[-2] + block_keys
         return [float_parts.split(planner, x, (1.0,) * precision.kv_parts, problem.length, read) for x in cache]
     return [x if x is given else materialize(planner, x) for x, given in zip(cache, (problem.k, problem.v))]
 
@@ -144,9 +151,9 @@ def divided(planner: Planner, problem: Attention, rows: int, columns: int, keys:
     slices = ceil_div(problem.v.shape[-1], columns)
     groups = heads * row_blocks * slices
     resident = groups_per_sm * planner.capabilities.compute_units
-    prefill = problem.q.shape[-2] >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
+    prefill = ample(problem.q.shape[-2]) >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
     limits = tuning.FLASH_TILE_PREFILL_SPLITS if prefill else tuning.FLASH_TILE_DECODE_SPLITS
-    splits, partial = problem.split_kv(groups, max(1, resident // groups) * groups, *limits)
+    splits, partial = problem.split_kv(groups, max(1, resident // typical(groups)) * typical(groups), *limits)
     arguments, bound = problem.bind(planner)
     head_bytes = 2 * problem.k.shape[-2] * (problem.k.shape[-1] + problem.v.shape[-1])
     section = ceil_div(heads, ceil_div(heads * head_bytes, tuning.FLASH_SECTION_BYTES))

@@ -66,7 +66,7 @@ def plan(planner: Planner, filters: Source, patches: Source, epilogue: Epilogue)
 
     layout = task.layout
     bound = Layout(layout.axes, counts(layout.tile), counts(layout.pitches), *counts(layout[3:]))
-    store_lanes = min(lanes, floor_power(layout.tile[-1]))
+    store_lanes = lanes if layout.tile[-1] >= lanes else floor_power(layout.tile[-1])
     operands = (bind(x, arguments), bind(filters, arguments), epilogue.bind(arguments))
     sizes = (Task(bound, *counts(task[1:])), arguments.count(channels), counts(output_size))
     tasks = prod(task.grid(images, groups, outputs, tuple(output_size)))

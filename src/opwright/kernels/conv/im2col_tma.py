@@ -14,6 +14,7 @@ from opwright.kernels.conv.im2col import Patches, patch_element
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import Arguments
 from opwright.kernels.core.sources import Indexed, Source, Stored
+from opwright.sizes import typical
 
 #: For 1, 2 and 3 spatial axes, the bits in which TMA takes a padding or a tap's offset.
 _OFFSET_BITS = (16, 8, 5)
@@ -24,7 +25,7 @@ def takes(capabilities: Capabilities, window: Window, image_bytes: int) -> bool:
     """Whether it can gather this window's patches, if each tap is a multiple of 64 along K."""
     limit = 1 << _OFFSET_BITS[len(window.kernel) - 1] - 1
     fits = max(*window.spans, *window.before, *window.after) < limit and max(window.stride) <= _MOST_STRIDE
-    return capabilities.wgmma and fits and image_bytes >= tuning.CONV_WGMMA_TMA_MIN_BYTES
+    return capabilities.wgmma and fits and typical(image_bytes) >= tuning.CONV_WGMMA_TMA_MIN_BYTES
 
 
 class Gather(NamedTuple):
@@ -62,4 +63,4 @@ class Gather(NamedTuple):
 
 
 def _counts(sizes: Sequence[Int], arguments: Arguments) -> tuple[Int, ...]:
-    return tuple(arguments.count(int(size)) for size in sizes)  # type: ignore[arg-type]
+    return tuple(arguments.count(size) for size in sizes)  # type: ignore[arg-type]

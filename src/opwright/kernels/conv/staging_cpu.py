@@ -20,6 +20,7 @@ from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import LINE_BYTES, At, Source
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.core.views import Shape
+from opwright.sizes import same
 
 
 class Axis(NamedTuple):
@@ -64,12 +65,12 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(window: Window, unfolded: int, tile: Shape, output_size: Shape, lanes: int) -> "Layout":
-        """The last `unfolded` axes are unfolded."""
+        """The last `unfolded` axes are unfolded. An extent of 0 is one that is not known."""
         axes = tuple(Axis(*fields, at >= len(output_size) - unfolded) for at, fields in enumerate(zip(*window)))
         extents = []
         for axis, count, n in zip(axes, tile[1:], output_size):
             # If a row is whole, the zeros after it are also those before the next.
-            shared = min(axis.before, axis.after, axis.halo) if axis.stride == 1 and count == n else 0
+            shared = min(axis.before, axis.after, axis.halo) if axis.stride == 1 and same(count, n) else 0
             extents.append(count + axis.halo - shared)
         pitches = [prod(extents[at:]) for at in range(len(tile))]
         positions = 1 + sum((count - 1) * pitch for count, pitch in zip(tile, pitches))

@@ -11,10 +11,13 @@ from opwright.kernels.conv.staging_cpu import Layout
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.views import Shape
+from opwright.sizes import ample, computed, is_open, typical
 
 #: The most terms in a chunk, and the most results that a microkernel holds of one channel.
 MAX_TERMS = 512
 MAX_NR = 128
+#: A tile that is not a whole row is a multiple of this many results wide.
+_ROW_UNIT = 16
 
 
 class Order(NamedTuple):
@@ -33,6 +36,17 @@ class Problem(NamedTuple):
     channels: int
     outputs: int
     output_size: Shape
+    #: Which of `output_size` may be otherwise on another call.
+    open_axes: tuple[bool, ...] = ()
+
+    def typical(self) -> "Problem":
+        sizes = tuple(map(ample, self.output_size))
+        open_axes = tuple(map(is_open, self.output_size))
+        return self._replace(images=typical(self.images), output_size=sizes, open_axes=open_axes)
+
+    def layout(self, unfolded: int, tile: Shape, lanes: int) -> Layout:
+        known = tuple(0 if varies else n for n, varies in zip(self.output_size, self.open_axes))
+        return Layout.of(self.window, unfolded, tile, known, lanes)
 
 
 class Registers(NamedTuple):
@@ -57,9 +71,28 @@ class Task(NamedTuple):
         return [(n + size - 1) // size for n, size in zip((images, *output_size, groups, outputs), sizes)]
 
 
-@lru_cache(256)
 def choose(capabilities: Capabilities, problem: Problem) -> tuple[Registers, Task] | None:
-    """The tiling with the least estimated time, or None if this kernel does not suit the problem."""
+    """The tiling with the least estimated time, or None if this kernel does not suit the problem.
+
+    Along an open axis, each call shrinks the tile so that it cuts that call's extent evenly.
+    """
+    chosen = _fastest(capabilities, usual := problem.typical())
+    if chosen is None:
+        return None
+    registers, task = chosen
+    units = (*[1] * len(problem.output_size), _ROW_UNIT)
+    axes = zip((problem.images, *problem.output_size), task.layout.tile, units)
+    tile = tuple(computed(_within, n, size, unit) if is_open(n) else size for n, size, unit in axes)
+    unfolded = sum(axis.unfolded for axis in task.layout.axes)
+    return registers, task._replace(layout=usual.layout(unfolded, tile, capabilities.vector_lanes))
+
+
+def _within(extent: int, most: int, unit: int) -> int:
+    return min(_even(extent, most, unit), most)
+
+
+@lru_cache(256)
+def _fastest(capabilities: Capabilities, problem: Problem) -> tuple[Registers, Task] | None:
     if prod(problem.window.kernel) > MAX_TERMS:
         return None
     shapes = tuning.CONV_CPU_REGISTER_TILES[capabilities.vector_registers >= 32]
@@ -80,17 +113,17 @@ def _layouts(problem: Problem, lanes: int) -> list[Layout]:
     """Tiles of each size, which fill the last axis first or have at least four rows, with each way to unfold."""
     tiles = []
     for positions, rows in product(tuning.CONV_CPU_TILE_POSITIONS, (1, 4)):
-        tile = [_even(problem.output_size[-1], positions // rows, 16)]
+        tile = [_even(problem.output_size[-1], positions // rows, _ROW_UNIT)]
         for extent in reversed((problem.images, *problem.output_size[:-1])):
             tile.insert(0, _even(extent, positions // prod(tile)))
         tiles.append(tuple(tile))
     options = product(range(len(problem.output_size) + 1), dict.fromkeys(tiles))
-    return [Layout.of(problem.window, unfolded, tile, problem.output_size, lanes) for unfolded, tile in options]
+    return [problem.layout(unfolded, tile, lanes) for unfolded, tile in options]
 
 
 def _tasks(capabilities: Capabilities, problem: Problem, layout: Layout, mr: int) -> list[Task]:
     """Ways to share out the output channels, if the tile fits a task's arrays."""
-    window, order, images, groups, channels, outputs, output_size = problem
+    window, order, images, groups, channels, outputs, output_size, _ = problem
     lanes = capabilities.vector_lanes
     room = (tuning.CONV_CPU_STAGE_ELEMENTS - MAX_NR) // layout.plane_size - 1
     least = lanes if any(order) else 1

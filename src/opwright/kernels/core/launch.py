@@ -9,7 +9,7 @@ from opwright import ir
 from opwright.ir import Array, Capabilities, DType, Int, Kernel, Value
 from opwright.ir.kernel import buffer, build_kernel, scalar
 from opwright.kernels import tuning
-from opwright.sizes import Size, gcd, is_open, keying, plain, same
+from opwright.sizes import Size, gcd, is_open, is_product, keying, plain, same
 
 #: Offsets and counts below this are computed in 32 bits, with room to add two of them.
 INDEX_LIMIT = 1 << 30
@@ -98,8 +98,8 @@ class Arguments:
         if -1 <= value <= 1 or (self.fixed and not outer and not is_open(value)):
             return int(value)
         dtype = self.index if abs(value) < INDEX_LIMIT else ir.i64
-        # An open size that is a multiple of something is mostly a stride, which would soon outgrow the small range.
-        small = not (is_open(value) and gcd(value) > 1) and abs(value) < _SMALL
+        # An open size that is a product, as a stride is, would soon outgrow the small range.
+        small = not is_product(value) and abs(value) < _SMALL
         bound = _SMALL if small else INDEX_LIMIT if abs(value) < INDEX_LIMIT else 1 << 62
         if is_open(value):
             multiple = gcd(value, _MOST_DIVISIBILITY * self.divisibility)

@@ -24,11 +24,14 @@ def transposed_axis(source: Source) -> int | None:
     ):
         return None
     fitting = (at for at in range(source.ndim - 1) if {each[at] for each in layouts} - {0} == {1})
-    return next((at for at in fitting if min(source.shape[at], source.shape[-1]) >= 4), None)
+    return next((at for at in fitting if source.shape[at] >= 4 and source.shape[-1] >= 4), None)
 
 
 def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
-    lanes = min(planner.capabilities.vector_lanes, floor_power(min(target.shape[axis], target.shape[-1])))
+    widest = planner.capabilities.vector_lanes
+    lanes = min(
+        widest if extent >= widest else floor_power(extent) for extent in (target.shape[axis], target.shape[-1])
+    )
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(target, source))
     spec = (*bind_operands((target, source), arguments), axis, lanes)
     planner.launch("transpose", _kernel, spec, arguments, prod(_grid(target.shape, axis)))

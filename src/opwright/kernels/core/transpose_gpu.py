@@ -15,7 +15,7 @@ from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.sources import VECTOR_BYTES, At, Elementwise, Epilogue, Indexed, Source, Stored
-from opwright.sizes import gcd
+from opwright.sizes import ample, divides, gcd, typical
 
 
 class _Tiling(NamedTuple):
@@ -29,10 +29,10 @@ class _Tiling(NamedTuple):
 
 def transposed_axis(source: Source) -> int | None:
     """The axis along which a large operand is contiguous in memory, or nearly so, if that is not the last."""
-    most = max((part.nbytes for part in sources.parts(source) if isinstance(part, Stored)), default=0)
+    most = max((typical(part.nbytes) for part in sources.parts(source) if isinstance(part, Stored)), default=0)
     for part, strides in sources.layouts(source):
-        if 4 * part.nbytes >= most and strides and abs(strides[-1]) > 1:
-            step, axis = min((abs(stride), axis) for axis, stride in enumerate(strides) if stride)
+        if 4 * typical(part.nbytes) >= most and strides and abs(strides[-1]) > 1:
+            step, axis = min((abs(ample(stride)), axis) for axis, stride in enumerate(strides) if stride)
             if axis < source.ndim - 1 and step * part.dtype.itemsize <= VECTOR_BYTES:
                 return axis
     return None
@@ -44,12 +44,12 @@ def plan(planner: Planner, target: Stored, source: Source, axis: int) -> None:
     size = planner.group_size(tuning.MAP_GPU_GROUP_SIZE)
     word_bytes = _word(staged.dtype).itemsize
     # Two workgroups that each write part of one sector of memory are slow. Wider tiles have fewer such edges.
-    ragged = any(stride * target.dtype.itemsize % VECTOR_BYTES for stride in target.strides[:-1])
+    ragged = not all(divides(VECTOR_BYTES, stride * target.dtype.itemsize) for stride in target.strides[:-1])
     thread_bytes, most_columns = tuning.TRANSPOSE_GPU_RAGGED_TILE if ragged else tuning.TRANSPOSE_GPU_TILE
     elements = size * thread_bytes // word_bytes
     while elements * word_bytes * 2 > planner.capabilities.shared_bytes:
         elements //= 2
-    columns = min(ceil_power(width), most_columns, size)
+    columns = min(ceil_power(ample(width)), most_columns, size)
     most_lanes = max(1, elements // size)
     addressed = any(isinstance(part, Indexed) for part in sources.parts(staged))
     load_lanes = 1 if addressed else gcd(outer[axis], most_lanes, sources.aligned_lanes(staged, axis))

@@ -45,6 +45,7 @@ from opwright.kernels.matmul.operands import broadcast_rows
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row
 from opwright.kernels.reduce.rows import materialize, plan_rows
+from opwright.sizes import ample, typical
 
 
 def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
@@ -58,11 +59,11 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
         direct_cpu.plan(planner, readable(planner, x), *matmuls[0])
         return
     siblings = [Sibling(w, epilogue) for w, epilogue in matmuls if isinstance(w, Quantized)]
-    small_m = prod(x.shape[matmuls[0][0].ndim - 2 : -1]) <= qmatvec_gpu.max_m(planner.capabilities)
+    m = prod(x.shape[matmuls[0][0].ndim - 2 : -1])
     if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner, x, w) for w, _ in matmuls):
         gemm_amx_cpu.plan_quantized(planner, x, matmuls)
         return
-    if len(siblings) == len(matmuls) and (cpu or small_m):
+    if len(siblings) == len(matmuls) and (cpu or m <= qmatvec_gpu.max_m(planner.capabilities)):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
     if siblings and gemm_tensor_cores.multiplies(planner.capabilities, ir.f16):
@@ -81,7 +82,11 @@ def readable(planner: Planner, source: Source) -> Source:
 def _is_k_major(source: Source) -> bool:
     """Whether K is the fastest axis in memory, judged by the first stored matrix that the source reads."""
     stored = [part for part in sources.parts(source) if isinstance(part, Stored) and part.ndim > 1]
-    return not stored or abs(stored[0].strides[-1]) <= abs(stored[0].strides[-2]) or stored[0].strides[-2] == 0
+    return (
+        not stored
+        or abs(ample(stored[0].strides[-1])) <= abs(ample(stored[0].strides[-2]))
+        or stored[0].strides[-2] == 0
+    )
 
 
 def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
@@ -91,9 +96,9 @@ def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> N
     cpu = planner.capabilities.is_cpu
     m = prod(x.shape[w.ndim - 2 : -1])
     n = w.shape[-2]
-    large_k_major = _is_k_major(w if m <= n else x)
+    large_k_major = _is_k_major(w if ample(m) <= ample(n) else x)
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
-    if (m <= gemv_limit and _is_k_major(w)) or (n <= gemv_limit and _is_k_major(x)):
+    if (ample(m) <= gemv_limit and _is_k_major(w)) or (ample(n) <= gemv_limit and _is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif dtype is ir.f32 and gemm_amx_cpu.supports(planner, x, w):
         gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
@@ -109,7 +114,11 @@ def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: E
     """Plan a dense GEMM there, if they can take it."""
     capabilities = planner.capabilities
     dtypes = {x.dtype, w.dtype}
-    if prod(x.shape) * w.shape[-2] < tuning.GEMM_TENSOR_CORES_MIN_TERMS or not dtypes <= {ir.f16, ir.bf16, ir.f32}:
+    if typical(prod(x.shape) * w.shape[-2]) < tuning.GEMM_TENSOR_CORES_MIN_TERMS or not dtypes <= {
+        ir.f16,
+        ir.bf16,
+        ir.f32,
+    }:
         return False
     halves = [*(dtypes - {ir.f32} if planner.fast else dtypes)]
     if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves[0]):

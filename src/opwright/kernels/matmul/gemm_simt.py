@@ -21,7 +21,7 @@ from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Epilogue, Source
 from opwright.kernels.matmul import split_k
 from opwright.kernels.matmul.operands import K_BLOCK, Matrix
-from opwright.sizes import gcd
+from opwright.sizes import ample, computed, divides, gcd, most, typical
 
 #: The elements in one wide load from shared memory. Rows there are padded by as many.
 _LANES = 4
@@ -83,12 +83,13 @@ def plan(
 ) -> None:
     *batch, n, k = w.shape
     m = prod(x.shape[len(batch) : -1])
-    tile, splits = _choose(planner.capabilities, dtype, prod(batch), m, n, k)
-    length = max(1, ceil_div(k, splits * tile.k)) * tile.k
-    splits = max(1, ceil_div(k, length))
-    store_lanes = _LANES if n % _LANES == 0 else 1
+    usual = (typical(prod(batch)), ample(m), ample(n), typical(k))
+    tile, splits = _choose(planner.capabilities, dtype, *usual)
+    length = most(1, ceil_div(k, splits * tile.k)) * tile.k
+    splits = most(1, ceil_div(k, length)) if splits > 1 else 1
+    store_lanes = _LANES if divides(_LANES, n) else 1
     loads = (_loads(x, len(batch), k_major[0], _LANES), _loads(w, len(batch), k_major[1], store_lanes))
-    k_tail = k % tile.k != 0 or not _is_large(prod(batch), m, n, k)  # so that small products share kernels
+    k_tail = not divides(tile.k, k) or not _is_large(*usual)  # so that small products share kernels
     tiling = _Tiling(dtype, tile, loads, store_lanes, k_tail, splits > 1, byte_range)
     final = epilogue
     partial = None
@@ -96,14 +97,17 @@ def plan(
         epilogue, partial = split_k.partial_results(final, splits)
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=4)
     grid = (ceil_div(n, tile.n), ceil_div(m, tile.m), splits)
-    # The bound on a sum's error grows as the root of its length, so a longer sum may have longer blocks.
-    block_length = max(K_BLOCK, floor_power(2 * isqrt(k) + 1))
-    lengths = (arguments.count(length, tile.k), arguments.count(block_length, tile.k))
+    lengths = (arguments.count(length, tile.k), arguments.count(computed(_block_length, k), tile.k))
     counts = _Counts._make((*map(arguments.count, (m, *grid)), *lengths))
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling, counts)
     planner.launch("matmul", _kernel, spec, arguments, prod(batch) * prod(grid), tile.threads)
     if partial is not None:
         split_k.plan_combine(planner, partial, final)
+
+
+def _block_length(k: int) -> int:
+    """The bound on a sum's error grows as the root of its length, so a longer sum may have longer blocks."""
+    return max(K_BLOCK, floor_power(2 * isqrt(k) + 1))
 
 
 def _loads(source: Source, batch_axes: int, k_major: bool, most_rows: int) -> _Loads:

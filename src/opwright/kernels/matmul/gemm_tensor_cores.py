@@ -36,7 +36,7 @@ from opwright.kernels.matmul.grid import Grid, Sizes, fastest
 from opwright.kernels.matmul.half_operands import Operand, Rescaled
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK
-from opwright.sizes import gcd
+from opwright.sizes import gcd, typical
 
 Tiling = gemm_mma.Tiling | gemm_wgmma_dequant.Tiling | qgemm_mma_sync.Tiling
 _Matmuls = Sequence[tuple[Operand, Epilogue]]
@@ -82,14 +82,14 @@ def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype
 
 def parts_pay(capabilities: Capabilities, x: Source, w: Source) -> bool:
     """Whether `plan_parts` beats the SIMT GEMM. Only Hopper's tensor cores are fast enough for that."""
-    sizes = Sizes.of(x, [w])
+    sizes = Sizes.of(x, [w]).typical()
     if not capabilities.wgmma or len(sizes.batch) > 2 or min(sizes.m, *sizes.n) < 2:
         return False
     terms = len(float_parts.terms(float_parts.count(x.dtype), float_parts.count(w.dtype)))
     padded = prod(sizes.batch) * prod(ceil_div(extent, 64) * 64 for extent in (sizes.m, *sizes.n, sizes.k))
-    split = [prod(side.shape) * float_parts.count(side.dtype) for side in (x, w) if side.dtype is not ir.bf16]
+    split = [typical(prod(side.shape)) * float_parts.count(side.dtype) for side in (x, w) if side.dtype is not ir.bf16]
     time = padded * terms * tuning.GEMM_PARTS_TERM_NS + sum(split) * tuning.GEMM_PARTS_SPLIT_NS
-    simt_time = prod(x.shape) * sizes.n[0] * tuning.GEMM_SIMT_TERM_NS
+    simt_time = prod((*sizes.batch, sizes.m, sizes.k, *sizes.n)) * tuning.GEMM_SIMT_TERM_NS
     return time + len(split) * tuning.GEMM_COMBINE_NS < simt_time and 2 * sum(split) < capabilities.max_allocation // 64
 
 

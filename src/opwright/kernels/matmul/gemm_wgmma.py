@@ -23,7 +23,7 @@ from opwright.kernels.matmul.grid import Grid, Place, Sizes
 from opwright.kernels.matmul.half_operands import Operand, suits_tma
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tma_pipeline import MBARRIER_WORDS, WARP, Load, Loader, Ring, Roles, tensor_map
-from opwright.sizes import gcd
+from opwright.sizes import gcd, least
 
 _K = wgmma.SWIZZLE_WIDTH
 #: A staging buffer holds a warp's 16 rows of results, 128 bytes of each.
@@ -126,7 +126,7 @@ def plan(
     by_tma = isinstance(matrices, Stored) and suits_tma(matrices) and matrices.dtype.itemsize in (2, 4)
     results = tensor_map(matrices, _WARP_ROWS, arguments) if by_tma and isinstance(matrices, Stored) else None
     items = sizes.tiles(tiling) * splits
-    groups = min(items, capabilities.compute_units)
+    groups = least(items, capabilities.compute_units)
     form = _Form(x.source.dtype, x.transposed, w.transposed, bool(terms) or not planner.fast, terms)
     grid = Grid.of(sizes, tiling.m, tiling.n, splits, arguments)
     spec = (*loaders, epilogue.bind(arguments), results, gcd(n, 2), tiling, form, grid)

@@ -23,7 +23,7 @@ from opwright.kernels.core.sources import At, Epilogue, Source
 from opwright.kernels.matmul import split_k
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.reduce.rows import materialize
-from opwright.sizes import gcd
+from opwright.sizes import ample, gcd, is_open, typical
 
 
 class _Product(NamedTuple):
@@ -42,7 +42,8 @@ class _Product(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return int(prod(self.matrix.shape[self.batch_axes : -1]))
+        rows: int = prod(self.matrix.shape[self.batch_axes : -1])
+        return rows
 
     @property
     def k(self) -> int:
@@ -88,17 +89,19 @@ def planned(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major:
     m = prod(x.shape[batch_axes:-1])
     n = w.shape[-2]
     dtype = arithmetic_type(epilogue.result.dtype)
-    product = _Product(x, w, batch_axes, n, True, dtype) if n < m else _Product(w, x, batch_axes, m, False, dtype)
-    matrix_k_major, vectors_k_major = k_major if n < m else k_major[::-1]
-    large = prod(product.matrix.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS and product.k <= tuning.GEMV_GPU_MAX_K
-    if planner.capabilities.is_cpu or product.vector_count > tuning.GEMV_GPU_MAX_M or not large:
+    tall = ample(n) < ample(m)
+    product = _Product(x, w, batch_axes, n, True, dtype) if tall else _Product(w, x, batch_axes, m, False, dtype)
+    matrix_k_major, vectors_k_major = k_major if tall else k_major[::-1]
+    if planner.capabilities.is_cpu or ample(product.vector_count) > tuning.GEMV_GPU_MAX_M or is_open(w.shape[-1]):
+        return False
+    if typical(prod(product.matrix.shape)) < tuning.FIXED_SIZES_MIN_ELEMENTS or product.k > tuning.GEMV_GPU_MAX_K:
         return False
     if not matrix_k_major:
         return _planned_across_rows(planner, product, epilogue)
     lanes = gcd(product.k, sources.aligned_lanes(product.matrix, -1, widest_lanes((product.matrix,))))
     # A row reduction can split a few long rows, and is faster with narrow loads if it too reads the matrix once.
     fewest_rows = tuning.GEMV_GPU_MIN_ROWS_PER_UNIT * planner.capabilities.compute_units
-    too_few = prod(product.batch) * product.rows < fewest_rows or product.rows < tuning.GEMV_GPU_BLOCKS[0][0]
+    too_few = typical(prod(product.batch) * product.rows) < fewest_rows or product.rows < tuning.GEMV_GPU_BLOCKS[0][0]
     if too_few or (product.vector_count == 1 and lanes < 4):
         return False
     product = product if vectors_k_major else product._replace(vectors=materialize(planner, product.vectors))
@@ -173,12 +176,14 @@ def _planned_across_rows(planner: Planner, product: _Product, epilogue: Epilogue
     lanes = gcd(product.rows, sources.aligned_lanes(product.matrix, -2, widest))
     size = planner.group_size(tuning.GEMV_GPU_GROUP_SIZES[1])
     narrow = 1 if lanes == widest else 2  # narrow loads need more threads to fill a sector, and more registers
-    threads = min(ceil_power(ceil_div(product.rows, widest)), tuning.GEMV_GPU_THREADS_ACROSS * narrow, size)
+    threads = min(ceil_power(ceil_div(ample(product.rows), widest)), tuning.GEMV_GPU_THREADS_ACROSS * narrow, size)
     lines = tuning.GEMV_GPU_LINES_ACROSS // narrow
     tiling = _Tiling(threads, widest // lanes, lanes, max(1, min(lines, floor_power(product.k) * threads // size)))
     step = size // threads * tiling.lines
     blocks = ceil_div(product.rows, tiling.width)
-    wanted = tuning.GEMV_GPU_GROUPS_PER_UNIT * planner.capabilities.compute_units // (prod(product.batch) * blocks)
+    wanted = (
+        tuning.GEMV_GPU_GROUPS_PER_UNIT * planner.capabilities.compute_units // typical(prod(product.batch) * blocks)
+    )
     needed = ceil_div(isqrt(product.k), step)  # a thread's running sum must stay short enough for the error bound
     length = ceil_div(product.k, step * min(max(wanted, needed), tuning.GEMV_GPU_MAX_SPLITS)) * step
     splits = ceil_div(product.k, length)

@@ -12,6 +12,7 @@ from opwright.kernels.core import views
 from opwright.kernels.core.launch import Arguments, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import At, Source
+from opwright.sizes import ample, is_open, typical
 
 #: A split's share of K is a multiple of this. A tiling with a longer K tile takes only the splits that suit it.
 _SPLIT_STEP = 128
@@ -41,6 +42,10 @@ class Sizes(NamedTuple):
         batch = weights[0].shape[:-2]
         return Sizes(batch, prod(x.shape[len(batch) : -1]), tuple(w.shape[-2] for w in weights), x.shape[-1])
 
+    def typical(self) -> "Sizes":
+        """What a tiling is chosen for."""
+        return Sizes(tuple(map(typical, self.batch)), ample(self.m), tuple(map(ample, self.n)), typical(self.k))
+
     def split_length(self, splits: int) -> int:
         return ceil_div(self.k, splits * _SPLIT_STEP) * _SPLIT_STEP
 
@@ -53,6 +58,9 @@ def fastest(capabilities: Capabilities, sizes: Sizes, times: Mapping[_Tile, floa
 
     `times` has the nanoseconds that an SM takes over 64 of a tile's K.
     """
+    # A split must not be empty, which an open K could make it.
+    counts = tuning.GEMM_SPLITS[:1] if is_open(sizes.k) else tuning.GEMM_SPLITS
+    sizes = sizes.typical()
 
     def time(choice: tuple[_Tile, int]) -> float:
         tiling, splits = choice
@@ -63,7 +71,7 @@ def fastest(capabilities: Capabilities, sizes: Sizes, times: Mapping[_Tile, floa
         combine = len(sizes.n) * tuning.GEMM_COMBINE_NS + partial_results * tuning.GEMM_PARTIAL_RESULT_NS
         return main_loop + combine * (splits > 1)
 
-    splits = sorted({ceil_div(sizes.k, sizes.split_length(count)) for count in tuning.GEMM_SPLITS})
+    splits = sorted({ceil_div(sizes.k, sizes.split_length(count)) for count in counts})
     choices = product(times, splits)
     return min((each for each in choices if each[1] == 1 or sizes.split_length(each[1]) % each[0].k == 0), key=time)
 

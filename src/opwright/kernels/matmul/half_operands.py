@@ -23,7 +23,7 @@ from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 from opwright.kernels.reduce.row import Row, Term
 from opwright.kernels.reduce.rows import materialize, plan_rows
-from opwright.sizes import gcd
+from opwright.sizes import divides, gcd, same, typical
 
 
 class Operand(NamedTuple):
@@ -45,7 +45,7 @@ def prepared(planner: Planner, source: Source, batch_axes: int, dtype: DType, re
     if isinstance(flat, Stored):
         transposed = _is_transposed(flat)
         stored = _swapped(flat) if transposed else flat
-        whole_chunks = stored.shape[-1] % CHUNK == 0 or (planner.capabilities.wgmma and suits_tma(stored))
+        whole_chunks = divides(CHUNK, stored.shape[-1]) or (planner.capabilities.wgmma and suits_tma(stored))
         realigns = planner.capabilities.wgmma and _realigning_pays(stored, readers)
         if realigns or not (whole_chunks and _is_aligned(stored) and source.dtype is dtype):
             stored = _padded_copy(planner, stored, dtype)
@@ -89,21 +89,22 @@ def _is_aligned(stored: Stored) -> bool:
 def _realigning_pays(stored: Stored, readers: int) -> bool:
     """TMA is slow on rows that straddle cache lines, and a copy's rows do not."""
     pitch = stored.strides[-2] * stored.dtype.itemsize
-    straddles = any(pitch % size and readers >= least for size, least in tuning.GEMM_WGMMA_REALIGN_MIN_READERS.items())
-    return bool(straddles and stored.shape[-1] >= tuning.GEMM_WHOLE_LINES_MIN_WIDTH)
+    limits = tuning.GEMM_WGMMA_REALIGN_MIN_READERS.items()
+    straddles = any(not divides(size, pitch) and typical(readers) >= least for size, least in limits)
+    return bool(straddles and typical(stored.shape[-1]) >= tuning.GEMM_WHOLE_LINES_MIN_WIDTH)
 
 
 def suits_tma(source: Source) -> bool:
     """Whether TMA can copy boxes of its last two axes. It leaves out leading axes that are broadcast."""
-    if not (isinstance(source, Stored) and _is_aligned(source) and min(source.strides) >= 0):
+    if not (isinstance(source, Stored) and _is_aligned(source) and all(step >= 0 for step in source.strides)):
         return False
     axes = 2 + sum(stride > 0 for stride in source.strides[:-2])
-    return bool(axes <= tma.MAX_AXES and source.strides[-2] > 0 and max(source.shape) < 1 << 30)
+    return bool(axes <= tma.MAX_AXES and source.strides[-2] > 0 and all(n < 1 << 30 for n in source.shape))
 
 
 def loads_chunks(capabilities: Capabilities, source: Source) -> bool:
     """Whether each chunk along K is one aligned load, as with im2col or an expert's weights."""
-    if source.shape[-1] % CHUNK or not sources.is_cheap(source):
+    if not divides(CHUNK, source.shape[-1]) or not sources.is_cheap(source):
         return False
     bound = bind(source, Arguments(capabilities, largest_offset=sources.largest_offset(source), divisibility=CHUNK))
     with builder.building(capabilities, 1):
@@ -129,18 +130,18 @@ def zero_padded(source: Source, step: int = CHUNK) -> Source:
 
 def _padded_copy(planner: Planner, source: Source, dtype: DType) -> Stored:
     """A row-major copy whose rows are whole chunks. Broadcast items of the batch are copied once."""
-    step = wgmma.SWIZZLE_WIDTH if source.shape[-1] >= tuning.GEMM_WHOLE_LINES_MIN_WIDTH else CHUNK
+    step = wgmma.SWIZZLE_WIDTH if typical(source.shape[-1]) >= tuning.GEMM_WHOLE_LINES_MIN_WIDTH else CHUNK
     shape = (*source.shape[:-1], ceil_div(source.shape[-1], step) * step)
     if isinstance(source, Stored):
         distinct = (extent if stride else 1 for extent, stride in zip(source.shape[:-2], source.strides))
         source = replace(source, shape=(*distinct, *source.shape[-2:]))
     elif not sources.is_cheap(source):
         source = materialize(planner, source)
-        if source.shape == shape and source.dtype is dtype:
+        if views.same_sizes(source.shape, shape) and source.dtype is dtype:
             return source
     if source.dtype is not dtype:
         source = Elementwise(dtype, source.shape, Formula(within_bf16), (source,))
-    if source.shape[-1] != shape[-1]:
+    if not same(source.shape[-1], shape[-1]):
         source = zero_padded(source, step)
     return replace(materialize(planner, source), shape=shape)
 

@@ -21,9 +21,13 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_powe
 from opwright.kernels.core.map import flat_id, lane_group_item, lanes_for
 from opwright.kernels.core.sources import Source, Stored
 from opwright.kernels.reduce.scan_blocked import MONOIDS
+from opwright.sizes import ample, is_open, typical
 
 #: The most totals that a thread adds up from shared memory between two barriers.
 _RADIX = 8
+
+#: An open width that was traced short is split from here on, which bounds the length of a running sum.
+_MOST_UNSPLIT = 1 << 20
 
 
 class _Tiling(NamedTuple):
@@ -42,16 +46,17 @@ def plan_scan(planner: Planner, out: Stored, x: Source, monoid: str) -> None:
     rows, width = x.shape
     lanes = lanes_for(capabilities, width, (out, x))
     size = planner.group_size(tuning.SCAN_GPU_GROUP_SIZE)
-    threads = min(ceil_power(ceil_div(width, lanes * tuning.SCAN_GPU_VECTORS)), size)
+    threads = min(ceil_power(ceil_div(ample(width), lanes * tuning.SCAN_GPU_VECTORS)), size)
     tile = threads * lanes * tuning.SCAN_GPU_VECTORS
-    max_tiles = tuning.SCAN_GPU_MAX_TILES_WHEN_FULL if rows >= capabilities.compute_units else tuning.SCAN_GPU_MAX_TILES
-    length = width if width <= tile * max_tiles else tile
+    full = typical(rows) >= capabilities.compute_units
+    whole = typical(width) <= tile * (tuning.SCAN_GPU_MAX_TILES_WHEN_FULL if full else tuning.SCAN_GPU_MAX_TILES)
+    length = width if whole and width <= _MOST_UNSPLIT else tile
     splits = ceil_div(width, length)
 
     def launch(target: Stored, sums: Stored | None, writes_scan: bool) -> None:
         arguments = Arguments(capabilities, largest_offset=sources.largest_offset(out, x), divisibility=lanes)
         counts = (arguments.count(rows * splits), arguments.count(splits), arguments.count(length, lanes))
-        tiling = _Tiling(threads, lanes, length > tile, writes_scan, monoid)
+        tiling = _Tiling(threads, lanes, is_open(length) or length > tile, writes_scan, monoid)
         spec = (*bind_operands((target, x, sums), arguments), tiling, *counts)
         planner.launch("scan", _kernel, spec, arguments, ceil_div(rows * splits, size // threads), size)
 
