@@ -250,8 +250,8 @@ def _thread_block(tile: _Tile) -> tuple[list[Value], list[Value]]:
     places = dict.fromkeys(extents, ir.value_of(0))
     covered = dict.fromkeys(extents, 1)
     rest = ir.thread_id()
-    for axis, most in (("m", 2), ("n", 8), ("m", 2), ("n", extents["n"]), ("m", extents["m"])):
-        count = min(most, extents[axis] // covered[axis])
+    for axis, limit in (("m", 2), ("n", 8), ("m", 2), ("n", extents["n"]), ("m", extents["m"])):
+        count = min(limit, extents[axis] // covered[axis])
         places[axis] += rest % count * covered[axis]
         covered[axis] *= count
         rest //= count
