@@ -9,8 +9,8 @@ from typing import Any
 #: The public operators in each file.
 FILES = {
     "activations": (
-        "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu softplus swiglu "
-        "swiglu_oai xielu"
+        "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu softplus swiglu swiglu_oai "
+        "xielu"
     ),
     "affine": "dequantize_linear dynamic_quantize_linear quantize_linear",
     "arithmetic": (
@@ -21,13 +21,15 @@ FILES = {
     "attention": "attention",
     "casting": "cast copy dequantize",
     "channel_norms": "batch_norm batch_statistics instance_norm",
+    "contraction": "einsum tensordot",
     "convolution": "conv1d conv2d conv3d",
+    "counting": "bincount searchsorted unique",
     "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
     "embeddings": "add_id timestep_embedding",
     "experts": "mul_mat_id",
     "functions": (
-        "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor hypot lgamma "
-        "log log10 log1p log2 logaddexp reciprocal round rsqrt sin sinh sqrt tan tanh trunc"
+        "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor hypot lgamma log "
+        "log10 log1p log2 logaddexp reciprocal round rsqrt sin sinh sqrt tan tanh trunc"
     ),
     "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
     "indexing": "gather write_rows",
@@ -36,9 +38,8 @@ FILES = {
     "joining": "concatenate split stack",
     "linear_attention": "gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
     "logic": (
-        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite isinf isnan "
-        "left_shift less less_equal logical_and logical_not logical_or logical_xor maximum minimum not_equal "
-        "right_shift where"
+        "bitwise_and bitwise_or bitwise_xor clip equal greater greater_equal invert isfinite isinf isnan left_shift "
+        "less less_equal logical_and logical_not logical_or logical_xor maximum minimum not_equal right_shift where"
     ),
     "matrices": "diag diag_embed eye out_prod outer tril triu",
     "minifloats": "decode_float encode_float",
@@ -50,6 +51,7 @@ FILES = {
     "pooling_gradients": "avg_pool_back max_pool_back",
     "products": "linear matmul",
     "quantization": "quantize",
+    "random_numbers": "random_bits random_normal random_uniform",
     "reductions": "all any argmax argmin max mean min prod sum",
     "reinterpreting": "bitcast",
     "resize": "interpolate",
@@ -58,6 +60,7 @@ FILES = {
     "scan": "cumprod cumsum logcumsumexp",
     "scatter": "gather_back put_along_axis take_along_axis",
     "scatter_reductions": "index_reduce scatter_reduce",
+    "selection": "argwhere compress count_nonzero nonzero",
     "softmax": "log_softmax softmax",
     "solving": "solve_triangular",
     "sorting": "argsort sort top_k",

@@ -64,6 +64,7 @@ _REJECTS = (literal([[0, 4]], "int32"), literal([[0, 0, 0]], "int32"), literal([
         case(data(4, 7), _indices(21, extents=(4, 7), dtype="int32")),
         case(data(2, 3, 5, 16), _indices(2, 3, 4, extents=(5,)), 2),
         case(data(5, 6, 9), _OUTER_PAIR),
+        case(data(2, 2, 20_000), literal([[1, -1], [0, 1]], "int32")).only("float32"),
     ],
     rejects=[
         case(data(3, 4), _REJECTS[0]).raises(OutOfRangeError),

@@ -1,6 +1,9 @@
 """Indexing by data, einsum, random numbers and the rarer math functions."""
 
 from collections.abc import Iterator
+from math import prod
+
+import numpy as np
 
 from opwright.bench.catalogue.describing import Scale, distinct, timed
 from opwright.bench.workloads import Workload
@@ -35,6 +38,26 @@ def _scatters(s: Scale) -> Iterator[Workload]:
     yield timed("gather_nd", case(x, pairs), split=(), read=12 * tokens * 64)
 
 
+def _selections(s: Scale) -> Iterator[Workload]:
+    x = s.rows(1024)
+    count = prod(x.shape)
+    yield from (
+        timed(name, case(s.rows(1024, dtype="bool"), size=count // 2), split=()) for name in ("nonzero", "argwhere")
+    )
+    yield timed("compress", case(data(count, dtype="bool"), x, size=count // 2), split=())
+    tokens = data(count // 4, dtype="int32", within=(0, 1000))
+    yield timed("unique", case(tokens, return_inverse=True, return_counts=True, size=1000), split=())
+    yield timed("bincount", case(tokens, size=1000), split=())
+    edges = data(1000, values=lambda rng, shape: np.sort(rng.normal(size=shape)))
+    yield timed("searchsorted", case(edges, x), split=(1,))
+
+
+def _others(s: Scale) -> Iterator[Workload]:
+    yield from (timed(name, case(s.rows().shape, 1)) for name in ("random_bits", "random_uniform", "random_normal"))
+    heads = data(s.images, s.prompt, s.width(16), 64)
+    yield timed("einsum", case("bqhd,bkhd->bhqk", heads, heads), flops=2 * prod(heads.shape) * s.prompt)
+
+
 def workloads(scale: Scale) -> Iterator[Workload]:
-    for subject in (_elementwise, _scatters):
+    for subject in (_elementwise, _scatters, _selections, _others):
         yield from subject(scale)

@@ -23,7 +23,50 @@ _OF_TWO = {
 def _trunc_divide(a: Any, b: Any) -> Any:
     traps = not a.is_floating_point() and a.is_signed() and ((a == torch.iinfo(a.dtype).min) & (b == -1)).any()
     needs(not traps, "the lowest integer over -1 ends its process")
+    if a.dtype in (torch.float16, torch.bfloat16):  # or it would round the quotient to 16 bits before it truncates
+        return torch.div(a.float(), b.float(), rounding_mode="trunc").to(a.dtype)
     return torch.div(a, b, rounding_mode="trunc")
+
+
+def _bitcast(x: Any, dtype: Any) -> Any:
+    needs(dtype != "bool", "it leaves a byte above 1 in a bool")
+    return x.contiguous().view(dtype_named(dtype))
+
+
+def _fitted(x: Any, size: int, fill_value: Any, axis: int = 0) -> Any:
+    x = x.movedim(axis, 0)[:size]
+    return torch.cat([x, x.new_full((size - len(x), *x.shape[1:]), fill_value)]).movedim(0, axis)
+
+
+def _argwhere(x: Any, *, size: int, fill_value: int = 0) -> Any:
+    return torch.nonzero_static(x, size=size, fill_value=fill_value)
+
+
+def _compress(condition: Any, x: Any, axis: int | None = None, *, size: int, fill_value: Any = 0) -> Any:
+    kept = torch.index_select(x.flatten() if axis is None else x, axis or 0, condition.nonzero()[:, 0])
+    return _fitted(kept, size, fill_value, axis or 0)
+
+
+def _unique(
+    x: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    size: int,
+    fill_value: Any = 0,
+) -> Any:
+    needs(not return_index, "it gives no first indices")
+    needs(not x.isnan().any(), "each of its NaNs is distinct")
+    values, inverse, counts = torch.unique(x, True, True, True, axis)
+    others = [inverse] * return_inverse + [_fitted(counts, size, 0)] * return_counts
+    return (_fitted(values, size, fill_value, axis or 0), *others)
+
+
+def _bincount(x: Any, weights: Any = None, minlength: int = 0, *, size: int) -> Any:
+    bins = torch.bincount(x, weights, size)[:size]
+    return bins if weights is None else bins.to(weights.dtype)
 
 
 def _index_tuple(indices: Any) -> tuple[Any, ...]:
@@ -44,7 +87,7 @@ def _scatter_nd(x: Any, indices: Any, values: Any, reduce: str | None = None) ->
 
 def _scatter_reduce(x: Any, indices: Any, values: Any, reduce: Any, axis: int = 0, *, include_self: bool = True) -> Any:
     at = from_start(indices, x.shape[axis])
-    values = values if values.ndim else values.expand(at.shape)
+    values = values if torch.is_tensor(values) and values.ndim else x.new_full(at.shape, values)
     if reduce is None:
         return torch.scatter(x, axis, at, values)
     return torch.scatter_reduce(x, axis, at, values, reduce, include_self=include_self)
@@ -67,6 +110,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scatter_nd": _scatter_nd,
     "scatter_reduce": _scatter_reduce,
     "index_reduce": _index_reduce,
-    "bitcast": lambda x, dtype: x.contiguous().view(dtype_named(dtype)),
+    "bitcast": _bitcast,
+    "einsum": lambda equation, *operands: torch.einsum(equation, *operands),
+    "argwhere": _argwhere,
+    "nonzero": lambda x, *, size, fill_value=0: _argwhere(x, size=size, fill_value=fill_value).unbind(1),
+    "compress": _compress,
+    "unique": _unique,
+    "bincount": _bincount,
+    "searchsorted": lambda a, v, side="left": torch.searchsorted(a, v, side=side),
 }
 DIFFERENCES: dict[str, Sequence[Difference]] = {}
