@@ -55,7 +55,7 @@ def convolution(
     require(x.shape[1] == channels * groups, f"x has {x.shape[1]} channels, and weight takes {channels * groups}")
     require(0 not in x.shape[2:], f"x has shape {x.shape}, and a convolved axis must not be empty")
     window = window_of(rank, kernel, stride, padding, dilation, named=True)
-    shape = (len(x), outputs, *window.output_size(x.shape[2:]))
+    shape = (x.shape[0], outputs, *window.output_size(x.shape[2:]))
     require_bias(bias, outputs)
     if x.size == 0 or outputs == 0:
         return with_bias(zeros(shape, dtype=arithmetic_type(dtype), device=x.device), bias, dtype)

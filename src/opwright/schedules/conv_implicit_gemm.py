@@ -17,13 +17,15 @@ from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.schedules.channels_last import as_pixels, channels_to_end, channels_to_front, has_small_positions
 from opwright.schedules.padding import zero_padded
+from opwright.sizes import typical
+from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def filters_by_pixels(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
     """The sums as [batch, groups, output channels of a group, output positions]."""
     filters, patches = _operands(x, weight, groups, window, per_image=True)
-    return primitives.matmul(broadcast_to(filters, (len(x), *filters.shape)), patches, dtype)
+    return primitives.matmul(broadcast_to(filters, (x.shape[0], *filters.shape)), patches, dtype)
 
 
 def pixels_by_filters(x: Tensor, weight: Tensor, groups: int, window: Window, dtype: DType) -> Tensor:
@@ -43,7 +45,7 @@ def _operands(x: Tensor, weight: Tensor, groups: int, window: Window, per_image:
     readable = _is_readable(x, channels)
     if pointwise and not (readable and prod(window.stride) > 1):
         filters = weight.reshape(groups, -1, channels)
-        patches = _pointwise(x, window, per_image).reshape(len(x), groups, channels, -1).transpose(0, 1, 3, 2)
+        patches = _pointwise(x, window, per_image).reshape(x.shape[0], groups, channels, -1).transpose(0, 1, 3, 2)
     elif has_small_positions(x, window) and (readable or not x.device.capabilities.is_cpu):
         return _masked(x, weight, window, per_image)
     else:
@@ -53,7 +55,7 @@ def _operands(x: Tensor, weight: Tensor, groups: int, window: Window, per_image:
 
 def _pointwise(x: Tensor, window: Window, per_image: bool) -> Tensor:
     """The pixels that a 1x1 convolution uses, copied to channels-last unless they are a matrix as they are."""
-    if prod(window.stride) == 1 and (per_image or len(x) == 1 or as_pixels(x) is not None):
+    if prod(window.stride) == 1 and (per_image or x.shape[0] == 1 or as_pixels(x) is not None):
         return x
     x = x[(..., *(slice(None, None, step) for step in window.stride))]
     return channels_to_front(primitives.rearranged(channels_to_end(x), fuses=True))
@@ -72,7 +74,7 @@ def _is_readable(x: Tensor, channels: int) -> bool:
     pixels = as_pixels(x)
     if pixels is None or channels % _alignment(x):
         return False
-    return pixels._layout.align == 16 and pixels._layout.strides[0] * pixels.nbytes // pixels.size % 16 == 0
+    return pixels._layout.align == 16 and pixels._layout.strides[0] * plain_dtype(x.dtype).itemsize % 16 == 0
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -106,9 +108,9 @@ def _masked(x: Tensor, weight: Tensor, window: Window, per_image: bool) -> tuple
     run = _run(image, window)
     block = _block(image, window, run)
     filters = _packed(weight, run, block)
-    sizes = (len(x), *output_size, *image.shape[1:-2])
+    sizes = (x.shape[0], *output_size, *image.shape[1:-2])
     operands = (image.reshape(-1, groups * channels), window, (channels, run, block), *sizes)
-    rows = (len(x), groups, prod(output_size)) if per_image else (groups, len(x) * prod(output_size))
+    rows = (x.shape[0], groups, prod(output_size)) if per_image else (groups, x.shape[0] * prod(output_size))
     shape = (*rows, filters.shape[-1])
     return filters, primitives.indexed(im2col.patch_element, shape, *operands, dtype=x.dtype, reads_memory=True)
 
@@ -123,7 +125,7 @@ def _run(image: Tensor, window: Window) -> int:
 
 def _block(image: Tensor, window: Window, run: int) -> int:
     """How many channels K takes through all the taps, before it goes on to the next."""
-    large = image.nbytes >= tuning.CONV_GPU_BLOCKED_MIN_BYTES and not image.device.capabilities.is_cpu
+    large = typical(image.nbytes) >= tuning.CONV_GPU_BLOCKED_MIN_BYTES and not image.device.capabilities.is_cpu
     fits = run % tuning.CONV_GPU_CHANNEL_BLOCK == 0 and prod(window.kernel) > 1
     return tuning.CONV_GPU_CHANNEL_BLOCK if large and fits else run
 
@@ -151,5 +153,5 @@ def _padded(x: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     image = zero_padded(image, [(0, 0), (0, 0), *zip(window.before, after), (0, 0)])
     runs = window._replace(kernel=(*kernel[:-1], kernel[-1] // adjacent_taps))
     operands = (image.reshape(*image.shape[:-2], -1), runs, (channels, used, run), *output_size)
-    shape = (len(x), groups, prod(output_size), filters.shape[-1])
+    shape = (x.shape[0], groups, prod(output_size), filters.shape[-1])
     return filters, primitives.indexed(im2col.padded_patch_element, shape, *operands, dtype=x.dtype)

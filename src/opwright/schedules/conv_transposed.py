@@ -17,6 +17,7 @@ from opwright.kernels.core.views import Shape
 from opwright.schedules.channels_last import channels_to_front
 from opwright.schedules.convolution import convolve, on_tensor_cores, with_bias
 from opwright.schedules.padding import materialized
+from opwright.sizes import most
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
@@ -44,13 +45,14 @@ def _by_phases(
     first = [min(pad // stride, count - 1) for pad, stride, count in zip(window.before, window.stride, taps)]
     last = [(n - 1 + pad) // stride for n, pad, stride in zip(size, window.before, window.stride)]
     before = tuple(count - 1 - start for count, start in zip(taps, first))
-    after = tuple(max(0, end + 1 - n) for end, n in zip(last, x.shape[2:]))
+    after = tuple(most(0, end + 1 - n) for end, n in zip(last, x.shape[2:]))
     ones = (1,) * len(size)
     result = convolve(
         x, channels_to_front(filters), biases, groups, Window(taps, ones, ones, before, after), dtype, False
     )
-    operands = (result.reshape(len(x), outputs, phases, *result.shape[2:]), x, weight, bias, window, (*sizes, *first))
-    shape = (len(x), outputs, *size)
+    result = result.reshape(x.shape[0], outputs, phases, *result.shape[2:])
+    operands = (result, x, weight, bias, window, (*sizes, *first))
+    shape = (x.shape[0], outputs, *size)
     return primitives.indexed(zero_filled.transposed_result, shape, *operands, dtype=dtype, reads_memory=True)
 
 
@@ -62,5 +64,5 @@ def _by_patches(x: Tensor, weight: Tensor, groups: int, window: Window, size: Sh
     pixels = x.reshape(batch, groups, channels // groups, -1).transpose(0, 1, 3, 2)
     patches = primitives.matmul(broadcast_to(filters, (batch, *filters.shape)), pixels, wide)
     patches = patches.reshape(-1, prod(window.kernel), *input_size)
-    planes = primitives.indexed(sum_of_patches, (len(patches), *size), patches, window, dtype=wide)
+    planes = primitives.indexed(sum_of_patches, (patches.shape[0], *size), patches, window, dtype=wide)
     return planes.reshape(batch, -1, *size)

@@ -14,6 +14,7 @@ from opwright.kernels.matmul.gemm_tensor_cores import multiplies
 from opwright.schedules import conv_direct, conv_direct_cpu
 from opwright.schedules.channels_last import channels_to_front
 from opwright.schedules.conv_implicit_gemm import filters_by_pixels, pixels_by_filters
+from opwright.sizes import typical
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor
 
@@ -26,7 +27,7 @@ def convolve(
     The result is row-major. With `channels_last` it has its channels last in memory instead, if the algorithm can.
     So does a GPU's depthwise convolution of a channels-last input.
     """
-    shape = (len(x), len(weight), *window.output_size(x.shape[2:]))
+    shape = (x.shape[0], len(weight), *window.output_size(x.shape[2:]))
     wide = arithmetic_type(dtype)
     if not channels_last and conv_direct_cpu.transposes_after(x, weight, window):
         return primitives.rearranged(conv_direct.convolve_channels_last(x, weight, bias, window, shape, dtype))
@@ -50,7 +51,7 @@ def is_gemm(weight: Tensor, groups: int, shape: Shape) -> bool:
     if terms < tuning.CONV_GEMM_MIN_TERMS:
         return False
     wide = len(weight) // groups >= tuning.CONV_GEMM_MIN_OUTPUTS.on(weight.device.capabilities)
-    return wide or terms > max(prod(shape), tuning.CONV_DIRECT_SHORT_SUM)
+    return wide or terms > max(typical(prod(shape)), tuning.CONV_DIRECT_SHORT_SUM)
 
 
 def is_depthwise(x: Tensor, weight: Tensor) -> bool:
@@ -85,21 +86,23 @@ def _by_merged_groups(
         result = _by_gemm(x, filters, bias, groups // merged, window, dtype, False).reshape(-1)
     operands = (result, x, weight, bias, window, (channels_last, outputs // groups), *size)
     result = primitives.indexed(zero_filled.merged_result, result.shape, *operands, dtype=dtype, reads_memory=True)
-    return channels_to_front(result.reshape(len(x), *size, -1)) if channels_last else result.reshape(len(x), -1, *size)
+    batch = x.shape[0]
+    return channels_to_front(result.reshape(batch, *size, -1)) if channels_last else result.reshape(batch, -1, *size)
 
 
 def _by_gemm(
     x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, dtype: DType, channels_last: bool
 ) -> Tensor:
     size = window.output_size(x.shape[2:])
-    shape = (len(x), len(weight), *size)
+    shape = (x.shape[0], len(weight), *size)
     if not channels_last and not _transposing_pays(weight, groups, shape):
         sums = filters_by_pixels(x, weight, groups, window, _sum_type(bias, dtype))
         return with_bias(sums.reshape(shape), bias, dtype)
     result = _pixels_first(x, weight, bias, groups, window, dtype)
     if channels_last:
-        return channels_to_front(result.reshape(len(x), *size, len(weight)))
-    return primitives.rearranged(result.reshape(groups, len(x), prod(size), -1).transpose(1, 0, 3, 2)).reshape(shape)
+        return channels_to_front(result.reshape(x.shape[0], *size, len(weight)))
+    by_image = result.reshape(groups, x.shape[0], prod(size), -1).transpose(1, 0, 3, 2)
+    return primitives.rearranged(by_image).reshape(shape)
 
 
 def _pixels_first(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: Window, dtype: DType) -> Tensor:
@@ -125,6 +128,7 @@ def _transposing_pays(weight: Tensor, groups: int, shape: Shape) -> bool:
     def padded(extent: int, tile: int = tuning.CONV_GPU_TILE) -> int:
         return narrow if extent <= narrow else ceil_div(extent, tile) * tile
 
+    shape = tuple(map(typical, shape))
     batch, outputs, *size = shape
     terms = prod(weight.shape[1:])
     per_image = groups * batch * padded(outputs // groups) * padded(prod(size)) * terms

@@ -27,6 +27,7 @@ from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.kernels.matmul.bf16_planes_cpu import Split, Tiles
 from opwright.kernels.matmul.gemm_cpu import Block, even_parts
 from opwright.kernels.matmul.operands import K_BLOCK
+from opwright.sizes import typical
 
 #: The rows and the columns that the microkernel computes.
 _PAIR = 2 * SIDE
@@ -53,7 +54,7 @@ class _Tiling(NamedTuple):
 def supports(planner: Planner, x: Source, w: Source) -> bool:
     """Whether AMX can take this matmul, and is faster."""
     *batch, n, k = w.shape
-    m = prod(x.shape[len(batch) : -1])
+    m = typical(prod(x.shape[len(batch) : -1]))
     has = planner.capabilities
     if not (has.amx or has.dot_bf16) or min(n, k) < SIDE:
         return False
