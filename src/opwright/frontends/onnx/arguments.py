@@ -56,6 +56,16 @@ class Declared:
         shape = self.inner.shape if self.inner and self.kind == "optional" else self.shape
         return NodeArg(self.name, str(self), list(shape or ()))
 
+    @property
+    def open_axes(self) -> list[str | None] | None:
+        """The named axes of a sequence or a KV cache. An image has none: it is faster if its size is fixed."""
+        names = [each if isinstance(each, str) else None for each in self.shape or ()]
+        return names if names and (len(names) <= 3 or sum(map(bool, names[1:])) == 1) else None
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.element not in (0, TensorProto.STRING) and self.kind == "tensor"
+
     def taken(self, data: Any, device: ow.Device) -> Item:
         if self.inner is None:
             return self._tensor(data, device)

@@ -9,6 +9,7 @@ from opwright.frontends.onnx import registry
 from opwright.frontends.onnx.graph import Operation
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.values import Item
+from opwright.sizes import is_open
 
 
 def expansion(node: Node) -> list[Operation]:
@@ -51,4 +52,4 @@ def _type_proto(item: Item) -> Any:
     if isinstance(item, list):
         element = helper.make_tensor_type_proto(item[0].type if item else 1, None)
         return helper.make_sequence_type_proto(element)
-    return helper.make_tensor_type_proto(item.type, [each if isinstance(each, int) else None for each in item.shape])
+    return helper.make_tensor_type_proto(item.type, [None if is_open(each) else int(each) for each in item.shape])

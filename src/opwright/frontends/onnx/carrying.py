@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 import opwright as ow
-from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, SMALL, Item, Value, host_integers, numpy_dtype
+from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, SMALL, Item, Value, host_numbers, numpy_dtype
 
 #: Stands for a sequence or for strings, which would need a plan for each length or text. Their nodes run eagerly.
 OUTSIDE: Any = "outside"
@@ -54,6 +54,6 @@ def unpacked(data: Any) -> Item:
     elif isinstance(elements[0], bytes):
         value = Value(np.frombuffer(elements[0], numpy_dtype(code)).reshape(shape), code)
     else:
-        value = host_integers(elements, shape, code)
+        value = host_numbers(elements, shape, code)
     value.tensor = tensor
     return value

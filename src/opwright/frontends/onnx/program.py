@@ -16,9 +16,15 @@ from opwright.frontends.onnx.graph import Graph, Model, Operation, needed
 from opwright.frontends.onnx.scope import Blocked, Scope, Tracing, Watcher, is_foldable, next_seed
 from opwright.frontends.onnx.values import INTEGERS, Item, Value, is_small
 
+#: A name for each axis of a tensor whose extent varies.
+Axes = Sequence[str | None] | None
+
 
 class Program:
-    def __init__(self, model: Model, graph: Graph, outputs: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, model: Model, graph: Graph, outputs: Sequence[str] | None = None, axes: Mapping[str, Axes] | None = None
+    ) -> None:
+        """`axes` names the extents of inputs that are run-time sizes at once. Others become so if they change."""
         self.model = model
         self.outputs = list(graph.outputs if outputs is None else outputs)
         self._segments: dict[object, Segment] = {}
@@ -27,7 +33,7 @@ class Program:
         read = [name for name in _reads(operations) if name in given]
         #: What a run must be given.
         self.inputs = given.intersection([*read, *self.outputs])
-        self._first = self.segment(operations, read, frozenset())
+        self._first = Segment(self, operations, read, frozenset(), axes) if operations else None
 
     def run(self, values: dict[str, Item], watcher: Watcher | None = None) -> list[Item]:
         """`values` has the graph's inputs and what it captures, and is used up."""
@@ -81,18 +87,26 @@ class _Retrace(BaseException):
 
 class Segment:
     def __init__(
-        self, program: Program, operations: Sequence[Operation], inputs: Sequence[str], on_host: frozenset[str]
+        self,
+        program: Program,
+        operations: Sequence[Operation],
+        inputs: Sequence[str],
+        on_host: frozenset[str],
+        axes: Mapping[str, Axes] | None = None,
     ) -> None:
+        """`axes` has an entry for each input that is sure to be a tensor."""
         self.program = program
         self.operations = operations
-        self.inputs = inputs
+        #: The tensors come first, since `ow.compile` counts only those.
+        self.inputs = sorted(inputs, key=lambda name: name not in (axes or ()))
+        self._axes = [axes[name] for name in self.inputs if axes and name in axes]
         self._prepare(_Needs(on_host, {}))
 
     def _prepare(self, needs: _Needs) -> None:
         def segment(*arguments: Any) -> tuple[Any, ...]:
             return _Walk(self, needs, arguments).finish()
 
-        self._current = needs, ow.compile(segment, precision=self.program.model.precision)
+        self._current = needs, ow.compile(segment, precision=self.program.model.precision, dynamic=self._axes or True)
 
     def run(self, values: dict[str, Item], watcher: Watcher | None) -> Exit:
         while True:

@@ -17,6 +17,7 @@ from opwright.frontends.onnx.scope import Watcher
 from opwright.frontends.onnx.values import Item
 from opwright.frontends.onnx.weights import Weights
 from opwright.runtime.explain import Explanation
+from opwright.runtime.faults import deferred_checks
 from opwright.tensors.dtypes import DTypeLike, any_dtype
 
 _FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
@@ -139,7 +140,9 @@ class InferenceSession:
             raise ArgumentTypeError(f"output_names must be a list of names or None, not {names!r}")
         key = (tuple(names or ()), frozenset(feed))
         program, inputs = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
-        return program.run({name: each.taken(feed.get(each.name), self.device) for each, name in inputs}, watcher)
+        values = {name: each.taken(feed.get(each.name), self.device) for each, name in inputs}
+        with deferred_checks():
+            return program.run(values, watcher)
 
     def _program(self, outputs: Sequence[str], given: frozenset[str]) -> tuple[Program, list[tuple[Declared, str]]]:
         """What gives these outputs, and each of its inputs with the name that it has inside."""
@@ -154,8 +157,10 @@ class InferenceSession:
             wanted = ", ".join(f"{each.name!r}, a {each} of the shape {each.argument.shape}" for each in missing)
             raise ArgumentError(f"input_feed lacks {wanted}")
         model = self._model(given.intersection(self._overridable))
-        program = Program(model, model.graph, [model.graph.outputs[known.index(name)] for name in outputs or known])
-        return program, [(declared[name], inner) for name, inner in model.inputs.items()]
+        inputs = [(declared[name], inner) for name, inner in model.inputs.items()]
+        places = dict(zip(known, model.graph.outputs))
+        axes = {inner: each.open_axes for each, inner in inputs if each.is_on_device}
+        return Program(model, model.graph, [places[name] for name in outputs or known], axes), inputs
 
     def _model(self, overridden: frozenset[str]) -> Model:
         if overridden not in self._models:

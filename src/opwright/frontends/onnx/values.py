@@ -15,6 +15,7 @@ from onnx import TensorProto, helper
 
 import opwright as ow
 from opwright.errors import ArgumentTypeError, ModelError
+from opwright.sizes import is_open, plain
 from opwright.tensors.tracing import untraced
 
 Array: TypeAlias = NDArray[Any]
@@ -127,21 +128,23 @@ def upload(array: Array, device: ow.Device) -> ow.Tensor:
         return ow.tensor(array, device=device)
 
 
-def host_integers(items: Sequence[Any], shape: Sequence[int] | None = None, type: int = TensorProto.INT64) -> Value:
-    """A value on the host, from Python ints and run-time sizes. It has one axis unless `shape` says otherwise."""
+def host_numbers(items: Sequence[Any], shape: Sequence[int] | None = None, code: int = TensorProto.INT64) -> Value:
+    """A value on the host, from Python's numbers and run-time sizes. It has one axis unless `shape` says otherwise."""
     array: Array
-    if all(isinstance(item, int | np.integer) for item in items):
-        array = np.array([int(item) % 2**64 for item in items], np.uint64).view(np.int64).astype(numpy_dtype(type))
-    else:
+    if any(map(is_open, items)):
         array = np.empty(len(items), object)
         for at, item in enumerate(items):
-            array[at] = item
-    return Value(array if shape is None else array.reshape(shape), type)
+            array[at] = plain(item)
+    elif code in INTEGERS:  # they wrap around
+        array = np.array([int(item) % 2**64 for item in items], np.uint64).astype(PLAIN[code])
+    else:
+        array = np.array([plain(item) for item in items], np.float64).astype(numpy_dtype(code))
+    return Value(array if shape is None else array.reshape(shape), code)
 
 
 def is_small(shape: Sequence[Any]) -> bool:
     """Whether it has few elements in every run."""
-    return all(isinstance(extent, int) for extent in shape) and prod(shape) <= SMALL
+    return not any(map(is_open, shape)) and prod(shape) <= SMALL
 
 
 def is_on_host(item: Item) -> bool:

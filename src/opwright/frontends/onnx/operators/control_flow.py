@@ -85,7 +85,8 @@ def loop(node: Node) -> tuple[Item, ...]:
 def _scan(node: Node, states: list[Item], inputs: list[ow.Tensor], types: list[int]) -> list[Item]:
     """Each input has its steps along its first axis."""
     body = _body(node, len(states) + len(inputs))
-    require(len({len(x) for x in inputs}) == 1, f"the scanned inputs differ in length: {[len(x) for x in inputs]}")
+    lengths = [x.shape[0] for x in inputs]
+    require(len(set(lengths)) == 1, f"the scanned inputs differ in length: {lengths}")
     backward = node.get("scan_input_directions") or node.get("directions") or [0] * len(inputs)
     scans: list[list[Item]] = [[] for _ in node["body"].outputs[len(states) :]]
     for items in zip(*(x[::-1] if reverse else x for x, reverse in zip(inputs, backward))):

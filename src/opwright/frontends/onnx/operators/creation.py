@@ -9,7 +9,7 @@ import opwright as ow
 from opwright.errors import require
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import folds, translates
-from opwright.frontends.onnx.values import FLOATS, PLAIN, Value, host_integers, is_small
+from opwright.frontends.onnx.values import FLOATS, PLAIN, Value, host_numbers, is_small
 
 #: Exporters fill a shape's worth of integers, to compare another shape with. Longer runs are data.
 _MOST_AXES = 8
@@ -39,23 +39,18 @@ def arange(node: Node) -> Any:
     require(delta != 0, "delta is 0")
     count = max(-((start - limit) // delta), 0)
     if is_small([count]) and count <= _MOST_AXES:
-        return host_integers([start + at * delta for at in range(count)], type=node.type(0))
+        return host_numbers([start + at * delta for at in range(count)], code=node.type(0))
     return ow.arange(start, limit, delta, dtype=dtype, device=node.device)
 
 
 def _float_range(node: Node) -> ow.Tensor:
     wide = "float64" if PLAIN[node.type(0)] == "float64" else "float32"
-    known = [node.value(at).host is not None for at in range(3)]
-    if all(known):
+    if all(node.value(at).host is not None for at in range(3)):
         start, limit, delta = map(node.number, range(3))
         require(delta != 0, "delta is 0")
-        numbers = [
-            int(each) if isinstance(each, float) and each.is_integer() else each for each in (start, limit, delta)
-        ]
-        if not any(isinstance(each, float) for each in numbers):
-            return ow.arange(*numbers, dtype="int64", device=node.device)
-        if not any(node.value(at).has_sizes for at in range(3)):
-            return ow.arange(max(ceil((limit - start) / delta), 0), dtype=wide, device=node.device) * delta + start
-    start, limit, delta = (x.reshape(()).astype(wide) for x in node.tensors())
-    (count,) = node.measure(lambda: [ow.maximum(ow.ceil((limit - start) / delta), 0).astype("int64")])
-    return ow.arange(count, dtype="int64", device=node.device).astype(wide) * delta + start
+        count = max(ceil((limit - start) / delta), 0)
+    else:
+        start, limit, delta = (node.value(at).on(node.device).reshape(()).astype(wide) for at in range(3))
+        (count,) = node.measure(lambda: [ow.maximum(ow.ceil((limit - start) / delta), 0).astype("int64")])
+    steps: ow.Tensor = ow.arange(count, dtype="int64", device=node.device).astype(wide) * delta + start
+    return steps

@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Callable
-from functools import reduce
-from math import prod
+from functools import partial, reduce
+from math import prod, trunc
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from onnx import TensorProto
 from opwright.errors import ArgumentError
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import folds
-from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, Array, Value, host_integers, is_small, numpy_dtype
+from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, Array, Value, host_numbers, is_small, numpy_dtype
+from opwright.sizes import computed, least, most
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -21,20 +22,26 @@ def _quotient(a: Any, b: Any) -> Any:
 
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
-    "Abs": lambda a: -a if a < 0 else a, "Add": operator.add, "Ceil": lambda a: a, "Div": _quotient,
-    "Floor": lambda a: a, "Max": lambda *items: max(items), "Min": lambda *items: min(items), "Mod": operator.mod,
-    "Mul": operator.mul, "Neg": operator.neg, "Sub": operator.sub, "Sum": lambda *items: sum(items),
+    "Abs": abs, "Add": operator.add, "Div": _quotient, "Max": lambda *items: reduce(most, items),
+    "Min": lambda *items: reduce(least, items), "Mod": operator.mod, "Mul": operator.mul, "Neg": operator.neg,
+    "Sub": operator.sub, "Sum": lambda *items: sum(items),
 }  # fmt: skip
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs, "Add": np.add, "Ceil": np.ceil, "Div": np.divide, "Floor": np.floor, "Mul": np.multiply,
     "Max": lambda *items: reduce(np.maximum, items), "Min": lambda *items: reduce(np.minimum, items),
     "Neg": np.negative, "Reciprocal": np.reciprocal, "Sqrt": np.sqrt, "Sub": np.subtract, "Pow": np.power,
+    "Log": np.log, "Round": np.rint,
 }  # fmt: skip
 _TO_BOOL: dict[str, Callable[..., Any]] = {
     "And": operator.and_, "Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge,
     "Less": operator.lt, "LessOrEqual": operator.le, "Not": operator.not_, "Or": operator.or_, "Xor": operator.xor,
 }  # fmt: skip
-_REDUCTIONS: dict[str, Callable[..., Any]] = {"ReduceMax": max, "ReduceMin": min, "ReduceProd": prod, "ReduceSum": sum}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "ReduceMax": partial(reduce, most),
+    "ReduceMin": partial(reduce, least),
+    "ReduceProd": prod,
+    "ReduceSum": sum,
+}
 
 
 def _arrays(node: Node) -> list[Array]:
@@ -51,29 +58,23 @@ def _each(function: Callable[..., Any], arrays: list[Array]) -> tuple[list[Any],
     return [function(*items) for items in zip(*(x.ravel().tolist() for x in arrays))], arrays[0].shape
 
 
-def _whole(array: Array) -> Array | None:
-    """Floats as integers, if they are such. Sums and products of run-time sizes with them are then exact."""
-    if array.dtype == object:
-        return array
-    return array.astype(np.int64) if np.all((array == np.floor(array)) & (abs(array) <= 2**24)) else None
+def _in_floats(op_type: str, code: int, *numbers: float) -> float:
+    """Rounded as the element type is, so that a size which is made from it is the one that other runtimes get."""
+    with np.errstate(all="ignore"):
+        return float(_ON_FLOATS[op_type](*np.array(numbers).astype(numpy_dtype(code))))
 
 
 @folds(*_ON_INTEGERS, *_ON_FLOATS)
 def arithmetic(node: Node) -> Any:
-    kind = node.type(0)
-    arrays: list[Any] = _arrays(node)
-    if not _stays_small(node):
-        return NotImplemented
-    if kind in FLOATS and not any(x.dtype == object for x in arrays):
-        function = _ON_FLOATS.get(node.op_type)
-        return np.asarray(function(*arrays)).astype(numpy_dtype(kind)) if function else NotImplemented
-    if kind in FLOATS:
-        arrays = [None if node.op_type in ("Div", "Mod") else _whole(x) for x in arrays]
-    function = _ON_INTEGERS.get(node.op_type)
-    if function is None or kind == TensorProto.BOOL or node.get("fmod") or any(x is None for x in arrays):
+    code = node.type(0)
+    if code in FLOATS and node.op_type in _ON_FLOATS:
+        function: Callable[..., Any] = partial(computed, _in_floats, node.op_type, code)
+    elif code in INTEGERS and node.op_type in _ON_INTEGERS and not node.get("fmod"):
+        function = _ON_INTEGERS[node.op_type]
+    else:
         return NotImplemented
     try:
-        return host_integers(*_each(function, arrays), kind)
+        return host_numbers(*_each(function, _arrays(node)), code) if _stays_small(node) else NotImplemented
     except ZeroDivisionError:
         raise ArgumentError("an integer is divided by 0") from None
 
@@ -93,9 +94,7 @@ def where(node: Node) -> Any:
         return NotImplemented
     if not (node.value(1).has_sizes or node.value(2).has_sizes):
         return Value(np.where(*arrays), node.type(1))
-    if node.type(1) not in INTEGERS:
-        return NotImplemented
-    return host_integers(*_each(lambda condition, a, b: a if condition else b, arrays), node.type(1))
+    return host_numbers(*_each(lambda condition, a, b: a if condition else b, arrays), node.type(1))
 
 
 @folds("Cast")
@@ -110,8 +109,16 @@ def cast(node: Node, target: int | None = None) -> Any:
         return array.astype(numpy_dtype(target))
     if target == TensorProto.BOOL:
         return np.array([bool(item != 0) for item in array.flat], bool).reshape(array.shape)
-    holds_sizes = numpy_dtype(target).itemsize >= 4 and numpy_dtype(target).kind != "u"
-    return Value(array, target) if holds_sizes else NotImplemented
+    if target in FLOATS:
+        return host_numbers([computed(_rounded, target, item) for item in array.flat], array.shape, target)
+    if target in (TensorProto.INT32, TensorProto.INT64):
+        return host_numbers([trunc(item) for item in array.flat], array.shape, target)
+    return NotImplemented
+
+
+def _rounded(code: int, number: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.array(number).astype(numpy_dtype(code)))
 
 
 def _fits(array: Array, target: int) -> Any:
@@ -125,4 +132,4 @@ def reduction(node: Node) -> Any:
     if node.type(0) not in INTEGERS or array.ndim != 1 or not array.size or node.get("noop_with_empty_axes"):
         return NotImplemented
     total = _REDUCTIONS[node.op_type](array.tolist())
-    return host_integers([total], (1,) * node.get("keepdims", 1), node.type(0))
+    return host_numbers([total], (1,) * node.get("keepdims", 1), node.type(0))

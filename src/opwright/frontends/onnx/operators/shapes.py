@@ -10,7 +10,7 @@ import opwright as ow
 from opwright.errors import OutOfRangeError, require
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import folds, translates
-from opwright.frontends.onnx.values import Value, host_integers, is_on_host, is_small
+from opwright.frontends.onnx.values import Value, host_numbers, is_on_host, is_small
 
 #: Exporters write "to the end" as the largest int32 or int64.
 _ENDLESS = 2**31 - 1
@@ -23,7 +23,7 @@ def _data(node: Node) -> Any:
 
 def _moved(node: Node, data: Any) -> Value:
     if isinstance(data, np.ndarray) and data.dtype == object and not isinstance(next(data.flat, ""), str | bytes):
-        return host_integers(data.ravel().tolist(), data.shape, node.type(0))
+        return host_numbers(data.ravel().tolist(), data.shape, node.type(0))
     return Value(data, node.type(0))
 
 
@@ -42,12 +42,12 @@ def axes_of(node: Node, at: int) -> list[int] | None:
 
 @translates("Shape")
 def shape(node: Node) -> Value:
-    return host_integers(node.shape(0)[node.get("start", 0) : node.get("end")])
+    return host_numbers(node.shape(0)[node.get("start", 0) : node.get("end")])
 
 
 @translates("Size")
 def size(node: Node) -> Value:
-    return host_integers([prod(node.shape(0))], ())
+    return host_numbers([prod(node.shape(0))], ())
 
 
 @folds("Identity")
