@@ -13,6 +13,7 @@ from opwright.kernels.pooling import place_of_maximum
 from opwright.ops.creation import zeros
 from opwright.ops.definition import EXACT, FLOATS, NUMBERS, Accuracy, Array, case, data, float_limits, op
 from opwright.ops.helpers.pools import (
+    LARGEST,
     avg_pool,
     max_pool,
     mean_reference,
@@ -41,13 +42,12 @@ def _mean_slack(rank: int, eps: float, x: Array, kernel_size: Any, *args: Any, *
     return np.where(sizes * taps > largest, np.inf, (2 + taps) * eps * sizes)
 
 
-_LARGEST = Accuracy("exact, but for the sign of zero", slack=lambda *args, **options: 0.0)
 _MEAN = "(2 + taps) eps of the mean magnitude, unless the sum overflows"
 
 
 @op(
     reference=partial(_max_reference, 1),
-    accuracy=_LARGEST,
+    accuracy=LARGEST,
     dtypes=(*FLOATS, "uint8"),
     ggml=("POOL_1D",),
     cases=[case(data(2, 3, 70), 3, 2, 1), case(data(41), 2, 3, 2, 3, True), case(data(5, 9), 9).only("float32")],
@@ -71,7 +71,7 @@ def max_pool1d(
 
 @op(
     reference=partial(_max_reference, 2),
-    accuracy=_LARGEST,
+    accuracy=LARGEST,
     dtypes=(*FLOATS, "uint8"),
     ggml=("POOL_2D",),
     cases=[
@@ -149,7 +149,7 @@ def avg_pool2d(
 
 @op(
     reference=partial(_max_reference, 3),
-    accuracy=_LARGEST,
+    accuracy=LARGEST,
     dtypes=(*FLOATS, "int8"),
     cases=[
         case(data(2, 5, 6, 19), (2, 3, 2), (2, 1, 2), (0, 1, 1), (2, 1, 1), True),

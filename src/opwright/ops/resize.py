@@ -1,82 +1,95 @@
-"""Resizing."""
+"""Resizing as PyTorch has it, and its gradient."""
 
-from collections.abc import Callable, Sequence
-from fractions import Fraction
-from functools import lru_cache
-from math import floor, prod, trunc
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
-from opwright.kernels.core.launch import INDEX_LIMIT
-from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, float_limits, op
+from opwright.ir.types import arithmetic_type
+from opwright.kernels.core.views import Shape
+from opwright.kernels.resize.taps import Axis, Filter
+from opwright.ops.creation import zeros
+from opwright.ops.definition import COPY, FLOATS, PLAIN, Accuracy, Array, case, data, op, ordinary
+from opwright.ops.helpers import resampling
+from opwright.ops.helpers.resampling import FILTER_TEXT, Method, Scales, Weigh
 from opwright.ops.helpers.rules import accept, choice, extents, flag, require
-from opwright.schedules.resize import resize_antialiased, resize_filtered, resize_nearest
+from opwright.ops.helpers.sums import weighted_sum
+from opwright.schedules.resize import Axes, resampled, transposed
 from opwright.tensors.tensor import Tensor
 
-_TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
+_NEAREST = Filter("nearest")
+#: The filter of each mode, and how many of the last axes it filters. None stands for all.
+_MODES = {
+    "nearest": ("nearest", None),
+    "nearest-exact": ("nearest", None),
+    "linear": ("linear", 1),
+    "bilinear": ("linear", 2),
+    "trilinear": ("linear", 3),
+    "bicubic": ("cubic", 2),
+    "area": ("area", None),
+}
 
 
-def _cubic_kernel(distance: Fraction, a: Fraction) -> Fraction:
-    d = min(abs(distance), Fraction(2))
-    return (a + 2) * d**3 - (a + 3) * d**2 + 1 if d <= 1 else a * (d**3 - 5 * d**2 + 8 * d - 4)
+def _steps(
+    source: Shape, size: Shape, mode: str, align_corners: bool, antialias: bool, scale_factor: Scales | None
+) -> list[tuple[Axes, Filter]]:
+    """Check the options, and return how a tensor of shape `source` is resized: by nearest, and then by a filter."""
+    choice("mode", mode, tuple(_MODES))
+    kind, filtered = _MODES[mode]
+    aligned = flag("align_corners", align_corners)
+    antialias = flag("antialias", antialias)
+    require(filtered or not (aligned or antialias), f"mode {mode!r} takes no align_corners or antialias")
+    require(not (aligned and antialias), "align_corners and antialias cannot both be True")
+    scales: Sequence[Any] = [None] * len(size)
+    if scale_factor is not None:
+        scales = resampling.scales_of("scale_factor", scale_factor, len(size))
+    picked: list[Axis | None] = [None] * len(source)
+    axes = picked.copy()
+    for number in range(-len(size), 0):
+        n, m, scale = source[number], size[number], scales[number]
+        if n == m or n == 0 or m == 0:
+            continue
+        if kind == "area":
+            axes[number] = Axis(n, m, n, 0, m, m)
+        elif filtered is not None and number >= -filtered:
+            coordinates = "align_corners" if aligned else "half_pixel"
+            axes[number] = resampling.axis_of_resize(n, m, None if aligned else scale, coordinates, antialias)
+        else:
+            coordinates = "tf_half_pixel_for_nn" if mode == "nearest-exact" else "asymmetric"
+            picked[number] = resampling.axis_of_resize(n, m, scale, coordinates, False)
+    # Pillow, which PyTorch follows when it antialiases, has another cubic kernel than OpenCV.
+    steps = [(picked, _NEAREST), (axes, Filter(kind, -0.5 if antialias else -0.75, antialias))]
+    return [step for step in steps if any(step[0])] or [steps[0]]
 
 
-@lru_cache(maxsize=1 << 13)
-def _exact_taps(i: int, n: int, m: int, mode: str, aligned: bool, antialias: bool) -> tuple[list[int], list[float]]:
-    """The elements that output i reads, and their weights."""
-    if mode == "nearest":
-        return [i * n // m], [1.0]
-    scale = Fraction(m - 1, n - 1) if aligned and m > 1 and n > 1 else Fraction(m, n)
-    offset = Fraction(0 if aligned else 1, 2)
-    x = (i + offset) / scale - offset
-    stretch = 1 / scale if antialias and scale < 1 else Fraction(1)
-    radius = stretch * (1 if mode == "bilinear" else 2)
-    if antialias:
-        span = range(max(trunc(x - radius + 1), 0), min(trunc(x + radius + 1), n))
-    else:
-        span = range(floor(x - radius) + 1, floor(x + radius) + 1)
-    if mode == "bilinear":
-        weights = [max(Fraction(0), 1 - abs(k - x) / stretch) for k in span]
-    else:
-        weights = [_cubic_kernel((k - x) / stretch, Fraction(-2 if antialias else -3, 4)) for k in span]
-    total = sum(weights)
-    return [min(max(k, 0), n - 1) for k in span], [float(weight / total) for weight in weights]
-
-
-def _reference(
-    x: Array,
-    size: Any,
+def _methods(
+    source: Shape,
+    size: Sequence[int],
     mode: str = "nearest",
     align_corners: bool = False,
     antialias: bool = False,
-    weigh: Callable[[Array], Array] = lambda weights: weights,
-) -> Any:
-    for axis, m in enumerate(np.atleast_1d(size).tolist(), -np.size(size)):
-        lines = np.moveaxis(x, axis, 0)
-        kind = mode if axis >= -2 else "nearest"
-        result = np.empty((m, *lines.shape[1:]), x.dtype)
-        for i in range(m):
-            places, weights = _exact_taps(i, len(lines), m, kind, align_corners, antialias)
-            read = lines[places]
-            result[i] = read[0] if kind == "nearest" else np.tensordot(weigh(np.array(weights)), read, 1)
-        x = np.moveaxis(result, 0, axis)
-    return x
+    scale_factor: Any = None,
+) -> list[Method]:
+    """For references."""
+    count = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3, "area": 99}.get(mode, 0)
+    kind = "cubic" if mode == "bicubic" else "area" if mode == "area" else "linear"
+    line = "align_corners" if align_corners else "half_pixel"
+    main = Method(kind, line, a=-0.5 if antialias else -0.75, exclude_outside=antialias, antialias=antialias)
+    other = Method("nearest", "half_pixel", "round_prefer_ceil") if "exact" in mode else Method("nearest", "asymmetric")
+    axes = zip(range(len(size), 0, -1), source[-len(size) :], size, np.broadcast_to(scale_factor, len(size)))
+    return [(main if k <= count else other)._replace(scale=None if n == m else s) for k, n, m, s in axes]
 
 
-def _slack(
-    eps: float, x: Array, size: Any, mode: str = "nearest", align_corners: bool = False, antialias: bool = False
-) -> Any:
-    limits = float_limits(eps)
-    stretches = [max(1, n / max(m, 1)) if antialias else 1 for n, m in zip(x.shape[::-1], np.atleast_1d(size)[:-3:-1])]
-    roundings = sum(_TAPS[mode] * stretch + (8 if antialias else 4) for stretch in stretches)
-    with np.errstate(all="ignore"):
-        terms = _reference(np.abs(x), size, mode, align_corners, antialias, np.abs)
-        # With antialiasing, sums are larger by the stretch until they are normalised.
-        safe = _reference(np.abs(x), size, mode, align_corners, antialias, np.ones_like) < limits.max / 2
-        return np.where(safe, roundings * (eps * terms + float(limits.smallest_subnormal)), np.inf)
+def resize_reference(x: Array, size: Any, *args: Any, **options: Any) -> Any:
+    size = np.atleast_1d(size).tolist()
+    return resampling.resize_reference(x, size, _methods(x.shape, size, *args, **options))
+
+
+def resize_slack(eps: float, x: Array, size: Any, *args: Any, **options: Any) -> Any:
+    size = np.atleast_1d(size).tolist()
+    return resampling.resize_slack(eps, x, size, _methods(x.shape, size, *args, **options))
 
 
 _FILTERS: list[dict[str, Any]] = [
@@ -87,11 +100,9 @@ _FILTERS: list[dict[str, Any]] = [
 
 
 @op(
-    reference=_reference,
+    reference=resize_reference,
     accuracy=Accuracy(
-        "nearest is bit-exact; else (taps + 4) eps for each filtered axis, or (taps + 8) with antialias, of the sum"
-        " of the terms' magnitudes",
-        slack=_slack,
+        f"nearest is bit-exact; else {FILTER_TEXT} of the sum of the terms' magnitudes", slack=resize_slack
     ),
     dtypes=PLAIN,
     ggml=("UPSCALE",),
@@ -112,13 +123,16 @@ _FILTERS: list[dict[str, Any]] = [
         case(data(0, 4, 4), (8, 8), "bicubic").only("float32"),
         case(data(4, 4), (0, 8), "bilinear", antialias=True).only("float32"),
         case(data(3, 120, 130), (150, 163), "bilinear").only("float32"),
+        case(data(2, 7, 10), (11, 17), "nearest-exact", scale_factor=1.7).judged(COPY).only("float32"),
+        case(data(2, 3, 5, 9), (7, 4, 20), "trilinear").only("float32"),
     ],
     rejects=[
         case(data(3, 0), (3, 2)),
         case(data(3), (2, 2)),
         case(data(3), ()),
         case(data(3), (-1,)),
-        case(data(3), (2,), "linear"),
+        case(data(3), (2,), "lanczos"),
+        case(data(3), (7,), scale_factor=2.0),
         case(data(3), (2,), align_corners=True),
         case(data(3), (2,), antialias=True),
         case(data(3), (2,), "bilinear", True, True),
@@ -127,35 +141,83 @@ _FILTERS: list[dict[str, Any]] = [
     ],
 )
 def interpolate(
-    x: Tensor, size: int | Sequence[int], mode: str = "nearest", align_corners: bool = False, antialias: bool = False
+    x: Tensor,
+    size: int | Sequence[int],
+    mode: str = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+    scale_factor: Scales | None = None,
 ) -> Tensor:
-    """Resize the last `len(size)` axes, by "nearest", "bilinear" or "bicubic".
+    """Resize the last `len(size)` axes, by PyTorch's modes.
 
-    The last two axes are filtered, and any earlier one is resized by nearest. `align_corners` maps the end elements
-    of an axis onto each other, in place of its outer edges. `antialias` widens the filter when an axis shrinks, as
-    Pillow does. Neither goes with nearest or with the other. An output that reads a NaN or an infinity is unspecified,
-    except by nearest, which copies any dtype.
+    "nearest" and "nearest-exact" copy any dtype, and "area" is adaptive average pooling. "linear" filters the last
+    axis, "bilinear" and "bicubic" two and "trilinear" three; any earlier one is resized by nearest. For those four,
+    `align_corners` maps the end elements of an axis onto each other, in place of its outer edges, or else `antialias`
+    widens the filter when an axis shrinks, as Pillow does. If `size` was rounded down from a `scale_factor`, give
+    that too, and it places the outputs. A filtered output that reads a NaN or an infinity is unspecified.
     """
-    choice("mode", mode, tuple(_TAPS))
-    dtype = accept("x", x, PLAIN if mode == "nearest" else FLOATS)
+    dtype = accept("x", x, PLAIN if mode in ("nearest", "nearest-exact") else FLOATS)
     size = extents("size", size)
-    aligned = flag("align_corners", align_corners)
-    antialias = flag("antialias", antialias)
-    require(0 < len(size) <= x.ndim, f"size {size} must give 1 to {x.ndim} extents for x of shape {x.shape}")
-    require(mode != "nearest" or not (aligned or antialias), "mode 'nearest' takes no align_corners or antialias")
-    require(not (aligned and antialias), "align_corners and antialias cannot both be True")
-    shape = (*x.shape[: -len(size)], *size)
-    require(all(n or not m for n, m in zip(x.shape, shape)), f"size {size} would fill an empty axis of shape {x.shape}")
-    longest = max(*size, *x.shape[-max(2, len(size)) :])
-    require(longest < INDEX_LIMIT, f"extents must be below {INDEX_LIMIT} to go from shape {x.shape} to size {size}")
+    shape = resampling.resized_shape(x.shape, size)
+    resampling.require_source(x.shape, shape)
+    steps = _steps(x.shape, size, mode, align_corners, antialias, scale_factor)
     if 0 in shape:
-        return primitives.indexed(lambda at: 0, shape, dtype=dtype, device=x.device)
-    if mode == "nearest" or shape[-2:] == x.shape[-2:]:
-        return resize_nearest(x, shape, dtype)
-    if shape[:-2] != x.shape[:-2]:
-        x = resize_nearest(x, (*shape[:-2], *x.shape[-2:]), dtype)
-    planes = x.reshape(-1, *(1, *x.shape)[-2:])
-    target = (prod(shape[:-2]), (1, *shape)[-2], shape[-1])
-    if antialias:
-        return resize_antialiased(planes, target, _TAPS[mode], dtype).reshape(shape)
-    return resize_filtered(planes, target, _TAPS[mode], aligned, dtype).reshape(shape)
+        return zeros(shape, dtype=dtype, device=x.device)
+    for axes, kernel in steps:
+        x = resampled(x, axes, kernel, dtype)
+    return x
+
+
+def _back_reference(grad: Array, input_size: Any, *args: Any, weigh: Weigh = np.asarray, **options: Any) -> Any:
+    source = np.atleast_1d(input_size).tolist()
+    methods = _methods(source, grad.shape[-len(source) :], *args, **options)
+    for axis, n, method in zip(range(-len(source), 0), source, methods):
+        lines = np.moveaxis(grad, axis, -1)
+        result = np.zeros((*lines.shape[:-1], n))
+        if lines.size:
+            places, weights = resampling.exact_taps(n, lines.shape[-1], method)
+            np.add.at(result, (..., places), lines[..., None] * weigh(weights))
+        grad = np.moveaxis(result, -1, axis)
+    return grad
+
+
+def _back_roundings(grad: Array, input_size: Any, *args: Any, **options: Any) -> Any:
+    pairs = zip(np.atleast_1d(input_size)[::-1], grad.shape[::-1])
+    return sum(12 + 4 * max(n / max(m, 1), m / max(n, 1)) for n, m in pairs)
+
+
+@op(
+    reference=_back_reference,
+    accuracy=weighted_sum(
+        "(12 + 4 max(scale, 1 / scale)) for each axis, in", _back_roundings, partial(_back_reference, weigh=np.abs)
+    ),
+    cases=[
+        case(ordinary(6, 610), (3, 300), "bilinear"),
+        case(ordinary(2, 6, 19), (9, 7), "bicubic", True).only("float32"),
+        case(ordinary(3, 8, 34), (5, 20), scale_factor=1.7).only("float32"),
+        case(ordinary(2, 3, 7), (10, 45), "area").only("float32"),
+    ],
+    rejects=[case(data(3), (2, 2)), case(data(3), 0), case(data(3), 2, "lanczos")],
+)
+def interpolate_back(
+    grad: Tensor,
+    input_size: int | Sequence[int],
+    mode: str = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+    scale_factor: Scales | None = None,
+) -> Tensor:
+    """The gradient of `interpolate` for an input whose last extents were `input_size`.
+
+    Mode "area" gives that of adaptive average pooling. Near a NaN or an infinity the result is unspecified.
+    """
+    dtype = accept("grad", grad, FLOATS)
+    size = extents("input_size", input_size)
+    shape = resampling.resized_shape(grad.shape, size, "input_size")
+    resampling.require_source(shape, grad.shape)
+    steps = _steps(shape, grad.shape[-len(size) :], mode, align_corners, antialias, scale_factor)
+    if grad.size == 0:
+        return zeros(shape, dtype=dtype, device=grad.device)
+    for axes, kernel in reversed(steps):
+        grad = transposed(grad, axes, kernel, dtype if axes is steps[0][0] else arithmetic_type(dtype))
+    return grad

@@ -33,6 +33,19 @@ def _pools(s: Scale) -> Iterator[Workload]:
     size = tuple(2 * n for n in pooled.shape[2:])
     yield timed("max_pool_back", case(pooled, data(*pooled.shape, dtype="int64", values=_corners), size, 2))
     yield timed("avg_pool_back", case(pooled, size, 2))
+    image = s.maps(256, 50, 50)
+    sound = s.maps(512, 1000)
+    for kind in ("avg", "max"):
+        yield timed(f"adaptive_{kind}_pool1d", case(sound, s.width(300)))
+        yield timed(f"adaptive_{kind}_pool2d", case(image, 7))
+        yield timed(f"adaptive_{kind}_pool3d", case(s.maps(64, 10, 30, 30), 7))
+
+
+def _resizing(s: Scale) -> Iterator[Workload]:
+    image = s.maps(64, 100, 100)
+    yield timed("resample", case(image, mode="linear", scales=(1.5, 1.5)))
+    for mode in ("nearest", "bilinear"):
+        yield timed("interpolate_back", case(image, tuple(n // 2 for n in image.shape[2:]), mode))
 
 
 def _convolutions(s: Scale) -> Iterator[Workload]:
@@ -43,5 +56,5 @@ def _convolutions(s: Scale) -> Iterator[Workload]:
 
 
 def workloads(s: Scale) -> Iterator[Workload]:
-    for subject in (_norms, _pools, _convolutions):
+    for subject in (_norms, _pools, _resizing, _convolutions):
         yield from subject(s)

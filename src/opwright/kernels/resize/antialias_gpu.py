@@ -15,24 +15,27 @@ from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Source, Stored
+from opwright.kernels.resize.taps import Axis, place_of_tap
 from opwright.sizes import gcd
 
 
-def can_shrink(capabilities: Capabilities, taps: int, dtype: DType) -> bool:
+def can_shrink(capabilities: Capabilities, axis: Axis, taps: int, dtype: DType) -> bool:
     """`taps` is the most horizontal taps that any output has."""
     columns = tuning.RESIZE_GPU_SHARED_COLUMNS
-    return not capabilities.is_cpu and taps <= columns // 8 and columns * dtype.itemsize <= capabilities.shared_bytes
+    if capabilities.is_cpu or axis.step <= 0:
+        return False
+    return taps <= columns // 8 and columns * dtype.itemsize <= capabilities.shared_bytes
 
 
-def plan_shrink(planner: Planner, out: Stored, x: Source, *tables: Source) -> None:
+def plan_shrink(planner: Planner, out: Stored, x: Source, step: int, unit: int, *tables: Source) -> None:
     """`tables` are the vertical filter's first and last taps and its weights, and then the horizontal filter's."""
     planes, height, width = out.shape
     n = x.shape[2]
     taps = tables[3].shape[0]
     lanes = gcd(n, 4 if x.dtype.itemsize >= 4 else 8)
-    # A strip's inputs must fit shared memory. Neighbouring outputs start n / width columns apart, give or take one, and
-    # the range is widened to whole vectors at both ends.
-    strips = ceil_div(width, (tuning.RESIZE_GPU_SHARED_COLUMNS - taps - 2 * lanes) * width // n + 1)
+    # A strip's inputs must fit shared memory. Neighbouring outputs start step / unit columns apart, give or take one,
+    # and the range is widened to whole vectors at both ends.
+    strips = ceil_div(width, (tuning.RESIZE_GPU_SHARED_COLUMNS - taps - 2 * lanes) * unit // step + 1)
     largest_offset = sources.largest_offset(out, x, *tables)
     fixed = prod(x.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
@@ -47,7 +50,7 @@ def _average(element: Callable[[Value], Value], ends: Source, weights: Source, i
     total, norm = (ir.Variable(ir.cast(0, weights.dtype), count) for count in (lanes, 1))
     for tap in ir.loop(weights.shape[0], unroll=4, runs=True):
         weight = weights[tap, i]
-        total.value = ir.mad(weight, element(ir.assume(ir.minimum(start + tap, end), 0)), total.value)
+        total.value = ir.mad(weight, element(place_of_tap(start, end, tap)), total.value)
         norm.value += weight
     return total.value * (1.0 / norm.value)
 
@@ -60,7 +63,7 @@ def _kernel(lanes: int, strips: Value, strip: Value, out: Stored, x: Source, *ta
     right = ir.minimum(left + strip, out.shape[2])
     ends = tables[2]
     size = ir.group_size()
-    first = ir.assume(ends[0, left], 0) // lanes * lanes
+    first = ir.assume(place_of_tap(ends[0, left], ends[1, left], ir.value_of(0)), 0) // lanes * lanes
     line = ir.shared(tables[1].dtype, tuning.RESIZE_GPU_SHARED_COLUMNS)
     for at in ir.loop(ir.thread_id() * lanes, ends[1, right - 1] + 1 - first, size * lanes):
         columns = ir.ramp(ir.assume(first + at, 0, None, lanes), lanes)

@@ -15,6 +15,8 @@ from opwright.kernels import tuning
 from opwright.kernels.core.launch import ceil_div, floor_power
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Source, Stored
+from opwright.kernels.core.views import Shape
+from opwright.kernels.resize.taps import Axis, place_of_tap
 from opwright.sizes import gcd
 
 
@@ -24,7 +26,7 @@ class Tiling(NamedTuple):
     strip: int
 
     @staticmethod
-    def of(capabilities: Capabilities, shape: tuple[int, int, int], taps: int, itemsize: int) -> "Tiling":
+    def of(capabilities: Capabilities, shape: Shape, taps: int, itemsize: int) -> "Tiling":
         _, height, width = shape
         if capabilities.is_cpu:
             lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
@@ -62,24 +64,24 @@ def _clamped(k: Value, extent: Int) -> Value:
     return ir.maximum(ir.minimum(k, extent - 1), 0)
 
 
-def windows_for(capabilities: Capabilities, n: int, m: int, taps: int, dtype: DType) -> int:
+def windows_for(capabilities: Capabilities, axis: Axis, taps: int, dtype: DType) -> int:
     """How many consecutive vectors of a row cover the taps of one vector of outputs, for a CPU to load and permute.
 
-    The axis goes from `n` elements to `m`. Returns 0 if a gather is better.
+    Returns 0 if a gather is better.
     """
     lanes = capabilities.vector_lanes
-    if lanes < 8 or m < lanes or dtype is not ir.f32:
+    if lanes < 8 or axis.m < lanes or dtype is not ir.f32 or axis.step < 0:
         return 0
-    spread = max(ceil_div((lanes - 1) * n, m), ceil_div((lanes - 1) * (n - 1), m - 1))
-    windows = ceil_div(spread + taps, lanes)
-    return windows if windows <= tuning.RESIZE_CPU_MAX_PERMUTES and windows * lanes <= n else 0
+    counts = range(1, tuning.RESIZE_CPU_MAX_PERMUTES + 1)
+    windows = next((count for count in counts if (lanes - 1) * axis.step <= (count * lanes - taps) * axis.unit), 0)
+    return windows if windows * lanes <= axis.n else 0
 
 
-def steps_for(capabilities: Capabilities, n: int, m: int, lanes: int, aligned: bool) -> tuple[int, ...]:
+def steps_for(capabilities: Capabilities, axis: Axis, lanes: int) -> tuple[int, ...]:
     """For upscaling on a GPU: each lane's first tap is this far after lane 0's, or one further. Else empty."""
-    if capabilities.is_cpu or lanes == 1 or not 1 < n < m:
+    if capabilities.is_cpu or lanes == 1 or axis.n == 1 or axis.step >= axis.unit:
         return ()
-    return tuple(lane * (n - aligned) // (m - aligned) for lane in range(lanes))
+    return tuple(sum(lane * axis.step >= k * axis.unit for k in range(1, lane)) for lane in range(lanes))
 
 
 def _read(x: Source, plane: Value, row: Value, places: Sequence[Value], windows: int) -> list[Value]:
@@ -242,10 +244,10 @@ def _cpu(tile: _Tile, strip: Int, windows: int) -> None:
             )
 
 
-def antialias(at: At, x: Source, ends: Source, weights: Source, fixed: tuple[int, int]) -> Value:
-    """One pass of an antialiasing filter, normalised. `fixed` holds the axis, and the windows if it is the last."""
+def banded(at: At, x: Source, ends: Source, weights: Source, fixed: tuple[int, int, bool]) -> Value:
+    """One pass of any filter. `fixed` holds the axis, the windows if it is the last, and whether to normalise."""
     plane, row, column = at
-    axis, windows = fixed
+    axis, windows, normalises = fixed
     i = at[axis]
     lanes = max(index.lanes for index in at)
     start, end = ends[0, i], ends[1, i]
@@ -255,11 +257,11 @@ def antialias(at: At, x: Source, ends: Source, weights: Source, fixed: tuple[int
     total = ir.Variable(ir.cast(0, x.dtype), lanes)
     norm = ir.Variable(ir.cast(0, x.dtype), i.lanes)
     for tap in ir.loop(weights.shape[0], runs=True):
-        k = ir.assume(ir.minimum(start + tap, end), 0)
+        k = place_of_tap(start, end, tap)
         weight = weights[tap, i]
         value = _read(x, plane, row, [k], windows)[0] if axis == 2 else x[plane, k, column]
         new_total = ir.mad(weight, value, total.value)
         new_norm = norm.value + weight
         total.value = new_total
         norm.value = new_norm
-    return total.value / norm.value
+    return total.value / norm.value if normalises else total.value

@@ -1,39 +1,78 @@
-"""Filter taps for nearest, bilinear and bicubic resizing: which inputs each output reads, and their weights.
+"""Filter taps for resampling: which inputs each output reads, and their weights.
 
-These formulas fill small tables. An axis goes from `n` elements to `m`. Coordinates are exact fractions, so that no
-size rounds one to the wrong side.
+These formulas fill small tables. Coordinates are exact fractions, so that no size rounds one to the wrong side.
 """
 
+from typing import Any, NamedTuple
+
 from opwright import ir
-from opwright.ir import DType, Int, Value, wide_product
-from opwright.kernels.core.sources import At
-
-#: The parameter `a` of the cubic kernel, as PyTorch and OpenCV have it, and as Pillow has it for antialiasing.
-_SLOPE = -0.75
-_ANTIALIAS_SLOPE = -0.5
+from opwright.ir import DType, Value, wide_product
+from opwright.kernels.core.sources import At, Source
 
 
-def nearest(at: At, n: Int, m: Int) -> Value:
-    return wide_product(at[0], n) // m
+class Axis(NamedTuple):
+    """An axis goes from `n` elements to `m`. Output `i` lies at `(i * step + start) / unit` in the input.
+
+    The fields are sizes on the host, and run-time values in a formula, which takes them as its last operands.
+    """
+
+    n: Any
+    m: Any
+    step: Any
+    start: Any
+    unit: Any
+    #: `reach / unit` is how far antialiasing stretches the filter.
+    reach: Any
+
+    def numerator(self, i: Value) -> Value:
+        return wide_product(i, self.step) + self.start
 
 
-def _coordinate(i: Value, n: Int, m: Int, aligned: bool) -> tuple[Value, Value, Value]:
-    """An output's coordinate in the input: its floor, and the numerator and denominator of its fraction."""
-    if aligned:
-        numerator = wide_product(i, n - 1)
-        denominator = ir.maximum(m - 1, 1)
-    else:
-        numerator = wide_product(2 * i + 1, n) - m
-        denominator = ir.value_of(2 * m)
-    shifted = ir.assume(numerator + denominator, 0)
-    return shifted // denominator - 1, shifted % denominator, denominator
+class Filter(NamedTuple):
+    """Of its kinds, "nearest" reads at the floor of the coordinate, and "area" averages up to the next one."""
+
+    kind: str
+    #: The parameter `a` of the cubic kernel.
+    slope: float = -0.75
+    #: Taps outside the axis are left out. Otherwise they read its end elements.
+    excludes_outside: bool = False
+
+    @property
+    def taps(self) -> int:
+        """Before any stretching."""
+        return {"linear": 2, "cubic": 4}.get(self.kind, 1)
+
+    def most_taps(self, axis: Axis) -> Any:
+        if self.kind == "area":
+            return (axis.n + 2 * axis.m - 2) // axis.m
+        count = -(-self.taps * axis.reach // axis.unit)
+        return min(count, axis.n) if self.excludes_outside else count
+
+    def most_readers(self, axis: Axis) -> Any:
+        """How many outputs may read one input."""
+        if axis.step == 0:
+            return axis.m
+        count = -(-self.taps * axis.reach // axis.step) + (self.kind == "area")
+        return min(count, axis.m)
 
 
-def first(at: At, n: Int, m: Int, taps: tuple[int], aligned: bool) -> Value:
+def nearest(at: At, *sizes: Any) -> Value:
+    axis = Axis(*sizes)
+    return ir.minimum(ir.maximum(axis.numerator(at[0]), 0) // axis.unit, axis.n - 1)
+
+
+def _coordinate(i: Value, axis: Axis) -> tuple[Value, Value]:
+    """The floor of an output's coordinate, which is at least -1, and the numerator of its fraction."""
+    shifted = ir.assume(axis.numerator(i) + axis.unit, 0)
+    return shifted // axis.unit - 1, shifted % axis.unit
+
+
+def first(at: At, taps: tuple[int], *sizes: Any) -> Value:
     """The first of an output's consecutive taps. A tap outside the axis is clamped to the edge when it is read."""
+    axis = Axis(*sizes)
     if taps[0] == 1:
-        return ir.minimum(at[0], n - 1)
-    return _coordinate(at[0], n, m, aligned)[0] - (taps[0] // 2 - 1)
+        return ir.minimum(at[0], axis.n - 1)
+    return _coordinate(at[0], axis)[0] - (taps[0] // 2 - 1)
 
 
 def _cubic(t: Value, u: Value, near: Value, slope: float) -> Value:
@@ -41,50 +80,102 @@ def _cubic(t: Value, u: Value, near: Value, slope: float) -> Value:
     return u * ir.where(near, 1.0 + t * (1.0 - (slope + 2) * t), slope * t * u)
 
 
-def _fractions(part: Value, whole: Value, dtype: DType) -> tuple[Value, Value]:
+def cubic_weights(t: Value, slope: float) -> list[Value]:
+    """Of the four taps around a coordinate whose fraction is `t`."""
+    u = 1.0 - t
+    near = ir.value_of(True)
+    far = ir.value_of(False)
+    return [_cubic(t, u, far, slope), _cubic(t, u, near, slope), _cubic(u, t, near, slope), _cubic(u, t, far, slope)]
+
+
+def _fractions(part: Value, whole: Any, dtype: DType) -> tuple[Value, Value]:
     return ir.cast(part, dtype) / ir.cast(whole, dtype), ir.cast(whole - part, dtype) / ir.cast(whole, dtype)
 
 
-def weight(at: At, n: Int, m: Int, taps: tuple[int], aligned: bool, dtype: DType) -> Value:
+def weight(at: At, taps: tuple[int], kernel: Filter, dtype: DType, *sizes: Any) -> Value:
     """The weight at [tap, output]."""
+    axis = Axis(*sizes)
     tap, i = at
     if taps[0] == 1:
         return ir.cast(1.0, dtype)
-    k, part, whole = _coordinate(i, n, m, aligned)
+    k, part = _coordinate(i, axis)
     if taps[0] == 2:
-        t, u = _fractions(ir.where((k < 0) | (k >= n - 1), 0, part), whole, dtype)
+        t, u = _fractions(ir.where((k < 0) | (k >= axis.n - 1), 0, part), axis.unit, dtype)
         return ir.where(tap == 0, u, t)
-    return _cubic(*_fractions(ir.where(tap < 2, part, whole - part), whole, dtype), (tap == 1) | (tap == 2), _SLOPE)
+    t, u = _fractions(ir.where(tap < 2, part, axis.unit - part), axis.unit, dtype)
+    return _cubic(t, u, (tap == 1) | (tap == 2), kernel.slope)
 
 
-def most_antialias_taps(n: int, m: int, taps: int) -> int:
-    return min(n, -(-taps * max(n, m) // m))
-
-
-def _antialias_span(i: Value, n: Int, m: Int, taps: int) -> tuple[Value, Value]:
-    centre = ir.cast(2 * i + 1, ir.i64) * n + m
-    radius = ir.cast(ir.maximum(n, m), ir.i64) * taps
-    start = ir.maximum(centre - radius, 0) // (2 * m)
-    stop = ir.minimum((centre + radius) // (2 * m), n)
+def _span(i: Value, kernel: Filter, axis: Axis) -> tuple[Value, Value]:
+    """The first and the last tap of any filter."""
+    centre = ir.cast(axis.numerator(i), ir.i64)
+    if kernel.taps == 1:
+        start = centre // axis.unit
+        last = (centre + axis.step - 1) // axis.unit if kernel.kind == "area" else start
+    else:
+        radius = ir.cast(axis.reach, ir.i64) * (kernel.taps // 2)
+        start = (centre - radius) // axis.unit + 1
+        last = (centre + radius) // axis.unit
+    low, high = (0, axis.n - 1) if kernel.excludes_outside else (-1 << 30, 1 << 30)
     # Narrowed at once: NVIDIA's Vulkan compiler gets a 64-bit quotient wrong if it is multiplied by its divisor again.
-    return ir.cast(start, ir.i32), ir.cast(stop, ir.i32)
+    return ir.cast(ir.clamp(start, low, high), ir.i32), ir.cast(ir.clamp(last, low, high), ir.i32)
 
 
-def antialias_ends(at: At, n: Int, m: Int, taps: tuple[int]) -> Value:
-    """With antialiasing, the first tap at [0, output] and the last at [1, output]."""
-    start, stop = _antialias_span(at[1], n, m, taps[0])
-    return ir.where(at[0] == 0, start, stop - 1)
+def band_ends(at: At, kernel: Filter, *sizes: Any) -> Value:
+    """The first tap at [0, output], which may lie outside the axis, and the last that is inside at [1, output]."""
+    axis = Axis(*sizes)
+    start, last = _span(at[1], kernel, axis)
+    return ir.where(at[0] == 0, start, ir.clamp(last, 0, axis.n - 1))
 
 
-def antialias_weight(at: At, n: Int, m: Int, taps: tuple[int], dtype: DType) -> Value:
-    """With antialiasing, the weight at [tap, output] before it is normalised. It is 0 after the last tap."""
+def band_weight(at: At, kernel: Filter, dtype: DType, *sizes: Any) -> Value:
+    """The weight at [tap, output] before it is normalised. It is 0 after the last tap."""
+    axis = Axis(*sizes)
     tap, i = at
-    start, stop = _antialias_span(i, n, m, taps[0])
-    place = ir.cast(2 * (start + tap) + 1, ir.i64) * m
-    centre = ir.cast(2 * i + 1, ir.i64) * n
-    distance = abs(place - centre)
-    unit = 2 * ir.maximum(n, m)
-    near = distance < unit
-    t, u = _fractions(ir.where(near, distance, distance - unit), unit, dtype)
-    value = ir.where(near, u, 0.0) if taps[0] == 2 else _cubic(t, u, near, _ANTIALIAS_SLOPE)
-    return ir.where(start + tap < stop, value, 0.0)
+    start, last = _span(i, kernel, axis)
+    if kernel.taps == 1:
+        return ir.cast(start + tap <= last, dtype)
+    distance = abs(ir.cast(start + tap, ir.i64) * axis.unit - axis.numerator(i))
+    near = distance < axis.reach
+    t, u = _fractions(ir.where(near, distance, distance - axis.reach), axis.reach, dtype)
+    value = ir.where(near, u, 0.0) if kernel.taps == 2 else _cubic(t, u, near, kernel.slope)
+    return ir.where(start + tap <= last, value, 0.0)
+
+
+def place_of_tap(start: Value, end: Value, tap: Value) -> Value:
+    """Where a tap reads, given its output's two `band_ends`."""
+    return ir.maximum(ir.minimum(start + tap, end), 0)
+
+
+def transposed_ends(at: At, ends: Source) -> Value:
+    """The first output that reads an input at [0, input], and the last at [1, input], by binary search."""
+    side, k = at
+    m = ends.shape[1]
+    before = ir.Variable(0, max(side.lanes, k.lanes))  # outputs that end before the input, or start no later
+    jump = ir.Variable(1 << 29)
+    for _ in ir.loop(30):
+        count = before.value + jump.value
+        passes = ends[1 - side, ir.assume(ir.minimum(count, m) - 1, 0)] < k + side
+        before.value = ir.where((count <= m) & passes, count, before.value)
+        jump.value >>= 1
+    return before.value - side
+
+
+def transposed_weight(at: At, readers: Source, ends: Source, weights: Source, equal: bool) -> Value:
+    """At [reader, input], the share that an input has in that output. The weights of a box filter are `equal`."""
+    reader, k = at
+    wanted = readers[0, k] + reader
+    i = ir.assume(ir.minimum(wanted, ends.shape[1] - 1), 0)
+    start, end = ends[0, i], ends[1, i]
+    if equal:
+        share = 1.0 / ir.cast(end - start + 1, weights.dtype)
+    else:
+        own = ir.sum_over(weights.shape[0], lambda t: ir.where(place_of_tap(start, end, t) == k, weights[t, i], 0.0))
+        share = own / ir.sum_over(weights.shape[0], lambda t: weights[t, i])
+    return ir.where(wanted <= readers[1, k], share, 0.0)
+
+
+def is_inside(at: At, *sizes: Any) -> Value:
+    axis = Axis(*sizes)
+    centre = axis.numerator(at[0])
+    return (centre >= 0) & (centre <= wide_product(axis.n - 1, axis.unit))

@@ -12,12 +12,14 @@ from opwright.kernels.core.views import Shape
 from opwright.kernels.pooling import Divisor, of_pixels, of_planes
 from opwright.ops import reductions
 from opwright.ops.creation import zeros
-from opwright.ops.definition import FLOATS, NUMBERS, Array
+from opwright.ops.definition import FLOATS, NUMBERS, Accuracy, Array
 from opwright.ops.helpers.rules import accept, flag, integer, integers, require
 from opwright.ops.helpers.windows import Padding, PerAxis, pad_pairs, sliding_windows, window_of
 from opwright.schedules.channels_last import channels_to_front, pixel_operands, pools_before_transposing
 from opwright.schedules.sliding_window import window_operands
 from opwright.tensors.tensor import Tensor
+
+LARGEST = Accuracy("exact, but for the sign of zero", slack=lambda *args, **options: 0.0)
 
 
 def pooled_rank(name: str, sizes: PerAxis) -> int:

@@ -61,7 +61,46 @@ def _avg_pool_back(grad: Any, input_size: Any, *args: Any, **kwargs: Any) -> Any
     return _gradient(lambda x: getattr(functional, f"avg_pool{len(size)}d")(x, *args, **kwargs), grad, size)
 
 
-_POOLS = ("max_pool3d", "avg_pool3d")
+def _interpolate(
+    x: Any,
+    size: Any,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+    scale_factor: Any = None,
+) -> Any:
+    size = each_axis(size, 1)
+    if len(size) == 1 and mode in ("bilinear", "bicubic"):
+        return _interpolate(x[..., None, :], (1, *size), mode, align_corners, antialias)[..., 0, :]
+    target = {"size": size} if scale_factor is None else {"scale_factor": scale_factor}
+    options = {"mode": mode, "align_corners": align_corners or None, "antialias": antialias}
+    return _on_planes(functional.interpolate, len(size), x, **target, **options)
+
+
+def _interpolate_back(grad: Any, input_size: Any, *args: Any, **kwargs: Any) -> Any:
+    size = each_axis(input_size, 1)
+    return _gradient(lambda x: _interpolate(x, grad.shape[-len(size) :], *args, **kwargs), grad, size)
+
+
+def _resample(
+    x: Any, size: Any = None, mode: str = "nearest", *, scales: Any = None, coordinates: str = "half_pixel"
+) -> Any:
+    count = len(each_axis(size, 1) if scales is None else scales)
+    needs(mode == "linear" and count <= 3, "its other modes have other options")
+    needs(coordinates in ("half_pixel", "align_corners"), "it has no such coordinates")
+    size = size or [int(n * scale) for n, scale in zip(x.shape[-count:], scales)]
+    name = ("linear", "bilinear", "trilinear")[count - 1]
+    return _interpolate(x, size, name, coordinates == "align_corners", scale_factor=scales)
+
+
+def _max_unpool(x: Any, indices: Any, output_size: Any) -> Any:
+    size = each_axis(output_size, 1)
+    lines = [each.reshape(x.shape[: -len(size)].numel(), 1, x.shape[-len(size) :].numel(), 1) for each in (x, indices)]
+    flat = torch.ops.aten.max_unpool2d(lines[0], lines[1].long(), (torch.Size(size).numel(), 1))
+    return flat.reshape(*x.shape[: -len(size)], *size)
+
+
+_POOLS = ("max_pool3d", "avg_pool3d", *(f"adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in "123"))
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "batch_statistics": _batch_statistics,
     "batch_norm": _batch_norm,
@@ -71,6 +110,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "conv_transpose3d": lambda *args, **kwargs: functional.conv_transpose3d(*args, **kwargs),
     **{name: partial(_on_planes, getattr(functional, name), int(name[-2])) for name in _POOLS},
     "max_pool_indices": _max_pool_indices,
+    "interpolate": _interpolate,
+    "interpolate_back": _interpolate_back,
+    "resample": _resample,
     "max_pool_back": _max_pool_back,
     "avg_pool_back": _avg_pool_back,
 }

@@ -15,18 +15,6 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpo
 _POOLS = ("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d")
 
 
-def _interpolate(
-    x: Any, size: Sequence[int] | int, mode: str = "nearest", align_corners: bool = False, antialias: bool = False
-) -> Any:
-    size = each_axis(size, 1)
-    needs(1 <= len(size) <= 2, "it filters two axes, and resizes no others")
-    planes = x[..., None, :] if len(size) == 1 else x
-    images = planes.reshape(planes.shape[:-2].numel(), 1, *planes.shape[-2:])
-    corners = None if mode == "nearest" else align_corners
-    resized = functional.interpolate(images, (1, *size)[-2:], mode=mode, align_corners=corners, antialias=antialias)
-    return resized.reshape(*x.shape[: -len(size)], *size)
-
-
 def _softmax(x: Any, axis: int = -1, *, scale: float = 1.0, mask: Any = None) -> Any:
     if scale == 1 and mask is None:
         return torch.softmax(x, axis)
@@ -99,7 +87,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "unfold": _unfold,
     "fold": _fold,
     "ssm_conv": lambda x, weight: functional.conv1d(x, weight[:, None], groups=len(weight)).mT,
-    "interpolate": _interpolate,
     "softmax": _softmax,
     "log_softmax": lambda x, axis=-1: torch.log_softmax(x, axis),
     "gelu": lambda x, approximate="none": functional.gelu(x, approximate=approximate),
