@@ -12,6 +12,10 @@ FILES = {
         "elu geglu gelu hardsigmoid hardswish heaviside leaky_relu reglu relu sigmoid silu softplus swiglu swiglu_oai "
         "xielu"
     ),
+    "adaptive_pooling": (
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d "
+        "adaptive_max_pool3d"
+    ),
     "affine": "dequantize_linear dynamic_quantize_linear quantize_linear",
     "arithmetic": (
         "abs add copysign divide fdim floor_divide fma fmod multiply negative pow remainder sign square subtract "
@@ -54,7 +58,8 @@ FILES = {
     "random_numbers": "random_bits random_normal random_uniform",
     "reductions": "all any argmax argmin max mean min prod sum",
     "reinterpreting": "bitcast",
-    "resize": "interpolate",
+    "resampling": "resample",
+    "resize": "interpolate interpolate_back",
     "rope": "rope",
     "sampling": "sample",
     "scan": "cumprod cumsum logcumsumexp",

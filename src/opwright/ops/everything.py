@@ -17,6 +17,14 @@ from opwright.ops.activations import (
     swiglu_oai,
     xielu,
 )
+from opwright.ops.adaptive_pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
 from opwright.ops.affine import dequantize_linear, dynamic_quantize_linear, quantize_linear
 from opwright.ops.arithmetic import (
     abs,
@@ -140,7 +148,8 @@ from opwright.ops.quantization import quantize
 from opwright.ops.random_numbers import random_bits, random_normal, random_uniform
 from opwright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
 from opwright.ops.reinterpreting import bitcast
-from opwright.ops.resize import interpolate
+from opwright.ops.resampling import resample
+from opwright.ops.resize import interpolate, interpolate_back
 from opwright.ops.rope import rope
 from opwright.ops.sampling import sample
 from opwright.ops.scan import cumprod, cumsum, logcumsumexp
@@ -156,28 +165,29 @@ from opwright.ops.strided import as_strided_scatter
 from opwright.ops.transposed_convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "add_id", "all", "any", "arange", "argmax", "argmin", "argsort", "argwhere",
-    "as_strided_scatter", "asin", "asinh", "atan", "atan2", "atanh", "attention", "avg_pool1d", "avg_pool2d",
-    "avg_pool3d", "avg_pool_back", "batch_norm", "batch_statistics", "bincount", "bitcast", "bitwise_and", "bitwise_or",
-    "bitwise_xor", "cast", "ceil", "clip", "compress", "concatenate", "conv1d", "conv2d", "conv3d", "conv_integer",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copy", "copysign", "cos", "cosh", "count_equal",
-    "count_nonzero", "cross_entropy_loss", "cross_entropy_loss_back", "cumprod", "cumsum", "decode_float", "dequantize",
-    "dequantize_linear", "diag", "diag_embed", "divide", "dynamic_quantize_linear", "einsum", "elu", "encode_float",
-    "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "expm1", "eye", "fdim", "flip", "floor",
-    "floor_divide", "fma", "fmod", "fold", "full", "full_like", "gated_delta_net", "gated_linear_attn", "gather",
-    "gather_back", "gather_nd", "geglu", "gelu", "greater", "greater_equal", "group_norm", "hardsigmoid", "hardswish",
-    "heaviside", "hypot", "index_reduce", "instance_norm", "interpolate", "invert", "isfinite", "isinf", "isnan",
-    "l2_norm", "layer_norm", "leaky_relu", "left_shift", "less", "less_equal", "lgamma", "linear", "linspace", "log",
-    "log10", "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "matmul", "matmul_integer", "max", "max_pool1d", "max_pool2d", "max_pool3d", "max_pool_back",
-    "max_pool_indices", "maximum", "mean", "min", "minimum", "mul_mat_id", "multiply", "negative", "nonzero",
-    "not_equal", "ones", "ones_like", "opt_step_adamw", "opt_step_sgd", "out_prod", "outer", "pad", "pad_reflect_1d",
-    "pow", "prod", "put_along_axis", "quantize", "quantize_linear", "random_bits", "random_normal", "random_uniform",
-    "reciprocal", "reglu", "relu", "remainder", "repeat", "right_shift", "rms_norm", "rms_norm_back", "roll", "rope",
-    "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample", "scatter_nd", "scatter_reduce", "searchsorted", "sigmoid",
-    "sign", "silu", "silu_back", "sin", "sinh", "softmax", "softmax_back", "softplus", "solve_triangular", "sort",
-    "split", "sqrt", "square", "squeeze", "ssm_conv", "ssm_scan", "stack", "std", "subtract", "sum", "swiglu",
-    "swiglu_oai", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tile_back", "timestep_embedding", "top_k",
-    "tril", "triu", "trunc", "trunc_divide", "unfold", "unique", "var", "where", "write_rows", "xielu", "zeros",
-    "zeros_like",
+    "abs", "acos", "acosh", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "add", "add_id", "all", "any", "arange", "argmax", "argmin",
+    "argsort", "argwhere", "as_strided_scatter", "asin", "asinh", "atan", "atan2", "atanh", "attention", "avg_pool1d",
+    "avg_pool2d", "avg_pool3d", "avg_pool_back", "batch_norm", "batch_statistics", "bincount", "bitcast", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "cast", "ceil", "clip", "compress", "concatenate", "conv1d", "conv2d", "conv3d",
+    "conv_integer", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copy", "copysign", "cos", "cosh",
+    "count_equal", "count_nonzero", "cross_entropy_loss", "cross_entropy_loss_back", "cumprod", "cumsum",
+    "decode_float", "dequantize", "dequantize_linear", "diag", "diag_embed", "divide", "dynamic_quantize_linear",
+    "einsum", "elu", "encode_float", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "expm1", "eye",
+    "fdim", "flip", "floor", "floor_divide", "fma", "fmod", "fold", "full", "full_like", "gated_delta_net",
+    "gated_linear_attn", "gather", "gather_back", "gather_nd", "geglu", "gelu", "greater", "greater_equal",
+    "group_norm", "hardsigmoid", "hardswish", "heaviside", "hypot", "index_reduce", "instance_norm", "interpolate",
+    "interpolate_back", "invert", "isfinite", "isinf", "isnan", "l2_norm", "layer_norm", "leaky_relu", "left_shift",
+    "less", "less_equal", "lgamma", "linear", "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp",
+    "logcumsumexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matmul_integer", "max",
+    "max_pool1d", "max_pool2d", "max_pool3d", "max_pool_back", "max_pool_indices", "maximum", "mean", "min", "minimum",
+    "mul_mat_id", "multiply", "negative", "nonzero", "not_equal", "ones", "ones_like", "opt_step_adamw", "opt_step_sgd",
+    "out_prod", "outer", "pad", "pad_reflect_1d", "pow", "prod", "put_along_axis", "quantize", "quantize_linear",
+    "random_bits", "random_normal", "random_uniform", "reciprocal", "reglu", "relu", "remainder", "repeat", "resample",
+    "right_shift", "rms_norm", "rms_norm_back", "roll", "rope", "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample",
+    "scatter_nd", "scatter_reduce", "searchsorted", "sigmoid", "sign", "silu", "silu_back", "sin", "sinh", "softmax",
+    "softmax_back", "softplus", "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "ssm_conv",
+    "ssm_scan", "stack", "std", "subtract", "sum", "swiglu", "swiglu_oai", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "tile_back", "timestep_embedding", "top_k", "tril", "triu", "trunc", "trunc_divide", "unfold",
+    "unique", "var", "where", "write_rows", "xielu", "zeros", "zeros_like",
 ]  # fmt: skip

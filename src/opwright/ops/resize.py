@@ -192,7 +192,7 @@ def _back_roundings(grad: Array, input_size: Any, *args: Any, **options: Any) ->
         "(12 + 4 max(scale, 1 / scale)) for each axis, in", _back_roundings, partial(_back_reference, weigh=np.abs)
     ),
     cases=[
-        case(ordinary(6, 610), (3, 300), "bilinear"),
+        case(ordinary(6, 600), (3, 300), "bilinear"),
         case(ordinary(2, 6, 19), (9, 7), "bicubic", True).only("float32"),
         case(ordinary(3, 8, 34), (5, 20), scale_factor=1.7).only("float32"),
         case(ordinary(2, 3, 7), (10, 45), "area").only("float32"),

@@ -116,6 +116,7 @@ def _interpolate(
     antialias: bool = False,
 ) -> Any:
     size = each_axis(size, 1)
+    needs(mode in _MODES, "it has no such mode")
     needs(not antialias or mode == "bilinear", "only bilinear has antialiasing")
     needs(len(size) <= 4 and (len(size) < 4 or x.ndim == 4) and all(size), "it resizes up to four axes, none to 0")
     shape = (*x.shape[: x.ndim - len(size)], *size)

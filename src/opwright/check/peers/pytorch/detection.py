@@ -22,12 +22,13 @@ def _widened(x: Any) -> Any:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _gradient(function: Callable[[Any], Any], grad: Any, size: Sequence[int]) -> Any:
-    """Of a linear function of the last axes, whose extents are `size`. It would round each partial sum to 16 bits."""
-    with torch.enable_grad():
-        wide = _widened(grad)
-        x = wide.new_zeros(*grad.shape[: -len(size)], *size, requires_grad=True)
-        return torch.autograd.grad(_on_planes(function, len(size), x), x, wide)[0].to(grad.dtype)
+def _gradient(name: str, grad: Any, size: Sequence[int], arguments: Callable[[Any], Sequence[Any]]) -> Any:
+    """One of ATen's gradients, whose `arguments` are a function of the input. It would sum in 16 bits."""
+
+    def backward(planes: Any) -> Any:
+        return getattr(torch.ops.aten, f"{name}_backward")(planes, *arguments(planes.new_empty(len(planes), 1, *size)))
+
+    return _on_planes(backward, len(size), _widened(grad)).to(grad.dtype)
 
 
 def _batch_statistics(x: Any) -> Any:
@@ -56,9 +57,21 @@ def _max_pool_back(
     return backward(grad, grad.new_empty(*grad.shape[: -len(size)], *size), *options, False, indices.long())
 
 
-def _avg_pool_back(grad: Any, input_size: Any, *args: Any, **kwargs: Any) -> Any:
+def _avg_pool_back(
+    grad: Any,
+    input_size: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
     size = each_axis(input_size, 1)
-    return _gradient(lambda x: getattr(functional, f"avg_pool{len(size)}d")(x, *args, **kwargs), grad, size)
+    needs(len(size) > 1, "it has no gradient over one axis")
+    sliding = [each_axis(each, len(size)) for each in (kernel_size, stride or kernel_size, padding)]
+    options = (*sliding, ceil_mode, count_include_pad, divisor_override)
+    return _gradient(f"avg_pool{len(size)}d", grad, size, lambda x: (x, *options))
 
 
 def _interpolate(
@@ -77,9 +90,18 @@ def _interpolate(
     return _on_planes(functional.interpolate, len(size), x, **target, **options)
 
 
-def _interpolate_back(grad: Any, input_size: Any, *args: Any, **kwargs: Any) -> Any:
+def _interpolate_back(
+    grad: Any, input_size: Any, mode: str = "nearest", align_corners: bool = False, *, scale_factor: Any = None
+) -> Any:
     size = each_axis(input_size, 1)
-    return _gradient(lambda x: _interpolate(x, grad.shape[-len(size) :], *args, **kwargs), grad, size)
+    rank = len(size)
+    name = {"area": "_adaptive_avg_pool", "nearest-exact": "_upsample_nearest_exact"}.get(mode, f"upsample_{mode}")
+    needs(hasattr(torch.ops.aten, f"{name}{rank}d_backward"), f"it has no such gradient over {rank} axes")
+    if mode == "area":
+        return _gradient(f"{name}{rank}d", grad, size, lambda x: (x,))
+    scales = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * rank
+    options = scales if "nearest" in mode else (align_corners, *scales)
+    return _gradient(f"{name}{rank}d", grad, size, lambda x: (grad.shape[-rank:], x.shape, *options))
 
 
 def _resample(
