@@ -29,3 +29,5 @@ CONV_WGMMA_TMA_MIN_BYTES = 128 << 10
 CONV_WGMMA_TMA_MAX_K = 1.2
 #: From this many channels in a group, a transposed convolution on tensor cores is a sub-pixel convolution.
 CONV_SUB_PIXEL_MIN_CHANNELS = 32
+#: A weight's gradient copies the image for each tap of an axis, if shifts would lengthen it by more than this part.
+CONV_GRADIENT_MAX_MARGIN = 0.15
