@@ -27,6 +27,7 @@ FILES = {
     "channel_norms": "batch_norm batch_statistics instance_norm",
     "contraction": "einsum tensordot",
     "convolution": "conv1d conv2d conv3d",
+    "convolution_gradients": "conv_input_back conv_weight_back",
     "counting": "bincount searchsorted unique",
     "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
     "embeddings": "add_id timestep_embedding",

@@ -11,7 +11,7 @@ from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
 from opwright.kernels.conv import zero_filled
-from opwright.kernels.conv.col2im import sum_of_patches
+from opwright.kernels.conv.col2im import depthwise_patch, sum_of_patches
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.views import Shape
 from opwright.schedules.channels_last import channels_to_front
@@ -58,11 +58,19 @@ def _by_phases(
 
 def _by_patches(x: Tensor, weight: Tensor, groups: int, window: Window, size: Shape, wide: DType) -> Tensor:
     batch, channels, *input_size = x.shape
+    if channels == groups and weight.shape[1] == 1:  # depthwise: each patch element is one product, and is not stored
+        planes = (x.reshape(batch * groups, *input_size), weight.reshape(groups, -1))
+        shape = (batch * groups, prod(window.kernel), *input_size)
+        patches = primitives.indexed(depthwise_patch, shape, *planes, dtype=wide)
+        return _folded(patches, window, batch, size, wide)
     filters = weight.reshape(groups, channels // groups, -1).transpose(0, 2, 1)
     if batch > 1 and not x.device.capabilities.is_cpu:
         filters = materialized(filters)  # or else the GEMM would transpose them again for each image
     pixels = x.reshape(batch, groups, channels // groups, -1).transpose(0, 1, 3, 2)
     patches = primitives.matmul(broadcast_to(filters, (batch, *filters.shape)), pixels, wide)
-    patches = patches.reshape(-1, prod(window.kernel), *input_size)
-    planes = primitives.indexed(sum_of_patches, (patches.shape[0], *size), patches, window, dtype=wide)
+    return _folded(patches.reshape(-1, prod(window.kernel), *input_size), window, batch, size, wide)
+
+
+def _folded(patches: Tensor, window: Window, batch: int, size: Shape, wide: DType) -> Tensor:
+    planes = primitives.indexed(sum_of_patches, (patches.shape[0], *size), patches, window, dtype=wide, once=[0])
     return planes.reshape(batch, -1, *size)

@@ -53,6 +53,12 @@ def _convolutions(s: Scale) -> Iterator[Workload]:
     weight = data(volume.shape[1], s.width(32), 2, 2, 2, dtype=volume.dtype)
     flops = 16 * s.width(32) * int(np.prod(volume.shape))
     yield timed("conv_transpose3d", case(volume, weight, stride=2), split=(0,), flops=flops)
+    image = s.maps(128, 28, 28, dtype=s.product_dtype)
+    channels = image.shape[1]
+    filters = data(channels, channels, 3, 3, dtype=image.dtype)
+    flops = 18 * channels * int(np.prod(image.shape))
+    yield timed("conv_input_back", case(image, filters, image.shape[2:], padding=1), split=(0,), flops=flops)
+    yield timed("conv_weight_back", case(image, image, 3, padding=1), split=(), flops=flops)
 
 
 def workloads(s: Scale) -> Iterator[Workload]:

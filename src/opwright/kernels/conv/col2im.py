@@ -36,3 +36,10 @@ def sum_of_patches(at: At, patches: Source, window: Window) -> Value:
 
     walk(0, (), ir.value_of(True))
     return total.value
+
+
+def depthwise_patch(at: At, x: Source, weight: Source) -> Value:
+    """One element of a depthwise transposed convolution's patches. `weight` is [channels, taps]."""
+    plane, tap, *position = at
+    wide = ir.f64 if ir.f64 in (x.dtype, weight.dtype) else ir.f32
+    return ir.cast(x[(plane, *position)], wide) * ir.cast(weight.nearby((plane % weight.shape[0], tap)), wide)

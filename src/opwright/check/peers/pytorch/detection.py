@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -122,6 +123,18 @@ def _max_unpool(x: Any, indices: Any, output_size: Any) -> Any:
     return flat.reshape(*x.shape[: -len(size)], *size)
 
 
+def _conv_back(of_weight: bool, grad: Any, other: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
+    rank = grad.ndim - 2
+    options = dict(zip(("stride", "padding", "dilation", "groups"), args), **kwargs)
+    needs(np.ndim(options.get("padding", 0)) < 2, "it pads both ends alike")
+    groups = options.get("groups", 1)
+    if of_weight:
+        shape = (grad.shape[1], other.shape[1] // groups, *each_axis(size, rank))
+        return getattr(torch.nn.grad, f"conv{rank}d_weight")(other, shape, grad, **options)
+    shape = (len(grad), other.shape[1] * groups, *each_axis(size, rank))
+    return getattr(torch.nn.grad, f"conv{rank}d_input")(shape, other, grad, **options)
+
+
 _POOLS = ("max_pool3d", "avg_pool3d", *(f"adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in "123"))
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "batch_statistics": _batch_statistics,
@@ -135,6 +148,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "interpolate": _interpolate,
     "interpolate_back": _interpolate_back,
     "resample": _resample,
+    "conv_input_back": partial(_conv_back, False),
+    "conv_weight_back": partial(_conv_back, True),
     "max_pool_back": _max_pool_back,
     "avg_pool_back": _avg_pool_back,
 }
