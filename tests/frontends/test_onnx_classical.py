@@ -61,7 +61,7 @@ def cases():
     )
 
 
-@pytest.mark.parametrize("case", cases(), ids=lambda case: case[0])
+@pytest.mark.parametrize("case", list(cases()), ids=lambda case: case[0])
 def test_an_operator_agrees_with_onnx_runtime(case):
     op_type, inputs, outputs, attributes = case
     agree(op_type, inputs, outputs, domain=ML, **attributes)

@@ -23,6 +23,7 @@ _COMMANDS = {
     "ulp": "measure the worst error of each math function",
     "support": "write the table of operators from the records of real runs",
     "bench": "time operators and models",
+    "run": "run an ONNX model, time it, and compare it with ONNX Runtime",
     "generate": "stream a language model's answer to a prompt",
     "convert": "write a language model as a quantised GGUF file",
     "embed": "write the features of photos",

@@ -1,4 +1,4 @@
-"""Turn what a user calls a model into a local GGUF file or safetensors folder."""
+"""Turn what a user calls a model into a local GGUF file, safetensors folder or ONNX file."""
 
 import os
 import re
@@ -63,6 +63,38 @@ def locate_config(model: str | os.PathLike[str]) -> Path | None:
     return config if os.path.exists(config) else None
 
 
+def locate_onnx(model: str) -> Path:
+    """Find an ONNX file given as a path, as `owner/repo:file.onnx`, or as `owner/repo` if that has only one.
+
+    Files whose names extend the model's are fetched with it, such as its external data in `model.onnx_data`.
+    """
+    if os.path.exists(path := os.path.expanduser(model)):
+        return Path(path)
+    match = _HUB_NAME.fullmatch(model)
+    if not match or (not match["file"] and model.endswith(".onnx")):
+        raise ModelError(f"model {model!r} does not exist; give a file, owner/repo or owner/repo:file.onnx")
+    repo, name = match["repo"], match["file"]
+    if name:
+        _require_inside(repo, name, ".onnx")
+    with _hub_errors(model):
+        if name and (cached := _cached(repo, name)):
+            return cached
+        files = sorted(_list_files(repo))
+        choices = [file for file in files if file.endswith(".onnx")]
+        name = name or (choices[0] if len(choices) == 1 else None)
+        if name not in choices:
+            raise ModelError(f"name one of the ONNX files of {repo}, after a colon: {', '.join(choices) or 'none'}")
+        for file in files:
+            if file.startswith(name) and file != name:
+                _download(repo, file)
+        return _download(repo, name)  # last, so that a cached model is whole
+
+
+def _require_inside(repo: str, name: str, suffix: str) -> None:
+    if not name.endswith(suffix) or any(step in ("", "..") for step in re.split(r"[/\\]", name)):
+        raise ModelError(f"{name!r} after '{repo}:' must name a {suffix} file in that repository")
+
+
 def _local(path: Path) -> Path:
     if not path.is_dir():
         is_shard = path.suffix == ".safetensors" and path.with_name(INDEX).exists()
@@ -99,8 +131,7 @@ def _list_files(repo: str, commit: str | None = None, timeout: float = _TIMEOUT_
 
 
 def _fetch_gguf(repo: str, name: str) -> Path:
-    if not name.endswith(".gguf") or any(step in ("", "..") for step in re.split(r"[/\\]", name)):
-        raise ModelError(f"{name!r} after '{repo}:' must name a .gguf file in that repository")
+    _require_inside(repo, name, ".gguf")
     parts = part_names(name)
     if (first := _cached(repo, parts[0])) and all(_cached(repo, part) for part in parts[1:]):
         return first
