@@ -82,7 +82,7 @@ def test_sequences_and_maps_are_shown_and_compared(run):
     [
         ("absent.onnx", "'absent.onnx' does not exist"),
         ("x.npy", "x.npy"),
-        (".", "cannot read"),
+        (".", "is not a file"),
         ("model.onnx -i absent.npy", "cannot read 'absent.npy'"),
         ("model.onnx -i model.onnx", "not a .npy or .npz file"),
         ("model.onnx -i z=1", "no input 'z'; it has x, ids, gain"),

@@ -1,8 +1,9 @@
 """ai.onnx.ml, of which onnx has few cases, against ONNX Runtime."""
 
 import numpy as np
+import onnx.parser
 import pytest
-from peer import agree, drawing, ours
+from peer import agree, assert_close, drawing, ours, peer_session
 
 import opwright as ow
 
@@ -26,6 +27,20 @@ def forest(prefix, targets, weights=None):
     }
 
 
+def machines(classes):
+    """A support vector machine for each pair of classes. Class i has i + 1 vectors."""
+    normal, counts = drawing(), range(1, classes + 1)
+    return {
+        "kernel_type": "RBF",
+        "kernel_params": [0.2, 0.0, 3.0],
+        "vectors_per_class": counts,
+        "support_vectors": normal(sum(counts) * 4),
+        "coefficients": normal((classes - 1) * sum(counts)),
+        "rho": normal(classes * (classes - 1) // 2) / 9,
+        "classlabels_ints": range(5, 5 + classes),
+    }
+
+
 def cases():
     normal = drawing()
     x = normal(40, 4)
@@ -46,6 +61,14 @@ def cases():
     yield "LinearClassifier", [x], 2, linear | {"classlabels_ints": [7, 8, 9], "post_transform": "SOFTMAX"}
     yield "LinearClassifier", [x], 2, linear | {"classlabels_strings": list("abc"), "post_transform": "LOGISTIC"}
     yield "LinearClassifier", [x], 2, {"coefficients": normal(4), "intercepts": [0.5], "classlabels_ints": [3, 4]}
+    for kind in ("LINEAR", "POLY", "RBF", "SIGMOID"):
+        machine = {"kernel_type": kind, "kernel_params": [0.3, 0.5, 3.0], "support_vectors": normal(24)}
+        yield "SVMRegressor", [x], 1, machine | {"coefficients": normal(6), "rho": [0.5], "n_supports": 6}
+    yield "SVMRegressor", [x], 1, machine | {"coefficients": normal(4), "rho": [0.5], "n_supports": 0, "one_class": 1}
+    yield "SVMClassifier", [x], 2, machines(2)
+    yield "SVMClassifier", [x], 2, machines(4)
+    platt = {"prob_a": normal(6), "prob_b": normal(6), "tolerance": 5e-3}  # ONNX Runtime's iteration stops there
+    yield "SVMClassifier", [x], 2, machines(4) | platt
     for how in ("SUM", "AVERAGE", "MIN", "MAX"):
         options = {"n_targets": 2, "aggregate_function": how, "base_values": [1.0, 2.0]}
         yield "TreeEnsembleRegressor", [gaps], 1, forest("target", 2) | options
@@ -74,3 +97,22 @@ def test_a_tree_with_a_cycle_or_a_missing_feature_is_refused():
     trees["nodes_truenodeids"] = [0, *trees["nodes_truenodeids"][1:]]
     with pytest.raises(ow.Error, match="cycle"):
         ours("TreeEnsembleRegressor", [drawing()(5, 4)], **trees)
+
+
+def test_maps_go_in_and_out():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]>
+        maps (map(string, float) named, map(int64, float) numbered) => (seq(map(int64, float)) y, int64[1, 2] dense) {
+            a = ai.onnx.ml.DictVectorizer <string_vocabulary = ["c", "a", "b"]> (named)
+            b = ai.onnx.ml.CastMap <map_form = "SPARSE", max_map = 3> (numbered)
+            total = Add(a, b)
+            y = ai.onnx.ml.ZipMap <classlabels_int64s = [7, 8, 9]> (total)
+            dense = ai.onnx.ml.CastMap <cast_to = "TO_INT64"> (numbered)
+        }""").SerializeToString()
+    feed = {"named": {"a": 1.5, "c": 2.0, "unknown": 9.0}, "numbered": {2: 4.5, 0: -8.0}}
+    session = ow.onnx.InferenceSession(model, device="cpu")
+    got, expected = session.run(None, feed), peer_session(model).run(None, feed)
+    assert got[0] == expected[0] == [{7: -6.0, 8: 1.5, 9: 4.5}]
+    assert_close(got[1:], expected[1:])
+    with pytest.raises(ow.Error, match=r"'named' must be a map.*holds 3"):
+        session.run(None, feed | {"named": {3: 1.0}})

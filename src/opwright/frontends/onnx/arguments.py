@@ -1,6 +1,7 @@
 """A graph's declared inputs and outputs, and the conversion of what a caller gives and gets."""
 
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import TensorProto
 import opwright as ow
 from opwright import errors
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError
-from opwright.frontends.onnx.values import Array, Item, Value, numpy_dtype, type_name
+from opwright.frontends.onnx.values import INTEGERS, Array, Item, Map, Value, numpy_dtype, type_name
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,18 @@ class Declared:
             return self._tensor(data, device)
         if self.kind == "optional":
             return None if data is None else self.inner.taken(data, device)
-        if self.kind == "map" or not isinstance(data, list | tuple):
+        if not isinstance(data, dict if self.kind == "map" else list | tuple):
             raise self._wrong_type(errors.type_name(data))
+        if self.kind == "map":
+            return self._map(data, self.inner.element)
         return [self.inner.taken(each, device) for each in data]
+
+    def _map(self, data: dict[Any, Any], type: int) -> Map:
+        for items, element in ((data.keys(), self.element), (data.values(), type)):
+            wanted = str if element == TensorProto.STRING else Integral if element in INTEGERS else Real
+            if wrong := [each for each in items if not isinstance(each, wanted)]:
+                raise self._wrong_type(f"a dict that holds {wrong[0]!r}")
+        return Map(data, type)
 
     def _tensor(self, data: Any, device: ow.Device) -> Value:
         if isinstance(data, ow.Tensor):
@@ -122,6 +132,8 @@ def _text(array: Array) -> Array:
 
 
 def as_numpy(item: Item) -> Any:
+    if isinstance(item, Map):
+        return item.items
     if not isinstance(item, Value):
         return [as_numpy(each) for each in item] if isinstance(item, list) else item
     return item.read() if item.host is None else item.host.copy()
@@ -129,5 +141,5 @@ def as_numpy(item: Item) -> Any:
 
 def as_tensors(item: Item, device: ow.Device) -> Any:
     if not isinstance(item, Value):
-        return [as_tensors(each, device) for each in item] if isinstance(item, list) else item
+        return [as_tensors(each, device) for each in item] if isinstance(item, list) else as_numpy(item)
     return as_numpy(item) if item.is_text else item.on(device)

@@ -10,20 +10,20 @@ import numpy as np
 from onnx import TensorProto
 
 import opwright as ow
-from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, SMALL, Item, Value, host_numbers, numpy_dtype
+from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, SMALL, Item, Map, Value, host_numbers, numpy_dtype
 
 #: Stands for a sequence or for strings, which would need a plan for each length or text. Their nodes run eagerly.
 OUTSIDE: Any = "outside"
 
 
 def is_outside(item: Item) -> bool:
-    return isinstance(item, list) or (item is not None and item.type == TensorProto.STRING)
+    return isinstance(item, list | Map) or (item is not None and item.type == TensorProto.STRING)
 
 
 def packed(item: Item, with_host: bool = False) -> Any:
     """The elements go along if the value has no tensor, or if they are asked for."""
     if not isinstance(item, Value):
-        return item if item is None else [packed(each) for each in item]
+        return [packed(each) for each in item] if isinstance(item, list) else item
     if item.tensor is not None and not with_host:
         return item.tensor if item.type in PLAIN else (str(item.type), item.tensor)
     host = item.read()

@@ -80,6 +80,6 @@ def widened(node: Node) -> Any:
     def widen(item: Any) -> Any:
         if isinstance(item, list):
             return [widen(each) for each in item]
-        return item if item is None or item.tensor is None else item.tensor.astype("float32")
+        return item if not isinstance(item, Value) or item.tensor is None else item.tensor.astype("float32")
 
     return widen(node.inputs[0])

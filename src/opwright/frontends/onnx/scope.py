@@ -11,7 +11,7 @@ from opwright.frontends.onnx import bodies, halves
 from opwright.frontends.onnx.graph import Model, Operation
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import FOLDS
-from opwright.frontends.onnx.values import CODED, Array, Item, Value, is_on_host
+from opwright.frontends.onnx.values import CODED, Array, Item, Map, Value, is_on_host
 from opwright.tensors.tracing import untraced
 
 #: Sees each compiled segment and its arguments before it is called.
@@ -179,7 +179,7 @@ def _named(node: Node, results: Any) -> dict[str, Item]:
 
 
 def _item(result: Any, coded: int | None) -> Item:
-    if result is None or isinstance(result, Value):
+    if result is None or isinstance(result, Value | Map):
         return result
     if isinstance(result, list):
         return [_item(each, coded) for each in result]

@@ -6,6 +6,7 @@ it has all strings. An element type that opwright lacks is held as codes, one to
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, TypeAlias
 
@@ -93,8 +94,16 @@ class Value:
         return array.astype(numpy_dtype(self.type)) if self.type == TensorProto.BFLOAT16 else array
 
 
-#: A tensor, a sequence or an empty optional.
-Item: TypeAlias = "Value | list[Any] | None"
+@dataclass(frozen=True)
+class Map:
+    """One of ai.onnx.ml's maps, of Python's numbers or strings. `type` is the element type of its values."""
+
+    items: dict[Any, Any]
+    type: int
+
+
+#: A tensor, a sequence, a map or an empty optional.
+Item: TypeAlias = "Value | list[Any] | Map | None"
 
 
 def type_of(dtype: np.dtype[Any]) -> int:
