@@ -30,6 +30,7 @@ FILES = {
     "convolution_gradients": "conv_input_back conv_weight_back",
     "counting": "bincount searchsorted unique",
     "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
+    "determinants": "det slogdet",
     "embeddings": "add_id timestep_embedding",
     "experts": "mul_mat_id",
     "functions": (

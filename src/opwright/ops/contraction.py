@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from string import ascii_letters
 from typing import Any, NamedTuple
@@ -9,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.compiler import primitives
+from opwright.compiler.precision import is_fast, precision
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType
 from opwright.ir.types import arithmetic_type
 from opwright.ops.creation import zeros
-from opwright.ops.definition import NUMBERS, Accuracy, Array, case, data, op, ordinary
+from opwright.ops.definition import NUMBERS, Accuracy, Array, Fast, case, data, op, ordinary
 from opwright.ops.helpers.pointwise import apply
 from opwright.ops.helpers.rules import accept, axis_of, in_type, integer, integers, require
-from opwright.ops.products import SUM_TEXT, sum_slack
+from opwright.ops.products import SUM_TEXT, fast_sum, sum_slack
 from opwright.runtime.compiled import Eager
 from opwright.schedules.contraction_order import contraction_order
 from opwright.schedules.reduction import reduce_axes, summing
@@ -122,9 +124,17 @@ def _slack(eps: float, equation: str, *operands: Array) -> Any:
     return len(operands) * sum_slack(eps, np.einsum(equation, *(np.abs(x.astype(float)) for x in operands)), terms)
 
 
+def _fast_slack(dtypes: Sequence[str], equation: str, *operands: Array) -> Any:
+    return fast_sum(partial(np.einsum, equation)).slack(dtypes, *operands) if len(operands) == 2 else 0.0
+
+
 @op(
     reference=np.einsum,
-    accuracy=Accuracy(f"for each operand, {SUM_TEXT}", slack=_slack),
+    accuracy=Accuracy(
+        f"for each operand, {SUM_TEXT}",
+        slack=_slack,
+        fast=Fast("two operands that are one matmul have the bound of `matmul`", _fast_slack),
+    ),
     dtypes=("float32", "float16", "bfloat16", "float64", "int32", "int64"),
     cases=[
         case("bqhd,bkhd->bhqk", data(2, 5, 3, 16), data(2, 7, 3, 16)),
@@ -161,11 +171,13 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     operands = tuple(x if own.is_float else in_type(x, dtype) for x, own in zip(operands, dtypes))
     terms = [_diagonal(x, labels, extents) for x, labels in zip(operands, inputs)]
     elsewhere = [set(output).union(*(other.labels for other in terms if other is not term)) for term in terms]
+    one_matmul = len(terms) == 2 and all(kept.issuperset(term.labels) for term, kept in zip(terms, elsewhere))
     terms = [_summed(term, kept, between) for term, kept in zip(terms, elsewhere)]
-    for first, second, kept in contraction_order([term.labels for term in terms], output, extents):
-        b = terms.pop(second)
-        a = terms.pop(first)
-        terms.append(_contracted(a, b, kept, output, between if terms else dtype))
+    with precision("fast" if one_matmul and is_fast() else "accurate"):  # "fast" would round what lies between
+        for first, second, kept in contraction_order([term.labels for term in terms], output, extents):
+            b = terms.pop(second)
+            a = terms.pop(first)
+            terms.append(_contracted(a, b, kept, output, between if terms else dtype))
     return terms[0].ordered(output)
 
 

@@ -5,6 +5,8 @@ from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
+from opwright.sizes import typical
+
 #: Every order is tried for this many operands.
 _MOST_SEARCHED = 5
 
@@ -23,7 +25,7 @@ def contraction_order(
     """The operands and the output are given by their labels."""
 
     def size(labels: frozenset[str]) -> int:
-        return prod(extents[label] for label in sorted(labels))
+        return prod(typical(extents[label]) for label in labels)
 
     def search(terms: list[frozenset[str]]) -> tuple[int, list[Step]]:
         """The multiplications of the best order, and its steps."""

@@ -56,6 +56,8 @@ def _others(s: Scale) -> Iterator[Workload]:
     yield from (timed(name, case(s.rows().shape, 1)) for name in ("random_bits", "random_uniform", "random_normal"))
     heads = data(s.images, s.prompt, s.width(16), 64)
     yield timed("einsum", case("bqhd,bkhd->bhqk", heads, heads), flops=2 * prod(heads.shape) * s.prompt)
+    yield timed("det", case(data(s.prompt * 64, 3, 3, special=False)))
+    yield timed("slogdet", case(data(s.images, 96, 96, special=False)))
 
 
 def workloads(scale: Scale) -> Iterator[Workload]:

@@ -115,6 +115,9 @@ TRSM_MAX_ROWS = 128
 TRSM_REGISTER_ROWS = 8
 #: With this many right-hand sides for each compute unit, a GPU is full even if each thread takes a vector of them.
 TRSM_GPU_VECTOR_COLUMNS = 512
+#: One thread eliminates a matrix of up to this many rows. A larger one goes by panels.
+LU_REGISTER_ROWS = 6
+LU_PANEL_ROWS = 32
 
 # Scatter
 

@@ -112,6 +112,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "bitcast": _bitcast,
     "einsum": lambda equation, *operands: torch.einsum(equation, *operands),
+    "det": torch.linalg.det,
+    "slogdet": lambda a: tuple(torch.linalg.slogdet(a)),
     "argwhere": _argwhere,
     "nonzero": lambda x, *, size, fill_value=0: _argwhere(x, size=size, fill_value=fill_value).unbind(1),
     "compress": _compress,

@@ -24,3 +24,8 @@ def bit_shift(node: Node) -> ow.Tensor:
 @translates("Einsum")
 def einsum(node: Node) -> ow.Tensor:
     return ow.einsum(node["equation"], *node.tensors())
+
+
+@translates("Det")
+def det(node: Node) -> ow.Tensor:
+    return ow.det(node.tensor(0))
