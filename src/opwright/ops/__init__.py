@@ -58,6 +58,7 @@ FILES = {
     "products": "linear matmul",
     "quantization": "quantize",
     "random_numbers": "random_bits random_normal random_uniform",
+    "recurrent_layers": "gru lstm rnn",
     "reductions": "all any argmax argmin max mean min prod sum",
     "reinterpreting": "bitcast",
     "resampling": "resample",

@@ -148,6 +148,7 @@ from opwright.ops.pooling_gradients import avg_pool_back, max_pool_back
 from opwright.ops.products import linear, matmul
 from opwright.ops.quantization import quantize
 from opwright.ops.random_numbers import random_bits, random_normal, random_uniform
+from opwright.ops.recurrent_layers import gru, lstm, rnn
 from opwright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
 from opwright.ops.reinterpreting import bitcast
 from opwright.ops.resampling import resample
@@ -178,18 +179,19 @@ __all__ = [
     "dynamic_quantize_linear", "einsum", "elu", "encode_float", "equal", "erf", "erfc", "erfinv", "exp", "exp2",
     "expand_dims", "expm1", "eye", "fdim", "flip", "floor", "floor_divide", "fma", "fmod", "fold", "full", "full_like",
     "gated_delta_net", "gated_linear_attn", "gather", "gather_back", "gather_nd", "geglu", "gelu", "greater",
-    "greater_equal", "group_norm", "hardsigmoid", "hardswish", "heaviside", "hypot", "index_reduce", "instance_norm",
-    "interpolate", "interpolate_back", "invert", "isfinite", "isinf", "isnan", "l2_norm", "layer_norm", "leaky_relu",
-    "left_shift", "less", "less_equal", "lgamma", "linear", "linspace", "log", "log10", "log1p", "log2", "log_softmax",
-    "logaddexp", "logcumsumexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matmul_integer",
-    "max", "max_pool1d", "max_pool2d", "max_pool3d", "max_pool_back", "max_pool_indices", "maximum", "mean", "min",
-    "minimum", "mul_mat_id", "multiply", "negative", "nonzero", "not_equal", "ones", "ones_like", "opt_step_adamw",
-    "opt_step_sgd", "out_prod", "outer", "pad", "pad_reflect_1d", "pow", "prod", "put_along_axis", "quantize",
-    "quantize_linear", "random_bits", "random_normal", "random_uniform", "reciprocal", "reglu", "relu", "remainder",
-    "repeat", "resample", "right_shift", "rms_norm", "rms_norm_back", "roll", "rope", "round", "rsqrt", "rwkv_wkv6",
-    "rwkv_wkv7", "sample", "scatter_nd", "scatter_reduce", "searchsorted", "sigmoid", "sign", "silu", "silu_back",
-    "sin", "sinh", "slogdet", "softmax", "softmax_back", "softplus", "solve_triangular", "sort", "split", "sqrt",
-    "square", "squeeze", "ssm_conv", "ssm_scan", "stack", "std", "subtract", "sum", "swiglu", "swiglu_oai",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "tile_back", "timestep_embedding", "top_k", "tril", "triu",
-    "trunc", "trunc_divide", "unfold", "unique", "var", "where", "write_rows", "xielu", "zeros", "zeros_like",
+    "greater_equal", "group_norm", "gru", "hardsigmoid", "hardswish", "heaviside", "hypot", "index_reduce",
+    "instance_norm", "interpolate", "interpolate_back", "invert", "isfinite", "isinf", "isnan", "l2_norm", "layer_norm",
+    "leaky_relu", "left_shift", "less", "less_equal", "lgamma", "linear", "linspace", "log", "log10", "log1p", "log2",
+    "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_not", "logical_or", "logical_xor", "lstm",
+    "matmul", "matmul_integer", "max", "max_pool1d", "max_pool2d", "max_pool3d", "max_pool_back", "max_pool_indices",
+    "maximum", "mean", "min", "minimum", "mul_mat_id", "multiply", "negative", "nonzero", "not_equal", "ones",
+    "ones_like", "opt_step_adamw", "opt_step_sgd", "out_prod", "outer", "pad", "pad_reflect_1d", "pow", "prod",
+    "put_along_axis", "quantize", "quantize_linear", "random_bits", "random_normal", "random_uniform", "reciprocal",
+    "reglu", "relu", "remainder", "repeat", "resample", "right_shift", "rms_norm", "rms_norm_back", "rnn", "roll",
+    "rope", "round", "rsqrt", "rwkv_wkv6", "rwkv_wkv7", "sample", "scatter_nd", "scatter_reduce", "searchsorted",
+    "sigmoid", "sign", "silu", "silu_back", "sin", "sinh", "slogdet", "softmax", "softmax_back", "softplus",
+    "solve_triangular", "sort", "split", "sqrt", "square", "squeeze", "ssm_conv", "ssm_scan", "stack", "std",
+    "subtract", "sum", "swiglu", "swiglu_oai", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tile_back",
+    "timestep_embedding", "top_k", "tril", "triu", "trunc", "trunc_divide", "unfold", "unique", "var", "where",
+    "write_rows", "xielu", "zeros", "zeros_like",
 ]  # fmt: skip
