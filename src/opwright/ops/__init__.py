@@ -33,6 +33,7 @@ FILES = {
     "determinants": "det slogdet",
     "embeddings": "add_id timestep_embedding",
     "experts": "mul_mat_id",
+    "fourier": "fft ifft irfft rfft stft",
     "functions": (
         "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor hypot lgamma log "
         "log10 log1p log2 logaddexp reciprocal round rsqrt sin sinh sqrt tan tanh trunc"

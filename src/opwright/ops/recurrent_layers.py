@@ -38,7 +38,7 @@ def _cell(usual: str, gates: str, activations: Activations, reverse: bool, **fla
 
 
 def _require_shapes(cell: Cell, batch: int, inputs: int, tensors: dict[str, Tensor | None], recurrent: Tensor) -> None:
-    fits = recurrent.ndim == 3 and len(recurrent) in (1, 2) and 0 < recurrent.shape[-1] <= _MOST_UNITS
+    fits = recurrent.ndim == 3 and recurrent.shape[0] in (1, 2) and 0 < recurrent.shape[-1] <= _MOST_UNITS
     require(fits, f"recurrent has shape {recurrent.shape}, and must have 1 or 2 directions of 1 to {_MOST_UNITS} units")
     directions, _, units = recurrent.shape
     rows = (directions, len(cell.gates) * units)
@@ -53,7 +53,7 @@ def _require_shapes(cell: Cell, batch: int, inputs: int, tensors: dict[str, Tens
 
 
 def _layer(
-    cell: Cell, x: Tensor, lengths: Any, batch_first: bool, clip: float | None, **tensors: Any
+    cell: Cell, /, x: Tensor, lengths: Any, batch_first: bool, clip: float | None, **tensors: Any
 ) -> tuple[Tensor, ...]:
     dtype = float_type(x=x, weight=tensors["weight"], recurrent=tensors["recurrent"])
     require(x.ndim == 3 and x.shape[-1] > 0, f"x has shape {x.shape}, and must have 3 axes, the last not empty")
@@ -66,7 +66,9 @@ def _layer(
     require(clip is None or real("clip", clip) > 0, f"clip is {clip}, and must be positive")
     count = {4: 3, 3: 2, 1: 1}[len(cell.gates)]
     given = len(cell.activations)
-    require(given in (count, directions * count), f"activations has {given}, and needs {count} for all or each direction")
+    require(
+        given in (count, directions * count), f"activations has {given}, and needs {count} for all or each direction"
+    )
 
     def run(cell: Cell, part: slice) -> Tensor:
         own = {name: None if each is None else each[part] for name, each in tensors.items()}

@@ -79,7 +79,9 @@ class Layer(NamedTuple):
 
     def first_state(self, number: int, direction: Value, sequence: Value, unit: Value) -> Value:
         given = (self.hidden, self.cell)[number]
-        return ir.splat(ir.cast(0 if given is None else given[direction, sequence, unit], self.projected.dtype), unit.lanes)
+        return ir.splat(
+            ir.cast(0 if given is None else given[direction, sequence, unit], self.projected.dtype), unit.lanes
+        )
 
     def time(self, cell: Cell, direction: Value, sequence: Value, step: Value) -> tuple[Value, Value]:
         """The position that a step works on, and whether that is within the sequence's length."""
@@ -123,7 +125,9 @@ class Unit(NamedTuple):
     def gate(self, gate: str, activation: int = 0, peeks_at: Value | None = None) -> Value:
         total = self.from_input(gate) + self.from_state(gate)
         if peeks_at is not None and self.layer.peepholes is not None:
-            total += self.layer.peepholes[self.at[2], self.cell.gates.replace("g", "").index(gate), self.at[3]] * peeks_at
+            total += (
+                self.layer.peepholes[self.at[2], self.cell.gates.replace("g", "").index(gate), self.at[3]] * peeks_at
+            )
         return self.activate(activation, total)
 
 

@@ -132,10 +132,14 @@ class _Workgroup:
                 at = (time, self.sequence(row), self.direction, unit)
                 hidden = self.vectors[self.place(step % 2, row) + unit]
                 memory = self.memories[round * self.tiling.rows + row]
-                value, kept = stage.finish(Unit(self.cell, self.layer, at, dict(zip(stage.gates, sums)), hidden, memory))
+                value, kept = stage.finish(
+                    Unit(self.cell, self.layer, at, dict(zip(stage.gates, sums)), hidden, memory)
+                )
                 self.memories[round * self.tiling.rows + row] = ir.where(within, kept, memory)
                 with ir.when(stores):
-                    self.vectors[self.place(1 - step % 2 if is_last else 2, row) + unit] = ir.where(within, value, hidden)
+                    self.vectors[self.place(1 - step % 2 if is_last else 2, row) + unit] = ir.where(
+                        within, value, hidden
+                    )
                     with ir.when(self.exists(row) & is_last):
                         self.layer.out[at] = ir.where(within, value, 0)
         ir.barrier()
@@ -150,7 +154,9 @@ def _kernel(cell: Cell, layer: Layer, packed: Stored, tiling: _Tiling) -> None:
         ir.barrier()
     for round, unit, stores in group.units():
         for row in ir.loop(tiling.rows):
-            hidden, memory = (layer.first_state(state, group.direction, group.sequence(row), unit) for state in range(2))
+            hidden, memory = (
+                layer.first_state(state, group.direction, group.sequence(row), unit) for state in range(2)
+            )
             group.memories[round * tiling.rows + row] = memory
             with ir.when(stores):
                 group.vectors[group.place(0, row) + unit] = hidden

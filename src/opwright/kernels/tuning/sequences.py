@@ -13,3 +13,13 @@ RNN_GPU_GROUP_SIZE = 512
 RNN_GPU_UNROLL = 4
 #: With more sequences than compute units, this many share a workgroup, and so each load of the weights.
 RNN_GPU_ROWS = 4
+
+#: The longest transform that a CPU's task takes whole, in each of its lanes, and the longest of one pass among several.
+FFT_CPU_LENGTH = 2048
+FFT_CPU_PASS_LENGTH = 1024
+#: A workgroup takes about this many elements, or one transform if that is longer, in at most this much shared memory.
+FFT_GPU_ELEMENTS = 2048
+FFT_GPU_SHARED_BYTES = 48 << 10
+#: Of transforms whose elements lie apart, it takes at least this many neighbours: 32 bytes, a sector of the cache.
+FFT_GPU_COLUMNS = 4
+FFT_GPU_GROUP_SIZE = 256
