@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from torch.fx.node import map_arg
 import opwright as ow
 from opwright.errors import ArgumentError, ArgumentTypeError
 from opwright.frontends.torch import memory, nodes
-from opwright.frontends.torch.aten.table import Unsupported, cast
+from opwright.frontends.torch.aten.table import Pairs, Unsupported, cast
 from opwright.interchange import borrowing
 
 aten = torch.ops.aten
 #: PyTorch's functions of symbolic numbers, in forms that keep a run-time size one.
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
-    aten.sym_size.int: lambda x, axis: x.shape[axis],
+    aten.sym_size.int: lambda x, axis: _shape(x)[axis],
+    aten.sym_numel.default: lambda x: prod(_shape(x)),
     torch.sym_max: max,
     torch.sym_min: min,
     torch.sym_float: lambda number: number * 1.0,
@@ -63,10 +65,12 @@ class Interpreter:
         order = nodes.axis_order(nodes.value(node))
         return x.transpose([*order, *range(len(order), x.ndim)])
 
+    def _operand(self, node: Node) -> Any:
+        fake = nodes.value(node)
+        return Pairs(self._values[node]) if isinstance(fake, torch.Tensor) and fake.is_complex() else self._values[node]
+
     def _evaluate(self, node: Node, number: int) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
-        if node.target is aten.sym_numel.default:
-            return args[0].size // (1 + nodes.value(node.args[0]).is_complex())
+        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
         if nodes.is_arithmetic(node):
             return _ARITHMETIC.get(node.target, node.target)(*args, **kwargs)
         if node.target is operator.getitem:
@@ -79,7 +83,7 @@ class Interpreter:
         first = next(iter(nodes.tensors(node)), None)
         given = {**kwargs, "device": self._device, "seed": (self._seed, number)}
         if first is not None:
-            given |= {"dtype": _dtype(first), "place": first.device.type}
+            given |= {"dtype": _dtype(first), "is_complex": first.is_complex(), "place": first.device.type}
         wanted = {name: item for name, item in given.items() if name in translation.keywords}
         return _conformed(translation.function(*args, **wanted), node)
 
@@ -94,6 +98,10 @@ class Interpreter:
             raise Unsupported("a tensor with gaps")
         start = (offsets[1] if storage_offset is None else storage_offset) - offsets[0]
         return borrowing.as_strided(self._as_in_memory(base).reshape(-1), size, stride, start)
+
+
+def _shape(x: ow.Tensor | Pairs) -> tuple[int, ...]:
+    return x.floats.shape[:-1] if isinstance(x, Pairs) else x.shape
 
 
 def _dtype(x: torch.Tensor) -> str:

@@ -13,7 +13,7 @@ from opwright.tensors.layout import MAX_RANK
 
 aten = torch.ops.aten
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
-_SIZES = (aten.sym_size.int, aten.sym_size.default, aten.sym_numel.default)
+_SIZES = (aten.sym_size.int, aten.sym_numel.default)
 #: Their schemas do not say that they are views.
 _VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 

@@ -7,5 +7,7 @@ from opwright.frontends.torch.aten import (  # noqa: F401
     indexing,
     layers,
     movement,
+    recurrent,
     reductions,
+    spectral,
 )

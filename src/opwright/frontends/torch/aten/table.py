@@ -4,7 +4,7 @@ A translation takes the operator's arguments, with our tensors for PyTorch's, an
 that PyTorch gives. Of several results, one that is seldom read may be a function that computes it. It may raise
 `Unsupported`. It gets only the keyword arguments that it names, and may name these beside the operator's own:
 
-- `dtype` and `device`: those of its first result;
+- `dtype`, `is_complex` and `device`: those of its first result, where a complex number has the dtype of its parts;
 - `place`: the type of PyTorch's device for it, "cpu" or "cuda";
 - `seed`: the call's seed, as a tensor, and a number that no other node of the graph has.
 """
@@ -23,6 +23,13 @@ class Unsupported(Exception):
     """These arguments have no translation. The text says which."""
 
 
+class Pairs(NamedTuple):
+    """A complex operand."""
+
+    #: They have a last axis of 2: the real part and the imaginary.
+    floats: ow.Tensor
+
+
 class Translation(NamedTuple):
     function: Callable[..., Any]
     keywords: frozenset[str]
@@ -30,7 +37,7 @@ class Translation(NamedTuple):
 
 #: By an overload's name, as "max.dim", or else by the name of all of an operator's overloads, as "max".
 TRANSLATIONS: dict[str, Translation] = {}
-#: The same for nodes that take or give complex numbers, which are floats with a last axis of 2.
+#: The same for nodes that take or give complex numbers.
 COMPLEX_TRANSLATIONS: dict[str, Translation] = {}
 
 
