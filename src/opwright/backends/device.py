@@ -123,6 +123,21 @@ class Program(ABC):
         """Queue the steps, with no Python for each. The regions may differ from one call to the next."""
 
 
+class Mailbox(ABC):
+    """Host memory that kernels can write, so that the host learns something while later work still runs."""
+
+    #: It starts as zeros.
+    memory: Memory
+
+    @abstractmethod
+    def mark(self) -> None:
+        """Note how far the queue reaches now."""
+
+    @abstractmethod
+    def collect(self) -> Bytes:
+        """Wait until the work before the mark is done. Gives the memory itself."""
+
+
 class Device(ABC):
     """A processor that runs kernels. `name` is what users pass as `device=`, and `backend` its first part."""
 
@@ -201,6 +216,10 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait until the queue is empty."""
+
+    def mailbox(self, size: int) -> Mailbox | None:
+        """None if the device has no such thing."""
+        return None
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device takes over what `work` queues."""

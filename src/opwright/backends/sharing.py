@@ -17,5 +17,8 @@ class Sharing:
         """Make a borrower's queue wait for all that we have queued."""
         require(stream in (None, -1), f"stream must be None for a tensor on the CPU, not {stream!r}")
 
+    def follow(self, stream: int) -> None:
+        """Make our queue wait for all that is in another library's."""
+
     def settle(self) -> None:
         """Wait for the work of both sides, before shared memory goes back to its owner. Finalisers call this."""

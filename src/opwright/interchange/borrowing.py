@@ -1,19 +1,19 @@
-"""Runs compiled functions on the memory of a library that orders the work itself, so that the host never waits.
+"""Runs compiled functions on the memory of a library that orders the work itself, with no copy and no wait.
 
 DLPack waits for the device whenever shared memory is let go. A front end can do better: it makes our queue and its
 library's wait for each other around a call, and has that library allocate the results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 from opwright.backends.device import ALIGNMENT, Device, Memory
 from opwright.compiler import primitives
 from opwright.compiler.trace import Node, Trace
 from opwright.errors import require
 from opwright.kernels.core.views import Shape, extremes
-from opwright.runtime.compiled import Compiled
+from opwright.runtime.compiled import Compiled, _signature
 from opwright.runtime.plan import Plan
 from opwright.runtime.segments import Segments
 from opwright.tensors.dtypes import plain_dtype
@@ -21,8 +21,8 @@ from opwright.tensors.layout import Layout
 from opwright.tensors.storage import Storage
 from opwright.tensors.tensor import Tensor
 
-#: Takes a number of bytes. Gives the address of as many, aligned as a device's own, and the object that holds them.
-Allocate = Callable[[int], tuple[int, object]]
+#: An address is an offset into this.
+_ADDRESS_SPACE = Memory(1 << 64, 0)
 
 
 def borrow(address: int, dtype: str, shape: Shape, strides: Shape, device: Device, constant: bool = False) -> Tensor:
@@ -31,12 +31,6 @@ def borrow(address: int, dtype: str, shape: Shape, strides: Shape, device: Devic
     offset = address % ALIGNMENT  # kernels assume aligned allocations. The bytes before it are not touched.
     memory = Memory(offset + layout.span()[1], address - offset)
     return Tensor(Storage(memory, memory if constant else None), layout, offset)
-
-
-def holder(x: Tensor) -> tuple[Any, int]:
-    """What `Allocate` gave for a result's memory, and the result's offset in bytes. None for any other memory."""
-    assert isinstance(x._base, Storage)
-    return None if x._base.is_owned else x._base.memory.handle, x._offset
 
 
 def is_whole(x: Tensor) -> bool:
@@ -64,24 +58,35 @@ def check_indices(indices: Tensor, extent: int, message: str = "index {} is out 
     primitives.check_indices(indices, 0, extent - 1, message)
 
 
-class _Foreign:
-    """Stands in for one of the allocator's size classes."""
+class OnAddresses(NamedTuple):
+    """A plan for one signature, on a device whose memory has plain addresses."""
 
-    def __init__(self, allocate: Allocate, size: int) -> None:
-        self._allocate = allocate
-        self._size = size
+    plan: Plan
+    #: Those of the results, which are row-major.
+    shapes: list[Shape]
 
-    def allocate(self) -> Storage:
-        return Storage(Memory(self._size, *self._allocate(self._size)))
+    def launch(self, addresses: Sequence[int]) -> None:
+        """Takes the addresses of the tensors among the arguments, and then where the results go."""
+        self.plan.launch([(_ADDRESS_SPACE, address) for address in addresses])
 
 
 class Borrowing(Compiled[..., Any]):
-    """A compiled function whose results are in the other library's memory."""
+    """A compiled function that can put its results in the other library's memory. It returns a list of tensors."""
 
-    allocate: Allocate | None = None
+    def on_addresses(self, *args: Any) -> OnAddresses | None:
+        """The plan for these arguments. None if it spans devices, or if a result is not a buffer of its own."""
+        key, tensors = _signature(args, {}, self._precision)
+        plan = (self._plans.get(key) or self._remember(key, args, {})).plan
+        if not isinstance(plan, Plan) or (layouts := plan.whole_results(len(tensors))) is None:
+            return None
+        devices = {plan.device, *(x.device for x in tensors)}
+        whole = len(devices) == 1 and all(layout.contiguous for layout in layouts)
+        return OnAddresses(plan, [layout.shape for layout in layouts]) if whole else None
 
     def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
-        plan = super()._plan(trace, outputs, prepare)
-        if self.allocate and isinstance(plan, Plan):
-            plan._size_classes = [_Foreign(self.allocate, size) for size in plan.fresh_bytes]  # type: ignore[misc]
+        plan = super()._plan(trace, outputs, prepare=False)
+        if isinstance(plan, Plan):
+            plan.checks_early = True
+        if prepare:
+            plan.prepare()
         return plan

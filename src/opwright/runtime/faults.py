@@ -1,11 +1,11 @@
 """Index checks. A kernel notes an index that is out of range and goes on, and the host looks when the work is done."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opwright.backends.device import Device, Region
+from opwright.backends.device import Device, Mailbox, Program, Region
 from opwright.errors import OutOfRangeError
 from opwright.tensors.storage import allocator_of
 
@@ -43,6 +43,48 @@ class Faults:
 
     def _clear(self) -> None:
         self._device.write(self.region(0), np.zeros(_RECORD_BYTES * len(self._messages), np.uint8))
+
+
+class EarlyFaults(Faults):
+    """Keeps the records in a mailbox. The host then waits only for the checks, which mostly come first in a model.
+
+    So a call still raises its own error, and the host prepares the next one while the device works.
+    """
+
+    def __init__(self, mailbox: Mailbox, messages: Sequence[str]) -> None:
+        self._mailbox = mailbox
+        self._messages = messages
+
+    def region(self, check: int) -> Region:
+        return self._mailbox.memory, _RECORD_BYTES * check
+
+    def program(self, checking: Program, rest: Program | None) -> Program:
+        return _Marked(checking, self._mailbox.mark, rest)
+
+    def raise_any(self) -> None:
+        records = self._mailbox.collect().view(np.int64).reshape(-1, 2)
+        for message, (raised, index) in zip(self._messages, records.tolist()):
+            if raised:
+                records[:] = 0
+                raise OutOfRangeError(message.format(index))
+
+
+class _Marked(Program):
+    def __init__(self, first: Program, mark: Callable[[], None], second: Program | None) -> None:
+        self._first = first
+        self._mark = mark
+        self._second = second
+
+    def run(self, slots: Sequence[Region]) -> None:
+        self._first.run(slots)
+        self._mark()
+        if self._second is not None:
+            self._second.run(slots)
+
+
+def new_faults(device: Device, messages: Sequence[str], early: bool) -> Faults:
+    mailbox = device.mailbox(_RECORD_BYTES * len(messages)) if early else None
+    return Faults(device, messages) if mailbox is None else EarlyFaults(mailbox, messages)
 
 
 class _Waiting(threading.local):

@@ -18,7 +18,7 @@ from opwright.compiler.placement import NoRoom
 from opwright.compiler.trace import Node
 from opwright.errors import OutOfMemoryError
 from opwright.kernels.core.launch import Launch
-from opwright.runtime.faults import Faults
+from opwright.runtime.faults import EarlyFaults, Faults, new_faults
 from opwright.runtime.folded import Folded, fold
 from opwright.runtime.kernel_cache import Loaded, kernel_cache_of
 from opwright.runtime.shared_arena import Arena, Arenas
@@ -43,6 +43,9 @@ class Plan:
 
     Its launches may hold run-time sizes. It then runs the traced ones, and `sized` gives a plan for others.
     """
+
+    #: Whether a run waits only for its index checks, if the device can tell of those early. Set it before `prepare`.
+    checks_early = False
 
     def __init__(
         self,
@@ -132,7 +135,7 @@ class Plan:
             if self._keep and not self._arena.storages:
                 self._arena = self._keep.take(self.device, self.arenas)
             if self._checks and self._faults is None:
-                self._faults = Faults(self.device, [self._message(node) for node in self._checks])
+                self._faults = new_faults(self.device, [*map(self._message, self._checks)], self.checks_early)
         except OutOfMemoryError as error:
             raise self.no_room(error) from None
         steps = zip(self.launches, self._loaded, barriers)
@@ -145,8 +148,16 @@ class Plan:
         if self.launches:
             steps = self._steps_that_fit()
             slots = len(self._slots) + len(self.arenas) * (not self._keep)
-            self._program = kernel_cache_of(self.device).record(steps, slots)
+            self._program = self._record(steps, slots)
         self._size_classes = [self._allocator.size_class(size) for size in self.fresh_bytes]
+
+    def _record(self, steps: list[Step], slots: int) -> Program:
+        record = kernel_cache_of(self.device).record
+        if not isinstance(self._faults, EarlyFaults):
+            return record(steps, slots)
+        checking = [at for at, launch in enumerate(self.launches) if _buffers([launch]) & self._checks.keys()]
+        cut = max(checking, default=0) + 1
+        return self._faults.program(record(steps[:cut], slots), record(steps[cut:], slots) if steps[cut:] else None)
 
     def _steps_that_fit(self) -> list[Step]:
         """If folded constants leave no room, they are computed on each call instead."""
@@ -238,6 +249,20 @@ class Plan:
             else:
                 results.append(Tensor(inputs[buffer]._base, layout, inputs[buffer]._offset + offset))
         return results
+
+    def whole_results(self, inputs: int) -> list[Layout] | None:
+        """The results' layouts, if the slots after this many inputs are exactly the results, in order."""
+        places = [(buffer, offset, layout.span()[1]) for buffer, layout, offset in self._outputs]
+        whole = places == [(at, 0, size) for at, size in enumerate(self.fresh_bytes, inputs)]
+        return [output.layout for output in self._outputs] if whole else None
+
+    def launch(self, regions: Sequence[Region]) -> None:
+        """As `run`, with memory for every slot from the caller."""
+        if self._program is not None:
+            with self._arena._lock:
+                self._program.run(regions)
+                if self._faults is not None:
+                    self._faults.after_run()
 
     def time_steps(self, inputs: Sequence[Tensor], repeats: int) -> list[float]:
         """The median seconds of each launch, from running them in order, one at a time."""

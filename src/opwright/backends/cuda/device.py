@@ -6,10 +6,11 @@ from typing import Any
 from opwright.backends.cuda import compiler
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu
+from opwright.backends.cuda.mailbox import CudaMailbox
 from opwright.backends.cuda.program import CudaProgram
 from opwright.backends.cuda.sharing import CudaSharing
 from opwright.backends.cuda.staging import Staging
-from opwright.backends.device import CHUNK_BYTES, Bytes, Device, Header, Memory, Program, Region, Step
+from opwright.backends.device import CHUNK_BYTES, Bytes, Device, Header, Mailbox, Memory, Program, Region, Step
 from opwright.errors import DeviceError, OutOfMemoryError
 from opwright.ir import Kernel
 
@@ -112,6 +113,9 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         with self._context as stream:
             check(cu.cuStreamSynchronize(stream))
+
+    def mailbox(self, size: int) -> Mailbox:
+        return CudaMailbox(self._context, size)
 
     def time(self, work: Callable[[], object]) -> float:
         with self._context as stream:

@@ -1,5 +1,7 @@
 """Orders our stream with those of other libraries, which use the same primary context."""
 
+from typing import Any
+
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu
 from opwright.backends.sharing import Sharing
@@ -24,13 +26,22 @@ class CudaSharing(Sharing):
         if stream == _UNORDERED:
             return
         with self._context as ours:
-            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            try:
-                check(cu.cuEventRecord(event, ours))
-                check(cu.cuStreamWaitEvent(cu.CUstream(stream), event, 0))
-            finally:
-                cu.cuEventDestroy(event)  # the driver keeps it until the wait is over
+            _order(ours, cu.CUstream(stream))
+
+    def follow(self, stream: int) -> None:
+        with self._context as ours:
+            _order(cu.CUstream(stream), ours)
 
     def settle(self) -> None:
         # A borrower may have used any of its streams, and may have destroyed the one that it named.
         self._context.wait_for_all()
+
+
+def _order(first: Any, second: Any) -> None:
+    """Make the second stream wait for what the first holds now."""
+    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    try:
+        check(cu.cuEventRecord(event, first))
+        check(cu.cuStreamWaitEvent(second, event, 0))
+    finally:
+        cu.cuEventDestroy(event)  # the driver keeps it until the wait is over

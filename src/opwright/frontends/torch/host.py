@@ -25,10 +25,14 @@ _AS_THEY_ARE = {
 
 
 def _nonzero(options: Options, x: torch.Tensor) -> torch.Tensor:
-    with memory.in_stream_order([x.device] if x.is_cuda else []):
-        indices = ow.nonzero(memory.on(options.device or memory.device_of(x.device), x))
-        rank, count = indices.shape
-        return memory.to_torch(ow.copy(indices), torch.int64, x.device, (count, rank), (1, count))
+    if x.is_cuda:
+        memory.take_over(x.device)
+    indices = ow.argwhere(memory.on(options.device or memory.device_of(x.device), x))
+    count, rank = indices.shape
+    result = memory.to_torch(ow.copy(indices.T), torch.int64, x.device, (count, rank), (1, max(count, 1)))
+    if x.is_cuda:
+        memory.hand_back(x.device)
+    return result
 
 
 def step(node: Node) -> Callable[..., Any] | None:

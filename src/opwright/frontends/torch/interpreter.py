@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 import opwright as ow
+from opwright import sizes
 from opwright.errors import ArgumentError, ArgumentTypeError
 from opwright.frontends.torch import memory, nodes
 from opwright.frontends.torch.aten.table import Pairs, Unsupported, cast
@@ -20,8 +21,8 @@ aten = torch.ops.aten
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.sym_size.int: lambda x, axis: _shape(x)[axis],
     aten.sym_numel.default: lambda x: prod(_shape(x)),
-    torch.sym_max: max,
-    torch.sym_min: min,
+    torch.sym_max: sizes.most,
+    torch.sym_min: sizes.least,
     torch.sym_float: lambda number: number * 1.0,
     torch.sym_not: operator.not_,
     torch.sym_ite: lambda condition, a, b: a if condition else b,
@@ -113,7 +114,7 @@ def _conformed(result: Any, node: Node) -> Any:
     expected = nodes.value(node)
     if not isinstance(expected, torch.Tensor):
         return result
-    shape = (*expected.shape, 2) if expected.is_complex() else expected.shape
+    shape = nodes.stored_shape(expected)
     if len(shape) != result.ndim or any(type(n) is int and n != m for n, m in zip(shape, result.shape)):
         raise Unsupported(f"the result has shape {result.shape}, and PyTorch's {tuple(shape)}")
     return cast(result, _dtype(expected))

@@ -71,6 +71,16 @@ def obstacle(x: torch.Tensor) -> str:
     return f"{x.ndim} axes" if x.ndim + x.is_complex() > MAX_RANK else ""
 
 
+def stored_shape(x: torch.Tensor) -> tuple[Any, ...]:
+    """Its shape as one of our tensors."""
+    return (*x.shape, 2) if x.is_complex() else tuple(x.shape)
+
+
+def symbol(number: object) -> str | None:
+    """A name for a symbolic integer, which equal ones share. None for anything else."""
+    return str(number) if isinstance(number, torch.SymInt) and number.node.expr.free_symbols else None  # type: ignore[attr-defined]
+
+
 def axis_order(x: torch.Tensor) -> list[int]:
     """Its axes as they lie in memory, outermost first."""
     strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in x.stride()]

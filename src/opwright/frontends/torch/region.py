@@ -1,6 +1,6 @@
 """A part of an ATen graph that runs as one compiled function, on PyTorch's tensors."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch.fx import Node
 
 import opwright as ow
 from opwright.frontends.torch import memory, nodes
+from opwright.frontends.torch.call import Call, Output
 from opwright.frontends.torch.interpreter import Interpreter
 from opwright.frontends.torch.options import Options
 from opwright.frontends.torch.weights import Freezer, resident
@@ -17,33 +18,9 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 class _Function(NamedTuple):
-    compiled: Callable[..., list[ow.Tensor]]
-    #: The positions of the region's inputs that it takes. It closes over the others.
+    call: Call
+    #: The positions of the region's inputs that it takes. It closes over the others, or reads them from shapes.
     arguments: list[int]
-
-
-class _Output:
-    """How a result of the compiled function becomes PyTorch's tensor."""
-
-    def __init__(self, fake: torch.Tensor) -> None:
-        self._dtype = fake.dtype
-        self._place = fake.device
-        self._order = nodes.axis_order(fake)
-        self._inverse = [self._order.index(axis) for axis in range(fake.ndim)]
-        self._fixed = None
-        if all(type(n) is int for n in (*fake.shape, *fake.stride())):
-            # An axis of one element may have any stride, from which PyTorch guesses at a memory format.
-            dense = memory.dense_strides(fake.shape, self._order)
-            self._fixed = (
-                fake.shape,
-                [own if n == 1 else step for n, own, step in zip(fake.shape, fake.stride(), dense)],
-            )
-
-    def __call__(self, x: ow.Tensor) -> torch.Tensor:
-        if self._fixed:
-            return memory.to_torch(x, self._dtype, self._place, *self._fixed)
-        shape = [x.shape[at] for at in self._inverse]
-        return memory.to_torch(x, self._dtype, self._place, shape, memory.dense_strides(shape, self._order))
 
 
 class Region:
@@ -65,50 +42,52 @@ class Region:
         self._place = self._gpus[0] if self._gpus else torch.device("cpu")
         self._device = options.device or memory.device_of(self._place)
         self._precision = options.precision or ("fast" if any(x.dtype in _HALF for x in fakes) else "accurate")
-        self._is_dynamic = any(isinstance(n, torch.SymInt) for x in fakes for n in x.shape) or not all(
-            map(nodes.tensors, inputs)
-        )
         self._is_random = any((found := nodes.translation(node)) and "seed" in found.keywords for node in body)
-        self._weights = [at for at, node in enumerate(inputs) if node in weights]
         self._is_weight = [node in weights for node in inputs]
-        self._results = [_Output(nodes.value(node)) for node in outputs]
+        self._weights = [at for at, node in enumerate(inputs) if node in weights]
+        self._results = [Output(nodes.value(node)) for node in outputs]
         self._freezer = Freezer[_Function]() if options.freeze and self._weights else None
         self._thawed = self._compile({})
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         seed = [torch.randint(1 << 62, (), device=self._place)] if self._is_random else []
-        if not self._gpus:
-            return self._run(args, seed)
-        with memory.in_stream_order(self._gpus):
-            return self._run(args, seed)
+        call, positions = self._function(args)
+        arguments = [args[at] for at in positions] + seed
+        for gpu in self._gpus:
+            memory.take_over(gpu)
+        try:
+            return call(arguments)
+        finally:
+            for gpu in self._gpus:
+                memory.hand_back(gpu)
 
-    def _run(self, args: Sequence[Any], seed: list[torch.Tensor]) -> list[torch.Tensor]:
-        function = None
-        if self._freezer:
-            function = self._freezer.frozen([args[at] for at in self._weights], lambda which: self._freeze(args, which))
-        compiled, positions = function or self._thawed
-        arguments = [self._argument(args[at], self._is_weight[at]) for at in positions]
-        results = compiled(*arguments, *[memory.on(self._device, x) for x in seed])
-        return [output(x) for output, x in zip(self._results, results)]
-
-    def _argument(self, x: Any, is_weight: bool) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return x
-        return resident(self._device, x) if is_weight else memory.on(self._device, x)
+    def _function(self, args: Sequence[Any]) -> _Function:
+        if self._freezer is None:
+            return self._thawed
+        weights = [args[at] for at in self._weights]
+        return self._freezer.frozen(weights, lambda which: self._freeze(args, which)) or self._thawed
 
     def _freeze(self, args: Sequence[Any], which: list[int]) -> _Function:
+        for gpu in self._gpus:
+            memory.take_over(gpu)
         positions = [self._weights[at] for at in which]
         return self._compile({self._inputs[at]: resident(self._device, args[at], constant=True) for at in positions})
 
     def _compile(self, constants: dict[Node, ow.Tensor]) -> _Function:
-        positions = [at for at, node in enumerate(self._inputs) if node not in constants]
+        tensors = [node for node in self._inputs if node not in constants and nodes.tensors(node)]
+        axes = [[nodes.symbol(extent) for extent in nodes.stored_shape(nodes.value(node))] for node in tensors]
+        # A number that is also an extent is read from its tensor, so that both are one run-time size.
+        places = {name: (node, axis) for node, names in zip(tensors, axes) for axis, name in enumerate(names) if name}
+        extents = {node: places[name] for node in self._inputs if (name := nodes.symbol(nodes.value(node))) in places}
+        positions = [at for at, node in enumerate(self._inputs) if node not in constants and node not in extents]
 
         def graph(*args: Any) -> list[ow.Tensor]:
-            values = constants | {self._inputs[at]: x for at, x in zip(positions, args)}
+            values: dict[Node, Any] = constants | {self._inputs[at]: x for at, x in zip(positions, args)}
+            values |= {node: values[source].shape[axis] for node, (source, axis) in extents.items()}
             interpreter = Interpreter(values, self._device, args[-1] if self._is_random else None)
             return interpreter.run(self._body, self._outputs)
 
-        compiled = Borrowing(graph, self._options.fallback, self._precision)
-        if self._device is memory.device_of(self._place):
-            compiled.allocate = memory.allocator(self._place)
-        return _Function(compiled, positions)
+        is_dynamic = bool(places) or len(positions) > len(tensors)
+        compiled = Borrowing(graph, self._options.fallback, self._precision, axes if is_dynamic else None)
+        is_weight = [*(self._is_weight[at] for at in positions), False]  # the last is the seed
+        return _Function(Call(compiled, self._device, self._place, is_weight, self._results), positions)

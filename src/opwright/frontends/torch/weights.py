@@ -36,7 +36,7 @@ class _Watch:
     def __init__(self, x: torch.Tensor) -> None:
         #: The clock's reading when a write was last noticed.
         self.written = 0
-        #: Its views on other devices, as of that write.
+        #: Its views as our tensors, as of that write.
         self.copies: dict[object, ow.Tensor] = {}
         self.can_mark = _mark(x)
         self._address = memory.storage_address(x)
@@ -89,13 +89,16 @@ def _watch(x: torch.Tensor) -> _Watch:
 
 
 def resident(device: ow.Device, x: torch.Tensor, constant: bool = False) -> ow.Tensor:
-    """As `memory.on`, but a copy is made only if `x` has changed since the last."""
-    if memory.device_of(x.device) is device:
-        return memory.shared(x, constant)
+    """As `memory.on`, but a copy is made only if `x` has changed since the last.
+
+    All graphs get the same constant for one weight, so they share what is folded from it.
+    """
+    if memory.device_of(x.device) is device and not constant:
+        return memory.shared(x)
     copies = _watch(x).copies
     key = (device, x.dtype, x.shape, x.stride(), x.storage_offset())
     if key not in copies:
-        copies[key] = memory.on(device, x)
+        copies[key] = memory.on(device, x, constant)
     return copies[key]
 
 

@@ -129,7 +129,11 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Any, *, dtype: str) -> Tensor:
 
 def number(value: Any, dtype: str) -> Any:
     """A Python number of the kind of this dtype."""
-    if not isinstance(value, bool | int | float) or is_float(dtype):
+    if (
+        not isinstance(value, bool | int | float)
+        or is_float(dtype)
+        or (isinstance(value, int) and dtype == "int64" and type(value) is not bool)
+    ):
         return value
     return bool(value) if dtype == "bool" else as_dtype(int(value), dtype)
 
