@@ -183,10 +183,10 @@ class Model:
         key = (domain, node.op_type, node.overload)
         if key in self._functions and (translation is None or registry.schema_of(*key[:2], opset or 1) is None):
             return self._call(key, inputs, outputs, protos, context)
+        operator = f"{domain}{'.' * bool(domain)}{node.op_type}"
         if opset is None:
-            raise ModelError(
-                f"{node.op_type} node {name!r} is of the domain {domain!r}, which the model does not import"
-            )
+            self._unsupported[f"{operator} (the model does not import its domain)"].append(name)
+            return []
         attributes = {label: self._attribute(each, context) for label, each in protos.items()}
         if (domain, node.op_type) == ("", "Constant"):
             self._constant(name, outputs, attributes)
@@ -200,7 +200,9 @@ class Model:
             operation.protos = {label: _copy(each) for label, each in protos.items()}
             operation.opsets = context.opsets
         elif translation is None:
-            self._unsupported[f"{domain}{'.' * bool(domain)}{node.op_type} (opset {opset})"].append(name)
+            self._unsupported[f"{operator} (opset {opset}{_range_hint(domain, opset)})"].append(name)
+        if translation:
+            _check_against_schema(operation)
         return [operation]
 
     def _constant(self, name: str, outputs: tuple[str, ...], attributes: Mapping[str, Any]) -> None:
@@ -271,6 +273,25 @@ class Model:
 
 def opsets_of(proto: Any) -> dict[str, int]:
     return {_domain(each.domain): each.version for each in proto.opset_import}
+
+
+def _range_hint(domain: str, opset: int) -> str:
+    covered = domain or registry.OLDEST_OPSET <= opset <= registry.NEWEST_OPSET
+    return "" if covered else f", outside {registry.OLDEST_OPSET} to {registry.NEWEST_OPSET}"
+
+
+def _check_against_schema(operation: Operation) -> None:
+    operator = (operation.domain, operation.op_type, operation.opset)
+    schema = registry.schema_of(*operator)
+    if schema and not schema.min_input <= len(operation.inputs) <= schema.max_input:
+        bound = (
+            f"at most {schema.max_input}" if operation.inputs[schema.max_input :] else f"at least {schema.min_input}"
+        )
+        raise ModelError(
+            f"{operation} has {len(operation.inputs)} inputs, and takes {bound} in opset {operation.opset}"
+        )
+    if missing := [name for name in registry.required_attributes(*operator) if name not in operation.attributes]:
+        raise ModelError(f"{operation} lacks the attribute {missing[0]}")
 
 
 def _domain(name: str) -> str:

@@ -210,12 +210,20 @@ class _Walk:
         ]
         dead = [name for name in (*self._given, *names, *self._eager_outputs) if name not in kept]
         following = program.segment(later, inputs, frozenset(self._wanted | self._needs.on_host) & frozenset(inputs))
-        return Exit(names, self._eager, dead, following), *(packed(_leaving(scope.values[name])) for name in names)
+        results = [packed(_leaving(scope.values[name], name in program.outputs)) for name in names]
+        return Exit(names, self._eager, dead, following), *results
 
 
-def _leaving(item: Item) -> Item:
-    """What the host knows leaves without a tensor, which would have to be copied on every run."""
-    return Value(item.host, item.type) if isinstance(item, Value) and item.host is not None else item
+def _leaving(item: Item, is_output: bool) -> Item:
+    """What the host knows leaves without a tensor, which would have to be copied on every run.
+
+    An output is made contiguous here, since an eager copy would need a plan for each shape.
+    """
+    if not isinstance(item, Value):
+        return item
+    if item.tensor is None or item.host is not None:
+        return Value(item.read(), item.type)
+    return Value(ow.copy(item.tensor), item.type) if is_output and not item.tensor._layout.contiguous else item
 
 
 def _is_shape_like(item: Item) -> bool:

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 import onnx
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+#: The opsets of the default domain that the translations are written for.
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
 
 
 @dataclass(frozen=True)
@@ -75,20 +78,38 @@ def load_translations() -> None:
 
 def find(domain: str, op_type: str, opset: int) -> Translation | None:
     load_translations()
+    if not domain and not _means_the_same(op_type, opset, min(max(opset, OLDEST_OPSET), NEWEST_OPSET)):
+        return None
     found = TRANSLATIONS.get((domain, op_type), ())
     return next((each for each in found if each.since <= opset <= (each.until or opset)), None)
+
+
+def _means_the_same(op_type: str, opset: int, other: int) -> bool:
+    """Whether an operator of the default domain is known not to change between two opsets."""
+    if opset == other:
+        return True
+    schemas = [schema_of("", op_type, each) for each in (opset, other)]
+    is_known = opset <= onnx.defs.onnx_opset_version() and None not in schemas
+    return is_known and schemas[0].since_version == schemas[1].since_version
 
 
 @cache
 def schema_of(domain: str, op_type: str, opset: int) -> Any:
     """None for an operator that onnx does not define."""
     try:
-        return onnx.defs.get_schema(op_type, min(opset, 2**31 - 1), domain)
+        return onnx.defs.get_schema(op_type, min(max(opset, 0), 2**31 - 1), domain)
     except onnx.defs.SchemaError:
         return None
+
+
+@cache
+def required_attributes(domain: str, op_type: str, opset: int) -> list[str]:
+    schema = schema_of(domain, op_type, opset)
+    return [name for name, each in schema.attributes.items() if each.required] if schema else []
 
 
 def has_body(domain: str, op_type: str, opset: int) -> bool:
     """Whether the standard defines it by other operators."""
     schema = schema_of(domain, op_type, opset)
-    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
+    is_known = schema is not None and (bool(domain) or opset <= onnx.defs.onnx_opset_version())
+    return is_known and bool(schema.has_function or schema.has_context_dependent_function)

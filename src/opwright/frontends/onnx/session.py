@@ -19,6 +19,7 @@ from opwright.frontends.onnx.weights import Weights
 from opwright.runtime.explain import Explanation
 from opwright.runtime.faults import deferred_checks
 from opwright.tensors.dtypes import DTypeLike, any_dtype
+from opwright.tensors.locks import Guarded
 
 _FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 #: From this version of the format on, an initialiser that is listed as an input is only that input's default.
@@ -36,7 +37,7 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-class InferenceSession:
+class InferenceSession(Guarded):
     """An ONNX model that is ready to run, from a path, its bytes or an `onnx.ModelProto`. Any thread may run it.
 
     `device` is one of opwright's. Without it, `providers` choose, and without those it is the default device.
@@ -55,6 +56,7 @@ class InferenceSession:
         dtype: DTypeLike | None = None,
         precision: Literal["accurate", "fast"] | None = None,
     ) -> None:
+        super().__init__()
         float_dtype = any_dtype("float32" if dtype is None else dtype).name
         if float_dtype not in ("float32", "float16", "bfloat16"):
             raise ArgumentError(f"dtype must be float32, float16 or bfloat16, not {float_dtype}")
@@ -141,7 +143,7 @@ class InferenceSession:
         key = (tuple(names or ()), frozenset(feed))
         program, inputs = self._programs.get(key) or self._programs.setdefault(key, self._program(*key))
         values = {name: each.taken(feed.get(each.name), self.device) for each, name in inputs}
-        with deferred_checks():
+        with self._lock, deferred_checks():  # a plan has one record of wrong indices, so runs take turns
             return program.run(values, watcher)
 
     def _program(self, outputs: Sequence[str], given: frozenset[str]) -> tuple[Program, list[tuple[Declared, str]]]:

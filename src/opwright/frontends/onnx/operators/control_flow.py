@@ -30,13 +30,13 @@ def branch(node: Node) -> Inline:
     return Inline(operation.cache[name])
 
 
-def _body(node: Node, input_count: int) -> Callable[..., list[Item]]:
+def _body(node: Node, input_count: int, first_output: int = 0) -> Callable[..., list[Item]]:
     graph: Graph = node["body"]
     scope = node.scope
     if len(graph.inputs) != input_count:
         raise ModelError(f"its body has {len(graph.inputs)} inputs, not {input_count}")
     if "body" not in node.operation.cache:
-        node.operation.cache["body"] = Program(scope.model, graph)
+        node.operation.cache["body"] = Program(scope.model, graph, graph.outputs[first_output:])
     program: Program = node.operation.cache["body"]
     captured = {name: scope[name] for name in graph.captured if name in program.inputs}
 
@@ -63,19 +63,31 @@ def _stacked(node: Node, steps: Sequence[Any], output: int, axis: int = 0) -> Va
     return Value(np.zeros(shape, numpy_dtype(declared.elem_type or 1)))
 
 
+def _keeps_its_condition(body: Graph) -> bool:
+    """Whether a loop's body only passes it on. The host then need not wait for any step."""
+    copies = {each.outputs[0]: each.inputs[0] for each in body.operations if each.op_type == "Identity"}
+    name = body.outputs[0]
+    while name in copies:
+        name = copies[name]
+    return name == body.inputs[1]
+
+
 @translates("Loop", eager=True)
 def loop(node: Node) -> tuple[Item, ...]:
     carried = node.inputs[2:]
-    body = _body(node, 2 + len(carried))
-    require(node.has(0) or node.has(1), "with neither a trip count nor a condition it would never end")
+    counted = _keeps_its_condition(node["body"])
+    body = _body(node, 2 + len(carried), first_output=int(counted))
     going = node.value(1) if node.has(1) else Value(np.array(True))
     scans: list[list[Item]] = [[] for _ in node["body"].outputs[1 + len(carried) :]]
+    goes = going.read().item()
+    require(node.has(0) or not (counted and goes), "it would never end: it has no trip count, and keeps its condition")
     for step in range(node.integer(0)) if node.has(0) else count():
-        if not going.read().item():
+        if not goes:
             break
-        condition, *results = body(Value(np.array(step, np.int64)), going, *carried)
-        assert isinstance(condition, Value)
-        going = condition
+        results: list[Any] = body(Value(np.array(step, np.int64)), going, *carried)
+        if not counted:
+            going = results.pop(0)
+            goes = going.read().item()
         carried = results[: len(carried)]
         for scan, result in zip(scans, results[len(carried) :]):
             scan.append(result)

@@ -59,7 +59,7 @@ def identity(node: Node) -> Any:
 @folds("Reshape")
 @translates("Reshape")
 def reshape(node: Node) -> Value:
-    new = node.ints(1) if node.opset >= 5 else node["shape"]
+    new = node.ints(1)
     old = node.shape(0)
     if not node.get("allowzero"):
         require(all(extent != 0 for extent in new[len(old) :]), "shape has a 0 past the input's last axis")

@@ -1,7 +1,6 @@
 """Runs ONNX models, with the interface of ONNX Runtime: `import opwright.onnx as ort`. See docs/onnx.md."""
 
 from opwright.frontends.onnx.arguments import NodeArg
-from opwright.frontends.onnx.backend import Backend
 from opwright.frontends.onnx.options import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -12,9 +11,7 @@ from opwright.frontends.onnx.options import (
     set_default_logger_severity,
 )
 from opwright.frontends.onnx.session import InferenceSession, ModelMetadata
-
-#: Under the name that ONNX Runtime has for it.
-backend = Backend
+from opwright.onnx import backend
 
 __all__ = [
     "ExecutionMode",

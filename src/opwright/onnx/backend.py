@@ -60,3 +60,14 @@ class Backend(base.Backend):  # type: ignore[misc]
         except ow.Error:
             return False
         return True
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device
+#: ONNX Runtime's name.
+run = run_model
+
+__all__ = ["Backend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
