@@ -18,6 +18,7 @@ import math
 import operator
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -129,31 +130,37 @@ def _product(scope: Scope, a: _Terms, b: _Terms) -> _Terms:
     return terms
 
 
-def _divided(a: _Terms, b: _Terms) -> tuple[_Terms, _Terms]:
-    """The quotient of the terms that `b` divides, and the other terms."""
-    if len(b) > 1:
-        return ({(): 1}, {}) if a == b else ({}, a)
-    [(atoms, divisor)] = b.items()
+def _divided(scope: Scope, a: _Terms, b: _Terms) -> tuple[_Terms, _Terms]:
+    """Long division: a quotient, and the terms that it leaves. A divisor of several terms goes evenly or not at all."""
+    atoms, divisor = max(b.items(), key=_degree)
     quotient: _Terms = {}
     rest: _Terms = {}
-    for monomial, factor in a.items():
-        if factor % divisor == 0 and all(monomial.count(atom) >= atoms.count(atom) for atom in atoms):
-            left = list(monomial)
-            for atom in atoms:
-                left.remove(atom)
-            quotient[tuple(left)] = factor // divisor
+    left = dict(a)
+    while left := {monomial: factor for monomial, factor in left.items() if factor}:
+        monomial, factor = max(left.items(), key=_degree)
+        if factor % divisor == 0 and Counter(atoms) <= Counter(monomial):
+            term = {tuple(sorted((Counter(monomial) - Counter(atoms)).elements())): factor // divisor}
+            quotient |= term
+            left = _sum(scope, left, _product(scope, term, b), -1)
+        elif len(b) > 1:
+            return {}, a
         else:
-            rest[monomial] = factor
+            rest[monomial] = left.pop(monomial)
     return quotient, rest
 
 
+def _degree(term: tuple[tuple[int, ...], int]) -> tuple[int, tuple[int, ...]]:
+    """Orders terms so that a product's first term is the product of its factors' first terms."""
+    return len(term[0]), term[0][::-1]
+
+
 def _quotient(scope: Scope, a: _Terms, b: _Terms) -> _Terms:
-    quotient, rest = _divided(a, b)
+    quotient, rest = _divided(scope, a, b)
     return _sum(scope, quotient, _of_rest(operator.floordiv, scope, rest, b))
 
 
 def _remainder(scope: Scope, a: _Terms, b: _Terms) -> _Terms:
-    return _of_rest(operator.mod, scope, _divided(a, b)[1], b)
+    return _of_rest(operator.mod, scope, _divided(scope, a, b)[1], b)
 
 
 def _of_rest(function: _Binary, scope: Scope, rest: _Terms, b: _Terms) -> _Terms:

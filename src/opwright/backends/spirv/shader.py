@@ -36,9 +36,10 @@ _FRAGMENT_ROLES = {
     "b": (_USE_B, _COLUMN_MAJOR),
     "b_transposed": (_USE_B, _ROW_MAJOR),
 }
-#: Which of a thread's elements of a 16 x 16 matrix is each of `mma.sync`'s. NVIDIA's driver swaps the two middle pairs.
-#: Vulkan promises no order, so `fragment_layout` tries this one on the device before any kernel relies on it.
-_ELEMENT_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)
+#: Which of a thread's elements of a 16 x 16 matrix is each of `mma.sync`'s, as NVIDIA's driver has them.
+#: Vulkan promises no order, so `fragment_layout` tries these on the device before any kernel relies on them.
+_BY_ROWS = (0, 1, 4, 5, 2, 3, 6, 7)
+_ELEMENT_ORDERS = {_USE_A: _BY_ROWS, _USE_B: tuple(range(8)), _USE_ACCUMULATOR: _BY_ROWS}
 _BFLOAT16_ENCODING = 0
 _INFINITY = 0x7F800000
 
@@ -246,10 +247,11 @@ class _ShaderEmitter(Emitter):
         constants = map(self.module.constant, (Scope.Subgroup, *shape, use))
         return self.module.declare("TypeCooperativeMatrixKHR", self.matrix_element(dtype), *constants)
 
-    def matrix_of(self, kind: Id, elements: list[Id]) -> Id:
+    def matrix_of(self, use: int, dtype: DType, elements: list[Id]) -> Id:
         """A cooperative matrix from this thread's elements, in the order of `mma.sync`."""
+        kind = self.matrix_type(use, dtype)
         matrix = self.op("CompositeConstruct", kind, elements[0])
-        for at, element in zip(_ELEMENT_ORDER[1:], elements[1:]):
+        for at, element in zip(_ELEMENT_ORDERS[use][1:], elements[1:]):
             matrix = self.op("CompositeInsert", kind, element, matrix, at)
         return matrix
 
@@ -260,18 +262,17 @@ class _ShaderEmitter(Emitter):
             half = self.matrix_element(value.dtype)
             pairs = [self.op("Bitcast", self.module.declare("TypeVector", half, 2), word) for word in args]
             elements = [self.op("CompositeExtract", half, pair, at) for pair in pairs for at in range(2)]
-            return self.matrix_of(self.matrix_type(_FRAGMENT_ROLES[value.attr][0], value.dtype), elements)
+            return self.matrix_of(_FRAGMENT_ROLES[value.attr][0], value.dtype, elements)
         accumulator = self.matrix_type(_USE_ACCUMULATOR)
         variable = args[0] if args else self.local(accumulator)
         match value.op:
             case "mma_get":
-                return self.op(
-                    "CompositeExtract", f32, self.op("Load", accumulator, variable), _ELEMENT_ORDER[value.attr]
-                )
+                at = _ELEMENT_ORDERS[_USE_ACCUMULATOR][value.attr]
+                return self.op("CompositeExtract", f32, self.op("Load", accumulator, variable), at)
             case "mma_zero":
                 total = self.module.declare("ConstantComposite", accumulator, self.module.constant(0, f32))
             case "mma_set":
-                total = self.matrix_of(accumulator, args[1:])
+                total = self.matrix_of(_USE_ACCUMULATOR, f32, args[1:])
             case "mma_add":
                 total = self.op("FAdd", accumulator, *(self.op("Load", accumulator, arg) for arg in args))
             case _:
