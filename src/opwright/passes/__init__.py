@@ -20,6 +20,7 @@ _PASSES = {
     "attention": {"softmax"},
     "affine": _PRODUCTS | _CONVOLUTIONS,
     "siblings": _PRODUCTS,
+    "packing": _PRODUCTS,
     "channels_last": _CONVOLUTIONS,
     "copies": {"copy", "cast"},
 }

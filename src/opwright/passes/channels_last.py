@@ -20,6 +20,7 @@ from opwright.ops import convolution
 from opwright.ops.helpers import pools
 from opwright.ops.joining import concatenate
 from opwright.ops.padding import pad, widths_of
+from opwright.passes.packing import packed_convolution, packs_convolution
 from opwright.schedules.channels_last import channels_to_end, channels_to_front
 from opwright.schedules.convolution import is_depthwise, is_gemm
 from opwright.tensors.tensor import Tensor
@@ -30,8 +31,10 @@ _POOLS = {f"{kind}_pool{rank}d": rank for kind in ("max", "avg") for rank in (1,
 
 
 def run(graph: Graph) -> None:
-    if chosen := _channels_last_calls(graph):
-        graph.rewrite(lambda call: _rewritten(call, call in chosen))
+    chosen = _channels_last_calls(graph)
+    packed = {call for call in graph.calls if _is_gemm(call) and packs_convolution(graph, call, call in chosen)}
+    if chosen or packed:
+        graph.rewrite(lambda call: _rewritten(call, call in chosen, call in packed))
 
 
 def _channels_last_calls(graph: Graph) -> set[Call]:
@@ -99,10 +102,12 @@ def _is_elementwise(call: Call) -> bool:
     return whole and all(node.kind == "elementwise" for node in call.nodes)
 
 
-def _rewritten(call: Call, chosen: bool) -> Tensor | None:
+def _rewritten(call: Call, chosen: bool, packed: bool) -> Tensor | None:
     reads_channels_last = any(before_rearranging(x) is not x for x in call.inputs)
     result: Tensor | None = None
-    if call.name in _CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
+    if packed:
+        result = _again(call, packed_convolution)
+    elif call.name in _CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
         result = _again(call, partial(convolution.convolution, _CONVOLUTIONS[call.name], channels_last=chosen))
     elif reads_channels_last and _is_mean(call):
         result = _again(call, call.function)

@@ -41,6 +41,18 @@ GEMM_CPU_NARROW_MAX_M = 36
 GEMM_CPU_PREFETCH_ROWS = 3
 #: Up to this N the GEMM is bound by reading `x`, and prefetches that while it multiplies.
 GEMM_CPU_PREFETCH_X_MAX_N = 128
+#: With packed weights: the relative speed of a register tile by its vectors, with 16 vector registers and with 32.
+GEMM_PACKED_CPU_VECTORS = ({2: 1}, {4: 1, 3: 0.94, 2: 0.85})
+#: The most register tiles of rows in a task, and the most bytes and columns of its panels.
+GEMM_PACKED_CPU_TASK_TILES = 16
+GEMM_PACKED_CPU_TASK_BYTES = 96 << 10
+GEMM_PACKED_CPU_MAX_NC = 256
+#: Tasks to aim at for each core.
+GEMM_PACKED_CPU_TASKS = 4
+#: With more rows than this, AMX is faster although it packs the weights on each call.
+GEMM_PACKED_AMX_MAX_M = 256
+#: A convolution between row-major images of more pixels than this is direct, which needs no transposes.
+CONV_PACKED_CPU_MAX_PIXELS = 1024
 #: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
 GEMM_SKINNY_CPU_MAX_N = 24
 GEMM_SKINNY_CPU_MAX_M = (6, 24)

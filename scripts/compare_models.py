@@ -1,0 +1,250 @@
+"""Time whole models through both front ends, beside ONNX Runtime and PyTorch, in turns, and compare their results.
+
+    python scripts/compare_models.py --threads 2 --models resnet-50 minilm --run onnxruntime ow.onnx
+    python scripts/compare_models.py --threads 2 --run eager ow.torch
+    python scripts/compare_models.py --device cuda --dtype float16 --batch 1 32 --models resnet-50 bert vit \\
+        --run inductor ow.torch
+
+The models have their published shapes and random weights, and the ONNX files are exports of them. `--onnx-file` gives
+a real one instead. A pass over "minilm" is 16 batches of 5 to 128 tokens, and over any other model it is one batch.
+Each figure is the median of the rounds. It exits with 1 if a result differs from eager PyTorch's in float32.
+"""
+
+import argparse
+import copy
+import ctypes
+import io
+import statistics
+import sys
+import time
+import warnings
+from contextlib import suppress
+from functools import cache, partial
+
+import numpy as np
+import torch
+import transformers as hf
+
+import opwright as ow
+from opwright.frontends.torch import backend
+
+LENGTHS = (12, 128, 5, 31, 18, 64, 9, 23, 45, 7, 96, 15, 27, 11, 52, 20)
+#: The largest error that passes, as a part of the result's norm.
+TOLERANCES = {"float32": 1e-3, "float16": 3e-2}
+#: Long enough for the threads of the one before to stop spinning.
+PAUSE = 0.06
+
+
+def images(batch, side=224):
+    return [{"pixel_values": torch.randn(batch, 3, side, side)}]
+
+
+def tokens(batch, lengths=(128,), names=("input_ids",)):
+    return [{name: torch.randint(1000, (batch, length)) for name in names} for length in lengths]
+
+
+def sentences(batch, lengths=(128,)):
+    """Each sentence of a batch but the first ends in some padding."""
+    feeds = tokens(batch, lengths)
+    for feed, length in zip(feeds, lengths):
+        used = torch.linspace(length, length // 2 + 1, batch)
+        feed["attention_mask"] = (torch.arange(length) < used[:, None]).long()
+        feed["token_type_ids"] = torch.zeros_like(feed["input_ids"])
+    return feeds
+
+
+def detr():
+    backbone = hf.ResNetConfig(out_features=["stage4"])
+    return hf.DetrModel(hf.DetrConfig(backbone_config=backbone))
+
+
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+#: Each model, and the inputs of one pass over it.
+MODELS = {
+    "resnet-50": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), images),
+    "minilm": (lambda: hf.BertModel(hf.BertConfig(**MINILM)), partial(sentences, lengths=LENGTHS)),
+    "bert": (lambda: hf.BertModel(hf.BertConfig()), sentences),
+    "vit": (lambda: hf.ViTModel(hf.ViTConfig()), images),
+    "gpt2": (lambda: hf.GPT2Model(hf.GPT2Config(use_cache=False)), tokens),
+    "t5-small": (
+        lambda: hf.T5Model(hf.T5Config(use_cache=False, dense_act_fn="relu")),
+        partial(tokens, names=("input_ids", "decoder_input_ids")),
+    ),
+    "detr": (detr, partial(images, side=416)),
+    "wav2vec2": (lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config()), lambda batch: [{"input_values": torch.randn(batch, 48_000)}]),
+}
+
+
+class FirstOutput(torch.nn.Module):
+    """A model that takes its inputs in order, and gives one tensor."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model = model
+        self.names = names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs)))[0]
+
+
+class Workload:
+    def __init__(self, name, batch, options):
+        torch.manual_seed(0)
+        build, inputs = MODELS[name]
+        self.feeds = inputs(batch)
+        self.model = FirstOutput(build(), list(self.feeds[0])).eval()
+        self.options = options
+        self.onnx_file = cache(self._export)
+
+    def _export(self):
+        if self.options.onnx_file:
+            return self.options.onnx_file
+        names = self.model.names
+        axes = {name: {0: "batch", 1: "length"} for name in names} if self.feeds[1:] else None
+        file = io.BytesIO()
+        inputs = tuple(self.feeds[0].values())
+        torch.onnx.export(self.model, inputs, file, input_names=names, dynamic_axes=axes, dynamo=False)
+        return file.getvalue()
+
+    def by_torch(self, place, compiler=lambda model: model, dtype=None):
+        """A function that makes one pass."""
+        dtype = getattr(torch, dtype or self.options.dtype)
+
+        def moved(x):
+            layout = torch.channels_last if x.ndim == 4 and place == "cuda" else torch.preserve_format
+            return x.to(place, dtype if x.is_floating_point() else None, memory_format=layout)
+
+        as_it_is = (place, dtype) == ("cpu", torch.float32)
+        model = compiler(self.model if as_it_is else copy.deepcopy(self.model)._apply(moved))
+        feeds = [[moved(x) for x in feed.values()] for feed in self.feeds]
+        if feeds[1:]:  # a CUDA graph writes its next result over the last
+            return lambda: [model(*feed).clone() for feed in feeds]
+        return lambda: [model(*feeds[0])]
+
+    def by_session(self, session):
+        feeds = [{name: x.numpy() for name, x in feed.items()} for feed in self.feeds]
+        return lambda: [session.run(None, feed)[0] for feed in feeds]
+
+
+def peer_place(options):
+    return "cpu" if options.device == "cpu" or not torch.cuda.is_available() else "cuda"
+
+
+def eager(work, options):
+    return work.by_torch(peer_place(options))
+
+
+def inductor(work, options):
+    place = peer_place(options)
+    return work.by_torch(place, partial(torch.compile, mode="reduce-overhead" if place == "cuda" else None))
+
+
+def ow_torch(work, options):
+    shares = options.device in ("cpu", "cuda")
+    settings = {"fallback": False} | ({} if shares else {"device": options.device})
+    return work.by_torch(options.device if shares else "cpu", partial(torch.compile, backend=backend, options=settings))
+
+
+def onnx_runtime(work, options):
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = options.threads or 0
+    return work.by_session(onnxruntime.InferenceSession(work.onnx_file(), settings, ["CPUExecutionProvider"]))
+
+
+def ow_onnx(work, options):
+    half = {"dtype": "float16"} if options.dtype == "float16" else {}
+    return work.by_session(ow.onnx.InferenceSession(work.onnx_file(), device=options.device, **half))
+
+
+CONTENDERS = {"eager": eager, "inductor": inductor, "ow.torch": ow_torch, "onnxruntime": onnx_runtime, "ow.onnx": ow_onnx}
+
+
+def arguments(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--device", default="cpu", help="PyTorch is on CUDA for any device but the CPU, and ONNX Runtime on the CPU")
+    add("--dtype", choices=TOLERANCES, default="float32")
+    add("--threads", type=int, help="CPU threads, for all")
+    add("--models", nargs="+", choices=MODELS, default=[name for name in MODELS if name != "minilm"])
+    add("--batch", nargs="+", type=int, default=[1])
+    add("--run", nargs="+", choices=CONTENDERS, default=["eager", "ow.torch"], help="speeds are relative to the first")
+    add("--rounds", type=int, default=7)
+    add("--onnx-file", help="with one model and only ONNX contenders; results are then compared with the first's")
+    return parser.parse_args(argv)
+
+
+def timed(function, count=1):
+    """The seconds of one pass, and its results."""
+    start = time.perf_counter()
+    for _ in range(count):
+        results = function()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count, results
+
+
+def as_array(results):
+    return np.concatenate([torch.as_tensor(x).float().cpu().numpy().ravel() for x in results])
+
+
+def compare(work, options):
+    """For each contender: the median seconds of a pass, those of loading and the first pass, and the error."""
+    expected = None if options.onnx_file else as_array(work.by_torch(peer_place(options), dtype="float32")())
+    if {"onnxruntime", "ow.onnx"} & set(options.run):
+        work.onnx_file()
+    passes, counts, firsts, errors = {}, {}, {}, {}
+    for name in options.run:
+        start = time.perf_counter()
+        passes[name] = CONTENDERS[name](work, options)
+        timed(passes[name])
+        firsts[name] = time.perf_counter() - start
+        timed(passes[name], 2)  # CUDA graphs are recorded, and lengths that are new settle
+        seconds, results = timed(passes[name])
+        counts[name] = max(1, round(0.1 / seconds))
+        expected = as_array(results) if expected is None else expected
+        errors[name] = np.linalg.norm(as_array(results) - expected) / np.linalg.norm(expected)
+    samples = {name: [] for name in passes}
+    for _ in range(options.rounds):
+        for name, function in passes.items():
+            time.sleep(PAUSE)
+            timed(function)
+            samples[name].append(timed(function, counts[name])[0])
+    return {name: (statistics.median(samples[name]), firsts[name], errors[name]) for name in passes}
+
+
+def keep_freed_memory():
+    """Else glibc gives PyTorch's large tensors back to the system, and each call pays for their page faults."""
+    with suppress(OSError, AttributeError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-4, 0)  # M_MMAP_MAX
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+@torch.no_grad()
+def main():
+    options = arguments()
+    warnings.simplefilter("ignore")
+    keep_freed_memory()
+    if options.threads:
+        torch.set_num_threads(options.threads)
+        ow.set_threads(options.threads)
+    speeds = {name: [] for name in options.run}
+    wrong = False
+    print(f"{'model':10} {'batch':>5} {'':12} {'ms':>9} {'speed':>6} {'first call, s':>14} {'error':>8}")
+    for model in options.models:
+        for batch in options.batch:
+            torch.compiler.reset()
+            found = compare(Workload(model, batch, options), options)
+            for name, (seconds, first, error) in found.items():
+                speeds[name].append(speed := found[options.run[0]][0] / seconds)
+                wrong |= not error <= TOLERANCES[options.dtype]
+                print(f"{model:10} {batch:5} {name:12} {seconds * 1e3:9.2f} {speed:6.2f} {first:14.1f} {error:8.1e}", flush=True)
+    for name in options.run[1:]:
+        print(f"{name}: {statistics.geometric_mean(speeds[name]):.2f} x {options.run[0]} in geometric mean")
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
