@@ -71,7 +71,10 @@ MODELS = {
         partial(tokens, names=("input_ids", "decoder_input_ids")),
     ),
     "detr": (detr, partial(images, side=416)),
-    "wav2vec2": (lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config()), lambda batch: [{"input_values": torch.randn(batch, 48_000)}]),
+    "wav2vec2": (
+        lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config()),
+        lambda batch: [{"input_values": torch.randn(batch, 48_000)}],
+    ),
 }
 
 
@@ -158,7 +161,13 @@ def ow_onnx(work, options):
     return work.by_session(ow.onnx.InferenceSession(work.onnx_file(), device=options.device, **half))
 
 
-CONTENDERS = {"eager": eager, "inductor": inductor, "ow.torch": ow_torch, "onnxruntime": onnx_runtime, "ow.onnx": ow_onnx}
+CONTENDERS = {
+    "eager": eager,
+    "inductor": inductor,
+    "ow.torch": ow_torch,
+    "onnxruntime": onnx_runtime,
+    "ow.onnx": ow_onnx,
+}
 
 
 def arguments(argv=None):
@@ -240,7 +249,10 @@ def main():
             for name, (seconds, first, error) in found.items():
                 speeds[name].append(speed := found[options.run[0]][0] / seconds)
                 wrong |= not error <= TOLERANCES[options.dtype]
-                print(f"{model:10} {batch:5} {name:12} {seconds * 1e3:9.2f} {speed:6.2f} {first:14.1f} {error:8.1e}", flush=True)
+                print(
+                    f"{model:10} {batch:5} {name:12} {seconds * 1e3:9.2f} {speed:6.2f} {first:14.1f} {error:8.1e}",
+                    flush=True,
+                )
     for name in options.run[1:]:
         print(f"{name}: {statistics.geometric_mean(speeds[name]):.2f} x {options.run[0]} in geometric mean")
     return int(wrong)

@@ -211,3 +211,52 @@ def test_attention_over_a_run_time_length_claims_no_bandwidth():
     bounded, whole = (function.profile(q, cache, length) for length in (ow.tensor(3), None))
     assert bounded.kernels[0].at_most and "<=" in str(bounded) and "GB/s" not in str(bounded).splitlines()[1]
     assert not whole.kernels[0].at_most and "GB/s" in str(whole).splitlines()[1]
+
+
+def pre_norm(x, update, weight):
+    total = x + update
+    return total, ow.layer_norm(total, weight)
+
+
+def assert_same_bits(function, *args):
+    for ours, eager in zip(ow.compile(function)(*args), function(*args), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), eager.numpy())
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 96), (1, 70_001)])
+def test_a_residual_add_is_a_second_output_of_its_norm(shape, device):
+    x, update = (ow.tensor(normal(*shape, seed=seed), "float16", device) for seed in range(2))
+    args = (x, update, ow.tensor(normal(shape[-1]), "float16", device))
+    assert set(kernels(pre_norm, *args)) == {("add", "layer_norm")}
+    assert_same_bits(pre_norm, *args)
+
+
+def test_a_second_output_is_stored_before_anything_reads_it():
+    def blocks(x, update):
+        for _ in range(2):
+            x = x + update
+            update = ow.cumsum(ow.rms_norm(x.reshape(8, 16)), 1).reshape(x.shape)
+        return [x + update]
+
+    def read_first(x, update):
+        total = x + update
+        return ow.cumsum(total, 0), ow.rms_norm(total)
+
+    def of_a_part(x, update):
+        total = x + update
+        return total, ow.rms_norm(total[:1]), ow.sum(total, -1)
+
+    x, update = ow.tensor(normal(2, 4, 16)), ow.tensor(normal(2, 4, 16, seed=1))
+    assert kernels(blocks, x, update).count(("add", "rms_norm")) == 2
+    for function in (blocks, read_first, of_a_part):
+        assert (("add",) == kernels(function, x, update)[0]) or function is blocks
+        assert_same_bits(function, x, update)
+
+
+def test_a_second_output_reads_a_state_before_it_changes():
+    def function(state):
+        total = state.value + 1
+        state.assign(5.0)
+        return total, ow.rms_norm(total)
+
+    np.testing.assert_array_equal(ow.compile(function)(ow.State(ow.ones((2, 16))))[0].numpy(), 2)

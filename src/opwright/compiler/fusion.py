@@ -3,17 +3,19 @@
 1. Matmuls of one input with quantised weights form one kernel, as Q, K and V do.
 2. A formula is computed inside the kernel that reads it, if only one does and would not compute it many times over.
 3. An elementwise kernel that is the only reader of a matmul or a row formula becomes that one's epilogue.
+4. Any other that a norm is the first to read, such as a residual add, becomes a second output of the norm's kernel.
 """
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opwright.compiler.trace import Node
 from opwright.ir import bf16, f16, f32
 from opwright.quant.formats import Format
+from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor
 
 #: The fusion budget, which bounds the time to build one kernel: its nodes, the copies of any one node's code, and the
@@ -33,6 +35,8 @@ class Fused:
     inlined: list[Node] = field(default_factory=list)
     #: For a root that has an epilogue, the epilogue's last node. That value is stored, and the root's is not.
     epilogues: dict[Node, Node] = field(default_factory=dict)
+    #: An inlined node that is also stored, for other readers. Only a row formula's kernel has one.
+    second_output: Node | None = None
 
     @property
     def position(self) -> int:
@@ -42,6 +46,11 @@ class Fused:
     def members(self) -> list[Node]:
         return sorted((*self.roots, *self.inlined), key=lambda node: node.number)
 
+    @property
+    def results(self) -> list[Node]:
+        """The roots, the ends of their epilogues, and any second output."""
+        return [*self.roots, *self.epilogues.values(), *filter(None, [self.second_output])]
+
     def reads(self) -> Iterator[Tensor]:
         return (tensor for node in (*self.roots, *self.inlined) for _, tensor in node.tensors())
 
@@ -50,7 +59,7 @@ class Fused:
         members = self.members
         middle = len(members) // 2
         read_later = {tensor._base for node in members[middle:] for _, tensor in node.tensors()}
-        return {*self.roots, *self.epilogues.values(), *(node for node in members[:middle] if node in read_later)}
+        return {*self.results, *(node for node in members[:middle] if node in read_later)}
 
 
 class _Use(NamedTuple):
@@ -72,8 +81,9 @@ class _Role(NamedTuple):
     staged: bool = False
 
 
-def fuse(nodes: Sequence[Node], outputs: set[Node]) -> list[Fused]:
-    return _Fuser(nodes, outputs).kernels()
+def fuse(nodes: Sequence[Node], outputs: set[Node], cuts: set[Node]) -> list[Fused]:
+    """`cuts` are stored as outputs are, and never share a kernel with a reader."""
+    return _Fuser(nodes, outputs | cuts).kernels(cuts)
 
 
 def live(nodes: Sequence[Node], outputs: set[Node]) -> list[Node]:
@@ -125,7 +135,7 @@ class _Fuser:
         self.group_of: dict[Node, Fused] = {}
         self.roles: dict[Node, _Role] = {}
 
-    def kernels(self) -> list[Fused]:
+    def kernels(self, cuts: Collection[Node]) -> list[Fused]:
         self.group_matmuls()
         for node in reversed(self.nodes):
             if node not in self.group_of and not self.inline(node):
@@ -134,6 +144,9 @@ class _Fuser:
         for node in self.nodes:
             if node.kind == "elementwise" and self.group_of[node].roots[0] is node:
                 self.make_epilogue(self.group_of[node])
+        for node in self.nodes:
+            if node.kind == "elementwise" and self.group_of[node].roots[0] is node and node not in cuts:
+                self.make_second_output(self.group_of[node])
         return sorted(set(self.group_of.values()), key=lambda kernel: kernel.position)
 
     def group_matmuls(self) -> None:
@@ -231,6 +244,32 @@ class _Fuser:
             host.epilogues[anchor] = root
             host.inlined += [root, *kernel.inlined]
             self.group_of.update(dict.fromkeys((root, *kernel.inlined), host))
+
+    def make_second_output(self, kernel: Fused) -> None:
+        """Move an elementwise kernel into its first reader, if that is a row formula with a result for each element."""
+        node = kernel.roots[0]
+        host = min((self.group_of[use.reader] for use in self.uses[node]), key=lambda x: x.position, default=kernel)
+        root = host.roots[0]
+        if root.kind != "rows" or host.second_output or len(host.inlined) + len(kernel.inlined) >= _MOST_NODES:
+            return
+        uses = [use for use in self.uses[node] if self.group_of[use.reader] is host]
+        if root.size != node.size or root.shape != root.operands[0].shape or node.size == 0:
+            return
+        if not all(_is_whole(use.view, node) and not use.reader.options.reads_memory for use in uses):
+            return
+        role = self.role(node, uses)
+        # A transposing map is better in a kernel of its own, and a gather would be made again in each pass over a row.
+        plain = all(each.kind == "elementwise" for each in kernel.inlined) and all(map(_has_rows, kernel.reads()))
+        cheap = plain and role.copies <= 2 and not role.repeated
+        if cheap and not self.writes.between(kernel.reads(), node.number, host.position):
+            host.second_output = node
+            host.inlined += kernel.members
+            self.group_of.update(dict.fromkeys(kernel.members, host))
+
+
+def _has_rows(x: Tensor) -> bool:
+    """Whether its last axis is contiguous or broadcast."""
+    return x.ndim == 0 or typical(x._layout.strides[-1]) in (0, 1)
 
 
 def _is_last_result(result: Node, kernel: Fused) -> bool:

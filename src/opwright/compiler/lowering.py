@@ -54,14 +54,13 @@ class _TooManyArguments(Exception):
 
 def fuse_and_lower(nodes: Sequence[Node], outputs: set[Node], capabilities: Capabilities, fold: bool) -> Lowered:
     """Only planning tells how many arguments a kernel has. One with too many is cut in two, until all fit."""
-    stored = set(outputs)
+    stored: set[Node] = set()
     if fold:
-        nodes, folded = constants.constants_first(nodes, outputs)
-        stored |= folded
+        nodes, stored = constants.constants_first(nodes, outputs)
     for number, node in enumerate(nodes):
         node.number = number
     while True:
-        kernels = fuse(nodes, stored)
+        kernels = fuse(nodes, outputs, stored)
         try:
             planned = _planned(kernels, capabilities)
             break
@@ -125,7 +124,7 @@ def _structure(kernel: Fused, members: list[Node]) -> tuple[object, list[Hashabl
 
     nodes = [(signature(node), *map(described, node.operands)) for node in members]
     roots = [(numbers[root], numbers.get(kernel.epilogues.get(root))) for root in kernel.roots]
-    return (*nodes, *roots), list(numbers)
+    return (*nodes, *roots, numbers.get(kernel.second_output)), list(numbers)
 
 
 def _renamed(ref: Ref, renamed: dict[Hashable, Hashable]) -> Ref:
@@ -208,7 +207,7 @@ class _Lowering:
             matmuls = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
             plan_matmuls(planner, self.source(root.operands[0]), matmuls)
         elif root.kind == "rows":
-            plan_rows(planner, self.formula(root), self.epilogue(root))
+            plan_rows(planner, self.formula(root), self.epilogue(root), self.second_output(root.shape))
         elif root.kind == "attention":
             self.plan_attention(root)
         elif root.kind == "template":
@@ -256,6 +255,14 @@ class _Lowering:
         result = self.computed[node] = Result(node.dtype, node.shape)
         target = replace(_target(last), shape=node.shape, strides=contiguous_strides(node.shape))
         return Epilogue(result, sources.reshape(self.formula(last), node.shape), target)
+
+    def second_output(self, shape: Shape) -> Epilogue | None:
+        """A store that does not depend on the root's result."""
+        node = self.kernel.second_output
+        if node is None:
+            return None
+        target = replace(_target(node), shape=shape, strides=contiguous_strides(shape))
+        return replace(Epilogue.into(target), source=sources.reshape(self.computed[node], shape))
 
     def operands(self, node: Node) -> tuple[Any, ...]:
         return tuple(self.source(operand) if type(operand) is Tensor else operand for operand in node.operands)

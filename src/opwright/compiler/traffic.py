@@ -24,7 +24,7 @@ def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
 
 def _fractions(kernel: Fused) -> dict[Hashable, float]:
     """The fraction of each value that the kernel touches, passed down from its results to its operands."""
-    fractions: dict[Hashable, float] = defaultdict(float, dict.fromkeys((*kernel.roots, *kernel.epilogues.values()), 1))
+    fractions: dict[Hashable, float] = defaultdict(float, dict.fromkeys(kernel.results, 1))
     # For each inlined node, the elements in the views of it that are read.
     viewed: dict[Hashable, int] = defaultdict(int)
     for node in reversed(kernel.members):

@@ -173,7 +173,13 @@ def _tile(
                         panels.buffer.prefetch(prefetched.value + line)
                     prefetched.value += share
                     for at in range(tiling.unroll):
-                        _step(x.buffer, [row + k + at for row in rows], panels.buffer, weights + k * tiling.nr + at * tiling.nr, totals)
+                        _step(
+                            x.buffer,
+                            [row + k + at for row in rows],
+                            panels.buffer,
+                            weights + k * tiling.nr + at * tiling.nr,
+                            totals,
+                        )
             with ir.when((first_run > 0) | (start > 0)):
                 for cell, total in zip(cells, totals):
                     total.value += sums.load(cell, lanes)
@@ -201,7 +207,9 @@ def _prefetch_epilogue(epilogue: Epilogue, top: Value, height: Value, left: Valu
                 matrix.prefetch((row, left + column))
 
 
-def _store_row(epilogue: Epilogue, tiling: _Tiling, row: Value, left: Value, right: Int, sums: Array, first: Value) -> None:
+def _store_row(
+    epilogue: Epilogue, tiling: _Tiling, row: Value, left: Value, right: Int, sums: Array, first: Value
+) -> None:
     lanes = tiling.store_lanes
     whole = right - (right - left) % lanes if tiling.has_tail else right
     for column in ir.loop(left, whole, lanes):

@@ -10,6 +10,7 @@ GEMV, whose dot products are such rows, this is split-K.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -49,8 +50,12 @@ class _Split(NamedTuple):
     target: Stored | None
 
 
-def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
-    """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis."""
+def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> None:
+    """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis.
+
+    Each epilogue that is given stores one output.
+    """
+    stores = [each for each in epilogues if each]
     source = with_strips_stored(planner, source)
     rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
     *outer, width = domain = rowwise[0].operands[0].shape
@@ -61,20 +66,20 @@ def plan_rows(planner: Planner, source: Source, epilogue: Epilogue) -> None:
     partials = [sources.scratch(ir.u64, (rows, splits, _PARTIAL_VALUES)) for _ in range(reductions * (splits > 1))]
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
-        tiling = _tiling_for(planner, length, domain, source, epilogue)
+        tiling = _tiling_for(planner, length, domain, source, stores)
         reads_twice = reductions + (source.shape == domain) > 1
         if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials or is_open(width)):
             tiling = _cache_in_registers(tiling, source, domain)
         arguments = Arguments(
             planner.capabilities,
-            largest_offset=sources.largest_offset(source, epilogue),
+            largest_offset=sources.largest_offset(source, *stores),
             divisibility=tiling.lanes,
             fixed=is_large(rows * width) and rows > 1,
         )
         arguments.streams = planner.capabilities.is_cpu
         spec = (
             bind(source, arguments),
-            epilogue.bind(arguments) if last else None,
+            tuple(each.bind(arguments) for each in stores if last),
             bind_shape(domain, arguments),
             tiling,
             planner.capabilities.is_cpu and may_be_short(width, tiling.lanes),
@@ -103,10 +108,10 @@ def materialize(planner: Planner, source: Source) -> Stored:
     return result
 
 
-def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, epilogue: Epilogue) -> RowTiling:
+def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, stores: list[Epilogue]) -> RowTiling:
     capabilities = planner.capabilities
     width = domain[-1]
-    lanes = lanes_for(capabilities, width, (source, epilogue))
+    lanes = lanes_for(capabilities, width, (source, *stores))
     if capabilities.is_cpu:
         two_vectors = (
             divides(2 * lanes, width) or typical(width) >= 16 * lanes
@@ -114,7 +119,7 @@ def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, ep
         return RowTiling(1, 2 * lanes if two_vectors else lanes)
     elements = lanes
     if typical(prod(domain)) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
-        elements = min(widest_lanes((source, epilogue)), ceil_power(ample(width)))
+        elements = min(widest_lanes((source, *stores)), ceil_power(ample(width)))
         largest = sources.heaviest(*_full_size_operands(source, domain))
         lanes = lanes if largest is None else gcd(lanes, sources.aligned_lanes(largest, -1))
     steps = tuning.ROW_GPU_VECTORS if ample(length) > 32 * elements else 1
@@ -156,7 +161,7 @@ def _split_length(capabilities: Capabilities, rows: int, width: int) -> int:
 
 def _kernel(
     source: Source,
-    epilogue: Epilogue | None,
+    stores: tuple[Epilogue, ...],
     domain: tuple[Int, ...],
     tiling: RowTiling,
     short: bool,
@@ -169,14 +174,14 @@ def _kernel(
         first = flat_id(ir.cast(ir.group_id(), items.dtype) * per_group, items.dtype)
         for item in ir.loop(first, ir.minimum(first + per_group, items), runs=True):
             for lanes in by_width(domain[-1], tiling.lanes, short):
-                _item(source, epilogue, domain, RowTiling(1, lanes), broadcast_axes, split, item, ir.value_of(True))
+                _item(source, stores, domain, RowTiling(1, lanes), broadcast_axes, split, item, ir.value_of(True))
     else:
-        _item(source, epilogue, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
+        _item(source, stores, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
 
 
 def _item(
     source: Source,
-    epilogue: Epilogue | None,
+    stores: tuple[Epilogue, ...],
     domain: tuple[Int, ...],
     tiling: RowTiling,
     broadcast_axes: tuple[int, ...],
@@ -189,23 +194,25 @@ def _item(
     if split is None:
         row = Row(_row_index(item, domain, broadcast_axes), domain[-1], tiling)
     else:
-        only_combines = epilogue and reduced
+        only_combines = stores and reduced
         place = (item, ir.value_of(0)) if only_combines else (item // split.splits, item % split.splits)
         row = _SplitRow(_row_index(place[0], domain, broadcast_axes), domain[-1], tiling, split, place, leader)
-    if epilogue is None:
+    if not stores:
         with suppress(_StageOver):
             run_reductions(row, source)
     elif reduced:
         run_reductions(row, source)
         with ir.when(leader):
-            epilogue.put(row.index, source[row.index])
+            for store in stores:
+                store.put(row.index, source[row.index])
     else:
         for chunks in iterations(row, source):
             # A compiler may not move a load above a store, so an iteration computes all its values first.
-            values = [epilogue.finish(each.at, ir.splat(source[each.at], tiling.lanes)) for each in chunks]
-            for chunk, value in zip(chunks, values):
+            places = list(product(chunks, stores))
+            values = [store.finish(each.at, ir.splat(source[each.at], tiling.lanes)) for each, store in places]
+            for (chunk, store), value in zip(places, values):
                 with ir.when(live if ir.capabilities().is_cpu else live & chunk.valid):
-                    epilogue.target[chunk.at] = value
+                    store.target[chunk.at] = value
 
 
 def _row_index(number: Value, domain: tuple[Int, ...], broadcast_axes: tuple[int, ...]) -> At:
