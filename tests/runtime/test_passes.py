@@ -199,10 +199,11 @@ def residual_network(device, dtype="float32", width=16):
 def test_no_copy_lies_between_convolutions(gpu):
     device = as_a_gpu() if gpu else ow.device("cpu")
     report = ow.compile(residual_network(device)).explain(normal(1, 3, 32, 32, device=device))
-    # The input is copied and one layer pools. After the last GEMM, a transpose may make the result row-major.
-    multiplies = [kernel.template in ("matmul", "convolution") for kernel in report.kernels[:7]]
-    assert multiplies == [False, True, False, True, True, True, True]
-    assert report.kernels[1].operators == ("conv2d", "multiply", "add", "relu")
+    # After the last GEMM, a transpose may make the result row-major.
+    assert not any("copy" in kernel.operators for kernel in report.kernels[:-1])
+    gemms = [kernel.operators for kernel in report.kernels if kernel.template.endswith(("matmul", "convolution"))]
+    assert len(gemms) == 5
+    assert gemms[0] == ("conv2d", "multiply", "add", "relu")
 
 
 def test_a_residual_network_gives_what_eager_calls_do(device):
