@@ -32,7 +32,7 @@ def _conv_transpose(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, g
     require(fits, f"output_padding is {output_padding}, and must be below the stride or the dilation")
     sizes = zip(input_size, window.stride, window.spans, window.before, window.after, extra)
     size = tuple((n - 1) * s + span - before - after + e for n, s, span, before, after, e in sizes)
-    require(min(*input_size, *size) > 0, f"x has shape {x.shape}, which leaves an output of {size}")
+    require(all(n > 0 for n in (*input_size, *size)), f"x has shape {x.shape}, which leaves an output of {size}")
     shape = (batch, groups * outputs, *size)
     require_bias(bias, groups * outputs)
     if x.size == 0 or outputs == 0:

@@ -18,7 +18,7 @@ from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
 from opwright.schedules.padding import materialized
 from opwright.schedules.sliding_window import window_operands
-from opwright.sizes import gcd
+from opwright.sizes import gcd, is_open
 from opwright.tensors.tensor import Tensor
 
 
@@ -56,7 +56,7 @@ def convolve_channels_last(
 def _strip_rows(height: int, stride: int, terms_in_row: int) -> int:
     """The length that divides the result's rows most evenly among the fewest strips."""
     most = max(1, min(tuning.CONV_STRIP_ROWS // stride, tuning.CONV_STRIP_UNROLLED_TERMS // terms_in_row))
-    return ceil_div(height, ceil_div(height, most))
+    return most if is_open(height) else ceil_div(height, ceil_div(height, most))
 
 
 def _is_unrolled(x: Tensor, window: Window) -> bool:

@@ -56,7 +56,7 @@ def supports(planner: Planner, x: Source, w: Source) -> bool:
     *batch, n, k = w.shape
     m = typical(prod(x.shape[len(batch) : -1]))
     has = planner.capabilities
-    if not (has.amx or has.dot_bf16) or min(n, k) < SIDE:
+    if not (has.amx or has.dot_bf16) or n < SIDE or k < SIDE:
         return False
     if isinstance(w, Quantized):
         return bool(has.amx and m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
@@ -64,7 +64,7 @@ def supports(planner: Planner, x: Source, w: Source) -> bool:
         return False
     products = _Tiling(*_splits(planner, x, w), True, True).products
     least = (tuning.GEMM_AMX_MIN_SHAPES if has.amx else tuning.GEMM_DOT_BF16_MIN_SHAPES).get(products)
-    return least is not None and all(extent >= limit for extent, limit in zip((m, n, k), least))
+    return least is not None and all(typical(extent) >= limit for extent, limit in zip((m, n, k), least))
 
 
 def _splits(planner: Planner, x: Source, w: Source) -> tuple[Split, Split]:

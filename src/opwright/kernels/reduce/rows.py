@@ -36,7 +36,7 @@ from opwright.kernels.core.map import (
 from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
-from opwright.sizes import ample, divides, gcd, is_open, most, typical
+from opwright.sizes import ample, computed, divides, gcd, is_open, most, typical
 
 #: The most values that one reduction may carry when its row is split.
 _PARTIAL_VALUES = 4
@@ -113,9 +113,8 @@ def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, st
     width = domain[-1]
     lanes = lanes_for(capabilities, width, (source, *stores))
     if capabilities.is_cpu:
-        two_vectors = (
-            divides(2 * lanes, width) or typical(width) >= 16 * lanes
-        )  # two accumulators hide an add's latency
+        # Two accumulators hide an add's latency.
+        two_vectors = divides(2 * lanes, width) or typical(width) >= 16 * lanes
         return RowTiling(1, 2 * lanes if two_vectors else lanes)
     elements = lanes
     if typical(prod(domain)) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
@@ -150,13 +149,12 @@ def _broadcast_axes(source: Source, domain: Shape) -> tuple[int, ...]:
 def _split_length(capabilities: Capabilities, rows: int, width: int) -> int:
     """The length of a split, which is the whole width if the rows are not to be split."""
     enough_rows = typical(rows) >= capabilities.compute_units
-    short = typical(width) <= (tuning.ROW_MAX_UNSPLIT if enough_rows else tuning.ROW_MAX_UNSPLIT_FEW_ROWS).on(
-        capabilities
-    )
+    longest = tuning.ROW_MAX_UNSPLIT if enough_rows else tuning.ROW_MAX_UNSPLIT_FEW_ROWS
+    short = typical(width) <= longest.on(capabilities)
     many = typical(rows) >= 2 * capabilities.compute_units
     if (short or many) and width <= 1 << 20:  # longer rows are split for accuracy too
         return width
-    return max(tuning.ROW_MIN_SPLIT.on(capabilities), ceil_power(ceil_div(width, tuning.ROW_MAX_SPLITS)))
+    return most(tuning.ROW_MIN_SPLIT.on(capabilities), computed(ceil_power, ceil_div(width, tuning.ROW_MAX_SPLITS)))
 
 
 def _kernel(
