@@ -30,6 +30,7 @@ FILES = {
     "convolution_gradients": "conv_input_back conv_weight_back",
     "counting": "bincount searchsorted unique",
     "creation": "arange full full_like linspace ones ones_like zeros zeros_like",
+    "deformable_convolution": "deform_conv",
     "determinants": "det slogdet",
     "embeddings": "add_id timestep_embedding",
     "experts": "mul_mat_id",
@@ -39,6 +40,7 @@ FILES = {
         "log10 log1p log2 logaddexp reciprocal round rsqrt sin sinh sqrt tan tanh trunc"
     ),
     "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
+    "grids": "affine_grid grid_sample grid_sample_back",
     "indexing": "gather write_rows",
     "indexing_nd": "gather_nd scatter_nd",
     "integer_products": "conv_integer matmul_integer",
@@ -61,6 +63,7 @@ FILES = {
     "random_numbers": "random_bits random_normal random_uniform",
     "recurrent_layers": "gru lstm rnn",
     "reductions": "all any argmax argmin max mean min prod sum",
+    "regions": "roi_align roi_pool",
     "reinterpreting": "bitcast",
     "resampling": "resample",
     "resize": "interpolate interpolate_back",
@@ -76,6 +79,7 @@ FILES = {
     "state_spaces": "ssm_conv ssm_scan",
     "statistics": "count_equal std var",
     "strided": "as_strided_scatter",
+    "suppression": "nms",
     "transposed_convolution": "conv_transpose1d conv_transpose2d conv_transpose3d",
 }
 _HOMES = {name: f"{__name__}.{file}" for file, names in FILES.items() for name in names.split()}

@@ -12,3 +12,4 @@ from opwright.kernels.tuning.gemm import *  # noqa: F403
 from opwright.kernels.tuning.general import *  # noqa: F403
 from opwright.kernels.tuning.quantized import *  # noqa: F403
 from opwright.kernels.tuning.sequences import *  # noqa: F403
+from opwright.kernels.tuning.vision import *  # noqa: F403

@@ -116,11 +116,28 @@ def _resample(
     return _interpolate(x, size, name, coordinates == "align_corners", scale_factor=scales)
 
 
-def _max_unpool(x: Any, indices: Any, output_size: Any) -> Any:
-    size = each_axis(output_size, 1)
-    lines = [each.reshape(x.shape[: -len(size)].numel(), 1, x.shape[-len(size) :].numel(), 1) for each in (x, indices)]
-    flat = torch.ops.aten.max_unpool2d(lines[0], lines[1].long(), (torch.Size(size).numel(), 1))
-    return flat.reshape(*x.shape[: -len(size)], *size)
+def _grid_sample(
+    x: Any, grid: Any, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False
+) -> Any:
+    """In 16 bits it would round the coordinates."""
+    needs(x.ndim == 4 or (x.ndim == 5 and mode != "bicubic"), f"it has no such mode over {x.ndim - 2} axes")
+    return functional.grid_sample(_widened(x), _widened(grid), mode, padding_mode, align_corners).to(x.dtype)
+
+
+def _grid_sample_back(
+    grad: Any, x: Any, grid: Any, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False
+) -> Any:
+    needs(x.ndim == 4, "the adapter takes two axes")
+    codes = ("bilinear", "nearest", "bicubic").index(mode), ("zeros", "border", "reflection").index(padding_mode)
+    found = torch.ops.aten.grid_sampler_2d_backward(
+        *map(_widened, (grad, x, grid)), *codes, align_corners, [True, True]
+    )
+    return tuple(each.to(x.dtype) for each in found)
+
+
+def _affine_grid(theta: Any, size: Any, align_corners: bool = False) -> Any:
+    needs(len(size) > 3 and all(size), "it takes two or three axes, and no empty one")
+    return torch.affine_grid_generator(_widened(theta), size, align_corners).to(theta.dtype)
 
 
 def _conv_back(of_weight: bool, grad: Any, other: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,6 +167,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "resample": _resample,
     "conv_input_back": partial(_conv_back, False),
     "conv_weight_back": partial(_conv_back, True),
+    "grid_sample": _grid_sample,
+    "grid_sample_back": _grid_sample_back,
+    "affine_grid": _affine_grid,
     "max_pool_back": _max_pool_back,
     "avg_pool_back": _avg_pool_back,
 }

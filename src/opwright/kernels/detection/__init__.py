@@ -1,0 +1,1 @@
+"""Object detection: pooling regions of interest, and non-maximum suppression."""

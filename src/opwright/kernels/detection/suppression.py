@@ -1,0 +1,155 @@
+"""Greedy non-maximum suppression (NMS), of many lists of boxes that are already in order of their scores.
+
+A box is tested only against those that were kept, and a list ends once enough are. There is no matrix of all pairs.
+
+A CPU's task takes a list, and tests one box against vectors of the kept ones. A GPU's workgroup takes a list in chunks,
+a box for each thread. The threads test theirs against tiles of the kept boxes in shared memory, and then note as bits
+which earlier boxes of the chunk overlap it. A serial scan of those bits settles the chunk.
+"""
+
+from collections.abc import Sequence
+
+from opwright import ir
+from opwright.ir import Int, Value
+from opwright.ir.math.division import rounded_quotient
+from opwright.kernels import tuning
+from opwright.kernels.core import sources
+from opwright.kernels.core.binding import bind_operands
+from opwright.kernels.core.formula import Formula
+from opwright.kernels.core.launch import Arguments, Planner
+from opwright.kernels.core.map import plan_each
+from opwright.kernels.core.sources import At, Source, Stored
+
+Box = Sequence[Value]
+_WORD = 32
+
+
+def plan_suppression(planner: Planner, out: Stored, boxes: Source, order: Source, threshold: Source) -> None:
+    """`boxes` is [lists, n, 4], `order` [lists, n] and `out` [lists, size]. Those two are padded with -1."""
+    capabilities = planner.capabilities
+    lists, size = out.shape
+    operands = (out, boxes, order, threshold)
+    if capabilities.is_cpu:
+        kept, _ = sources.scratch(ir.f32, (lists, 4, size + capabilities.vector_lanes))
+        work = order.shape[1] * size
+        plan_each(planner, Formula(_cpu), (lists,), (*operands, kept), vectors=False, work=work, scatters=True)
+        return
+    arguments = Arguments(capabilities, largest_offset=sources.largest_offset(*operands))
+    threads = planner.group_size(tuning.NMS_GPU_GROUP_SIZE)
+    planner.launch("suppression", _gpu, tuple(bind_operands(operands, arguments)), arguments, lists, threads)
+
+
+def _box(boxes: Source, line: Int, index: Value) -> Box:
+    """An index of -1 reads the first."""
+    index = ir.assume(ir.cast(ir.maximum(index, 0), ir.i32), 0)
+    return [ir.cast(boxes[line, index, k], ir.f32) for k in range(4)]
+
+
+def _overlaps(a: Box, b: Box, threshold: Value) -> Value:
+    """Whether their intersection over union is above a threshold that is not negative."""
+    width, height = (ir.minimum(a[k + 2], b[k + 2]) - ir.maximum(a[k], b[k]) for k in (0, 1))
+    meet = (width > 0.0) & (height > 0.0)
+    shared = width * height
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    # Most pairs are far below the threshold, and need no division.
+    close = meet & (shared >= 0.99 * threshold * union)
+    return ir.choose(ir.any_lane(close), lambda: close & (rounded_quotient(shared, union) > threshold), lambda: close)
+
+
+def _cpu(at: At, out: Stored, boxes: Source, order: Source, threshold: Source, kept: Stored) -> None:
+    (line,) = at
+    lanes = ir.capabilities().vector_lanes
+    count = ir.Variable(0)
+    for rank in ir.loop(order.shape[1]):
+        index = order[line, rank]
+        known = ir.assume(count.value, 0)
+        with ir.when((index >= 0) & (known < out.shape[1])):
+            box = _box(boxes, line, index)
+            alive = ir.Variable(True)
+            for start in ir.loop(0, known, lanes):
+                with ir.when(alive.value):
+                    slots = ir.ramp(start, lanes)
+                    hits = _overlaps(box, [kept[line, k, slots] for k in range(4)], threshold[()])
+                    alive.value = ~ir.any_lane(hits & (slots < known))
+            with ir.when(alive.value):
+                for k in range(4):
+                    kept[line, k, known] = box[k]
+                out[line, known] = index
+                count.value = known + 1
+    for slot in ir.loop(ir.assume(count.value, 0), out.shape[1]):
+        out[line, slot] = -1
+
+
+def _gpu(out: Stored, boxes: Source, order: Source, threshold: Source) -> None:
+    """A slot of `out` is written and read by one thread alone, since a barrier orders only shared memory."""
+    line = ir.group_id()
+    thread = ir.thread_id()
+    threads = ir.group_size()
+    n = order.shape[1]
+    size = out.shape[1]
+    tile = ir.shared(ir.f32, 4 * threads)
+
+    def share(box: Box) -> None:
+        ir.barrier()
+        tile.store(4 * thread, ir.pack(box))
+        ir.barrier()
+
+    def overlaps_shared(box: Box, number: Value) -> Value:
+        other = tile.load(4 * number, 4)
+        return _overlaps(box, [ir.lane(other, k) for k in range(4)], threshold[()])
+
+    for slot in ir.loop(thread, size, threads):
+        out[line, slot] = -1
+    count = ir.Variable(0)
+    for first in ir.loop(0, n, threads):
+        known = ir.assume(count.value, 0)
+        with ir.when((order[line, first] >= 0) & (known < size)):
+            index = ir.where(first + thread < n, order[line, ir.minimum(first + thread, n - 1)], -1)
+            box = _box(boxes, line, index)
+            alive = ir.Variable(index >= 0)
+            for start in ir.loop(0, known, threads):
+                mine = start + thread
+                share(_box(boxes, line, out[line, ir.where(mine < known, mine, thread)]))
+                with ir.when(alive.value):
+                    for number in ir.loop(ir.minimum(known - start, threads), unroll=4):
+                        alive.value &= ~overlaps_shared(box, number)
+            share(box)
+            words = -(-threads // _WORD)
+            masks = ir.shared(ir.u32, threads * words)
+            for word in ir.loop(words):
+                bits = ir.Variable(ir.cast(0, ir.u32))
+                for bit in ir.loop(ir.where(alive.value, ir.clamp(thread - word * _WORD, 0, _WORD), 0)):
+                    bits.value |= ir.cast(overlaps_shared(box, word * _WORD + bit), ir.u32) << ir.cast(bit, ir.u32)
+                own = ir.cast(~alive.value & (thread // _WORD == word), ir.u32) << ir.cast(thread % _WORD, ir.u32)
+                masks[thread * words + word] = bits.value | own
+            ir.barrier()
+            slot, number = _settle(masks, ir.minimum(n - first, threads), count)
+            with ir.when(slot < size):
+                out[line, slot] = order[line, first + number]
+
+
+def _settle(masks: ir.Array, candidates: Value, count: ir.Variable) -> tuple[Value, Value]:
+    """Scan a chunk, and add its kept boxes to `count`. Every thread does, and returns its slot with that one's box.
+
+    A box's mask has the earlier boxes that overlap it, and its own bit if it is out already.
+    """
+    threads = ir.group_size()
+    words = -(-threads // _WORD)
+    slot = ir.Variable(ir.i32.max)
+    chosen = ir.Variable(0)
+    kept: list[ir.Variable] = []
+    for word in range(words):
+        kept.append(ir.Variable(ir.cast(0, ir.u32)))
+        for bit in ir.loop(ir.clamp(candidates - word * _WORD, 0, _WORD)):
+            number = word * _WORD + bit
+            own = ir.cast(1, ir.u32) << ir.cast(bit, ir.u32)
+            clashes = masks[number * words + word] & own
+            for earlier, bits in enumerate(kept):
+                clashes |= masks[number * words + earlier] & bits.value
+            keeps = clashes == 0
+            mine = keeps & (count.value & (threads - 1) == ir.thread_id())
+            slot.value = ir.where(mine, count.value, slot.value)
+            chosen.value = ir.where(mine, number, chosen.value)
+            kept[word].value |= ir.where(keeps, own, 0)
+            count.value += ir.cast(keeps, ir.i32)
+    return ir.assume(slot.value, 0), ir.assume(chosen.value, 0)
