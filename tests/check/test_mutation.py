@@ -15,6 +15,10 @@ SURVIVORS = {
     ("zeros", "shifted result", ("small", "large")): "all its elements are equal",
     ("zeros", "lost result block", ("small", "large")): "a lost block is planted as zeros",
     ("zeros", "scaled result", ("large",)): "scaled zeros are zeros; the small mutant dies on an integer dtype",
+    **{
+        (name, "shifted input", ("small", "large")): "its seed and its offset have one element each"
+        for name in ("random_bits", "random_normal", "random_uniform")
+    },
 }
 
 

@@ -59,7 +59,7 @@ def _all_unique(
     count = count_nonzero(counts).item()
     values = values[(*[slice(None)] * ((axis or 0) % values.ndim), slice(count))]
     results = (values, index[:count], inverse[0] if inverse else None, counts[:count])
-    return _wanted(results, return_index, return_inverse, return_counts)
+    return _wanted(results, flag("return_index", return_index), return_inverse, flag("return_counts", return_counts))
 
 
 @sized_by_data(_all_unique)
@@ -118,13 +118,15 @@ def _bincount_reference(x: Array, weights: Array | None = None, minlength: int =
     return totals[:size]
 
 
-def _bincount_slack(eps: float, x: Array, weights: Array, *args: Any, size: int) -> Any:
+def _bincount_slack(eps: float, x: Array, weights: Array | None = None, *args: Any, size: int) -> Any:
+    if weights is None:
+        return 0.0
     return eps * _bincount_reference(x, size=size) * _bincount_reference(x, np.abs(weights), size=size)
 
 
 def _all_bins(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     count = max(largest(x).item() + 1 if x.size else 0, minlength)
-    return bincount(x, weights, size=padded_size(count))[:count]
+    return bincount(x, weights, minlength, size=padded_size(count))[:count]
 
 
 @sized_by_data(_all_bins)
@@ -178,6 +180,7 @@ def _ascending(*shape: int) -> Data:
         case(_ascending(33), data(3, 67)),
         case(_ascending(3, 16), data(3, 21), "right"),
         case(literal([-np.inf, 0, 0, np.inf, np.nan]), data(21), "right").only("float32"),
+        case(_ascending(100), data(70_000)).only("float32"),
         case(_ascending(9), 0.25).only("int32"),
         case(data(0), data(3)),
     ],

@@ -90,6 +90,7 @@ _CASES = [
     case(_matrices(2, 19, 3, 3)),
     case(_matrices(3, 7, 7)),
     case(_matrices(2, 70, 70)).only("float32", "float64"),
+    case(_matrices(4200, 4, 4)).only("float32"),
     case(literal([[0, 2], [3, 0]])).only("float32"),
     case(ordinary(2, 0, 0)).only("float32"),
 ]

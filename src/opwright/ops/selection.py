@@ -59,7 +59,7 @@ def _all_nonzero(x: Tensor, **options: Any) -> tuple[Tensor, ...]:
     cases=[
         case(data(3, 67), size=210, fill_value=-1),
         case(data(2, 5, 32, dtype="bool"), size=100),
-        case(data(70_001, dtype="bool"), size=36_000),
+        case(data(70_001, dtype="bool"), size=36_000, fill_value=-1),
     ],
     rejects=[case(data(), size=1), case(data(3), size=-1)],
 )

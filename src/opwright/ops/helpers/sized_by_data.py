@@ -19,8 +19,12 @@ class _SizedByData(Operator[_P, _R]):
         if active.trace is not None or kwargs.get("size") is not None:
             return super().__call__(*args, **kwargs)
         kwargs.pop("size", None)
-        super().__call__(*args, **kwargs | {"size": 0})  # so that bad arguments raise this operator's own errors
-        return self.unsized(*args, **kwargs)
+        try:
+            return self.unsized(*args, **kwargs)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            failure = error
+        super().__call__(*args, **kwargs | {"size": 0})  # so that a bad argument raises this operator's own error
+        raise failure
 
 
 def sized_by_data(unsized: Callable[..., Any]) -> Callable[[Operator[_P, _R]], Operator[_P, _R]]:

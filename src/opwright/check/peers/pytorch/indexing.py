@@ -69,6 +69,11 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0, *, size: int) -> 
     return bins if weights is None else bins.to(weights.dtype)
 
 
+def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    needs(not a.isnan().any(), "a NaN misleads its search")
+    return torch.searchsorted(a, v, side=side)
+
+
 def _index_tuple(indices: Any) -> tuple[Any, ...]:
     return tuple(each.long() for each in (indices if isinstance(indices, tuple) else indices.unbind(-1)))
 
@@ -112,13 +117,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "bitcast": _bitcast,
     "einsum": lambda equation, *operands: torch.einsum(equation, *operands),
-    "det": torch.linalg.det,
+    "det": lambda a: torch.linalg.det(a),
     "slogdet": lambda a: tuple(torch.linalg.slogdet(a)),
     "argwhere": _argwhere,
     "nonzero": lambda x, *, size, fill_value=0: _argwhere(x, size=size, fill_value=fill_value).unbind(1),
     "compress": _compress,
     "unique": _unique,
     "bincount": _bincount,
-    "searchsorted": lambda a, v, side="left": torch.searchsorted(a, v, side=side),
+    "searchsorted": _searchsorted,
 }
 DIFFERENCES: dict[str, Sequence[Difference]] = {}
