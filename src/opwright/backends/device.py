@@ -193,6 +193,10 @@ class Device(ABC):
     def read(self, region: Region, data: Bytes) -> None:
         """Copy to the host, and wait for it."""
 
+    def host_view(self, region: Region, size: int) -> Bytes | None:
+        """The bytes themselves, if they are the host's and no queued work can touch them."""
+        return None
+
     @abstractmethod
     def source(self, kernels: Sequence[Kernel]) -> str:
         """The kernels as this back end prints them, for people to read."""

@@ -37,16 +37,15 @@ class KernelCache(Guarded):
         """The function and header for each launch. Those that are new are compiled together."""
         with self._lock:
             names: dict[str, str] = {}
-            new: dict[str, Kernel] = {}
+            new: dict[str, Kernel | Launch] = {}
             for launch in launches:
                 if launch.key not in names:
                     name, kernel = self._named(launch)
                     names[launch.key] = name
                     if name not in self._loaded and name not in new and not self._from_disk(name):
-                        new[name] = kernel or _build(launch, name)
-                        new[name].name = name
+                        new[name] = kernel or launch
             if new:
-                self._compile(list(new.values()))
+                self._compile(new)
             return [self._loaded[names[launch.key]] for launch in launches]
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
@@ -74,27 +73,41 @@ class KernelCache(Guarded):
                 return False
         return unit in self._modules
 
-    def _compile(self, kernels: list[Kernel]) -> None:
-        device = self._device
+    def _compile(self, new: dict[str, Kernel | Launch]) -> None:
+        """Each unit goes to the driver's compiler as soon as it is built, so Python builds the next one meanwhile."""
         started = perf_counter()
-        workers = min(os.cpu_count() or 1, -(-len(kernels) // 2)) if device._compiles_in_parallel else 1
-        count = max(workers, -(-len(kernels) // _UNIT_KERNELS))
-        units = [kernels[at::count] for at in range(count)]
+        names = list(new)
+        workers = min(os.cpu_count() or 1, len(names) - 1) if self._device._compiles_in_parallel else 1
+        count = max(workers, -(-len(names) // _UNIT_KERNELS))
+        units = ([_renamed(new[name], name) for name in names[at::count]] for at in range(count))
         if workers > 1:
             from concurrent.futures import ThreadPoolExecutor
 
             with ThreadPoolExecutor(workers) as pool:
-                binaries = list(pool.map(device.compile, units))
+                compiled = list(pool.map(self._compile_unit, units))
         else:
-            binaries = [device.compile(unit) for unit in units]
-        for unit, binary in zip(units, binaries):
-            headers = {kernel.name: Header.of(kernel) for kernel in unit}
-            module = self._modules[digest(binary)] = device.load(binary)
-            self._loaded.update({name: (device.function(module, header), header) for name, header in headers.items()})
-            self._disk.store(binary, headers)
-        debug(f"compiled {', '.join(kernel.name for kernel in kernels)} in {perf_counter() - started:.2f} s")
+            compiled = list(map(self._compile_unit, units))
+        for binary, module, loaded in compiled:
+            self._modules[digest(binary)] = module
+            self._loaded.update(loaded)
+            self._disk.store(binary, {name: header for name, (_, header) in loaded.items()})
+        debug(f"compiled {', '.join(names)} in {perf_counter() - started:.2f} s")
+
+    def _compile_unit(self, kernels: list[Kernel]) -> tuple[bytes, Any, dict[str, Loaded]]:
+        """Loading is a part of it, since that is when a Vulkan driver compiles."""
+        device = self._device
         if debug_level() not in ("0", "1"):
-            print(device.source(kernels), file=sys.stderr)
+            sys.stderr.write(device.source(kernels) + "\n")
+        binary = device.compile(kernels)
+        module = device.load(binary)
+        headers = map(Header.of, kernels)
+        return binary, module, {header.name: (device.function(module, header), header) for header in headers}
+
+
+def _renamed(source: Kernel | Launch, name: str) -> Kernel:
+    kernel = _build(source, name) if isinstance(source, Launch) else source
+    kernel.name = name
+    return kernel
 
 
 def _build(launch: Launch, name: str) -> Kernel:

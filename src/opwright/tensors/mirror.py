@@ -45,6 +45,12 @@ def mirror(x: Tensor, device: Device, storage: Storage | None = None) -> Tensor:
 
 
 def copy_bytes(source_device: Device, source: Region, target_device: Device, target: Region, size: int) -> None:
+    if not size:
+        return
+    if (host := source_device.host_view(source, size)) is not None:
+        return target_device.write(target, host)
+    if (host := target_device.host_view(target, size)) is not None:
+        return source_device.read(source, host)
     for done in range(0, size, _CHUNK_BYTES):
         chunk = read(source_device, (source[0], source[1] + done), min(_CHUNK_BYTES, size - done))
         target_device.write((target[0], target[1] + done), chunk)

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 import llvmlite
+import numpy as np
 
 from opwright.backends.cpu import host, jit
 from opwright.backends.cpu.memory import Heap
@@ -17,6 +18,8 @@ from opwright.errors import OutOfMemoryError, require
 from opwright.ir import Kernel
 
 _heap = Heap()
+#: One type for every size, since ctypes keeps each that it makes.
+_AddressSpace = ctypes.c_char * (1 << 46)
 
 
 class CpuDevice(Device):
@@ -64,6 +67,9 @@ class CpuDevice(Device):
 
     def read(self, region: Region, data: Bytes) -> None:
         ctypes.memmove(data.ctypes.data, region[0].address + region[1], data.size)
+
+    def host_view(self, region: Region, size: int) -> Bytes:
+        return np.frombuffer(_AddressSpace.from_address(region[0].address + region[1]), np.uint8, size)
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return print_module(kernels, self.processor)

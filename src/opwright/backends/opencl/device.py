@@ -76,7 +76,7 @@ class OpenClDevice(Device):
         self._keeps_text = handle.platform.name.strip() == "Portable Computing Language"
         # Built in several threads, some kernels hang Intel's CPU runtime, and Oclgrind aborts.
         self._compiles_in_parallel = self._keeps_text or (self.kind != "software" and "Oclgrind" not in self.driver)
-        #: The latest build, by its binary: loading it straight after would otherwise build it again.
+        #: Builds by their binaries, until they are loaded: loading would otherwise build it again.
         self._built: dict[bytes, Handle] = {}
 
     @property
@@ -135,7 +135,7 @@ class OpenClDevice(Device):
         text = self.dialect.prelude + self.source(kernels)
         program = self._driver.build_source(text, self.dialect.options)
         binary = text.encode() if self._keeps_text else self._driver.binary_of(program)
-        self._built = {binary: program}
+        self._built[binary] = program
         return binary
 
     def load(self, binary: bytes) -> Handle:
