@@ -3,7 +3,7 @@
 An operator that has a translation is never taken apart.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 #: Those that we take from PyTorch beside the ones that lead to Core ATen.
 _FROM_PYTORCH = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    _native_batch_norm_legit batch_norm_backward bucketize dist fmax fmin ldexp narrow_copy native_batch_norm
+    _native_batch_norm_legit batch_norm_backward dist fmax fmin ldexp narrow_copy native_batch_norm
     rrelu_with_noise_backward special_ndtr tril_indices triu_indices unfold_backward
 """
 _OURS: dict[Any, Callable[..., Any]] = {}
@@ -45,6 +45,19 @@ def _signbit(x: Tensor) -> Tensor:
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     return x.reshape(-1)[mask.reshape(-1).nonzero()[:, 0]]
+
+
+def _without_masks(indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+    """Each mask as the positions of its Trues. None if there is no mask."""
+    masks = [index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices]
+    pairs: Any = zip(indices, masks)
+    return [each for x, mask in pairs for each in (x.nonzero().unbind(1) if mask else [x])] if any(masks) else None
+
+
+@_decomposes(aten.index.Tensor)
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    plain = _without_masks(indices)
+    return NotImplemented if plain is None else aten.index(x, plain)
 
 
 @cache

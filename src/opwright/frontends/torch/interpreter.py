@@ -79,6 +79,8 @@ class Interpreter:
             return _conformed(item() if callable(item) else item, node)
         if node.target is aten.as_strided.default:
             return self._as_strided(node.args[0], *args[1:], **kwargs)
+        if node.target is aten.as_strided_scatter.default:
+            return self._as_strided_scatter(node.args[0], *args[1:], **kwargs)
         translation = nodes.translation(node)
         assert translation
         first = next(iter(nodes.tensors(node)), None)
@@ -91,14 +93,34 @@ class Interpreter:
     def _as_strided(self, node: Node, size: list[int], stride: list[int], storage_offset: int | None = None) -> Any:
         """Its arguments speak of the memory that PyTorch would have used."""
         base = nodes.root(node)
-        whole, view = nodes.value(base), nodes.value(node)
-        offsets = (whole.storage_offset(), view.storage_offset())
-        if base not in self._values or whole.dtype != view.dtype or not all(type(at) is int for at in offsets):
+        if base not in self._values or nodes.value(base).dtype != nodes.value(node).dtype:
             raise Unsupported("a view of a view")
-        if not torch._prims_common.is_non_overlapping_and_dense_or_false(whole):
+        return borrowing.as_strided(self._flat(base), size, stride, _start(base, node, storage_offset))
+
+    def _as_strided_scatter(
+        self, node: Node, values: ow.Tensor, size: list[int], stride: list[int], storage_offset: int | None = None
+    ) -> ow.Tensor:
+        start = _start(node, node, storage_offset)
+        borrowing.as_strided(flat := self._flat(node), size, stride, start)  # checks the bounds
+        result = ow.as_strided_scatter(flat, cast(values, flat.dtype), stride, start)
+        order = nodes.axis_order(nodes.value(node))
+        return result.reshape(self._as_in_memory(node).shape).transpose([*map(order.index, range(len(order)))])
+
+    def _flat(self, node: Node) -> ow.Tensor:
+        """Its elements as they would lie in PyTorch's memory."""
+        if not torch._prims_common.is_non_overlapping_and_dense_or_false(nodes.value(node)):
             raise Unsupported("a tensor with gaps")
-        start = (offsets[1] if storage_offset is None else storage_offset) - offsets[0]
-        return borrowing.as_strided(self._as_in_memory(base).reshape(-1), size, stride, start)
+        return self._as_in_memory(node).reshape(-1)
+
+
+def _start(base: Node, view: Node, storage_offset: int | None) -> int:
+    """A storage offset, which is by default the view's, as one from the first element of `base`."""
+    first = nodes.value(base).storage_offset()
+    given = nodes.value(view).storage_offset() if storage_offset is None else storage_offset
+    if isinstance(first, torch.SymInt) or isinstance(given, torch.SymInt):
+        raise Unsupported("at an offset that varies")
+    start: int = given - first
+    return start
 
 
 def _shape(x: ow.Tensor | Pairs) -> tuple[int, ...]:

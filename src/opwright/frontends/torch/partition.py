@@ -21,10 +21,9 @@ from opwright.frontends.torch.region import Region
 class Partitioned:
     """A graph as a function of the list of its inputs. It is cut when first called, and if a translation fails."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, graph: Graph, weights: Collection[Node], options: Options) -> None:
         """`module` holds the graph's constants."""
+        self._boxed_call = True  # on the instance, from where AOTAutograd's wrappers copy it
         self._module = module
         self._graph = graph
         self._weights = {*weights, *(node for node in graph.find_nodes(op="get_attr") if nodes.tensors(node))}

@@ -1,6 +1,7 @@
 """Translations of ATen's operators, by family. Importing this fills the table."""
 
 from opwright.frontends.torch.aten import (  # noqa: F401
+    counting,
     creation,
     elementwise,
     images,

@@ -85,6 +85,11 @@ def _divide(a: Tensor, b: Any, *, rounding_mode: str | None = None, dtype: str) 
     return divide(as_dtype(a, dtype), as_dtype(b, dtype))
 
 
+@translates("prims.fma")
+def _fma(a: Any, b: Any, c: Any, *, dtype: str) -> Tensor:
+    return ow.add(ow.multiply(as_dtype(a, dtype), as_dtype(b, dtype)), as_dtype(c, dtype))
+
+
 @translates("pow")
 def _pow(a: Any, b: Any, *, dtype: str) -> Tensor:
     a = as_dtype(a, dtype)

@@ -31,6 +31,38 @@ def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: An
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
+def _groups(x: Tensor, ends: Tensor) -> Tensor:
+    """The group of each row of `x`. A row past the last group gets one more than that."""
+    return ow.searchsorted(ends, ow.arange(x.shape[0], dtype=ends.dtype, device=x.device), "right")
+
+
+@translates("_grouped_mm transformers.grouped_mm_fallback")
+def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Any = None, *_: object) -> Tensor:
+    """The experts of a mixture: runs of the rows of `a` each have a matrix in `b`, or runs of the terms a result."""
+    if bias is not None or (a.ndim, b.ndim) == (3, 2):
+        raise Unsupported("with a bias, or with groups of columns")
+    if ends is None:
+        return a @ b
+    count = ends.shape[0]
+    if b.ndim == 2:
+        return ow.where(_groups(b, ends) == positions(count, 0, 3, a.device), a, 0) @ b
+    groups = _groups(a, ends)
+    product = ow.mul_mat_id(a, b.transpose(0, 2, 1), ow.minimum(groups, count - 1))
+    return ow.where((groups < count)[:, None], product, 0)
+
+
+@translates("addbmm.default")
+def _add_products(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    terms = b.shape[0] * b.shape[1]
+    rows = a.transpose(1, 0, 2).reshape(a.shape[1], terms)
+    return _add_product(bias, rows, b.reshape(terms, b.shape[2]), beta=beta, alpha=alpha)
+
+
+@translates("transformers.grouped_mm_fallback_backward")
+def _grouped_matmul_back(x: Tensor, weights: Tensor, ends: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return _grouped_matmul(grad, weights.transpose(0, 2, 1), ends), _grouped_matmul(x.T, grad, ends)
+
+
 @translates("linalg_solve_triangular")
 def _solve(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     return ow.solve_triangular(a, b, upper=upper, left=left, unitriangular=unitriangular)

@@ -111,7 +111,7 @@ def _windows(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     )
 
 
-@translates("as_strided")
+@translates("as_strided.default as_strided_scatter.default")
 def _as_strided(*_: object) -> Tensor:
     raise AssertionError("the interpreter does this, since it depends on where PyTorch would have put the elements")
 
