@@ -35,8 +35,21 @@ def _nonzero(options: Options, x: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def _nms(options: Options, boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
+    if boxes.is_cuda:
+        memory.take_over(boxes.device)
+    device = options.device or memory.device_of(boxes.device)
+    kept = ow.nms(memory.on(device, boxes), memory.on(device, scores), threshold)
+    result = memory.to_torch(ow.copy(kept), torch.int64, boxes.device, kept.shape, (1,))
+    if boxes.is_cuda:
+        memory.hand_back(boxes.device)
+    return result
+
+
 def step(node: Node) -> Callable[..., Any] | None:
     """What the host calls for this node: its own target, or a function of the options and its arguments."""
     if node.target is aten.nonzero.default:
         return _nonzero
+    if str(node.target) == "torchvision.nms.default":
+        return _nms
     return node.target if getattr(node.target, "overloadpacket", None) in _AS_THEY_ARE else None

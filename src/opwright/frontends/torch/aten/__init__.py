@@ -11,4 +11,5 @@ from opwright.frontends.torch.aten import (  # noqa: F401
     recurrent,
     reductions,
     spectral,
+    vision,
 )
