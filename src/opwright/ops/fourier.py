@@ -83,8 +83,8 @@ def _accuracy(spectrum: Callable[..., tuple[Array, int, int]]) -> Accuracy:
         return np.broadcast_to(np.where(size * n**2 < float_limits(eps).max, bound, np.inf), exact.shape)
 
     text = (
-        "2 (4 + log2 n) eps of the 2-norm of a transform's results, and (4 + log2 n) eps for the 2-norm of their errors,"
-        " if its inputs are finite and far from overflow"
+        "2 (4 + log2 n) eps of the 2-norm of a transform's results, and (4 + log2 n) eps for their errors'"
+        " 2-norm, if its inputs are finite and far from overflow"
     )
     return Accuracy(text, slack=partial(allowance, True), norm=partial(allowance, False))
 

@@ -323,7 +323,7 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     quantized = isinstance(w, Tensor) and isinstance(w.dtype, Format)
     dtype = accept("x", x, FLOATS, 1)
-    weights = accept("w", w, (*FLOATS, *FORMATS))
+    weights = ir.f32 if quantized else accept("w", w, (*FLOATS, *FORMATS))
     require(w.ndim == 2 and x.shape[-1] == w.shape[1], f"w has shape {w.shape}, and must be [outputs, {x.shape[-1]}]")
     if quantized and dtype is ir.f64:
         return primitives.convert(linear(primitives.convert(x, ir.f32), w, bias), dtype)

@@ -128,6 +128,7 @@ _LARGE = (23, 45, 64)
             input_forget=True,
             activations=("hard_sigmoid", "softsign", ("scaled_tanh", 0.9, 1.1)),
         ).only("float32"),
+        case(*_operands(4, (3, 1, 4), 1, 316, 4)).only("float32"),  # a launch for each step
         case(*_operands(4, (0, 2, 5), 1, 3, 4)).only("float32"),
     ],
     rejects=[
@@ -182,6 +183,7 @@ def lstm(
     cases=[
         case(*_operands(3, _LARGE, 1, 16, 3)),
         case(*_operands(3, (6, 5, 3), 2, 10, 3), lengths=_LENGTHS, gates="zrn", linear_before_reset=False),
+        case(*_operands(3, (6, 5, 3), 2, 183, 3), lengths=_LENGTHS, linear_before_reset=False).only("float32"),
     ],
     rejects=[case(*_operands(4, (2, 1, 3), 1, 4))],
 )

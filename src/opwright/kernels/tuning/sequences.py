@@ -1,5 +1,7 @@
 """Int8 GEMMs, recurrent layers and Fourier transforms."""
 
+from opwright.kernels.tuning.family import ByFamily
+
 #: A CPU's task packs rows of `x` up to this size, and up to this many register tiles.
 GEMM_INT8_CPU_BLOCK_BYTES = 96 << 10
 GEMM_INT8_CPU_MAX_TILES = 16
@@ -13,6 +15,13 @@ RNN_GPU_GROUP_SIZE = 512
 RNN_GPU_UNROLL = 4
 #: With more sequences than compute units, this many share a workgroup, and so each load of the weights.
 RNN_GPU_ROWS = 4
+#: With more recurrent weights than this in a direction, each step is a launch, up to this many steps.
+RNN_STEPWISE_BYTES = ByFamily(cpu=3 << 19, gpu=384 << 10)
+RNN_STEPWISE_MAX_STEPS = 4096
+RNN_GPU_STEP_GROUP_SIZE = 128
+#: The most sequences that then share a load of the weights, and the threads that share a unit of few and of many.
+RNN_GPU_STEP_ROWS = 8
+RNN_GPU_STEP_SPLITS = (32, 16)
 
 #: The longest transform that a CPU's task takes whole, in each of its lanes, and the longest of one pass among several.
 FFT_CPU_LENGTH = 2048

@@ -99,7 +99,7 @@ def _slack(eps: float, x: Array, weight: Array, recurrent: Array, *args: Any, **
 
 
 ACCURACY = Accuracy(
-    "2 (8 + 2 sqrt(terms)) eps of 1 plus the largest sum of a gate's terms' magnitudes, for finite inputs, states near 1"
-    " or below, and weights under which a step does not amplify the errors of earlier ones",
+    "2 (8 + 2 sqrt(terms)) eps of 1 plus the largest sum of a gate's terms' magnitudes, for finite inputs, states"
+    " near 1 or below, and weights under which a step does not amplify the errors of earlier ones",
     slack=_slack,
 )
