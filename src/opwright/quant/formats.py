@@ -7,7 +7,7 @@ Codes are read by the unit of 32, in eight words of four.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from opwright.ir import DType, Value, bitcast, cast, f16, f32, mad, u8, u16, where
@@ -62,6 +62,8 @@ class Format:
     raised: Factor | None = None
     #: Reading its codes needs `grids.points`.
     grid: bool = False
+    #: In place of any other factors, a block begins with so many float32 for each group: a scale, and then a minimum.
+    singles: int = 0
 
     @cached_property
     def table(self) -> tuple[int, ...] | None:
@@ -208,6 +210,21 @@ FORMATS = {
     )
 }
 # fmt: on
+
+
+@cache
+def affine(bits: int, block: int, has_minimum: bool) -> Format:
+    """ONNX Runtime's blocks, whose codes fill each byte from its lowest bit. It is no public dtype, and has no encoder.
+
+    `block` is 16 or a multiple of 32. Without a minimum, the zero point is the middle code.
+    """
+    size, group = max(block, UNIT), min(block, UNIT)
+    singles = 1 + has_minimum
+    start = 4 * singles * (UNIT // group)
+    name = f"affine{bits}_{block}_{singles}"
+    zero = 0 if has_minimum else 1 << bits - 1
+    codes = readers.in_order(start, bits)
+    return Format(name, size, start + size * bits // 8, bits, zero, codes, d_at=None, group=group, singles=singles)
 
 
 def named(name: str) -> Format:

@@ -68,6 +68,11 @@ class Packing:
         form = self.format
         return UNIT // form.group * sum(field.bits for field in (form.scale, form.minimum) if field is not None)
 
+    @property
+    def _singles(self) -> int:
+        """The float32 factors of a block. Each has a plane."""
+        return self.format.singles * (UNIT // self.format.group)
+
     @cached_property
     def _layout(self) -> tuple[list[Plane], int]:
         form = self.format
@@ -75,6 +80,7 @@ class Packing:
         sizes = [(4, width * self.units) for width in self.widths]
         sizes += [] if form.d_at is None else [(2 if form.dmin_at is None else 4, self.columns // form.block)]
         sizes += [(small, self.units)] if small else []
+        sizes += [(4, self.columns // form.block)] * self._singles
         planes = []
         end = 0
         for item, count in sizes:
@@ -127,6 +133,10 @@ class Packing:
     def factors(self, loaded: Sequence[Value]) -> list[Factors]:
         """One for each group of a loaded unit. Only its last words are needed."""
         form = self.format
+        if form.singles:
+            singles = [ir.bitcast(word, ir.f32) for word in loaded[-self._singles :]]
+            minimums = singles[1::2] if form.singles > 1 else [None] * len(singles)
+            return list(map(Factors, singles[:: form.singles], minimums))
         f16_factors, *_ = loaded[len(self.widths) - len(self.planes) :]
         d, dmin = (
             ir.cast(ir.bitcast(ir.cast(bits, ir.u16), ir.f16), ir.f32) for bits in (f16_factors, f16_factors >> 16)
@@ -191,6 +201,8 @@ class PackedRow:
         planes = self.packing.planes[len(self.packing.widths) :]
         block = unit // (self.packing.format.block // UNIT) if block is None else block
         items = (unit,) if self.packing.format.d_at is None else (block, unit)
+        if self.packing.format.singles:
+            return [self._read(plane, block) for plane in planes]
         return [self._read(plane, item) for plane, item in zip(planes, items)]
 
     def load(self, unit: Int, block: Int | None = None) -> list[Value]:
@@ -238,6 +250,9 @@ class PackedRow:
             with ir.when(inner == 0):
                 f16_factors = form.f16_factors(block)
                 self._write(next(planes), unit // (form.block // UNIT), _joined([(half, 16) for half in f16_factors]))
+        for number, plane in enumerate(planes if form.singles else ()):
+            with ir.when(inner == 0):
+                self._write(plane, unit // (form.block // UNIT), block.word(4 * number))
         groups = UNIT // form.group
         fields = [field for field in (form.scale, form.minimum) if field is not None]
         small = [

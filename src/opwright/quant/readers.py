@@ -55,6 +55,14 @@ def nibbles(at: int) -> Codes:
     return lambda block, unit, i: _split_nibbles(block, at + 16 * unit, i)
 
 
+def in_order(at: int, bits: int) -> Codes:
+    def codes(block: Block, unit: Value, i: int) -> Value:
+        fields = [block.field(at, bits, 32 * unit + 4 * i + place) << 8 * place for place in range(4)]
+        return fields[0] | fields[1] | fields[2] | fields[3]
+
+    return codes
+
+
 def five_bits(at: int) -> Codes:
     """A word of fifth bits, and then the nibbles."""
 

@@ -124,11 +124,17 @@ def multi_head_attention(node: Node) -> _Outputs:
 @translates("Attention", domain=MICROSOFT)
 def projected_attention(node: Node) -> _Outputs:
     """Self-attention with its input projection."""
-    refuse(node, ("past_present_share_buffer",))
     packed = ow.linear(node.tensor(0), node.tensor(1).T, node.optional(2))
+    return packed_attention(node, packed, node.optional(3), node.optional(4), node.optional(5))
+
+
+def packed_attention(
+    node: Node, packed: ow.Tensor, padding: ow.Tensor | None, past: ow.Tensor | None, bias: ow.Tensor | None
+) -> _Outputs:
+    """Of queries, keys and values that lie side by side in the last axis."""
+    refuse(node, ("past_present_share_buffer",))
     widths = node.get("qkv_hidden_sizes") or [packed.shape[2] // 3] * 3
     q, k, v = (heads.split_heads(x, node["num_heads"]) for x in ow.split(packed, list(accumulate(widths[:2])), 2))
-    past = node.optional(4)
     if node.get("do_rotary", 0):
         first = 0 if past is None else past.shape[3]
         positions = ow.arange(q.shape[2], device=node.device) + first
@@ -137,7 +143,7 @@ def projected_attention(node: Node) -> _Outputs:
         q, k = (x.transpose(0, 2, 1, 3) for x in (q, k))
     if past is not None:
         k, v = heads.appended(past[0], k), heads.appended(past[1], v)
-    y, _ = _masked_attention(node, q, k, v, node.optional(3), node.optional(5))
+    y, _ = _masked_attention(node, q, k, v, padding, bias)
     return y, ow.stack([k, v]) if node.wants(1) else None
 
 
