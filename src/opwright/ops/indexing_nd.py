@@ -133,6 +133,5 @@ def scatter_nd(x: Tensor, indices: Indices, values: TensorLike, reduce: str | No
         return copy(x)
     line = flat_targets(parts, extents, True) if parts else zeros(leading, dtype="int32", device=x.device)
     rows = values.reshape(1, line.size, -1)
-    return scattered(x.reshape(1, prod(extents), -1), line.reshape(1, -1, 1), rows, reduce, wraps=False).reshape(
-        x.shape
-    )
+    result = scattered(x.reshape(1, prod(extents), -1), line.reshape(1, -1, 1), rows, reduce, wraps=False)
+    return result.reshape(x.shape)

@@ -71,7 +71,7 @@ def _product_slack(eps: float, x: Array, axis: int | None = None) -> Any:
     return np.where(swing > -float_limits(eps).minexp, np.inf, slack)
 
 
-def _units(rng: Random, shape: tuple[int, ...]) -> Array:
+def _units(rng: Random, shape: tuple[int, ...]) -> Any:
     """Factors of ±1 and a few of 2, whose products are exact."""
     return rng.choice([-1.0, 1.0], shape) * np.where(rng.random(shape) < 8 / shape[-1], 2, 1)
 

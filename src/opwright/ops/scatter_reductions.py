@@ -35,7 +35,7 @@ def _without_repeats(indices: Tensor, axis: int) -> Tensor:
 def _element_arguments(
     x: Array, indices: Array, values: Any, reduce: str | None, axis: int = 0, *, include_self: bool = True
 ) -> tuple[Any, ...]:
-    at = list(np.indices(indices.shape, sparse=True))
+    at: list[Array] = list(np.indices(indices.shape, sparse=True))
     at[axis] = indices
     used = values[tuple(map(slice, indices.shape))] if np.ndim(values) else values
     return x, tuple(at), used, reduce, include_self
@@ -97,8 +97,8 @@ def scatter_reduce(
         return result.reshape(x.shape)
     at = [arange(n, device=x.device).reshape(-1, *[1] * (x.ndim - 1 - each)) for each, n in enumerate(indices.shape)]
     at[axis] = indices
-    flat = (each.reshape(1, -1, 1) for each in (x, flat_targets(at, x.shape, True), values))
-    return scattered(*flat, reduce, wraps=False, include_self=include_self).reshape(x.shape)
+    flat, line, updates = (each.reshape(1, -1, 1) for each in (x, flat_targets(at, x.shape, True), values))
+    return scattered(flat, line, updates, reduce, wraps=False, include_self=include_self).reshape(x.shape)
 
 
 def _slice_arguments(

@@ -50,13 +50,12 @@ def scatter(
     x, line, values = _as_one_line(x, indices, values, wraps)
     if fold is None:
         targets = keep_last(line, x.shape[1], False)
-        return primitives.template(_plan_overwrite, x.shape, x, targets, values, dtype=dtype, once=[0, 2]).reshape(
-            shape
-        )
+        result = primitives.template(_plan_overwrite, x.shape, x, targets, values, dtype=dtype, once=[0, 2])
+        return result.reshape(shape)
     wide_targets, keys = sort_indices(line, x.shape[1], False)
     ends = primitives.indexed(_segment_end, (line.size,), wide_targets, keys, search_steps(line.size), dtype=ir.i32)
-    operands = (x, wide_targets, keys, ends, fold, include_self, *tree_of_sums(values, wide_targets, keys, fold))
-    return primitives.template(_plan_segments, x.shape, *operands, dtype=dtype, once=[0]).reshape(shape)
+    segments = (x, wide_targets, keys, ends, fold, include_self, *tree_of_sums(values, wide_targets, keys, fold))
+    return primitives.template(_plan_segments, x.shape, *segments, dtype=dtype, once=[0]).reshape(shape)
 
 
 def _as_one_line(x: Tensor, indices: Tensor, values: Tensor, wraps: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,10 +11,9 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
-from opwright.ops.casting import cast
 from opwright.ops.creation import full, ones
 from opwright.ops.definition import Accuracy, Array, float_limits
-from opwright.ops.helpers.rules import accept, require
+from opwright.ops.helpers.rules import accept, in_type, require
 from opwright.ops.logic import larger, smaller
 from opwright.schedules.scatter import scatter
 from opwright.schedules.scatter_add import SUM, Fold
@@ -34,7 +33,9 @@ def checked_values(x: Tensor, values: TensorLike, reduce: str | None) -> Tensor:
         raise ArgumentTypeError("x is bool, which has no mean")
     if isinstance(values, int | float):
         return full((), values, dtype=dtype, device=x.device)
-    return values if accept("values", values) is dtype else cast(values, dtype)
+    accept("values", values)
+    assert isinstance(values, Tensor)
+    return in_type(values, dtype)
 
 
 def _fold(reduce: str | None, dtype: DType) -> Fold | None:

@@ -23,7 +23,8 @@ class _SizedByData(Operator[_P, _R]):
             return self.unsized(*args, **kwargs)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             failure = error
-        super().__call__(*args, **kwargs | {"size": 0})  # so that a bad argument raises this operator's own error
+        kwargs["size"] = 0
+        super().__call__(*args, **kwargs)  # so that a bad argument raises this operator's own error
         raise failure
 
 
@@ -31,7 +32,7 @@ def sized_by_data(unsized: Callable[..., Any]) -> Callable[[Operator[_P, _R]], O
     """For an operator with the keyword `size`. An eager call without it goes to `unsized`, which may read tensors."""
 
     def decorate(operator: Operator[_P, _R]) -> Operator[_P, _R]:
-        result = _SizedByData(operator._function, precision=operator._precision)
+        result: _SizedByData[_P, _R] = _SizedByData(operator._function, precision=operator._precision)
         result.definition = operator.definition
         result.unsized = unsized
         OPERATORS[result.__name__] = result
