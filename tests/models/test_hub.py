@@ -24,6 +24,7 @@ REPOS = {
     "ggufs": dict.fromkeys(["a.gguf", "b-00001-of-00002.gguf", "b-00002-of-00002.gguf"], b"x"),
     "pickled": {"config.json": b"{}", "pytorch_model.bin": b"x"},
     "gated": SHARDED,
+    "exports": dict.fromkeys(["a.onnx", "a.onnx_data", "b.onnx"], b"x"),
 }
 CLIENT = """
 import sys, warnings
@@ -106,6 +107,18 @@ def test_fetches_only_what_is_needed_and_only_once(hub):
     os.unlink(os.path.realpath(os.path.join(paths[0], "2.safetensors")))
     again, requests = hub(*names)
     assert (again, downloads(requests)) == (paths, {"2.safetensors"})
+
+
+def test_an_onnx_file_comes_with_its_external_data(hub):
+    client = CLIENT.replace("import locate", "import locate_onnx").replace(
+        'locate(name, ["tokenizer.json"], ["extra.json", "absent.json"])', "locate_onnx(name)"
+    )
+    (path, unnamed, outside), requests = hub(
+        "test/exports:a.onnx", "test/exports", "test/exports:../a.onnx", client=client
+    )
+    assert path.endswith("a.onnx") and downloads(requests) == {"a.onnx", "a.onnx_data"}
+    assert "after a colon: a.onnx, b.onnx" in unnamed and "in that repository" in outside
+    assert hub("test/exports:a.onnx", client=client) == ([path], [])
 
 
 def half_fill(home, repo, names):

@@ -12,7 +12,7 @@ from onnx import AttributeProto, TensorProto, helper
 import opwright as ow
 from opwright.compiler.precision import Mode
 from opwright.errors import ModelError
-from opwright.frontends.onnx import halves, registry
+from opwright.frontends.onnx import halves, idioms, registry
 from opwright.frontends.onnx.registry import Translation
 from opwright.frontends.onnx.values import Item, Value
 from opwright.frontends.onnx.weights import Weights
@@ -161,6 +161,7 @@ class Model:
     def _operations(self, nodes: Sequence[Any], context: Context) -> list[Operation]:
         outputs = [tuple(self._define(name, context) for name in node.output) for node in nodes]
         operations = [each for node, names in zip(nodes, outputs) for each in self._read(node, names, context)]
+        idioms.restore_atan2(operations, self.constants)
         return [operation for operation in _sorted(operations) if not self._set_aside(operation)]
 
     def _set_aside(self, operation: Operation) -> bool:
