@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
-from opwright.backends import find_device
 from opwright.backends.device import Device
 from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
@@ -48,7 +47,6 @@ def _drawn(
 ) -> Tensor:
     shape = extents("shape", shape)
     words = (_word_operand("seed", seed), _word_operand("offset", offset))
-    device = find_device(device or next((each.device for each in words if isinstance(each, Tensor)), None))
     operands = (primitives.number(each, dtype) for each in numbers)
     return draw(convert, prod(shape), *words, *operands, dtype=dtype, device=device).reshape(shape)
 

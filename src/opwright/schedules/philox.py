@@ -21,7 +21,13 @@ _WEYL_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
 def draw(
-    convert: Callable[..., Value], count: int, seed: Any, offset: Any, *operands: Any, dtype: DType, device: Device
+    convert: Callable[..., Value],
+    count: int,
+    seed: Any,
+    offset: Any,
+    *operands: Any,
+    dtype: DType,
+    device: Device | str | None,
 ) -> Tensor:
     """`convert(bits, *operands)` for each of `count` elements. `bits` is one word, or two for a dtype of 64 bits.
 

@@ -16,10 +16,11 @@ from opwright.quant.formats import FORMATS
 
 #: The files of `ops/` that each subject has. One that is not here is a subject of its own.
 SUBJECTS = {
-    "Making tensors": "creation",
-    "Copies and dtypes": "casting quantization",
+    "Making tensors": "creation random_numbers",
+    "Copies and dtypes": "casting reinterpreting quantization",
     "Arranging": "arranging joining padding",
-    "Indexing": "indexing scatter strided",
+    "Indexing": "indexing indexing_nd scatter scatter_reductions strided",
+    "Selecting and counting": "selection counting",
     "Arithmetic": "arithmetic",
     "Comparison and logic": "logic",
     "Math functions": "functions",
@@ -27,7 +28,7 @@ SUBJECTS = {
     "Reductions": "reductions statistics scan",
     "Sorting and sampling": "sorting sampling",
     "Norms and softmax": "norms softmax",
-    "Products and matrices": "products experts matrices solving",
+    "Products and matrices": "products contraction experts matrices solving determinants",
     "Convolution and images": "convolution transposed_convolution pooling patches resize",
     "Attention and embeddings": "attention rope embeddings",
     "Recurrences": "state_spaces linear_attention",
