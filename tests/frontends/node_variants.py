@@ -15,7 +15,7 @@ def _copy(case):
 
 
 def with_constants(case, first=0):
-    """Its tensor inputs from `first` on are initialisers, as shapes and axes are in real files. So the host has them."""
+    """Its tensor inputs from `first` on are initialisers, as shapes and axes are in real files."""
     model, feed = _copy(case), feed_of(case)
     for each in list(model.graph.input)[first:]:
         if each.type.HasField("tensor_type"):

@@ -51,8 +51,9 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     dtype = _common_type(tensors)
     axis = axis_of(axis, tensors[0].ndim)
     shapes = [x.shape for x in tensors]
-    others = {(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}
-    require(len(others) == 1, f"tensors have shapes {shapes}, which may differ only on axis {axis}")
+    others = [(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes]
+    agree = all(each == others[0] for each in others)
+    require(agree, f"tensors have shapes {shapes}, which may differ only on axis {axis}")
     parts = [x for x in tensors if x.shape[axis]] or tensors[:1]
     return join([x if x.dtype is dtype else cast(x, dtype) for x in parts], axis)
 
@@ -75,7 +76,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     _common_type(tensors)
     axis = axis_of(axis, tensors[0].ndim + 1)
     shapes = [x.shape for x in tensors]
-    require(len(set(shapes)) == 1, f"tensors have shapes {shapes}, which must be equal")
+    require(shapes.count(shapes[0]) == len(shapes), f"tensors have shapes {shapes}, which must be equal")
     return concatenate([x[(slice(None),) * axis + (None,)] for x in tensors], axis)
 
 

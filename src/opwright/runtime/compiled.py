@@ -284,7 +284,11 @@ class Compiled(Generic[_P, _R]):
                 raise NeedsFixedSizes from None
             return traced
 
-        return family.variant(key, self._dynamic or (), trace_opened)
+        return family.variant(key, self._named_sizes(args), trace_opened)
+
+    def _named_sizes(self, args: Sequence[Any]) -> Axes:
+        """A front end may work them out from a call's arguments."""
+        return self._dynamic or ()
 
     def _warn_of_changes(self, key: _Key) -> None:
         for now in _snapshots(key):

@@ -15,6 +15,7 @@ from opwright.sizes import Binding, Scope, Size, typical
 from opwright.tensors.layout import Layout
 
 #: For each tensor among the arguments, a name for each axis whose extent varies, and None for the others.
+#: A front end may also give a string for each int among them: its name, or "".
 Axes = Sequence[Sequence[str | None] | None]
 
 _MOST_VARIANTS = 32
@@ -131,14 +132,15 @@ class Family:
     def _opened(self, key: tuple[Any, ...], numbers: tuple[int, ...], axes: Axes, fixed: set[int]) -> Opened | None:
         """Opens those that are named or have changed, but for the positions `fixed`. None if that leaves none."""
         opener = _Opener(self._history, numbers, fixed)
-        names = iter(axes)
+        names = (each for each in axes if not isinstance(each, str))
+        int_names = (each or None for each in axes if isinstance(each, str))
         stand_ins = []
         for part in key:
             if type(part) is Layout:
                 declared = next(names, None)
                 stand_ins.append(opener.layout(part, declared) if _has_numbers(part) else part)
             elif _has_numbers(part):
-                stand_ins.append(opener.number())
+                stand_ins.append(opener.number(next(int_names, None)))
         return Opened(opener.scope, opener.numbers, stand_ins) if opener.scope.atoms and not self.fixed else None
 
 

@@ -58,14 +58,11 @@ class Declared:
         return NodeArg(self.name, str(self), list(shape or ()))
 
     @property
-    def open_axes(self) -> list[str | None] | None:
-        """The named axes of a sequence or a KV cache. An image has none: it is faster if its size is fixed."""
-        names = [each if isinstance(each, str) else None for each in self.shape or ()]
-        return names if names and (len(names) <= 3 or sum(map(bool, names[1:])) == 1) else None
-
-    @property
-    def is_on_device(self) -> bool:
-        return self.element not in (0, TensorProto.STRING) and self.kind == "tensor"
+    def open_axes(self) -> list[str | None]:
+        """The variable axes of a sequence or a KV cache. An image has none: it is faster while its size is fixed."""
+        shape = enumerate(self.shape or ())
+        names = [None if isinstance(each, int) else each or f"{self.name} {at}" for at, each in shape]
+        return names if len(names) <= 3 or sum(map(bool, names[1:])) == 1 else []
 
     def taken(self, data: Any, device: ow.Device) -> Item:
         if self.inner is None:

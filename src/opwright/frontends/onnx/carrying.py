@@ -4,13 +4,15 @@ A plain tensor is itself. Any other value is a tuple of a tag, its tensor and it
 are separate arguments there, so that they become run-time sizes. The tag is text, so that it does not.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 import opwright as ow
 from opwright.frontends.onnx.values import FLOATS, INTEGERS, PLAIN, SMALL, Item, Map, Value, host_numbers, numpy_dtype
+from opwright.sizes import identity, is_open
 
 #: Stands for a sequence or for strings, which would need a plan for each length or text. Their nodes run eagerly.
 OUTSIDE: Any = "outside"
@@ -57,3 +59,34 @@ def unpacked(data: Any) -> Item:
         value = host_numbers(elements, shape, code)
     value.tensor = tensor
     return value
+
+
+class Varying(NamedTuple):
+    """Which of a value's numbers are run-time sizes from the first run on. Each has a name, and the others None."""
+
+    axes: Sequence[str | None] = ()
+    elements: Sequence[str | None] = ()
+
+
+def varying(name: str, value: Value, is_read: bool) -> Varying:
+    """For a value that one segment hands to the next. What the host reads from the device is expected to vary."""
+    axes = [_label(extent) for extent in value.shape]
+    if value.host is not None:
+        return Varying(axes, [_label(each) for each in value.host.flat] if value.has_sizes else ())
+    return Varying(axes, [f"{name} {at}" for at in range(SMALL)] if is_read else ())
+
+
+def _label(number: Any) -> str | None:
+    return str(identity(number)) if is_open(number) else None
+
+
+def named_sizes(data: Any, names: Varying) -> Iterator[Any]:
+    """What `Compiled` is told about each tensor and each int of a packed value."""
+    parts = data if isinstance(data, tuple) else (data,)
+    elements = iter(names.elements)
+    for part in parts:
+        if type(part) is ow.Tensor:
+            yield list(names.axes) if len(names.axes) == part.ndim else None
+        elif type(part) is int:
+            name = next(elements, None)
+            yield name if name and part > 0 else ""

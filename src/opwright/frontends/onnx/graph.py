@@ -7,14 +7,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, helper
+from onnx import AttributeProto, helper
 
 import opwright as ow
 from opwright.compiler.precision import Mode
 from opwright.errors import ModelError
 from opwright.frontends.onnx import halves, idioms, registry
 from opwright.frontends.onnx.registry import Translation
-from opwright.frontends.onnx.values import Item, Value
+from opwright.frontends.onnx.values import FLOATS, Item, Value
 from opwright.frontends.onnx.weights import Weights
 
 #: How deep subgraphs and calls of functions may lie inside each other.
@@ -102,7 +102,7 @@ class Model:
         #: For each input's name in the file, the unique one.
         self.inputs = {name.rpartition("@")[0]: name for name in self.graph.inputs}
         if self.float_dtype != "float32":
-            self._widen_outputs()
+            self._restore_output_types()
 
     def body(self, function: Any, call: Operation, attributes: Mapping[str, Any]) -> list[Operation]:
         """The nodes that a schema's function puts in place of a call."""
@@ -117,14 +117,15 @@ class Model:
         same = registry.find("", "Identity", 1)
         return Operation("Identity", "", 1, target, self._unique(""), (source,), (target,), {}, same, (source,))
 
-    def _widen_outputs(self) -> None:
+    def _restore_output_types(self) -> None:
         graph = self.graph
         for at, declared in enumerate(graph.output_types):
             while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
                 declared = getattr(declared, kind).elem_type
-            if declared.tensor_type.elem_type == TensorProto.FLOAT:
+            if (element := declared.tensor_type.elem_type) in FLOATS or kind is None:
                 alias = self.alias(graph.outputs[at], self._unique(""))
-                graph.operations.append(replace(alias, op_type="Output", translation=Translation(halves.widened)))
+                how = Translation(halves.as_declared)
+                graph.operations.append(replace(alias, op_type="Output", translation=how, attributes={"to": element}))
                 graph.outputs[at] = alias.outputs[0]
 
     def is_constant(self, name: str) -> bool:

@@ -11,7 +11,7 @@ from math import copysign, isfinite
 from typing import TYPE_CHECKING, Any
 
 import opwright as ow
-from opwright.frontends.onnx.values import Value
+from opwright.frontends.onnx.values import PLAIN, Value
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tracing import untraced
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from opwright.frontends.onnx.node import Node
 
 _WIDENED = frozenset({
-    "CumSum", "DynamicQuantizeLinear", "Exp", "Pow", "QuantizeLinear", "ReduceL1", "ReduceL2", "ReduceLogSum",
-    "ReduceLogSumExp", "ReduceProd", "ReduceSum", "ReduceSumSquare",
+    "BitCast", "CumSum", "DynamicQuantizeLinear", "Exp", "Pow", "QuantizeLinear", "ReduceL1", "ReduceL2",
+    "ReduceLogSum", "ReduceLogSumExp", "ReduceProd", "ReduceSum", "ReduceSumSquare",
 })  # fmt: skip
 #: These scale by a wide tensor in float32, and narrow the result.
 _SCALING = frozenset({"Div", "Mul"})
@@ -74,12 +74,16 @@ def finished(node: Node, result: Any, dtype: str) -> Any:
     return result.astype(dtype) if is_wide and node.op_type in _SCALING else result
 
 
-def widened(node: Node) -> Any:
-    """The translation that gives a float32 output of the graph its declared type."""
+def as_declared(node: Node) -> Any:
+    """The translation that gives an output of the graph its declared type. With none, a narrow one is widened."""
+    declared = PLAIN.get(node["to"])
 
-    def widen(item: Any) -> Any:
+    def restored(item: Any) -> Any:
         if isinstance(item, list):
-            return [widen(each) for each in item]
-        return item if not isinstance(item, Value) or item.tensor is None else item.tensor.astype("float32")
+            return [restored(each) for each in item]
+        x = item.tensor if isinstance(item, Value) else None
+        if x is None or not (declared or x.dtype == node.scope.model.float_dtype):
+            return item
+        return x.astype(declared or "float32")
 
-    return widen(node.inputs[0])
+    return restored(node.inputs[0])

@@ -5,35 +5,35 @@ asks for the elements of a stand-in, if it must run eagerly, or if it reads a bl
 returns an `Exit`, which names the segment that has the blocked nodes. So a replay looks at no node.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
 import opwright as ow
-from opwright.frontends.onnx.carrying import OUTSIDE, is_outside, packed, unpacked
+from opwright.frontends.onnx.carrying import OUTSIDE, Varying, is_outside, named_sizes, packed, unpacked, varying
 from opwright.frontends.onnx.graph import Graph, Model, Operation, needed
 from opwright.frontends.onnx.scope import Blocked, Scope, Tracing, Watcher, is_foldable, next_seed
 from opwright.frontends.onnx.values import INTEGERS, Item, Value, is_small
-
-#: A name for each axis of a tensor whose extent varies.
-Axes = Sequence[str | None] | None
+from opwright.runtime.compiled import Compiled
+from opwright.runtime.dynamic import Axes
 
 
 class Program:
     def __init__(
-        self, model: Model, graph: Graph, outputs: Sequence[str] | None = None, axes: Mapping[str, Axes] | None = None
+        self, model: Model, graph: Graph, outputs: Sequence[str], axes: Mapping[str, Varying] | None = None
     ) -> None:
         """`axes` names the extents of inputs that are run-time sizes at once. Others become so if they change."""
         self.model = model
-        self.outputs = list(graph.outputs if outputs is None else outputs)
+        self.outputs = list(outputs)
         self._segments: dict[object, Segment] = {}
         operations = needed(graph.operations, self.outputs)
         given = {name for name in (*graph.inputs, *graph.captured) if not model.is_constant(name)}
         read = [name for name in _reads(operations) if name in given]
         #: What a run must be given.
         self.inputs = given.intersection([*read, *self.outputs])
-        self._first = Segment(self, operations, read, frozenset(), axes) if operations else None
+        self._first = self.segment(operations, read, frozenset(), axes or {})
 
     def run(self, values: dict[str, Item], watcher: Watcher | None = None) -> list[Item]:
         """`values` has the graph's inputs and what it captures, and is used up."""
@@ -49,13 +49,20 @@ class Program:
         return [scope[name] for name in self.outputs]
 
     def segment(
-        self, operations: Sequence[Operation], inputs: Sequence[str], on_host: frozenset[str]
+        self,
+        operations: Sequence[Operation],
+        inputs: Sequence[str],
+        on_host: frozenset[str],
+        sizes: Mapping[str, Varying],
     ) -> "Segment | None":
         """Traces that leave the same work share its segment, and with that its plans."""
+        if not operations:
+            return None
         key = (tuple(operations), tuple(inputs), on_host)
-        if operations and key not in self._segments:
+        if key not in self._segments:
             self._segments[key] = Segment(self, *key)
-        return self._segments.get(key)
+        self._segments[key].sizes.update(sizes)
+        return self._segments[key]
 
 
 class Exit:
@@ -85,28 +92,33 @@ class _Retrace(BaseException):
         self.needs = needs
 
 
+class _Compiled(Compiled[Any, Any]):
+    """A segment's function. Its arguments may differ in form from run to run, so their sizes are named for each."""
+
+    def __init__(self, function: Callable[..., Any], segment: "Segment") -> None:
+        super().__init__(function, fallback=True, precision=segment.program.model.precision, dynamic=())
+        self._segment = segment
+
+    def _named_sizes(self, args: Sequence[Any]) -> Axes:
+        names = [self._segment.sizes.get(name, Varying()) for name in self._segment.inputs]
+        return list(chain.from_iterable(map(named_sizes, args, names)))
+
+
 class Segment:
     def __init__(
-        self,
-        program: Program,
-        operations: Sequence[Operation],
-        inputs: Sequence[str],
-        on_host: frozenset[str],
-        axes: Mapping[str, Axes] | None = None,
+        self, program: Program, operations: Sequence[Operation], inputs: Sequence[str], on_host: frozenset[str]
     ) -> None:
-        """`axes` has an entry for each input that is sure to be a tensor."""
         self.program = program
         self.operations = operations
-        #: The tensors come first, since `ow.compile` counts only those.
-        self.inputs = sorted(inputs, key=lambda name: name not in (axes or ()))
-        self._axes = [axes[name] for name in self.inputs if axes and name in axes]
+        self.inputs = inputs
+        self.sizes: dict[str, Varying] = {}
         self._prepare(_Needs(on_host, {}))
 
     def _prepare(self, needs: _Needs) -> None:
         def segment(*arguments: Any) -> tuple[Any, ...]:
             return _Walk(self, needs, arguments).finish()
 
-        self._current = needs, ow.compile(segment, precision=self.program.model.precision, dynamic=self._axes or True)
+        self._current = needs, _Compiled(segment, self)
 
     def run(self, values: dict[str, Item], watcher: Watcher | None) -> Exit:
         while True:
@@ -209,9 +221,15 @@ class _Walk:
             if name in scope.values and name not in self._given
         ]
         dead = [name for name in (*self._given, *names, *self._eager_outputs) if name not in kept]
-        following = program.segment(later, inputs, frozenset(self._wanted | self._needs.on_host) & frozenset(inputs))
+        on_host = frozenset(self._wanted | self._needs.on_host) & frozenset(inputs)
+        following = program.segment(later, inputs, on_host, self._varying(inputs))
         results = [packed(_leaving(scope.values[name], name in program.outputs)) for name in names]
         return Exit(names, self._eager, dead, following), *results
+
+    def _varying(self, names: Iterable[str]) -> dict[str, Varying]:
+        """A size that is open here stays open in the next segment."""
+        items = {name: self._scope.values.get(name) for name in names}
+        return {name: varying(name, x, name in self._wanted) for name, x in items.items() if isinstance(x, Value)}
 
 
 def _leaving(item: Item, is_output: bool) -> Item:

@@ -11,6 +11,7 @@ from opwright.compiler import precision as modes
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, type_name
 from opwright.frontends.onnx import files, options
 from opwright.frontends.onnx.arguments import Declared, NodeArg, as_numpy, as_tensors
+from opwright.frontends.onnx.carrying import Varying
 from opwright.frontends.onnx.graph import Model, Settings
 from opwright.frontends.onnx.program import Program
 from opwright.frontends.onnx.scope import Watcher
@@ -161,7 +162,7 @@ class InferenceSession(Guarded):
         model = self._model(given.intersection(self._overridable))
         inputs = [(declared[name], inner) for name, inner in model.inputs.items()]
         places = dict(zip(known, model.graph.outputs))
-        axes = {inner: each.open_axes for each, inner in inputs if each.is_on_device}
+        axes = {inner: Varying(each.open_axes) for each, inner in inputs}
         return Program(model, model.graph, [places[name] for name in outputs or known], axes), inputs
 
     def _model(self, overridden: frozenset[str]) -> Model:

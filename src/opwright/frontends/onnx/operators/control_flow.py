@@ -10,7 +10,7 @@ import opwright as ow
 from opwright.errors import ModelError, require
 from opwright.frontends.onnx.graph import Graph
 from opwright.frontends.onnx.node import Node
-from opwright.frontends.onnx.operators.sequences import joined, sequence
+from opwright.frontends.onnx.operators.sequences import joined, sequence, stacked
 from opwright.frontends.onnx.program import Program
 from opwright.frontends.onnx.registry import translates
 from opwright.frontends.onnx.scope import Inline
@@ -56,7 +56,7 @@ def _on_device(item: Item, node: Node) -> Item:
 
 def _stacked(node: Node, steps: Sequence[Any], output: int, axis: int = 0) -> Value:
     if steps:
-        return joined(list(steps), axis, node.device, new_axis=True)
+        return stacked(steps, node.axis(axis, len(steps[0].shape) + 1), node.device)
     declared = node["body"].output_types[output].tensor_type
     shape = [dim.dim_value for dim in declared.shape.dim]
     shape.insert(axis % (len(shape) + 1), 0)

@@ -6,7 +6,7 @@ import opwright as ow
 from opwright.errors import require
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import translates
-from opwright.frontends.onnx.values import Value
+from opwright.frontends.onnx.values import PLAIN, Value
 
 
 @translates("Trilu")
@@ -68,6 +68,7 @@ def center_crop_pad(node: Node) -> ow.Tensor:
 
 @translates("BitCast")
 def bit_cast(node: Node) -> Any:
-    x, dtype = node.tensor(0), node.dtype(node["to"])
+    dtype = PLAIN.get(node["to"]) or node.dtype(node["to"])
+    x = node.tensor(0) if dtype in ("int32", "uint32") else node.value(0).on(node.device)  # a narrowed float is widened
     x = x.astype("uint8") if x.dtype == "bool" else x
     return ow.bitcast(x, "uint8") != 0 if dtype == "bool" else Value(ow.bitcast(x, dtype), node["to"])

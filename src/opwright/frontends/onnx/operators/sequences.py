@@ -1,5 +1,6 @@
 """Sequences, which are lists of values, and optionals, which are their value or None."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,14 @@ def joined(values: list[Value], axis: int, device: ow.Device, new_axis: bool) ->
     while len(parts) > 1:
         parts = [ow.concatenate(parts[at : at + _MOST_JOINED], axis) for at in range(0, len(parts), _MOST_JOINED)]
     return Value(parts[0], values[0].type)
+
+
+def stacked(steps: Sequence[Value], axis: int, device: ow.Device) -> Value:
+    """A loop's results. Their number is rounded up while they are joined, so that few trip counts need a new plan."""
+    multiple = min(1 << (len(steps) - 1).bit_length(), _MOST_JOINED)
+    whole = joined([*steps, *[steps[-1]] * (-len(steps) % multiple)], axis, device, new_axis=True)
+    data = whole.read() if whole.is_text else whole.on(device)
+    return Value(data[(*[slice(None)] * axis, slice(len(steps)))], whole.type)
 
 
 def _position(node: Node, at: int, default: int, past_end: bool = False) -> int:
