@@ -12,7 +12,7 @@ from opwright.kernels import tuning
 from opwright.ops.helpers.windows import window_of
 from opwright.passes.projections import PRODUCTS, projection_of
 from opwright.schedules import packed_gemm
-from opwright.sizes import typical
+from opwright.sizes import same, typical
 from opwright.tensors.tensor import Tensor
 
 
@@ -29,14 +29,8 @@ def _packs_projection(graph: Graph, call: Call) -> bool:
     found = projection_of(graph, call)
     if found is None or not packed_gemm.suits(found.x, found.w) or graph.constants.holds(found.x):
         return False
-    rows = prod(found.x.shape[:-1])
-    if rows == 1:  # a GEMV streams its weights as they are
-        return False
-    return not _is_for_amx(found.x, rows) and graph.constants.may_copy(found.w)
-
-
-def _is_for_amx(x: Tensor, rows: int) -> bool:
-    return x.device.capabilities.amx and typical(rows) > tuning.GEMM_PACKED_AMX_MAX_M
+    is_gemv = same(prod(found.x.shape[:-1]), 1)  # which streams its weights as they are
+    return not is_gemv and graph.constants.may_copy(found.w)
 
 
 def packs_convolution(graph: Graph, call: Call, channels_last: bool) -> bool:

@@ -77,6 +77,7 @@ _pool = cache(Pool)
 class CpuProgram(Program):
     def __init__(self, steps: Sequence[Step], slots: int, threads: list[int]) -> None:
         """`threads` ends with the device's current thread count."""
+        steps = [step for step in steps if step.groups]  # run-time sizes may choose between two launches
         with _creating:
             self._pool = _pool()
         self._threads = threads if any(step.groups > 1 for step in steps) else [1]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, amx
@@ -65,6 +65,18 @@ ROUNDED = Split(1, rounded=1)
 DEQUANTIZED = Split(2)
 
 
+class Operand(Protocol):
+    """Where the microkernel finds its tiles. See `Tiles`."""
+
+    @property
+    def array(self) -> Array: ...
+    @property
+    def planes(self) -> int: ...
+    @property
+    def reused(self) -> bool: ...
+    def place(self, tile: Int, step: Int, plane: int = 0) -> Value: ...
+
+
 class Tiles(NamedTuple):
     """A packed operand, as [tile of 16 rows or columns][step][plane]."""
 
@@ -95,23 +107,31 @@ class Tiles(NamedTuple):
 
 def products(left_planes: int, right_planes: int) -> list[tuple[int, int]]:
     """The pairs of planes whose product is above float32's rounding. Neighbours in the list share a plane."""
-    rows = ([(i, j) for j in range(min(right_planes, 3 - i))] for i in range(left_planes))
-    return [pair for i, row in enumerate(rows) for pair in row[:: 1 if i % 2 else -1]]
+    order = ((0, 2), (0, 1), (0, 0), (2, 0), (1, 0), (1, 1))
+    return [(i, j) for i, j in order if i < left_planes and j < right_planes]
 
 
 def multiply(
     left: Tiles, right: Tiles, steps: Int, sums: Array, start: Int, each_step: Callable[[Value], None] = lambda _: None
 ) -> None:
-    """The microkernel: write 32 rows of 32 sums, by 2 x 2 tiles. Each is loaded just before its first product."""
-    if not ir.capabilities().amx:
+    """The microkernel: write 32 rows of 32 sums."""
+    last = len(products(left.planes, right.planes)) - 1
+    if ir.capabilities().amx:
+        multiply_by_tiles(left, right, steps, sums, start, lambda step, at: each_step(step) if at == last else None)
+    else:
         _multiply_by_dots(left, right, steps, sums, start, each_step)
-        return
+
+
+def multiply_by_tiles(
+    left: Operand, right: Operand, steps: Int, sums: Array, start: Int, after: Callable[[Value, int], None]
+) -> None:
+    """By 2 x 2 tiles, each loaded just before its first use. `after` is given each step, and each of its products."""
     *totals, a0, a1, b0, b1 = (amx.Tile(number) for number in range(8))
     for total in totals:
         total.zero()
     for step in ir.loop(steps):
         held: dict[amx.Tile, int] = {}
-        for pair in products(left.planes, right.planes):
+        for at, pair in enumerate(products(left.planes, right.planes)):
             for total, (i, j) in zip(totals, product(range(2), range(2))):
                 operands = ((a0, a1)[i], (b0, b1)[j])
                 for tile, tiles, number, plane in zip(operands, (left, right), (i, j), pair):
@@ -119,7 +139,7 @@ def multiply(
                         tile.load(tiles.array, tiles.place(number, step, plane), reused=tiles.reused)
                         held[tile] = plane
                 total.add_product(*operands)
-        each_step(step)
+            after(step, at)
     for number, total in enumerate(totals):
         total.store(sums, start + number // 2 * 2 * TILE_WORDS + number % 2 * SIDE, 2 * SIDE)
 

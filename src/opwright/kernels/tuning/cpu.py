@@ -41,16 +41,14 @@ GEMM_CPU_NARROW_MAX_M = 36
 GEMM_CPU_PREFETCH_ROWS = 3
 #: Up to this N the GEMM is bound by reading `x`, and prefetches that while it multiplies.
 GEMM_CPU_PREFETCH_X_MAX_N = 128
-#: With packed weights: the relative speed of a register tile by its vectors, with 16 vector registers and with 32.
-GEMM_PACKED_CPU_VECTORS = ({2: 1}, {4: 1, 3: 0.94, 2: 0.85})
+#: With packed weights: the relative speed of a register tile by its panels, with 16 vector registers and with 32.
+GEMM_PACKED_CPU_PANELS = ({1: 1}, {2: 1, 1: 0.85})
 #: The most register tiles of rows in a task, and the most bytes and columns of its panels.
 GEMM_PACKED_CPU_TASK_TILES = 16
 GEMM_PACKED_CPU_TASK_BYTES = 96 << 10
 GEMM_PACKED_CPU_MAX_NC = 256
 #: Tasks to aim at for each core.
 GEMM_PACKED_CPU_TASKS = 4
-#: With more rows than this, AMX is faster although it packs the weights on each call.
-GEMM_PACKED_AMX_MAX_M = 256
 #: A convolution between row-major images of more pixels than this is direct, which needs no transposes.
 CONV_PACKED_CPU_MAX_PIXELS = 1024
 #: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
@@ -93,6 +91,17 @@ GEMM_AMX_MIN_SHAPES = {
 }
 #: The same for AVX-512's bf16 dot product, which does at most twice the work of an FMA.
 GEMM_DOT_BF16_MIN_SHAPES = {1: (64, 64, 64)}
+#: With packed float32 weights: the least M, and the least N and K, at which AMX beats FMAs.
+GEMM_PACKED_AMX_MIN_M = 42
+GEMM_PACKED_AMX_MIN_WEIGHT = (32, 64)
+#: The most steps of 32 terms in a slice of K. The rounding of more would not keep the accuracy bound.
+GEMM_PACKED_AMX_SLICE_STEPS = 8
+#: The most rows and columns of a task, in 32s.
+GEMM_PACKED_AMX_MAX_TASK = (8, 12)
+#: In calls of the microkernel: to split a panel, to fetch 32 rows of `x`, and to start a task.
+GEMM_PACKED_AMX_COSTS = (0.8, 0.5, 1)
+#: The most positions of a convolution's padded grid for each pixel of the result.
+CONV_PACKED_AMX_MAX_GROWTH = 1.7
 #: The least M at which AMX beats int8 dot products.
 GEMM_AMX_QUANTIZED_MIN_M = 32
 
