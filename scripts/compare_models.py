@@ -59,6 +59,7 @@ def detr():
 
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "initializer_range": 0.2}
 #: Each model, and the inputs of one pass over it.
 MODELS = {
     "resnet-50": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), images),
@@ -75,7 +76,12 @@ MODELS = {
         lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config()),
         lambda batch: [{"input_values": torch.randn(batch, 48_000)}],
     ),
+    "distilbert": (lambda: hf.DistilBertModel(hf.DistilBertConfig()), tokens),
+    "mobilenet": (lambda: hf.MobileNetV2Model(hf.MobileNetV2Config(initializer_range=0.1)), images),
+    "efficientnet": (lambda: hf.EfficientNetModel(hf.EfficientNetConfig(**EFFICIENTNET_B0)), images),
+    "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig(layer_scale_init_value=0.5)), images),
 }
+PYTORCH_MODELS = ["resnet-50", "vit", "detr", "bert", "gpt2", "t5-small", "wav2vec2"]
 
 
 class FirstOutput(torch.nn.Module):
@@ -176,7 +182,7 @@ def arguments(argv=None):
     add("--device", default="cpu", help="PyTorch is on CUDA for any device but the CPU, and ONNX Runtime on the CPU")
     add("--dtype", choices=TOLERANCES, default="float32")
     add("--threads", type=int, help="CPU threads, for all")
-    add("--models", nargs="+", choices=MODELS, default=[name for name in MODELS if name != "minilm"])
+    add("--models", nargs="+", choices=MODELS, default=PYTORCH_MODELS)
     add("--batch", nargs="+", type=int, default=[1])
     add("--run", nargs="+", choices=CONTENDERS, default=["eager", "ow.torch"], help="speeds are relative to the first")
     add("--rounds", type=int, default=7)
