@@ -59,7 +59,7 @@ def detr():
 
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "initializer_range": 0.2}
+EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
 #: Each model, and the inputs of one pass over it.
 MODELS = {
     "resnet-50": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), images),
@@ -77,7 +77,7 @@ MODELS = {
         lambda batch: [{"input_values": torch.randn(batch, 48_000)}],
     ),
     "distilbert": (lambda: hf.DistilBertModel(hf.DistilBertConfig()), tokens),
-    "mobilenet": (lambda: hf.MobileNetV2Model(hf.MobileNetV2Config(initializer_range=0.1)), images),
+    "mobilenet": (lambda: hf.MobileNetV2Model(hf.MobileNetV2Config()), images),
     "efficientnet": (lambda: hf.EfficientNetModel(hf.EfficientNetConfig(**EFFICIENTNET_B0)), images),
     "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig(layer_scale_init_value=0.5)), images),
 }
@@ -96,12 +96,24 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)))[0]
 
 
+def calibrate(model, feed):
+    """Give each batch norm its input's statistics. With the initial ones, a deep network's activations vanish."""
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.reset_parameters()
+        norm.train().momentum = 1.0
+    if norms:
+        model(*feed.values())
+    model.eval()
+
+
 class Workload:
     def __init__(self, name, batch, options):
         torch.manual_seed(0)
         build, inputs = MODELS[name]
         self.feeds = inputs(batch)
         self.model = FirstOutput(build(), list(self.feeds[0])).eval()
+        calibrate(self.model, self.feeds[0])
         self.options = options
         self.onnx_file = cache(self._export)
 

@@ -295,7 +295,7 @@ LAYERS = {
 def test_a_constant_scale_and_shift_are_folded_into_their_layer(spelling):
     name, shape, function = LAYERS[spelling]
     x = normal(*shape)
-    assert set(names(function, x)) == {name}
+    assert set(names(function, x)) - {"copy"} == {name}
     assert_agrees(function, x, tolerance=2e-4)
 
 
@@ -326,3 +326,84 @@ def test_sibling_projections_are_one_gemm_if_there_is_room(monkeypatch):
     assert_agrees(function, x, tolerance=2e-4)
     monkeypatch.setattr(constants, "_SPARE_BYTES", 0)
     assert len(kernels(function, x)) == 4
+
+
+def log_pieces(x, axis=-1):
+    shifted = x - ow.max(x, axis, keepdims=True)
+    return shifted - ow.log(ow.sum(ow.exp(shifted), axis, keepdims=True))
+
+
+def test_log_softmax_in_pieces():
+    x = RNG.standard_normal((5, 16)).astype(np.float32)
+    x[0], x[1, 3], x[2, 3], x[3, 3] = -inf, -inf, inf, nan
+    x = ow.tensor(x, device="cpu")
+    for function in (log_pieces, lambda x: log_pieces(x.T, 0)):
+        assert set(names(function, x)) - {"copy"} == {"log_softmax"}
+        assert_agrees(function, x)
+    unshifted = names(lambda x: x - ow.log(ow.sum(ow.exp(x - ow.max(x, -1, keepdims=True)), -1, keepdims=True)), x)
+    assert "log_softmax" not in unshifted
+
+
+def test_a_cast_that_changes_nothing_hides_no_pattern():
+    x = normal(3, 5, 16)
+    assert set(names(lambda x: ow.copy(ow.cast(x @ W, "float32")) + SHIFT, x)) == {"linear"}
+    first, second = ow.compile(lambda x: (y := x + 1, ow.copy(y)))(x)
+    assert first._base is not second._base
+
+
+@pytest.mark.parametrize(
+    "widths, options, folds",
+    [
+        (((0, 0), (0, 0), (0, 1), (2, 1)), {}, True),
+        (((0, 0), (0, 0), (0, 1), (2, 1)), {"constant_values": 1}, False),
+        (((0, 0), (0, 0), (0, 1), (2, 1)), {"mode": "edge"}, False),
+        (((1, 0), (0, 0), (0, 1), (2, 1)), {}, False),
+    ],
+)
+def test_only_zeros_around_an_image_become_a_convolutions_padding(widths, options, folds):
+    def function(x):
+        return ow.conv2d(ow.pad(x, widths, **options), FILTERS, padding="same")
+
+    x = normal(1, 4, 6, 6)
+    assert ("pad" not in names(function, x)) == folds
+    assert_agrees(function, x)
+
+
+THIN = normal(16, 1, 7, 7)
+
+
+def convnext(x):
+    x = ow.conv2d(x, FILTERS)
+    for _ in range(2):
+        tokens = ow.layer_norm(ow.conv2d(x, THIN, SHIFT, 1, 3, groups=16).transpose(0, 2, 3, 1), GAIN)
+        x = x + (ow.gelu(tokens @ W) @ W * GAIN).transpose(0, 3, 1, 2)
+    return ow.layer_norm(x.reshape(2, 16, -1).transpose(0, 2, 1))
+
+
+def test_images_stay_channels_last_for_norms_and_linear_layers():
+    x = normal(2, 4, 12, 11)
+    found = kernels(convnext, x)
+    assert not any("copy" in operators for operators in found)
+    assert all({"linear", "layer_norm"} & set(operators) for operators in found if "add" in operators)
+    assert_agrees(convnext, x, tolerance=2e-4)
+
+
+def block(x, keep):
+    heads = [(x @ w + SHIFT).reshape(x.shape[0], -1, 2, 8).transpose(0, 2, 1, 3) for w in (W, W.T, W * 2)]
+    weights = pieces(heads[0] @ keys(heads[1]) / 64 + bias(keep[:, None, None], LOWEST))
+    x = NORMS["onnx"][1](x + (weights @ heads[2]).transpose(0, 2, 1, 3).reshape(x.shape))
+    return ACTIVATIONS["onnx"][1](x @ W)
+
+
+def test_patterns_are_found_with_open_sizes(monkeypatch):
+    inputs = [
+        (normal(b, n, 16), ow.tensor(RNG.random((b, n)) < 0.8, device="cpu")) for b, n in ((2, 9), (3, 2), (5, 70))
+    ]
+    expected = [block(*args).numpy() for args in inputs]
+    function = ow.compile(block, dynamic=[("batch", "length", None), ("batch", "length")])
+    found = {name for kernel in function.explain(*inputs[0]).kernels for name in kernel.operators}
+    assert {"attention", "layer_norm", "gelu"} <= found and not {"mean", "exp", "erf"} & found
+    function(*inputs[0])
+    monkeypatch.delattr(type(function), "_trace")
+    for args, wanted in zip(inputs, expected):
+        assert_allclose(function(*args).numpy(), wanted, atol=2e-4)

@@ -149,7 +149,7 @@ def mode_of(call: Call) -> AbstractContextManager[None]:
 
 
 def _is_replaceable(call: Call) -> bool:
-    whole = all(x._base in call.nodes and _is_whole(x.transpose(_memory_order(x))) for x in call.outputs)
+    whole = all(x._base in call.nodes and is_whole(x.transpose(_memory_order(x))) for x in call.outputs)
     return whole and not any(node.targets for node in call.nodes)
 
 
@@ -161,13 +161,13 @@ def _stored_as(old: Tensor, new: Tensor) -> Node:
     """A node that has the values of `new` in the memory order of `old`, so that every view of `old` fits it."""
     assert (new.shape, new.dtype) == (old.shape, old.dtype)
     new = new.transpose(_memory_order(old))
-    if not _is_whole(new):
+    if not is_whole(new):
         new = record("copy", primitives.rearranged, new)
     assert isinstance(new._base, Node)
     return new._base
 
 
-def _is_whole(x: Tensor) -> bool:
+def is_whole(x: Tensor) -> bool:
     """Whether it is all of a computed value, in the order of its memory."""
     node = x._base
     return isinstance(node, Node) and node.kind != "input" and x._layout.contiguous and x.size == node.size

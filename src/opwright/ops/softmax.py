@@ -218,7 +218,9 @@ def _log_reference(x: Array, axis: int = -1) -> Any:
     return z - np.log(np.where(total == 0, 1, total))
 
 
-def _log_softmax(row: Row, x: Source) -> Term:
+def log_probabilities(row: Row, x: Source, masked: float = 0.0) -> Term:
+    """`masked` is subtracted from a row of -inf."""
+
     def logit(at: At) -> Value:
         return ir.cast(x[at], arithmetic_type(x.dtype))
 
@@ -230,7 +232,7 @@ def _log_softmax(row: Row, x: Source) -> Term:
         return ir.cast(z == 0.0, z.dtype), ir.where(z == 0.0, 0.0, quick.exp_nonpositive(z))
 
     ones, rest = row.reduce(terms, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0))
-    log_total = ir.where(ones + rest == 0.0, 0.0, math.log1p(ones - 1.0 + rest))
+    log_total = ir.where(ones + rest == 0.0, masked, math.log1p(ones - 1.0 + rest))
     return lambda at: (logit(at) - row_max) - log_total
 
 
@@ -246,4 +248,4 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, finite even where that underflows. A row of -inf stays as it is."""
     dtype = accept("x", x, FLOATS, 1)
     axis = axis_of(axis, x.ndim)
-    return axis_back(primitives.rows(_log_softmax, axis_last(x, axis), dtype=dtype, reductions=2, keep=True), axis)
+    return axis_back(primitives.rows(log_probabilities, axis_last(x, axis), dtype=dtype, reductions=2, keep=True), axis)

@@ -14,14 +14,16 @@ _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 #: In order: each pass's module, whose `run(graph)` does it, and the operators of which a graph needs one for it to
 #: apply. Any other graph does not even import it.
 _PASSES = {
+    "identities": {"copy", "cast"},
+    "padding": {"pad"},
     "norms": {"sqrt", "rsqrt", "pow"},
     "activations": {"erf", "tanh", "sigmoid", "exp"},
     "softmax": {"exp", "where"},
     "attention": {"softmax"},
     "affine": _PRODUCTS | _CONVOLUTIONS,
     "siblings": _PRODUCTS,
-    "packing": _PRODUCTS,
     "channels_last": _CONVOLUTIONS,
+    "packing": _PRODUCTS,
     "copies": {"copy", "cast"},
 }
 

@@ -15,13 +15,12 @@ from opwright.ir.types import arithmetic_type
 from opwright.ops.casting import cast
 from opwright.ops.functions import rsqrt
 from opwright.ops.products import linear
-from opwright.passes.patterns import Matcher, is_float, is_reshape, same, vector_along
+from opwright.passes.patterns import CONVOLUTIONS, Matcher, is_float, is_reshape, same, vector_along
 from opwright.passes.projections import projection_of
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import untraced
 
-_CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
 #: A scale is folded only up to this size. An infinite one would make NaN of a sum whose terms differ in sign.
 _MOST_SCALE = 2.0**12
 
@@ -38,7 +37,7 @@ class _Layer(NamedTuple):
 
 
 def run(graph: Graph) -> None:
-    if any(call.name in _CONVOLUTIONS or projection_of(graph, call) for call in graph.calls):
+    if any(call.name in CONVOLUTIONS or projection_of(graph, call) for call in graph.calls):
         graph.rewrite(_Affine(graph).rule, ("add", "subtract", "multiply", "divide", "batch_norm"))
 
 
@@ -67,12 +66,12 @@ class _Affine(Matcher):
         if (found := projection_of(self.graph, call)) is not None:
             fits = is_reshape(x, call.results) and x.shape[-1:] == call.results.shape[-1:]
             return _Layer(call, found.w, found.bias, -1, lambda w, bias: linear(found.x, w, bias)) if fits else None
-        if call.name not in _CONVOLUTIONS or not same(x, call.results):
+        if call.name not in CONVOLUTIONS or not same(x, call.results):
             return None
         weight, bias = (call.arguments[name] for name in ("weight", "bias"))
         if not all(each is None or self.graph.constants.holds(each) for each in (weight, bias)):
             return None
-        return _Layer(call, weight, bias, -1 - _CONVOLUTIONS[call.name], lambda w, b: again(call, weight=w, bias=b))
+        return _Layer(call, weight, bias, -1 - CONVOLUTIONS[call.name], lambda w, b: again(call, weight=w, bias=b))
 
     def _batch_norm(self, call: Call) -> Tensor | None:
         x, mean, var, gain, shift, eps = (

@@ -2,7 +2,8 @@
 
 An implicit GEMM reads and writes that layout, so NCHW costs it a transposing copy in every layer. The calls between
 convolutions work in either layout: elementwise operators, pooling, padding, concatenation and depthwise convolution.
-Those that are connected form a *region*, which has one layout. It is channels-last if GEMMs both feed it and read it.
+Those that are connected form a *region*, which has one layout. It is channels-last if it has a convolution, and is both
+fed and read in that layout: by GEMMs, or through a transpose, as by a layer norm or a linear layer over the channels.
 
 Each call in such a region is replaced by its channels-last form, and the graph puts a row-major copy after that. The
 next call looks through the copy. So the copy is dead unless an output, or an operator outside the region, needs it.
@@ -13,21 +14,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from opwright import sizes
 from opwright.compiler.graph import Graph, record
 from opwright.compiler.primitives import before_rearranging
+from opwright.compiler.signature import rebuilt
 from opwright.compiler.trace import Call, Node
 from opwright.ops import convolution
 from opwright.ops.helpers import pools
 from opwright.ops.joining import concatenate
 from opwright.ops.padding import pad, widths_of
 from opwright.passes.packing import packed_convolution, packs_convolution
+from opwright.passes.patterns import CONVOLUTIONS, operands_of
 from opwright.schedules.channels_last import channels_to_end, channels_to_front
 from opwright.schedules.convolution import is_depthwise, is_gemm
+from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import active
 
-_CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
 _POOLS = {f"{kind}_pool{rank}d": rank for kind in ("max", "avg") for rank in (1, 2, 3)}
+#: Operators outside any region that read along their last axis.
+_ROW_READERS = ("layer_norm", "rms_norm", "softmax", "linear", "matmul", "concatenate", "copy")
 
 
 def run(graph: Graph) -> None:
@@ -41,19 +47,36 @@ def _channels_last_calls(graph: Graph) -> set[Call]:
     """The calls whose results should be channels-last."""
     gemms = {call for call in graph.calls if _is_gemm(call)}
     neighbours: dict[Call, list[Call]] = {call: [] for call in graph.calls if call in gemms or _keeps_layout(call)}
-    averaged = {graph.producer(call.arguments["x"]) for call in graph.calls if _is_mean(call)}
-    read = {call for call in neighbours if call in averaged}
-    for call in neighbours:
-        for x in [call.arguments["x"]] if call.name in _CONVOLUTIONS else call.inputs:
+    fed = gemms | {call for call in neighbours if any(map(_has_channels_last, _images(call)))}
+    read: set[Call] = set()
+    for call in graph.calls:
+        for x in _images(call):
             producer = graph.producer(x)
-            if producer not in neighbours or x._layout.strides[1:] != producer.results._layout.strides[1:]:
+            if producer is None or producer not in neighbours:
                 continue
-            if call in gemms:
+            if x._layout.strides[1:] != producer.results._layout.strides[1:]:
+                read.update([producer] if _runs_along_channels(x, producer.results) else [])
+            elif call in gemms or _is_mean(call):
                 read.add(producer)
-            else:
+            elif call in neighbours:
                 neighbours[call].append(producer)
                 neighbours[producer].append(call)
-    return _reached(gemms, neighbours) & _reached(read, neighbours)
+    convolutions = {call for call in neighbours if call.name in CONVOLUTIONS}
+    return _reached(fed, neighbours) & _reached(read, neighbours) & _reached(convolutions, neighbours)
+
+
+def _images(call: Call) -> list[Tensor]:
+    return [operands_of(call)[0]] if call.name in CONVOLUTIONS else call.inputs
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    return x.ndim > 2 and typical(x._layout.strides[1]) == 1 and typical(x._layout.strides[-1]) > 1
+
+
+def _runs_along_channels(view: Tensor, image: Tensor) -> bool:
+    """Whether the last axis of a view is the image's channels."""
+    along = view.ndim > 1 and sizes.same(view._layout.strides[-1], image._layout.strides[1])
+    return along and sizes.same(view.shape[-1], image.shape[1])
 
 
 def _reached(start: set[Call], neighbours: dict[Call, list[Call]]) -> set[Call]:
@@ -68,7 +91,7 @@ def _reached(start: set[Call], neighbours: dict[Call, list[Call]]) -> set[Call]:
 
 def _is_batched(call: Call) -> bool:
     """Whether a convolution or a pooling is of [batch, channels, ...], and computes something."""
-    rank = _CONVOLUTIONS.get(call.name) or _POOLS.get(call.name)
+    rank = CONVOLUTIONS.get(call.name) or _POOLS.get(call.name)
     return rank is not None and call.results.ndim == rank + 2 and all(x.size for x in call.inputs)
 
 
@@ -80,7 +103,7 @@ def _is_mean(call: Call) -> bool:
 
 
 def _is_gemm(call: Call) -> bool:
-    if call.name not in _CONVOLUTIONS or not _is_batched(call):
+    if call.name not in CONVOLUTIONS or not _is_batched(call):
         return False
     arguments = call.arguments
     return is_gemm(arguments["weight"], arguments["groups"], call.results.shape)
@@ -90,7 +113,7 @@ def _keeps_layout(call: Call) -> bool:
     """Whether it has a form that takes and gives channels-last images."""
     if type(call.results) is not Tensor or call.results.ndim < 3 or call.results.size == 0:
         return False
-    if call.name in _CONVOLUTIONS:
+    if call.name in CONVOLUTIONS:
         arguments = call.arguments
         return _is_batched(call) and is_depthwise(arguments["x"], arguments["weight"])
     return _is_batched(call) or call.name in _MOVERS or _is_elementwise(call)
@@ -103,12 +126,12 @@ def _is_elementwise(call: Call) -> bool:
 
 
 def _rewritten(call: Call, chosen: bool, packed: bool) -> Tensor | None:
-    reads_channels_last = any(before_rearranging(x) is not x for x in call.inputs)
+    reads_channels_last = any(before_rearranging(x) is not x or _has_channels_last(x) for x in _images(call))
     result: Tensor | None = None
     if packed:
         result = _again(call, packed_convolution)
-    elif call.name in _CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
-        result = _again(call, partial(convolution.convolution, _CONVOLUTIONS[call.name], channels_last=chosen))
+    elif call.name in CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
+        result = _again(call, partial(convolution.convolution, CONVOLUTIONS[call.name], channels_last=chosen))
     elif reads_channels_last and _is_mean(call):
         result = _again(call, call.function)
     elif reads_channels_last and chosen and call.name in _POOLS:
@@ -116,9 +139,18 @@ def _rewritten(call: Call, chosen: bool, packed: bool) -> Tensor | None:
         result = _again(call, partial(pool, _POOLS[call.name], channels_last=True))
     elif reads_channels_last and chosen and call.name in _MOVERS:
         result = channels_to_front(_MOVERS[call.name](**call.arguments))
-    elif reads_channels_last and chosen and call.name not in _CONVOLUTIONS:
+    elif reads_channels_last and chosen and call.name not in CONVOLUTIONS:
         result = channels_to_front(record(call.nodes[-1].operator, _elementwise, call.nodes))
+    elif call.name in _ROW_READERS and any(_in_rows(x) is not x for x in call.inputs):
+        args, kwargs = rebuilt((call.args, call.kwargs), _in_rows)
+        result = record(call.name, call.function, *args, **kwargs)
     return result
+
+
+def _in_rows(x: Any) -> Any:
+    """The same view of the channels-last image, if its rows are contiguous there."""
+    source = before_rearranging(x) if type(x) is Tensor and x.ndim else x
+    return source if source is not x and typical(source._layout.strides[-1]) == 1 else x
 
 
 def _again(call: Call, function: Callable[..., Tensor]) -> Tensor:

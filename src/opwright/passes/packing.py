@@ -39,9 +39,11 @@ def packs_convolution(graph: Graph, call: Call, channels_last: bool) -> bool:
     if groups != 1 or not graph.constants.holds(weight) or not packed_gemm.suits(x, weight):
         return False
     small = typical(prod(call.results.shape[2:])) <= tuning.CONV_PACKED_CPU_MAX_PIXELS
-    return (channels_last or small) and graph.constants.may_copy(weight)
+    deep = x.device.capabilities.amx and prod(weight.shape[1:]) >= tuning.CONV_PACKED_AMX_MIN_TERMS
+    return (channels_last or small or deep) and graph.constants.may_copy(weight)
 
 
 def packed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **options: Any) -> Tensor:
-    window = window_of(weight.ndim - 2, weight.shape[2:], options["stride"], options["padding"], options["dilation"])
+    sliding = (options[name] for name in ("stride", "padding", "dilation"))
+    window = window_of(weight.ndim - 2, weight.shape[2:], *sliding, named=True)
     return packed_gemm.convolve(x, weight, bias, window)

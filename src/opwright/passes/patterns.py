@@ -18,6 +18,8 @@ from opwright.tensors.layout import integers
 from opwright.tensors.tensor import Tensor, broadcast_to
 from opwright.tensors.tracing import untraced
 
+#: The spatial axes of each.
+CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
 #: The floats that are computed in float32. Leaving out a cast between two of them only leaves out a rounding.
 NARROW = (ir.f16, ir.bf16, ir.f32)
 _ROUNDOFF: dict[object, float] = {ir.f16: 2.0**-11, ir.bf16: 2.0**-8, ir.f32: 2.0**-24, ir.f64: 2.0**-53}

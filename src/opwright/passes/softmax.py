@@ -1,10 +1,10 @@
-"""Recognises softmax that arrives in pieces, and drops the guard that turns a fully masked row into zeros.
+"""Recognises softmax and log-softmax that arrive in pieces, and drops the guard that turns a masked row into zeros.
 
 `exp(x - max) / sum` gives NaN for a row of -inf, and `ow.softmax` gives zeros. So the pieces become `unguarded`, and
 only a guard around them, such as that of PyTorch's `_safe_softmax`, makes them `ow.softmax`.
 """
 
-from math import inf
+from math import inf, nan
 from typing import Any
 
 from opwright import ir
@@ -16,7 +16,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.sources import Source
 from opwright.kernels.reduce.row import Row, Term
 from opwright.ops.helpers.rules import axis_back, axis_last, axis_of
-from opwright.ops.softmax import softmax
+from opwright.ops.softmax import log_probabilities, softmax
 from opwright.passes.patterns import Matcher, Reduced, is_float, same
 from opwright.tensors.dtypes import DTypeLike
 from opwright.tensors.tensor import Tensor
@@ -24,7 +24,7 @@ from opwright.tensors.tensor import Tensor
 
 def run(graph: Graph) -> None:
     if any(call.name in ("max", "any", "all") for call in graph.calls):
-        graph.rewrite(_Softmax(graph).rule, ("divide", "multiply", "where"))
+        graph.rewrite(_Softmax(graph).rule, ("divide", "multiply", "where", "subtract"))
 
 
 def _weights(row: Row, x: Source) -> Term:
@@ -35,10 +35,15 @@ def _weights(row: Row, x: Source) -> Term:
     return lambda at: weight(at) * reciprocal
 
 
-def unguarded(x: Tensor, axis: int, dtype: DTypeLike) -> Tensor:
+def _logarithms(row: Row, x: Source) -> Term:
+    return log_probabilities(row, x, masked=nan)
+
+
+def unguarded(x: Tensor, axis: int, dtype: DTypeLike, log: bool = False) -> Tensor:
     """Softmax, with NaN for a row of -inf."""
     axis = axis_of(axis, x.ndim)
-    return axis_back(primitives.rows(_weights, axis_last(x, axis), dtype=dtype, reductions=2, keep=True), axis)
+    formula = _logarithms if log else _weights
+    return axis_back(primitives.rows(formula, axis_last(x, axis), dtype=dtype, reductions=2, keep=True), axis)
 
 
 class _Softmax(Matcher):
@@ -50,6 +55,8 @@ class _Softmax(Matcher):
             return self._guarded(call.results, *operands)
         if call.name == "divide":
             return self._quotient(call.results, *operands)
+        if call.name == "subtract":
+            return self._difference(call.results, *operands)
         for weights, other in (operands, operands[::-1]):
             inverse = self.made_by(other, "reciprocal", "divide")
             if len(inverse) == 1 or (inverse and self.number(inverse[0]) == 1):
@@ -58,14 +65,26 @@ class _Softmax(Matcher):
 
     def _quotient(self, like: Tensor, weights: Any, divisor: Any) -> Tensor | None:
         total = self.reduced(divisor, "sum")
-        exponent = self.made_by(weights, "exp") if total and self.equal(total.x, weights) else []
+        return self._normalised(like, total, log=False) if total and self.equal(total.x, weights) else None
+
+    def _difference(self, like: Tensor, shifted: Any, logarithm: Any) -> Tensor | None:
+        found = self.made_by(logarithm, "log")
+        total = self.reduced(found[0], "sum") if found else None
+        exponent = self.made_by(total.x, "exp") if total else []
+        return (
+            self._normalised(like, total, log=True) if total and exponent and self.equal(exponent[0], shifted) else None
+        )
+
+    def _normalised(self, like: Tensor, total: Reduced, log: bool) -> Tensor | None:
+        """The result, if `total` is `sum(exp(x - max(x)))`."""
+        exponent = self.made_by(total.x, "exp")
         shifted = self.made_by(exponent[0], "subtract") if exponent else []
         top = self.reduced(shifted[1], "max") if shifted else None
-        if not (total and top and top.axes == total.axes and len(top.axes) == 1 and self.equal(top.x, shifted[0])):
+        if not (top and top.axes == total.axes and len(top.axes) == 1 and self.equal(top.x, shifted[0])):
             return None
         if not is_float(top.x) or (top.x.dtype is ir.f64) != (like.dtype is ir.f64):
             return None
-        result: Tensor = record("softmax", unguarded, top.x, top.axes[0], like.dtype)
+        result: Tensor = record("log_softmax" if log else "softmax", unguarded, top.x, top.axes[0], like.dtype, log)
         return result
 
     def _guarded(self, like: Tensor, condition: Tensor, a: Any, b: Any) -> Tensor | None:

@@ -339,7 +339,7 @@ class Compiled(Generic[_P, _R]):
     def _plan(self, trace: Trace, outputs: list[Tensor], prepare: bool) -> Plan | Segments:
         for output in outputs:
             trace.check_owned(output)
-        if len(trace.calls) > 1:
+        if len(trace.calls) > 1 or any(x._region is not None for call in trace.calls for x in call.inputs):
             from opwright.passes import optimize  # passes call operators, which are built on this module
 
             outputs = optimize(trace, outputs)

@@ -8,14 +8,16 @@ from math import prod
 from typing import Any
 
 from opwright.compiler import primitives
-from opwright.ir import DType
+from opwright.ir import DType, cast, f32
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
-from opwright.kernels.conv import depthwise_gpu, direct
+from opwright.kernels.conv import depthwise_cpu, depthwise_gpu, direct
 from opwright.kernels.conv.window import Window
+from opwright.kernels.core import sources
 from opwright.kernels.core.formula import Strip
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
+from opwright.schedules.channels_last import channels_to_front
 from opwright.schedules.padding import materialized
 from opwright.schedules.sliding_window import window_operands
 from opwright.sizes import gcd, is_open
@@ -45,12 +47,16 @@ def convolve_channels_last(
     spatial = range(2, x.ndim)
     x = x.transpose(0, *spatial, 1)
     weight = materialized(weight.transpose(1, *spatial, 0))[0]
+    size = (shape[0], *shape[2:], shape[1])
+    if arithmetic_type(dtype) is f32 and depthwise_cpu.takes(x.device.capabilities, shape[1], window):
+        sums = primitives.matmul_template(depthwise_cpu.plan, size, x, weight, window, dtype=f32)
+        operands: Any = (sources.copy, sums) if bias is None else (lambda a, b: a + cast(b, f32), sums, bias)
+        return channels_to_front(primitives.elementwise(*operands, dtype=dtype))
     lanes = gcd(shape[1], tuning.CONV_NHWC_LANES)
     strip = Strip(1, _strip_rows(shape[2], window.stride[0], lanes * window.kernel[0]), lanes)
     zero = primitives.number(0, arithmetic_type(dtype))
     operands = (strip, x, weight, bias, zero, window)
-    result = primitives.indexed(depthwise_gpu.result, (shape[0], *shape[2:], shape[1]), *operands, dtype=dtype)
-    return result.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+    return channels_to_front(primitives.indexed(depthwise_gpu.result, size, *operands, dtype=dtype))
 
 
 def _strip_rows(height: int, stride: int, terms_in_row: int) -> int:

@@ -33,7 +33,9 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     rows = rows.reshape(*merged_shape(rows.shape[:-1], rows._layout.strides[:-1]), x.shape[-1])
     m = prod(x.shape[:-1])
     tiles = _suits_amx(w, x.shape[-1]) and (is_open(m) or m >= tuning.GEMM_PACKED_AMX_MIN_M)
-    operands = (_plan_by_rows, rows, _panels(w, amx.K)) if tiles else (gemm_packed_cpu.plan, rows, _panels(w), rows.ndim - 1)
+    operands = (
+        (_plan_by_rows, rows, _panels(w, amx.K)) if tiles else (gemm_packed_cpu.plan, rows, _panels(w), rows.ndim - 1)
+    )
     return _product(m, w.shape[0], bias, *operands).reshape(*x.shape[:-1], w.shape[0])
 
 
@@ -122,7 +124,14 @@ def _is_many(m: int) -> int:
 
 
 def _plan_window(
-    planner: Planner, epilogue: Epilogue, x: Stored, panels: Stored, kernel: Shape, stride: Shape, dilation: Shape, *pads: int
+    planner: Planner,
+    epilogue: Epilogue,
+    x: Stored,
+    panels: Stored,
+    kernel: Shape,
+    stride: Shape,
+    dilation: Shape,
+    *pads: int,
 ) -> None:
     window = Window(kernel, stride, dilation, pads[: len(kernel)], pads[len(kernel) :])
     gemm_packed_amx_cpu.plan(planner, epilogue, x, panels, window)

@@ -47,7 +47,9 @@ class Grid(NamedTuple):
         halos = [(span - 1) // stride for span, stride in zip(window.spans, window.stride)]
         # The zeros after one row are also those before the next.
         shared = [least(least(*ends), halo) for *ends, halo in zip(window.before, window.after, halos)]
-        extents = [n + halo - (zeros if s == 1 else 0) for n, halo, zeros, s in zip(outputs, halos, shared, window.stride)]
+        extents = [
+            n + halo - (zeros if s == 1 else 0) for n, halo, zeros, s in zip(outputs, halos, shared, window.stride)
+        ]
         rows = _flat(shape[0] - 1, [n - 1 for n in outputs], extents) + 1
         positions = ceil_div(padded_rows(rows) + _flat(0, halos, extents), SIDE) * SIDE
         return Grid(*window[:4], outputs, tuple(extents), rows, positions)

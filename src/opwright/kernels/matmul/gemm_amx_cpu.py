@@ -27,7 +27,7 @@ from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.kernels.matmul.bf16_planes_cpu import Split, Tiles
 from opwright.kernels.matmul.gemm_cpu import Block, even_parts
 from opwright.kernels.matmul.operands import K_BLOCK
-from opwright.sizes import typical
+from opwright.sizes import computed, typical
 
 #: The rows and the columns that the microkernel computes.
 _PAIR = 2 * SIDE
@@ -56,7 +56,7 @@ def supports(planner: Planner, x: Source, w: Source) -> bool:
     *batch, n, k = w.shape
     m = typical(prod(x.shape[len(batch) : -1]))
     has = planner.capabilities
-    if not (has.amx or has.dot_bf16) or n < SIDE or k < SIDE:
+    if not (has.is_cpu and (has.amx or has.dot_bf16)) or n < SIDE or k < SIDE:
         return False
     if isinstance(w, Quantized):
         return bool(has.amx and m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
@@ -77,9 +77,10 @@ def _splits(planner: Planner, x: Source, w: Source) -> tuple[Split, Split]:
 def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major: bool) -> None:
     """Both operands must be cheap to read. `k_major` is said of `w`."""
     tiling = _Tiling(*_splits(planner, x, w), k_major, x_packed=False)
-    _, nc = _task_shape(tiling, *_extents(x, w), planner.capabilities.compute_units)
+    items, m, n = map(typical, _extents(x, w))
+    nc = _task_side(1, tiling, items, m, n, planner.capabilities.compute_units)
     packed = None
-    if ceil_div(w.shape[-2], nc) >= tuning.GEMM_AMX_MIN_SHARING_TASKS:
+    if ceil_div(n, nc) >= tuning.GEMM_AMX_MIN_SHARING_TASKS:
         tiling = tiling._replace(x_packed=True)
         packed = planes.plan_rows(planner, x, w.ndim - 2, tiling.x)
     _plan(planner, x, packed, None, w, epilogue, tiling)
@@ -107,7 +108,7 @@ def _plan(
     tiling: _Tiling,
 ) -> None:
     items, m, n = _extents(epilogue.target, w)
-    mc, nc = _task_shape(tiling, items, m, n, planner.capabilities.compute_units)
+    mc, nc = (computed(_task_side, side, tiling, items, m, n, planner.capabilities.compute_units) for side in (0, 1))
     blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
     largest_offset = sources.largest_offset(x, packed, w, epilogue)
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K, fixed=x is None)
@@ -121,8 +122,8 @@ def _plan(
 
 
 @lru_cache(64)
-def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tuple[int, int]:
-    """The MC and NC with the least estimated time on this many cores. They do not change the order of any sum."""
+def _task_side(side: int, tiling: _Tiling, items: int, m: int, n: int, cores: int) -> int:
+    """One of the MC and NC with the least estimated time on this many cores. They do not change the order of any sum."""
     x_cost = tiling.x.planes * (tuning.GEMM_AMX_FETCH_COST if tiling.x_packed else tuning.GEMM_AMX_PACK_COST)
     w_cost = tiling.w.planes * tuning.GEMM_AMX_PACK_COST
 
@@ -133,7 +134,7 @@ def _task_shape(tiling: _Tiling, items: int, m: int, n: int, cores: int) -> tupl
 
     most = tuning.GEMM_AMX_MAX_BLOCK
     shapes = product(even_parts(m, _PAIR, tuning.GEMM_AMX_MAX_MC), even_parts(n, _PAIR, tuning.GEMM_AMX_MAX_NC))
-    return min((shape for shape in shapes if prod(shape) <= most), key=time)
+    return min((shape for shape in shapes if prod(shape) <= most), key=time)[side]
 
 
 class _Totals(NamedTuple):

@@ -64,7 +64,9 @@ def plan(planner: Planner, epilogue: Epilogue, image: Stored, panels: Stored, wi
     pairs = ceil_div(grid.rows, _PAIR)
     count = ceil_div(n, _PAIR)
     steps = panels.shape[1] // K
-    task_pairs, task_panels = (computed(_task_size, axis, pairs, count, planner.capabilities.compute_units) for axis in (0, 1))
+    task_pairs, task_panels = (
+        computed(_task_size, axis, pairs, count, planner.capabilities.compute_units) for axis in (0, 1)
+    )
     slice_steps = ceil_div(steps, ceil_div(steps, tuning.GEMM_PACKED_AMX_SLICE_STEPS))
     largest_offset = sources.largest_offset(image, packed, panels, epilogue)
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K)

@@ -51,6 +51,8 @@ GEMM_PACKED_CPU_MAX_NC = 256
 GEMM_PACKED_CPU_TASKS = 4
 #: A convolution between row-major images of more pixels than this is direct, which needs no transposes.
 CONV_PACKED_CPU_MAX_PIXELS = 1024
+#: With AMX, sums of this many terms make up for the transposes.
+CONV_PACKED_AMX_MIN_TERMS = 512
 #: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
 GEMM_SKINNY_CPU_MAX_N = 24
 GEMM_SKINNY_CPU_MAX_M = (6, 24)
@@ -131,6 +133,10 @@ CONV_CPU_GEMM_CHANNELS = 64
 CONV_AMX_MIN_EXTENT = 32
 #: Up to this many taps for each input, a depthwise filter reads a channels-last image as it lies.
 CONV_CPU_CHANNELS_LAST_TAPS = 9
+#: The pixels in its register tile, with 16 vector registers and with 32. The first that divides the width is taken.
+DEPTHWISE_CPU_TILE_PIXELS = ((7, 4), (8, 7))
+#: The multiply-adds in a task.
+DEPTHWISE_CPU_TASK_TERMS = 1 << 17
 
 # FlashAttention
 
