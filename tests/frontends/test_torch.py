@@ -9,11 +9,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from frontends.torch_peer import agrees, compiled, fresh_dynamo, needs_cuda, place_for, watched  # noqa: E402, F401
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import opwright as ow  # noqa: E402
-from frontends.torch_peer import agrees, compiled, fresh_dynamo, needs_cuda, place_for, watched  # noqa: E402, F401
 from opwright.frontends.torch import interpreter, memory  # noqa: E402
 
 

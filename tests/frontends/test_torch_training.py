@@ -6,11 +6,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from frontends.torch_peer import compiled, fresh_dynamo, place_for  # noqa: E402, F401
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
-
-from frontends.torch_peer import compiled, fresh_dynamo, place_for  # noqa: E402, F401
 
 STEPS = 20
 

@@ -52,7 +52,12 @@ def _through_autograd(module: GraphModule, inputs: Sequence[Any], options: Optio
         inference_compiler=inference, fw_compiler=forward, bw_compiler=backward, decompositions=decompositions()
     )
     # Attention that is inside another function, as in nn.MultiheadAttention, must have a gradient that we can read.
-    with sdpa_kernel(SDPBackend.MATH) if trains else nullcontext():
+    # A recurrent layer must be taken apart, and not become a call of oneDNN.
+    recurs = any(node.target is torch.lstm for node in module.graph.nodes)
+    with (
+        sdpa_kernel(SDPBackend.MATH) if trains else nullcontext(),
+        torch.backends.mkldnn.flags(False, None, None, None) if recurs else nullcontext(),
+    ):
         return lower(module, inputs)
 
 

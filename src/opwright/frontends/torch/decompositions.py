@@ -16,8 +16,8 @@ from opwright.frontends.torch.aten.table import find
 aten = torch.ops.aten
 #: Those that we take from PyTorch beside the ones that lead to Core ATen.
 _FROM_PYTORCH = """
-    _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    _native_batch_norm_legit batch_norm_backward dist fmax fmin ldexp narrow_copy native_batch_norm
+    _addmm_activation as_strided_copy _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+    _native_batch_norm_legit batch_norm_backward dist ldexp narrow_copy native_batch_norm
     rrelu_with_noise_backward special_ndtr tril_indices triu_indices unfold_backward
 """
 _OURS: dict[Any, Callable[..., Any]] = {}

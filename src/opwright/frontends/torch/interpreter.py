@@ -50,7 +50,7 @@ class Interpreter:
             try:
                 self._values[node] = self._evaluate(node, number)
             except (Unsupported, ArgumentError, ArgumentTypeError) as error:
-                raise Untranslatable(node, str(error)) from error
+                raise Untranslatable(node.args[0] if node.target is operator.getitem else node, str(error)) from error
         results = []
         taken = set()
         for node in outputs:
@@ -87,6 +87,8 @@ class Interpreter:
         given = {**kwargs, "device": self._device, "seed": (self._seed, number)}
         if first is not None:
             given |= {"dtype": _dtype(first), "is_complex": first.is_complex(), "place": first.device.type}
+        if "shapes" in translation.keywords:
+            given["shapes"] = [[n if type(n) is int else None for n in x.shape] for x in nodes.tensors(node)]
         wanted = {name: item for name, item in given.items() if name in translation.keywords}
         return _conformed(translation.function(*args, **wanted), node)
 

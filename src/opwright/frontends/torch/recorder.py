@@ -27,6 +27,7 @@ _ENTER, _EXIT = torch.amp._enter_autocast, torch.amp._exit_autocast
 #: The calls without a value that Dynamo's graph may hold. Others may have effects that only AOTAutograd knows.
 _STATEMENTS = {"setitem", "_enter_autocast", "_exit_autocast", "_set_grad_enabled", "_log_api_usage_once", "_check"}
 _STATEMENTS |= {"_assert_async", "_assert_tensor_metadata", "lazy_load_decompositions"}
+_CHANGE_METADATA = {"requires_grad_", "as_strided_", "resize_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
 
 
 def record(module: GraphModule, inputs: Sequence[Any]) -> Graph | None:
@@ -66,7 +67,9 @@ def _is_plain_call(node: Node) -> bool:
     if not isinstance(value, torch.Tensor):
         return name != "item"
     wrapped = type(value) is not FakeTensor or torch._C._functorch.is_functorch_wrapped_tensor(value)
-    return not wrapped and value.grad_fn is None and name != "requires_grad_" and not node.kwargs.get("requires_grad")
+    return (
+        not wrapped and value.grad_fn is None and name not in _CHANGE_METADATA and not node.kwargs.get("requires_grad")
+    )
 
 
 @cache
@@ -91,6 +94,11 @@ def _batch_norm(
 
 def _memory(x: torch.Tensor) -> int:
     return int(x.untyped_storage()._cdata)
+
+
+def _placement(x: torch.Tensor) -> str:
+    """As text, which adds no guard."""
+    return str((x.stride(), x.storage_offset()))
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -140,9 +148,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _write(self, target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """From now on `target` stands for `value`. To read another view of its memory is to give up."""
-        if target.dtype != value.dtype or str(target.stride()) != str(value.stride()):
+        if target.dtype != value.dtype or _placement(target) != _placement(value):
             value = aten.copy(target, value)
-        self.gave_up |= _memory(target) in self._input_memory or str(target.stride()) != str(value.stride())
+        self.gave_up |= _memory(target) in self._input_memory or _placement(target) != _placement(value)
         if not self.gave_up:
             self._writes[_memory(target)] = count = self._writes.get(_memory(target), 0) + 1
             self._known[id(target)] = (target, self._node(value), count)

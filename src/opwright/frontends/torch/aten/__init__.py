@@ -4,6 +4,7 @@ from opwright.frontends.torch.aten import (  # noqa: F401
     counting,
     creation,
     elementwise,
+    embeddings,
     images,
     indexing,
     layers,

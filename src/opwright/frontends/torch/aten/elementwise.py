@@ -1,6 +1,7 @@
 """Arithmetic, comparisons, math functions and activations."""
 
 from collections.abc import Callable
+from math import pi
 from typing import Any
 
 import opwright as ow
@@ -83,6 +84,11 @@ def _subtract_from(a: Tensor, b: Any, alpha: Any = 1, *, dtype: str) -> Tensor:
 def _divide(a: Tensor, b: Any, *, rounding_mode: str | None = None, dtype: str) -> Tensor:
     divide = {None: ow.divide, "floor": ow.floor_divide, "trunc": ow.trunc_divide}[rounding_mode]
     return divide(as_dtype(a, dtype), as_dtype(b, dtype))
+
+
+translates("fmax")(lambda a, b: ow.where(ow.isnan(b) | (a > b), a, b))
+translates("fmin")(lambda a, b: ow.where(ow.isnan(b) | (a < b), a, b))
+translates("angle")(lambda x, *, dtype: ow.where(ow.isnan(x), x, cast(x < 0, dtype) * pi))
 
 
 @translates("prims.fma")

@@ -85,7 +85,7 @@ def _pooling(rank: int) -> None:
 
     @translates(f"max_pool{rank}d_with_indices_backward")
     def max_pool_back(grad: Tensor, x: Tensor, *args: Any) -> Tensor:
-        return ow.max_pool_back(grad, args[-1], x.shape[-rank:], *_max_window(rank, *args[:-1])[:-1])
+        return ow.max_pool_back(grad, args[-1], x.shape[-rank:], *_max_window(rank, *args[:-1]))
 
     @translates(f"avg_pool{rank}d")
     def avg_pool(x: Tensor, *args: Any) -> Any:

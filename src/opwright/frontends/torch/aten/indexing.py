@@ -6,43 +6,27 @@ from typing import Any
 import opwright as ow
 from opwright import Tensor
 from opwright.frontends.torch.aten.elementwise import number
-from opwright.frontends.torch.aten.table import Unsupported, along, cast, translates, wide
+from opwright.frontends.torch.aten.table import Unsupported, cast, translates
 from opwright.interchange.borrowing import check_indices
 
 Indices = Sequence[Tensor | None]
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
-_SUM, _MEAN, _MAX = range(3)
 
 
 def _with_an_axis(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
 
 
-def _checked(indices: Tensor, extent: int) -> Tensor:
+def checked(indices: Tensor, extent: int) -> Tensor:
     """Where PyTorch does not let a negative index count from the end."""
     check_indices(indices, extent)
     return indices
 
 
-@translates("embedding")
-def _embedding(table: Tensor, ids: Tensor, *_: object) -> Tensor:
-    return ow.gather(table, _checked(ids, table.shape[0]), 0, "zero")
-
-
-@translates("embedding_dense_backward")
-def _embedding_back(grad: Tensor, ids: Tensor, rows: int, padding_id: int, scale_by_frequency: bool) -> Tensor:
-    if padding_id >= 0:
-        ids = ow.where(ids == padding_id, -1, ids)
-    sums = ow.gather_back(grad, ids, rows, 0, "zero")
-    if not scale_by_frequency:
-        return sums
-    return sums / ow.maximum(ow.gather_back(ow.ones_like(ids, dtype="float32"), ids, rows, 0, "zero"), 1)[:, None]
-
-
 @translates("index_select")
 def _index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     rows = _with_an_axis(x)
-    result = ow.gather(rows, _checked(indices.reshape(-1), rows.shape[axis]), axis, "zero")
+    result = ow.gather(rows, checked(indices.reshape(-1), rows.shape[axis]), axis, "zero")
     return result if x.ndim else result.reshape(())
 
 
@@ -56,7 +40,7 @@ def _gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     if indices.size == 0:
         return ow.zeros(indices.shape, dtype=x.dtype, device=x.device)
     x = _with_an_axis(x)
-    lines = _checked(_with_an_axis(indices), x.shape[axis])
+    lines = checked(_with_an_axis(indices), x.shape[axis])
     return ow.take_along_axis(_cut_to(x, lines.shape, axis % x.ndim), lines, axis, "zero").reshape(indices.shape)
 
 
@@ -150,32 +134,3 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if source.size == 0 or x.size == 0:
         return x
     return ow.where(mask, ow.gather(source.reshape(-1), ow.cumsum(mask).reshape(x.shape) - 1, 0, "zero"), x)
-
-
-@translates("_embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(
-    table: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    scale_by_frequency: bool = False,
-    mode: int = _SUM,
-    sparse: bool = False,
-    weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_id: int = -1,
-) -> tuple[Any, ...]:
-    count = offsets.shape[0] - include_last_offset
-    starts = ow.gather_back(ow.ones_like(offsets, dtype="float32"), offsets, ids.shape[0], 0, "zero")
-    bags = ow.cumsum(cast(starts, "int64")) - 1
-    bags = ow.where(ids == padding_id, count, bags)  # an extra bag, which is dropped
-    rows = wide(_embedding(table, ids))
-    if weights is not None:
-        rows = rows * weights[:, None]
-    empty = ow.zeros((count + 1, table.shape[1]), dtype=rows.dtype, device=table.device)
-    reduce: Any = {_SUM: "sum", _MEAN: "mean", _MAX: "amax"}[mode]
-    result = ow.index_reduce(empty, bags, rows, reduce, include_self=False)
-
-    def for_the_gradient() -> Tensor:
-        raise Unsupported("in training")
-
-    return along(result, 0, slice(count)), *[for_the_gradient] * 3

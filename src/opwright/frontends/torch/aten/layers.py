@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from string import ascii_lowercase
 from typing import Any
 
 import opwright as ow
@@ -68,6 +69,23 @@ def _solve(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangula
     return ow.solve_triangular(a, b, upper=upper, left=left, unitriangular=unitriangular)
 
 
+def _for_the_gradient() -> Tensor:
+    """A result that only PyTorch's own kernel for the gradient could read."""
+    raise Unsupported("in training")
+
+
+translates("_linalg_det.default")(lambda a: (ow.det(a), _for_the_gradient, _for_the_gradient))
+translates("_linalg_slogdet.default")(lambda a: (*ow.slogdet(a), _for_the_gradient, _for_the_gradient))
+
+
+@translates("_trilinear")
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """For each operand come the axes that it lacks, and then those of the product that are summed."""
+    letters = ascii_lowercase[: a.ndim + len(axes[0])]
+    *terms, result = ("".join(name for at, name in enumerate(letters) if at not in absent) for absent in axes[:4])
+    return ow.einsum(f"{','.join(terms)}->{result}", a, b, c)
+
+
 @translates("opwright.attention")
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
     if q.ndim == 2 and k.ndim == 2 and v.ndim == 2:
@@ -88,11 +106,7 @@ def _without_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float,
     """The results of one of PyTorch's attention kernels. All but the first serve that kernel's own gradient."""
     if dropout:
         raise Unsupported("with dropout")
-
-    def for_the_gradient() -> Tensor:
-        raise Unsupported("in training")
-
-    return [_attention(q, k, v, mask, causal, scale), *[for_the_gradient] * 8]
+    return [_attention(q, k, v, mask, causal, scale), *[_for_the_gradient] * 8]
 
 
 @translates("scaled_dot_product_attention")

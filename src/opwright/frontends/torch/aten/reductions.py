@@ -1,6 +1,7 @@
 """Reductions, scans and sorts. PyTorch lets a tensor with no axes be reduced along axis 0 or -1."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import opwright as ow
@@ -64,8 +65,13 @@ translates("min.dim")(_extreme("min"))
 
 
 @translates("var.correction prims.var")
-def _variance(x: Tensor, axes: Axes = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return ow.var(x, axes_of(x, axes), ddof=1 if correction is None else correction, keepdims=keepdim)
+def _variance(x: Tensor, axes: Axes = None, correction: Any = None, *, keepdim: bool = False) -> Tensor:
+    correction = 1 if correction is None else correction
+    axes = axes_of(x, axes)
+    if correction == int(correction) >= 0:
+        return ow.var(x, axes, ddof=int(correction), keepdims=keepdim)
+    count = x.size if axes is None else prod(x.shape[axis] for axis in axes)
+    return ow.var(wide(x), axes, keepdims=keepdim) * count / max(count - correction, 0)
 
 
 @translates("var.dim")
@@ -75,7 +81,7 @@ def _variance_along(x: Tensor, axes: Axes, unbiased: bool = True, keepdim: bool 
 
 @translates("std.correction")
 def _deviation(x: Tensor, axes: Axes = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return ow.std(x, axes_of(x, axes), ddof=1 if correction is None else correction, keepdims=keepdim)
+    return ow.sqrt(_variance(wide(x), axes, correction, keepdim=keepdim))
 
 
 @translates("var_mean.correction")

@@ -6,6 +6,7 @@ that PyTorch gives. Of several results, one that is seldom read may be a functio
 
 - `dtype`, `is_complex` and `device`: those of its first result, where a complex number has the dtype of its parts;
 - `place`: the type of PyTorch's device for it, "cpu" or "cuda";
+- `shapes`: those of its results, with None for an extent that varies;
 - `seed`: the call's seed, as a tensor, and a number that no other node of the graph has.
 """
 
