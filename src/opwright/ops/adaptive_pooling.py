@@ -58,7 +58,7 @@ def _maximum(rank: int, x: Tensor, output_size: PerAxis, return_indices: bool) -
             return zeros(shape, dtype=result, device=x.device)
         planes = x.reshape(prod(x.shape[:-rank]), *x.shape[-rank:])
         operands = (planes, gives_place, *size)
-        return primitives.indexed(adaptive_maximum, (len(planes), *size), *operands, dtype=result).reshape(shape)
+        return primitives.indexed(adaptive_maximum, (planes.shape[0], *size), *operands, dtype=result).reshape(shape)
 
     if prod(size) == 1:
         largest = _whole(reductions.max, x, rank)

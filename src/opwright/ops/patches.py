@@ -126,7 +126,7 @@ def fold(
     taps = prod(window.kernel)
     fits = x.ndim == 3 and x.shape[1] % taps == 0 and x.shape[2] == prod(positions)
     require(fits, f"x has shape {x.shape}, and must be [batch, channels * {taps}, {prod(positions)}]")
-    batch = len(x)
+    batch = x.shape[0]
     channels = x.shape[1] // taps
     if x.size == 0:
         return zeros((batch, channels, *size), dtype=dtype, device=x.device)

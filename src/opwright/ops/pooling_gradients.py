@@ -118,7 +118,7 @@ def max_pool_back(
     if grad.size == 0:
         return zeros(shape, dtype=dtype, device=grad.device)
     operands = (planes, indices.reshape(planes.shape), window, *size)
-    return primitives.indexed(pooling.maximum_gradient, (len(planes), *size), *operands, dtype=dtype).reshape(shape)
+    return primitives.indexed(pooling.maximum_gradient, (planes.shape[0], *size), *operands, dtype=dtype).reshape(shape)
 
 
 def _mean_reference(
@@ -167,4 +167,4 @@ def avg_pool_back(
         return zeros(shape, dtype=dtype, device=grad.device)
     operands = (planes, window, divisor, *size)
     shares = primitives.indexed(pooling.share_of_mean, planes.shape, *operands, dtype=arithmetic_type(dtype), once=[0])
-    return primitives.indexed(pooling.mean_gradient, (len(planes), *size), shares, window, dtype=dtype).reshape(shape)
+    return primitives.indexed(pooling.mean_gradient, (planes.shape[0], *size), shares, window, dtype=dtype).reshape(shape)

@@ -99,7 +99,7 @@ def _pool(x: Tensor, dtype: DType, window: Window, divisor: Divisor | None, chan
     if window.kernel == size == window.padded(size) and not (divisor and divisor.fixed):
         return (reductions.max if divisor is None else reductions.mean)(x, tuple(range(-rank, 0))).reshape(shape)
     if (channels_last or pools_before_transposing(x, rank)) and (operands := pixel_operands(x, window)):
-        pixels = (len(x), *output_size, x.shape[1])
+        pixels = (x.shape[0], *output_size, x.shape[1])
         pooled = channels_to_front(primitives.indexed(of_pixels, pixels, dtype, divisor, *operands, dtype=dtype))
         return pooled if channels_last else primitives.rearranged(pooled)
     planes = (prod(x.shape[:-rank]), *output_size)

@@ -17,7 +17,7 @@ def batch_normalization(node: Node) -> ow.Tensor | tuple[ow.Tensor, ...]:
     x, weight, bias, mean, var = (node.tensor(at) for at in range(5))
     shape = x.shape
     if x.ndim == 1 or not node.get("spatial", 1):  # each element of an item is a channel
-        x = x.reshape(len(x), prod(shape[1:]))
+        x = x.reshape(x.shape[0], prod(shape[1:]))
         weight, bias, mean, var = (each.reshape(-1) for each in (weight, bias, mean, var))
     if not node.get("training_mode", node.opset < 14 and node.wants(1)):
         return ow.batch_norm(x, mean, var, weight, bias, _epsilon(node)).reshape(shape)
