@@ -147,7 +147,9 @@ def _over_covering_windows(at: At, grad: Source, window: Window, term: Callable[
 
 
 def maximum_gradient(at: At, grad: Source, places: Source, window: Window, *size: Int) -> Value:
-    own = _flat(at[1:], size)
+    own = ir.cast(at[1], places.dtype)
+    for i, n in zip(at[2:], size[1:]):
+        own = own * n + i
     return _over_covering_windows(at, grad, window, lambda i: ir.where(places.nearby(i) == own, grad.nearby(i), 0))
 
 

@@ -19,6 +19,7 @@ from opwright.ops.helpers.pools import LARGEST, avg_pool, max_pool
 from opwright.ops.helpers.rules import accept, flag, require
 from opwright.ops.helpers.windows import PerAxis, per_axis
 from opwright.ops.resize import interpolate, resize_reference, resize_slack
+from opwright.schedules.channels_last import planar
 from opwright.tensors.tensor import Tensor
 
 
@@ -56,7 +57,7 @@ def _maximum(rank: int, x: Tensor, output_size: PerAxis, return_indices: bool) -
         result = ir.i64 if gives_place else dtype
         if x.size == 0:
             return zeros(shape, dtype=result, device=x.device)
-        planes = x.reshape(prod(x.shape[:-rank]), *x.shape[-rank:])
+        planes = planar(x).reshape(prod(x.shape[:-rank]), *x.shape[-rank:])
         operands = (planes, gives_place, *size)
         return primitives.indexed(adaptive_maximum, (planes.shape[0], *size), *operands, dtype=result).reshape(shape)
 

@@ -17,6 +17,8 @@ from opwright.ops.helpers.pools import divisor_of, pool_window, pooled_rank, win
 from opwright.ops.helpers.rules import INDICES, accept, extents, require
 from opwright.ops.helpers.sums import weighted_sum
 from opwright.ops.helpers.windows import Padding, PerAxis
+from opwright.schedules.channels_last import planar
+from opwright.schedules.indices import target_of, target_type
 from opwright.tensors.tensor import Tensor
 
 
@@ -29,7 +31,7 @@ def _planes(grad: Tensor, window: Window, size: Shape) -> Tensor:
     """`grad` as [planes, ...], once it is known to have the shape of the pooling's result."""
     pooled = window.output_size(size)
     require(grad.shape[-len(size) :] == pooled, f"grad has shape {grad.shape}, and the pooling gives {pooled}")
-    return grad.reshape(prod(grad.shape[: -len(size)]), *pooled)
+    return planar(grad).reshape(prod(grad.shape[: -len(size)]), *pooled)
 
 
 def _places(size: Any, *sliding: Any) -> Any:
@@ -117,7 +119,9 @@ def max_pool_back(
     shape = (*grad.shape[: -len(size)], *size)
     if grad.size == 0:
         return zeros(shape, dtype=dtype, device=grad.device)
-    operands = (planes, indices.reshape(planes.shape), window, *size)
+    # Each index is read several times, and vectors of 32 bits are far cheaper to permute.
+    places = primitives.elementwise(target_of, indices, prod(size), False, dtype=target_type(prod(size)))
+    operands = (planes, places.reshape(planes.shape), window, *size)
     return primitives.indexed(pooling.maximum_gradient, (planes.shape[0], *size), *operands, dtype=dtype).reshape(shape)
 
 
@@ -167,4 +171,6 @@ def avg_pool_back(
         return zeros(shape, dtype=dtype, device=grad.device)
     operands = (planes, window, divisor, *size)
     shares = primitives.indexed(pooling.share_of_mean, planes.shape, *operands, dtype=arithmetic_type(dtype), once=[0])
-    return primitives.indexed(pooling.mean_gradient, (planes.shape[0], *size), shares, window, dtype=dtype).reshape(shape)
+    return primitives.indexed(pooling.mean_gradient, (planes.shape[0], *size), shares, window, dtype=dtype).reshape(
+        shape
+    )

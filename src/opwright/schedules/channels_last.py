@@ -3,9 +3,11 @@
 from math import prod
 from typing import Any
 
+from opwright.compiler import primitives
 from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import INDEX_LIMIT
+from opwright.sizes import typical
 from opwright.tensors.layout import reshaped
 from opwright.tensors.tensor import Tensor
 
@@ -24,6 +26,12 @@ def as_pixels(x: Tensor) -> Tensor | None:
     x = channels_to_end(x)
     shape, strides = reshaped(x._layout, (prod(x.shape[:-1]), x.shape[-1]))
     return x.reshape(shape) if strides is not None and strides[1] == 1 else None
+
+
+def planar(x: Tensor) -> Tensor:
+    """`x`, or a row-major copy if another axis than its last is contiguous. That is tiled, where a formula gathers."""
+    steps = [abs(typical(step)) for step, extent in zip(x._layout.strides, x.shape) if typical(extent) > 1]
+    return primitives.rearranged(x) if 1 in steps[:-1] and steps[-1] > 1 else x
 
 
 def has_small_positions(x: Tensor, window: Window) -> bool:

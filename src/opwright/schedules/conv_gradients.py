@@ -13,7 +13,7 @@ from opwright.kernels.conv import shifted
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.views import Shape
-from opwright.schedules.channels_last import as_pixels
+from opwright.schedules.channels_last import as_pixels, planar
 from opwright.schedules.conv_transposed import convolve_transposed
 from opwright.schedules.convolution import convolve, on_tensor_cores
 from opwright.schedules.padding import materialized, zero_padded
@@ -46,8 +46,8 @@ def weight_gradient(grad: Tensor, x: Tensor, groups: int, window: Window, dtype:
         extents[-1] = ceil_div(extents[-1], alignment) * alignment
     length = batch * prod(extents) - shifted.flat_offset(phases.margins, tuple(extents))
     widths = [(0, 0), (0, 0), *((0, extent - n) for n, extent in zip(size, extents))]
-    rows = zero_padded(_planar(grad).transpose(1, 0, *range(2, x.ndim)), widths).reshape(groups, outputs // groups, -1)
-    return primitives.matmul(rows[..., :length], _runs(_planar(x), groups, phases, extents, length), dtype)
+    rows = zero_padded(planar(grad).transpose(1, 0, *range(2, x.ndim)), widths).reshape(groups, outputs // groups, -1)
+    return primitives.matmul(rows[..., :length], _runs(planar(x), groups, phases, extents, length), dtype)
 
 
 def _phases(window: Window, size: list[int], wide: bool, aligned: bool) -> shifted.Phases:
@@ -70,11 +70,6 @@ def _runs(x: Tensor, groups: int, phases: shifted.Phases, extents: list[int], le
     operands = (flat.reshape(channels, count, -1), phases, channels // groups, *extents)
     shape = (groups, channels // groups * taps, length)
     return primitives.indexed(shifted.run_element, shape, *operands, dtype=x.dtype, reads_memory=True)
-
-
-def _planar(x: Tensor) -> Tensor:
-    """With its last axis contiguous. A plain copy is a tiled transpose, where a formula would gather."""
-    return primitives.rearranged(x) if x.shape[1] > 1 and x._layout.strides[1] == 1 else x
 
 
 def _by_channel(x: Tensor, groups: int) -> Tensor:

@@ -6,6 +6,7 @@ from opwright import ir
 from opwright.compiler import primitives
 from opwright.ir import Int, Value
 from opwright.kernels.core.sources import At, Number, Source
+from opwright.sizes import most, same
 from opwright.tensors.tensor import Tensor
 
 
@@ -21,7 +22,9 @@ def materialized(x: Tensor) -> Tensor:
 def padded(x: Tensor, widths: Sequence[Sequence[int]], mode: str, fill: Number) -> Tensor:
     """`x` is not empty, and `widths` has a pair (before, after) for each axis."""
     shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths))
-    axes = tuple((axis, max(pair) >= x.shape[axis]) for axis, pair in enumerate(widths) if any(pair))
+    changed = [(axis, pair) for axis, pair in enumerate(widths) if not all(same(width, 0) for width in pair)]
+    repeats = mode in ("reflect", "wrap")
+    axes = tuple((axis, repeats and most(*pair) >= x.shape[axis]) for axis, pair in changed)
 
     def value(at: At, x: Source, fill: Source, *before: Value) -> Value:
         position = list(at)

@@ -18,6 +18,8 @@ from opwright.kernels.core.sources import At, Number, Source
 from opwright.kernels.core.views import Shape
 from opwright.kernels.resize import antialias_gpu, separable, taps
 from opwright.kernels.resize.taps import Axis, Filter
+from opwright.schedules.channels_last import planar
+from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor
 
 Axes = Sequence[Axis | None]
@@ -30,6 +32,7 @@ def resampled(x: Tensor, axes: Axes, kernel: Filter, dtype: DType) -> Tensor:
         return _by_nearest(x, axes, dtype)
     shape = _shape(x, axes)
     wide = arithmetic_type(dtype)
+    x = planar(x)
     for number, axis in enumerate(axes[:-2]):
         if axis:
             x = _pass(x, number, axis, _band(x, axis, kernel, wide), dtype if number == changed[-1] else wide)
@@ -57,11 +60,10 @@ def _table(formula: primitives.Function, axis: Axis, dtype: DType, beside: Tenso
 
 def _by_nearest(x: Tensor, axes: Axes, dtype: DType) -> Tensor:
     shape = _shape(x, axes)
-    if x.device.capabilities.is_cpu and prod(shape) > x.size and x.ndim and abs(x._layout.strides[-1]) > 1:
-        x = primitives.rearranged(x)  # a transpose of the smaller tensor spares every result a gather
+    grows = typical(prod(shape)) > typical(x.size)
+    x = planar(x) if grows else x  # a transpose of the smaller tensor spares every result a gather
     tables = [axis and _table(taps.nearest, axis, ir.i32, x) for axis in axes]
-    once = [0] if prod(shape) <= x.size else []
-    return primitives.indexed(_nearest_element, shape, x, *tables, dtype=dtype, once=once)
+    return primitives.indexed(_nearest_element, shape, x, *tables, dtype=dtype, once=[] if grows else [0])
 
 
 @touching(0)
@@ -96,9 +98,14 @@ def _by_passes(x: Tensor, axes: Axes, kernel: Filter, dtype: DType) -> Tensor:
     wide = arithmetic_type(dtype)
     shape = _shape(x, axes)
     # The horizontal pass needs gathers, so it runs on whichever of the input and the output has fewer rows.
-    order = [(number, axis) for number in ((1, 2) if shape[1] < x.shape[1] else (2, 1)) if (axis := axes[number])]
+    order = [
+        (number, axis)
+        for number in ((1, 2) if typical(shape[1]) < typical(x.shape[1]) else (2, 1))
+        if (axis := axes[number])
+    ]
     tables = {number: _band(x, axis, kernel, wide) for number, axis in order}
-    if list(tables) == [1, 2] and antialias_gpu.can_shrink(x.device.capabilities, order[1][1], len(tables[2][1]), wide):
+    capabilities = x.device.capabilities
+    if list(tables) == [1, 2] and antialias_gpu.can_shrink(capabilities, order[1][1], tables[2][1].shape[0], wide):
         columns = order[1][1]
         operands = (x, columns.step, columns.unit, *tables[1], *tables[2])
         return primitives.template(antialias_gpu.plan_shrink, shape, *operands, dtype=dtype)
@@ -131,6 +138,7 @@ def transposed(grad: Tensor, axes: Axes, kernel: Filter, dtype: DType) -> Tensor
     """The gradient of `resampled`, whose coordinates must rise and stay within half an element of the axis."""
     wide = arithmetic_type(dtype)
     changed = [(number, axis) for number, axis in enumerate(axes) if axis]
+    grad = planar(grad)
     for number, axis in changed:
         ends, weights = _band(grad, axis, kernel, wide)
         readers = primitives.indexed(taps.transposed_ends, (2, axis.n), ends, dtype=ir.i32)

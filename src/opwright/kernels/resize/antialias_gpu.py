@@ -12,11 +12,11 @@ from opwright.ir import Capabilities, DType, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind_operands
-from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power
+from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power, is_large
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import Source, Stored
 from opwright.kernels.resize.taps import Axis, place_of_tap
-from opwright.sizes import gcd
+from opwright.sizes import ample, gcd
 
 
 def can_shrink(capabilities: Capabilities, axis: Axis, taps: int, dtype: DType) -> bool:
@@ -37,11 +37,11 @@ def plan_shrink(planner: Planner, out: Stored, x: Source, step: int, unit: int, 
     # and the range is widened to whole vectors at both ends.
     strips = ceil_div(width, (tuning.RESIZE_GPU_SHARED_COLUMNS - taps - 2 * lanes) * unit // step + 1)
     largest_offset = sources.largest_offset(out, x, *tables)
-    fixed = prod(x.shape) >= tuning.FIXED_SIZES_MIN_ELEMENTS
+    fixed = is_large(prod(x.shape))
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=lanes, fixed=fixed)
     counts = (arguments.count(strips), arguments.count(ceil_div(width, strips)))
     spec = (lanes, *counts, *bind_operands((out, x, *tables), arguments))
-    size = planner.group_size(min(max(ceil_power(n // lanes), 32), tuning.RESIZE_GPU_GROUP_SIZE))
+    size = planner.group_size(min(max(ceil_power(ample(n) // lanes), 32), tuning.RESIZE_GPU_GROUP_SIZE))
     planner.launch("shrink", _kernel, spec, arguments, planes * height * strips, size)
 
 

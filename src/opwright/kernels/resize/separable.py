@@ -12,12 +12,12 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Capabilities, DType, Int, Value
 from opwright.kernels import tuning
-from opwright.kernels.core.launch import ceil_div, floor_power
+from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.map import last_vector
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import Shape
 from opwright.kernels.resize.taps import Axis, place_of_tap
-from opwright.sizes import gcd
+from opwright.sizes import gcd, is_open, most, same, typical
 
 
 class Tiling(NamedTuple):
@@ -29,15 +29,21 @@ class Tiling(NamedTuple):
     def of(capabilities: Capabilities, shape: Shape, taps: int, itemsize: int) -> "Tiling":
         _, height, width = shape
         if capabilities.is_cpu:
-            lanes = min(capabilities.vector_lanes, floor_power(width)) if width >= 4 else 1
-            bands = ceil_div(height, tuning.RESIZE_CPU_BAND)
-            strips = ceil_div(width, tuning.RESIZE_CPU_STRIP)
-            return Tiling(lanes, ceil_div(height, bands), ceil_div(width, strips))
+            strip = _even_part(width, tuning.RESIZE_CPU_STRIP)
+            lanes = capabilities.vector_lanes
+            while lanes > 1 and (strip < lanes or lanes < 4):
+                lanes //= 2
+            return Tiling(lanes, _even_part(height, tuning.RESIZE_CPU_BAND), strip)
         # A longer band filters fewer rows twice, and a shorter one keeps the writes of all threads closer together.
         lanes = gcd(width, 8 if itemsize < 4 else 4)
         longest = tuning.RESIZE_GPU_BAND_BYTES * taps // min(itemsize, 4)
-        rows_per_thread = prod(shape) // (lanes * tuning.RESIZE_GPU_THREADS * capabilities.compute_units)
+        rows_per_thread = typical(prod(shape)) // (lanes * tuning.RESIZE_GPU_THREADS * capabilities.compute_units)
         return Tiling(lanes, min(max(rows_per_thread, 2), longest), lanes)
+
+
+def _even_part(extent: int, longest: int) -> int:
+    """An open extent is cut in two at least, since a single part would need a kernel of its own."""
+    return ceil_div(extent, most(ceil_div(extent, longest), 2 if is_open(extent) else 1))
 
 
 class _Axis(NamedTuple):
@@ -72,14 +78,15 @@ def windows_for(capabilities: Capabilities, axis: Axis, taps: int, dtype: DType)
     lanes = capabilities.vector_lanes
     if lanes < 8 or axis.m < lanes or dtype is not ir.f32 or axis.step < 0:
         return 0
-    counts = range(1, tuning.RESIZE_CPU_MAX_PERMUTES + 1)
-    windows = next((count for count in counts if (lanes - 1) * axis.step <= (count * lanes - taps) * axis.unit), 0)
-    return windows if windows * lanes <= axis.n else 0
+    span = ceil_div((lanes - 1) * axis.step, axis.unit) + taps
+    windows = ceil_div(typical(span), lanes)
+    return windows if windows <= tuning.RESIZE_CPU_MAX_PERMUTES and span <= windows * lanes <= axis.n else 0
 
 
 def steps_for(capabilities: Capabilities, axis: Axis, lanes: int) -> tuple[int, ...]:
     """For upscaling on a GPU: each lane's first tap is this far after lane 0's, or one further. Else empty."""
-    if capabilities.is_cpu or lanes == 1 or axis.n == 1 or axis.step >= axis.unit:
+    fixed_ratio = same(axis.step * typical(axis.unit), axis.unit * typical(axis.step))
+    if capabilities.is_cpu or lanes == 1 or not fixed_ratio or axis.n == 1 or axis.step >= axis.unit:
         return ()
     return tuple(sum(lane * axis.step >= k * axis.unit for k in range(1, lane)) for lane in range(lanes))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from opwright import ir
 from opwright.ir import DType, Value, wide_product
 from opwright.kernels.core.sources import At, Source
+from opwright.sizes import least
 
 
 class Axis(NamedTuple):
@@ -46,14 +47,14 @@ class Filter(NamedTuple):
         if self.kind == "area":
             return (axis.n + 2 * axis.m - 2) // axis.m
         count = -(-self.taps * axis.reach // axis.unit)
-        return min(count, axis.n) if self.excludes_outside else count
+        return least(count, axis.n) if self.excludes_outside else count
 
     def most_readers(self, axis: Axis) -> Any:
         """How many outputs may read one input."""
         if axis.step == 0:
             return axis.m
         count = -(-self.taps * axis.reach // axis.step) + (self.kind == "area")
-        return min(count, axis.m)
+        return least(count, axis.m)
 
 
 def nearest(at: At, *sizes: Any) -> Value:

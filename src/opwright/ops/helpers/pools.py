@@ -40,8 +40,8 @@ def pool_window(
     given = window_of(len(size), kernel, kernel if stride is None else stride, padding, dilation)
     if not flag("ceil_mode", ceil_mode):
         return given, given
-    axes = zip(given.padded(size), given.spans, given.stride, given.after)
-    after = (end + (step - 1 if 0 < (span - n) % step < span - end else 0) for n, span, step, end in axes)
+    axes = zip(given.spans, given.stride, given.after)
+    after = (max(end, min(end + step, span) - 1) for span, step, end in axes)
     return given._replace(after=tuple(after)), given
 
 
