@@ -15,7 +15,6 @@ from opwright.ops.helpers.rules import accept, require
 from opwright.ops.norms import epsilon, group_norm, require_per_element
 from opwright.ops.reductions import sum_error
 from opwright.schedules.batch_statistics import channel_moments
-from opwright.schedules.channels_last import planar
 from opwright.tensors.tensor import Tensor
 
 
@@ -147,4 +146,4 @@ _GROUPS = group_norm.definition
 def instance_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`layer_norm` over each channel of each item of [batch, channels, ...], with a weight and bias for a channel."""
     accept("x", x, FLOATS, 3)
-    return group_norm(planar(x), max(x.shape[1], 1), weight, bias, eps)
+    return group_norm(x, max(x.shape[1], 1), weight, bias, eps)

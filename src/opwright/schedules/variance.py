@@ -14,6 +14,7 @@ from opwright.kernels.core.sources import Source
 from opwright.kernels.reduce.row import Row
 from opwright.schedules.column_reduction import Reduction, column_axes, reduce_columns
 from opwright.schedules.reduction import as_rows, averaging, reduce_axes, summing
+from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor
 
 
@@ -24,25 +25,26 @@ def squared_deviations(x: Tensor, axes: Sequence[int], wide: DType) -> Tensor:
         return x if x.dtype is wide else primitives.convert(x, wide)
 
     columns = column_axes(x, axes)
-    if columns and x.size >= tuning.COLUMN_LARGE_SIZE and not x.device.capabilities.is_cpu:
-        return _in_one_pass(x, axes, columns, wide)
     if not columns:  # one kernel, which still has the row at hand for the second pass
         return primitives.rows(_row_squares, widened(as_rows(x, axes)), dtype=wide, reductions=2, keep=False)
+    # In the order of memory, so that what is computed from `x` is reduced down its columns too.
+    others = [axis for axis in range(x.ndim) if axis not in (*axes, *columns)]
+    x = x.transpose((*others, *axes, *columns))
+    axes = range(len(others), len(others) + len(axes))
+    if typical(x.size) >= tuning.COLUMN_LARGE_SIZE and not x.device.capabilities.is_cpu:
+        return _in_one_pass(x, axes, wide)
     mean = reduce_axes(averaging(wide), widened(x), axes, wide)
     mean = mean.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
     squares = primitives.elementwise(lambda x, mean: _squared_distance(ir.cast(x, wide), mean), x, mean, dtype=wide)
     return reduce_axes(summing(wide), squares, axes, wide)
 
 
-def _in_one_pass(x: Tensor, axes: Sequence[int], columns: Sequence[int], wide: DType) -> Tensor:
+def _in_one_pass(x: Tensor, axes: range, wide: DType) -> Tensor:
     """Each column is taken relative to its first element, so that a large mean does not enter the rounding errors."""
-    others = [axis for axis in range(x.ndim) if axis not in (*axes, *columns)]
-    x = x.transpose((*others, *axes, *columns))
-    first_column = len(others) + len(axes)
-    origin = x[(*[slice(None)] * len(others), *[slice(1)] * len(axes))]
+    origin = x[(*[slice(None)] * axes.start, *[slice(1)] * len(axes))]
     shifted = primitives.elementwise(lambda x, origin: ir.cast(x, wide) - origin, x, origin, dtype=wide)
     moments = Reduction(_moments_of_one, _merge_moments, (0, 0, 0), (wide,) * 3)
-    return reduce_columns(moments, shifted, range(len(others), first_column), range(first_column, x.ndim), wide)
+    return reduce_columns(moments, shifted, axes, range(axes.stop, x.ndim), wide)
 
 
 def _moments_of_one(element: Value, position: Value) -> Sequence[Value]:

@@ -82,8 +82,9 @@ def _kernel(staged: Source, epilogue: Epilogue, tiling: _Tiling, rows: Value) ->
     *outer, width = staged.shape
     outer.append(outer.pop(axis))
     group = ir.cast(ir.group_id(), rows.dtype)
-    first_row = ir.assume(group // ceil_div(width, tile_columns) * tile_rows, 0, rows.high)
-    first_column = group % ceil_div(width, tile_columns) * tile_columns
+    tiles_across = ir.maximum(ceil_div(width, tile_columns), 1)
+    first_row = ir.assume(group // tiles_across * tile_rows, 0, rows.high)
+    first_column = group % tiles_across * tile_columns
     pitch = tile_rows + 1  # odd, so that a row's elements lie in different banks
     tile = ir.shared(_word(staged.dtype), tile_columns * pitch)
 

@@ -33,7 +33,8 @@ from opwright.kernels.core.map import (
     widest_lanes,
     with_strips_stored,
 )
-from opwright.kernels.core.sources import At, Epilogue, Rowwise, Source, Stored
+from opwright.kernels.core.sources import At, Epilogue, Reshaped, Rowwise, Source, Stored
+from opwright.kernels.core.transpose_gpu import transposed_axis
 from opwright.kernels.core.views import Shape
 from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
 from opwright.sizes import ample, computed, divides, gcd, is_open, most, typical
@@ -56,7 +57,7 @@ def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> 
     Each epilogue that is given stores one output.
     """
     stores = [each for each in epilogues if each]
-    source = with_strips_stored(planner, source)
+    source = _with_long_rows_contiguous(planner, with_strips_stored(planner, source))
     rowwise = [part for part in dict.fromkeys(sources.parts(source)) if isinstance(part, Rowwise)]
     *outer, width = domain = rowwise[0].operands[0].shape
     rows = prod(outer)
@@ -96,6 +97,22 @@ def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> 
         per_group = rows_per_task if planner.capabilities.is_cpu else size // tiling.threads
         counts = (arguments.count(items), arguments.count(per_group))
         planner.launch("rows", _kernel, (*spec, split, *counts), arguments, ceil_div(items, per_group), size)
+
+
+def _with_long_rows_contiguous(planner: Planner, source: Source) -> Source:
+    """Transpose long strided rows first if they are reduced more than once, as in a norm of a channels-last image."""
+    stored: dict[Source, Source] = {}
+    inputs = (part.operands[0] for part in sources.parts(source) if isinstance(part, Rowwise) and part.reductions > 1)
+    for rows in dict.fromkeys(inputs):
+        if typical(rows.shape[-1]) < tuning.ROW_MIN_TRANSPOSED_WIDTH or not is_large(prod(rows.shape)):
+            continue
+        for x in [part.source for part in sources.elementwise_parts(rows) if isinstance(part, Reshaped)] or [rows]:
+            if x not in stored and transposed_axis(x) is not None and Rowwise not in map(type, sources.parts(x)):
+                stored[x] = materialize(planner, x)
+        for part in sources.elementwise_parts(rows):
+            if isinstance(part, Reshaped) and part.source in stored:
+                stored[part] = sources.view(stored[part.source], part.shape, part.strides, part.offset)
+    return sources.substituted(source, stored) if stored else source
 
 
 def materialize(planner: Planner, source: Source) -> Stored:

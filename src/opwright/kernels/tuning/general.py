@@ -199,3 +199,5 @@ RESIZE_GPU_BAND_BYTES = 16
 #: A workgroup of the antialiasing kernel: the most input columns that it holds in shared memory, and its most threads.
 RESIZE_GPU_SHARED_COLUMNS = 2048
 RESIZE_GPU_GROUP_SIZE = 256
+#: Strided rows of this length or more are transposed before a formula that reduces them several times.
+ROW_MIN_TRANSPOSED_WIDTH = 1024
