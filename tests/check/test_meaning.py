@@ -43,6 +43,7 @@ NOT_IN_TORCH = {
     "add_id", "dequantize", "fdim", "gated_delta_net", "gated_linear_attn", "mul_mat_id", "quantize", "rope",
     "rwkv_wkv6", "rwkv_wkv7", "sample", "ssm_scan", "swiglu_oai", "timestep_embedding", "xielu",
 }  # fmt: skip
+NOT_IN_TORCH |= {"deform_conv", "nms", "roi_align", "roi_pool"}  # torchvision has these
 NOT_IN_TORCH |= {"random_bits", "random_normal", "random_uniform"}
 NOT_IN_TORCH |= {"conv_integer", "dequantize_linear", "dynamic_quantize_linear", "matmul_integer", "quantize_linear"}
 

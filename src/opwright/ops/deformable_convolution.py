@@ -88,6 +88,9 @@ _MODULATED = (ordinary(2, 16, 5, 9), data(2, 36, 5, 9, within=(-2, 2)), ordinary
         case(
             ordinary(1, 4, 3, 6, 7), data(1, 12, 2, 3, 3, within=(-2, 2)), ordinary(6, 2, 2, 1, 2), None, (1, 2, 2), 0
         ).only("float32"),
+        case(ordinary(1, 2, 33_000), data(1, 3, 2750, within=(-2, 2)), ordinary(3, 2, 3), None, 12, 0, 4).only(
+            "float32"
+        ),
     ],
     rejects=[
         case(data(1, 2, 3, 3), data(1, 8, 3, 3), data(1, 2, 2, 2)),

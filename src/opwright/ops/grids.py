@@ -198,6 +198,7 @@ def _affine_coordinate(at: At, theta: Source, align_corners: bool, *size: Int) -
     cases=[
         case(ordinary(2, 2, 3), (2, 3, 5, 19)),
         case(ordinary(1, 3, 4), (1, 1, 3, 1, 6), True).only("float32"),
+        case(ordinary(11_000, 2, 3), (11_000, 1, 2, 2)).only("float32"),
     ],
     rejects=[case(data(2, 2, 3), (1, 3, 5, 5)), case(data(1, 2, 2), (1, 3, 5, 5)), case(data(1, 2, 3), (5, 5))],
 )

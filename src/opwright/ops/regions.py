@@ -12,7 +12,7 @@ from opwright.ir.types import arithmetic_type
 from opwright.kernels.core.views import Shape
 from opwright.kernels.detection import regions
 from opwright.ops.creation import zeros
-from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, op
+from opwright.ops.definition import FLOATS, Accuracy, Array, Data, Random, case, data, op, ordinary
 from opwright.ops.helpers.points import MOVED_TEXT, moved_slack, reference_taps, reference_terms
 from opwright.ops.helpers.pools import LARGEST
 from opwright.ops.helpers.rules import accept, choice, flag, float_type, integer, real, require
@@ -40,12 +40,14 @@ def _pooled(formula: Any, x: Tensor, boxes: Tensor, output_size: PerAxis, scale:
 
 
 def random_regions(count: int, images: int, height: float, width: float) -> Data:
-    """For cases: corners on a grid of halves, some of which lie outside the image or in the wrong order."""
+    """For cases: corners on a grid of halves, some outside the image or in the wrong order. The first is at its end."""
 
     def values(rng: Random, shape: Shape) -> Any:
         first = rng.uniform(-0.3, 1, (shape[0], 2))
         corners = np.hstack([first, first + rng.uniform(-0.05, 0.7, first.shape)]) * [width, height, width, height]
-        return np.column_stack([rng.integers(images, size=shape[0]), np.round(2 * corners) / 2])
+        rows = np.column_stack([rng.integers(images, size=shape[0]), np.round(2 * corners) / 2])
+        rows[:1] = images - 1, width - 4, height - 3, width - 1, height - 1
+        return rows
 
     return data(count, 5, values=values)
 
@@ -114,8 +116,9 @@ _REJECTS = [
     accuracy=Accuracy(f"(16 + samples) eps of the mean of their taps' magnitudes; {MOVED_TEXT}", slack=_align_slack),
     cases=[
         case(data(2, 64, 9, 12), random_regions(7, 2, 18, 24), (2, 3), 0.5, aligned=True),
-        case(data(1, 5, 9, 12), random_regions(7, 1, 9, 12), 3, 1.0, 2, False, "max").only("float32"),
-        case(data(1, 19, 2, 3), random_regions(9, 1, 40, 60), 1).only("float32"),
+        case(data(1, 9, 9, 12), random_regions(7, 1, 9, 12), 3, 1.0, 2, False, "max").only("float32"),
+        case(data(1, 35, 2, 3), random_regions(9, 1, 40, 60), 1).only("float32"),
+        case(ordinary(2, 16, 46, 46), random_regions(5, 2, 46, 46), 2, 1.0, 2).only("float32"),
     ],
     rejects=[*_REJECTS, case(data(1, 2, 4, 4), data(1, 5), 2, mode="sum")],
 )
@@ -162,7 +165,8 @@ def _pool_reference(x: Array, boxes: Array, output_size: Any, spatial_scale: flo
     accuracy=LARGEST,
     cases=[
         case(data(2, 64, 9, 12), random_regions(7, 2, 18, 24), (2, 3), 0.5),
-        case(data(1, 5, 40, 50), random_regions(30, 1, 40, 50), 7).only("float32"),
+        case(data(1, 5, 20, 25), random_regions(16, 1, 20, 25), 7).only("float32"),
+        case(ordinary(2, 16, 46, 46), random_regions(30, 2, 46, 46), 7).only("float32"),
     ],
     rejects=_REJECTS,
 )

@@ -52,6 +52,6 @@ def moved_slack(eps: float, result: Callable[[Sequence[float]], Any], rank: int,
     limits = float_limits(eps)
     with np.errstate(all="ignore"):
         centre = result([0.0] * rank)
-        changes = [abs(result(shifts) - centre) for shifts in product((-8 * eps, 0.0, 8 * eps), repeat=rank)]
+        changes = [abs(result(shifts) - centre) for shifts in product((-8 * eps, 8 * eps), repeat=rank)]
         bound = 2 * np.max(changes, 0) + roundings * (eps * sizes + float(limits.tiny))
         return np.where((sizes < limits.max / 4) & np.isfinite(bound), bound, np.inf)
