@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import opwright as ow
 
@@ -16,10 +16,14 @@ def peer_session(model):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def one_node(op_type, inputs, outputs=1, domain="com.microsoft", fixed=True, **attributes):
-    """The model and its feed. An input may be None. `outputs` is their number, or says which are wanted."""
+def one_node(op_type, inputs, outputs=1, domain="com.microsoft", fixed=True, constants=(), **attributes):
+    """The model and its feed. An input may be None. `outputs` is their number, or says which are wanted.
+
+    The inputs at the positions in `constants` are initialisers.
+    """
     names = [f"x{at}" if x is not None else "" for at, x in enumerate(inputs)]
     feed = {name: np.asarray(x) for name, x in zip(names, inputs) if name}
+    stored = [numpy_helper.from_array(feed.pop(f"x{at}"), f"x{at}") for at in constants if f"x{at}" in feed]
     wanted = [True] * outputs if isinstance(outputs, int) else outputs
     results = [f"y{at}" if each else "" for at, each in enumerate(wanted)]
     declared = [
@@ -30,6 +34,7 @@ def one_node(op_type, inputs, outputs=1, domain="com.microsoft", fixed=True, **a
     ]
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
     graph = helper.make_graph([node], op_type, declared, [helper.make_empty_tensor_value_info(y) for y in results if y])
+    graph.initializer.extend(stored)
     opsets = [helper.make_opsetid(*each) for each in (("", 21), ("com.microsoft", 1), ("ai.onnx.ml", 3))]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), feed
 

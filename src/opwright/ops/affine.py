@@ -22,7 +22,7 @@ _REALS = ("float32", "float16", "bfloat16")
 _CODES = ("uint8", "int8", "uint16", "int16")
 
 
-def _spread(name: str, parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+def spread(name: str, parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or a zero point as a tensor that broadcasts against `x`."""
     if parameter.size == 1 and (parameter.ndim <= 1 or not block_size):
         return parameter.reshape(())
@@ -49,11 +49,11 @@ def _parameters(
     if not isinstance(scale, Tensor):
         scale = full((), real("scale", scale), dtype=ir.f32, device=x.device)
     tensor_of("scale", scale, _REALS)
-    scale = _spread("scale", scale, x, axis, int(block_size))
+    scale = spread("scale", scale, x, axis, int(block_size))
     if not isinstance(zero_point, Tensor):
         return scale, primitives.number(0 if zero_point is None else integer("zero_point", zero_point), codes)
     tensor_of("zero_point", zero_point, (codes.name,))
-    return scale, _spread("zero_point", zero_point, x, axis, int(block_size))
+    return scale, spread("zero_point", zero_point, x, axis, int(block_size))
 
 
 def _spread_reference(parameter: Any, x: Array, axis: int, block_size: int) -> Any:

@@ -12,7 +12,7 @@ from opwright.ir.math.operands import real
 from opwright.ir.types import UNSIGNED, arithmetic_type
 from opwright.ops.definition import COPY, EXACT, FLOATS, PLAIN, Array, case, data, literal, op
 from opwright.ops.helpers.rules import accept, choice
-from opwright.quant.formats import FORMATS
+from opwright.quant.formats import FORMATS, Format
 from opwright.quant.samples import COMMON
 from opwright.tensors.dtypes import DTypeLike, plain_dtype
 from opwright.tensors.tensor import Tensor
@@ -172,7 +172,8 @@ def cast(x: Tensor, dtype: DTypeLike, rounding: str = "nearest") -> Tensor:
 )
 def dequantize(q: Tensor) -> Tensor:
     """The values of a quantised tensor, as float32."""
-    return primitives.convert(q, accept("q", q, tuple(FORMATS)))
+    is_quantized = isinstance(q, Tensor) and isinstance(q.dtype, Format)
+    return primitives.convert(q, ir.f32 if is_quantized else accept("q", q, tuple(FORMATS)))
 
 
 @op(

@@ -161,5 +161,5 @@ def conv_integer(
         w_zero = w_zero.reshape(outputs, *[1] * (x.ndim - 1))
     window = window_of(x.ndim - 2, kernel, stride, padding, dilation, named=True)
     if x.size == 0 or outputs == 0:
-        return zeros((len(x), outputs, *window.output_size(x.shape[2:])), dtype=ir.i32, device=x.device)
+        return zeros((x.shape[0], outputs, *window.output_size(x.shape[2:])), dtype=ir.i32, device=x.device)
     return integer_products.convolve(Codes(x, x_zero), Codes(weight, w_zero), groups, window)

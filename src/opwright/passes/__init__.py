@@ -15,6 +15,7 @@ _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 #: apply. Any other graph does not even import it.
 _PASSES = {
     "identities": {"copy", "cast"},
+    "quantized": {"dequantize_linear"},
     "padding": {"pad"},
     "norms": {"sqrt", "rsqrt", "pow"},
     "activations": {"erf", "tanh", "sigmoid", "exp"},
@@ -22,7 +23,7 @@ _PASSES = {
     "attention": {"softmax"},
     "affine": _PRODUCTS | _CONVOLUTIONS,
     "siblings": _PRODUCTS,
-    "channels_last": _CONVOLUTIONS,
+    "channels_last": {*_CONVOLUTIONS, "conv_integer"},
     "packing": _PRODUCTS,
     "copies": {"copy", "cast"},
 }

@@ -31,6 +31,8 @@ from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import active
 
+#: It has no other form: its result is channels-last as it is.
+_INTEGER = "conv_integer"
 _POOLS = {f"{kind}_pool{rank}d": rank for kind in ("max", "avg") for rank in (1, 2, 3)}
 #: Operators outside any region that read along their last axis.
 _ROW_READERS = ("layer_norm", "rms_norm", "softmax", "linear", "matmul", "concatenate", "copy")
@@ -45,7 +47,7 @@ def run(graph: Graph) -> None:
 
 def _channels_last_calls(graph: Graph) -> set[Call]:
     """The calls whose results should be channels-last."""
-    gemms = {call for call in graph.calls if _is_gemm(call)}
+    gemms = {call for call in graph.calls if _is_gemm(call) or call.name == _INTEGER}
     neighbours: dict[Call, list[Call]] = {call: [] for call in graph.calls if call in gemms or _keeps_layout(call)}
     fed = gemms | {call for call in neighbours if any(map(_has_channels_last, _images(call)))}
     read: set[Call] = set()
@@ -61,12 +63,12 @@ def _channels_last_calls(graph: Graph) -> set[Call]:
             elif call in neighbours:
                 neighbours[call].append(producer)
                 neighbours[producer].append(call)
-    convolutions = {call for call in neighbours if call.name in CONVOLUTIONS}
+    convolutions = {call for call in neighbours if call.name in (*CONVOLUTIONS, _INTEGER)}
     return _reached(fed, neighbours) & _reached(read, neighbours) & _reached(convolutions, neighbours)
 
 
 def _images(call: Call) -> list[Tensor]:
-    return [operands_of(call)[0]] if call.name in CONVOLUTIONS else call.inputs
+    return [operands_of(call)[0]] if call.name in (*CONVOLUTIONS, _INTEGER) else call.inputs
 
 
 def _has_channels_last(x: Tensor) -> bool:
@@ -132,7 +134,7 @@ def _rewritten(call: Call, chosen: bool, packed: bool) -> Tensor | None:
         result = _again(call, packed_convolution)
     elif call.name in CONVOLUTIONS and (reads_channels_last or (chosen and _is_gemm(call))) and _is_batched(call):
         result = _again(call, partial(convolution.convolution, CONVOLUTIONS[call.name], channels_last=chosen))
-    elif reads_channels_last and _is_mean(call):
+    elif reads_channels_last and (_is_mean(call) or call.name == _INTEGER):
         result = _again(call, call.function)
     elif reads_channels_last and chosen and call.name in _POOLS:
         pool = pools.max_pool if call.name.startswith("max") else pools.avg_pool

@@ -92,11 +92,11 @@ def convolve(x: Codes, w: Codes, groups: int, window: Window) -> Tensor:
     """
     outputs = len(w.codes)
     size = window.output_size(x.codes.shape[2:])
-    shape = (len(x.codes), outputs, *size)
+    shape = (x.codes.shape[0], outputs, *size)
     if not is_gemm(w.codes, groups, shape):
         return _direct(x, w.centered(), groups, window, shape)
-    sums = _by_gemm(*_for_device(x, w), groups, window).reshape(groups, len(x.codes), *size, -1)
-    return channels_to_front(sums.transpose(*range(1, sums.ndim - 1), 0, -1).reshape(len(x.codes), *size, outputs))
+    sums = _by_gemm(*_for_device(x, w), groups, window).reshape(groups, x.codes.shape[0], *size, -1)
+    return channels_to_front(sums.transpose(*range(1, sums.ndim - 1), 0, -1).reshape(x.codes.shape[0], *size, outputs))
 
 
 def _direct(x: Codes, weight: Tensor, groups: int, window: Window, shape: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,27 @@ from opwright.ops.definition import case, data
 
 
 def workloads(s: Scale) -> Iterator[Workload]:
+    yield from _recurrent(s)
+    yield from _fourier(s)
     yield from _quantized(s)
+
+
+def _recurrent(s: Scale) -> Iterator[Workload]:
+    units = s.width(256)
+    x = data(s.width(100), s.images, units)
+    for operator, gates in (("lstm", 4), ("gru", 3), ("rnn", 1)):
+        weight = data(2, gates * units, units, within=(-(units**-0.5), units**-0.5))
+        flops = 4 * prod(x.shape[:2]) * prod(weight.shape)
+        yield timed(operator, case(x, weight, weight), split=(), flops=flops)
+
+
+def _fourier(s: Scale) -> Iterator[Workload]:
+    n = s.width(1024, 2)
+    yield timed("fft", case(data(s.tokens, n, 2)))
+    yield timed("ifft", case(data(s.tokens, n, 2)))
+    yield timed("rfft", case(data(s.tokens, n)))
+    yield timed("irfft", case(data(s.tokens, n // 2 + 1, 2)))
+    yield timed("stft", case(data(s.images, s.width(160_000)), 400, 160, data(400)))
 
 
 def _quantized(s: Scale) -> Iterator[Workload]:

@@ -92,6 +92,8 @@ class Model:
         self._weights = weights
         #: The main graph's initialisers, by their names in the file.
         self.stored = self._initialisers(proto.graph) if stored is None else stored
+        #: Whether an initialiser is also an input. Another model may then be made from the same `stored`.
+        self.has_defaults = any(each.name in self.stored for each in proto.graph.input) or stored is not None
         self._functions = {(_domain(each.domain), each.name, each.overload): each for each in proto.functions}
         self._sizes: dict[tuple[str, str, str], int] = {}
         self._inlined = 0

@@ -5,12 +5,15 @@ from math import prod
 import opwright as ow
 from opwright.errors import require
 from opwright.frontends.onnx.node import Node
+from opwright.frontends.onnx.operators.block_quantized import blocked_product
 from opwright.frontends.onnx.registry import translates
 from opwright.frontends.onnx.values import FLOATS, PLAIN
 
 
 @translates("MatMul")
 def matmul(node: Node) -> ow.Tensor:
+    if (product := blocked_product(node)) is not None:
+        return product
     a, b = node.tensors()
     return ow.matmul(a, b).astype(a.dtype)
 

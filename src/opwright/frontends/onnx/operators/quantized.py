@@ -12,10 +12,6 @@ from opwright.frontends.onnx.values import PLAIN, Value
 from opwright.frontends.onnx.windows import sliding
 
 
-class ChannelsLast(Value):
-    """An image that has its channels last in memory. Elementwise work on it goes in that order, and keeps it so."""
-
-
 def is_constant(node: Node, at: int) -> bool:
     return node.scope.model.is_constant(node.operation.inputs[at])
 
@@ -130,14 +126,6 @@ def qlinear_matmul(node: Node) -> Value | ow.Tensor:
     return requantized(product, node, 7)
 
 
-def channels_to_end(x: ow.Tensor) -> ow.Tensor:
-    return x.transpose(0, *range(2, x.ndim), 1)
-
-
-def channels_to_front(x: ow.Tensor) -> ow.Tensor:
-    return x.transpose(0, -1, *range(1, x.ndim - 1))
-
-
 def _convolved(node: Node, weight: int, zeros: tuple[int, int]) -> ow.Tensor:
     window = sliding(node, node.shape(weight)[2:])
     operands = (node.tensor(0), node.tensor(weight), *(zero_point(node, at) for at in zeros))
@@ -150,9 +138,9 @@ def conv_integer(node: Node) -> ow.Tensor:
 
 
 @translates("QLinearConv")
-def qlinear_conv(node: Node) -> Value:
-    """The sums have their channels last in memory. In that order the rest fuses into the GEMM."""
+def qlinear_conv(node: Node) -> ow.Tensor:
+    sums = _convolved(node, 3, (2, 5))
+    by_channel = (-1, *[1] * (sums.ndim - 2))
     factor = scale(node, 1) * scale(node, 4) / scale(node, 6)
-    sums = channels_to_end(_convolved(node, 3, (2, 5)))
-    sums = sums + node.tensor(8) if node.has(8) else sums
-    return ChannelsLast(channels_to_front(requantized(single(sums) * factor, node, 7)))
+    sums = sums + node.tensor(8).reshape(by_channel) if node.has(8) else sums
+    return requantized(single(sums) * factor.reshape(by_channel), node, 7)

@@ -9,11 +9,9 @@ from math import prod
 
 import opwright as ow
 from opwright.frontends.onnx.node import Node
+from opwright.frontends.onnx.operators.microsoft_attention import packed_attention
 from opwright.frontends.onnx.operators.quantized import (
-    ChannelsLast,
     by_row,
-    channels_to_end,
-    channels_to_front,
     requantized,
     scalar_if_one,
     scale,
@@ -23,6 +21,7 @@ from opwright.frontends.onnx.operators.quantized import (
 from opwright.frontends.onnx.registry import translates
 from opwright.frontends.onnx.values import Value
 from opwright.frontends.onnx.windows import auto_pad, sliding
+from opwright.schedules.channels_last import channels_to_end, channels_to_front
 
 contrib = partial(translates, domain="com.microsoft")
 
@@ -36,29 +35,23 @@ def _quantized(x: ow.Tensor, node: Node, at: int, like: int) -> ow.Tensor:
     return ow.quantize_linear(x, scale(node, at), zero_point(node, at + 1), dtype=node.dtype(node.type(like)))
 
 
-def _mapped(node: Node, function: Callable[..., ow.Tensor], operands: Sequence[int], result: int) -> Value:
+def _mapped(node: Node, function: Callable[..., ow.Tensor], operands: Sequence[int], result: int) -> ow.Tensor:
     """An elementwise function of the operands that begin at these inputs."""
-    codes = [node.tensor(at) for at in operands]
-    rank = max(x.ndim for x in codes)
-    last = rank > 2 and any(isinstance(node.value(at), ChannelsLast) and len(node.shape(at)) == rank for at in operands)
-    if last:
-        codes = [channels_to_end(x.reshape(*[1] * (rank - x.ndim), *x.shape)) for x in codes]
-    y = _quantized(function(*(_real(node, at, x) for at, x in zip(operands, codes))), node, result, operands[0])
-    return ChannelsLast(channels_to_front(y)) if last else Value(y)
+    return _quantized(function(*(_real(node, at, node.tensor(at)) for at in operands)), node, result, operands[0])
 
 
 @contrib("QLinearAdd", "QLinearMul")
-def qlinear_binary(node: Node) -> Value:
+def qlinear_binary(node: Node) -> ow.Tensor:
     return _mapped(node, ow.add if node.op_type == "QLinearAdd" else ow.multiply, (0, 3), 6)
 
 
 @contrib("QLinearSigmoid")
-def qlinear_sigmoid(node: Node) -> Value:
+def qlinear_sigmoid(node: Node) -> ow.Tensor:
     return _mapped(node, ow.sigmoid, (0,), 3)
 
 
 @contrib("QLinearLeakyRelu")
-def qlinear_leaky_relu(node: Node) -> Value:
+def qlinear_leaky_relu(node: Node) -> ow.Tensor:
     return _mapped(node, lambda x: ow.leaky_relu(x, node.get("alpha", 0.01)), (0,), 3)
 
 
@@ -129,3 +122,25 @@ def matmul_integer_to_float(node: Node) -> ow.Tensor:
 def dynamic_quantize_matmul(node: Node) -> ow.Tensor:
     codes, step, zero = ow.dynamic_quantize_linear(node.tensor(0))
     return _scaled_product(node, codes, zero, step * scale(node, 2), 3).astype(node.tensor(0).dtype)
+
+
+@contrib("QAttention")
+def qattention(node: Node) -> tuple[ow.Tensor | None, ...]:
+    sums = ow.matmul_integer(node.tensor(0), node.tensor(1), zero_point(node, 6), zero_point(node, 7))
+    packed = single(sums) * (scale(node, 3) * scale(node, 4)) + node.tensor(2)
+    return packed_attention(node, packed.astype(node.dtype(node.type(2))), node.optional(5), node.optional(8), None)
+
+
+@contrib("QEmbedLayerNormalization")
+def qembed_layer_normalization(node: Node) -> tuple[ow.Tensor, ow.Tensor]:
+    """Inputs 2 to 6 are codes. Their scales lie 6 inputs on, and their zero points 11."""
+
+    def real(at: int, rows: ow.Tensor | None = None) -> ow.Tensor:
+        codes = node.tensor(at) if rows is None else ow.gather(node.tensor(at), rows)
+        return ow.dequantize_linear(codes, scale(node, at + 6), zero_point(node, at + 11))
+
+    ids = node.tensor(0)
+    x = real(2, ids) + real(3, ow.arange(ids.shape[1], device=node.device))
+    x = x + real(4, node.tensor(1)) if node.has(1) else x
+    lengths = ow.sum(node.tensor(7) == 1, 1) if node.has(7) else ow.zeros(ids.shape[0], device=node.device)
+    return ow.layer_norm(x, real(5), real(6), node.get("epsilon", 1e-12)), lengths.astype("int32")
