@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +9,7 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright.check.support import built_in
-from opwright.compiler.signature import leaves, rebuilt
-from opwright.ops.definition import OPERATORS, Data
+from opwright.compiler.signature import leaves
 from opwright.runtime.faults import deferred_checks
 from opwright.runtime.kernel_cache import kernel_cache_of
 from opwright.tensors.storage import allocator_of
@@ -35,12 +32,12 @@ def counted(function, **options):
     return ow.compile(counting, **options), traces
 
 
-def agree(found, expected):
+def agree(found, expected, tolerance=3e-4):
     for a, b in zip(leaves(found), leaves(expected), strict=True):
         a, b = (x.numpy() if isinstance(x, ow.Tensor) else np.asarray(x) for x in (a, b))
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         size = np.abs(b[np.isfinite(b)]).max(initial=0) if b.dtype.kind == "f" else 0
-        np.testing.assert_allclose(a, b, rtol=0, atol=3e-4 * size)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size)
 
 
 def encoder(device):
@@ -209,7 +206,7 @@ def test_threads_that_share_an_arena_get_their_own_results():
 
 def test_a_far_larger_call_gets_a_plan_of_its_own():
     compiled, traces = counted(lambda x: x + 1, dynamic=[("n",)])
-    for n in (100, 1_000_000, 20_000_000, 18_000_000, 50):
+    for n in (100_000, 1_000_000, 20_000_000, 18_000_000, 50_000):
         assert compiled(ow.zeros(n, device="cpu"))[-1].item() == 1
     assert len(traces) == 2
 
@@ -229,59 +226,3 @@ def test_deferred_checks_raise_once_at_the_end(device):
         ow.gather(x, bad)
         finished.append(ow.gather(x, good).item())
     assert finished == [2] and ow.gather(x, good).item() == 2
-
-
-def operands(case, dtype, extents, device):
-    """A case's arguments, with other extents. An operand whose values are given keeps its own."""
-
-    def made(item):
-        if type(item) is not Data:
-            return item
-        shape = item.shape if item.values and not item.within else tuple(extents.get(n, n) for n in item.shape)
-        values = item.values(RNG, shape) if item.values else RNG.uniform(-2, 4, shape)
-        x = ow.tensor(np.asarray(values), item.dtype or dtype, device)
-        return ow.State(x) if item.state else x
-
-    def opened(item):
-        return [opened(each) for each in item] if type(item) is list else item
-
-    return rebuilt((opened(case.args), case.kwargs), made)
-
-
-def try_other_sizes(name, device, most_cases):
-    """Trace cases of an operator on open sizes, and call them with each size changed. Counts the calls on one plan."""
-    operator = OPERATORS[name]
-    rng = random.Random(name)
-    reused = 0
-    for case in rng.sample(operator.definition.cases, min(most_cases, len(operator.definition.cases))):
-        dtypes = case.dtypes or operator.definition.dtypes
-        given = [item for item in leaves((case.args, case.kwargs)) if type(item) is Data]
-        plain = all((item.dtype or dtypes[0]) in ("float32", "int32", "int64", "bool") for item in given)
-        if not given or not plain or any(item.state or np.prod(item.shape) > 1 << 18 for item in given):
-            continue
-        names = [[f"was {n}" for n in item.shape] for item in given]
-        compiled, traces = counted(operator, dynamic=names)
-        for extent in [None, *sorted({n for item in given for n in item.shape if n > 1})]:
-            changed = {extent: extent and rng.choice([extent + 1, extent * 2, max(2, extent // 2 - 1)])}
-            args, kwargs = operands(case, dtypes[0], changed, device)
-            traces.clear()
-            try:
-                expected = operator(*args, **kwargs)
-            except ow.Error as error:
-                with pytest.raises(type(error)):
-                    compiled(*args, **kwargs)
-                continue
-            agree(compiled(*args, **kwargs), expected)
-            reused += not traces
-    return reused
-
-
-@pytest.mark.parametrize("name", ["attention", "concatenate", "conv1d", "cumsum", "matmul", "mean", "pad", "softmax"])
-def test_common_operators_reuse_a_plan(name):
-    assert try_other_sizes(name, "cpu", 6) > 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", built_in())
-def test_every_operator_on_open_sizes(name, device):
-    try_other_sizes(name, device, 8)

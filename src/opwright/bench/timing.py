@@ -13,7 +13,7 @@ Clock = Callable[[Callable[[], object]], float]
 Sampler = Callable[[], float]
 
 _BATCH_SECONDS = 0.03
-_WARM_SECONDS = 0.4
+_WARM_SECONDS = 1.0
 _MOST_CALLS = 2000
 _NAP_SECONDS, _MOST_NAPS = 0.01, 50
 

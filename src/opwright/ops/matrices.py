@@ -1,7 +1,7 @@
 """Triangles, diagonals and outer products."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,15 @@ from opwright.ops.helpers.rules import accept, extents, integer, require
 from opwright.ops.products import SUM_TEXT, matmul, precisely, sum_slack
 from opwright.quant.formats import FORMATS
 from opwright.runtime.compiled import Eager
+from opwright.sizes import least, most
 from opwright.tensors.dtypes import DTypeLike
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def _diagonal(k: int, *sides: int) -> Number:
     """`k` as an operand. All diagonals outside the matrix act alike, so it is clamped, and then fits its type."""
-    most = max(sides)
-    return primitives.number(min(max(k, -most), most), ir.i32 if most < 1 << 30 else ir.i64)
+    longest = reduce(most, sides)
+    return primitives.number(least(most(k, -longest), longest), ir.i32 if longest < 1 << 30 else ir.i64)
 
 
 def _banded(x: Tensor, k: int, keeps: Callable[[Value, Value], Value]) -> Tensor:

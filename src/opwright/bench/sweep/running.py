@@ -104,5 +104,6 @@ def measure(prepared: Sequence[Prepared], device: Device, sweep: Sweep, settings
         with row.guard(OURS):
             row.kernels = [launch.template for launch in launches(each.drawn, device, sweep.precision)]
         with ow.precision(sweep.precision):
-            operators.compare(row, workload, device, settings, each.sets, each.check, warm=each is prepared[0])
+            warm = each is prepared[0] or device.backend != "cuda"  # elsewhere the clocks fall between two rows
+            operators.compare(row, workload, device, settings, each.sets, each.check, warm)
         yield row

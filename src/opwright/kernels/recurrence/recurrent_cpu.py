@@ -15,7 +15,7 @@ from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import Chunk, Recurrence, Tile, is_one
-from opwright.sizes import gcd
+from opwright.sizes import gcd, typical
 
 
 class _Tiling(NamedTuple):
@@ -35,8 +35,9 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     else:
         key_lanes = gcd(keys, lanes)
         tile_columns = gcd(values, capabilities.vector_registers // 4)
-    columns_for_balance = sequences * heads * values // (tuning.RECURRENCE_CPU_TASKS * capabilities.compute_units)
-    wanted = max(ceil_div(tuning.CPU_TASK_ELEMENTS, tokens * keys), columns_for_balance)
+    columns = typical(sequences) * heads * values
+    columns_for_balance = columns // (tuning.RECURRENCE_CPU_TASKS * capabilities.compute_units)
+    wanted = max(ceil_div(tuning.CPU_TASK_ELEMENTS, typical(tokens) * keys), columns_for_balance)
     most = max(tile_columns, min(tuning.RECURRENCE_CPU_STATE_ELEMENTS // keys, wanted, values))
     task_columns = max(count for count in range(tile_columns, most + 1, tile_columns) if values % count == 0)
     arguments, bound = problem.bind(planner)

@@ -15,7 +15,7 @@ from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_po
 from opwright.kernels.core.map import lane_group_item
 from opwright.kernels.core.sources import At
 from opwright.kernels.recurrence.problem import BY_VALUE, Chunk, Recurrence, Terms, Tile
-from opwright.sizes import gcd
+from opwright.sizes import gcd, typical
 
 
 class _Tiling(NamedTuple):
@@ -43,7 +43,7 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     width = gcd(values, 4 if vector_columns or keys <= 128 else 2)
     per_sm = tuning.RECURRENCE_GPU_BATCHED_THREADS if is_long else tuning.RECURRENCE_GPU_THREADS
     wanted_threads = per_sm * capabilities.compute_units
-    while not vector_columns and width > 1 and columns // width * threads < wanted_threads:
+    while not vector_columns and width > 1 and typical(columns) // width * threads < wanted_threads:
         width //= 2
     words = sum(width if name in BY_VALUE else ceil_div(x.shape[-1], threads) for name, x in problem.terms.items())
     tokens_that_fit = max(tuning.RECURRENCE_GPU_BATCH_REGISTERS * 4 // (words * problem.out.dtype.itemsize), 1)
