@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from peer import peer_session
 
 import opwright as ow
 from opwright.models.formats.hub import locate_onnx
@@ -55,14 +56,16 @@ def errors_of_halves(path, feeds, device):
     model = onnx.load(path)
     (name,) = (node.output[0] for node in model.graph.node if node.op_type == "STFT")
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info(name))
-    peer = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    peer = peer_session(model.SerializeToString())
     expected = [peer.run(None, feed) for feed in feeds]
     del peer
     for node in model.graph.node:
         node.input[:] = ["given" if each == name else each for each in node.input]
     model.graph.input.append(onnx.helper.make_tensor_value_info("given", onnx.TensorProto.FLOAT, [1, "frames", 11, 2]))
     session = ow.onnx.InferenceSession(model, device=device)
-    results = [session.run(None, feed | {"given": spectrum}) for feed, (_, spectrum) in zip(feeds, expected)]
+    # On the negative real axis, ONNX Runtime's phase is -pi and ours is pi. Just below it, they agree.
+    spectra = [np.where(spectrum == 0, np.float32([0, -1e-30]), spectrum) for _, spectrum in expected]
+    results = [session.run(None, feed | {"given": spectrum}) for feed, spectrum in zip(feeds, spectra)]
     return [list(map(relative_error, got[::-1], wanted[::-1])) for got, wanted in zip(results, expected)]
 
 
