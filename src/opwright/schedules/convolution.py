@@ -49,7 +49,8 @@ def is_gemm(weight: Tensor, groups: int, shape: Shape) -> bool:
     """
     terms = prod(weight.shape[1:])
     if terms < tuning.CONV_GEMM_MIN_TERMS:
-        return False
+        least_outputs, least_terms = tuning.CONV_GEMM_CPU_MIN_SHALLOW
+        return weight.device.capabilities.is_cpu and len(weight) // groups >= least_outputs and terms >= least_terms
     wide = len(weight) // groups >= tuning.CONV_GEMM_MIN_OUTPUTS.on(weight.device.capabilities)
     return wide or terms > max(typical(prod(shape)), tuning.CONV_DIRECT_SHORT_SUM)
 

@@ -17,15 +17,16 @@ from opwright.schedules.padding import zero_padded
 from opwright.sizes import computed, is_open, typical
 from opwright.tensors.tensor import Tensor
 
-#: With fewer outputs or terms, the panels would be mostly padding.
-_LEAST_EXTENT = 16
+#: With fewer outputs the panels would be mostly padding, and with fewer terms there is nothing to save.
+_LEAST_OUTPUTS = 16
+_LEAST_TERMS = 8
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     """`weight` is [outputs, ...]."""
     if not x.device.capabilities.is_cpu or x.dtype is not ir.f32 or weight.dtype is not ir.f32:
         return False
-    return min(weight.shape[0], prod(weight.shape[1:])) >= _LEAST_EXTENT
+    return weight.shape[0] >= _LEAST_OUTPUTS and prod(weight.shape[1:]) >= _LEAST_TERMS
 
 
 def linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

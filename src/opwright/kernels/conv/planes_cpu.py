@@ -133,9 +133,12 @@ def _kernel(image: Stored, planes: Array, grid: Grid) -> None:
             has_second = step * K + SIDE < channels
             for row in ir.loop(SIDE):
                 start = starts[row] + step * K
+                for line in (0, SIDE):
+                    image.buffer.prefetch(start + 2 * K + line)
                 low = ir.where(is_inside[row], image.buffer.load(start, SIDE), 0.0)
                 high = image.buffer.load(start + ir.where(has_second, SIDE, 0), SIDE)
                 high = ir.where(is_inside[row] & has_second, high, 0.0)
                 for plane, words in enumerate(SPLIT.words(low, high)):
                     number = (phase * steps + step) * SPLIT.planes + plane
+                    planes.prefetch(((number + 2 * SPLIT.planes) * grid.positions + first + row) * SIDE)
                     planes.store((number * grid.positions + first + row) * SIDE, words)

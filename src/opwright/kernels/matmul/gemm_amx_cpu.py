@@ -123,7 +123,7 @@ def _plan(
 
 @lru_cache(64)
 def _task_side(side: int, tiling: _Tiling, items: int, m: int, n: int, cores: int) -> int:
-    """One of the MC and NC with the least estimated time on this many cores. They do not change the order of any sum."""
+    """One of the MC and NC with the least estimated time. They do not change the order of any sum."""
     x_cost = tiling.x.planes * (tuning.GEMM_AMX_FETCH_COST if tiling.x_packed else tuning.GEMM_AMX_PACK_COST)
     w_cost = tiling.w.planes * tuning.GEMM_AMX_PACK_COST
 

@@ -1,8 +1,8 @@
 """Float32 GEMM and implicit GEMM convolution on AMX, with the packed weights of `gemm_packed_cpu.py`.
 
-A launch before splits `x` into planes of bf16 (`conv/planes_cpu.py`). The weights stay float32, since their planes
-would be half as many bytes again to store and to stream. A task takes a block of rows by some panels, a *chunk* at a
-time, which is a slice of K of one panel.
+A task takes a block of rows by some panels, a *chunk* at a time, which is a slice of K of one panel. It splits its rows
+of `x` into planes of bf16, unless many tasks or taps need them: then a launch before does (`conv/planes_cpu.py`). The
+weights stay float32, since their planes would be half as many bytes again to store and to stream.
 
 It is software-pipelined. While the tiles multiply one chunk, the vector units split the next, prefetch the one after,
 and add up the sums of the microkernel's call before, or run the epilogue on them. That work is dealt out in small
@@ -32,7 +32,7 @@ from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.kernels.matmul.bf16_planes_cpu import Split, Tiles
 from opwright.kernels.matmul.gemm_cpu import even_parts
 from opwright.kernels.matmul.gemm_packed_cpu import prefetch_results, store_columns
-from opwright.sizes import computed
+from opwright.sizes import computed, typical
 
 #: The rows and the columns that the microkernel computes, and the width of a panel.
 _PAIR = 2 * SIDE
@@ -41,8 +41,9 @@ _X = planes_cpu.SPLIT
 #: Truncated planes are cheaper. With those of `x` rounded, the products that are left out come to 3 roundings.
 _W = Split(3, exponent=23)
 _STEP_WORDS = _W.planes * TILE_WORDS
-#: A step of the microkernel has six products. Weights are split after these, and sums are drained after the last.
-_SPLIT_SLOTS = (0, 1, 2, 3)
+#: A step of the microkernel has six products. Weights are split after each of the first four.
+_SPLIT_SLOTS = 4
+_PREFETCH_SLOT = 4
 _DRAIN_SLOT = 5
 
 
@@ -60,27 +61,34 @@ def plan(planner: Planner, epilogue: Epilogue, image: Stored, panels: Stored, wi
     """
     n = epilogue.target.shape[1]
     grid = Grid.of(image.shape, window)
-    packed = planes_cpu.plan(planner, image, grid, runs)
     pairs = ceil_div(grid.rows, _PAIR)
     count = ceil_div(n, _PAIR)
     steps = panels.shape[1] // K
-    task_pairs, task_panels = (
-        computed(_task_size, axis, pairs, count, planner.capabilities.compute_units) for axis in (0, 1)
-    )
+    cores = planner.capabilities.compute_units
+    splits_x = image.ndim == 2 and _splits_x(ceil_div(typical(grid.rows), _PAIR), count, cores)
+    packed = None if splits_x else planes_cpu.plan(planner, image, grid, runs)
+    task_pairs, task_panels = (computed(_task_size, axis, pairs, count, cores, splits_x) for axis in (0, 1))
     slice_steps = ceil_div(steps, ceil_div(steps, tuning.GEMM_PACKED_AMX_SLICE_STEPS))
     largest_offset = sources.largest_offset(image, packed, panels, epilogue)
     arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K)
     counts = _Counts(*map(arguments.count, (task_pairs, task_panels, slice_steps)))
-    operands = (bind(image, arguments), bind(packed, arguments).buffer, bind(panels, arguments))
+    operands = (bind(image, arguments), packed and bind(packed, arguments).buffer, bind(panels, arguments))
     spec = (*operands, epilogue.bind(arguments), grid.bind(arguments), counts)
     tasks = ceil_div(pairs, task_pairs) * ceil_div(count, task_panels)
     planner.launch("tile matmul", _kernel, spec, arguments, tasks * runs)
 
 
+def _splits_x(pairs: int, panels: int, cores: int) -> bool:
+    """Whether tasks split their own rows. Few rows stay in the caches even if a launch before splits them."""
+    sharing_tasks = ceil_div(panels, _task_size(1, pairs, panels, cores, True))
+    many_rows = pairs > tuning.GEMM_PACKED_AMX_MAX_TASK[0]
+    return sharing_tasks <= (tuning.GEMM_PACKED_AMX_MAX_SPLITTING_TASKS if many_rows else 1)
+
+
 @lru_cache(256)
-def _task_size(axis: int, pairs: int, panels: int, cores: int) -> int:
+def _task_size(axis: int, pairs: int, panels: int, cores: int, splits_x: bool) -> int:
     """One of a task's pairs and panels, for the least estimated time. They do not change the order of any sum."""
-    split_cost, fetch_cost, start_cost = tuning.GEMM_PACKED_AMX_COSTS
+    split_cost, fetch_cost, start_cost = tuning.GEMM_PACKED_AMX_COSTS[splits_x]
 
     def time(shape: tuple[int, int]) -> float:
         height, width = shape
@@ -112,7 +120,7 @@ class _Task:
         self.first_panel = flat_id(group % blocks_n * counts.panels, index)
         self.panels = ir.assume(ir.minimum(counts.panels, count - self.first_panel), 1)
         self.all_steps = ir.value_of(panels.shape[1] // K)
-        self._slice_steps = counts.slice_steps
+        self.slice_steps = counts.slice_steps
         self.chunks = ir.assume((self.all_steps + counts.slice_steps - 1) // counts.slice_steps * self.panels, 1)
         self._next_task = ir.where(self.first_panel + self.panels < count, self.first_panel + self.panels, 0)
 
@@ -121,8 +129,8 @@ class _Task:
         is_own = number < self.chunks
         number = ir.assume(ir.where(is_own, number, number - self.chunks), 0)
         panel = number % self.panels
-        first = number // self.panels * self._slice_steps
-        steps = ir.where(is_own, ir.minimum(self._slice_steps, self.all_steps - first), 0)
+        first = number // self.panels * self.slice_steps
+        steps = ir.where(is_own, ir.minimum(self.slice_steps, self.all_steps - first), 0)
         start = (ir.where(is_own, self.first_panel, self._next_task) + panel) * self.all_steps + first
         return _Chunk(panel, first, steps, ir.cast(start, ir.i64) * (K * _PAIR))
 
@@ -177,7 +185,7 @@ class _Drain:
         for row in ir.loop(task.pairs * _PAIR):
             self.rows[row] = grid.output_row(task.top + row)
             self.failed[row] = False
-        #: The call that is drained: its half of the sums, its pair and panel, and whether its slice is the first or last.
+        #: The call that is drained: its half of the sums, its pair and panel, and the place of its slice.
         self.half, self._pair, self._panel = (ir.Variable(ir.cast(0, task.index)) for _ in range(3))
         self._is_first, self._is_last = (ir.Variable(False) for _ in range(2))
         self._done = ir.Variable(ir.cast(_PAIR, task.index))
@@ -220,7 +228,7 @@ class _Drain:
 
 
 class _Rows(NamedTuple):
-    """The left tiles of a pair. `starts` has the offset of each step of the slice."""
+    """The left tiles of a pair, in the planes of a launch before. `starts` has the offset of each step of the slice."""
 
     array: Array
     starts: Array
@@ -234,34 +242,88 @@ class _Rows(NamedTuple):
         return start + tile * TILE_WORDS
 
 
-def _kernel(image: Stored, packed: Array, panels: Stored, epilogue: Epilogue, grid: Grid, counts: _Counts) -> None:
+class _SharedPlanes:
+    """`x` as a launch before has split it."""
+
+    def __init__(self, image: Stored, packed: Array, grid: Grid, task: _Task) -> None:
+        self._packed = packed
+        self._grid = grid
+        self._task = task
+        self._tap_steps = ir.assume(ir.value_of((image.shape[-1] + K - 1) // K), 1)
+        self._starts = ir.private(ir.i64, tuning.GEMM_PACKED_AMX_SLICE_STEPS)
+
+    def start_slice(self, chunk: _Chunk) -> None:
+        for step in ir.loop(chunk.steps):
+            k = ir.assume(chunk.first_step + step, 0)
+            within_tap = k % self._tap_steps * (_X.planes * SIDE) * self._grid.positions
+            self._starts[step] = self._grid.tap_start(k // self._tap_steps, self._tap_steps) + within_tap
+
+    def tiles(self, pair: Value) -> planes.Operand:
+        return _Rows(self._packed, self._starts, self._task.top + pair * _PAIR, self._grid.positions)
+
+    def prefetch(self, chunk: _Chunk, pair: Value, step: Value) -> None:
+        return
+
+
+class _OwnPlanes:
+    """A matrix `x` whose rows the task splits itself, a slice at a time, so that the planes never leave its cache."""
+
+    def __init__(self, x: Stored, task: _Task) -> None:
+        self._x = x
+        self._task = task
+        pitch = tuning.GEMM_PACKED_AMX_SLICE_STEPS * _STEP_WORDS
+        words = ir.private(ir.u32, 2 * tuning.GEMM_PACKED_AMX_MAX_TASK[0] * pitch)
+        self._tiles = Tiles(words, 0, ir.cast(task.slice_steps, ir.i64) * _STEP_WORDS, _X.planes, reused=False)
+
+    def start_slice(self, chunk: _Chunk) -> None:
+        for row in ir.loop(self._task.pairs * _PAIR):
+            at = ir.assume(ir.minimum(self._task.top + row, self._x.shape[0] - 1), 0)
+            for step in ir.loop(chunk.steps):
+                words = planes.row_words(self._x, _X, (at,), ir.assume(chunk.first_step + step, 0) * K)
+                self._tiles.store_row(row // SIDE, step, row % SIDE, words)
+
+    def tiles(self, pair: Value) -> planes.Operand:
+        return self._tiles.after(2 * pair)
+
+    def prefetch(self, chunk: _Chunk, pair: Value, step: Value) -> None:
+        """One panel's share of the same step of the next slice, or else of the first slice of the next task's rows."""
+        task = self._task
+        is_last = chunk.first_step + chunk.steps == task.all_steps
+        top = task.top + (ir.where(is_last, task.pairs, 0) + pair) * _PAIR
+        k = (ir.where(is_last, 0, chunk.first_step + chunk.steps) + step) * K
+        for row in ir.loop(chunk.panel, _PAIR, task.panels, unroll=0):
+            for line in (0, SIDE):
+                self._x.prefetch((top + row, k + line))
+
+
+def _kernel(
+    image: Stored, packed: Array | None, panels: Stored, epilogue: Epilogue, grid: Grid, counts: _Counts
+) -> None:
     task = _Task(panels, grid, counts, epilogue.target.shape[1])
     splitter = _Splitter(panels.buffer, task)
     splitter.start(ir.cast(0, task.index), 1)
     splitter.advance()
     drain = _Drain(epilogue, grid, task)
-    starts = ir.private(ir.i64, tuning.GEMM_PACKED_AMX_SLICE_STEPS)
-    tap_steps = ir.assume(ir.value_of((image.shape[-1] + K - 1) // K), 1)
+    left = _OwnPlanes(image, task) if packed is None else _SharedPlanes(image, packed, grid, task)
 
-    def between(steps: Value, _: Value, slot: int) -> None:
-        if slot in _SPLIT_SLOTS:
-            splitter.advance()
+    def between(chunk: _Chunk, pair: Value, step: Value, slot: int) -> None:
+        if slot == _PREFETCH_SLOT:
+            left.prefetch(chunk, pair, step)
         elif slot == _DRAIN_SLOT:
-            drain.advance((_PAIR + steps - 1) // steps)
+            drain.advance((_PAIR + chunk.steps - 1) // chunk.steps)
+        else:
+            splitter.advance()
 
     for number in ir.loop(task.chunks, runs=True):
         chunk = task.chunk(number)
-        steps = ir.assume(chunk.steps, 1, tuning.GEMM_PACKED_AMX_SLICE_STEPS)
+        chunk = chunk._replace(steps=ir.assume(chunk.steps, 1, tuning.GEMM_PACKED_AMX_SLICE_STEPS))
         with ir.when(chunk.panel == 0):
-            for step in ir.loop(steps):
-                k = ir.assume(chunk.first_step + step, 0)
-                within_tap = k % tap_steps * (_X.planes * SIDE) * grid.positions
-                starts[step] = grid.tap_start(k // tap_steps, tap_steps) + within_tap
-        splitter.start(number + 1, task.pairs * steps * len(_SPLIT_SLOTS))
+            left.start_slice(chunk)
+        splitter.start(number + 1, task.pairs * chunk.steps * _SPLIT_SLOTS)
         for pair in ir.loop(task.pairs, runs=True):
-            rows = _Rows(packed, starts, task.top + pair * _PAIR, grid.positions)
+            operands = (left.tiles(pair), splitter.tiles(number), chunk.steps)
             sums = (1 - drain.half.value) * _SUMS
-            planes.multiply_by_tiles(rows, splitter.tiles(number), steps, drain.sums, sums, partial(between, steps))
+            planes.multiply_by_tiles(*operands, drain.sums, sums, partial(between, chunk, pair))
             drain.start(pair, chunk)
     drain.advance(_PAIR)
     for row in ir.loop(task.pairs * _PAIR):

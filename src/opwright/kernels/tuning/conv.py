@@ -5,6 +5,8 @@ from opwright.kernels.tuning.family import ByFamily
 #: With fewer output channels in a group, or fewer terms in a sum, an implicit GEMM would mostly multiply padding.
 CONV_GEMM_MIN_OUTPUTS = ByFamily(cpu=4, gpu=5)
 CONV_GEMM_MIN_TERMS = 16
+#: On a CPU fewer terms will do beside many output channels: the least of those, and of the terms.
+CONV_GEMM_CPU_MIN_SHALLOW = (32, 8)
 #: A direct convolution takes sums of up to this many terms even if there are too few results to fill the device.
 CONV_DIRECT_SHORT_SUM = 256
 #: A GEMM loads along K in vectors of up to this many elements, so each contiguous run is padded to a multiple of it.

@@ -100,8 +100,11 @@ GEMM_PACKED_AMX_MIN_WEIGHT = (32, 64)
 GEMM_PACKED_AMX_SLICE_STEPS = 8
 #: The most rows and columns of a task, in 32s.
 GEMM_PACKED_AMX_MAX_TASK = (8, 12)
-#: In calls of the microkernel: to split a panel, to fetch 32 rows of `x`, and to start a task.
-GEMM_PACKED_AMX_COSTS = (0.8, 0.5, 1)
+#: In calls of the microkernel: to split a panel, to fetch 32 rows of `x`, and to start a task. By whether the task
+#: splits those rows itself.
+GEMM_PACKED_AMX_COSTS = ((0.8, 0.5, 1), (0.8, 1.2, 1))
+#: If more tasks than this need the same rows of `x`, those are split once, by a launch of their own.
+GEMM_PACKED_AMX_MAX_SPLITTING_TASKS = 2
 #: The most positions of a convolution's padded grid for each pixel of the result.
 CONV_PACKED_AMX_MAX_GROWTH = 1.7
 #: The least M at which AMX beats int8 dot products.
