@@ -10,7 +10,7 @@ from types import GenericAlias
 import opwright as ow
 from opwright import cli
 
-MODULES = ("opwright", "opwright.lang", "opwright.lang.math", "opwright.models", "opwright.check")
+MODULES = ("opwright", "opwright.lang", "opwright.lang.math", "opwright.models", "opwright.check", "opwright.onnx")
 #: Of these classes only the members that docs/architecture.md lists are public.
 PARTLY_PUBLIC = {
     "Device": ("name", "backend", "description", "driver", "kind", "memory_bytes"),
