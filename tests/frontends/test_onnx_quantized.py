@@ -193,3 +193,15 @@ def test_a_model_from_the_peers_quantiser(form, tmp_path):
     session = ow.onnx.InferenceSession(paths[1], device="cpu")
     for feed in feeds:
         assert_close(session.run(None, feed), peer_session(paths[1]).run(None, feed), 1.5e-2)
+    if form == "QDQ":
+        report = str(session.explain(feeds[0]))
+        assert "conv_integer" in report and "matmul_integer" in report and "conv2d" not in report
+
+
+def test_weights_alone_in_qdq_form_are_dequantised_once():
+    draw = drawing()
+    q, s, x = codes(300, 400, dtype=np.int8, low=-128, high=128), draw(400), draw(2, 300)
+    text = "g (float[2, 300] x) => (float[2, 400] y) { w = DequantizeLinear (q, s) y = MatMul (x, w) }"
+    session = ow.onnx.InferenceSession(built(text, q=q, s=s).SerializeToString(), device="cpu")
+    assert_close(session.run(None, {"x": x}), [x @ (q * s)])
+    assert "dequantize_linear" not in str(session.explain({"x": x}))

@@ -1,4 +1,4 @@
-"""Intel's Advanced Matrix Extensions: eight tile registers in each core, and their bf16 product.
+"""Intel's Advanced Matrix Extensions: eight tile registers in each core, and their bf16 and int8 products.
 
 They need `Capabilities.amx`. A tile is 16 rows of 16 words. A word is a float32 in an accumulator, and two bf16 in an
 operand. The product reads a subnormal as zero, and flushes a subnormal sum to zero.
@@ -36,6 +36,10 @@ class Tile:
     def add_product(self, a: "Tile", b: "Tile") -> None:
         """`tdpbf16ps`: add the dot product of the pairs `a[m, k]` and `b[k, n]` to `self[m, n]`, for every k."""
         builder.append("amx_multiply", attr=(self.number, a.number, b.number))
+
+    def add_byte_product(self, a: "Tile", b: "Tile") -> None:
+        """`tdpbusd`: the same for int32 sums, and words of four bytes. Those of `a` are unsigned."""
+        builder.append("amx_multiply_bytes", attr=(self.number, a.number, b.number))
 
 
 def dot_bf16(total: Value, a: Value, b: Value) -> Value:

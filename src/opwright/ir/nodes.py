@@ -25,7 +25,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | permute, all | a, lanes; a | | Pick lanes by a vector of positions; whether every lane is true |
 | load, gather | index | array | `lanes` elements from a scalar index; one element for each lane of the index |
 | store, prefetch | index, value; index | array | A prefetch is a hint, and its index may be out of bounds. |
-| amx_zero, amx_multiply | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
+| amx_zero, amx_multiply(_bytes) | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
 | amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
 | stream | index, value | array | On a CPU, a store that bypasses the caches if it is aligned |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
@@ -73,7 +73,7 @@ EFFECTS = frozenset({
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
     "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_registers",
 })  # fmt: skip
-EFFECTS |= {"stream", "amx_zero", "amx_multiply", "amx_load", "amx_store"}  # only on a CPU
+EFFECTS |= {"stream", "amx_zero", "amx_multiply", "amx_multiply_bytes", "amx_load", "amx_store"}  # only on a CPU
 #: The prefixes of the instructions in `tma.py`.
 TMA = ("tma_", "mbarrier_", "sync_")
 _ARRAY_FIRST = frozenset({"mma_load", "mma_store", "async_copy", "wgmma", "tma_load", "tma_store"})

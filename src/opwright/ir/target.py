@@ -42,6 +42,8 @@ class Capabilities:
     native_lookup: bool = False
     #: A CPU's tile registers and their bf16 product (`amx.py`) exist. Then vectors have 16 lanes.
     amx: bool = False
+    #: Their int8 product exists too.
+    amx_int8: bool = False
     #: AVX-512's dot product of pairs of bf16 exists.
     dot_bf16: bool = False
     #: The `pick_bytes` instruction exists (`prmt`), which stands in for `lookup`.

@@ -74,8 +74,8 @@ def _quantize_reference(
     return np.clip(np.where(np.isnan(steps), 0, steps) + zero, limits.min, limits.max).astype(limits.dtype)
 
 
-def _code(x: Value, scale: Value, zero: Value, dtype: DType) -> Value:
-    steps = ir.rint(rounded_quotient(x, scale))
+def _code(x: Value, scale: Value | None, zero: Value, dtype: DType) -> Value:
+    steps = ir.rint(ir.cast(x, ir.f32) if scale is None else rounded_quotient(x, scale))
     code = ir.where(steps == steps, steps, 0.0) + ir.cast(zero, ir.f32)
     return ir.cast(ir.clamp(code, float(dtype.min), float(dtype.max)), ir.i32)
 
@@ -96,6 +96,7 @@ _NEAR_TIES = np.float32(0.1) * (np.arange(-128, 128, dtype=np.float32) + 0.5)
         case(data(3, 43), 0.02, 100),
         case(data(2, 5, 19), _scales(5), data(5, dtype="int8")),
         case(data(3, 40), _scales(3, 3), data(3, 3, dtype="uint16"), -1, 16).only("float32"),
+        case(data(40, within=(-300, 300)), 1.0, 7).only("float32"),
         case(literal(_NEAR_TIES, "float32"), 0.1, dtype="int8"),
     ],
     rejects=[
@@ -124,9 +125,9 @@ def quantize_linear(
     codes = plain_dtype(dtype or (zero_point.dtype if isinstance(zero_point, Tensor) else ir.u8))
     if codes.name not in _CODES:
         raise ArgumentTypeError(f"the result would be {codes}, and must be one of {', '.join(_CODES)}")
-    return primitives.elementwise(
-        _code, x, *_parameters(x, scale, zero_point, codes, axis, block_size), codes, dtype=codes
-    )
+    divisor, zero = _parameters(x, scale, zero_point, codes, axis, block_size)
+    is_one = type(scale) is float and scale == 1  # as after an integer product, where a division would cost much
+    return primitives.elementwise(_code, x, None if is_one else divisor, zero, codes, dtype=codes)
 
 
 def _dequantize_reference(

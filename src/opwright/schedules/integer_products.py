@@ -7,23 +7,30 @@ point. Thin filters subtract the zero points first, and are direct.
 """
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.compiler import primitives
 from opwright.ir import DType, Value
+from opwright.kernels import tuning
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.formula import addressing
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul.gemm_int8 import operand_types
+from opwright.kernels.matmul.gemm_tensor_cores import multiplies
 from opwright.kernels.reduce.row import Row
 from opwright.schedules import conv_direct
 from opwright.schedules.channels_last import channels_to_end, channels_to_front
 from opwright.schedules.conv_implicit_gemm import pixels_by_filters
 from opwright.schedules.convolution import is_gemm
 from opwright.schedules.padding import zero_padded
+from opwright.sizes import typical
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor
+
+
+#: So many products of signed bytes sum to at most 2^24.
+_EXACT_TERMS = 1024
 
 
 class Codes(NamedTuple):
@@ -75,13 +82,31 @@ def _as_row(column: Tensor) -> Tensor:
     return column if column.ndim < 2 else column.reshape(*column.shape[:-2], 1, column.shape[-2])
 
 
+def _suits_tensor_cores(x: Tensor, w: Tensor) -> bool:
+    rows = typical(prod(x.shape[w.ndim - 2 : -1]))
+    large = typical(x.size * w.shape[-2]) >= tuning.GEMM_INT8_TENSOR_CORES_MIN_TERMS
+    return large and rows >= tuning.GEMM_INT8_TENSOR_CORES_MIN_M and multiplies(x.device.capabilities, ir.f16)
+
+
+def _by_floats(x: Tensor, w: Tensor) -> Tensor:
+    """Signed bytes are exact in f16, and each slice of K has sums that are exact in float32."""
+    x, w = (primitives.rearranged(primitives.convert(each, ir.f16), fuses=True) for each in (x, w))
+    total: Any = 0
+    for start in range(0, x.shape[-1], _EXACT_TERMS):
+        part = primitives.matmul(*(each[..., start : start + _EXACT_TERMS] for each in (x, w)), dtype=ir.f32)
+        total = primitives.elementwise(lambda part, total: ir.cast(part, ir.i32) + total, part, total, dtype=ir.i32)
+    return total
+
+
 def multiply(x: Codes, w: Codes) -> Tensor:
     """[batch..., M..., K] times [batch..., N, K], neither empty. A zero point has an extent of 1 along K."""
-    x, w = _for_device(x, w)
+    as_floats = _suits_tensor_cores(x.codes, w.codes)
+    x, w = (x.with_sign_of(ir.i8), w.with_sign_of(ir.i8)) if as_floats else _for_device(x, w)
     # The sums come first, since an epilogue can read only what is stored before its GEMM runs.
     w_sums = None if x.zero is None else _as_row(_row_sums(w.codes))
     x_sums = None if w.zero is None else _row_sums(x.centered())
-    total = _less_product(primitives.matmul(x.codes, w.codes, ir.i32), x.zero, w_sums)
+    total = _by_floats(x.codes, w.codes) if as_floats else primitives.matmul(x.codes, w.codes, ir.i32)
+    total = _less_product(total, x.zero, w_sums)
     return _less_product(total, None if w.zero is None else _as_row(w.zero), x_sums)
 
 

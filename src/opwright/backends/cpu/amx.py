@@ -6,6 +6,7 @@ from opwright.backends.cpu.text import Function
 from opwright.ir import Value
 from opwright.ir.amx import SIDE
 
+_PRODUCTS = {"amx_multiply": "tdpbf16ps", "amx_multiply_bytes": "tdpbusd"}
 #: What `ldtilecfg` reads: palette 1, then the bytes in a row and the rows of each of the eight tiles.
 _CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[4 * SIDE] * 8, *[SIDE] * 8)
 
@@ -24,8 +25,8 @@ def release(out: Function) -> None:
 def print_instruction(out: Function, value: Value, address: str | None) -> None:
     if value.op == "amx_zero":
         out.call("void", "llvm.x86.tilezero", f"i8 {value.attr}")
-    elif value.op == "amx_multiply":
-        out.call("void", "llvm.x86.tdpbf16ps", *(f"i8 {tile}" for tile in value.attr))
+    elif value.op in _PRODUCTS:
+        out.call("void", f"llvm.x86.{_PRODUCTS[value.op]}", *(f"i8 {tile}" for tile in value.attr))
     else:
         _, stride, tile, *reused = value.attr
         name = "tilestored64" if value.op == "amx_store" else "tileloadd64" if reused[0] else "tileloaddt164"

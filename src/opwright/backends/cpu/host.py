@@ -45,6 +45,7 @@ class Processor(NamedTuple):
             byte_dot=has("avx512vnni") or (has("avxvnni") and not wide) or has("dotprod"),
             native_lookup=has("ssse3") or arm,
             amx=wide and has("amx-tile") and has("amx-bf16"),
+            amx_int8=has("amx-int8"),
             dot_bf16=wide and has("avx512bf16"),
         )
 

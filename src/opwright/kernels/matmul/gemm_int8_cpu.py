@@ -1,15 +1,19 @@
 """Int8 GEMM on a CPU, with exact int32 sums: packed panels of `w`, and a microkernel that runs over all of K.
 
-With VNNI or Arm's `sdot`, a lane multiplies four bytes. Other processors multiply pairs that are widened to 16 bits
-(`pmaddwd`), since `pmaddubsw` saturates on whole bytes. `w` is packed by a launch of its own, which for constant
-weights runs only once, and stays one byte an element. Each task packs its rows of `x`, and takes them through panels.
+With VNNI or Arm's `sdot`, a lane multiplies four bytes, and AMX reads the same panels as tiles. Other processors
+multiply pairs that are widened to 16 bits (`pmaddwd`), since `pmaddubsw` saturates on whole bytes.
+
+`w` is packed by a launch of its own, which for constant weights runs only once, and stays one byte an element. Each
+task packs its rows of `x`, and takes them through panels.
 """
 
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, DType, Value
+from opwright.ir.amx import SIDE, Tile
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
@@ -19,6 +23,7 @@ from opwright.kernels.core.map import flat_id, last_vector, plan_each
 from opwright.kernels.core.sources import At, Epilogue, Source, Stored
 from opwright.kernels.matmul import gemm_int8
 from opwright.kernels.matmul.gemm_cpu import Block
+from opwright.sizes import ample, divides, typical
 
 #: The rows of the register tile, and of the lower tiles that take a block's last rows.
 _MR = 6
@@ -39,6 +44,11 @@ class _Tiling(NamedTuple):
     w_dtype: DType
     short_k: bool
     n_tail: bool
+    amx: bool
+
+    @property
+    def mr(self) -> int:
+        return 2 * SIDE if self.amx else _MR
 
     @property
     def nr(self) -> int:
@@ -49,12 +59,12 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
     capabilities = planner.capabilities
     *batch, n, _ = w.shape
     m = prod(x.shape[len(batch) : -1])
-    tiling = _tiling(capabilities, w)
+    tiling = _tiling(capabilities, m, w)
     panels = _packed_w(planner, w, tiling)
     count = ceil_div(n, tiling.nr)
     blocks_m = ceil_div(m, tiling.mc)
     tasks = tuning.GEMM_INT8_CPU_TASKS_PER_CORE * capabilities.compute_units
-    tall = prod(batch) * blocks_m >= 2 * tasks or capabilities.compute_units == 1
+    tall = typical(prod(batch) * blocks_m) >= 2 * tasks or capabilities.compute_units == 1
     share = count if tall else ceil_div(count, tasks)
     blocks_n = ceil_div(count, share)
     largest_offset = sources.largest_offset(x, panels, epilogue)
@@ -64,24 +74,28 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
     planner.launch("matmul", _kernel, (*spec, *counts), arguments, prod(batch) * blocks_m * blocks_n)
 
 
-def _tiling(capabilities: ir.Capabilities, w: Source) -> _Tiling:
+def _tiling(capabilities: ir.Capabilities, m: int, w: Source) -> _Tiling:
     *_, n, k = w.shape
     lanes = capabilities.vector_lanes
     terms = 4 if gemm_int8.has_byte_dot(capabilities) else 2
-    vectors = 4 if capabilities.vector_registers >= 32 and n > 2 * lanes else 2
     room = next(1 << bits for bits in range(8, 16) if k <= 1 << bits)
-    tiles = tuning.GEMM_INT8_CPU_BLOCK_BYTES // (room * 4 // terms * _MR)
-    mc = _MR * min(max(tiles, 2), tuning.GEMM_INT8_CPU_MAX_TILES)
+    amx = capabilities.amx and capabilities.amx_int8 and terms == 4 and room <= tuning.GEMM_INT8_AMX_MAX_K
+    amx = amx and all(ample(extent) >= least for extent, least in zip((m, n, k), tuning.GEMM_INT8_AMX_MIN_SHAPE))
+    vectors = 4 if capabilities.vector_registers >= 32 and ample(n) > 2 * lanes and not amx else 2
+    rows = min(tuning.GEMM_INT8_CPU_BLOCK_BYTES // (room * 4 // terms), tuning.GEMM_INT8_CPU_MAX_ROWS)
+    mr = 2 * SIDE if amx else _MR
+    mc = mr * max(rows // mr, 1 if room > 8192 and amx else 2)
     pitch = room + sources.LINE_BYTES  # so that the rows fall in different cache sets
-    return _Tiling(lanes, vectors, terms, mc, pitch, w.dtype, bool(k < _PACK_LANES), bool(n % lanes != 0))
+    return _Tiling(lanes, vectors, terms, mc, pitch, w.dtype, bool(k < _PACK_LANES), not divides(lanes, n), amx)
 
 
 def _packed_w(planner: Planner, w: Source, tiling: _Tiling) -> Stored:
     """[batch..., panel, step, column], where an element holds the bytes of one step."""
     *batch, n, k = w.shape
-    shape = (*batch, ceil_div(n, tiling.nr), ceil_div(k, tiling.terms), tiling.nr)
+    steps = ceil_div(k, tiling.terms * SIDE) * SIDE if tiling.amx else ceil_div(k, tiling.terms)
+    shape = (*batch, ceil_div(n, tiling.nr), steps, tiling.nr)
     target, panels = sources.scratch(ir.i32 if tiling.terms == 4 else ir.i16, shape)
-    plan_each(planner, Formula(_pack_w), shape, (target, w, (tiling.nr, tiling.terms), bool(n % tiling.nr == 0)))
+    plan_each(planner, Formula(_pack_w), shape, (target, w, (tiling.nr, tiling.terms), divides(tiling.nr, n)))
     return panels
 
 
@@ -107,12 +121,14 @@ def _kernel(
     m0 = flat_id(block_m * tiling.mc, m.dtype)
     block = Block(tuple(outer), m0, ir.assume(ir.minimum(m - m0, tiling.mc), 1))
     packed = _packed_x(x, block, tiling)
-    sums = ir.private(ir.i32, _MR * tiling.nr)
+    sums = ir.private(ir.i32, tiling.mr * tiling.nr)
     first = flat_id(block_n * share, m.dtype)
     for panel in ir.loop(first, ir.minimum(first + share, count), runs=True):
-        for row in ir.loop(0, block.height, _MR, runs=True):
-            left = ir.minimum(block.height - row, _MR)
-            for lower, height in zip((0, *_HEIGHTS), _HEIGHTS):
+        for row in ir.loop(0, block.height, tiling.mr, runs=True):
+            left = ir.minimum(block.height - row, tiling.mr)
+            if tiling.amx:
+                _multiply_tiles(tiling, packed, row, panels, (*outer, panel), sums)
+            for lower, height in zip((0, *_HEIGHTS), () if tiling.amx else _HEIGHTS):
                 with ir.when((left > lower) & (left <= height)):
                     totals = _microkernel(tiling, packed, row, height, panels, (*outer, panel))
                     for number, total in enumerate(totals):
@@ -156,6 +172,22 @@ def _microkernel(
                 else:
                     total.value += _pair_sums(ir.bitcast(word, ir.i16), ir.bitcast(column, tiling.w_dtype))
     return totals
+
+
+def _multiply_tiles(tiling: _Tiling, packed: Array, row: Value, panels: Stored, panel: At, sums: Array) -> None:
+    """As `_microkernel`, by 2 x 2 of AMX's tiles."""
+    *totals, a0, a1, b0, b1 = map(Tile, range(8))
+    origin = ir.cast(panels._offset((*panel, ir.value_of(0), ir.value_of(0))), ir.i64)
+    for total in totals:
+        total.zero()
+    for step in ir.loop(ir.cast(0, ir.i64), panels.shape[-2], SIDE, runs=True):
+        for at, (a, b) in enumerate(((a0, b0), (a1, b1))):
+            a.load(packed, (row + at * SIDE) * tiling.pitch + 4 * step, tiling.pitch // 4)
+            b.load(panels.buffer, origin + step * tiling.nr + at * SIDE, tiling.nr)
+        for total, pair in zip(totals, product((a0, a1), (b0, b1))):
+            total.add_byte_product(*pair)
+    for at, total in enumerate(totals):
+        total.store(sums, (at // 2 * tiling.nr + at % 2) * SIDE, tiling.nr)
 
 
 def _pair_sums(a: Value, b: Value) -> Value:

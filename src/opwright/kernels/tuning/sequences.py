@@ -2,11 +2,17 @@
 
 from opwright.kernels.tuning.family import ByFamily
 
-#: A CPU's task packs rows of `x` up to this size, and up to this many register tiles.
+#: A CPU's task packs rows of `x` up to this size, and up to this many.
 GEMM_INT8_CPU_BLOCK_BYTES = 96 << 10
-GEMM_INT8_CPU_MAX_TILES = 16
+GEMM_INT8_CPU_MAX_ROWS = 96
 #: With few rows, the columns are shared among this many tasks a core. Each packs the rows again.
 GEMM_INT8_CPU_TASKS_PER_CORE = 2
+#: AMX takes a GEMM with at least these M, N and K, up to this K.
+GEMM_INT8_AMX_MIN_SHAPE = (8, 16, 32)
+GEMM_INT8_AMX_MAX_K = 16384
+#: From this many terms and rows on, tensor cores beat `dp4a`, though the bytes must first become f16.
+GEMM_INT8_TENSOR_CORES_MIN_TERMS = 1 << 31
+GEMM_INT8_TENSOR_CORES_MIN_M = 256
 
 #: A CPU's task keeps up to this much of its sequences' states and sums, and up to this many register tiles of them.
 RNN_CPU_STATE_BYTES = 256 << 10
