@@ -288,6 +288,25 @@ def test_sizes_that_depend_on_data():
         assert_close(ours(x), function(x))
 
 
+def test_branches_and_loops_are_compiled():
+    def function(x, limit):
+        y = torch.cond(x.sum() > 0, lambda x: x.exp(), lambda x: x.abs() + 1, (x,))
+        return torch.while_loop(lambda y, n: y.max() < limit, lambda y, n: (y * 2, n + 1), (y, torch.tensor(0)))
+
+    ours = compiled(function, fullgraph=True)
+    for x, limit in [(torch.ones(3), 100.0), (-torch.ones(3), 50.0), (torch.ones(3), 0.0)]:
+        assert_close(ours(x, torch.tensor(limit)), function(x, torch.tensor(limit)))
+
+
+def test_a_lacking_operator_keeps_its_own_errors():
+    function = torch.compile(lambda x: torch.linalg.inv(x + 1) * 2, backend="opwright")
+    x = torch.eye(2, requires_grad=True)
+    with pytest.warns(ow.FallbackWarning, match="linalg"):
+        assert_close(function(x), torch.linalg.inv(x + 1) * 2)
+    with pytest.raises(torch.linalg.LinAlgError):
+        function(torch.zeros(2, 2, requires_grad=True))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_autocast(place, grad):

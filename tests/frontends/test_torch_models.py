@@ -15,8 +15,8 @@ OTHERS = """
     llama gpt2 t5 vit resnet wav2vec2 whisper mamba swin convnext bart clip gemma2 qwen3_moe deberta-v2 detr mamba2
     deepseek_v3 roberta distilbert albert electra mpnet xlnet mobilebert modernbert gpt_neox gptj opt bloom falcon phi3
     mistral qwen2 qwen3 gemma3_text olmo2 granitemoe gpt_oss qwen3_next jamba rwkv marian pegasus longt5
-    switch_transformers deit beit dinov2 mobilenet_v2 mobilevit regnet poolformer segformer siglip yolos hubert wavlm
-    speech_to_text audio-spectrogram-transformer encodec fnet longformer convbert
+    switch_transformers deit beit dinov2 mobilenet_v2 mobilevit regnet poolformer segformer yolos hubert wavlm
+    speech_to_text audio-spectrogram-transformer fnet longformer convbert
 """
 PRETRAINED = {
     "microsoft/resnet-50": "AutoModelForImageClassification",

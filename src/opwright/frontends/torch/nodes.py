@@ -66,8 +66,8 @@ def obstacle(x: torch.Tensor) -> str:
         return str(x.dtype)
     if x.device.type not in memory.DEVICE_TYPES:
         return f"the device {x.device}"
-    if x.is_conj() or x.is_neg():
-        return "a conjugate view"
+    if x.is_neg():
+        return "a negated view"
     return f"{x.ndim} axes" if x.ndim + x.is_complex() > MAX_RANK else ""
 
 

@@ -64,7 +64,8 @@ _warned: set[str] = set()
 def _lack(node: Node) -> str:
     if node.op != "call_function" or node.target is operator.getitem or nodes.is_arithmetic(node) or host.step(node):
         return ""
-    name = str(node.target if hasattr(node.target, "namespace") else getattr(node.target, "__name__", node.target))
+    target = node.args[1] if str(node.target) == "with_effects" else node.target
+    name = str(target if hasattr(target, "namespace") else getattr(target, "__name__", target))
     if obstacle := next(filter(None, map(nodes.obstacle, nodes.touched(node))), ""):
         return f"{name} (on {obstacle})"
     if node.kwargs.get("generator") is not None:

@@ -39,7 +39,11 @@ def record(module: GraphModule, inputs: Sequence[Any]) -> Graph | None:
     recorder = _Recorder(module, fakes)
     grad_mode = torch.is_grad_enabled()
     with torch.set_grad_enabled(grad_mode), mode, torch._C._AutoDispatchBelowAutograd():
-        with torch._dispatch.python.enable_python_dispatcher(), recorder:
+        with (
+            torch._dispatch.python.enable_python_dispatcher(),
+            mode.shape_env.ignore_fresh_unbacked_symbols(),
+            recorder,
+        ):
             results = module.forward(*fakes)
         if torch.is_grad_enabled() != grad_mode:
             return None
@@ -121,7 +125,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self.gave_up or operator.namespace == "prim":
             return self._unrecorded(operator, args, kwargs)
-        if find(operator) or operator is aten._assert_async.msg:
+        if find(operator) or find(operator, is_complex=True) or operator is aten._assert_async.msg:
             result = operator(*args, **kwargs)
             self._bind(result, self.graph.call_function(operator, self.arguments(args), self.arguments(kwargs)))
             return result
@@ -191,7 +195,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             if not expression.free_symbols <= self._symbols.keys():
                 self.gave_up = True
                 return 0
-            last = next(reversed(self.graph.nodes))
+            last = next(iter(reversed(self.graph.nodes)))
             self._symbols[expression] = sympy_interp(PythonReferenceAnalysis, self._symbols, expression)
             while (last := last.next).op != "root":
                 last.meta["val"] = number  # only its kind is read

@@ -43,6 +43,7 @@ class Region:
         self._device = options.device or memory.device_of(self._place)
         self._precision = options.precision or ("fast" if any(x.dtype in _HALF for x in fakes) else "accurate")
         self._is_random = any((found := nodes.translation(node)) and "seed" in found.keywords for node in body)
+        self._is_complex = any(x.is_complex() for x in fakes)
         self._is_weight = [node in weights for node in inputs]
         self._weights = [at for at, node in enumerate(inputs) if node in weights]
         self._results = [Output(nodes.value(node)) for node in outputs]
@@ -50,6 +51,8 @@ class Region:
         self._thawed = self._compile({})
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
+        if self._is_complex:  # PyTorch may hold a conjugate as a flag on the same memory
+            args = tuple(x.resolve_conj() if isinstance(x, torch.Tensor) else x for x in args)
         seed = [torch.randint(1 << 62, (), device=self._place)] if self._is_random else []
         call, positions = self._function(args)
         arguments = [args[at] for at in positions] + seed

@@ -7,23 +7,26 @@ PyTorch did not allocate, such as a mapped file, cannot be marked: there the cou
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import opwright as ow
 from opwright.frontends.torch import memory
 
 _T = TypeVar("_T")
-_SAMPLES = 32
+_SAMPLES = 16
 #: Weights that have changed are constants again after this many calls without a change. Each time it takes more.
 _FIRST_PATIENCE = 16
 _PATIENCE_GROWTH = 4
 _is_marked = torch._C._is_cow_tensor
 _offset = torch.Tensor.storage_offset
+_version = attrgetter("_version")
 _clock = count(1)
 
 
@@ -40,13 +43,17 @@ class _Watch:
         self.copies: dict[object, ow.Tensor] = {}
         self.can_mark = _mark(x)
         self._address = memory.storage_address(x)
-        self._seen: dict[int, object] = {}
+        self._seen: dict[object, _Sample] = {}
 
     def is_unchanged(self, x: torch.Tensor) -> bool:
+        if self._address != memory.storage_address(x):
+            return False
         if self.can_mark:
-            return bool(_is_marked(x)) and self._address == memory.storage_address(x)
-        now = _version_and_sample(x)
-        return self._seen.setdefault(x.storage_offset(), now) == now
+            return bool(_is_marked(x))
+        view = (x.storage_offset(), x.is_inference())
+        if view not in self._seen:
+            self._seen[view] = _Sample([x])
+        return self._seen[view].matches([x])
 
     def update(self, x: torch.Tensor) -> "_Watch":
         if not self.is_unchanged(x):
@@ -70,15 +77,35 @@ def _mark(x: torch.Tensor) -> bool:
     return bool(_is_marked(x))
 
 
-def _version_and_sample(x: torch.Tensor) -> object:
-    version = 0 if x.is_inference() else x._version
+class _Sample:
+    """Reads the version counters of some tensors, and a few of their elements, with no Python for each."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._counted = [not x.is_inference() for x in tensors]
+        addresses = np.concatenate([np.empty(0, np.int64), *(_spread_over(x) for x in tensors if x.is_cpu)])
+        self._first = int(addresses.min()) if addresses.size else 0
+        self._offsets = addresses - self._first
+        self._span = ctypes.c_char * (int(self._offsets.max(initial=0)) + 1)
+        self._seen = self._read(tensors)
+
+    def _read(self, tensors: Iterable[torch.Tensor]) -> object:
+        versions = [*map(_version, compress(tensors, self._counted))]
+        if not self._first:
+            return versions
+        return versions, np.frombuffer(self._span.from_address(self._first), np.uint8).take(self._offsets).tobytes()
+
+    def matches(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """They must lie where they did."""
+        return self._read(tensors) == self._seen
+
+
+def _spread_over(x: torch.Tensor) -> NDArray[np.int64]:
+    """The address of each byte of a few elements."""
     size = x.itemsize
-    first = x.storage_offset()
-    words = min(x.numel(), x.untyped_storage().nbytes() // size - first)
-    if not x.is_cpu or not words:
-        return version
-    data = (ctypes.c_char * (words * size)).from_address(memory.storage_address(x) + first * size)
-    return version, np.frombuffer(data, f"V{size}")[:: words // _SAMPLES | 1].tobytes()
+    count = min(x.numel(), x.untyped_storage().nbytes() // size - x.storage_offset())
+    elements = np.arange(0, count, count // _SAMPLES | 1, dtype=np.int64)
+    addresses: NDArray[np.int64] = memory.address(x) + elements[:, None] * size + np.arange(size)
+    return addresses.reshape(-1)
 
 
 def _watch(x: torch.Tensor) -> _Watch:
@@ -113,16 +140,20 @@ class _Instance(Generic[_T]):
         #: What was built with them as constants, and the positions of those.
         self.built: _T | None = None
         self.constant: list[int] = []
-        self._unmarked: list[tuple[int, _Watch]] = []
-        self._marked: list[int] = []
+        #: For each weight, whether it is a constant whose storage is marked, and whether one that is sampled.
+        self._marked: list[bool] = []
+        self._sampled: list[bool] = []
+        self._sample = _Sample([])
         self._checked = 0
 
     def freeze(self, weights: Sequence[torch.Tensor], build: Callable[[list[int]], _T]) -> None:
         """Those that have been written since the wait began, such as a cache, stay arguments."""
         watches = [_watch(x) for x in weights]
         self.constant = [at for at, watch in enumerate(watches) if watch.written == self.written[at]]
-        self._marked = [at for at in self.constant if watches[at].can_mark]
-        self._unmarked = [(at, watches[at]) for at in self.constant if not watches[at].can_mark]
+        constant = set(self.constant)
+        self._marked = [at in constant and watch.can_mark for at, watch in enumerate(watches)]
+        self._sampled = [at in constant and not watch.can_mark for at, watch in enumerate(watches)]
+        self._sample = _Sample([*compress(weights, self._sampled)])
         self._checked = _Watch.latest
         if 2 * len(self.constant) > len(weights):
             self.built = build(self.constant)
@@ -137,9 +168,8 @@ class _Instance(Generic[_T]):
 
     def is_current(self, weights: Sequence[torch.Tensor]) -> bool:
         """This runs on every call, so the usual case has no Python for each weight."""
-        marked = weights if len(self._marked) == len(weights) else map(weights.__getitem__, self._marked)
-        quiet = self._checked == _Watch.latest and all(map(_is_marked, marked))
-        if quiet and all(watch.is_unchanged(weights[at]) for at, watch in self._unmarked):
+        quiet = self._checked == _Watch.latest and all(map(_is_marked, compress(weights, self._marked)))
+        if quiet and self._sample.matches(compress(weights, self._sampled)):
             return True
         current = all(_watch(weights[at]).written == self.written[at] for at in self.constant)
         self._checked = _Watch.latest

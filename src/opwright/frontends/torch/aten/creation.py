@@ -1,12 +1,13 @@
 """New tensors: constant, counting and random. What PyTorch leaves uninitialised is zero."""
 
 from collections.abc import Callable, Sequence
+from math import trunc
 from typing import Any
 
 import opwright as ow
 from opwright import Device, Tensor
 from opwright.frontends.torch.aten.elementwise import number
-from opwright.frontends.torch.aten.table import cast, is_float, translates, wide
+from opwright.frontends.torch.aten.table import Unsupported, cast, is_float, translates, wide
 
 #: A call's seed, and the number of the stream that a node draws from.
 Seed = tuple[Tensor, int]
@@ -38,6 +39,10 @@ translates("scalar_tensor")(lambda value, *, dtype, device: _full((), value, dty
 
 @translates("arange")
 def _arange(*bounds: Any, dtype: str, device: Device) -> Tensor:
+    if not is_float(dtype) and any(isinstance(bound, float) for bound in bounds):
+        if any(bound % 1 for bound in bounds):
+            raise Unsupported("integers from fractions")
+        bounds = tuple(map(trunc, bounds))
     return ow.arange(*bounds, dtype=dtype, device=device)
 
 

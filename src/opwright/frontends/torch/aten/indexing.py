@@ -1,6 +1,7 @@
 """Gathers and scatters."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import opwright as ow
@@ -134,3 +135,14 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if source.size == 0 or x.size == 0:
         return x
     return ow.where(mask, ow.gather(source.reshape(-1), ow.cumsum(mask).reshape(x.shape) - 1, 0, "zero"), x)
+
+
+@translates("masked_scatter_backward")
+def _masked_scatter_back(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    chosen = ow.broadcast_to(mask, grad.shape).reshape(-1)
+    return ow.compress(chosen, grad.reshape(-1), size=prod(shape)).reshape(shape)
+
+
+@translates("put")
+def _put(x: Tensor, indices: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    return _index_put(x.reshape(-1), [indices.reshape(-1)], values.reshape(-1), accumulate).reshape(x.shape)

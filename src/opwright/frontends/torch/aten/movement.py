@@ -177,6 +177,15 @@ translates("reflection_pad1d reflection_pad2d reflection_pad3d")(_pad("reflect")
 translates("replication_pad1d replication_pad2d replication_pad3d")(_pad("edge"))
 
 
+@translates("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_pad_back(grad: Tensor, x: Tensor, pad: Sequence[int]) -> Tensor:
+    for axis, (low, high) in enumerate(_pairs(pad, x.ndim)):
+        if low or high:
+            sources = ow.clip(ow.arange(grad.shape[axis], device=x.device) - low, 0, x.shape[axis] - 1)
+            grad = ow.gather_back(grad, sources, x.shape[axis], axis, "zero")
+    return grad
+
+
 @translates("slice_scatter")
 def _slice_scatter(
     x: Tensor, values: Tensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1

@@ -107,6 +107,17 @@ def _distances(a: Tensor, b: Tensor, order: float, _: object = None, *, dtype: s
     return vector_norm(wide(a)[..., :, None, :] - wide(b)[..., None, :, :], order, -1, dtype=dtype)
 
 
+@translates("_cdist_backward")
+def _distances_back(grad: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor) -> Tensor:
+    steps = wide(a)[..., :, None, :] - wide(b)[..., None, :, :]
+    lengths = distances[..., None]
+    if order == float("inf"):
+        slopes = ow.sign(steps) * (ow.abs(steps) == lengths)
+    else:
+        slopes = ow.where((steps == 0) | (order == 0), 0, ow.sign(steps) * (ow.abs(steps) / lengths) ** (order - 1))
+    return ow.sum(grad[..., None] * slopes, -2)
+
+
 @translates("_pdist_forward")
 def _distances_within(x: Tensor, order: float = 2, *, dtype: str) -> Tensor:
     count = x.shape[0]

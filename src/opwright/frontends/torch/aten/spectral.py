@@ -14,7 +14,7 @@ translates = partial(_translates, table=COMPLEX_TRANSLATIONS)
 #: Operators that do the same to the real parts as to the imaginary ones.
 _PART_BY_PART = """
     view.default _unsafe_view permute transpose expand unsqueeze squeeze slice.Tensor select.int flip repeat roll
-    index.Tensor index_select gather slice_scatter select_scatter neg zeros zeros_like new_zeros
+    index.Tensor index_select gather slice_scatter select_scatter neg zeros zeros_like new_zeros sum mean
 """
 #: By ATen's number for it, the `norm` that scales a forward transform and an inverse one by 1, 1 / sqrt(n) and 1 / n.
 _FORWARD: Any = ("backward", "ortho", "forward")
@@ -48,7 +48,7 @@ translates("view_as_complex")(lambda x: x)
 translates("view_as_real clone alias detach lift_fresh lift_fresh_copy")(lambda z: z.floats)
 translates("abs")(lambda z: ow.hypot(*_parts(z)))
 translates("angle")(lambda z: ow.atan2(*_parts(z)[::-1]))
-translates("_conj_physical conj_physical")(lambda z: _joined(_parts(z)[0], -_parts(z)[1]))
+translates("_conj _conj_physical conj_physical")(lambda z: _joined(_parts(z)[0], -_parts(z)[1]))
 translates("polar")(lambda length, angle: _joined(length * ow.cos(angle), length * ow.sin(angle)))
 
 
@@ -58,6 +58,28 @@ def _converted(z: Any, *_: object, dtype: str, is_complex: bool) -> Any:
     if is_complex:
         return z.floats if isinstance(z, Pairs) else _joined(cast(real, dtype), 0.0)
     return (real != 0) | (imaginary != 0) if dtype == "bool" else real
+
+
+@translates("copy")
+def _copy(target: Any, source: Any, *_: object, dtype: str, is_complex: bool) -> Tensor:
+    shape = (target.floats if isinstance(target, Pairs) else target).shape
+    return ow.broadcast_to(_converted(source, dtype=dtype, is_complex=is_complex), shape)
+
+
+@translates("scalar_tensor")
+def _scalar(value: Any, *, dtype: str, device: ow.Device) -> Tensor:
+    return _joined(ow.full((), value.real, dtype=dtype, device=device), float(value.imag))
+
+
+@translates("where.self")
+def _where(condition: Tensor, a: Any, b: Any, *, dtype: str) -> Tensor:
+    return ow.where(condition[..., None], *(_converted(z, dtype=dtype, is_complex=True) for z in (a, b)))
+
+
+@translates("constant_pad_nd")
+def _pad(z: Pairs, pad: Sequence[int], value: Any = 0, *, dtype: str) -> Tensor:
+    padded = TRANSLATIONS["constant_pad_nd"].function
+    return _joined(*(padded(part, pad, fill, dtype=dtype) for part, fill in zip(_parts(z), (value.real, value.imag))))
 
 
 @translates("cat.default")
