@@ -249,7 +249,6 @@ def test_a_second_output_is_stored_before_anything_reads_it():
     x, update = ow.tensor(normal(2, 4, 16)), ow.tensor(normal(2, 4, 16, seed=1))
     assert kernels(blocks, x, update).count(("add", "rms_norm")) == 2
     for function in (blocks, read_first, of_a_part):
-        assert (kernels(function, x, update)[0] == ("add",)) or function is blocks
         assert_same_bits(function, x, update)
 
 

@@ -22,16 +22,18 @@ def run(graph: Graph) -> None:
         if call.name in ("copy", "cast") and graph.origin(result) is call and _is_copy(result._base):
             copies[result._base] = result
 
-    def forwarded(x: Any) -> Any:
+    def forwarded(x: Any, any_strides: bool) -> Any:
         if type(x) is not Tensor or x._base not in copies or not isinstance(x._base, Node):
             return x
         source = seen_through(x, copies[x._base], x._base.operands[0])
-        return source if source is not None and _reads_as_well(source, x) else x
+        fits = source is not None and (_reads_as_well(source, x) if any_strides else source._layout is x._layout)
+        return source if fits else x
 
     for call in graph.calls if copies else ():
         for node in call.nodes:
-            if node.kind in _ANY_STRIDES and not (node.kind == "matmul" and node.formula):
-                node.operands = tuple(map(forwarded, node.operands))
+            if node.kind in _ANY_STRIDES:
+                is_template = node.kind == "matmul" and node.formula is not None
+                node.operands = tuple(forwarded(x, not is_template) for x in node.operands)
 
 
 def _is_copy(node: Node) -> bool:

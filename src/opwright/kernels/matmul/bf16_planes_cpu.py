@@ -6,8 +6,8 @@ row holds elements j and j + 16 of its step, so two vectors are packed with no s
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -123,22 +123,32 @@ def multiply(
 
 
 def multiply_by_tiles(
-    left: Operand, right: Operand, steps: Int, sums: Array, start: Int, after: Callable[[Value, int], None]
+    left: Operand,
+    right: Operand,
+    steps: Int,
+    sums: Array,
+    start: Int,
+    after: Callable[[Value, int], None],
+    is_full: Value | None = None,
 ) -> None:
-    """By 2 x 2 tiles, each loaded just before its first use. `after` is given each step, and each of its products."""
+    """By 2 x 2 tiles, each loaded just before its first use. `after` is given each step, and each of its products.
+
+    Unless `is_full`, the second 16 rows of sums are zeros.
+    """
     *totals, a0, a1, b0, b1 = (amx.Tile(number) for number in range(8))
     for total in totals:
         total.zero()
     for step in ir.loop(steps):
         held: dict[amx.Tile, int] = {}
         for at, pair in enumerate(products(left.planes, right.planes)):
-            for total, (i, j) in zip(totals, product(range(2), range(2))):
-                operands = ((a0, a1)[i], (b0, b1)[j])
-                for tile, tiles, number, plane in zip(operands, (left, right), (i, j), pair):
-                    if held.get(tile) != plane:
-                        tile.load(tiles.array, tiles.place(number, step, plane), reused=tiles.reused)
-                        held[tile] = plane
-                total.add_product(*operands)
+            for i, row in enumerate((a0, a1)):
+                with ir.when(is_full) if i and is_full is not None else nullcontext():
+                    for j, column in enumerate((b0, b1)):
+                        for tile, tiles, number, plane in zip((row, column), (left, right), (i, j), pair):
+                            if held.get(tile) != plane:
+                                tile.load(tiles.array, tiles.place(number, step, plane), reused=tiles.reused)
+                                held[tile] = plane
+                        totals[2 * i + j].add_product(row, column)
             after(step, at)
     for number, total in enumerate(totals):
         total.store(sums, start + number // 2 * 2 * TILE_WORDS + number % 2 * SIDE, 2 * SIDE)

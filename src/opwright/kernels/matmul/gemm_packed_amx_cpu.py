@@ -323,7 +323,8 @@ def _kernel(
         for pair in ir.loop(task.pairs, runs=True):
             operands = (left.tiles(pair), splitter.tiles(number), chunk.steps)
             sums = (1 - drain.half.value) * _SUMS
-            planes.multiply_by_tiles(*operands, drain.sums, sums, partial(between, chunk, pair))
+            is_full = task.top + pair * _PAIR + SIDE < grid.rows
+            planes.multiply_by_tiles(*operands, drain.sums, sums, partial(between, chunk, pair), is_full)
             drain.start(pair, chunk)
     drain.advance(_PAIR)
     for row in ir.loop(task.pairs * _PAIR):
