@@ -38,12 +38,12 @@ def _patches(
     taps, outputs = np.indices(domain).reshape(2, rank, -1).transpose(0, 2, 1)
     regular = outputs * stride + taps * dilation - pad_pairs(padding, rank)[:, 0]
     groups = offset.shape[1] // (rank * prod(weight.shape[2:]))
-    moves = offset.reshape(len(x) * groups, prod(weight.shape[2:]), rank, prod(offset.shape[2:]))
+    moves: Any = offset.reshape(len(x) * groups, prod(weight.shape[2:]), rank, prod(offset.shape[2:]))
     moves = moves.transpose(0, 1, 3, 2).reshape(len(moves), prod(domain), rank)
     places = np.moveaxis(regular + moves + (abs(regular) + abs(moves)) * shifts, -1, 0)
     images = x.reshape(len(moves), x.shape[1] // groups, *x.shape[2:])
     terms = reference_terms(images, reference_taps(list(places), x.shape[2:], "bilinear", "constant"))
-    patches = sum(term(*pair) for pair in terms)
+    patches: Any = sum(term(*pair) for pair in terms)
     patches = patches if mask is None else patches * mask.reshape(len(moves), 1, prod(domain))
     return patches.reshape(*x.shape[:2], *domain)
 

@@ -54,10 +54,10 @@ class _Exact:
         return reference_taps(list(np.moveaxis(places, -1, 0)), self.x.shape[2:], *self.filter, derived)
 
     def result(self, shifts: Any = 0.0) -> Any:
-        return sum(value * weight for value, weight in reference_terms(self.x, self.taps(shifts))).reshape(self.shape)
+        return np.reshape(sum(x * weight for x, weight in reference_terms(self.x, self.taps(shifts))), self.shape)
 
     def sizes(self) -> Any:
-        return sum(abs(value) for value, _ in reference_terms(self.x, self.taps())).reshape(self.shape)
+        return np.reshape(sum(abs(x) for x, _ in reference_terms(self.x, self.taps())), self.shape)
 
     def image_gradient(self, grad: Array, shifts: Any = 0.0, weigh: Any = np.asarray) -> Any:
         batch, channels, *size = self.x.shape

@@ -52,8 +52,9 @@ def random_regions(count: int, images: int, height: float, width: float) -> Data
     return data(count, 5, values=values)
 
 
-def _samples(low: float, high: float, bins: int, ratio: int, aligned: bool, shift: float) -> Any:
+def _samples(ends: Array, bins: int, ratio: int, aligned: bool, shift: float) -> Any:
     """For the reference: an axis's coordinates as [bin, sample]."""
+    low, high = ends
     length = high - low if aligned else max(high - low, 1)
     count = ratio if ratio > 0 else max(int(np.ceil(length / bins)), 0)
     fractions = (np.arange(bins * count).reshape(bins, count) + 0.5) / max(bins * count, 1)
@@ -75,7 +76,7 @@ def _align_reference(
     size = tuple(np.broadcast_to(output_size, 2))
     result = np.zeros((len(boxes), x.shape[1], *size))
     for out, image, corners in zip(result, boxes[:, 0].astype(int), boxes[:, 1:].reshape(-1, 2, 2) * spatial_scale):
-        down, across = (_samples(*corners[:, 1 - a], size[a], sampling_ratio, aligned, shifts[a]) for a in (0, 1))
+        down, across = (_samples(corners[:, 1 - a], size[a], sampling_ratio, aligned, shifts[a]) for a in (0, 1))
         rows, columns = np.broadcast_arrays(down[:, None, :, None], across[:, None, :])
         if rows.size:
             places = [each.reshape(1, -1).clip(0, n - 1) for each, n in zip((rows, columns), x.shape[2:])]

@@ -22,6 +22,8 @@ from opwright.kernels.core.sources import At, Source, Stored
 
 Box = Sequence[Value]
 _WORD = 32
+#: Far more than the roundings by which a product and a quotient can disagree.
+_MARGIN = 2.0**-20
 
 
 def plan_suppression(planner: Planner, out: Stored, boxes: Source, order: Source, threshold: Source) -> None:
@@ -45,15 +47,45 @@ def _box(boxes: Source, line: Int, index: Value) -> Box:
     return [ir.cast(boxes[line, index, k], ir.f32) for k in range(4)]
 
 
+def _areas(a: Box, b: Box) -> tuple[Value, Value]:
+    """Those of the intersection and of the union."""
+    width, height = (ir.maximum(ir.minimum(a[k + 2], b[k + 2]) - ir.maximum(a[k], b[k]), 0.0) for k in (0, 1))
+    shared = width * height
+    return shared, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+
+
+def _bracket(a: Box, b: Box, threshold: Value) -> tuple[Value, Value]:
+    """Whether the intersection over union is surely above a threshold, and whether it may be, with no division."""
+    shared, union = _areas(a, b)
+    meet = shared > 0.0
+    return meet & (shared > (1 + _MARGIN) * threshold * union), meet & (shared >= (1 - _MARGIN) * threshold * union)
+
+
 def _overlaps(a: Box, b: Box, threshold: Value) -> Value:
     """Whether their intersection over union is above a threshold that is not negative."""
-    width, height = (ir.minimum(a[k + 2], b[k + 2]) - ir.maximum(a[k], b[k]) for k in (0, 1))
-    meet = (width > 0.0) & (height > 0.0)
-    shared = width * height
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
-    # Most pairs are far below the threshold, and need no division.
-    close = meet & (shared >= 0.99 * threshold * union)
-    return ir.choose(ir.any_lane(close), lambda: close & (rounded_quotient(shared, union) > threshold), lambda: close)
+    _, close = _bracket(a, b, threshold)
+    return ir.choose(ir.any_lane(close), lambda: close & (rounded_quotient(*_areas(a, b)) > threshold), lambda: close)
+
+
+def _overlap_bits(box: Box, tile: ir.Array, first: Value, count: Value, threshold: Value) -> Value:
+    """A bit for each of up to 32 shared boxes, if it overlaps. The loop has no branch, unless some pair is close."""
+
+    def other(bit: Value) -> Box:
+        corners = tile.load(4 * ir.assume(first + bit, 0), 4)
+        return [ir.lane(corners, k) for k in range(4)]
+
+    def flag(holds: Value, bit: Value) -> Value:
+        return ir.where(holds, ir.cast(1, ir.u32) << ir.cast(bit, ir.u32), 0)
+
+    above, close = (ir.Variable(ir.cast(0, ir.u32)) for _ in range(2))
+    for bit in ir.loop(min(_WORD, ir.group_size()), unroll=8):
+        for bits, holds in zip((above, close), _bracket(box, other(bit), threshold)):
+            bits.value |= flag(holds, bit)
+    wanted = ir.where(count >= _WORD, ir.cast(ir.u32.max, ir.u32), flag(count < _WORD, count & (_WORD - 1)) - 1)
+    with ir.when((above.value ^ close.value) & wanted != 0):
+        for bit in ir.loop(ir.minimum(count, _WORD), unroll=0):
+            above.value |= flag(_overlaps(box, other(bit), threshold), bit)
+    return above.value & wanted
 
 
 def _cpu(at: At, out: Stored, boxes: Source, order: Source, threshold: Source, kept: Stored) -> None:
@@ -94,10 +126,6 @@ def _gpu(out: Stored, boxes: Source, order: Source, threshold: Source) -> None:
         tile.store(4 * thread, ir.pack(box))
         ir.barrier()
 
-    def overlaps_shared(box: Box, number: Value) -> Value:
-        other = tile.load(4 * number, 4)
-        return _overlaps(box, [ir.lane(other, k) for k in range(4)], threshold[()])
-
     for slot in ir.loop(thread, size, threads):
         out[line, slot] = -1
     count = ir.Variable(0)
@@ -110,16 +138,16 @@ def _gpu(out: Stored, boxes: Source, order: Source, threshold: Source) -> None:
             for start in ir.loop(0, known, threads):
                 mine = start + thread
                 share(_box(boxes, line, out[line, ir.where(mine < known, mine, thread)]))
-                with ir.when(alive.value):
-                    for number in ir.loop(ir.minimum(known - start, threads), unroll=4):
-                        alive.value &= ~overlaps_shared(box, number)
+                for number in ir.loop(0, ir.minimum(known - start, threads), _WORD):
+                    with ir.when(alive.value):
+                        alive.value = _overlap_bits(box, tile, number, known - start - number, threshold[()]) == 0
             share(box)
             words = -(-threads // _WORD)
             masks = ir.shared(ir.u32, threads * words)
             for word in ir.loop(words):
                 bits = ir.Variable(ir.cast(0, ir.u32))
-                for bit in ir.loop(ir.where(alive.value, ir.clamp(thread - word * _WORD, 0, _WORD), 0)):
-                    bits.value |= ir.cast(overlaps_shared(box, word * _WORD + bit), ir.u32) << ir.cast(bit, ir.u32)
+                with ir.when(alive.value & (thread > word * _WORD)):
+                    bits.value = _overlap_bits(box, tile, word * _WORD, thread - word * _WORD, threshold[()])
                 own = ir.cast(~alive.value & (thread // _WORD == word), ir.u32) << ir.cast(thread % _WORD, ir.u32)
                 masks[thread * words + word] = bits.value | own
             ir.barrier()

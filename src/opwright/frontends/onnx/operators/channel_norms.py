@@ -50,5 +50,5 @@ def local_response_normalization(node: Node) -> ow.Tensor:
         raise ModelError(f"the input has shape {x.shape}, and must be [batch, channels, ...]")
     wide = (x if x.dtype == "float64" else x.astype("float32")).reshape(*x.shape[:2], prod(x.shape[2:]))
     mean = ow.avg_pool2d(wide * wide, (size, 1), 1, [((size - 1) // 2, size // 2), (0, 0)])
-    scale = (mean * node.get("alpha", 1e-4) + node.get("bias", 1.0)) ** -node.get("beta", 0.75)
-    return (wide * scale).astype(x.dtype).reshape(x.shape)
+    scale: ow.Tensor = (mean * node.get("alpha", 1e-4) + node.get("bias", 1.0)) ** -node.get("beta", 0.75)
+    return ow.multiply(wide, scale).astype(x.dtype).reshape(x.shape)

@@ -23,7 +23,7 @@ def grid_sample(node: Node) -> ow.Tensor:
     x = node.tensor(0)
     mode = node.get("mode", "linear")
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    image = x if "float" in x.dtype.name else x.astype("float32" if x.dtype.itemsize < 4 else "float64")
+    image = x if "float" in x.dtype.name else x.astype("float64" if x.dtype.name[-2:] in ("32", "64") else "float32")
     options = (mode, node.get("padding_mode", "zeros"), node.get("align_corners", 0))
     return ow.grid_sample(image, _coordinates(node, 1), *options).astype(x.dtype)
 
