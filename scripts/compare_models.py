@@ -96,6 +96,17 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)))[0]
 
 
+class InHalf(torch.nn.Module):
+    """A copy of a model in float16, which takes and gives float32."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = copy.deepcopy(model).half()
+
+    def forward(self, *inputs):
+        return self.model(*(x.half() if x.is_floating_point() else x for x in inputs)).float()
+
+
 def calibrate(model, feed):
     """Give each batch norm its input's statistics. With the initial ones, a deep network's activations vanish."""
     norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
@@ -117,14 +128,15 @@ class Workload:
         self.options = options
         self.onnx_file = cache(self._export)
 
-    def _export(self):
+    def _export(self, half=False):
         if self.options.onnx_file:
             return self.options.onnx_file
         names = self.model.names
         axes = {name: {0: "batch", 1: "length"} for name in names} if self.feeds[1:] else None
         file = io.BytesIO()
         inputs = tuple(self.feeds[0].values())
-        torch.onnx.export(self.model, inputs, file, input_names=names, dynamic_axes=axes, dynamo=False)
+        model = InHalf(self.model) if half else self.model
+        torch.onnx.export(model, inputs, file, input_names=names, dynamic_axes=axes, dynamo=False)
         return file.getvalue()
 
     def by_torch(self, place, compiler=lambda model: model, dtype=None):
@@ -174,6 +186,25 @@ def onnx_runtime(work, options):
     return work.by_session(onnxruntime.InferenceSession(work.onnx_file(), settings, ["CPUExecutionProvider"]))
 
 
+@cache
+def webgpu_device():
+    import onnxruntime
+    import onnxruntime_ep_webgpu as plugin
+
+    onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return next(device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.get_ep_name())
+
+
+def webgpu(work, options):
+    """ONNX Runtime's provider for Vulkan GPUs, from the package onnxruntime-ep-webgpu."""
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.add_provider_for_devices([webgpu_device()], {})
+    file = work.onnx_file(half=True) if options.dtype == "float16" else work.onnx_file()
+    return work.by_session(onnxruntime.InferenceSession(file, settings))
+
+
 def ow_onnx(work, options):
     half = {"dtype": "float16"} if options.dtype == "float16" else {}
     return work.by_session(ow.onnx.InferenceSession(work.onnx_file(), device=options.device, **half))
@@ -184,6 +215,7 @@ CONTENDERS = {
     "inductor": inductor,
     "ow.torch": ow_torch,
     "onnxruntime": onnx_runtime,
+    "webgpu": webgpu,
     "ow.onnx": ow_onnx,
 }
 
