@@ -32,6 +32,7 @@ _PATHS = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {},
 }
+_LFS_POINTER = b"version https://git-lfs"
 _DATA_TYPE = 2
 _RAW_DATA = 9
 #: The packed fields that have the same bytes as `raw_data`, and for which element type.
@@ -77,6 +78,8 @@ def regular_file(path: Path) -> BufferedIOBase:
 
 
 def _parsed(data: Any, name: str) -> Any:
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise ModelError(f"{name} is a Git LFS pointer, not the model: fetch it with `git lfs pull`")
     try:
         return _checked(onnx.ModelProto.FromString(_stripped(data, 0, len(data), "model", 0)), name)
     except (DecodeError, IndexError, UnicodeError) as error:
