@@ -15,11 +15,8 @@ KNOWN_FAILURES = {
     r"bernoulli(_double|_seed)?(_expanded)?|training_dropout(_default)?(_mask)?": (
         "They expect the draws of NumPy's generator, which the standard does not promise."
     ),
-    r"logsoftmax_small_log_probability_.*_expanded.*": (
-        "The expanded graph rounds `1 + x` to 1 before its `Log`. The same cases pass as one LogSoftmax node."
-    ),
     r"dft_inverse(_opset19)?": "They expect a rounding error of 1.9e-7 where the exact result, and ours, is 0.",
-    r"attention_4d_causal_fp16_expanded": "Two of its 192 float16 results are two units in the last place away.",
+    r"attention_4d_causal_fp16_expanded": "Two of its 192 float16 results miss the tolerance of 0.1%, by an error of 0.12% at most.",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "It counts what `ceil_mode` adds as padding. We agree with ONNX Runtime, which does not."
     ),

@@ -24,8 +24,8 @@ from opwright.onnx import InferenceSession, backend
 PARTS = 8
 #: A device runs one case in this many. Each driver begins at another.
 STRIDE = 45
-#: ONNX Runtime gives float8 as bytes, runs attributes that its opset lacks, or contradicts the case itself.
-PEER_DIFFERS = re.compile(r"FLOAT8|scatter.*_mean|mvn_zero_variance|averagepool_1d_dilations_same")
+#: ONNX Runtime gives float8 as bytes, runs attributes that its opset lacks, or misses the case itself.
+PEER_DIFFERS = re.compile(r"FLOAT8|scatter.*_mean|mvn_zero_variance|averagepool_1d_dilations_same|dft|stft")
 PEER_REFUSALS = tuple(
     getattr(onnxruntime.capi.onnxruntime_pybind11_state, name)
     for name in ("Fail", "InvalidArgument", "InvalidGraph", "NotImplemented", "RuntimeException")
@@ -57,7 +57,7 @@ def test_every_case_on_the_cpu(part):
 def test_the_known_failures_still_fail():
     assert all(map(node_table.matching, node_table.KNOWN_FAILURES))
     assert failures(node_table.failing(), "cpu").keys() == node_table.failing()
-    assert len(node_table.failing()) <= 32
+    assert len(node_table.failing()) <= 14
 
 
 def test_the_page_of_operators_is_current():
@@ -65,15 +65,17 @@ def test_the_page_of_operators_is_current():
 
 
 def _has_doubles(case):
-    return "DOUBLE" in case.name or "double" in onnx.printer.to_text(case.model)
+    return re.search(r"double|to: int = 11|pow_types_int64", onnx.printer.to_text(case.model))
 
 
 @pytest.mark.long
-def test_a_sample_on_each_device(device):
+def test_a_sample_on_each_device(device, monkeypatch):
     names = passing()[zlib.crc32(str(device).encode()) % STRIDE :: STRIDE]
     if not device.capabilities.float64:
-        names = [name for name in names if not _has_doubles(cases()[name])]
-    assert failures(names, device) == {}
+        monkeypatch.setenv("OPWRIGHT_NO_FALLBACK", "0")
+        names += ["test_cumsum_1d", "test_selu_expanded_ver29"]
+    helped = {} if device.capabilities.float64 else {name: "fallback" for name in names if _has_doubles(cases()[name])}
+    assert failures(names, device).items() <= helped.items()
 
 
 @pytest.mark.long

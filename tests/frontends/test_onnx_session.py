@@ -74,12 +74,15 @@ def test_outputs_by_name_and_inputs_in_any_form():
     for x in (X.tolist(), np.asfortranarray(X), X.astype(">f4"), frozen, ow.tensor(X, device="cpu")):
         size, y = session.run(["size", "y"], {"x": x})
         np.testing.assert_allclose(y, expected, atol=1e-5)
+        assert size.tolist() == [3, 40]
     assert session.run([], {"x": X[:0]})[0].shape == (0, 40)
     assert session.run_on_device(["y"], {"x": X})[0].numpy().tolist() == expected.tolist()
 
 
 def test_results_belong_to_the_caller():
-    text = "g (float[3, 40] x) => (float[3, 40] x, float[40, 40] w, float[2] c) { c = Constant<value_floats = [1.0, 2.0]>() }"
+    text = """g (float[3, 40] x) => (float[3, 40] x, float[40, 40] w, float[2] c) {
+        c = Constant<value_floats = [1.0, 2.0]>()
+    }"""
     session = session_of(text, w=WEIGHT)
     x = X.copy()
     for result in session.run(None, {"x": x}):
@@ -224,7 +227,9 @@ def test_damage_anywhere_gives_our_errors_alone():
     text = """g (float[n, 40] x) => (float[n, ?] y) {
         c = Constant<value = bool {1}>()
         p = local.Twice<alpha = 0.5>(x)
-        y = If(c) <then_branch = a () => (float[n, ?] t) { t = MatMul(p, w) }, else_branch = b () => (float[n, ?] e) { e = Neg(p) }>
+        y = If(c) <
+            then_branch = a () => (float[n, ?] t) { t = MatMul(p, w) },
+            else_branch = b () => (float[n, ?] e) { e = Neg(p) }>
     }
     <domain: "local", opset_import: ["" : 18]> Twice <alpha> (a) => (b) { b = Elu<alpha: float = @alpha>(a) }"""
     whole = model_of(text, w=WEIGHT).SerializeToString()
@@ -246,7 +251,9 @@ def test_unsupported_operators_are_all_listed():
         [first] a = Frobnicate(x)
         [second] b = Frobnicate(a)
         [foreign] d = acme.Widget(b)
-        y = If(c) <then_branch = p () => (float[1] t) { [inner] t = local.Gadget(d) }, else_branch = q () => (float[1] e) { e = Neg(x) }>
+        y = If(c) <
+            then_branch = p () => (float[1] t) { [inner] t = local.Gadget(d) },
+            else_branch = q () => (float[1] e) { e = Neg(x) }>
     }"""
     message = refusal(model_of(text), "does not support")
     for part in ("Frobnicate (opset 18): 'first', 'second'", "acme.Widget", "'foreign'", "local.Gadget", "'inner'"):

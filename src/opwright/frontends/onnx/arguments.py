@@ -10,7 +10,7 @@ from onnx import TensorProto
 import opwright as ow
 from opwright import errors
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError
-from opwright.frontends.onnx.values import INTEGERS, Array, Item, Map, Value, numpy_dtype, type_name
+from opwright.frontends.onnx.values import INTEGERS, Array, Item, Map, Value, holder, numpy_dtype, type_name
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Declared:
 
     def _tensor(self, data: Any, device: ow.Device) -> Value:
         if isinstance(data, ow.Tensor):
-            value = Value(data.to(device))
+            value = Value(data.to(holder(Value(data).type, device)))
         elif isinstance(data, np.ndarray | np.generic):
             value = Value(np.asarray(data))
         else:

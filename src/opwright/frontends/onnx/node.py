@@ -10,7 +10,7 @@ from onnx import TensorProto
 import opwright as ow
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError
 from opwright.frontends.onnx import halves
-from opwright.frontends.onnx.values import CODED, PLAIN, Array, Item, Value, type_name, upload
+from opwright.frontends.onnx.values import CODED, PLAIN, Array, Item, Value, type_name
 
 if TYPE_CHECKING:
     from opwright.frontends.onnx.graph import Operation
@@ -147,7 +147,7 @@ class Node:
 
     def upload(self, array: Array) -> ow.Tensor:
         """A table from the host, as a constant on the device."""
-        return upload(array, self.device)
+        return Value(array).on(self.device)
 
     def axis(self, axis: int, rank: int) -> int:
         """An axis counted from the front."""

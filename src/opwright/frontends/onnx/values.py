@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 import opwright as ow
 from opwright.errors import ArgumentTypeError, ModelError
 from opwright.sizes import is_open, plain
-from opwright.tensors.tracing import untraced
+from opwright.tensors.tracing import active, untraced
 
 Array: TypeAlias = NDArray[Any]
 #: The most elements of a value that shape arithmetic works on.
@@ -54,6 +54,8 @@ class Value:
         self.host: Array | None = None
         if isinstance(data, ow.Tensor):
             self.tensor = data
+            if data.dtype.name not in _TYPES:
+                raise ArgumentTypeError(f"ONNX has no element type for {data.dtype}")
             self.type: int = type if type in CODED else _TYPES[data.dtype.name]
         else:
             self.type = type or type_of(data.dtype)
@@ -81,6 +83,8 @@ class Value:
                 items = [ow.full((), item, dtype=PLAIN[self.type], device=device) for item in self.host.flat]
                 return (items[0] if len(items) == 1 else ow.stack(items)).reshape(self.shape)
             self.tensor = upload(self.host, device)
+        if self.tensor.device is not device and active.trace is not None:
+            return ow.copy(self.tensor).to(device)  # float64, whose operators the trace then moves to the CPU
         return self.tensor
 
     def read(self) -> Array:
@@ -134,7 +138,12 @@ def upload(array: Array, device: ow.Device) -> ow.Tensor:
     elif type not in PLAIN:
         raise ArgumentTypeError(f"a device cannot hold a tensor({type_name(type)})")
     with untraced():
-        return ow.tensor(array, device=device)
+        return ow.tensor(array, device=holder(type, device))
+
+
+def holder(type: int, device: ow.Device) -> ow.Device:
+    """Where a tensor lies for a session on this device."""
+    return ow.device("cpu") if type == TensorProto.DOUBLE and not device.capabilities.float64 else device
 
 
 def host_numbers(items: Sequence[Any], shape: Sequence[int] | None = None, code: int = TensorProto.INT64) -> Value:

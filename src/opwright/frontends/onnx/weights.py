@@ -15,7 +15,7 @@ import opwright as ow
 from opwright.errors import Error, ModelError, OutOfMemoryError
 from opwright.frontends.onnx import halves
 from opwright.frontends.onnx.files import OWN_FILE, Source, regular_file
-from opwright.frontends.onnx.values import CODED, PLAIN, SMALL, Array, Value, numpy_dtype, upload
+from opwright.frontends.onnx.values import CODED, PLAIN, SMALL, Array, Value, holder, numpy_dtype, upload
 
 
 class Weights:
@@ -71,7 +71,9 @@ class Weights:
                 raise ModelError(f"its {size:,} bytes from {offset:,} on lie past the end of their file")
             file.seek(offset)
             if proto.data_type in PLAIN and prod(proto.dims) > SMALL:
-                x = ow.from_blocks(file, PLAIN[proto.data_type], tuple(proto.dims), self._device)
+                x = ow.from_blocks(
+                    file, PLAIN[proto.data_type], tuple(proto.dims), holder(proto.data_type, self._device)
+                )
                 return self._narrowed(x, proto.data_type)
             whole = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=file.read(size))
         return self._placed(_array(whole))
