@@ -59,7 +59,7 @@ def _all_kept(boxes: Tensor, scores: Tensor, *args: Any, **options: Any) -> Tens
     accuracy=EXACT,
     cases=[
         case(random_boxes(70), data(70), 0.25, size=70),
-        case(random_boxes(2, 1, 40), ordinary(2, 3, 40), 0.0, score_threshold=0.25, size=9).only("float32"),
+        case(random_boxes(2, 1, 300), ordinary(2, 3, 300), 0.0, score_threshold=0.25, size=9).only("float32"),
         case(random_boxes(560), ordinary(560), 1 / 3, size=540).only("float32"),
         case(random_boxes(260, 64, field=6), ordinary(260, 64), 0.2, size=12).only("float32"),
     ],

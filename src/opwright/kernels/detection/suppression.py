@@ -67,6 +67,10 @@ def _overlaps(a: Box, b: Box, threshold: Value) -> Value:
     return ir.choose(ir.any_lane(close), lambda: close & (rounded_quotient(*_areas(a, b)) > threshold), lambda: close)
 
 
+def _bit(holds: Value, number: Value) -> Value:
+    return ir.where(holds, ir.cast(1, ir.u32) << ir.cast(number, ir.u32), 0)
+
+
 def _overlap_bits(box: Box, tile: ir.Array, first: Value, count: Value, threshold: Value) -> Value:
     """A bit for each of up to 32 shared boxes, if it overlaps. The loop has no branch, unless some pair is close."""
 
@@ -74,17 +78,14 @@ def _overlap_bits(box: Box, tile: ir.Array, first: Value, count: Value, threshol
         corners = tile.load(4 * ir.assume(first + bit, 0), 4)
         return [ir.lane(corners, k) for k in range(4)]
 
-    def flag(holds: Value, bit: Value) -> Value:
-        return ir.where(holds, ir.cast(1, ir.u32) << ir.cast(bit, ir.u32), 0)
-
     above, close = (ir.Variable(ir.cast(0, ir.u32)) for _ in range(2))
     for bit in ir.loop(min(_WORD, ir.group_size()), unroll=8):
         for bits, holds in zip((above, close), _bracket(box, other(bit), threshold)):
-            bits.value |= flag(holds, bit)
-    wanted = ir.where(count >= _WORD, ir.cast(ir.u32.max, ir.u32), flag(count < _WORD, count & (_WORD - 1)) - 1)
+            bits.value |= _bit(holds, bit)
+    wanted = ir.where(count >= _WORD, ir.cast(ir.u32.max, ir.u32), _bit(count < _WORD, count & (_WORD - 1)) - 1)
     with ir.when((above.value ^ close.value) & wanted != 0):
         for bit in ir.loop(ir.minimum(count, _WORD), unroll=0):
-            above.value |= flag(_overlaps(box, other(bit), threshold), bit)
+            above.value |= _bit(_overlaps(box, other(bit), threshold), bit)
     return above.value & wanted
 
 
@@ -129,31 +130,32 @@ def _gpu(out: Stored, boxes: Source, order: Source, threshold: Source) -> None:
     for slot in ir.loop(thread, size, threads):
         out[line, slot] = -1
     count = ir.Variable(0)
-    for first in ir.loop(0, n, threads):
-        known = ir.assume(count.value, 0)
-        with ir.when((order[line, first] >= 0) & (known < size)):
-            index = ir.where(first + thread < n, order[line, ir.minimum(first + thread, n - 1)], -1)
-            box = _box(boxes, line, index)
-            alive = ir.Variable(index >= 0)
-            for start in ir.loop(0, known, threads):
-                mine = start + thread
-                share(_box(boxes, line, out[line, ir.where(mine < known, mine, thread)]))
-                for number in ir.loop(0, ir.minimum(known - start, threads), _WORD):
-                    with ir.when(alive.value):
-                        alive.value = _overlap_bits(box, tile, number, known - start - number, threshold[()]) == 0
-            share(box)
-            words = -(-threads // _WORD)
-            masks = ir.shared(ir.u32, threads * words)
-            for word in ir.loop(words):
-                bits = ir.Variable(ir.cast(0, ir.u32))
-                with ir.when(alive.value & (thread > word * _WORD)):
-                    bits.value = _overlap_bits(box, tile, word * _WORD, thread - word * _WORD, threshold[()])
-                own = ir.cast(~alive.value & (thread // _WORD == word), ir.u32) << ir.cast(thread % _WORD, ir.u32)
-                masks[thread * words + word] = bits.value | own
-            ir.barrier()
-            slot, number = _settle(masks, ir.minimum(n - first, threads), count)
-            with ir.when(slot < size):
-                out[line, slot] = order[line, first + number]
+    words = -(-threads // _WORD)
+    masks = ir.shared(ir.u32, threads * words)
+    # A chunk after the end of the list passes its barriers too: PoCL crashes on barriers that a branch may skip.
+    for first in ir.loop(0, n, threads, runs=True):
+        wanted = (order[line, first] >= 0) & (count.value < size)
+        known = ir.assume(ir.where(wanted, count.value, 0), 0)
+        index = ir.where(wanted & (first + thread < n), order[line, ir.minimum(first + thread, n - 1)], -1)
+        box = _box(boxes, line, index)
+        alive = ir.Variable(index >= 0)
+        for start in ir.loop(0, ir.maximum(known, 1), threads, runs=True):
+            mine = start + thread
+            share(_box(boxes, line, ir.where(mine < known, out[line, ir.minimum(mine, size - 1)], 0)))
+            for number in ir.loop(0, ir.minimum(known - start, threads), _WORD):
+                with ir.when(alive.value):
+                    alive.value = _overlap_bits(box, tile, number, known - start - number, threshold[()]) == 0
+        share(box)
+        for word in ir.loop(words):
+            bits = ir.Variable(_bit(~alive.value & (thread // _WORD == word), thread % _WORD))
+            with ir.when(alive.value & (thread > word * _WORD)):
+                bits.value = _overlap_bits(box, tile, word * _WORD, thread - word * _WORD, threshold[()])
+            masks[thread * words + word] = bits.value
+        ir.barrier()
+        slot, number = _settle(masks, ir.where(wanted, ir.minimum(n - first, threads), 0), count)
+        with ir.when(slot < size):
+            out[line, slot] = order[line, first + number]
+        ir.barrier()
 
 
 def _settle(masks: ir.Array, candidates: Value, count: ir.Variable) -> tuple[Value, Value]:
