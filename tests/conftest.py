@@ -81,6 +81,13 @@ def device(request):
     return backends.find_device(request.param)
 
 
+@pytest.fixture
+def one_driver(device):
+    """Of the drivers that run a GPU's kernels on a CPU, a costly test takes only the quickest to compile."""
+    if device.kind in ("cpu", "software") and device.backend not in ("cpu", "vulkan"):
+        pytest.skip("these paths are a GPU's, and one driver on a CPU is enough to run them")
+
+
 def pytest_terminal_summary(terminalreporter, config):
     # Under xdist this process collects nothing, so it cannot tell whether a test took a device.
     if not config.stash.get(_used_devices, False) and not config.getoption("numprocesses", None):

@@ -38,6 +38,7 @@ def test_matmul_n_bits_does_not_round_its_activations_unless_it_may(case):
 
 
 @pytest.mark.parametrize("case", [(4, 128, 256, "packed", 1), (4, 16, 64, None, 40)])
+@pytest.mark.usefixtures("one_driver")
 def test_matmul_n_bits_on_each_device(device, case):
     inputs, options = n_bits(*case)
     exact = peer_session(one_node("MatMulNBits", inputs, constants=(1, 2, 3), **options)[0]).run(

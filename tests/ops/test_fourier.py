@@ -21,6 +21,7 @@ def test_any_length(shape):
     assert_close(ow.rfft(ow.tensor(x, device="cpu")), np.fft.rfft(x.astype(float)))
 
 
+@pytest.mark.usefixtures("one_driver")
 def test_several_passes_along_an_outer_axis(device):
     x = signal(2250, 3, 2)
     assert_close(ow.ifft(ow.tensor(x, device=device), axis=0), np.fft.ifft(x.astype(float) @ [1, 1j], axis=0))
@@ -31,6 +32,7 @@ def test_the_ends_of_a_real_signals_spectrum_have_a_phase_of_zero_or_pi():
     assert not imaginary.view(np.uint32).any()
 
 
+@pytest.mark.usefixtures("one_driver")
 def test_one_plan_serves_signals_of_many_lengths(device):
     traced = []
 

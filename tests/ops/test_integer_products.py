@@ -21,6 +21,7 @@ def test_each_microkernel_of_a_cpu(lacks):
     assert_exact(backends.limited(backends.find_device("cpu"), **lacks), 203, 301, 83)
 
 
+@pytest.mark.usefixtures("one_driver")
 def test_sums_stay_exact_in_floats(device, monkeypatch):
     monkeypatch.setattr(integer_products, "_suits_tensor_cores", lambda x, w: True)
     assert_exact(device, 136, 2100, 72, ow.compile(ow.matmul_integer))

@@ -7,6 +7,7 @@ import opwright as ow
 
 
 @pytest.mark.parametrize(("units", "directions"), [(8, 2), (320, 1)], ids=["persistent", "stepwise"])
+@pytest.mark.usefixtures("one_driver")
 def test_one_plan_serves_many_lengths(device, units, directions):
     rng = np.random.default_rng(0)
     weights = [rng.standard_normal((directions, 4 * units, k), np.float32) / k for k in (8, units)]
@@ -25,6 +26,7 @@ def test_one_plan_serves_many_lengths(device, units, directions):
     assert len(traced) == 1
 
 
+@pytest.mark.usefixtures("one_driver")
 def test_many_short_sequences_of_their_own_lengths(device):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) / 3 for shape in ((3, 301, 4), (2, 18, 4), (2, 18, 6))]

@@ -73,7 +73,7 @@ def _reference(name: str, x: Array, n: int | None = None, axis: int = -1, norm: 
     return y if name == "irfft" else _pairs(y)
 
 
-def _accuracy(spectrum: Callable[..., tuple[Array, int, int]]) -> Accuracy:
+def _accuracy(spectrum: Callable[..., tuple[Array, Any, int]]) -> Accuracy:
     """`spectrum` gives the exact results, their axis, and the transform's length."""
 
     def allowance(each: bool, eps: float, x: Array, *args: Any, **options: Any) -> Any:
@@ -108,7 +108,7 @@ def _checked_as(name: str) -> dict[str, Any]:
         case(data(19, 40, 2)),
         case(ordinary(2, 6, 21, 2), 7, 1, "ortho").only("float32"),
         case(ordinary(2, 8192, 2)).only("float32"),
-        case(ordinary(3, 17, 2)).only("float32"),
+        case(ordinary(3, 19, 2), 17).only("float32"),
     ],
     rejects=[case(data(4, 3)), case(data(2)), case(data(4, 2), 0), case(data(4, 2), axis=1), case(data(4, 2), norm="")],
 )
@@ -125,7 +125,7 @@ def fft(x: Tensor, n: int | None = None, axis: int = -1, norm: str = "backward")
 @op(
     **_checked_as("ifft"),
     dtypes=("float32",),
-    cases=[case(ordinary(11, 3, 2), 9, 0)],
+    cases=[case(ordinary(11, 3, 2), axis=0)],
     rejects=[case(data(4, 1))],
 )
 def ifft(x: Tensor, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
@@ -136,7 +136,7 @@ def ifft(x: Tensor, n: int | None = None, axis: int = -1, norm: str = "backward"
 @op(
     **_checked_as("rfft"),
     dtypes=("float32", "bfloat16"),
-    cases=[case(ordinary(3, 50), 64, norm="forward")],
+    cases=[case(ordinary(3, 64), norm="forward")],
     rejects=[case(data(3, 0)), case(data(4, dtype="int32")).raises(ArgumentTypeError)],
 )
 def rfft(x: Tensor, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:

@@ -39,7 +39,7 @@ def _beside(name: str, zero: Tensor | None, codes: Tensor, axis: int) -> Tensor 
 
 
 def _matmul_reference(a: Array, b: Array, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
-    left, right = (np.int64(0) if zero is None else np.asarray(zero, np.int64) for zero in (a_zero_point, b_zero_point))
+    left, right = (np.asarray(0 if zero is None else zero, np.int64) for zero in (a_zero_point, b_zero_point))
     left = left[:, None] if left.ndim == 1 and a.ndim > 1 else left
     return np.matmul((a - left).astype(np.float64), (b - right).astype(np.float64)).astype(np.int64).astype(np.int32)
 
@@ -116,7 +116,7 @@ def _conv_reference(
     accuracy=EXACT,
     dtypes=_BYTES,
     cases=[
-        case(data(2, 3, 9, 11), _bytes(20, 3, 3, 5, dtype="int8"), data(), None, (2, 1), ((1, 0), (2, 3))),
+        case(data(2, 3, 10, 11), _bytes(20, 3, 3, 5, dtype="int8"), data(), None, (2, 1), ((1, 0), (2, 3))),
         case(data(1, 32, 40), data(12, 16, 3), 7, data(12), padding=2, dilation=2, groups=2),
         case(data(2, 16, 4, 3, 5), data(8, 16, 1, 1, 1), data(1), 5).only("uint8"),
         case(data(1, 9, 7, 18), data(9, 1, 3, 3), data(), data(9), padding="same", groups=9),

@@ -25,7 +25,8 @@ def _activation(given: Any) -> Activation:
     name, *numbers = given if isinstance(given, list | tuple) and given else [given]
     choice("an activation", name, tuple(ACTIVATIONS))
     require(len(numbers) <= 2, f"the activation {given} has more than an alpha and a beta")
-    alpha, beta = (*numbers, *_ALPHA_AND_BETA.get(name, (1.0, 0.0))[len(numbers) :])
+    numbers += _ALPHA_AND_BETA.get(name, (1.0, 0.0))[len(numbers) :]
+    alpha, beta = numbers
     return name, real("alpha", alpha), real("beta", beta)
 
 
@@ -73,8 +74,9 @@ def _layer(
     def run(cell: Cell, part: slice) -> Tensor:
         own = {name: None if each is None else each[part] for name, each in tensors.items()}
         by_unit = (own["bias"], own["recurrent_bias"], own.get("peepholes"))
-        operands: Any = (x, own["weight"], own["recurrent"], by_unit, (own["hidden"], own.get("cell")), lengths)
-        return recurrent_layer.run(cell, *operands, clip, batch_first, dtype)
+        weights = (tensors["weight"][part], tensors["recurrent"][part])
+        states = (own["hidden"], own.get("cell"))
+        return recurrent_layer.run(cell, x, *weights, by_unit, states, lengths, clip, batch_first, dtype)
 
     first, last = (cell._replace(activations=each) for each in (cell.activations[:count], cell.activations[-count:]))
     if x.size == 0:

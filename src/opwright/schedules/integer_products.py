@@ -28,7 +28,6 @@ from opwright.sizes import typical
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tensor import Tensor
 
-
 #: So many products of signed bytes sum to at most 2^24.
 _EXACT_TERMS = 1024
 

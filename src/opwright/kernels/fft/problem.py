@@ -57,7 +57,8 @@ class Pass(NamedTuple):
         outer, position, column = (ir.cast(each, self.out.index) for each in (outer, position, column))
         if not self.is_last:
             column += column // self.width * self.width * (self.results - 1)
-        return outer * self.x.shape[2] * self.results + position * self.width + column
+        columns: Int = self.x.shape[2]
+        return outer * columns * self.results + position * self.width + column
 
     def store(self, offset: Value, value: Complex) -> None:
         value = value.scaled(self.scale[()])

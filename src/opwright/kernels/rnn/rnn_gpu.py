@@ -5,7 +5,7 @@ state stays in shared memory, the recurrent weights stream from the caches, and 
 one compute unit would take long to read go `stepwise`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -109,8 +109,8 @@ class _Workgroup:
         self.direction = ir.group_id() % directions
         first = flat_id(ir.group_id() // directions * tiling.rows, ir.i32)
         # Rows past the end of the batch repeat the last, and store nothing.
-        self.sequence = lambda row: ir.minimum(first + row, batch - 1)
-        self.exists = lambda row: first + row < batch
+        self.sequence: Callable[[Value], Value] = lambda row: ir.minimum(first + row, batch - 1)
+        self.exists: Callable[[Value], Value] = lambda row: first + row < batch
         self.split = ir.thread_id() % tiling.splits
         self.vectors = ir.shared(layer.projected.dtype, (1 + len(cell.stages)) * tiling.rows * tiling.pitch)
         self.memories = ir.private(layer.projected.dtype, tiling.rounds * tiling.rows)

@@ -24,7 +24,8 @@ def _decode_float(codes: Any, format: str, dtype: str = "float32") -> Any:
 
 def _layer(name: str, x: Any, *tensors: Any, batch_first: bool = False, **options: Any) -> Any:
     needs(not options, "its layers have no such options")
-    weight, recurrent, bias, recurrent_bias, *states = (*tensors, *[None] * 4)[: 6 if name == "lstm" else 5]
+    given: list[Any] = [*tensors, *[None] * 4]
+    weight, recurrent, bias, recurrent_bias, *states = given[: 6 if name == "lstm" else 5]
     needs(x.element_size() >= 4, "it rounds each gate and state to 16 bits")
     needs(x.numel() > 0, "it takes no empty sequence")
     directions, rows, units = recurrent.shape

@@ -20,6 +20,7 @@ from opwright.frontends.onnx.operators.quantized import is_constant, single
 from opwright.frontends.onnx.registry import translates
 from opwright.frontends.onnx.values import CODED, Array, Value
 from opwright.quant.formats import UNIT, affine
+from opwright.tensors.storage import allocator_of
 from opwright.tensors.tracing import untraced
 
 contrib = partial(translates, domain="com.microsoft")
@@ -89,6 +90,7 @@ def _release(model: Model, *names: str) -> None:
     if is_sole and not model.has_defaults and isinstance(value, Value) and value.tensor is not None:
         with untraced():
             value.tensor = ow.broadcast_to(ow.zeros((), dtype=value.tensor.dtype, device=model.device), value.shape)
+        allocator_of(model.device).release()
 
 
 class _Layout(NamedTuple):
@@ -136,8 +138,10 @@ def matmul_n_bits(node: Node) -> ow.Tensor:
         return ow.linear(x, _dequantized(node, layout).astype(x.dtype), bias)
     cache = node.operation.cache
     if "weights" not in cache:
-        cache["weights"] = _repacked(*layout.operands(node.array, node, np.stack), layout.bits, node.device)
-        _release(node.scope.model, node.operation.inputs[1])
+        # Only the first result counts, since another thread may release what this one is reading.
+        cache.setdefault("weights", _repacked(*layout.operands(node.array, node, np.stack), layout.bits, node.device))
+        for name in node.operation.inputs[1:4]:
+            _release(node.scope.model, name)
     return _product(x, cache["weights"], bias, node.get("accuracy_level", 0) == _INT8)
 
 
@@ -163,7 +167,7 @@ def blocked_product(node: Node) -> ow.Tensor | None:
         return None
     require(node.shape(0)[-1:] == node.shape(1)[:1], f"shapes {node.shape(0)} and {node.shape(1)} do not fit")
     if "weights" not in maker.cache:
-        maker.cache["weights"] = _from_columns(source, CODED.get(type, 8), block)
+        maker.cache.setdefault("weights", _from_columns(source, CODED.get(type, 8), block))
         _release(model, maker.inputs[0], maker.outputs[0])
     return _product(node.tensor(0), maker.cache["weights"], None, may_round=False)
 

@@ -1,5 +1,7 @@
 """The standard's quantised operators: conversions, and integer products with and without requantisation."""
 
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto
 
@@ -34,7 +36,7 @@ def single(x: ow.Tensor) -> ow.Tensor:
     return x if x.dtype == "float32" else x.astype("float32")
 
 
-def _granularity(node: Node) -> dict[str, int]:
+def _granularity(node: Node) -> dict[str, Any]:
     return {"axis": node.get("axis", 1) if len(node.shape(0)) > 1 else 0, "block_size": node.get("block_size", 0)}
 
 
@@ -128,7 +130,7 @@ def qlinear_matmul(node: Node) -> Value | ow.Tensor:
 
 def _convolved(node: Node, weight: int, zeros: tuple[int, int]) -> ow.Tensor:
     window = sliding(node, node.shape(weight)[2:])
-    operands = (node.tensor(0), node.tensor(weight), *(zero_point(node, at) for at in zeros))
+    operands = (node.tensor(0), node.tensor(weight), zero_point(node, zeros[0]), zero_point(node, zeros[1]))
     return ow.conv_integer(*operands, *window, node.get("group", 1))
 
 
