@@ -221,6 +221,10 @@ class _Threads:
         memory, at = self.place(value.attr, index, value.lanes, active)
         memory[at] = x[..., active]
 
+    def store_add(self, value, active, index, x):
+        memory, at = self.place(value.attr, index, 1, active)
+        np.add.at(memory, at[0], x[active])
+
     def store_max(self, value, active, index, x):
         memory, at = self.place(value.attr, index, 1, active)
         np.maximum.at(memory, at[0], x[active])

@@ -69,6 +69,7 @@ def memory(x, y, count):
         target.store(2 * thread, shared.load(2 * thread, 2))
         target[thread - count] = ir.where(count < 3, shared[thread], private[count & 3])
     y.view(ir.i32).store_max(count, thread)
+    y.view(ir.i32).store_add(count + 1, thread)
 
 
 def control(x, y, count):

@@ -141,3 +141,12 @@ def test_a_quantised_state_is_repacked_when_its_write_moves_to_the_cpu(device, m
     with pytest.warns(ow.FallbackWarning):
         store(state, ow.tensor(before[3], device=lesser))
     assert_array_equal(state.value.to("cpu"), written(before, {17: before[3]}, "q8_0"))
+
+
+@pytest.mark.parametrize(("reduce", "zero"), [("amax", 0.0), ("amin", -0.0)])
+def test_an_extreme_of_a_long_line_orders_the_zeros_and_keeps_a_nan_of_either_sign(device, reduce, zero):
+    values = np.tile(np.float32([[0.0, np.nan, -np.nan, -np.inf], [-0.0, np.inf, -np.inf, -np.inf]]), (5, 1)).ravel()
+    x, indices = ow.ones(5, device=device), ow.tensor(np.arange(40) % 4, device=device)
+    found = ow.scatter_reduce(x, indices, ow.tensor(values, device=device), reduce, include_self=False).numpy()
+    np.testing.assert_array_equal(found, [0, np.nan, np.nan, -np.inf, 1])
+    assert np.signbit(found[0]) == np.signbit(zero)

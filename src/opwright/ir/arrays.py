@@ -70,10 +70,17 @@ class Array:
 
     def store_max(self, index: Int, value: Int) -> None:
         """An atomic max on one element. The order in which threads get there does not change the result."""
+        self._atomic("store_max", index, value)
+
+    def store_add(self, index: Int, value: Int) -> None:
+        """As `store_max`, for a sum, which wraps."""
+        self._atomic("store_add", index, value)
+
+    def _atomic(self, op: str, index: Int, value: Int) -> None:
         args = (_index(index), cast(value, i32))
         if self.space != "buffer" or self.dtype is not i32 or any(arg.lanes > 1 for arg in args):
-            raise KernelError("store_max takes one element of an int32 buffer")
-        builder.append("store_max", i32, 1, args, self)
+            raise KernelError(f"{op} takes one element of an int32 buffer")
+        builder.append(op, i32, 1, args, self)
 
     def prefetch(self, index: Int) -> None:
         """Hint that an element will be read soon. The index may be out of bounds."""

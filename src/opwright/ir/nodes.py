@@ -29,6 +29,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
 | stream | index, value | array | On a CPU, a store that bypasses the caches if it is aligned |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
+| store_add | index, value | array | Adds to an int32 of a buffer, atomically |
 | variable, get, set | first value; variable; variable, value | | |
 | loop | start, stop, step | unroll hint | Runs `body`, in which it is the counter. The step is positive. |
 | if | condition | | Runs `body` or `orelse` |
@@ -67,8 +68,8 @@ if TYPE_CHECKING:
 
 #: Instructions that are kept although nothing uses their value.
 EFFECTS = frozenset({
-    "store", "store_max", "prefetch", "set", "loop", "if", "barrier", "mma_multiply", "mma_add", "mma_set",
-    "mma_store",
+    "store", "store_max", "store_add", "prefetch", "set", "loop", "if", "barrier",
+    "mma_multiply", "mma_add", "mma_set", "mma_store",
     "async_copy", "async_commit", "async_wait", "wgmma", "wgmma_wait", "wgmma_fence_registers",
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
     "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_registers",
@@ -230,6 +231,6 @@ def walk(block: list[Value]) -> list[Value]:
 
 def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
-    if value.op in ("load", "gather", "store", "stream", "store_max", "prefetch"):
+    if value.op in ("load", "gather", "store", "stream", "store_max", "store_add", "prefetch"):
         return value.attr  # type: ignore[no-any-return]
     return value.attr[0] if value.op in _ARRAY_FIRST else None

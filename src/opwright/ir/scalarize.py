@@ -17,7 +17,9 @@ from opwright.ir.target import Capabilities
 from opwright.ir.types import UNSIGNED, DType, u32, u64
 from opwright.ir.vectors import lane, pack
 
-_ORDERED = frozenset({"variable", "get", "set", "barrier", "shuffle_xor", "prefetch", "store_max", "assume"})
+_ORDERED = frozenset(
+    {"variable", "get", "set", "barrier", "shuffle_xor", "prefetch", "store_max", "store_add", "assume"}
+)
 
 
 def scalarize(kernel: Kernel, capabilities: Capabilities) -> Kernel:

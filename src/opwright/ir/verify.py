@@ -63,7 +63,7 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
     array = array_of(value)
     if array is None or value.op in ("prefetch", "wgmma"):
         return
-    if value.op in ("store", "stream", "store_max") and not array.writable:
+    if value.op in ("store", "stream", "store_max", "store_add") and not array.writable:
         raise KernelError("it stores to an array that is not writable")
     index = value.args[0]
     reach = 1 if value.op == "gather" else value.lanes

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opwright import ir
+from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import Value, math
 from opwright.ir.arithmetic import absolute
@@ -199,9 +200,15 @@ def sign(x: Tensor) -> Tensor:
     return promoted(_sign, x=x)
 
 
+def _unit_of_sign_bit(x: Value) -> Value:
+    return ir.where(ir.bits_of(x) >> (x.dtype.bits - 1) != 0, -1.0, 1.0)
+
+
 @binary(np.copysign, EXACT)
 def copysign(a: TensorLike, b: TensorLike) -> Tensor:
     """The magnitude of `a` with the sign of `b`. Integers give float32."""
+    if isinstance(b, Tensor) and b.dtype in FLOATS:  # a GPU's conversion to a wider float drops the sign of a NaN
+        b = primitives.elementwise(_unit_of_sign_bit, b, dtype=b.dtype)
     return floating(math.copysign, a=a, b=b)
 
 

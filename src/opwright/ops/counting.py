@@ -18,7 +18,7 @@ from opwright.ops.helpers.sized_by_data import checked_size, padded_size, sized_
 from opwright.ops.reductions import max as largest
 from opwright.ops.selection import count_nonzero, fitted, gather_padded
 from opwright.schedules.distinct import Groups, groups_of
-from opwright.schedules.indices import count_leading, search_steps
+from opwright.schedules.indices import count_leading, search_steps, target_type
 from opwright.tensors.tensor import Tensor, TensorLike, broadcast_to
 
 
@@ -153,13 +153,15 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0, *, si
     accept("x", x, INTEGERS)
     require(x.ndim == 1, f"x has shape {x.shape}, and must be a vector")
     require(integer("minlength", minlength) >= 0, f"minlength is {minlength}, and must not be negative")
-    weights = broadcast_to(ones((), dtype=ir.i64, device=x.device), x.shape) if weights is None else weights
-    bins = zeros((1, checked_size(size), 1), dtype=accept("weights", weights, NUMBERS), device=x.device)
+    dtype = ir.i64 if weights is None else accept("weights", weights, NUMBERS)
+    if weights is None:
+        weights = broadcast_to(ones((), dtype=target_type(x.size), device=x.device), x.shape)
+    bins = zeros((1, checked_size(size), 1), dtype=weights.dtype, device=x.device)
     require(weights.shape == x.shape, f"weights has shape {weights.shape}, and x {x.shape}")
     primitives.check_indices(x, 0, ir.i64.max, "x holds {}, and must hold nothing negative")
     if x.size and bins.size:
         bins = scattered(bins, x.reshape(1, -1, 1), weights.reshape(1, -1, 1), "sum", wraps=False)
-    return bins.reshape(bins.size)
+    return in_type(bins.reshape(bins.size), dtype)
 
 
 def _searchsorted_reference(a: Array, v: Any, side: Any = "left") -> Any:

@@ -53,6 +53,9 @@ _NOT_BOOL = tuple(dtype for dtype in DTYPES if dtype in NUMBERS)
         case(data(3, 9), _indices(3, 70, extent=9, dtype="int64"), data(3, 70), None, -1).judged(COPY),
         case(data(2, 6, 3), _indices(2, 40, 3, extent=6), data(2, 40, 3), "amax", 1, include_self=False),
         case(data(4, 5, 3), _indices(2, 6, 2, extent=5), data(3, 7, 2), "mean", 1).only(*_NOT_BOOL),
+        case(data(2, 7, 3), _indices(2, 37, 3, extent=7), data(2, 37, 3), "sum", 1, include_self=False),
+        case(data(3, 50), _indices(3, 70, extent=50), data(3, 70), "amin", 1).only("float32", "uint32", "int8"),
+        case(data(9, 2), _indices(4200, 2, extent=9), data(4200, 2), "sum").only("int64"),
         case(data(4100, 4), _indices(4100, 20, extent=3), 2, "prod", 1).only("float32"),
     ],
     rejects=[
@@ -120,7 +123,7 @@ _SKEWED = data(1500, dtype="int32", values=lambda rng, shape: np.minimum(rng.geo
         case(data(2, 9, 16), _indices(40, extent=7, dtype="int64"), data(2, 40, 16), None, 1),
         case(data(3, 50), _indices(21, extent=9), data(3, 21), "amin", -1, include_self=False),
         case(data(6, 4), _indices(33, extent=5), data(33, 4), "mean", include_self=False).only(*_NOT_BOOL),
-        case(data(9, 4), _SKEWED, data(1500, 4), "sum").only("int32"),
+        case(data(9, 4), _SKEWED, data(1500, 4), "sum").only("int64", "int32"),
     ],
     rejects=[
         case(data(3), literal([-4], "int64"), data(1), "sum").raises(OutOfRangeError),

@@ -1,7 +1,9 @@
 """A scatter into a copy of a tensor, which overwrites or reduces, in a fixed order and with no float atomics.
 
 - In order: a task owns some of the result, and applies in turn each update that falls there. CPUs always do this, and
-  GPUs where the lines of indices are short or many.
+  GPUs where the lines of indices are short.
+- A GPU uses integer atomics where the order cannot matter (`scatter_atomic`).
+- It sorts each of several lines of indices that are not long, and a thread then applies each run of equal ones.
 - Otherwise an overwrite first drops each index that comes again later (`duplicate_indices`), and a reduction sorts the
   indices and reduces each run of equal ones (`scatter_add`).
 """
@@ -17,6 +19,7 @@ from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.map import plan_copy, plan_each
 from opwright.kernels.core.sources import At, Source, Stored
+from opwright.kernels.sort.keys import position
 from opwright.schedules.duplicate_indices import keep_last
 from opwright.schedules.indices import (
     bounds_checked,
@@ -27,25 +30,45 @@ from opwright.schedules.indices import (
     target_type,
 )
 from opwright.schedules.scatter_add import Fold, segment_sums, tree_of_sums
+from opwright.schedules.scatter_atomic import is_order_free, scatter_by_atomics
+from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 
 def scatter(
-    x: Tensor, indices: Tensor, values: Tensor, fold: Fold | None, dtype: DType, *, wraps: bool, include_self: bool
+    x: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    fold: Fold | None,
+    dtype: DType,
+    *,
+    wraps: bool,
+    include_self: bool,
+    reduction: str | None = None,
 ) -> Tensor:
     """Put `values` of [outer, n, inner] into `x` of [outer, extent, inner], along the middle axis. Nothing is empty.
 
     `indices` has the shape of `values`, or 1 for the outer or inner extent. One out of range is dropped. With no
     `fold`, the last value for a position counts. Without `include_self`, a position that gets one starts afresh.
+    `reduction` is the fold's name, which may allow atomics.
     """
     n = indices.shape[1]
-    many_lines = indices.size // n >= tuning.SCATTER_GPU_MANY_LINES and n <= tuning.SCATTER_GPU_LONGEST_LINE
-    if x.device.capabilities.is_cpu or n <= tuning.SCATTER_GPU_SHORT_LINE or many_lines:
+    lines = indices.shape[0] * indices.shape[2]
+    many_lines = typical(lines) >= tuning.SCATTER_GPU_MANY_LINES
+    short = tuning.SCATTER_GPU_LONGEST_LINE if many_lines else tuning.SCATTER_GPU_SHORT_LINE
+    if x.device.capabilities.is_cpu or n <= short:
         held = arithmetic_type(dtype) if fold and dtype.is_half else dtype
         operands = (x, indices, values, fold, wraps, include_self)
         once = [0, 2] if indices.shape[0] < x.shape[0] else [0, 1, 2]
         result = primitives.template(_plan_in_order, x.shape, *operands, dtype=held, once=once)
         return result if held is dtype else primitives.convert(result, dtype)
+    if reduction and is_order_free(reduction, dtype):
+        return scatter_by_atomics(x, indices, values, reduction, dtype, wraps, include_self)
+    if fold and lines > 1 and n <= tuning.SCATTER_GPU_LONGEST_SORTED_LINE:
+        ordered = sort_indices(indices.transpose(0, 2, 1).reshape(lines, n), x.shape[1], wraps)
+        shared = (indices.shape[0] == 1, indices.shape[2] == 1)
+        runs = (x, values, *ordered, search_steps(n), shared, fold, include_self)
+        return primitives.template(_plan_runs, x.shape, *runs, dtype=dtype, once=[0])
     shape = x.shape
     x, line, values = _as_one_line(x, indices, values, wraps)
     if fold is None:
@@ -133,6 +156,37 @@ def _in_order(
         for number in ir.loop(indices.shape[1]):
             for column in [start] if lanes > 1 or one_column else ir.loop(start, stop):
                 apply(number, column, start, stop, clears)
+
+
+def _plan_runs(planner: Planner, out: Stored, x: Source, values: Source, *rest: Any) -> None:
+    plan_copy(planner, out, x)
+    plan_each(planner, Formula(_fold_run), values.shape, (out, values, *rest), vectors=False, scatters=True)
+
+
+def _fold_run(
+    at: At,
+    out: Stored,
+    values: Source,
+    targets: Source | None,
+    keys: Source,
+    steps: Source,
+    shared: tuple[bool, bool],
+    fold: Fold,
+    include_self: bool,
+) -> None:
+    """The thread at the first of a run of equal targets folds it, in the order that it had in its line."""
+    outer, rank, inner = at
+    line = 0 if shared[0] else outer
+    line = line if shared[1] else line * values.shape[2] + inner
+    own = sorted_target(targets, keys, line, rank)
+    target, inside = bounds_checked(own, out.shape[1], False)
+    with ir.when(inside & ((rank == 0) | (sorted_target(targets, keys, line, ir.maximum(rank - 1, 0)) != own))):
+        end = count_leading(lambda other: sorted_target(targets, keys, line, other) <= own, keys.shape[1], steps, 1)
+        wide = arithmetic_type(out.dtype)
+        total = ir.Variable(ir.cast(out[outer, target, inner] if include_self else fold[1], wide))
+        for each in ir.loop(rank, end, unroll=4):
+            total.value = fold[0](total.value, ir.cast(values[outer, position(keys[line, each]), inner], wide))
+        out[outer, target, inner] = total.value
 
 
 def _plan_overwrite(planner: Planner, out: Stored, x: Source, targets: Source, values: Source) -> None:

@@ -138,8 +138,9 @@ class _Printer(Function):
                 self.line(f"store {self.typed(args[1])}, ptr {self.address(value.attr, args[0])}, align {size}")
             case "stream":
                 self.stream(self.typed(args[1]), self.address(value.attr, args[0]), size, value.lanes)
-            case "store_max":
-                self.emit(f"atomicrmw max ptr {self.address(value.attr, args[0])}, {self.typed(args[1])} monotonic")
+            case "store_max" | "store_add":
+                kind = value.op.removeprefix("store_")
+                self.emit(f"atomicrmw {kind} ptr {self.address(value.attr, args[0])}, {self.typed(args[1])} monotonic")
             case "gather":
                 pointers = f"{vector('ptr', value.lanes)} {self.address(value.attr, args[0])}"
                 mask = f"{vector('i1', value.lanes)} splat (i1 true)"

@@ -172,6 +172,8 @@ class CudaPrinter(CPrinter):
         match value.op:
             case "barrier":
                 return "__syncthreads();"
+            case "store_add":
+                return f"atomicAdd(&{self.element(value.attr, args[0])}, {args[1]});"
             case "store_max":
                 return f"atomicMax(&{self.element(value.attr, args[0])}, {args[1]});"
             case "prefetch":

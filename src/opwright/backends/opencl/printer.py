@@ -101,8 +101,8 @@ class OpenClPrinter(CPrinter):
             case "barrier":
                 self.line("barrier(CLK_LOCAL_MEM_FENCE);")
                 return ""
-            case "store_max":
-                self.line(f"atomic_max(&{self.element(value.attr, args[0])}, {args[1]});")
+            case "store_max" | "store_add":
+                self.line(f"atomic_{value.op.removeprefix('store_')}(&{self.element(value.attr, args[0])}, {args[1]});")
                 return ""
             case "prefetch":
                 if "prefetch" in features and value.attr.space == "buffer":

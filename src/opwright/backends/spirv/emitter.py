@@ -138,11 +138,10 @@ class Emitter(ABC):
                     self.branch(value, *args)
                 case "store":
                     self.store(value.attr, *value.args)
-                case "store_max":
+                case "store_max" | "store_add":
+                    atomic = "AtomicSMax" if value.op == "store_max" else "AtomicIAdd"
                     scope, relaxed = self.module.constant(Scope.Device), self.module.constant(0)
-                    self.op(
-                        "AtomicSMax", value.dtype, self.pointer(value.attr, value.args[0], 1), scope, relaxed, args[1]
-                    )
+                    self.op(atomic, value.dtype, self.pointer(value.attr, value.args[0], 1), scope, relaxed, args[1])
                 case "set":
                     self.code.append(("Store", args[0], self.assigned(*value.args)))
                 case "barrier":

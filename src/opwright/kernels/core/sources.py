@@ -150,6 +150,9 @@ class Stored(Source):
     def store_max(self, at: Sequence[Int], value: Int) -> None:
         self.buffer.store_max(self._offset(self._position(at)), value)
 
+    def store_add(self, at: Sequence[Int], value: Int) -> None:
+        self.buffer.store_add(self._offset(self._position(at)), value)
+
     def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
         array = arguments.buffer(self.buffer, self.dtype, self.nbytes, self.writable)
         strides = tuple(map(arguments.size, self.strides))

@@ -131,8 +131,10 @@ DUPLICATES_GPU_TABLE_SHARE = 64
 SCATTER_ADD_VECTORS = ByFamily(cpu=1, gpu=4)
 #: A GPU thread applies a line of a scatter in order if it is this short, or up to the longer limit with many lines.
 SCATTER_GPU_SHORT_LINE = 16
-SCATTER_GPU_LONGEST_LINE = 1024
+SCATTER_GPU_LONGEST_LINE = 64
 SCATTER_GPU_MANY_LINES = 4096
+#: Lines up to this long are sorted one by one. One thread may then get all of a line.
+SCATTER_GPU_LONGEST_SORTED_LINE = 4096
 #: The columns that one task of a CPU's scatter takes.
 SCATTER_CPU_COLUMNS = 1024
 

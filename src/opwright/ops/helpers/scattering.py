@@ -1,6 +1,7 @@
 """What the scatters that return a new tensor share: the reductions, their reference and their bound."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -53,15 +54,14 @@ def scattered(
 ) -> Tensor:
     """The `scatter` schedule, with a reduction by its name."""
     dtype = plain_dtype(x.dtype)
+    apply = partial(scatter, wraps=wraps, include_self=include_self, reduction="sum" if reduce == "mean" else reduce)
     if reduce != "mean":
-        return scatter(x, indices, values, _fold(reduce, dtype), dtype, wraps=wraps, include_self=include_self)
+        return apply(x, indices, values, _fold(reduce, dtype), dtype)
     wide = arithmetic_type(dtype) if dtype.is_float else dtype
-    sums = scatter(x, indices, values, SUM, wide, wraps=wraps, include_self=include_self)
+    sums = apply(x, indices, values, SUM, wide)
     one = ones((), dtype=ir.i32, device=x.device)
     start = broadcast_to(one, (indices.shape[0], x.shape[1], indices.shape[2]))
-    counts = scatter(
-        start, indices, broadcast_to(one, indices.shape), SUM, ir.i32, wraps=wraps, include_self=include_self
-    )
+    counts = apply(start, indices, broadcast_to(one, indices.shape), SUM, ir.i32)
     return primitives.elementwise(_mean, sums, counts, dtype=dtype)
 
 
