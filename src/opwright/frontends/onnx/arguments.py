@@ -46,6 +46,7 @@ class Declared:
         else:
             raise ModelError(f"{name!r} is of the kind {self.kind}, which opwright does not support")
         self._fixed = [(at, each) for at, each in enumerate(self.shape or ()) if isinstance(each, int)]
+        self._last_shape: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         if self.kind == "map":
@@ -83,21 +84,26 @@ class Declared:
         return Map(data, type)
 
     def _tensor(self, data: Any, device: ow.Device) -> Value:
-        if isinstance(data, ow.Tensor):
-            value = Value(data.to(holder(Value(data).type, device)))
-        elif isinstance(data, np.ndarray | np.generic):
+        if isinstance(data, (np.ndarray, np.generic)):
             value = Value(np.asarray(data))
+        elif isinstance(data, ow.Tensor):
+            value = Value(data.to(holder(Value(data).type, device)))
         else:
             value = Value(self._converted(data))
         if self.element and value.type != self.element:
             raise self._wrong_type(f"tensor({type_name(value.type)})")
         shape = value.shape
-        if self.shape is not None and (len(shape) != len(self.shape) or any(shape[at] != n for at, n in self._fixed)):
-            raise ArgumentError(f"input {self.name!r} must have the shape {self.shape}, not {list(shape)}")
+        if shape != self._last_shape:
+            self._check(shape)
         if value.is_text:
             return Value(_text(value.read()))
         value.on(device)
         return value
+
+    def _check(self, shape: tuple[int, ...]) -> None:
+        if self.shape is not None and (len(shape) != len(self.shape) or any(shape[at] != n for at, n in self._fixed)):
+            raise ArgumentError(f"input {self.name!r} must have the shape {self.shape}, not {list(shape)}")
+        self._last_shape = shape
 
     def _converted(self, data: Any) -> Array:
         """Python's lists and numbers take the declared type. Another library's array keeps its own."""

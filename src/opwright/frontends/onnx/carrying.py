@@ -19,7 +19,7 @@ OUTSIDE: Any = "outside"
 
 
 def is_outside(item: Item) -> bool:
-    return isinstance(item, list | Map) or (item is not None and item.type == TensorProto.STRING)
+    return isinstance(item, list | Map) or (item is not None and item.is_text)
 
 
 def packed(item: Item, with_host: bool = False) -> Any:

@@ -7,6 +7,7 @@ it has all strings. An element type that opwright lacks is held as codes, one to
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, TypeAlias
 
@@ -17,6 +18,8 @@ from onnx import TensorProto, helper
 import opwright as ow
 from opwright.errors import ArgumentTypeError, ModelError
 from opwright.sizes import is_open, plain
+from opwright.tensors import host
+from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tracing import active, untraced
 
 Array: TypeAlias = NDArray[Any]
@@ -42,6 +45,11 @@ CODED: dict[int, int] = {
 INTEGERS = frozenset(code for code, name in PLAIN.items() if "int" in name)
 FLOATS = frozenset(code for code, name in PLAIN.items() if "float" in name)
 _TYPES = {name: code for code, name in PLAIN.items()}
+#: Looking these up in protobuf's class is slow.
+_STRING: int = TensorProto.STRING
+_BFLOAT16: int = TensorProto.BFLOAT16
+#: Arrays of these go to any device as they are.
+_AS_STORED = {np.dtype(name): plain_dtype(name) for name in _TYPES if name not in ("bool", "bfloat16", "float64")}
 
 
 class Value:
@@ -73,7 +81,7 @@ class Value:
 
     @property
     def is_text(self) -> bool:
-        return bool(self.type == TensorProto.STRING)
+        return self.type == _STRING
 
     def on(self, device: ow.Device) -> ow.Tensor:
         """Its elements, or their codes, on the device."""
@@ -95,7 +103,7 @@ class Value:
         array = self.tensor.numpy()
         if self.type in CODED:
             return array.view(numpy_dtype(self.type))
-        return array.astype(numpy_dtype(self.type)) if self.type == TensorProto.BFLOAT16 else array
+        return array.astype(numpy_dtype(self.type)) if self.type == _BFLOAT16 else array
 
 
 @dataclass(frozen=True)
@@ -110,6 +118,7 @@ class Map:
 Item: TypeAlias = "Value | list[Any] | Map | None"
 
 
+@cache
 def type_of(dtype: np.dtype[Any]) -> int:
     if dtype.kind in "OUS":
         return int(TensorProto.STRING)
@@ -132,6 +141,8 @@ def type_name(type: int) -> str:
 
 
 def upload(array: Array, device: ow.Device) -> ow.Tensor:
+    if array.dtype in _AS_STORED and array.flags.c_contiguous:  # `ow.tensor`'s checks are a third of a small run
+        return host.upload(array, _AS_STORED[array.dtype], array.shape, device)
     type = type_of(array.dtype)
     if type in CODED:
         array = array.view(np.uint64) if CODED[type] == 64 else array.view(np.uint8) & np.uint8(2 ** CODED[type] - 1)
