@@ -11,6 +11,7 @@ from opwright.errors import OutOfRangeError, require
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import folds, translates
 from opwright.frontends.onnx.values import Value, host_numbers, is_on_host, is_small
+from opwright.sizes import is_open
 
 #: Exporters write "to the end" as the largest int32 or int64.
 _ENDLESS = 2**31 - 1
@@ -124,7 +125,13 @@ def sliced(node: Node) -> Value:
     index = [slice(None)] * len(old)
     for axis, start, stop, step in zip(axes, starts, ends, steps):
         index[node.axis(axis, len(old))] = _cut(start, stop, step, old[axis])
-    return _moved(node, _data(node)[(*index, ...)])
+    data = _data(node)
+    if isinstance(data, np.ndarray) and data.dtype != object:  # NumPy would pin a run-time size
+        index = [
+            slice(cut.start, None, 1) if cut.step == 1 and (cut.stop or 0) >= n else cut for cut, n in zip(index, old)
+        ]
+        data = node.tensor(0) if any(is_open(cut.start) or is_open(cut.stop) for cut in index) else data
+    return _moved(node, data[(*index, ...)])
 
 
 def pieces(data: Any, axis: int, lengths: list[int]) -> list[Any]:
