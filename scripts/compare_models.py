@@ -229,6 +229,7 @@ def arguments(argv=None):
     add("--models", nargs="+", choices=MODELS, default=PYTORCH_MODELS)
     add("--batch", nargs="+", type=int, default=[1])
     add("--run", nargs="+", choices=CONTENDERS, default=["eager", "ow.torch"], help="speeds are relative to the first")
+    add("--warm-up", type=int, default=20, help="passes, in which CUDA graphs are recorded and weights are frozen")
     add("--rounds", type=int, default=7)
     add("--onnx-file", help="with one model and only ONNX contenders; results are then compared with the first's")
     return parser.parse_args(argv)
@@ -259,7 +260,7 @@ def compare(work, options):
         passes[name] = CONTENDERS[name](work, options)
         timed(passes[name])
         firsts[name] = time.perf_counter() - start
-        timed(passes[name], 2)  # CUDA graphs are recorded, and lengths that are new settle
+        timed(passes[name], options.warm_up)
         seconds, results = timed(passes[name])
         counts[name] = max(1, round(0.1 / seconds))
         expected = as_array(results) if expected is None else expected

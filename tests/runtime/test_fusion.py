@@ -223,7 +223,7 @@ def assert_same_bits(function, *args):
         np.testing.assert_array_equal(ours.numpy(), eager.numpy())
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 96), (1, 70_001)])
+@pytest.mark.parametrize("shape", [(2, 5, 96), pytest.param((1, 70_001), marks=pytest.mark.slow)])
 def test_a_residual_add_is_a_second_output_of_its_norm(shape, device):
     x, update = (ow.tensor(normal(*shape, seed=seed), "float16", device) for seed in range(2))
     args = (x, update, ow.tensor(normal(shape[-1]), "float16", device))
@@ -248,6 +248,7 @@ def test_a_second_output_is_stored_before_anything_reads_it():
 
     x, update = ow.tensor(normal(2, 4, 16)), ow.tensor(normal(2, 4, 16, seed=1))
     assert kernels(blocks, x, update).count(("add", "rms_norm")) == 2
+    assert kernels(read_first, x, update)[0] == kernels(of_a_part, x, update)[0] == ("add",)
     for function in (blocks, read_first, of_a_part):
         assert_same_bits(function, x, update)
 

@@ -85,6 +85,26 @@ def test_a_wide_function_takes_work_in_proportion_to_its_width(name):
     assert large < 6.5 * small
 
 
+def test_so_do_the_passes_on_a_deep_network():
+    w, filters = ow.ones((16, 16)), ow.ones((16, 16, 3, 3))
+
+    def network(x, n):
+        for _ in range(n):
+            x = (ow.conv2d(ow.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))), filters) * w[0, :, None, None]).transpose(
+                0, 2, 3, 1
+            )
+            y = ow.copy(x * ow.rsqrt(ow.mean(x * x, -1, keepdims=True)))
+            q, k, v = (ow.copy(y @ each) + w[0] for each in (w, w.T, w[::-1]))
+            y = ow.softmax(q @ k.transpose(0, 1, 3, 2)) @ v
+            x = (x + y * ow.sigmoid(y)).transpose(0, 3, 1, 2)
+        return x
+
+    launches = ow.compile(network)._launches
+    x = ow.zeros((1, 16, 4, 4))
+    launches(x, 1)
+    assert lines_run(launches, x, 24) < 6.2 * lines_run(launches, x, 4)
+
+
 def _fallbacks(device, n):
     def function(x):
         for _ in range(n):

@@ -407,3 +407,38 @@ def test_patterns_are_found_with_open_sizes(monkeypatch):
     monkeypatch.delattr(type(function), "_trace")
     for args, wanted in zip(inputs, expected):
         assert_allclose(function(*args).numpy(), wanted, atol=2e-4)
+
+
+def both_networks(device, dtype):
+    """A ConvNeXt block and then a transformer's, all in pieces."""
+    rng = np.random.default_rng(1)
+
+    def constant(*shape, scale=0.25):
+        return ow.tensor((rng.standard_normal(shape) * scale).astype(np.float16), dtype, device)
+
+    stem, thin, gain = constant(32, 4, 3, 3), constant(32, 1, 5, 5), constant(32, scale=1)
+    weights = [constant(32, 32, scale=0.15) for _ in range(4)]
+    keep = ow.tensor(rng.random((2, 1, 1, 64)) < 0.8, device=device)
+
+    def norm(x):
+        return centred(x) / ow.sqrt(mean(centred(x) ** 2) + 1e-3) * gain
+
+    def network(x):
+        x = ow.conv2d(ow.pad(x, ((0, 0), (0, 0), (0, 1), (0, 1))), stem, stride=2)
+        tokens = norm(ow.conv2d(x, thin, gain, 1, 2, groups=32).transpose(0, 2, 3, 1))
+        x = x + ACTIVATIONS["aten"][1](ow.linear(tokens, weights[3])).transpose(0, 3, 1, 2)
+        x = x.reshape(2, 32, 64).transpose(0, 2, 1)
+        q, k, v = (ow.linear(norm(x), w, gain).reshape(2, 64, 2, 16).transpose(0, 2, 1, 3) for w in weights[:3])
+        mixed = pieces(ow.where(keep, q @ keys(k) / 4, -1e4)).astype(dtype) @ v
+        return x + mixed.transpose(0, 2, 1, 3).reshape(2, 64, 32)
+
+    return network, constant(2, 4, 16, 16, scale=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+def test_all_the_passes_together(device, dtype):
+    network, x = both_networks(device, dtype)
+    found = set(names(network, x))
+    assert {"layer_norm", "gelu", "attention"} <= found and not {"pad", "mean", "softmax"} & found
+    on_cpu, image = both_networks("cpu", "float32")
+    assert_allclose(ow.compile(network)(x).numpy(), on_cpu(image).numpy(), atol=1e-4 if dtype == "float32" else 0.05)

@@ -18,6 +18,7 @@ from opwright.compiler.fusion import live
 from opwright.compiler.precision import precision
 from opwright.compiler.signature import leaves, rebuilt
 from opwright.compiler.trace import Call, Node, Trace
+from opwright.sizes import typical
 from opwright.tensors.tensor import Tensor
 from opwright.tensors.tracing import active
 
@@ -32,6 +33,7 @@ class Graph:
         self._producers: dict[object, Call] = {}
         self._readers: dict[object, list[Call | None]] = defaultdict(list)
         self._writes_state = any(node.targets for node in trace.nodes)
+        self._has_replaced = False
         self.constants = constants.Constants(trace.nodes)
         self._prune()
 
@@ -67,13 +69,16 @@ class Graph:
         returns only a part of some value.
         """
         outer = active.trace
+        count = len(self._trace.nodes)
+        self._has_replaced = False
         try:
             active.trace = self._trace
             self._rewrite(rule, names)
         finally:
             active.trace = outer
             self._trace.replacing = None
-        self._prune()
+        if self._has_replaced or len(self._trace.nodes) != count:
+            self._prune()
 
     def _rewrite(self, rule: Rule, names: Collection[str] | None) -> None:
         trace = self._trace
@@ -101,6 +106,7 @@ class Graph:
                 calls, nodes = len(trace.calls), len(trace.nodes)
                 for old, new in self._replacements(call, rule).items():
                     replaced[old] = new
+                    self._has_replaced = True
                     stale.update(self._readers[old])
                     self._readers[new] += self._readers[old]
                 self._note_producers(trace.calls[calls:])
@@ -149,18 +155,22 @@ def mode_of(call: Call) -> AbstractContextManager[None]:
 
 
 def _is_replaceable(call: Call) -> bool:
-    whole = all(x._base in call.nodes and is_whole(x.transpose(_memory_order(x))) for x in call.outputs)
+    whole = all(x._base in call.nodes and is_whole(_in_memory_order(x, x)) for x in call.outputs)
     return whole and not any(node.targets for node in call.nodes)
 
 
-def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.ndim), key=lambda axis: -x._layout.strides[axis])
+def _in_memory_order(x: Tensor, like: Tensor) -> Tensor:
+    """`x` with its axes in the order in which those of `like` lie in memory."""
+    strides = like._layout.strides
+    return (
+        x if like._layout.contiguous else x.transpose(sorted(range(x.ndim), key=lambda axis: -typical(strides[axis])))
+    )
 
 
 def _stored_as(old: Tensor, new: Tensor) -> Node:
     """A node that has the values of `new` in the memory order of `old`, so that every view of `old` fits it."""
     assert (new.shape, new.dtype) == (old.shape, old.dtype)
-    new = new.transpose(_memory_order(old))
+    new = _in_memory_order(new, old)
     if not is_whole(new):
         new = record("copy", primitives.rearranged, new)
     assert isinstance(new._base, Node)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -49,6 +50,7 @@ class Options(NamedTuple):
 
 
 NO_OPTIONS = Options()
+_signature_of = lru_cache(256)(inspect.signature)
 
 
 @dataclass(eq=False)
@@ -124,7 +126,7 @@ class Call:
     @property
     def arguments(self) -> dict[str, Any]:
         """Its tensors and its attributes by name, defaults included."""
-        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound = _signature_of(self.function).bind(*self.args, **self.kwargs)
         bound.apply_defaults()
         return bound.arguments
 

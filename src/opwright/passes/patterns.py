@@ -65,7 +65,8 @@ def seen_through(view: Tensor, result: Tensor, operand: Any) -> Any:
     """An operand of an elementwise call, viewed as `view` views its result. None if strides cannot express that."""
     if type(operand) is not Tensor:
         return operand
-    operand = broadcast_to(operand, result.shape)
+    if operand._layout is not result._layout:
+        operand = broadcast_to(operand, result.shape)
     if view._layout is result._layout and view._offset == result._offset:
         return operand
     if not result._layout.contiguous or result._offset or view.size == 0:
