@@ -16,7 +16,7 @@ def peer_session(model):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def one_node(op_type, inputs, outputs=1, domain="com.microsoft", fixed=True, constants=(), **attributes):
+def one_node(op_type, inputs, outputs=1, domain="com.microsoft", fixed=True, constants=(), opset=21, **attributes):
     """The model and its feed. An input may be None. `outputs` is their number, or says which are wanted.
 
     The inputs at the positions in `constants` are initialisers.
@@ -35,7 +35,7 @@ def one_node(op_type, inputs, outputs=1, domain="com.microsoft", fixed=True, con
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
     graph = helper.make_graph([node], op_type, declared, [helper.make_empty_tensor_value_info(y) for y in results if y])
     graph.initializer.extend(stored)
-    opsets = [helper.make_opsetid(*each) for each in (("", 21), ("com.microsoft", 1), ("ai.onnx.ml", 3))]
+    opsets = [helper.make_opsetid(*each) for each in (("", opset), ("com.microsoft", 1), ("ai.onnx.ml", 3))]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), feed
 
 

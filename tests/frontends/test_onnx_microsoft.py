@@ -96,6 +96,17 @@ def cases():
     yield "halves", "RotaryEmbedding", [q, positions, n(9, 8), n(9, 8)], 1, {}
     partly = heads | {"interleaved": 1, "rotary_embedding_dim": 8}
     yield "offset", "RotaryEmbedding", [n(2, 2, 3, 16), np.array([4]), n(9, 4), n(9, 4)], 1, partly
+    streams = [q, np.stack([positions, positions // 2, 8 - positions]), n(9, 8), n(9, 8)]
+    yield "sections", "MRotaryEmbedding", streams, 1, heads | {"mrope_section": [2, 3, 3], "scale": 0.5}
+    yield "interleaved", "MRotaryEmbedding", streams, 1, heads | {"mrope_section": [5, 2, 1], "mrope_layout": 1}
+    yield "", "GatedAdd", [q, n(2, 3, 32), n(2, 3, 1)], 1, {}
+    yield "", "GatedRMSNorm", [q, n(8), n(2, 3, 32)], 1, {}
+    yield "", "LinearAttentionGate", [q, n(32), n(32), n(2, 3, 32)], 2, {}
+    yield "", "ScaledSiLU", [q], 1, {"alpha": 0.3}
+    yield "", "CDist", [q[0], k[0]], 1, {"metric": "euclidean"}
+    packed = np.arange(80, dtype=np.uint8) * 37
+    for kind in (0, 1):
+        yield str(kind), "MatMulBnb4", [q, packed, n(3)], 1, {"K": 32, "N": 5, "block_size": 64, "quant_type": kind}
     yield "", "SkipLayerNormalization", [q, n(2, 3, 32), n(32), n(32), n(32)], [1, 0, 0, 1], {"epsilon": 0.1}
     yield "broadcast", "SkipLayerNormalization", [q, n(3, 32), n(32)], 1, {}
     yield "", "SkipSimplifiedLayerNormalization", [q, n(2, 3, 32), n(32), n(32)], [1, 0, 0, 1], {"epsilon": 0.1}
@@ -143,3 +154,35 @@ def test_the_operators_of_diffusion_models():
     left, right = np.split(x[0] + bias, 2, -1)
     gate = right * (1 + np.vectorize(math.erf, otypes="f")(right / 2**0.5)) / 2
     assert_close(ours("BiasSplitGelu", [x[0], bias]), [left * gate])
+
+
+@pytest.mark.parametrize(("bits", "block", "has_zeros"), [(4, 0, False), (4, 32, True), (8, 16, False), (8, 0, True)])
+def test_quantized_experts(bits, block, has_zeros):
+    """Both sides may round the activations to 8 bits."""
+    normal, rng = drawing(), np.random.default_rng(0)
+    inputs, zeros = [normal(2, 3, 64), normal(6, 4)], []
+    for outputs in (128, 64):
+        scales = normal(4, outputs, *([64 // block] if block else [])) / 2**bits / 4
+        inputs += [rng.integers(0, 256, (4, outputs, 8 * bits), np.uint8), scales, normal(4, outputs)]
+        zeros.append(rng.integers(0, 256, (*scales.shape[:-1], scales.shape[-1] * bits // 8), np.uint8))
+    inputs += [None] * 3 + zeros * has_zeros
+    options = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": bits}
+    options["normalize_routing_weights"] = 1  # ONNX Runtime's CPU kernel does so whatever this says
+    options |= {"block_size": block} if block else {}
+    agree("QMoE", inputs, constants=range(2, 13), tolerance=2e-2, **options)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("Affine", {"alpha": 2.0, "beta": 0.5}),
+        ("Scale", {"scale": 3.0}),
+        ("ImageScaler", {"scale": 0.5, "bias": [1.0, 2.0, 3.0]}),
+        ("ScaledTanh", {"alpha": 2.0, "beta": 0.5}),
+        ("ParametricSoftplus", {"alpha": 2.0, "beta": 0.5}),
+        ("Crop", {"border": [1, 2, 0, 1]}),
+        ("Crop", {"border": [1, 2, 0, 0], "scale": [2, 3]}),
+    ],
+)
+def test_an_experimental_operator_of_old_files(op_type, attributes):
+    agree(op_type, [drawing()(2, 3, 6, 5)], domain="", opset=8, **attributes)

@@ -93,9 +93,9 @@ def mul_mat_id(x: Tensor, w: Tensor, ids: Indices) -> Tensor:
     An id outside [0, experts) raises `IndexError`.
     """
     dtype = accept("x", x, FLOATS, 1)
-    weights = accept("w", w, (*FLOATS, *FORMATS))
+    quantized = isinstance(w, Tensor) and isinstance(w.dtype, Format)
+    weights = ir.f32 if quantized else accept("w", w, (*FLOATS, *FORMATS))
     ids = as_indices("ids", ids, x)
-    quantized = isinstance(w.dtype, Format)
     inputs = x.shape[-1]
     require(w.ndim == 3 and w.shape[2] == inputs, f"w has shape {w.shape}, and must be [experts, outputs, {inputs}]")
     if quantized and dtype is ir.f64:

@@ -30,14 +30,19 @@ _INT8 = 4
 _MOST_SPLIT_ROWS = 15
 
 
-def _unpacked(packed: Any, bits: int, stack: Any = ow.stack) -> Any:
+def unpacked(packed: Any, bits: int, stack: Any = ow.stack) -> Any:
     """The fields of each byte, the lowest first, along the last axis."""
     fields = stack([(packed // 2**at) & (2**bits - 1) for at in range(0, 8, bits)], -1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
-def _repacked(codes: Array, scales: Array, zeros: Array | None, bits: int, device: ow.Device) -> ow.Tensor:
-    """From [rows, blocks, bytes] of codes, and [rows, blocks] of the others. Blocks of 16 are joined in pairs."""
+def repacked(
+    codes: Array, scales: Array, zeros: Array | None, bits: int, device: ow.Device, split: tuple[int, ...] = ()
+) -> ow.Tensor:
+    """From [rows, blocks, bytes] of codes, and [rows, blocks] of the others. Blocks of 16 are joined in pairs.
+
+    `split` has the axes that the rows become, if there are several.
+    """
     rows, blocks, size = codes.shape
     is_symmetric = zeros is None or bool(np.all(zeros == 2 ** (bits - 1)))
     form = affine(bits, size * 8 // bits, not is_symmetric)
@@ -46,7 +51,7 @@ def _repacked(codes: Array, scales: Array, zeros: Array | None, bits: int, devic
     joined = UNIT // form.group
     count = -(-blocks // joined)
     parts = [np.pad(x, [(0, 0), (0, -blocks % joined), (0, 0)]).reshape(rows, count, -1) for x in (factors, codes)]
-    return ow.from_blocks(np.concatenate(parts, -1), form, (rows, count * form.block), device)
+    return ow.from_blocks(np.concatenate(parts, -1), form, (*(split or (rows,)), count * form.block), device)
 
 
 def _product(x: ow.Tensor, weights: ow.Tensor, bias: ow.Tensor | None, may_round: bool) -> ow.Tensor:
@@ -79,7 +84,7 @@ def _reads(operations: Iterable[Operation]) -> Iterator[str]:
 _READERS: WeakKeyDictionary[Model, Counter[object]] = WeakKeyDictionary()
 
 
-def _release(model: Model, *names: str) -> None:
+def release(model: Model, *names: str) -> None:
     """Free a repacked initialiser, if it and the values that follow it each have one reader. It keeps its shape."""
     if model not in _READERS:
         read = [*model.graph.outputs, *_reads([*model.graph.operations, *set(model.recipes.values())])]
@@ -109,7 +114,7 @@ class _Layout(NamedTuple):
         """The codes as [n, blocks, bytes], and the scales and any zero points as [n, blocks]."""
         zeros = get(3).reshape(self.n, -1) if node.has(3) else None
         if zeros is not None and node.type(3) == TensorProto.UINT8:
-            zeros = _unpacked(zeros, self.bits, stack)[:, : self.blocks]
+            zeros = unpacked(zeros, self.bits, stack)[:, : self.blocks]
         return get(1).reshape(self.n, self.blocks, -1), get(2).reshape(self.n, self.blocks), zeros
 
 
@@ -139,9 +144,9 @@ def matmul_n_bits(node: Node) -> ow.Tensor:
     cache = node.operation.cache
     if "weights" not in cache:
         # Only the first result counts, since another thread may release what this one is reading.
-        cache.setdefault("weights", _repacked(*layout.operands(node.array, node, np.stack), layout.bits, node.device))
+        cache.setdefault("weights", repacked(*layout.operands(node.array, node, np.stack), layout.bits, node.device))
         for name in node.operation.inputs[1:4]:
-            _release(node.scope.model, name)
+            release(node.scope.model, name)
     return _product(x, cache["weights"], bias, node.get("accuracy_level", 0) == _INT8)
 
 
@@ -149,7 +154,7 @@ def _dequantized(node: Node, layout: _Layout) -> ow.Tensor:
     """For weights that change between runs, or whose columns name their blocks."""
     codes, scales, zeros = layout.operands(node.tensor, node, ow.stack)
     block = node.tensor(4)[: layout.k] if node.has(4) else ow.arange(layout.k, device=node.device) // layout.block
-    codes = single(_unpacked(codes.reshape(layout.n, -1), layout.bits)[:, : layout.k])
+    codes = single(unpacked(codes.reshape(layout.n, -1), layout.bits)[:, : layout.k])
     zero = 2 ** (layout.bits - 1) if zeros is None else single(ow.gather(zeros, block, 1))
     return (codes - zero) * single(ow.gather(scales, block, 1))
 
@@ -168,7 +173,7 @@ def blocked_product(node: Node) -> ow.Tensor | None:
     require(node.shape(0)[-1:] == node.shape(1)[:1], f"shapes {node.shape(0)} and {node.shape(1)} do not fit")
     if "weights" not in maker.cache:
         maker.cache.setdefault("weights", _from_columns(source, CODED.get(type, 8), block))
-        _release(model, maker.inputs[0], maker.outputs[0])
+        release(model, maker.inputs[0], maker.outputs[0])
     return _product(node.tensor(0), maker.cache["weights"], None, may_round=False)
 
 
@@ -180,7 +185,7 @@ def _from_columns(node: Node, bits: int, block: int) -> ow.Tensor:
     packed = sum(codes[:, at :: 8 // bits] << at * bits for at in range(8 // bits))
     scales = node.array(1).T
     zeros = (node.array(2).T.astype(np.float32) if node.has(2) else np.zeros(scales.shape, np.float32)) + shift
-    return _repacked(np.reshape(packed, (n, -1, block * bits // 8)), scales, zeros, bits, node.device)
+    return repacked(np.reshape(packed, (n, -1, block * bits // 8)), scales, zeros, bits, node.device)
 
 
 def _nearest(x: ow.Tensor, places: ow.Tensor, axis: int) -> ow.Tensor:
@@ -204,7 +209,7 @@ def gather_block_quantized(node: Node) -> ow.Tensor:
     def picked(at: int, places: ow.Tensor) -> ow.Tensor:
         taken = Value(_nearest(node.tensor(at), places, axis), node.type(at))
         x = decoded(Node(node.operation, [taken], node.scope), 0)
-        return single(_unpacked(x, bits) if bits < 8 and at != 2 else x)
+        return single(unpacked(x, bits) if bits < 8 and at != 2 else x)
 
     codes = picked(0, picks)
 

@@ -14,6 +14,8 @@ from opwright.frontends.onnx.operators.linear import gemm
 from opwright.frontends.onnx.operators.microsoft_attention import MICROSOFT, refuse
 from opwright.frontends.onnx.registry import translates
 
+#: The weights of all experts, and their biases.
+Projection = tuple[ow.Tensor, ow.Tensor | None]
 #: By lower-case name. Their further parameters come in the order of the standard operators' attributes.
 _ACTIVATIONS: dict[str, Callable[..., ow.Tensor]] = {
     "clip": lambda x, low, high: ow.clip(x, low, high),
@@ -30,6 +32,7 @@ _ACTIVATIONS: dict[str, Callable[..., ow.Tensor]] = {
     "silu": lambda x: ow.silu(x),
     "softplus": lambda x: ow.softplus(x),
     "softsign": lambda x: x / (ow.abs(x) + 1),
+    "swish": lambda x: ow.silu(x),
     "tanh": lambda x: ow.tanh(x),
     "thresholdedrelu": lambda x, alpha=1.0: ow.where(x > alpha, x, 0),
 }
@@ -71,6 +74,42 @@ def gemm_fast_gelu(node: Node) -> ow.Tensor:
 @translates("BiasAdd", domain=MICROSOFT)
 def bias_add(node: Node) -> ow.Tensor:
     return _plus(*node.tensors())
+
+
+@translates("ScaledSiLU", domain=MICROSOFT)
+def scaled_silu(node: Node) -> ow.Tensor:
+    x = node.tensor(0)
+    return ow.silu((x * (node.tensor(1) if node.has(1) else node.get("alpha", 1.0))).astype(x.dtype))
+
+
+@translates("GatedAdd", domain=MICROSOFT)
+def gated_add(node: Node) -> ow.Tensor:
+    gate = ow.sigmoid(node.tensor(2) @ node.tensor(3)) if node.has(3) else node.tensor(2)
+    return node.tensor(0) + node.tensor(1) * gate
+
+
+@translates("GatedRMSNorm", domain=MICROSOFT)
+def gated_rms_norm(node: Node) -> ow.Tensor:
+    """Each run of as many elements as the weight has is one row."""
+    x, weight, gate = node.tensors()
+    y = ow.rms_norm(widened(x).reshape(*x.shape[:-1], -1, weight.shape[0]), weight, node.get("epsilon", 1e-5))
+    return (y.reshape(x.shape) * _activated(widened(gate), node.get("activation", "silu"))).astype(x.dtype)
+
+
+@translates("LinearAttentionGate", domain=MICROSOFT)
+def linear_attention_gate(node: Node) -> tuple[ow.Tensor, ow.Tensor | None]:
+    a = node.tensor(0)
+    decay = ow.softplus(widened(a) + node.tensor(1)) * node.tensor(2)
+    return decay.astype(a.dtype), ow.sigmoid(node.tensor(3)) if node.has(3) else None
+
+
+@translates("CDist", domain=MICROSOFT)
+def distances(node: Node) -> ow.Tensor:
+    metric = node.get("metric", "sqeuclidean")
+    if metric not in ("euclidean", "sqeuclidean"):
+        raise ModelError(f"opwright does not support the metric {metric!r}")
+    squares = ow.sum(ow.square(node.tensor(0)[:, None] - node.tensor(1)), 2)
+    return ow.sqrt(squares) if metric == "euclidean" else squares
 
 
 @translates("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -135,16 +174,23 @@ def fused_conv(node: Node) -> ow.Tensor:
 
 @translates("MoE", domain=MICROSOFT)
 def mixture_of_experts(node: Node) -> ow.Tensor:
-    """The input `router_probs` holds logits."""
+    return routed(node, [(node.tensor(at), node.optional(at + 1)) if node.has(at) else None for at in (2, 4, 6)])
+
+
+def routed(node: Node, projections: list[Projection | None]) -> ow.Tensor:
+    """Each token through its `k` experts, whose projections are fc1, fc2 and fc3. `router_probs` holds logits."""
+    first, second, third = projections
+    if first is None or second is None:
+        raise ModelError("the weights of fc1 or fc2 are missing")
     refuse(node, ("use_sparse_mixer", "swiglu_limit_after_activation"))
     x = node.tensor(0)
     tokens = x.reshape(-1, 1, x.shape[-1])
     shares, ids = ow.top_k(ow.softmax(widened(node.tensor(1))), node.get("k", 1))
     if node.get("normalize_routing_weights", 0):
         shares = shares / ow.sum(shares, -1, keepdims=True)
-    hidden = expert_linear(tokens, node.tensor(2), node.optional(3), ids)
-    up = expert_linear(tokens, node.tensor(6), node.optional(7), ids) if node.has(6) else None
-    y = expert_linear(_expert_activation(node, hidden, up), node.tensor(4), node.optional(5), ids)
+    hidden = expert_linear(tokens, *first, ids)
+    up = None if third is None else expert_linear(tokens, *third, ids)
+    y = expert_linear(_expert_activation(node, hidden, up), *second, ids)
     return ow.sum(y * shares[..., None], 1).astype(x.dtype).reshape(x.shape)
 
 

@@ -33,6 +33,21 @@ def rotary_embedding(node: Node) -> ow.Tensor:
     return rotate_input(node, node.get("num_heads", 0) or shape[-1] // (2 * cos.shape[-1]), cos, sin)
 
 
+@translates("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(node: Node) -> ow.Tensor:
+    """A token has a position in time, height and width, and each pair of a head follows one of them."""
+    refuse(node, ("is_packed_batching",))
+    time, height, width = node["mrope_section"]
+    pair = ow.arange(node.shape(2)[-1], device=node.device)
+    if node.get("mrope_layout", 0):
+        by_height, by_width = (pair % 3 == 1) & (pair < 3 * height), (pair % 3 == 2) & (pair < 3 * width)
+    else:
+        by_height, by_width = pair >= time, pair >= time + height
+    tables = (ow.gather(node.tensor(at), node.tensor(1)) * node.get("scale", 1.0) for at in (2, 3))
+    cos, sin = (ow.where(by_width, x[2], ow.where(by_height, x[1], x[0])) for x in tables)
+    return rotate_input(node, node.get("num_heads", 0) or node.shape(0)[-1] // (2 * cos.shape[-1]), cos, sin)
+
+
 @translates("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(node: Node) -> _Outputs:
     """Each sequence has its own length, which only the device knows. The cache may be longer than all of them."""
