@@ -141,18 +141,34 @@ def difference(actual, expected):
     )
 
 
-def compare(model, inputs, **options):
+def _outputs(function, model, inputs, train):
+    """With `train`, all the gradients of a sum over the outputs are one more output."""
+    with torch.set_grad_enabled(train):
+        outputs = tensors(function(**inputs))
+    if not train:
+        return outputs
+    loss = sum(x.flatten().sin()[::3].sum() for x in outputs if x.requires_grad)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return [*outputs, torch.cat([each.flatten() for each in gradients])]
+
+
+def compare(model, inputs, train=False, dynamic=None, **options):
     """The difference from eager mode, and the number of graphs that Dynamo made."""
     torch.compiler.reset()
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
-    with torch.no_grad():
-        expected = model(**inputs)
-        actual = torch.compile(model, backend="opwright", options={"fallback": False, **options})(**inputs)
+    function = torch.compile(model, backend="opwright", dynamic=dynamic, options={"fallback": False, **options})
+    calls = [inputs]
+    if dynamic:  # a larger batch, and shorter texts
+        calls.append(
+            {name: torch.cat([x, x[:1]])[:, : None if x.is_floating_point() else -2] for name, x in inputs.items()}
+        )
+    expected, actual = ([_outputs(each, model, given, train) for given in calls] for each in (model, function))
     return difference(actual, expected), counts["unique_graphs"] - before
 
 
-def _verdict(name, device):
+def _verdict(name, device, train, dynamic):
     place = "cuda" if device == "cuda" else "cpu"
     try:
         model = build(name)
@@ -164,7 +180,7 @@ def _verdict(name, device):
     except Exception as error:
         return f"unbuilt {str(error)[:80]!r}"
     try:
-        error, graphs = compare(model, inputs, device=device)
+        error, graphs = compare(model, inputs, train, dynamic, device=device)
     except Exception as error:
         return f"FAILED {type(error).__name__} {str(error)[:300]!r}"
     return f"{'agrees' if error <= 1e-3 and graphs else 'FAILED'} {error:.1e} in {graphs} graphs"
@@ -174,6 +190,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODEL_MAPPING_NAMES))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--train", action="store_true")
+    parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--shard", default="0/1")
     arguments = parser.parse_args()
     first, step = map(int, arguments.shard.split("/"))
@@ -182,9 +200,8 @@ def main():
     torch.backends.cudnn.allow_tf32 = False
     for name in arguments.names[first::step]:
         start = time.perf_counter()
-        print(
-            name, arguments.device, _verdict(name, arguments.device), f"{time.perf_counter() - start:.0f} s", flush=True
-        )
+        verdict = _verdict(name, arguments.device, arguments.train, arguments.dynamic)
+        print(name, arguments.device, verdict, f"{time.perf_counter() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

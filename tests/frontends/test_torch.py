@@ -215,6 +215,17 @@ def test_a_weight_in_foreign_memory_is_followed_too():
             assert_close(function(x), model(x))
 
 
+def test_a_write_through_an_older_numpy_view_is_noticed():
+    model = perceptron()
+    view = model[0].weight.detach().numpy()
+    function = compiled(model)
+    x = torch.randn(3, 8)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(function(x), model(x))
+            view *= 2
+
+
 def test_models_that_share_a_graph_keep_their_own_weights():
     models = [perceptron(), perceptron()]
     functions = [compiled(model) for model in models]

@@ -29,10 +29,10 @@ PRETRAINED = {
 }
 
 
-def agrees(model, inputs, device):
+def agrees(model, inputs, device, **how):
     place = place_for(device)
     error, graphs = architectures.compare(
-        model.to(place), {name: x.to(place) for name, x in inputs.items()}, device=device
+        model.to(place), {name: x.to(place) for name, x in inputs.items()}, device=device, **how
     )
     print(f"differs by {error:.1e} in {graphs} graphs")
     assert graphs and error <= 1e-3
@@ -49,6 +49,14 @@ def test_a_small_model(name):
 def test_every_architecture(name, device):
     model = architectures.build(name)
     agrees(model, architectures.inputs_of(model), device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "llama", "t5", "vit", "resnet", "wav2vec2", "mixtral"])
+@pytest.mark.parametrize("train", [False, True])
+def test_open_sizes_and_gradients(name, train, device):
+    model = architectures.build(name)
+    agrees(model, architectures.inputs_of(model), device, train=train, dynamic=True)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from opwright.errors import Error
 from opwright.frontends.torch.capture import capture
 from opwright.frontends.torch.options import parse
+from opwright.frontends.torch.partition import warned
 
 __all__ = ["backend"]
 
@@ -25,6 +26,9 @@ def backend(
     except Error as error:
         return _refusing(error)
     return capture(graph, inputs, parsed)
+
+
+backend.reset = warned.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
 
 def _refusing(error: Error) -> Callable[..., NoReturn]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import opwright as ow
 from opwright.frontends.torch import memory, nodes
-from opwright.frontends.torch.weights import resident
+from opwright.frontends.torch.weights import is_followed, resident
 from opwright.interchange.borrowing import Borrowing
 
 _MOST_REPLAYS = 256
@@ -98,9 +98,11 @@ class Call:
         return self._replays.get(key)
 
     def _copying(self, args: Sequence[Any]) -> list[Tensor]:
-        arguments = [
-            (resident if is_weight else memory.on)(self._device, x) if isinstance(x, Tensor) else x
-            for x, is_weight in zip(args, self._is_weight)
-        ]
+        arguments = [*map(self._on_device, args, self._is_weight)]
         pairs = zip(self._outputs, self._compiled(*arguments))
         return [memory.to_torch(x, each.dtype, each.place, *each.geometry(x.shape)) for each, x in pairs]
+
+    def _on_device(self, x: Any, is_weight: bool) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return resident(self._device, x) if is_weight or is_followed(x) else memory.on(self._device, x)

@@ -53,12 +53,13 @@ class Partitioned:
                 f"opwright has no translation of {', '.join(names)}, and the option 'fallback' is False"
             )
         for name in names:
-            if name not in _warned:
-                _warned.add(name)
+            if name not in warned:
+                warned.add(name)
                 warn(f"opwright has no translation of {name}, which runs in PyTorch", FallbackWarning)
 
 
-_warned: set[str] = set()
+#: What a warning has named already.
+warned: set[str] = set()
 
 
 def _lack(node: Node) -> str:

@@ -41,15 +41,20 @@ class _Watch:
         self.written = 0
         #: Its views as our tensors, as of that write.
         self.copies: dict[object, ow.Tensor] = {}
+        self._start(x)
+
+    def _start(self, x: torch.Tensor) -> None:
         self.can_mark = _mark(x)
+        #: A storage that NumPy has seen is no longer resizable, and NumPy's writes leave the mark.
+        self.is_sampled = not (self.can_mark and x.untyped_storage().resizable())
         self._address = memory.storage_address(x)
         self._seen: dict[object, _Sample] = {}
 
     def is_unchanged(self, x: torch.Tensor) -> bool:
-        if self._address != memory.storage_address(x):
+        if self._address != memory.storage_address(x) or (self.can_mark and not _is_marked(x)):
             return False
-        if self.can_mark:
-            return bool(_is_marked(x))
+        if not self.is_sampled:
+            return True
         view = (x.storage_offset(), x.is_inference())
         if view not in self._seen:
             self._seen[view] = _Sample([x])
@@ -59,9 +64,7 @@ class _Watch:
         if not self.is_unchanged(x):
             self.written = _Watch.latest = next(_clock)
             self.copies = {}
-            self.can_mark = _mark(x)
-            self._address = memory.storage_address(x)
-            self._seen = {}
+            self._start(x)
             self.is_unchanged(x)
         return self
 
@@ -115,6 +118,12 @@ def _watch(x: torch.Tensor) -> _Watch:
     return _watches[storage].update(x)
 
 
+def is_followed(x: torch.Tensor) -> bool:
+    """Whether it is all of a weight that a graph has used, as a forward graph saves it for the backward one."""
+    storage = x.untyped_storage()
+    return storage in _watches and x.nbytes == storage.nbytes()
+
+
 def resident(device: ow.Device, x: torch.Tensor, constant: bool = False) -> ow.Tensor:
     """As `memory.on`, but a copy is made only if `x` has changed since the last.
 
@@ -152,7 +161,7 @@ class _Instance(Generic[_T]):
         self.constant = [at for at, watch in enumerate(watches) if watch.written == self.written[at]]
         constant = set(self.constant)
         self._marked = [at in constant and watch.can_mark for at, watch in enumerate(watches)]
-        self._sampled = [at in constant and not watch.can_mark for at, watch in enumerate(watches)]
+        self._sampled = [at in constant and watch.is_sampled for at, watch in enumerate(watches)]
         self._sample = _Sample([*compress(weights, self._sampled)])
         self._checked = _Watch.latest
         if 2 * len(self.constant) > len(weights):
