@@ -5,8 +5,9 @@
     python scripts/compare_models.py --device cuda --dtype float16 --batch 1 32 --models resnet-50 bert vit \\
         --run inductor ow.torch
 
-The models have their published shapes and random weights, and the ONNX files are exports of them. `--onnx-file` gives
-a real one instead. A pass over "minilm" is 16 batches of 5 to 128 tokens, and over any other model it is one batch.
+The models have their published shapes and random or `--pretrained` weights, and the ONNX files are exports of them.
+`--onnx-file` gives another instead.
+A pass over "minilm" is 16 batches of 5 to 128 tokens, and over any other model it is one batch.
 Each figure is the median of the rounds. It exits with 1 if a result differs from eager PyTorch's in float32.
 """
 
@@ -18,8 +19,10 @@ import statistics
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -53,33 +56,47 @@ def sentences(batch, lengths=(128,)):
     return feeds
 
 
-def detr():
-    backbone = hf.ResNetConfig(out_features=["stage4"])
-    return hf.DetrModel(hf.DetrConfig(backbone_config=backbone))
+def sounds(batch):
+    return [{"input_values": torch.randn(batch, 48_000)}]
+
+
+class Model(NamedTuple):
+    kind: str
+    #: Gives the inputs of one pass, for a batch size.
+    inputs: Callable
+    #: Where the published configuration differs from the default one.
+    config: dict | None = None
+    #: The name of its published weights.
+    source: str | None = None
+
+    def build(self, pretrained):
+        kind = getattr(hf, self.kind)
+        if pretrained and self.source:
+            return kind.from_pretrained(
+                self.source, **{k: v for k, v in (self.config or {}).items() if k == "use_cache"}
+            )
+        return kind(kind.config_class(**self.config or {}))
 
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+DETR = {"backbone_config": hf.ResNetConfig(out_features=["stage4"])}
+T5_SMALL = {"use_cache": False, "dense_act_fn": "relu"}
 EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
-#: Each model, and the inputs of one pass over it.
 MODELS = {
-    "resnet-50": (lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), images),
-    "minilm": (lambda: hf.BertModel(hf.BertConfig(**MINILM)), partial(sentences, lengths=LENGTHS)),
-    "bert": (lambda: hf.BertModel(hf.BertConfig()), sentences),
-    "vit": (lambda: hf.ViTModel(hf.ViTConfig()), images),
-    "gpt2": (lambda: hf.GPT2Model(hf.GPT2Config(use_cache=False)), tokens),
-    "t5-small": (
-        lambda: hf.T5Model(hf.T5Config(use_cache=False, dense_act_fn="relu")),
-        partial(tokens, names=("input_ids", "decoder_input_ids")),
+    "resnet-50": Model("ResNetForImageClassification", images, {"num_labels": 1000}, "microsoft/resnet-50"),
+    "vit": Model("ViTModel", images, None, "google/vit-base-patch16-224"),
+    "detr": Model("DetrModel", partial(images, side=416), DETR),
+    "bert": Model("BertModel", sentences, None, "google-bert/bert-base-uncased"),
+    "gpt2": Model("GPT2Model", tokens, {"use_cache": False}, "openai-community/gpt2"),
+    "t5-small": Model(
+        "T5Model", partial(tokens, names=("input_ids", "decoder_input_ids")), T5_SMALL, "google-t5/t5-small"
     ),
-    "detr": (detr, partial(images, side=416)),
-    "wav2vec2": (
-        lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config()),
-        lambda batch: [{"input_values": torch.randn(batch, 48_000)}],
-    ),
-    "distilbert": (lambda: hf.DistilBertModel(hf.DistilBertConfig()), tokens),
-    "mobilenet": (lambda: hf.MobileNetV2Model(hf.MobileNetV2Config()), images),
-    "efficientnet": (lambda: hf.EfficientNetModel(hf.EfficientNetConfig(**EFFICIENTNET_B0)), images),
-    "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig(layer_scale_init_value=0.5)), images),
+    "wav2vec2": Model("Wav2Vec2Model", sounds, None, "facebook/wav2vec2-base-960h"),
+    "minilm": Model("BertModel", partial(sentences, lengths=LENGTHS), MINILM, "sentence-transformers/all-MiniLM-L6-v2"),
+    "distilbert": Model("DistilBertModel", tokens),
+    "mobilenet": Model("MobileNetV2Model", images),
+    "efficientnet": Model("EfficientNetModel", images, EFFICIENTNET_B0),
+    "convnext": Model("ConvNextModel", images, {"layer_scale_init_value": 0.5}),
 }
 PYTORCH_MODELS = ["resnet-50", "vit", "detr", "bert", "gpt2", "t5-small", "wav2vec2"]
 
@@ -121,10 +138,11 @@ def calibrate(model, feed):
 class Workload:
     def __init__(self, name, batch, options):
         torch.manual_seed(0)
-        build, inputs = MODELS[name]
-        self.feeds = inputs(batch)
-        self.model = FirstOutput(build(), list(self.feeds[0])).eval()
-        calibrate(self.model, self.feeds[0])
+        model = MODELS[name]
+        self.feeds = model.inputs(batch)
+        self.model = FirstOutput(model.build(options.pretrained), list(self.feeds[0])).eval()
+        if not (options.pretrained and model.source):
+            calibrate(self.model, self.feeds[0])
         self.options = options
         self.onnx_file = cache(self._export)
 
@@ -230,6 +248,7 @@ def arguments(argv=None):
     add("--batch", nargs="+", type=int, default=[1])
     add("--run", nargs="+", choices=CONTENDERS, default=["eager", "ow.torch"], help="speeds are relative to the first")
     add("--warm-up", type=int, default=20, help="passes, in which CUDA graphs are recorded and weights are frozen")
+    add("--pretrained", action="store_true", help="download the weights, for the models that name some")
     add("--rounds", type=int, default=7)
     add("--onnx-file", help="with one model and only ONNX contenders; results are then compared with the first's")
     return parser.parse_args(argv)
