@@ -7,9 +7,9 @@ import numpy as np
 import opwright as ow
 from opwright.errors import ModelError, require
 from opwright.frontends.onnx.node import Node
+from opwright.frontends.onnx.operators.block_quantized import release, repacked, unpacked
 from opwright.frontends.onnx.operators.microsoft import Projection, routed
 from opwright.frontends.onnx.operators.microsoft_attention import MICROSOFT, refuse
-from opwright.frontends.onnx.operators.block_quantized import release, repacked, unpacked
 from opwright.frontends.onnx.operators.quantized import is_constant
 from opwright.frontends.onnx.registry import translates
 from opwright.frontends.onnx.values import Array
