@@ -11,9 +11,11 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/compiling.md", "docs/adding-an-operator.md", "docs/quantisation.md"]
+    "page", ["README.md", "docs/compiling.md", "docs/adding-an-operator.md", "docs/quantisation.md", "docs/pytorch.md"]
 )
 def test_the_examples_run(page, monkeypatch):
+    if "pytorch" in page:
+        pytest.importorskip("torch")
     monkeypatch.setenv("OPWRIGHT_DEVICE", "cpu")
     blocks, known = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), set(OPERATORS)
     assert blocks

@@ -15,6 +15,7 @@ from torch.testing import assert_close  # noqa: E402
 
 import opwright as ow  # noqa: E402
 from opwright.frontends.torch import interpreter, memory  # noqa: E402
+from opwright.frontends.torch.call import Call  # noqa: E402
 
 
 def perceptron():
@@ -288,6 +289,14 @@ def test_numbers_among_the_arguments():
     for start, scale in [(2, 0.5), (3, 1.5), (4, -2.0), (5, 0.25), (0, 1.0)]:
         x = torch.randn(9)
         assert_close(ours(x, start, scale), function(x, start, scale))
+
+
+def test_a_float_is_a_constant_until_it_changes(monkeypatch):
+    calls = watched(monkeypatch, Call, "__call__")
+    ours = compiled(lambda x, scale: x * scale, dynamic=True, fullgraph=True)
+    for scale in range(12):  # more values than Dynamo would compile for
+        assert ours(torch.ones(3), scale + 0.5).tolist() == [scale + 0.5] * 3
+    assert [len(args) for _, args in calls] == [1, *[2] * 11]
 
 
 def test_sizes_that_depend_on_data():

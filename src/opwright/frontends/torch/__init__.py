@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from opwright.errors import Error
 from opwright.frontends.torch.capture import capture
+from opwright.frontends.torch.floats import first_values, fix_steady_floats, release_floats
 from opwright.frontends.torch.options import parse
 from opwright.frontends.torch.partition import warned
 
@@ -25,10 +26,18 @@ def backend(
         parsed = parse(options or {}, mode)
     except Error as error:
         return _refusing(error)
-    return capture(graph, inputs, parsed)
+    fix_steady_floats(graph)
+    function = capture(graph, inputs, parsed)
+    release_floats()
+    return function
 
 
-backend.reset = warned.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
+def _reset() -> None:
+    warned.clear()
+    first_values.clear()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
 
 def _refusing(error: Error) -> Callable[..., NoReturn]:
