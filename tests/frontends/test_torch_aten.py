@@ -166,6 +166,20 @@ def test_layers(dtype, tolerance):
     agrees(function, x, *others, torch.ones(5, 5).tril(-1).bool(), tolerance=tolerance)
 
 
+def test_the_fast_path_of_encoder_layers():
+    def function(x, padding, causal):
+        return (
+            (plain(x), plain(x, src_key_padding_mask=padding), other(x, causal), other(x, causal, padding)),
+            plain.self_attn(x, x, x, padding),
+        )
+
+    plain = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    other = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True, norm_first=True).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        agrees(function, torch.randn(2, 5, 16), padding, torch.ones(5, 5).triu(1).bool(), tolerance=1e-5)
+
+
 def test_gradients():
     def function(x, table, ids):
         parts = (

@@ -6,12 +6,11 @@ PyTorch would pick a kernel of its own for it, or else take it apart and store t
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.functional import scaled_dot_product_attention
 
 from opwright.frontends.torch.nodes import axis_order
-
-Tensor = torch.Tensor
 
 
 def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:

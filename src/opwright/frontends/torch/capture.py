@@ -32,7 +32,7 @@ def _is_weight(node: Node, x: object) -> bool:
     return isinstance(x, torch.nn.Parameter) or bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
-def _through_autograd(module: GraphModule, inputs: Sequence[Any], options: Options, trains: bool) -> Any:
+def _through_autograd(module: GraphModule, inputs: Sequence[Any], options: Options, trains: bool) -> Callable[..., Any]:
     from torch._dynamo.backends.common import aot_autograd
 
     # In training the weights change on every step, so they are never constants.
@@ -58,7 +58,8 @@ def _through_autograd(module: GraphModule, inputs: Sequence[Any], options: Optio
         sdpa_kernel(SDPBackend.MATH) if trains else nullcontext(),
         torch.backends.mkldnn.flags(False, None, None, None) if recurs else nullcontext(),
     ):
-        return lower(module, inputs)
+        function: Callable[..., Any] = lower(module, inputs)
+    return function
 
 
 def _weights(module: GraphModule) -> list[Node]:

@@ -78,7 +78,7 @@ def stored_shape(x: torch.Tensor) -> tuple[Any, ...]:
 
 def symbol(number: object) -> str | None:
     """A name for a symbolic integer, which equal ones share. None for anything else."""
-    return str(number) if isinstance(number, torch.SymInt) and number.node.expr.free_symbols else None  # type: ignore[attr-defined]
+    return str(number) if isinstance(number, torch.SymInt) and number.node.expr.free_symbols else None
 
 
 def axis_order(x: torch.Tensor) -> list[int]:

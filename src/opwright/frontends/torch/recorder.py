@@ -64,7 +64,7 @@ def _is_plain(module: GraphModule, inputs: Sequence[Any]) -> bool:
 def _is_plain_call(node: Node) -> bool:
     if node.op not in ("call_function", "call_method") or isinstance(node.target, torch._ops.HigherOrderOperator):
         return False
-    name = getattr(node.target, "__name__", node.target)
+    name: str = getattr(node.target, "__name__", node.target)
     value = node.meta.get("example_value")
     if value is None or "unbacked_bindings" in node.meta:
         return name.partition(".")[0] in _STATEMENTS

@@ -88,14 +88,14 @@ class _Sample:
         addresses = np.concatenate([np.empty(0, np.int64), *(_spread_over(x) for x in tensors if x.is_cpu)])
         self._first = int(addresses.min()) if addresses.size else 0
         self._offsets = addresses - self._first
-        self._span = ctypes.c_char * (int(self._offsets.max(initial=0)) + 1)
+        self._span = ctypes.c_uint8 * (int(self._offsets.max(initial=0)) + 1)
         self._seen = self._read(tensors)
 
     def _read(self, tensors: Iterable[torch.Tensor]) -> object:
         versions = [*map(_version, compress(tensors, self._counted))]
         if not self._first:
             return versions
-        return versions, np.frombuffer(self._span.from_address(self._first), np.uint8).take(self._offsets).tobytes()
+        return versions, np.ctypeslib.as_array(self._span.from_address(self._first)).take(self._offsets).tobytes()
 
     def matches(self, tensors: Iterable[torch.Tensor]) -> bool:
         """They must lie where they did."""
@@ -211,6 +211,6 @@ class Freezer(Generic[_T]):
 
     def _add(self, key: object, weights: Sequence[torch.Tensor]) -> _Instance[_T]:
         instances = self._instances
-        instances[key] = instance = _Instance(weights, self._patience, lambda _: instances.pop(key, None))
+        instances[key] = instance = _Instance[_T](weights, self._patience, lambda _: instances.pop(key, None))
         self._patience = _FIRST_PATIENCE
         return instance

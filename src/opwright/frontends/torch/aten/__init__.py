@@ -5,6 +5,7 @@ from opwright.frontends.torch.aten import (  # noqa: F401
     creation,
     elementwise,
     embeddings,
+    encoders,
     images,
     indexing,
     layers,

@@ -78,7 +78,7 @@ def _normal(like: Any, mean: float = 0.0, std: float = 1.0, *, dtype: str, seed:
 @translates("normal")
 def _normal_of(mean: Any, std: Any = 1.0, shape: Sequence[int] = (), *, dtype: str, seed: Seed) -> Tensor:
     whole = _shape(shape or (mean + std if isinstance(mean + std, Tensor) else ()))
-    return ow.random_normal(whole, *seed, dtype=_drawn(dtype)) * std + mean
+    return ow.add(ow.random_normal(whole, *seed, dtype=_drawn(dtype)) * std, mean)
 
 
 @translates("exponential")

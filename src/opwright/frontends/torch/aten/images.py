@@ -49,7 +49,7 @@ def _convolution_back(
     wanted: Sequence[bool],
 ) -> Any:
     rank = weight.ndim - 2
-    window = (*(_per_axis(each, rank) for each in (stride, padding, dilation)), groups)
+    window: Any = (*(_per_axis(each, rank) for each in (stride, padding, dilation)), groups)
 
     def of_input() -> Tensor:
         if not transposed:
