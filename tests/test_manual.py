@@ -11,7 +11,15 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/compiling.md", "docs/adding-an-operator.md", "docs/quantisation.md", "docs/pytorch.md"]
+    "page",
+    [
+        "README.md",
+        "docs/compiling.md",
+        "docs/adding-an-operator.md",
+        "docs/quantisation.md",
+        "docs/onnx.md",
+        "docs/pytorch.md",
+    ],
 )
 def test_the_examples_run(page, monkeypatch):
     if "pytorch" in page:

@@ -16,7 +16,7 @@ KNOWN_FAILURES = {
         "They expect the draws of NumPy's generator, which the standard does not promise."
     ),
     r"dft_inverse(_opset19)?": "They expect a rounding error of 1.9e-7 where the exact result, and ours, is 0.",
-    r"attention_4d_causal_fp16_expanded": "Two of its 192 float16 results miss the tolerance of 0.1%, by an error of 0.12% at most.",
+    r"attention_4d_causal_fp16_expanded": "Two of its 192 float16 results are 0.12% off, where 0.1% is allowed.",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "It counts what `ceil_mode` adds as padding. We agree with ONNX Runtime, which does not."
     ),

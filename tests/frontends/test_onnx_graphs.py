@@ -5,10 +5,12 @@ import io
 import numpy as np
 import pytest
 from graphs import agreeing, model_of, session_of
+from onnx import helper
 from peer import drawing
 
 import opwright as ow
 from opwright.frontends.onnx import program
+from opwright.frontends.onnx.values import type_of
 from opwright.runtime.faults import Faults
 
 normal = drawing()
@@ -173,6 +175,29 @@ def test_indices_are_checked_once_at_the_end(monkeypatch):
     assert len(waits) == 1
     with pytest.raises(IndexError, match="100"):
         session.run(None, {"ids": [0, 95], "steps": 9})
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "opset"),
+    [
+        ("Squeeze(a, b)", [normal(1, 3, 1), ints()], 18),
+        ("Slice(a, b, c, d, e)", [normal(7), ints(3), ints(2**63 - 1), ints(0), ints(-1)], 18),
+        ("Slice(a, b, c, d, e)", [normal(7), ints(-99), ints(-200), ints(0), ints(-1)], 18),
+        ("Div(a, b)", [ints(-7, 7, -7), ints(2, -2, -2)], 18),
+        ("Clip<min = 0.0>(a)", [np.array([np.inf, -1], "f")], 10),
+        ("Where(a, b, c)", [np.array([True, False]), np.array(["a"], object), np.array(["é"], object)], 18),
+        ("Cast<to = 8>(a)", [np.array([1, 0.1, 1e20, np.nan], "f")], 18),
+        ("Range(a, b, c)", [np.array(each, "f") for each in (0, 0.3, 0.1)], 18),
+        ("Concat<axis = 1>(a, b)", [normal(2, 0), normal(2, 3)], 18),
+    ],
+)
+def test_corners_on_the_host_and_on_the_device(node, inputs, opset):
+    for count in (0, 1, len(inputs)):  # the other inputs are constants
+        feed = dict(zip("abcde", inputs[:count]))
+        model = model_of(f"g () => () {{ y = {node} }}", opset, **dict(zip("abcde"[count:], inputs[count:])))
+        model.graph.input.extend(helper.make_tensor_value_info(k, type_of(x.dtype), x.shape) for k, x in feed.items())
+        model.graph.output.append(helper.make_empty_tensor_value_info("y"))
+        agreeing(model, [feed])
 
 
 def test_a_long_chain_of_constants():

@@ -1,8 +1,10 @@
 """ONNX Runtime's interface, the ways to give a model, and what is refused."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -142,6 +144,15 @@ def test_a_wrong_index_is_raised_in_its_own_thread():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [3, 41, 5, 77]))
+
+
+def test_a_dropped_session_frees_its_weights_at_once():
+    session = ort.InferenceSession(dense(), device="cpu")
+    session.run(None, {"x": X})
+    model = weakref.ref(session._models[frozenset()])
+    gc.collect()
+    del session
+    assert model() is None
 
 
 def saved_apart(folder, location="weights.bin"):

@@ -72,7 +72,7 @@ class Declared:
             return None if data is None else self.inner.taken(data, device)
         if not isinstance(data, dict if self.kind == "map" else list | tuple):
             raise self._wrong_type(errors.type_name(data))
-        if self.kind == "map":
+        if isinstance(data, dict):
             return self._map(data, self.inner.element)
         return [self.inner.taken(each, device) for each in data]
 
@@ -96,7 +96,7 @@ class Declared:
         if shape != self._last_shape:
             self._check(shape)
         if value.is_text:
-            return Value(_text(value.read()))
+            return Value(_text(self.name, value.read()))
         value.on(device)
         return value
 
@@ -127,9 +127,9 @@ def _extent(dim: Any) -> int | str | None:
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
 
 
-def _text(array: Array) -> Array:
+def _text(name: str, array: Array) -> Array:
     if not all(isinstance(each, str | bytes) for each in array.flat):
-        raise ArgumentTypeError("an array of objects must hold strings")
+        raise ArgumentTypeError(f"input {name!r} is an array of objects, which must all be strings")
     texts = [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in array.flat]
     return np.array(texts, object).reshape(array.shape)
 

@@ -8,7 +8,7 @@ from opwright.errors import ModelError
 from opwright.frontends.onnx import registry
 from opwright.frontends.onnx.graph import Operation
 from opwright.frontends.onnx.node import Node
-from opwright.frontends.onnx.values import Item
+from opwright.frontends.onnx.values import Item, Value
 from opwright.sizes import is_open
 
 
@@ -47,7 +47,7 @@ def _call(operation: Operation, attributes: dict[str, Any]) -> bytes:
 
 
 def _type_proto(item: Item) -> Any:
-    if item is None:
+    if not isinstance(item, Value | list):
         return TypeProto()
     if isinstance(item, list):
         element = helper.make_tensor_type_proto(item[0].type if item else 1, None)

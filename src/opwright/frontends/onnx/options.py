@@ -92,8 +92,10 @@ def chosen_device(providers: Sequence[Any] | None, options: Sequence[Mapping[str
     device = None
     for provider, settings in zip(providers, options or [{}] * len(providers)):
         match provider:
-            case str(name) | (str(name), Mapping()):
-                device = _device_of(name, settings if name is provider else provider[1])
+            case str(name):
+                device = _device_of(name, settings)
+            case (str(name), Mapping() as own):
+                device = _device_of(name, own)
             case _:
                 raise ArgumentTypeError(f"a provider must be a name, or a name and its options, not {provider!r}")
         if device:

@@ -5,6 +5,7 @@ asks for the elements of a stand-in, if it must run eagerly, or if it reads a bl
 returns an `Exit`, which names the segment that has the blocked nodes. So a replay looks at no node.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -97,10 +98,11 @@ class _Compiled(Compiled[Any, Any]):
 
     def __init__(self, function: Callable[..., Any], segment: "Segment") -> None:
         super().__init__(function, fallback=True, precision=segment.program.model.precision, dynamic=())
-        self._segment = segment
+        self._inputs = segment.inputs
+        self._sizes = segment.sizes
 
     def _named_sizes(self, args: Sequence[Any]) -> Axes:
-        names = [self._segment.sizes.get(name, Varying()) for name in self._segment.inputs]
+        names = [self._sizes.get(name, Varying()) for name in self._inputs]
         return list(chain.from_iterable(map(named_sizes, args, names)))
 
 
@@ -108,15 +110,18 @@ class Segment:
     def __init__(
         self, program: Program, operations: Sequence[Operation], inputs: Sequence[str], on_host: frozenset[str]
     ) -> None:
-        self.program = program
+        #: Links back are weak, so that a session's memory is freed as soon as it is dropped.
+        self.program: Program = weakref.proxy(program)
         self.operations = operations
         self.inputs = inputs
         self.sizes: dict[str, Varying] = {}
         self._prepare(_Needs(on_host, {}))
 
     def _prepare(self, needs: _Needs) -> None:
+        own = weakref.proxy(self)
+
         def segment(*arguments: Any) -> tuple[Any, ...]:
-            return _Walk(self, needs, arguments).finish()
+            return _Walk(own, needs, arguments).finish()
 
         self._current = needs, _Compiled(segment, self)
 

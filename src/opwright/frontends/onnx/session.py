@@ -1,6 +1,7 @@
 """ONNX Runtime's `InferenceSession`."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -163,7 +164,7 @@ class InferenceSession(Guarded):
         inputs = [(declared[name], inner) for name, inner in model.inputs.items()]
         places = dict(zip(known, model.graph.outputs))
         axes = {inner: Varying(each.open_axes) for each, inner in inputs}
-        return Program(model, model.graph, [places[name] for name in outputs or known], axes), inputs
+        return Program(weakref.proxy(model), model.graph, [places[name] for name in outputs or known], axes), inputs
 
     def _model(self, overridden: frozenset[str]) -> Model:
         if overridden not in self._models:

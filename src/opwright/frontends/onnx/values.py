@@ -130,9 +130,10 @@ def type_of(dtype: np.dtype[Any]) -> int:
 
 def numpy_dtype(type: int) -> np.dtype[Any]:
     try:
-        return np.dtype(helper.tensor_dtype_to_np_dtype(type))
+        dtype: np.dtype[Any] = np.dtype(helper.tensor_dtype_to_np_dtype(type))
     except KeyError:
         raise ModelError(f"{type} is not an element type of ONNX") from None
+    return dtype
 
 
 def type_name(type: int) -> str:

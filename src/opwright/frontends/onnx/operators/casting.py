@@ -43,5 +43,7 @@ def _from_text(texts: Array, target: int) -> Array:
 
 
 def _to_text(array: Array) -> Array:
+    """Floats get ONNX Runtime's 8 digits."""
     special = {"nan": "NaN", "inf": "INF", "-inf": "-INF", "True": "1", "False": "0"}
-    return np.array([special.get(text, text) for text in map(str, array.flat)], object).reshape(array.shape)
+    texts = [f"{each:.8g}" if isinstance(each, float) else str(each) for each in array.ravel().tolist()]
+    return np.array([special.get(text, text) for text in texts], object).reshape(array.shape)

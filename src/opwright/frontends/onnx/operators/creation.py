@@ -51,6 +51,7 @@ def _float_range(node: Node) -> ow.Tensor:
         count = max(ceil((limit - start) / delta), 0)
     else:
         start, limit, delta = (node.value(at).on(node.device).reshape(()).astype(wide) for at in range(3))
-        (count,) = node.measure(lambda: [ow.maximum(ow.ceil((limit - start) / delta), 0).astype("int64")])
+        exact = "float64" if node.device.capabilities.float64 else wide  # as ONNX Runtime counts the steps
+        (count,) = node.measure(lambda: [ow.maximum(ow.ceil((limit.astype(exact) - start) / delta), 0).astype("int64")])
     steps: ow.Tensor = ow.arange(count, dtype="int64", device=node.device).astype(wide) * delta + start
     return steps

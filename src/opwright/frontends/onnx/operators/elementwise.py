@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 import opwright as ow
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.registry import translates
@@ -21,6 +23,7 @@ _BINARY = {
     "Less": "less", "LessOrEqual": "less_equal", "Max": "maximum", "Min": "minimum", "Mul": "multiply",
     "Or": "logical_or", "Sub": "subtract", "Sum": "add", "Xor": "not_equal",
 }  # fmt: skip
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def operands(node: Node, first: int = 0) -> list[Any]:
@@ -72,7 +75,9 @@ def is_infinite(node: Node) -> ow.Tensor:
 
 
 @translates("Where")
-def where(node: Node) -> ow.Tensor:
+def where(node: Node) -> Any:
+    if node.value(1).is_text:
+        return np.where(*map(node.array, range(3)))
     return ow.where(node.tensor(0), *operands(node, 1))
 
 
@@ -80,4 +85,6 @@ def where(node: Node) -> ow.Tensor:
 def clip(node: Node) -> ow.Tensor:
     x = node.tensor(0)
     low, high = (node.operand(at) if node.has(at) else node.get(name) for at, name in ((1, "min"), (2, "max")))
+    if node.opset < 11 and x.dtype == "float32":
+        low, high = node.get("min", -_LARGEST_FLOAT), node.get("max", _LARGEST_FLOAT)
     return x if low is None and high is None else ow.clip(x, low, high)

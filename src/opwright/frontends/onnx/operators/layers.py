@@ -45,7 +45,7 @@ def mean_variance_normalization(node: Node) -> ow.Tensor:
     x = widened(node.tensor(0))
     axes = tuple(node.get("axes", (0, 2, 3))) or None
     deviation = ow.std(x, axes, keepdims=True) + node.get("epsilon", 1e-9)
-    return ((x - ow.mean(x, axes, keepdims=True)) / deviation).astype(node.tensor(0).dtype)
+    return ow.divide(x - ow.mean(x, axes, keepdims=True), deviation).astype(node.tensor(0).dtype)
 
 
 @translates("SwiGLU")

@@ -13,7 +13,7 @@ from opwright.frontends.onnx.registry import folds, translates
 from opwright.frontends.onnx.values import Value, host_numbers, is_on_host, is_small
 from opwright.sizes import is_open
 
-#: Exporters write "to the end" as the largest int32 or int64.
+#: Exporters write "to the end" as the largest int32 or int64, some of them even with a negative step.
 _ENDLESS = 2**31 - 1
 
 
@@ -81,7 +81,7 @@ def flatten(node: Node) -> Value:
 @translates("Squeeze")
 def squeeze(node: Node) -> Value:
     old = node.shape(0)
-    given = axes_of(node, 1)
+    given = axes_of(node, 1) or None  # ONNX Runtime takes an empty list for none
     ones = (at for at, extent in enumerate(old) if extent == 1)
     axes = set(ones) if given is None else {node.axis(axis, len(old)) for axis in given}
     require(all(old[axis] == 1 for axis in axes), f"axes {given} of the shape {old} must have one element")
@@ -110,7 +110,7 @@ def _cut(start: Any, stop: Any, step: Any, extent: int) -> slice:
     require(step != 0, "a step is 0")
     if step < 0 and start < -extent:
         start = 0
-    endless = stop >= _ENDLESS > extent if step > 0 else stop <= -_ENDLESS < -extent
+    endless = (stop >= _ENDLESS or (step < 0 and stop <= -_ENDLESS)) and extent < _ENDLESS
     return slice(start, None if endless else stop, step)
 
 
@@ -159,7 +159,7 @@ def concat(node: Node) -> Value:
     if all(map(is_on_host, node.inputs)):
         return _moved(node, np.concatenate([node.array(at) for at in range(len(node.inputs))], node["axis"]))
     parts = node.tensors()
-    parts = [part for part in parts if part.shape != (0,)] or parts  # PyTorch joins such a tensor to any other
+    parts = [part for part in parts if 0 not in part.shape] or parts  # ONNX Runtime joins an empty tensor to any other
     return _moved(node, parts[0] if len(parts) == 1 else ow.concatenate(parts, node["axis"]))
 
 
