@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, defs, helper
 
 import opwright as ow
 from opwright.compiler.precision import Mode
@@ -205,7 +205,7 @@ class Model:
             operation.opsets = context.opsets
         elif translation is None:
             self._unsupported[f"{operator} (opset {opset}{_range_hint(domain, opset)})"].append(name)
-        if translation:
+        if translation and opset <= defs.onnx_opset_version():  # an older onnx lacks its schema
             _check_against_schema(operation)
         return [operation]
 
