@@ -224,3 +224,23 @@ def gather_block_quantized(node: Node) -> ow.Tensor:
     y = (codes - (spread(3) if node.has(3) else middle)) * spread(2)
     y = ow.where(is_valid.reshape(-1, *[1] * (y.ndim - axis - 1)), y, 0.0).astype(node.dtype(node.type(2)))
     return y.reshape(*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :])
+
+
+#: The values of bitsandbytes' codes: its FP4, and the quantiles of a normal distribution (NF4).
+_FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+]  # fmt: skip
+
+
+@contrib("MatMulBnb4")
+def matmul_bnb4(node: Node) -> ow.Tensor:
+    """Blocks run over the flat weights, and a byte's high bits come first. They are dequantised on each run."""
+    x, n, k = node.tensor(0), node["N"], node["K"]
+    levels = node.upload(np.array(_NF4 if node["quant_type"] else _FP4, np.float32))
+    codes = ow.flip(_unpacked(node.tensor(1).reshape(-1, 1), 4), 1).reshape(-1)[: n * k]
+    values = ow.gather(levels, codes.astype("int32"), mode="zero")
+    weights = values * _nearest(node.tensor(2), ow.arange(n * k, device=node.device) // node["block_size"], 0)
+    weights = weights.astype(x.dtype).reshape(n, k)
+    return ow.linear(x, weights if node.get("transB", 1) else weights.T)
