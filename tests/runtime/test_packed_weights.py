@@ -7,7 +7,6 @@ import pytest
 
 import opwright as ow
 from opwright import backends
-from opwright.runtime.compiled import Compiled
 
 RNG = np.random.default_rng(0)
 KINDS = {
@@ -75,7 +74,7 @@ def test_one_plan_serves_few_rows_and_many(cpu, monkeypatch):
     w = normal(96, 128)
     function = linear(cpu, w, dynamic=[("rows", None)])
     check_linear(cpu, normal(50, 128), w, function)
-    monkeypatch.delattr(Compiled, "_trace")
+    monkeypatch.setattr(function, "_record", None)  # so that it cannot be traced again
     for rows in (2, 7, 41, 42, 64, 257, 700):
         check_linear(cpu, normal(rows, 128), w, function)
 
@@ -138,6 +137,6 @@ def test_one_plan_serves_many_image_sizes(cpu, monkeypatch):
     expected = [network(x).numpy() for x in images]
     function = ow.compile(network, dynamic=[(None, None, "height", "width")])
     function(images[0])
-    monkeypatch.delattr(Compiled, "_trace")
+    monkeypatch.setattr(function, "_record", None)  # so that it cannot be traced again
     for x, wanted in zip(images, expected):
         np.testing.assert_allclose(function(x).numpy(), wanted, atol=1e-4)

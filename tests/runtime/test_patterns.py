@@ -404,7 +404,7 @@ def test_patterns_are_found_with_open_sizes(monkeypatch):
     found = {name for kernel in function.explain(*inputs[0]).kernels for name in kernel.operators}
     assert {"attention", "layer_norm", "gelu"} <= found and not {"mean", "exp", "erf"} & found
     function(*inputs[0])
-    monkeypatch.delattr(type(function), "_trace")
+    monkeypatch.setattr(function, "_record", None)  # so that it cannot be traced again
     for args, wanted in zip(inputs, expected):
         assert_allclose(function(*args).numpy(), wanted, atol=2e-4)
 

@@ -307,7 +307,7 @@ def _attention(
 ) -> Tensor:
     program, operands = _program(steps)
     plain = not steps and PLAIN_SCALES[0] <= scale <= PLAIN_SCALES[1]
-    score = (scaled, scale) if plain else (_score, scale, program, *operands)
+    score: Any = (scaled, scale) if plain else (_score, scale, program, *operands)
     out = primitives.attend(q, k, v, None, None, False, None, *score, dtype=dtype)
     if not drops_nan:
         return out

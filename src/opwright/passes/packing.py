@@ -9,7 +9,7 @@ from typing import Any
 from opwright.compiler.graph import Graph, record
 from opwright.compiler.trace import Call
 from opwright.kernels import tuning
-from opwright.ops.helpers.windows import window_of
+from opwright.passes.patterns import window_in
 from opwright.passes.projections import PRODUCTS, projection_of
 from opwright.schedules import packed_gemm
 from opwright.sizes import same, typical
@@ -43,7 +43,5 @@ def packs_convolution(graph: Graph, call: Call, channels_last: bool) -> bool:
     return (channels_last or small or deep) and graph.constants.may_copy(weight)
 
 
-def packed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **options: Any) -> Tensor:
-    sliding = (options[name] for name in ("stride", "padding", "dilation"))
-    window = window_of(weight.ndim - 2, weight.shape[2:], *sliding, named=True)
-    return packed_gemm.convolve(x, weight, bias, window)
+def packed_convolution(**arguments: Any) -> Tensor:
+    return packed_gemm.convolve(arguments["x"], arguments["weight"], arguments["bias"], window_in(arguments))

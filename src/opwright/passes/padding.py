@@ -4,9 +4,8 @@ from math import copysign
 
 from opwright.compiler.graph import Graph, again
 from opwright.compiler.trace import Call
-from opwright.ops.helpers.windows import window_of
 from opwright.ops.padding import widths_of
-from opwright.passes.patterns import CONVOLUTIONS, same
+from opwright.passes.patterns import CONVOLUTIONS, same, window_in
 from opwright.tensors.tensor import Tensor
 
 
@@ -21,8 +20,7 @@ def run(graph: Graph) -> None:
         widths = widths_of(pad.arguments["pad_width"], x.ndim)
         if any(type(n) is not int for pair in widths for n in pair) or any(map(any, widths[:-rank])) or x.size == 0:
             return None
-        options = (arguments[name] for name in ("stride", "padding", "dilation"))
-        window = window_of(rank, arguments["weight"].shape[2:], *options, named=True)
+        window = window_in(arguments)
         own = zip(window.before, window.after)
         result: Tensor = again(call, x=x, padding=tuple((a + c, b + d) for (a, b), (c, d) in zip(own, widths[-rank:])))
         return result

@@ -5,14 +5,17 @@ through the view that it started from: broadcast, reshaped and transposed to tha
 same elements at each position exactly if they are the `same` view.
 """
 
+from collections.abc import Mapping
 from math import isclose
 from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.compiler.graph import Graph
 from opwright.compiler.trace import Call
+from opwright.kernels.conv.window import Window
 from opwright.kernels.core.views import Shape, compose
 from opwright.ops.helpers.rules import axis_of
+from opwright.ops.helpers.windows import window_of
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.layout import integers
 from opwright.tensors.tensor import Tensor, broadcast_to
@@ -40,6 +43,12 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is not Tensor or type(b) is not Tensor or a._base is not b._base:
         return False
     return (a.shape, a._layout.strides, a._offset) == (b.shape, b._layout.strides, b._offset)
+
+
+def window_in(arguments: Mapping[str, Any]) -> Window:
+    """That of a convolution's call."""
+    kernel = arguments["weight"].shape[2:]
+    return window_of(len(kernel), kernel, arguments["stride"], arguments["padding"], arguments["dilation"], named=True)
 
 
 def is_float(x: Any) -> bool:

@@ -1,6 +1,9 @@
 """Linear layers and convolutions on a CPU with constant weights, which are packed when constants are folded."""
 
+from functools import reduce
 from math import prod
+from operator import and_
+from typing import Any
 
 from opwright import ir
 from opwright.compiler import primitives
@@ -34,7 +37,7 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     rows = rows.reshape(*merged_shape(rows.shape[:-1], rows._layout.strides[:-1]), x.shape[-1])
     m = prod(x.shape[:-1])
     tiles = _suits_amx(w, x.shape[-1]) and (is_open(m) or m >= tuning.GEMM_PACKED_AMX_MIN_M)
-    operands = (
+    operands: Any = (
         (_plan_by_rows, rows, _panels(w, amx.K)) if tiles else (gemm_packed_cpu.plan, rows, _panels(w), rows.ndim - 1)
     )
     return _product(m, w.shape[0], bias, *operands).reshape(*x.shape[:-1], w.shape[0])
@@ -49,16 +52,35 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> 
     if prod(window.kernel) == 1 and not is_padded:
         return channels_to_front(linear(image[(slice(None), *(slice(None, None, s) for s in window.stride))], w, bias))
     tiles = x.shape[1] % amx.K == 0 and _suits_amx(w, x.shape[1]) and _fills_tiles(image.shape, window)
-    if is_padded and not tiles:
+    if x.shape[1] < x.device.capabilities.vector_lanes // 2 and (is_padded or image._layout.strides[-1] != 1):
+        image = _thin_padded(image, window)
+    elif is_padded and not tiles:
         image = zero_padded(image, [(0, 0), *zip(window.before, window.after), (0, 0)])
     elif image._layout.strides[-1] != 1:
         image = primitives.rearranged(image, fuses=True)
     if tiles:
-        operands = (_plan_window, image, _panels(w), *window[:3], *window.before, *window.after)
+        operands: Any = (_plan_window, image, _panels(w), *window[:3], *window.before, *window.after)
     else:
         patches, row_axes = _patches(image, shape[:-1], window)
         operands = (gemm_packed_cpu.plan, patches, _panels(w), row_axes)
     return channels_to_front(_product(prod(shape[:-1]), shape[-1], bias, *operands).reshape(shape))
+
+
+def _thin_padded(image: Tensor, window: Window) -> Tensor:
+    """A padded row-major copy of an image of few channels. Its vectors run along a row's pixels and channels."""
+    batch, *size, channels = image.shape
+    *outer, width = window.padded(tuple(size))
+
+    def value(at: At, image: Source, fixed: tuple[int], *before: ir.Value) -> ir.Value:
+        wanted = [i - n for i, n in zip((*at[1:-1], at[-1] // fixed[0]), before)]
+        nearest = [ir.assume(ir.clamp(i, 0, n - 1), 0) for i, n in zip(wanted, image.shape[1:])]
+        inside = reduce(and_, (i == j for i, j in zip(wanted, nearest)))
+        return ir.where(inside, image[(at[0], *nearest, at[-1] % fixed[0])], 0.0)
+
+    rows = primitives.indexed(
+        value, (batch, *outer, width * channels), image, (channels,), *window.before, dtype=ir.f32
+    )
+    return rows.reshape(batch, *outer, width, channels)
 
 
 def _suits_amx(w: Tensor, channels: int) -> bool:

@@ -75,10 +75,8 @@ def plan(planner: Planner, epilogue: Epilogue, x: Stored, panels: Stored, row_ax
     largest_offset = sources.largest_offset(x, panels, epilogue)
     arguments = Arguments(capabilities, largest_offset=largest_offset, divisibility=panel_width(capabilities))
     block_runs, depth = _sum_block(k, x.shape[-1], unroll)
-    counts = _Counts(
-        *map(arguments.count, (tiles, ceil_div(tiles, blocks_m), task_strips, block_runs)),
-        arguments.count(depth, unroll),
-    )
+    sizes = (tiles, ceil_div(tiles, blocks_m), task_strips, block_runs, depth)
+    counts = _Counts(*map(arguments.count, sizes, (1, 1, 1, 1, unroll)))
     tiling = _Tiling(nr, row_axes, unroll)
     spec = (bind(x, arguments), bind(panels, arguments), epilogue.bind(arguments), tiling, counts)
     planner.launch("matmul", _kernel, spec, arguments, blocks_m * ceil_div(strips, task_strips) * runs)
