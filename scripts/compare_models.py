@@ -113,22 +113,12 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)))[0]
 
 
-class InHalf(torch.nn.Module):
-    """A copy of a model in float16, which takes and gives float32."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = copy.deepcopy(model).half()
-
-    def forward(self, *inputs):
-        return self.model(*(x.half() if x.is_floating_point() else x for x in inputs)).float()
-
-
 def calibrate(model, feed):
     """Give each batch norm its input's statistics. With the initial ones, a deep network's activations vanish."""
     norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.reset_parameters()
+        norm.bias.fill_(1.0)  # around zero, each ReLU of a random network would magnify rounding errors
         norm.train().momentum = 1.0
     if norms:
         model(*feed.values())
@@ -146,15 +136,14 @@ class Workload:
         self.options = options
         self.onnx_file = cache(self._export)
 
-    def _export(self, half=False):
+    def _export(self):
         if self.options.onnx_file:
             return self.options.onnx_file
         names = self.model.names
         axes = {name: {0: "batch", 1: "length"} for name in names} if self.feeds[1:] else None
         file = io.BytesIO()
         inputs = tuple(self.feeds[0].values())
-        model = InHalf(self.model) if half else self.model
-        torch.onnx.export(model, inputs, file, input_names=names, dynamic_axes=axes, dynamo=False)
+        torch.onnx.export(self.model, inputs, file, input_names=names, dynamic_axes=axes, dynamo=False)
         return file.getvalue()
 
     def by_torch(self, place, compiler=lambda model: model, dtype=None):
@@ -204,6 +193,17 @@ def onnx_runtime(work, options):
     return work.by_session(onnxruntime.InferenceSession(work.onnx_file(), settings, ["CPUExecutionProvider"]))
 
 
+def in_half(file):
+    """A model converted by ONNX Runtime's own tool. It still takes and gives float32."""
+    import onnx
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load_from_string(file) if isinstance(file, bytes) else onnx.load(file))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.topological_sort()
+    return model.model.SerializeToString()
+
+
 @cache
 def webgpu_device():
     import onnxruntime
@@ -219,7 +219,7 @@ def webgpu(work, options):
 
     settings = onnxruntime.SessionOptions()
     settings.add_provider_for_devices([webgpu_device()], {})
-    file = work.onnx_file(half=True) if options.dtype == "float16" else work.onnx_file()
+    file = in_half(work.onnx_file()) if options.dtype == "float16" else work.onnx_file()
     return work.by_session(onnxruntime.InferenceSession(file, settings))
 
 
