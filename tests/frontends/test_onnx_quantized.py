@@ -64,12 +64,6 @@ def test_matmul_n_bits_says_which_input_does_not_fit():
         ours("MatMulNBits", [*inputs[:2], inputs[2][:, :1]], **options)
 
 
-@pytest.mark.parametrize("quant_type", [0, 1])
-def test_matmul_bnb4(quant_type):
-    inputs = [drawing()(3, 41), codes(144), drawing()(9)]
-    agree("MatMulBnb4", inputs, constants=(1, 2), K=41, N=7, block_size=32, quant_type=quant_type)
-
-
 def built(text, **weights):
     model = parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]> {text}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())

@@ -17,7 +17,6 @@ from opwright.kernels.conv.window import Window
 from opwright.kernels.core.formula import addressing
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.matmul.gemm_int8 import operand_types
-from opwright.kernels.matmul.gemm_tensor_cores import multiplies
 from opwright.kernels.reduce.row import Row
 from opwright.schedules import conv_direct
 from opwright.schedules.channels_last import channels_to_end, channels_to_front
@@ -82,9 +81,10 @@ def _as_row(column: Tensor) -> Tensor:
 
 
 def _suits_tensor_cores(x: Tensor, w: Tensor) -> bool:
+    """Through cooperative matrices they are no faster than `dp4a`."""
     rows = typical(prod(x.shape[w.ndim - 2 : -1]))
     large = typical(x.size * w.shape[-2]) >= tuning.GEMM_INT8_TENSOR_CORES_MIN_TERMS
-    return large and rows >= tuning.GEMM_INT8_TENSOR_CORES_MIN_M and multiplies(x.device.capabilities, ir.f16)
+    return large and rows >= tuning.GEMM_INT8_TENSOR_CORES_MIN_M and x.device.capabilities.mma_sync
 
 
 def _by_floats(x: Tensor, w: Tensor) -> Tensor:

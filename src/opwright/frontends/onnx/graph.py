@@ -1,8 +1,9 @@
 """A model's graphs, sorted and checked, with its own functions inlined and a name for each value that is unique."""
 
-from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -129,6 +130,12 @@ class Model:
                 how = Translation(halves.as_declared)
                 graph.operations.append(replace(alias, op_type="Output", translation=how, attributes={"to": element}))
                 graph.outputs[at] = alias.outputs[0]
+
+    @cached_property
+    def readers(self) -> Counter[object]:
+        """How often each name is read, and each constant by its `id`, since one may have several names."""
+        read = [*self.graph.outputs, *_reads([*self.graph.operations, *set(self.recipes.values())])]
+        return Counter([*read, *(id(self.constants[name]) for name in read if name in self.constants)])
 
     def is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.recipes
@@ -273,6 +280,14 @@ class Model:
         if found:
             lines = [f"{operator}: {', '.join(map(repr, names))}" for operator, names in sorted(found.items())]
             raise ModelError(f"the model has operators that opwright does not support: {'; '.join(lines)}")
+
+
+def _reads(operations: Iterable[Operation]) -> Iterator[str]:
+    for operation in operations:
+        yield from operation.inputs
+        for graph in operation.attributes.values():
+            if isinstance(graph, Graph):
+                yield from (*graph.outputs, *_reads(graph.operations))
 
 
 def opsets_of(proto: Any) -> dict[str, int]:

@@ -14,6 +14,7 @@ def _encode_float(x: Any, format: str, saturate: bool = True, rounding: str = "n
     needs(format.startswith("float8") and "e8m0" not in format, "it converts only to the signed floats of 8 bits")
     needs(saturate or format != "float8_e4m3fn", "whether it saturates to this format depends on its version")
     dtype = getattr(torch, format)
+    x = x.float() if x.element_size() < 4 else x  # clamping bfloat16 may change the sign of a NaN
     return (x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max) if saturate else x).to(dtype).view(torch.uint8)
 
 

@@ -1,11 +1,8 @@
 """Weights of 2, 4 or 8 bits with a scale for each block. Constant ones are repacked once for the quantised kernels."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
@@ -13,7 +10,7 @@ from onnx import TensorProto
 import opwright as ow
 from opwright.compiler.precision import is_fast
 from opwright.errors import ModelError, require
-from opwright.frontends.onnx.graph import Graph, Model, Operation
+from opwright.frontends.onnx.graph import Model
 from opwright.frontends.onnx.node import Node
 from opwright.frontends.onnx.operators.coded import NARROW_RANGES, decoded
 from opwright.frontends.onnx.operators.quantized import is_constant, single
@@ -73,25 +70,10 @@ def _product(x: ow.Tensor, weights: ow.Tensor, bias: ow.Tensor | None, may_round
     return both[0] + both[1] if bias is None else both[0] + both[1] + bias
 
 
-def _reads(operations: Iterable[Operation]) -> Iterator[str]:
-    for operation in operations:
-        yield from operation.inputs
-        for graph in operation.attributes.values():
-            if isinstance(graph, Graph):
-                yield from (*graph.outputs, *_reads(graph.operations))
-
-
-_READERS: WeakKeyDictionary[Model, Counter[object]] = WeakKeyDictionary()
-
-
 def release(model: Model, *names: str) -> None:
     """Free a repacked initialiser, if it and the values that follow it each have one reader. It keeps its shape."""
-    if model not in _READERS:
-        read = [*model.graph.outputs, *_reads([*model.graph.operations, *set(model.recipes.values())])]
-        _READERS[model] = Counter([*read, *(id(model.constants[name]) for name in read if name in model.constants)])
-    readers = _READERS[model]
     value = model.constants.get(names[0])
-    is_sole = all(readers[each] == 1 for each in (*names, id(value)))
+    is_sole = all(model.readers[each] == 1 for each in (*names, id(value)))
     if is_sole and not model.has_defaults and isinstance(value, Value) and value.tensor is not None:
         with untraced():
             value.tensor = ow.broadcast_to(ow.zeros((), dtype=value.tensor.dtype, device=model.device), value.shape)
@@ -224,23 +206,3 @@ def gather_block_quantized(node: Node) -> ow.Tensor:
     y = (codes - (spread(3) if node.has(3) else middle)) * spread(2)
     y = ow.where(is_valid.reshape(-1, *[1] * (y.ndim - axis - 1)), y, 0.0).astype(node.dtype(node.type(2)))
     return y.reshape(*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :])
-
-
-#: The values of bitsandbytes' codes: its FP4, and the quantiles of a normal distribution (NF4).
-_FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
-_NF4 = [
-    -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0,
-    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
-]  # fmt: skip
-
-
-@contrib("MatMulBnb4")
-def matmul_bnb4(node: Node) -> ow.Tensor:
-    """Blocks run over the flat weights, and a byte's high bits come first. They are dequantised on each run."""
-    x, n, k = node.tensor(0), node["N"], node["K"]
-    levels = node.upload(np.array(_NF4 if node["quant_type"] else _FP4, np.float32))
-    codes = ow.flip(_unpacked(node.tensor(1).reshape(-1, 1), 4), 1).reshape(-1)[: n * k]
-    values = ow.gather(levels, codes.astype("int32"), mode="zero")
-    weights = values * _nearest(node.tensor(2), ow.arange(n * k, device=node.device) // node["block_size"], 0)
-    weights = weights.astype(x.dtype).reshape(n, k)
-    return ow.linear(x, weights if node.get("transB", 1) else weights.T)
