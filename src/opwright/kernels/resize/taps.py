@@ -65,7 +65,7 @@ def nearest(at: At, *sizes: Any) -> Value:
 def _coordinate(i: Value, axis: Axis) -> tuple[Value, Value]:
     """The floor of an output's coordinate, which is at least -1, and the numerator of its fraction."""
     shifted = ir.assume(axis.numerator(i) + axis.unit, 0)
-    whole = ir.cast(shifted // axis.unit, ir.i32)  # narrowed at once, as in `_span`
+    whole = ir.cast(shifted // axis.unit, ir.i32)  # NVIDIA's Vulkan driver miscompiles its 64-bit comparisons
     return whole - 1, shifted - wide_product(whole, axis.unit)
 
 
