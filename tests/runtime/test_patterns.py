@@ -397,7 +397,8 @@ def block(x, keep):
 
 def test_patterns_are_found_with_open_sizes(monkeypatch):
     inputs = [
-        (normal(b, n, 16), ow.tensor(RNG.random((b, n)) < 0.8, device="cpu")) for b, n in ((2, 9), (3, 2), (5, 70))
+        (normal(b, n, 16), ow.tensor(RNG.random((b, n)) < 0.8, device="cpu"))
+        for b, n in ((2, 8), (3, 2), (8, 16), (5, 70))
     ]
     expected = [block(*args).numpy() for args in inputs]
     function = ow.compile(block, dynamic=[("batch", "length", None), ("batch", "length")])

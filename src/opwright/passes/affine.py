@@ -12,6 +12,7 @@ import numpy as np
 from opwright.compiler.graph import Graph, again, mode_of
 from opwright.compiler.trace import Call
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.core.views import same_sizes
 from opwright.ops.casting import cast
 from opwright.ops.functions import rsqrt
 from opwright.ops.products import linear
@@ -64,7 +65,7 @@ class _Affine(Matcher):
         if call is None or not is_float(x) or not self.is_sole(x) or x.dtype is not reader.results.dtype:
             return None
         if (found := projection_of(self.graph, call)) is not None:
-            fits = is_reshape(x, call.results) and x.shape[-1:] == call.results.shape[-1:]
+            fits = is_reshape(x, call.results) and same_sizes(x.shape[-1:], call.results.shape[-1:])
             return _Layer(call, found.w, found.bias, -1, lambda w, bias: linear(found.x, w, bias)) if fits else None
         if call.name not in CONVOLUTIONS or not same(x, call.results):
             return None

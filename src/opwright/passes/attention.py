@@ -16,7 +16,7 @@ from opwright.compiler.trace import Call
 from opwright.ir import DType, Value, math
 from opwright.kernels.attention.problem import PLAIN_SCALES, scaled
 from opwright.kernels.core.sources import At, Source
-from opwright.kernels.core.views import Shape
+from opwright.kernels.core.views import Shape, same_sizes
 from opwright.ops import reductions
 from opwright.ops.logic import where
 from opwright.passes.patterns import NARROW, Matcher, is_plain_cast, is_reshape, operands_of, same, unbroadcast
@@ -81,7 +81,7 @@ class _Attention(Matcher):
         call = self.graph.origin(x)
         if call is None or type(call.results) is not Tensor or x.dtype not in NARROW or x.ndim < 2:
             return None
-        return call if is_reshape(x, call.results) and x.shape[-2:] == call.results.shape[-2:] else None
+        return call if is_reshape(x, call.results) and same_sizes(x.shape[-2:], call.results.shape[-2:]) else None
 
     def _softmax(self, weights: Tensor) -> tuple[Call, bool] | None:
         """The softmax that made the weights, and whether its NaNs were replaced by zeros."""

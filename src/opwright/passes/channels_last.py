@@ -19,6 +19,7 @@ from opwright.compiler.graph import Graph, record
 from opwright.compiler.primitives import before_rearranging
 from opwright.compiler.signature import rebuilt
 from opwright.compiler.trace import Call, Node
+from opwright.kernels.core.views import same_sizes
 from opwright.ops import convolution
 from opwright.ops.helpers import pools
 from opwright.ops.joining import concatenate
@@ -56,7 +57,7 @@ def _channels_last_calls(graph: Graph) -> set[Call]:
             producer = graph.producer(x)
             if producer is None or producer not in neighbours:
                 continue
-            if x._layout.strides[1:] != producer.results._layout.strides[1:]:
+            if not same_sizes(x._layout.strides[1:], producer.results._layout.strides[1:]):
                 read.update([producer] if _runs_along_channels(x, producer.results) else [])
             elif call in gemms or _is_mean(call):
                 read.add(producer)

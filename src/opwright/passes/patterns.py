@@ -13,7 +13,7 @@ from opwright import ir
 from opwright.compiler.graph import Graph
 from opwright.compiler.trace import Call
 from opwright.kernels.conv.window import Window
-from opwright.kernels.core.views import Shape, compose
+from opwright.kernels.core.views import Shape, compose, same_sizes
 from opwright.ops.helpers.rules import axis_of
 from opwright.ops.helpers.windows import window_of
 from opwright.tensors.dtypes import plain_dtype
@@ -40,9 +40,10 @@ class Reduced(NamedTuple):
 
 
 def same(a: Any, b: Any) -> bool:
+    """Whether two tensors are one view on every call. Unlike `==` on their sizes, it adds no guard."""
     if type(a) is not Tensor or type(b) is not Tensor or a._base is not b._base:
         return False
-    return (a.shape, a._layout.strides, a._offset) == (b.shape, b._layout.strides, b._offset)
+    return same_sizes((*a.shape, *a._layout.strides, a._offset), (*b.shape, *b._layout.strides, b._offset))
 
 
 def window_in(arguments: Mapping[str, Any]) -> Window:
@@ -62,7 +63,8 @@ def is_close(found: float | None, wanted: float, like: Tensor) -> bool:
 
 def is_reshape(x: Tensor, result: Tensor) -> bool:
     """Whether `x`, a view of a call's result, has all its elements in the same order."""
-    return same(x, result) or (x._layout.contiguous and result._layout.contiguous and x.size == result.size)
+    in_order = x._layout.contiguous and result._layout.contiguous
+    return same(x, result) or (in_order and same_sizes((x.size,), (result.size,)))
 
 
 def operands_of(call: Call) -> list[Any]:
@@ -175,7 +177,7 @@ class Matcher:
         axes = tuple(sorted(axis_of(each, source.ndim) - source.ndim for each in chosen))
         if not axes or -axes[0] > x.ndim:
             return None
-        if any(x._layout.strides[at] != 0 or x.shape[at] != source.shape[at] for at in axes):
+        if any(x._layout.strides[at] != 0 or not same_sizes((x.shape[at],), (source.shape[at],)) for at in axes):
             return None
         firsts = source[tuple(0 if at in axes else slice(None) for at in range(-source.ndim, 0))]
         if (found := seen_through(x, call.results.reshape(firsts.shape), firsts)) is None:
