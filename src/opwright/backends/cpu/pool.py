@@ -67,6 +67,8 @@ class Pool:
         while True:
             self._work(self.address, number, _PATIENCE)
             self._sleeping[number] = alarm
+            # While this thread waited for the GIL, a call may have found nobody to wake, and started.
+            self._work(self.address, number, _PATIENCE // 10)
             alarm.acquire()
 
 
