@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper, parser, save
+from onnx import TensorProto, helper, load_from_string, numpy_helper, parser, save
 from peer import agree, assert_close, drawing, one_node, ours, peer_session
 
 import opwright as ow
@@ -132,8 +132,12 @@ REQUANTIZING = {
 @pytest.mark.parametrize("op_type", REQUANTIZING)
 def test_codes_are_within_a_step_of_the_peers(op_type):
     inputs, options = REQUANTIZING[op_type]
-    model, feed = one_node(op_type, inputs, **options)
-    [got], [expected] = ours(op_type, inputs, **options), peer_session(model).run(None, feed)
+    model, feed = one_node(op_type, inputs)
+    proto = load_from_string(model)  # one attribute is named as an argument of `one_node` is
+    proto.graph.node[0].attribute.extend(helper.make_attribute(*each) for each in options.items())
+    model = proto.SerializeToString()
+    [got] = ow.onnx.InferenceSession(model, device="cpu").run(None, feed)
+    [expected] = peer_session(model).run(None, feed)
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     np.testing.assert_allclose(got.astype(int), expected, atol=1)
     assert np.mean(got == expected) > 0.9

@@ -18,13 +18,14 @@ from opwright.kernels.matmul import gemm_int8, gemm_simt
 from opwright.kernels.matmul.operands import broadcast_rows
 from opwright.kernels.reduce.row import Row
 from opwright.kernels.reduce.rows import plan_rows
+from opwright.sizes import ample, divides
 
 
 def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
     byte_range = (x.dtype.min, x.dtype.max)
     m = prod(x.shape[w.ndim - 2 : -1])
     x, w = _words(planner, x), _words(planner, w)
-    if min(m, w.shape[-2]) > tuning.GEMV_GPU_MAX_M:
+    if min(ample(m), ample(w.shape[-2])) > tuning.GEMV_GPU_MAX_M:
         gemm_simt.plan(planner, x, w, epilogue, ir.i32, (True, True), byte_range)
         return
     x, w = broadcast_rows(x, w)
@@ -38,11 +39,16 @@ def _dot_product(row: Row, x: Source, w: Source, byte_range: tuple[int, int]) ->
 def _words(planner: Planner, source: Source) -> Source:
     *rows, k = source.shape
     shape = (*rows, ceil_div(k, 4))
-    if isinstance(source, Stored) and k % 4 == 0 and source.strides[-1] == 1 and sources.aligned_lanes(source, -1) >= 4:
+    if (
+        isinstance(source, Stored)
+        and divides(4, k)
+        and source.strides[-1] == 1
+        and sources.aligned_lanes(source, -1) >= 4
+    ):
         strides = (*(stride // 4 for stride in source.strides[:-1]), int(k > 4))
         return Stored(ir.i32, shape, source.buffer, strides)
     target, words = sources.scratch(ir.i32, shape)
-    plan_each(planner, Formula(_pack), shape, (target, source, k % 4 == 0), vectors=False)
+    plan_each(planner, Formula(_pack), shape, (target, source, divides(4, k)), vectors=False)
     return words
 
 
