@@ -56,7 +56,8 @@ def test_every_case_on_the_cpu(part):
 
 def test_the_known_failures_still_fail():
     assert all(map(node_table.matching, node_table.KNOWN_FAILURES))
-    assert failures(node_table.failing(), "cpu").keys() == node_table.failing()
+    certain = {name for name in node_table.failing() if "bernoulli" not in name}  # ten draws may match by chance
+    assert failures(certain, "cpu").keys() == certain
     assert len(node_table.failing()) <= 14
 
 

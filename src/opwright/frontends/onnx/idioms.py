@@ -38,7 +38,8 @@ def restore_atan2(operations: Sequence[Operation], constants: Mapping[str, Item]
         return all(matches(each, part, found) for each, part in zip(maker.inputs, pattern[1:]))
 
     for name, operation in makers.items():
-        if matches(name, _ATAN2, found := {}):
+        found: dict[str, str] = {}
+        if matches(name, _ATAN2, found):
             operation.op_type = "Atan2"
             operation.inputs = operation.reads = (found["y"], found["x"])
             operation.translation = Translation(lambda node: ow.atan2(*node.tensors()))

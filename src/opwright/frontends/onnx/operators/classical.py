@@ -77,7 +77,7 @@ def _positions_in(node: Node, keys: Array) -> ow.Tensor:
 @translates("Binarizer", domain=ML)
 def binarizer(node: Node) -> ow.Tensor:
     x = node.tensor(0)
-    return (x > node.get("threshold", 0.0)).astype(x.dtype)
+    return ow.greater(x, node.get("threshold", 0.0)).astype(x.dtype)
 
 
 @translates("Scaler", domain=ML)
