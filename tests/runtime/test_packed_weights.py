@@ -12,7 +12,7 @@ RNG = np.random.default_rng(0)
 KINDS = {
     "host": {},
     "no tiles": {"amx": False},
-    "narrow": {"amx": False, "vector_lanes": 4, "vector_registers": 16},
+    "narrow": {"amx": False, "vector_registers": 16},
 }
 
 
@@ -21,7 +21,8 @@ def cpu(request):
     host = ow.device("cpu")
     if request.param == "no tiles" and not host.capabilities.amx:
         pytest.skip("the host has none either")
-    return backends.limited(host, **KINDS[request.param])
+    lanes = max(4, host.capabilities.vector_lanes // (2 if request.param == "narrow" else 1))
+    return backends.limited(host, vector_lanes=lanes, **KINDS[request.param])
 
 
 def normal(*shape):
