@@ -44,6 +44,7 @@ _EXCEPTIONS = {
     "falcon_mamba": {"intermediate_size": 128},
     "mamba2": {"num_heads": 8, "chunk_size": 8},
     "gpt_neo": {"attention_layers": ["global", "local"], "window_size": 8},
+    "t5": {"decoder_start_token_id": 0},
     "whisper": {"max_source_positions": 20},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "deepseek_v2": {"num_key_value_heads": 4, "head_dim": 8, "num_experts_per_tok": 2},

@@ -186,6 +186,7 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 
 @translates("_to_copy clone prims.convert_element_type prims.clone lift_fresh_copy alias detach lift_fresh contiguous")
+@translates("conj_physical")
 def _unchanged(x: Tensor, *_: object) -> Tensor:
     """Tensors never change, and where their elements lie is the compiler's choice."""
     return x

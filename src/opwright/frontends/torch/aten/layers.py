@@ -7,7 +7,8 @@ from typing import Any
 
 import opwright as ow
 from opwright import Tensor
-from opwright.frontends.torch.aten.table import Unsupported, cast, positions, translates, wide
+from opwright.frontends.torch.aten.elementwise import number
+from opwright.frontends.torch.aten.table import Unsupported, cast, is_float, positions, translates, wide
 
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23}
 
@@ -19,13 +20,14 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @translates("linear.default")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+    if is_float(x.dtype) and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
         return ow.linear(x, weight, bias)
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
 @translates("addmm.default baddbmm.default addmv")
 def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    beta, alpha = (number(factor, a.dtype.name) for factor in (beta, alpha))
     if beta == 1 and alpha == 1 and b.ndim == 2:
         return _linear(a, b.T, bias)
     product = a @ b if alpha == 1 else (a @ b) * alpha
