@@ -9,14 +9,12 @@ from real_models import MODELS, errors_of_halves, relative_error
 import opwright as ow
 from opwright.models.formats.hub import locate_onnx
 
-pytestmark = pytest.mark.long
 
-
-def sessions(model, device="cpu"):
+def sessions(model, device):
     return ow.onnx.InferenceSession(model, device=device), peer_session(model)
 
 
-def runs(name, lengths, device="cpu"):
+def runs(name, lengths, device):
     """For each length, our first output and ONNX Runtime's."""
     both, rng = sessions(locate_onnx(MODELS[name].name), device), np.random.default_rng(0)
     for length in lengths:
@@ -24,29 +22,29 @@ def runs(name, lengths, device="cpu"):
         yield [session.run(None, feed)[0] for session in both]
 
 
-def test_minilm():
-    for got, expected in runs("minilm", (24, 9, 100, 2)):
+def minilm(device):
+    for got, expected in runs("minilm", (24, 9, 100, 2), device):
         assert relative_error(got, expected) < 1e-5
 
 
-def test_minilm_on_a_padded_batch():
+def minilm_on_a_padded_batch(device):
     feed = MODELS["minilm"].feed(60, np.random.default_rng(0))
     feed = {name: x.reshape(3, 20) for name, x in feed.items()}
     feed["attention_mask"] = (np.arange(20) < [[20], [3], [11]]).astype(np.int64)
-    got, expected = (session.run(None, feed)[0] for session in sessions(locate_onnx(MODELS["minilm"].name)))
+    got, expected = (session.run(None, feed)[0] for session in sessions(locate_onnx(MODELS["minilm"].name), device))
     assert relative_error(got, expected) < 1e-5
 
 
-def test_piper():
-    for got, expected in runs("piper", (41, 57, 20)):
+def piper(device):
+    for got, expected in runs("piper", (41, 57, 90), device):
         assert relative_error(got, expected) < 1e-3
 
 
-def test_minilm_in_int8():
+def minilm_in_int8(device):
     """Once an activation rounds the other way, the runs drift apart by as much as quantising costs. ONNX Runtime
     differs from itself by up to 0.13 when its optimiser is off. With few tokens that seldom happens."""
     lengths = (*range(4, 12), 24, 100)
-    ours, theirs = zip(*runs("minilm-int8", lengths))
+    ours, theirs = zip(*runs("minilm-int8", lengths, device))
     assert np.median(list(map(relative_error, ours, theirs))) < 1e-5
     exact, rng = peer_session(locate_onnx(MODELS["minilm"].name)), np.random.default_rng(0)
     for length, got, expected in zip(lengths, ours, theirs):
@@ -54,12 +52,28 @@ def test_minilm_in_int8():
         assert relative_error(got, expected) < relative_error(expected, unquantised)
 
 
-def test_kokoro():
+def kokoro(device):
     """Both halves are compared. The first ends in the sine of thousands of radians, which costs it digits."""
     path, rng = locate_onnx(MODELS["kokoro"].name), np.random.default_rng(0)
     feeds = [MODELS["kokoro"].feed(length, rng) for length in (7, 5)]
-    for spectrum_error, waveform_error in errors_of_halves(path, feeds, "cpu"):
+    for spectrum_error, waveform_error in errors_of_halves(path, feeds, device):
+        print(f"spectrum {spectrum_error:.1e}, waveform {waveform_error:.1e}")
         assert spectrum_error < 1e-2 and waveform_error < 1e-4
+
+
+each_file = pytest.mark.parametrize("check", [minilm, minilm_on_a_padded_batch, minilm_in_int8, piper, kokoro])
+
+
+@pytest.mark.long
+@each_file
+def test_on_the_cpu(check):
+    check("cpu")
+
+
+@pytest.mark.slow
+@each_file
+def test_on_each_device(check, device):
+    check(device)
 
 
 def test_an_exported_atan2_keeps_its_values_on_the_axes():
