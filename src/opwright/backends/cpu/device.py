@@ -69,7 +69,8 @@ class CpuDevice(Device):
         ctypes.memmove(data.ctypes.data, region[0].address + region[1], data.size)
 
     def host_view(self, region: Region, size: int) -> Bytes:
-        return np.frombuffer(_AddressSpace.from_address(region[0].address + region[1]), np.uint8, size)
+        memory = memoryview(_AddressSpace.from_address(region[0].address + region[1]))
+        return np.frombuffer(memory, np.uint8, size)
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return print_module(kernels, self.processor)
