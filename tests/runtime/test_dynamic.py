@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import opwright as ow
+from opwright.compiler import arena
 from opwright.compiler.signature import leaves
 from opwright.runtime.faults import deferred_checks
 from opwright.runtime.kernel_cache import kernel_cache_of
@@ -38,6 +39,10 @@ def agree(found, expected, tolerance=3e-4):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         size = np.abs(b[np.isfinite(b)]).max(initial=0) if b.dtype.kind == "f" else 0
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
 def encoder(device):
@@ -187,6 +192,26 @@ def test_plans_share_their_arena_and_their_folded_weights():
     for rows in range(960, 999):
         compiled(ow.ones((rows, 256), device="cpu"))
     assert in_use() - before < 1 << 16
+
+
+def test_a_cache_that_grows_reuses_the_steps_that_do_not_change(monkeypatch):
+    weight, table = normal(16, 16), normal(9, 16)
+
+    def step(token, cache):
+        x = ow.linear(ow.softmax(ow.linear(ow.gather(table, token), weight)), weight)
+        return ow.linear(ow.softmax(ow.linear(x, cache)) @ cache, weight)
+
+    compiled = ow.compile(step, dynamic=[None, ("past", None)])
+    layouts = []
+    monkeypatch.setattr(arena, "lay_out", lambda *args, real=arena.lay_out: layouts.append(0) or real(*args))
+    for past in range(200, 240):
+        token, cache = ow.tensor([past % 9, 1], device="cpu"), normal(past, 16)
+        w, keys = weight.numpy(), cache.numpy()
+        x = softmax(table.numpy()[[past % 9, 1]] @ w.T) @ w.T
+        agree(compiled(token, cache), softmax(x @ keys.T) @ keys @ w.T)
+    assert len(layouts) < 10
+    with pytest.raises(IndexError, match="11 is out of range"):
+        compiled(ow.tensor([11, 1], device="cpu"), normal(240, 16))
 
 
 def test_threads_that_share_an_arena_get_their_own_results():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright.backends.device import Device, Header, Program, Region, Slot, Step
+from opwright.backends.device import Device, Program, Region, Slot, Step
 from opwright.compiler import arena
 from opwright.compiler.arena import Span
 from opwright.compiler.constants import bytes_of
@@ -21,6 +21,7 @@ from opwright.kernels.core.launch import Launch
 from opwright.runtime.faults import EarlyFaults, Faults, new_faults
 from opwright.runtime.folded import Folded, fold
 from opwright.runtime.kernel_cache import Loaded, kernel_cache_of
+from opwright.runtime.memory_plan import MemoryPlanner
 from opwright.runtime.shared_arena import Arena, Arenas
 from opwright.sizes import typical
 from opwright.tensors.layout import Layout
@@ -83,6 +84,8 @@ class Plan:
 
     def sized(self, binding: Callable[[Any], Any]) -> "Plan":
         """The same kernels and constants, for other values of its sizes. It is yet to be prepared."""
+        if self._varying is None:
+            self._varying = [at for at, each in enumerate(self.launches) if each.has_open_sizes or self._is_check(each)]
         plan = copy.copy(self)
         plan._place(binding)
         return plan
@@ -91,8 +94,9 @@ class Plan:
         """Set all that depends on the values of its sizes."""
         self._bound = bound
         self._outputs = [_Output(buffer, layout.bound(bound), bound(at)) for buffer, layout, at in self._traced_outputs]
-        sizes = {buffer: bound(size) for buffer, size in self._temporaries.items()}
-        self._places, self.arenas = arena.lay_out(self.launches, sizes, self.device.capabilities.max_allocation)
+        self._memory = self._memory_planner.plan(bound)
+        self._places = self._memory.places
+        self.arenas = self._memory.arenas
         #: The size of each buffer that a run allocates.
         self.fresh_bytes: list[int] = [*map(bound, self._output_bytes), *(() if self._keep else self.arenas)]
         self._arena = Arena()
@@ -119,7 +123,9 @@ class Plan:
         self.folded_bytes = sum(sizes[buffer] for buffer in self._to_fold)
         for buffer in (*self._slots, *self._checks, *folding):
             sizes.pop(buffer, None)
-        self._temporaries = sizes
+        self._memory_planner = MemoryPlanner(self.launches, sizes, device.capabilities.max_allocation)
+        #: The positions of the launches whose steps differ from size to size, once that is known.
+        self._varying: list[int] | None = None
         self._loaded: list[Loaded] = []
         #: Constants and states that the function closes over, and folded constants. They must outlive the plan.
         self._held: list[object] = [buffer for buffer in buffers if isinstance(buffer, Storage)]
@@ -127,7 +133,6 @@ class Plan:
     def steps(self) -> list[Step]:
         """Compile what is needed, fold the constants, and take the memory that the plan holds."""
         self._loaded = self._loaded or kernel_cache_of(self.device).load([*self.launches, *self._folding])
-        barriers = arena.barriers(self.launches, self._span)
         try:
             if self._to_fold and not self._folded:
                 self._folded = fold(self.device, self._folding, self._to_fold)
@@ -138,8 +143,20 @@ class Plan:
                 self._faults = new_faults(self.device, [*map(self._message, self._checks)], self.checks_early)
         except OutOfMemoryError as error:
             raise self.no_room(error) from None
-        steps = zip(self.launches, self._loaded, barriers)
-        return [self._step(launch, *loaded, barrier) for launch, loaded, barrier in steps]
+        memory = self._memory
+        memory.barriers = memory.barriers or arena.barriers(self.launches, self._span)
+        last = memory.last_steps
+        if last and last[0] is self._arena and self._varying is not None:
+            steps = last[1].copy()
+            for at in self._varying:
+                steps[at] = self._step(at)
+        else:
+            steps = [*map(self._step, range(len(self.launches)))]
+            memory.last_steps = self._arena, steps
+        return steps
+
+    def _is_check(self, launch: Launch) -> bool:
+        return any(ref.buffer in self._checks for ref in launch.arguments.refs)
 
     def _message(self, check: Node) -> str:
         return check.options.message.replace("{extent}", str(self._bound(check.operands[-1].value) + 1))
@@ -155,7 +172,7 @@ class Plan:
         record = kernel_cache_of(self.device).record
         if not isinstance(self._faults, EarlyFaults):
             return record(steps, slots)
-        checking = [at for at, launch in enumerate(self.launches) if _buffers([launch]) & self._checks.keys()]
+        checking = [at for at, launch in enumerate(self.launches) if self._is_check(launch)]
         cut = max(checking, default=0) + 1
         return self._faults.program(record(steps[:cut], slots), record(steps[cut:], slots) if steps[cut:] else None)
 
@@ -191,17 +208,18 @@ class Plan:
         self._to_fold = []
         self._folded = {}
         self._places = {}
-        self._temporaries = {}
+        del self._memory, self._memory_planner
         self._traced_outputs = []
         self._loaded = []
         self._bound = typical
         self._slots = {}
         self._checks = {}
 
-    def _step(self, launch: Launch, function: object, header: Header, barrier: bool) -> Step:
+    def _step(self, at: int) -> Step:
+        launch = self.launches[at]
         buffers = tuple([self._resolve(ref.buffer, self._bound(ref.offset)) for ref in launch.arguments.refs])
         scalars = tuple(map(self._bound, launch.arguments.values))
-        return Step(function, header, self._bound(launch.groups), buffers, scalars, barrier)
+        return Step(*self._loaded[at], self._bound(launch.groups), buffers, scalars, self._memory.barriers[at])
 
     def _resolve(self, buffer: Hashable, offset: int) -> Region | Slot:
         if isinstance(buffer, Storage):
