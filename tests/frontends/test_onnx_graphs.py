@@ -234,6 +234,31 @@ def test_half_precision_keeps_range_and_types(dtype, tolerance):
     assert np.array_equal(half, ow.tensor(half, dtype, device="cpu").numpy())  # it was computed in that dtype
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "big = Mul(h, thousand) small = Div(big, huge) y = Mul(small, thousand)",
+        "small = Div(h, thousand) y = Mul(small, huge)",
+        "power = Relu(h) floored = Max(power, tiny) y = Log(floored)",
+        "like = CastLike(huge, h) big = Mul(h, thousand) small = Div(big, like) y = Mul(small, thousand)",
+        "big = Mul(h, thousand) y = BatchNormalization(big, ones, ones, ones, variance)",
+    ],
+)
+def test_half_precision_keeps_numbers_that_it_cannot_hold(nodes):
+    numbers = {"thousand": 1e3, "huge": 2e5, "tiny": 1e-10, "ones": [1] * 16, "variance": [1e6] * 16}
+    weights = {name: np.array(each, np.float32) for name, each in numbers.items()}
+    text = f"g (float[1, 16] x) => (float[1, 16] y) {{ h = MatMul(x, w) {nodes} }}"
+    model = model_of(text, w=np.eye(16, dtype=np.float32), **weights)
+    agreeing(model, [{"x": np.linspace(-2, 2, 16, dtype=np.float32)[None]}], tolerance=5e-3, dtype="float16")
+
+
+def test_half_precision_divides_by_any_length():
+    text = """g (float[1, 16] x, float[n] z) => (float[1, 16] y) {
+        h = MatMul(x, w) size = Size(z) length = Cast<to = 1>(size) y = Div(h, length) }"""
+    feeds = [{"x": np.full((1, 16), 3e4, np.float32), "z": np.zeros(n, np.float32)} for n in (3, 200_000)]
+    agreeing(model_of(text, w=np.eye(16, dtype=np.float32)), feeds, tolerance=2e-3, dtype="float16")
+
+
 def exported(module, inputs, axes):
     import torch
 

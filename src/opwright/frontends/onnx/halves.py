@@ -2,7 +2,8 @@
 
 Matrices of weights are stored *narrow*. All else that is float32 starts *wide*, and is narrowed where it meets a narrow
 tensor. So positions, frequencies and masks are worked out in float32. Narrowing saturates, so that a mask of -3.4e38
-stays finite. Squares and sums are widened again, since a norm that comes in pieces would overflow.
+stays finite. Squares and sums are widened again, since a norm that comes in pieces would overflow. So is
+arithmetic with a number that 16 bits cannot hold.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from math import copysign, isfinite
 from typing import TYPE_CHECKING, Any
 
 import opwright as ow
-from opwright.frontends.onnx.values import PLAIN, Value
+from opwright.frontends.onnx.values import PLAIN, Item, Value
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.tracing import untraced
 
@@ -24,7 +25,11 @@ _WIDENED = frozenset({
 })  # fmt: skip
 #: These scale by a wide tensor in float32, and narrow the result.
 _SCALING = frozenset({"Div", "Mul"})
+#: These may keep a tensor from 0 by a tiny number. A huge one is a mask there, and saturates.
+_LIFTING = frozenset({"Add", "Clip", "Max"})
 _SMALLEST_FLOAT16 = 2.0**-24
+_LEAST_NORMAL_FLOAT16 = 2.0**-14
+_LARGEST_FLOAT16 = 65504.0
 
 
 def narrowed(x: ow.Tensor, dtype: str) -> ow.Tensor:
@@ -50,15 +55,30 @@ def width(node: Node) -> str | None:
     inputs = node.operation.inputs
     if node.op_type in _WIDENED or (node.op_type == "Mul" and inputs[0] == inputs[1]):
         return "float32"
+    if narrow == "float16" and any(_needs_range(node.op_type, item) for item in node.inputs):
+        return "float32"
     tensors = [item.tensor for item in node.inputs if isinstance(item, Value) and item.tensor is not None]
     return narrow if any(x.dtype == narrow for x in tensors) else None
+
+
+def _needs_range(op_type: str, item: Item) -> bool:
+    """Whether it is one number, and this operator's result might change if it were brought into float16's range."""
+    if not isinstance(item, Value) or item.host is None or item.host.size != 1 or PLAIN.get(item.type) != "float32":
+        return False
+    if item.has_sizes:
+        return op_type in _SCALING
+    magnitude = abs(item.host.item())
+    if 0 < magnitude < _LEAST_NORMAL_FLOAT16:
+        return op_type in _SCALING or op_type in _LIFTING
+    return magnitude > _LARGEST_FLOAT16 and op_type in _SCALING
 
 
 def fitted(node: Node, at: int, x: ow.Tensor, dtype: str) -> ow.Tensor:
     if dtype == "float32":
         return x.astype(dtype) if x.dtype == node.scope.model.float_dtype else x
     scales = node.op_type in _SCALING and not node.scope.model.is_constant(node.operation.inputs[at])
-    return narrowed(x, dtype) if x.dtype == "float32" and not scales else x
+    is_statistic = node.op_type == "BatchNormalization" and at > 0  # a variance is a square
+    return narrowed(x, dtype) if x.dtype == "float32" and not (scales or is_statistic) else x
 
 
 def fitted_number(number: Any, dtype: str) -> Any:

@@ -16,6 +16,8 @@ from opwright.frontends.onnx.values import INTEGERS, PLAIN, Array, is_on_host, n
 def cast(node: Node) -> Any:
     source = node.type(0)
     target = node["to"] if node.op_type == "Cast" else node.type(1)
+    if node.op_type == "CastLike" and PLAIN.get(target) == node.dtype(TensorProto.FLOAT):
+        target = TensorProto.FLOAT  # in a session of 16 bits it is narrowed later, with saturation
     if target == source:
         return node.value(0)
     if TensorProto.STRING in (source, target):
