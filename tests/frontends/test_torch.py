@@ -1,6 +1,7 @@
 """`torch.compile(backend="opwright")`: its options, fallback, memory, weights and sizes."""
 
 import copy
+import math
 import subprocess
 import sys
 import warnings
@@ -227,6 +228,18 @@ def test_a_write_through_an_older_numpy_view_is_noticed():
             view *= 2
 
 
+def test_a_reset_drops_the_copies_of_weights(device):
+    model = nn.Linear(8, 16)
+    view = model.weight.detach().numpy()
+    function = compiled(model, device=device)
+    x = torch.randn(3, 8)
+    with torch.no_grad():
+        function(x)
+        view[3, 1] += 1  # too few elements to be noticed
+        torch.compiler.reset()
+        assert_close(function(x), model(x))
+
+
 def test_models_that_share_a_graph_keep_their_own_weights():
     models = [perceptron(), perceptron()]
     functions = [compiled(model) for model in models]
@@ -289,6 +302,26 @@ def test_numbers_among_the_arguments():
     for start, scale in [(2, 0.5), (3, 1.5), (4, -2.0), (5, 0.25), (0, 1.0)]:
         x = torch.randn(9)
         assert_close(ours(x, start, scale), function(x, start, scale))
+
+
+@pytest.mark.parametrize("whole", [lambda ratio: 2, math.ceil, int, round], ids=["none", "ceil", "int", "round"])
+def test_quotients_of_open_sizes(whole):
+    def function(x):
+        ratio = x.shape[0] / x.shape[1]
+        return x[: whole(ratio)] * ratio
+
+    ours = compiled(function, dynamic=True, fullgraph=True)
+    for x in (torch.randn(11, 4), torch.randn(10, 3)):
+        assert_close(ours(x), function(x))
+
+
+def test_a_write_to_a_list_of_tensors():
+    def function(x):
+        torch._foreach_add_(tensors := [x + 1, x * 2], 1)
+        return tensors
+
+    with pytest.warns(ow.FallbackWarning, match="_foreach_add"):
+        agrees(function, torch.randn(3), fallback=True)
 
 
 def test_a_float_is_a_constant_until_it_changes(monkeypatch):

@@ -50,7 +50,7 @@ def test_promotion():
             (flag.sum(), byte.sum(), small.prod(), flag.cumsum(0), half.sum(dtype=torch.float64), byte.any()),
             (single.long(), single.bool(), long.to(torch.int8), (long << 40) + 1, long >> 1, ~flag, flag ^ True),
             (torch.addmv(long, long.outer(long), long, beta=0.5, alpha=2.5), F.linear(long, long[None], long[:1])),
-            (torch.maximum(byte, small), flag.max(), flag.min(), long * (1 << 60) // 7),
+            (torch.maximum(byte, small), flag.max(), flag.min(), long * (1 << 60) // 7, small > long[0] * 50),
         )
 
     numbers = torch.tensor([5.0, -7.5, 1.25, 3.0])
@@ -223,6 +223,13 @@ def test_complex_numbers_and_recurrent_layers():
     lstm = torch.nn.LSTM(6, 4, 2, bidirectional=True)
     with torch.no_grad(), torch._dynamo.config.patch(allow_rnn=True):
         agrees(function, torch.randn(2, 3, 6), tolerance=1e-4)
+
+
+def test_complex_products_and_sums():
+    def function(z, x):
+        return z @ z.mH, torch.einsum("bij,bkj->bik", z, z), z[0] @ z[1, 0], x.sum(0, dtype=z.dtype)
+
+    agrees(function, torch.randn(2, 3, 4, dtype=torch.complex64), torch.randn(3, 4), tolerance=1e-5)
 
 
 @pytest.mark.slow

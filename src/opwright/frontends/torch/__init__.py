@@ -14,6 +14,7 @@ from opwright.frontends.torch.capture import capture
 from opwright.frontends.torch.floats import first_values, fix_steady_floats, release_floats
 from opwright.frontends.torch.options import parse
 from opwright.frontends.torch.partition import warned
+from opwright.frontends.torch.weights import forget_weights
 
 __all__ = ["backend"]
 
@@ -35,6 +36,7 @@ def backend(
 def _reset() -> None:
     warned.clear()
     first_values.clear()
+    forget_weights()
 
 
 backend.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it

@@ -28,6 +28,9 @@ _ENTER, _EXIT = torch.amp._enter_autocast, torch.amp._exit_autocast
 _STATEMENTS = {"setitem", "_enter_autocast", "_exit_autocast", "_set_grad_enabled", "_log_api_usage_once", "_check"}
 _STATEMENTS |= {"_assert_async", "_assert_tensor_metadata", "lazy_load_decompositions"}
 _CHANGE_METADATA = {"requires_grad_", "as_strided_", "resize_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
+#: The functions of sizes that `_Arithmetic` can record, by their names in SymPy.
+_RECORDED = {"Add", "Mul", "Pow", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Min", "Max", "PowByNatural"}
+_RECORDED |= {"ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "OpaqueUnaryFn_sqrt"}
 
 
 def record(module: GraphModule, inputs: Sequence[Any]) -> Graph | None:
@@ -105,6 +108,16 @@ def _placement(x: torch.Tensor) -> str:
     return str((x.stride(), x.storage_offset()))
 
 
+class _Arithmetic(PythonReferenceAnalysis):  # type: ignore[misc]
+    int_truediv = staticmethod(PythonReferenceAnalysis.truediv)
+
+
+def _can_record(expression: Any) -> bool:
+    return bool(
+        expression.is_Atom or (type(expression).__name__ in _RECORDED and all(map(_can_record, expression.args)))
+    )
+
+
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, module: GraphModule, fakes: Sequence[Any]) -> None:
         super().__init__()
@@ -144,7 +157,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _in_parts(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if operator is aten.batch_norm.default:
             return NotImplemented if args[5] and args[3] is not None else _batch_norm(*args[:8])
-        if operator._schema.is_mutable and (twin := _functional(operator)):
+        if operator._schema.is_mutable and isinstance(args[0], torch.Tensor) and (twin := _functional(operator)):
             return self._write(args[0], twin(*args, **kwargs))
         if not operator._schema.is_mutable and operator in decompositions():
             return decompositions()[operator](*args, **kwargs)
@@ -192,11 +205,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _computed(self, number: Any) -> Any:
         expression = number.node.expr
         if expression not in self._symbols:
-            if not expression.free_symbols <= self._symbols.keys():
+            if not (expression.free_symbols <= self._symbols.keys() and _can_record(expression)):
                 self.gave_up = True
                 return 0
             last = next(iter(reversed(self.graph.nodes)))
-            self._symbols[expression] = sympy_interp(PythonReferenceAnalysis, self._symbols, expression)
+            self._symbols[expression] = sympy_interp(_Arithmetic, self._symbols, expression)
             while (last := last.next).op != "root":
                 last.meta["val"] = number  # only its kind is read
         found = self._symbols[expression]

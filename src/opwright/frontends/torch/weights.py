@@ -72,6 +72,11 @@ class _Watch:
 _watches: weakref.WeakKeyDictionary[torch.UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
 
 
+def forget_weights() -> None:
+    """Drop every copy, so that even a write that went unnoticed takes effect."""
+    _watches.clear()
+
+
 def _mark(x: torch.Tensor) -> bool:
     try:
         torch._lazy_clone(x.detach())

@@ -43,8 +43,16 @@ def _same(name: str) -> Callable[..., Tensor]:
     return translation
 
 
+def _beside(x: Tensor, other: Tensor) -> Tensor:
+    """An integer without axes wraps round to the dtype of integers with axes, as a Python number does."""
+    integers = x.dtype.name in _RANGES and other.dtype.name in _RANGES
+    return cast(x, other.dtype) if integers and x.ndim == 0 and other.ndim else x
+
+
 def _comparison(name: str) -> Callable[..., Tensor]:
     def translation(a: Tensor, b: Any) -> Tensor:
+        if isinstance(b, Tensor):
+            a, b = _beside(a, b), _beside(b, a)
         fits = type(b) is not int or a.dtype.name not in _RANGES or as_dtype(b, a.dtype.name) == b
         result: Tensor = getattr(ow, name)(a, b if fits else as_dtype(b, a.dtype.name))
         return result

@@ -35,6 +35,8 @@ def _joined(real: Tensor, imaginary: Any) -> Tensor:
 
 def _part_by_part(real: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def translation(*args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(args[0], Tensor):  # a real operand, of a result that is asked to be complex
+            return _joined(real(*args, **kwargs), 0.0)
         halves = [[_parts(x)[part] if isinstance(x, Pairs) else x for x in args] for part in (0, 1)]
         return _joined(*(real(*half, **kwargs) for half in halves))
 
@@ -94,6 +96,12 @@ def _multiply(a: Any, b: Any) -> Tensor:
         a, b = b, a
     (p, q), (r, s) = _parts(a), _parts(b)
     return _joined(p * r - q * s, p * s + q * r) if isinstance(b, Pairs | complex) else _joined(p * r, q * r)
+
+
+@translates("mm.default bmm.default mv dot matmul")
+def _matmul(a: Pairs, b: Pairs) -> Tensor:
+    (p, q), (r, s) = _parts(a), _parts(b)
+    return _joined(p @ r - q @ s, p @ s + q @ r)
 
 
 @translates("div.Tensor div.Scalar")
