@@ -32,6 +32,11 @@ halve.register_fake(torch.empty_like)
 halve.register_autograd(lambda _, grad: halve(grad))
 
 
+@torch.library.custom_op("opwright_tests::increment", mutates_args=("x",))
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
 def test_the_entry_point_needs_no_import():
     program = """
 import sys, torch
@@ -69,6 +74,15 @@ def test_a_lacking_operator_runs_in_pytorch_with_one_warning():
             assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))
     [warning] = [each for each in caught if each.category is ow.FallbackWarning]
     assert "opwright_tests.halve" in str(warning.message)
+
+
+def test_a_lacking_operator_that_writes_is_named_too():
+    def function(x):
+        increment(y := x * 2)
+        return y + 1
+
+    with pytest.warns(ow.FallbackWarning, match=r"opwright_tests\.increment"):
+        agrees(function, torch.randn(3), fallback=True)
 
 
 def test_without_fallback_all_lacking_operators_are_one_error():
@@ -237,6 +251,20 @@ def test_a_reset_drops_the_copies_of_weights(device):
         function(x)
         view[3, 1] += 1  # too few elements to be noticed
         torch.compiler.reset()
+        assert_close(function(x), model(x))
+
+
+def test_an_attribute_that_is_cropped_is_not_frozen():
+    class Remembering(nn.Module):
+        def forward(self, x):
+            return x + self.memory.sum()
+
+    model = Remembering()
+    model.memory = torch.randn(9)
+    function = compiled(model, dynamic=True)
+    x = torch.randn(3)
+    for length in (9, 7, 5):
+        model.memory = model.memory[:length]
         assert_close(function(x), model(x))
 
 

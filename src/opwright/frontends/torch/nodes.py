@@ -81,6 +81,11 @@ def symbol(number: object) -> str | None:
     return str(number) if isinstance(number, torch.SymInt) and number.node.expr.free_symbols else None
 
 
+def has_open_sizes(node: Node) -> bool:
+    """Whether an extent or a stride of what it gives may differ from call to call."""
+    return any(symbol(number) for x in tensors(node) for number in (*x.shape, *x.stride()))
+
+
 def axis_order(x: torch.Tensor) -> list[int]:
     """Its axes as they lie in memory, outermost first."""
     strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in x.stride()]

@@ -60,12 +60,14 @@ class Partitioned:
 
 #: What a warning has named already.
 warned: set[str] = set()
+#: PyTorch's wrappers of an operator that has effects, and which of their arguments that operator is.
+_WRAPPED = {"with_effects": 1, "auto_functionalized": 0, "auto_functionalized_v2": 0}
 
 
 def _lack(node: Node) -> str:
     if node.op != "call_function" or node.target is operator.getitem or nodes.is_arithmetic(node) or host.step(node):
         return ""
-    target = node.args[1] if str(node.target) == "with_effects" else node.target
+    target = node.args[_WRAPPED[str(node.target)]] if str(node.target) in _WRAPPED else node.target
     name = str(target if hasattr(target, "namespace") else getattr(target, "__name__", target))
     if obstacle := next(filter(None, map(nodes.obstacle, nodes.touched(node))), ""):
         return f"{name} (on {obstacle})"

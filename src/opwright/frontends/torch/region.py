@@ -45,7 +45,8 @@ class Region:
         self._is_random = any((found := nodes.translation(node)) and "seed" in found.keywords for node in body)
         self._is_complex = any(x.is_complex() for x in fakes)
         self._is_weight = [node in weights for node in inputs]
-        self._weights = [at for at, node in enumerate(inputs) if node in weights]
+        # One with open sizes is never a constant: the next call may bring another view of the same memory.
+        self._weights = [at for at, node in enumerate(inputs) if node in weights and not nodes.has_open_sizes(node)]
         self._results = [Output(nodes.value(node)) for node in outputs]
         self._freezer = Freezer[_Function]() if options.freeze and self._weights else None
         self._thawed = self._compile({})
