@@ -379,7 +379,7 @@ def test_branches_and_loops_are_compiled():
         assert_close(ours(x, torch.tensor(limit)), function(x, torch.tensor(limit)))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older PyTorch does not mark this check as an effect")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older AOTAutograd drops this check, for any back end")
 def test_a_lacking_operator_keeps_its_own_errors():
     function = torch.compile(lambda x: torch.linalg.inv(x + 1) * 2, backend="opwright")
     x = torch.eye(2, requires_grad=True)
