@@ -20,7 +20,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 _T = TypeVar("_T")
 #: Each monomial, as the sorted numbers of its atoms, with its coefficient.
@@ -200,7 +200,7 @@ def _comparison(function: _Binary) -> _Binary:
             return NotImplemented
         if type(self.value) is float or isinstance(other, float):
             return bool(int(computed(_truth, function, self, other)))
-        if type(other) is not Size:
+        if not is_size(other):
             self.keep_on_its_side(function, other)
         elif type(difference := self.scope.combine(operator.sub, self, other)) is Size:
             difference.keep_on_its_side(function, 0)
@@ -373,7 +373,12 @@ class Size:
     __xor__, __rxor__ = _arithmetic(operator.xor), _arithmetic(operator.xor, True)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+
+
+def is_size(item: object) -> TypeGuard[Size]:
+    """Whether it is a `Size`, even if it is annotated as an int."""
+    return type(item) is Size
 
 
 def is_open(item: Any) -> bool:
@@ -388,12 +393,12 @@ def is_product(size: int) -> bool:
 
 def plain(item: _T) -> _T:
     """A pinned size as its number, and anything else as it is."""
-    return item.value if type(item) is Size and item.pinned else item  # type: ignore[no-any-return]
+    return item.value if is_size(item) and item.pinned else item
 
 
 def typical(item: _T) -> _T:
     """Its value in the call that is traced, with no guard. Only for choices that are right at every size."""
-    return item.value if type(item) is Size else item  # type: ignore[no-any-return]
+    return item.value if is_size(item) else item
 
 
 def ample(size: int) -> int:

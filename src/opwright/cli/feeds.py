@@ -126,7 +126,7 @@ def _converted(name: str, values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _filled(name: str, shape: Sequence[int], dtype: np.dtype[Any], source: Any, rng: Any) -> NDArray[Any]:
     """By default floats are normal and masks are ones. Other integers are 0 or 1, which nearly any table can take."""
-    require(dtype != object, f"input {name!r} holds strings: give a .npy file or a list, as in {name}='[\"text\"]'")
+    require(dtype.kind != "O", f"input {name!r} holds strings: give a .npy file or a list, as in {name}='[\"text\"]'")
     if source is None and "mask" in name.lower():
         source = 1
     try:

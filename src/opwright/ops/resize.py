@@ -176,7 +176,8 @@ def _back_reference(grad: Array, input_size: Any, *args: Any, weigh: Weigh = np.
         result = np.zeros((*lines.shape[:-1], n))
         if lines.size:
             places, weights = resampling.exact_taps(n, lines.shape[-1], method)
-            np.add.at(result, (..., places), lines[..., None] * weigh(weights))
+            index: Any = (..., places)
+            np.add.at(result, index, lines[..., None] * weigh(weights))
         grad = np.moveaxis(result, -1, axis)
     return grad
 

@@ -348,7 +348,7 @@ class Compiled(Generic[_P, _R]):
         if _spans_devices(trace):
             plan = Segments(self.__name__, trace, outputs, keep)
         else:
-            device = next((each.device for each in (*trace.nodes[:1], *outputs)), None) or find_device("cpu")
+            device = trace.nodes[0].device if trace.nodes else outputs[0].device if outputs else find_device("cpu")
             plan = Plan(device, trace.inputs, trace.nodes, outputs, keep)
         if prepare:
             plan.prepare()

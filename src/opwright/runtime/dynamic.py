@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opwright.errors import ArgumentTypeError, debug, require
 from opwright.ir import DType
 from opwright.runtime.plan import Plan
-from opwright.sizes import Binding, Scope, Size, typical
+from opwright.sizes import Binding, Scope, is_size, typical
 from opwright.tensors.layout import Layout
 
 #: For each tensor among the arguments, a name for each axis whose extent varies, and None for the others.
@@ -73,7 +73,7 @@ class Opened(NamedTuple):
 
     def pinned(self) -> set[int]:
         """The positions of the open numbers that tracing has limited to one value."""
-        return {at for at, number in enumerate(self.numbers) if type(number) is Size and number.low == number.high}
+        return {at for at, number in enumerate(self.numbers) if is_size(number) and number.low == number.high}
 
 
 class Variant(NamedTuple):
@@ -134,7 +134,7 @@ class Family:
         opener = _Opener(self._history, numbers, fixed)
         names = (each for each in axes if not isinstance(each, str))
         int_names = (each or None for each in axes if isinstance(each, str))
-        stand_ins = []
+        stand_ins: list[Layout | int] = []
         for part in key:
             if type(part) is Layout:
                 declared = next(names, None)
@@ -156,7 +156,7 @@ class _Opener:
         self._fixed = fixed
         self.scope = Scope()
         self.numbers: list[int] = []
-        self._values = list(zip(*history, numbers))
+        self._values: list[tuple[int, ...]] = list(zip(*history, numbers))
         self._symbols: dict[object, int] = {}
 
     def number(self, name: str | None = None) -> int:

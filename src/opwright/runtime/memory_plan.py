@@ -9,7 +9,7 @@ from opwright.compiler import arena
 from opwright.compiler.arena import Span
 from opwright.kernels.core.launch import Launch
 from opwright.runtime.shared_arena import Arena
-from opwright.sizes import Size
+from opwright.sizes import is_size
 
 #: A buffer of an open size gets room for it rounded up to so many significant bits, which is at most an eighth more.
 _ROOM_BITS = 4
@@ -34,7 +34,7 @@ class MemoryPlanner:
         self._launches = launches
         self._sizes = sizes
         self._largest = largest
-        self._open = {id(size): size for size in sizes.values() if type(size) is Size}
+        self._open = {id(size): size for size in sizes.values() if is_size(size)}
         self._latest: MemoryPlan | None = None
 
     def plan(self, bound: Callable[[Any], Any]) -> MemoryPlan:

@@ -47,6 +47,8 @@ class Plan:
 
     #: Whether a run waits only for its index checks, if the device can tell of those early. Set it before `prepare`.
     checks_early = False
+    #: The positions of the launches whose steps differ from size to size, once that is known.
+    _varying: list[int] | None
 
     def __init__(
         self,
@@ -124,8 +126,7 @@ class Plan:
         for buffer in (*self._slots, *self._checks, *folding):
             sizes.pop(buffer, None)
         self._memory_planner = MemoryPlanner(self.launches, sizes, device.capabilities.max_allocation)
-        #: The positions of the launches whose steps differ from size to size, once that is known.
-        self._varying: list[int] | None = None
+        self._varying = None
         self._loaded: list[Loaded] = []
         #: Constants and states that the function closes over, and folded constants. They must outlive the plan.
         self._held: list[object] = [buffer for buffer in buffers if isinstance(buffer, Storage)]

@@ -4,6 +4,7 @@ Images are [batch, channels, ...], and points [batch, points, axes]. Nothing is 
 """
 
 from math import prod
+from typing import Any
 
 from opwright import ir
 from opwright.compiler import primitives
@@ -37,7 +38,7 @@ def sampled(x: Tensor, points: Tensor, sampler: Sampler, dtype: DType, factors: 
     block = tuning.POINTS_CHANNEL_BLOCK.on(capabilities)
     domain = (batch, ceil_div(channels, block), count)
     shape = (batch, channels, count)
-    options = {"vectors": capabilities.is_cpu, "work": block * sampler.taps}
+    options: dict[str, Any] = {"vectors": capabilities.is_cpu, "work": block * sampler.taps}
     return primitives.each(kernels.of_planes, domain, *operands, block, shape=shape, dtype=dtype, **options)
 
 
@@ -45,7 +46,7 @@ def image_gradient(grad: Tensor, points: Tensor, size: Shape, sampler: Sampler, 
     """[batch, channels, points] gives [batch, channels, flat positions]: each tap scatters a row of channels."""
     batch, channels, count = grad.shape
     shape = (batch, sampler.taps ** len(size), count)
-    options = {"shape": shape, "vectors": grad.device.capabilities.is_cpu}
+    options: dict[str, Any] = {"shape": shape, "vectors": grad.device.capabilities.is_cpu}
     targets, weights = (
         primitives.each(kernels.tap_table, (batch, count), points, sampler, *size, dtype=kind, **options)
         for kind in (target_type(prod(size)), sampler.wide)
@@ -65,7 +66,7 @@ def _term(at: At, rows: Source, weights: Source) -> Value:
 
 def points_gradient(grad: Tensor, x: Tensor, points: Tensor, sampler: Sampler, dtype: DType) -> Tensor:
     """The filter is linear or cubic."""
-    options = {"vectors": x.device.capabilities.is_cpu, "work": x.shape[1] * sampler.taps}
+    options: dict[str, Any] = {"vectors": x.device.capabilities.is_cpu, "work": x.shape[1] * sampler.taps}
     operands = (grad, x, points, sampler)
     return primitives.each(
         kernels.points_gradient, points.shape[:2], *operands, shape=points.shape, dtype=dtype, **options

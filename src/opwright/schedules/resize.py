@@ -124,6 +124,8 @@ def _band(x: Tensor, axis: Axis, kernel: Filter, wide: DType) -> tuple[Tensor, T
 def _pass(x: Tensor, number: int, axis: Axis, band: Sequence[Tensor], dtype: DType, normalises: bool = True) -> Tensor:
     wide = arithmetic_type(dtype)
     outer, inner = x.shape[:number], x.shape[number + 1 :]
+    before: Shape
+    after: Shape
     if inner:
         before, after, fixed = (prod(outer),), (prod(inner),), (1, 0, normalises)
     else:

@@ -128,9 +128,9 @@ def extents(name: str, values: Any) -> Shape:
 
 def axis_of(axis: Any, rank: int, name: str = "axis") -> int:
     """An axis in 0..rank-1, from one that may count from the end."""
-    axis = int(integer(name, axis))
-    require(-rank <= axis < rank, f"{name} {axis} is out of range for {rank} axes")
-    return axis % rank
+    number = int(integer(name, axis))
+    require(-rank <= number < rank, f"{name} {number} is out of range for {rank} axes")
+    return number % rank
 
 
 def indexed(layout: Layout, index: Any) -> View:

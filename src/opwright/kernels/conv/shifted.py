@@ -5,8 +5,9 @@ phase, shifted. A phase of the whole batch is one flat array, in which a shift a
 gradient of the output is padded with zeros to the same extents, so what a run reads between rows counts for nothing.
 """
 
+from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from opwright import ir
 from opwright.ir import Int, Value
@@ -16,23 +17,26 @@ from opwright.kernels.core.formula import addressing
 from opwright.kernels.core.sources import At, Source
 from opwright.kernels.core.views import Shape
 
+_Number = TypeVar("_Number", int, Value)
+
 
 class Phases(NamedTuple):
     window: Window
     #: How many phases each axis has. With as many as taps, none is shifted, and that axis is a plain im2col.
     periods: Shape
 
-    def shifts(self, tap: tuple[Int, ...]) -> list[Int]:
+    def shifts(self, tap: Sequence[_Number]) -> list[_Number]:
         """How far along each axis of its phase a tap starts."""
         axes = zip(tap, self.periods, self.window.dilation, self.window.stride)
         return [k // period * (period * dilation // stride) for k, period, dilation, stride in axes]
 
     @property
-    def margins(self) -> list[Int]:
+    def margins(self) -> list[int]:
         return self.shifts(tuple(k - 1 for k in self.window.kernel))
 
 
-def flat_offset(position: list[Int], extents: tuple[Int, ...]) -> Int:
+def flat_offset(position: Sequence[Int], extents: Sequence[Int]) -> Any:
+    """An int, unless it is given values of a kernel."""
     offset: Int = 0
     for i, n in zip(position, extents):
         offset = offset * n + i

@@ -10,7 +10,7 @@ from opwright.errors import ArgumentTypeError
 from opwright.ir import DType
 from opwright.quant.formats import Format
 from opwright.quant.packing import Packing
-from opwright.sizes import Size
+from opwright.sizes import is_size
 
 #: Marks the key of a function from outside the package, whose globals the package's own digest does not cover.
 FOREIGN = "<foreign>"
@@ -87,7 +87,7 @@ def strip_mined(results: Callable[..., list[Any]]) -> Callable[..., Any]:
 def describe(item: object, inside: tuple[object, ...] = ()) -> str:
     """Text that differs between any two constants that could give different kernels."""
     if isinstance(item, _CONSTANTS):
-        return repr(item.pin() if type(item) is Size else item)
+        return repr(item.pin() if is_size(item) else item)
     if isinstance(item, tuple):
         return f"({','.join(describe(each, inside) for each in item)})"
     if not isinstance(item, FunctionType):

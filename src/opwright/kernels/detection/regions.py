@@ -45,7 +45,7 @@ class _Samples(NamedTuple):
 
     start: Value
     step: Value
-    count: Value
+    samples: Value
     n: Int
 
     @staticmethod
@@ -63,10 +63,10 @@ class _Samples(NamedTuple):
         """
         extent = ir.cast(self.n, options.wide)
         first = ir.cast(0, options.wide)
-        count = self.count
+        count = self.samples
         if options.samples <= 0:
             count = ir.minimum(count, 2.0 * extent + 8.0)
-            first = ir.minimum(ir.maximum(ir.floor((-1.0 - self.start) / self.step) - 2.0, 0.0), self.count - count)
+            first = ir.minimum(ir.maximum(ir.floor((-1.0 - self.start) / self.step) - 2.0, 0.0), self.samples - count)
         for k in ir.loop(options.samples if options.samples > 0 else ir.cast(count, ir.i32)):
             place = self.start + (first + ir.cast(k, options.wide) + 0.5) * self.step
             nearest = ir.minimum(ir.maximum(place, 0.0), extent - 1.0)
@@ -91,7 +91,7 @@ def aligned_bin(at: At, out: Stored, x: Source, rois: Source, scale: Source, opt
                     value = value + term if options.averages else larger(value, term)
                 value = ir.where(row_inside & column_inside, value, 0.0)
                 total.value = total.value + value if options.averages else larger(total.value, value)
-    count = down.count * across.count
+    count = down.samples * across.samples
     for channel, total in zip(channels, totals):
         value = total.value * (1.0 / ir.maximum(count, 1.0)) if options.averages else total.value
         out[(*at[:3], channel)] = ir.where(count > 0.0, value, 0.0)

@@ -26,7 +26,8 @@ class Axis(NamedTuple):
     reach: Any
 
     def numerator(self, i: Value) -> Value:
-        return wide_product(i, self.step) + self.start
+        numerator: Value = wide_product(i, self.step) + self.start
+        return numerator
 
 
 class Filter(NamedTuple):
