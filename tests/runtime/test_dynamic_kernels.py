@@ -94,6 +94,7 @@ TILED = {
     ),
     "conv1d": (lambda x, w: ow.conv1d(x, w, padding=6, dilation=3), ("b", 96, "m"), (96, 96, 5)),
     "upsampling": (lambda x, w: ow.conv_transpose1d(x, w, stride=4, padding=2), (1, 64, "m"), (64, 32, 8)),
+    "resampling": (lambda x: ow.resample(x, scales=(300.0,), mode="linear"), (1, 9, "m")),
     "rows": (lambda x: (ow.softmax(x), ow.layer_norm(x), ow.cumsum(x, axis=-1), ow.max(x, axis=-1)), ("m", "n")),
     "columns": (lambda x: (ow.mean(x, axis=0), ow.cumsum(x, axis=0), ow.copy(x.T) + 1), ("m", "n")),
 }

@@ -156,10 +156,14 @@ class _ShaderEmitter(Emitter):
             return self.sign_extended(value, target)
         if value.dtype is not f16 or _is_loaded(value):
             return super().convert(value, target)
-        # NVIDIA's compiler drops a rounding to f16 and back, even if it is marked exact. It cannot see through this.
-        zero = self.op("UConvert", u16, self.op("ShiftRightLogical", u32, self.first_group, self.module.constant(31)))
-        bits = self.op("BitwiseXor", u16, self.id(value), zero)
+        # NVIDIA's compiler drops a rounding to f16 and back, even if it is marked exact.
+        bits = self.hidden(self.id(value), u16)
         return self.exact(self.op("FConvert", target, self.op("Bitcast", self.module.float_type(16), bits)))
+
+    def hidden(self, word: Id, dtype: DType) -> Id:
+        """The same integer, xor-ed with a zero that the driver's optimiser cannot see through."""
+        zero = self.op("UConvert", dtype, self.op("ShiftRightLogical", u32, self.first_group, self.module.constant(31)))
+        return self.op("BitwiseXor", dtype, word, zero)
 
     def sign_extended(self, value: Value, target: DType) -> Id:
         """OpSConvert by other means: zero-extend, flip the sign bit, and subtract it."""
@@ -192,6 +196,9 @@ class _ShaderEmitter(Emitter):
                 return self.op("GroupNonUniformShuffleXor", value.dtype, scope, args[0], mask)
             case "lt" | "le" | "eq" | "ne" if value.args[0].dtype.is_float:
                 return self.compare(value, args)
+            case "div" | "rem" if value.dtype.bits == 64:
+                # NVIDIA's compiler otherwise gives neighbouring divisions each other's results, in some of their uses.
+                return self.hidden(self.arithmetic(value, args), u64)
             case "dot":
                 return self.dot(value, args)
             case "mad_f16x2":
