@@ -171,10 +171,14 @@ def with_ggml(library, name):
 
 
 def with_torch(name):
+    import torch
+
     from opwright.check.peers import pytorch
 
     coarse = 2e-4 * (name == "interpolate")  # its coordinates are float32
-    return compared(pytorch.subject(), within_reach(name, BEYOND_TORCH), lambda call: coarse)
+    # On Xeons with AMX, oneDNN never finishes building one of ssm_conv's depthwise convolutions.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return compared(pytorch.subject(), within_reach(name, BEYOND_TORCH), lambda call: coarse)
 
 
 def built_in():
