@@ -107,7 +107,8 @@ class Tiles(NamedTuple):
 
 def products(left_planes: int, right_planes: int) -> list[tuple[int, int]]:
     """The pairs of planes whose product is above float32's rounding. Neighbours in the list share a plane."""
-    order = ((0, 2), (0, 1), (0, 0), (2, 0), (1, 0), (1, 1))
+    # An operand's middle plane never comes last, since the sum of the other two may need more bits than a float32 has.
+    order = ((2, 0), (1, 0), (1, 1), (0, 1), (0, 0), (0, 2))
     return [(i, j) for i, j in order if i < left_planes and j < right_planes]
 
 
