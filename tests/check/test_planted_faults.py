@@ -20,9 +20,9 @@ def assert_caught(check, words="elements are wrong"):
 
 def test_an_aligned_ratio_that_divides_by_zero():
     def check(fault):
-        def interpolate(x, size, mode="nearest", align_corners=False, antialias=False):
+        def interpolate(x, size, mode="nearest", align_corners=False, antialias=False, scale_factor=None):
             size = np.atleast_1d(size)
-            if mode != "bilinear" or not align_corners or len(size) > 2 or 0 in x.shape:
+            if mode != "bilinear" or not align_corners or scale_factor or len(size) > 2 or 0 in x.shape:
                 raise NotImplementedError
             y = x.astype(np.float64)
             for axis, m in enumerate(size, -len(size)):

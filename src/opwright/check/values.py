@@ -40,7 +40,10 @@ def decode(stored: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
-        return stored.astype(np.float64 if DTYPES[dtype].is_float else stored.dtype, order="C")
+        decoded = stored.astype(np.float64 if DTYPES[dtype].is_float else stored.dtype, order="C")
+        if DTYPES[dtype].is_float:
+            decoded *= 1  # a reference must see only quiet NaNs: C's hypot(inf, NaN) is inf, unless the NaN signals
+    return decoded
 
 
 def as_float32(stored: Array, dtype: str) -> Array:

@@ -86,7 +86,7 @@ def _averaging(rank: int, *cases: Case) -> Definer:
     )
 
 
-@_averaging(1, case(data(2, 1700), 700).only("float32"))
+@_averaging(1, case(data(2, 1700), 700))
 def adaptive_avg_pool1d(x: Tensor, output_size: PerAxis) -> Tensor:
     """As `adaptive_avg_pool2d`, over the last axis."""
     return _mean(1, x, output_size)
@@ -106,7 +106,7 @@ def adaptive_avg_pool2d(x: Tensor, output_size: PerAxis) -> Tensor:
     return _mean(2, x, output_size)
 
 
-@_averaging(3, case(data(3, 3, 430), (2, 4, 300)).only("float32"))
+@_averaging(3, case(data(3, 3, 430), (2, 4, 300)))
 def adaptive_avg_pool3d(x: Tensor, output_size: PerAxis) -> Tensor:
     """As `adaptive_avg_pool2d`, over the last three axes."""
     return _mean(3, x, output_size)
@@ -136,7 +136,7 @@ def _maximising(rank: int, *cases: Case) -> Definer:
     )
 
 
-@_maximising(1, case(data(2, 3, 50), 21, True).only("float32"))
+@_maximising(1, case(data(2, 3, 50), 21, True))
 def adaptive_max_pool1d(x: Tensor, output_size: PerAxis, return_indices: bool = False) -> Any:
     """As `adaptive_max_pool2d`, over the last axis."""
     return _maximum(1, x, output_size, return_indices)
@@ -148,7 +148,7 @@ def adaptive_max_pool2d(x: Tensor, output_size: PerAxis, return_indices: bool = 
     return _maximum(2, x, output_size, return_indices)
 
 
-@_maximising(3, case(data(2, 5, 3, 19), (2, 4, 7), True).only("float32"))
+@_maximising(3, case(data(2, 5, 3, 19), (2, 4, 7), True))
 def adaptive_max_pool3d(x: Tensor, output_size: PerAxis, return_indices: bool = False) -> Any:
     """As `adaptive_max_pool2d`, over the last three axes."""
     return _maximum(3, x, output_size, return_indices)

@@ -17,7 +17,7 @@ from opwright.quant.formats import FORMATS
 #: The files of `ops/` that each subject has. One that is not here is a subject of its own.
 SUBJECTS = {
     "Making tensors": "creation random_numbers",
-    "Copies and dtypes": "casting reinterpreting quantization",
+    "Copies and dtypes": "casting reinterpreting quantization affine minifloats",
     "Arranging": "arranging joining padding",
     "Indexing": "indexing indexing_nd scatter scatter_reductions strided",
     "Selecting and counting": "selection counting",
@@ -27,12 +27,16 @@ SUBJECTS = {
     "Activations": "activations",
     "Reductions": "reductions statistics scan",
     "Sorting and sampling": "sorting sampling",
-    "Norms and softmax": "norms softmax",
-    "Products and matrices": "products contraction experts matrices solving determinants",
-    "Convolution and images": "convolution transposed_convolution pooling patches resize",
+    "Norms and softmax": "norms channel_norms softmax",
+    "Products and matrices": "products integer_products contraction experts matrices solving determinants",
+    "Convolution and images": (
+        "convolution transposed_convolution deformable_convolution pooling adaptive_pooling patches resize resampling"
+    ),
+    "Grids and regions": "grids regions suppression",
+    "Fourier transforms": "fourier",
     "Attention and embeddings": "attention rope embeddings",
-    "Recurrences": "state_spaces linear_attention",
-    "Gradients and optimisers": "gradients optimizers",
+    "Recurrences": "recurrent_layers state_spaces linear_attention",
+    "Gradients and optimisers": "gradients convolution_gradients pooling_gradients optimizers",
 }
 _INTRODUCTION = """\
 # Operators
