@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from opwright.ir import DType
-from opwright.ops.definition import Accuracy, Definition, Operator
+from opwright.ops.definition import Accuracy, Array, Definition, Operator
 from opwright.quant.formats import Format
 from opwright.runtime.compiled import Compiled
 
@@ -51,6 +51,8 @@ class _Walk:
             yield repr(item)
         elif isinstance(item, np.ndarray | np.generic):
             yield from self.words(item.tolist())
+        elif item is Array:  # a variable's annotation, whose name depends on NumPy's version
+            yield "NDArray"
         elif isinstance(item, FunctionType):
             yield from self._function(item)
         elif (parts := self._parts(item)) is not None:

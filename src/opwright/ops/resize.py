@@ -176,8 +176,7 @@ def _back_reference(grad: Array, input_size: Any, *args: Any, weigh: Weigh = np.
         result = np.zeros((*lines.shape[:-1], n))
         if lines.size:
             places, weights = resampling.exact_taps(n, lines.shape[-1], method)
-            index: Any = (..., places)
-            np.add.at(result, index, lines[..., None] * weigh(weights))
+            np.add.at(result, (..., places), lines[..., None] * weigh(weights))  # type: ignore[arg-type]
         grad = np.moveaxis(result, -1, axis)
     return grad
 

@@ -92,11 +92,9 @@ def _by_floats(x: Tensor, w: Tensor) -> Tensor:
     x, w = (primitives.rearranged(primitives.convert(each, ir.f16), fuses=True) for each in (x, w))
     total: Any = 0
     for start in range(0, x.shape[-1], _EXACT_TERMS):
-        terms = slice(start, start + _EXACT_TERMS)
-        part = primitives.matmul(x[..., terms], w[..., terms], ir.f32)
+        part = primitives.matmul(*(each[..., start : start + _EXACT_TERMS] for each in (x, w)), dtype=ir.f32)  # type: ignore[misc,arg-type]
         total = primitives.elementwise(lambda part, total: ir.cast(part, ir.i32) + total, part, total, dtype=ir.i32)
-    assert isinstance(total, Tensor)
-    return total
+    return total  # type: ignore[no-any-return]
 
 
 def multiply(x: Codes, w: Codes) -> Tensor:

@@ -4,7 +4,6 @@ Images are [batch, channels, ...], and points [batch, points, axes]. Nothing is 
 """
 
 from math import prod
-from typing import Any
 
 from opwright import ir
 from opwright.compiler import primitives
@@ -38,17 +37,17 @@ def sampled(x: Tensor, points: Tensor, sampler: Sampler, dtype: DType, factors: 
     block = tuning.POINTS_CHANNEL_BLOCK.on(capabilities)
     domain = (batch, ceil_div(channels, block), count)
     shape = (batch, channels, count)
-    options: dict[str, Any] = {"vectors": capabilities.is_cpu, "work": block * sampler.taps}
-    return primitives.each(kernels.of_planes, domain, *operands, block, shape=shape, dtype=dtype, **options)
+    options = {"vectors": capabilities.is_cpu, "work": block * sampler.taps}
+    return primitives.each(kernels.of_planes, domain, *operands, block, shape=shape, dtype=dtype, **options)  # type: ignore[arg-type]
 
 
 def image_gradient(grad: Tensor, points: Tensor, size: Shape, sampler: Sampler, dtype: DType) -> Tensor:
     """[batch, channels, points] gives [batch, channels, flat positions]: each tap scatters a row of channels."""
     batch, channels, count = grad.shape
     shape = (batch, sampler.taps ** len(size), count)
-    options: dict[str, Any] = {"shape": shape, "vectors": grad.device.capabilities.is_cpu}
+    options = {"shape": shape, "vectors": grad.device.capabilities.is_cpu}
     targets, weights = (
-        primitives.each(kernels.tap_table, (batch, count), points, sampler, *size, dtype=kind, **options)
+        primitives.each(kernels.tap_table, (batch, count), points, sampler, *size, dtype=kind, **options)  # type: ignore[arg-type]
         for kind in (target_type(prod(size)), sampler.wide)
     )
     rows = primitives.rearranged(grad.transpose(0, 2, 1))
@@ -66,11 +65,11 @@ def _term(at: At, rows: Source, weights: Source) -> Value:
 
 def points_gradient(grad: Tensor, x: Tensor, points: Tensor, sampler: Sampler, dtype: DType) -> Tensor:
     """The filter is linear or cubic."""
-    options: dict[str, Any] = {"vectors": x.device.capabilities.is_cpu, "work": x.shape[1] * sampler.taps}
+    options = {"vectors": x.device.capabilities.is_cpu, "work": x.shape[1] * sampler.taps}
     operands = (grad, x, points, sampler)
     return primitives.each(
-        kernels.points_gradient, points.shape[:2], *operands, shape=points.shape, dtype=dtype, **options
-    )
+        kernels.points_gradient, points.shape[:2], *operands, shape=points.shape, dtype=dtype, **options  # type: ignore[arg-type]
+    )  # fmt: skip
 
 
 def convolve_deformed(

@@ -124,12 +124,10 @@ def _band(x: Tensor, axis: Axis, kernel: Filter, wide: DType) -> tuple[Tensor, T
 def _pass(x: Tensor, number: int, axis: Axis, band: Sequence[Tensor], dtype: DType, normalises: bool = True) -> Tensor:
     wide = arithmetic_type(dtype)
     outer, inner = x.shape[:number], x.shape[number + 1 :]
-    before: Shape
-    after: Shape
     if inner:
         before, after, fixed = (prod(outer),), (prod(inner),), (1, 0, normalises)
     else:
-        before, after = (prod(outer[:-1]), prod(outer[-1:])), ()
+        before, after = (prod(outer[:-1]), prod(outer[-1:])), ()  # type: ignore[assignment]
         fixed = (2, separable.windows_for(x.device.capabilities, axis, 1, wide), normalises)
     lines = _widened(x, wide).reshape(*before, axis.n, *after)
     result = primitives.indexed(separable.banded, (*before, axis.m, *after), lines, *band, fixed, dtype=dtype)

@@ -26,8 +26,7 @@ class Axis(NamedTuple):
     reach: Any
 
     def numerator(self, i: Value) -> Value:
-        numerator: Value = wide_product(i, self.step) + self.start
-        return numerator
+        return wide_product(i, self.step) + self.start  # type: ignore[no-any-return]
 
 
 class Filter(NamedTuple):

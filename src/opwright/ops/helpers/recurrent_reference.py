@@ -88,8 +88,8 @@ def reference(
             live = time < lengths
             h[direction, live], c[direction, live] = step(x[time, live], h[direction, live], c[direction, live])
             y[time, live, direction] = h[direction, live]
-    joined = y.reshape(steps, batch, directions * units)
-    return (joined.swapaxes(0, 1) if options.get("batch_first") else joined, h, c)[: 3 if count == 4 else 2]
+    y = y.reshape(steps, batch, directions * units)  # type: ignore[assignment]
+    return (y.swapaxes(0, 1) if options.get("batch_first") else y, h, c)[: 3 if count == 4 else 2]
 
 
 def _slack(eps: float, x: Array, weight: Array, recurrent: Array, *args: Any, **options: Any) -> float:
