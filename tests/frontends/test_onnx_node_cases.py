@@ -6,6 +6,7 @@ import warnings
 import zlib
 from contextlib import contextmanager
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 
 import node_table
@@ -19,6 +20,7 @@ from onnx.backend.test import BackendTest, runner
 from peer import onnxruntime, peer_session
 
 import opwright as ow
+from opwright.frontends.onnx import registry
 from opwright.onnx import InferenceSession, backend
 
 PARTS = 8
@@ -145,3 +147,14 @@ def test_the_backend_runs_a_node():
     assert not backend.supports_device("abacus")
     with pytest.raises(ow.Error, match="2 inputs, not 1"):
         backend.run_model(cases()["test_add"].model, [x])
+
+
+def test_no_operator_has_two_translations_in_one_opset():
+    registry.load_translations()
+    twice = [
+        operator
+        for operator, translations in registry.TRANSLATIONS.items()
+        for a, b in combinations(translations, 2)
+        if max(a.since, b.since) <= min(a.until or registry.NEWEST_OPSET, b.until or registry.NEWEST_OPSET)
+    ]
+    assert twice == []

@@ -1,4 +1,4 @@
-"""Resizing and cropping."""
+"""Resizing."""
 
 from fractions import Fraction
 from math import floor
@@ -86,12 +86,3 @@ def resize(node: Node) -> ow.Tensor:
         fill = node.get("extrapolation_value", 0.0)
         options["extrapolation_value"] = fill if "float" in x.dtype.name else int(np.nan_to_num(fill))
     return _resampled(x, size, mode, **options)
-
-
-@translates("CenterCropPad")
-def center_crop_pad(node: Node) -> ow.Tensor:
-    x = node.tensor(0)
-    pairs = list(zip(x.shape, _on_all_axes(node, "shape", node.ints(1), x.shape)))
-    cropped = x[tuple(slice((n - m) // 2, (n - m) // 2 + m) if m < n else slice(None) for n, m in pairs)]
-    widths = [((m - n) // 2, (m - n + 1) // 2) if m > n else (0, 0) for n, m in pairs]
-    return ow.pad(cropped, widths) if any(m > n for n, m in pairs) else cropped

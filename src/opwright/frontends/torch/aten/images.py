@@ -157,13 +157,6 @@ for _mode in ("bilinear", "bicubic"):
     _resampling(f"_upsample_{_mode}2d_aa", _mode, antialias=True)
 
 
-@translates("grid_sampler_2d grid_sampler_3d")
-def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    modes: Any = ("bilinear", "nearest", "bicubic")
-    paddings: Any = ("zeros", "border", "reflection")
-    return ow.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
-
-
 def _batched(function: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
     """PyTorch lets the batch axis be left out."""
 

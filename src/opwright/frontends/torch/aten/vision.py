@@ -7,11 +7,19 @@ import opwright as ow
 from opwright import Tensor
 from opwright.frontends.torch.aten.table import Unsupported, translates
 
+#: By ATen's numbers for them.
+_MODES = ("bilinear", "nearest", "bicubic")
+_PADDINGS = ("zeros", "border", "reflection")
+
+
+@translates("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    return ow.grid_sample(x, grid, _MODES[mode], _PADDINGS[padding], corners)
+
 
 @translates("grid_sampler_2d_backward grid_sampler_3d_backward")
 def _grid_sample_back(grad: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool, _: object) -> Any:
-    options = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[padding]
-    return ow.grid_sample_back(grad, x, grid, *options, corners)
+    return ow.grid_sample_back(grad, x, grid, _MODES[mode], _PADDINGS[padding], corners)
 
 
 @translates("affine_grid_generator")
