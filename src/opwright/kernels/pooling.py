@@ -14,7 +14,7 @@ from opwright.kernels.conv.channels_last import Pixels
 from opwright.kernels.conv.window import Planes, Window
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import At, Source
-from opwright.kernels.core.views import Shape
+from opwright.kernels.core.views import Shape, ravel
 
 
 class Divisor(NamedTuple):
@@ -147,9 +147,7 @@ def _over_covering_windows(at: At, grad: Source, window: Window, term: Callable[
 
 
 def maximum_gradient(at: At, grad: Source, places: Source, window: Window, *size: Int) -> Value:
-    own = ir.cast(at[1], places.dtype)
-    for i, n in zip(at[2:], size[1:]):
-        own = own * n + i
+    own = ravel(at[2:], size[1:], ir.cast(at[1], places.dtype))
     return _over_covering_windows(at, grad, window, lambda i: ir.where(places.nearby(i) == own, grad.nearby(i), 0))
 
 

@@ -1,8 +1,6 @@
 """Linear layers and convolutions on a CPU with constant weights, which are packed when constants are folded."""
 
-from functools import reduce
 from math import prod
-from operator import and_
 from typing import Any
 
 from opwright import ir
@@ -13,7 +11,7 @@ from opwright.kernels.conv.planes_cpu import Grid
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.sources import At, Epilogue, Source, Stored
-from opwright.kernels.core.views import Shape, merged_shape
+from opwright.kernels.core.views import Shape, clamped, merged_shape
 from opwright.kernels.matmul import gemm_packed_amx_cpu, gemm_packed_cpu
 from opwright.schedules.channels_last import channels_to_end, channels_to_front
 from opwright.schedules.padding import zero_padded
@@ -73,8 +71,7 @@ def _thin_padded(image: Tensor, window: Window) -> Tensor:
 
     def value(at: At, image: Source, fixed: tuple[int], *before: ir.Value) -> ir.Value:
         wanted = [i - n for i, n in zip((*at[1:-1], at[-1] // fixed[0]), before)]
-        nearest = [ir.assume(ir.clamp(i, 0, n - 1), 0) for i, n in zip(wanted, image.shape[1:])]
-        inside = reduce(and_, (i == j for i, j in zip(wanted, nearest)))
+        nearest, inside = clamped(wanted, image.shape[1:])
         return ir.where(inside, image[(at[0], *nearest, at[-1] % fixed[0])], 0.0)
 
     rows = primitives.indexed(

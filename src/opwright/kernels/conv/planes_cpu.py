@@ -50,8 +50,8 @@ class Grid(NamedTuple):
         extents = [
             n + halo - (zeros if s == 1 else 0) for n, halo, zeros, s in zip(outputs, halos, shared, window.stride)
         ]
-        rows = _flat(shape[0] - 1, [n - 1 for n in outputs], extents) + 1
-        positions = ceil_div(padded_rows(rows) + _flat(0, halos, extents), SIDE) * SIDE
+        rows = views.ravel([n - 1 for n in outputs], extents, shape[0] - 1) + 1
+        positions = ceil_div(padded_rows(rows) + views.ravel(halos, extents), SIDE) * SIDE
         return Grid(*window[:4], outputs, tuple(extents), rows, positions)
 
     def bind(self, arguments: Arguments) -> "Grid":
@@ -77,7 +77,7 @@ class Grid(NamedTuple):
         is_output = position < self.rows
         for i, n in zip(at, self.outputs):
             is_output &= i < n
-        return ir.where(is_output, _flat(image, at, self.outputs), -1)
+        return ir.where(is_output, views.ravel(at, self.outputs, image), -1)
 
     def offsets(self, tap: Value) -> list[Value]:
         """How far a tap lies from the first along each axis."""
@@ -86,25 +86,15 @@ class Grid(NamedTuple):
     def tap_start(self, tap: Value, steps: Int) -> Value:
         """In words, where position 0 finds this tap's first step. A pixel has so many steps."""
         offsets = self.offsets(tap)
-        phase = _flat(0, [i % s for i, s in zip(offsets, self.stride)], self.phases)
-        shift = _flat(0, [i // s for i, s in zip(offsets, self.stride)], self.extents)
+        phase = views.ravel([i % s for i, s in zip(offsets, self.stride)], self.phases)
+        shift = views.ravel([i // s for i, s in zip(offsets, self.stride)], self.extents)
         return (ir.value_of(phase * steps * SPLIT.planes) * self.positions + shift) * SIDE  # type: ignore[no-any-return]
 
     def pixel(self, image: Stored, position: Value, offsets: Sequence[Value]) -> tuple[At, Value]:
         """The pixel at these offsets from a position, clamped to the image, and whether it lies inside."""
         number, *at = self.place(position)
         wanted = [number, *(i * s + d - p for i, s, d, p in zip(at, self.stride, offsets, self.before))]
-        clamped = tuple(ir.assume(ir.clamp(i, 0, n - 1), 0) for i, n in zip(wanted, image.shape))
-        inside = ir.value_of(True)
-        for i, j in zip(wanted, clamped):
-            inside &= i == j
-        return clamped, inside
-
-
-def _flat(first: Any, at: Sequence[Any], extents: Sequence[Any]) -> Any:
-    for i, n in zip(at, extents):
-        first = first * n + i
-    return first
+        return views.clamped(wanted, image.shape)
 
 
 def plan(planner: Planner, image: Stored, grid: Grid, runs: int) -> Stored:

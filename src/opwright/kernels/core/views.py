@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from opwright import ir
 from opwright.ir import Int, Value
@@ -95,6 +96,22 @@ def unravel(flat: Value, shape: Sequence[Int]) -> tuple[Value, ...]:
         flat //= extent
     position += [ir.assume(flat, 0, ir.value_of(extent).high - 1) for extent in shape[:1]]
     return tuple(reversed(position))
+
+
+def ravel(position: Sequence[Int], shape: Sequence[Int], outer: Int = 0) -> Any:
+    """The row-major offset of a position, in item `outer` of an array of such shapes. It is an int if they all are."""
+    for i, n in zip(position, shape):
+        outer = outer * n + i
+    return outer
+
+
+def clamped(position: Sequence[Value], shape: Sequence[Int]) -> tuple[tuple[Value, ...], Value]:
+    """The nearest position inside a shape that is not empty, and whether that is the position itself."""
+    nearest = tuple(ir.assume(ir.clamp(i, 0, n - 1), 0) for i, n in zip(position, shape))
+    inside = ir.value_of(True)
+    for i, j in zip(position, nearest):
+        inside &= i == j
+    return nearest, inside
 
 
 def deal_tile(lines: int, length: int, lanes: int) -> list[tuple[Value, Value]]:
