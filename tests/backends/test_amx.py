@@ -65,7 +65,8 @@ def model_dot(total, a, b):
 
 
 def with_amx(cpu, tiles=True):
-    return backends.limited(cpu, amx=tiles, dot_bf16=True, vector_lanes=16, native_dot=False, native_lookup=False)
+    limits = {"vector_lanes": 16, "native_dot": False, "native_lookup": False, "prefers_one_stream": False}
+    return backends.limited(cpu, amx=tiles, dot_bf16=True, **limits)
 
 
 @pytest.fixture

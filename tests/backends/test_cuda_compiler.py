@@ -29,6 +29,10 @@ def decode_attention(q, k, v, length):
     return ow.attention(q, k, v, causal=True, length=length)
 
 
+def paged_attention(q, k, v, table, length):
+    return ow.attention(q, k, v, causal=True, block_table=table, length=length)
+
+
 def two_maps(a, b):
     return ow.silu(a), b * 2
 
@@ -76,6 +80,11 @@ CALLS = {
         decode_attention,
         [((32, 1, 128), F32), ((8, 4096, 128), F16), ((8, 4096, 128), F16), ((), "uint32")],
         {"map"},  # which combines the splits. Their template depends on the architecture
+    ),
+    "paged decode": (
+        paged_attention,
+        [((1, 32, 1, 64), F16), *[((8, 4096, 64), F16)] * 2, ((1, 8), "int32"), ((1,), "int32")],
+        {"attention"},
     ),
     "prefill attention": (
         lambda q, k, v: ow.attention(q, k, v, causal=True),
@@ -135,6 +144,28 @@ def test_hopper_uses_wgmma_and_async_copies(name):
     text = compiler.source(built(planned), stand_in(90).capabilities, 90)
     copy = "copy_async" if "quantised" in name else "cp.async.bulk.tensor"
     assert "wgmma.mma_async" in text and copy in text and "mma_multiply" not in text
+
+
+def test_paged_decode_prefetches_through_a_table_that_may_be_stale_and_reads_it_again_after_the_wait():
+    function, operands, _ = CALLS["paged decode"]
+
+    def with_new_table(q, k, v, table, length):
+        return function(q, k, v, ow.cumsum(table, 1), length)
+
+    *_, launch = ow.compile(with_new_table)._launches(*(unfilled(*operand, stand_in(90)) for operand in operands))
+    before, after = compiler.source(built([launch]), stand_in(90).capabilities, 90).split("griddepcontrol.wait")
+    assert "prefetch.global" in before.split("__ldcg")[-1] and "__ldcg" in before and "__ldcg" not in after
+
+
+@pytest.mark.parametrize("architecture", [86, 120], ids="sm_{}".format)
+def test_the_chunkwise_delta_rule_compiles(architecture):
+    device = stand_in(architecture)
+    operands = [unfilled(*operand, device) for operand in CALLS["recurrence"][1]]
+    planned = ow.compile(ow.gated_delta_net, precision="fast")._launches(*operands)
+    assert [launch.template for launch in planned] == ["tile recurrence"] * 2
+    kernels = built(planned)
+    assert compiler.compile_cubin(kernels, device.capabilities, architecture)
+    assert all(Header.of(kernel).shared_bytes <= GPUS[architecture][1] for kernel in kernels)
 
 
 def test_an_older_gpu_would_refuse_hoppers_instructions(monkeypatch):

@@ -84,10 +84,23 @@ def test_weights_of_zero_stay_zero_beside_a_large_minimum():
     np.testing.assert_allclose(found, np.tile(expected, (6, 1)), rtol=2**-9)
 
 
-def test_experts_share_their_weights_among_a_tile_of_tokens():
-    device = gpu("mma.sync")
+@pytest.mark.parametrize(
+    ("kind", "tiling"),
+    [
+        ("mma.sync", qgemm_mma_sync.Tiling(8, 16, 16, 2, 2)),
+        *(("mma.sync", qgemm_mma_sync.Tiling(*shape)) for shape in tuning.EXPERT_MMA_SYNC_TIMES),
+        *(("wgmma", gemm_wgmma_dequant.Tiling(*shape)) for shape in tuning.EXPERT_WGMMA_TIMES),
+        *(("known layout", qgemm_mma_sync.Tiling(*shape)) for shape in tuning.EXPERT_COOPERATIVE_TIMES),
+        ("opaque layout", None),
+    ],
+    ids=str,
+)
+def test_experts_share_their_weights_among_a_tile_of_tokens(monkeypatch, kind, tiling):
+    if tiling:
+        monkeypatch.setattr(gemm_tensor_cores, "_fastest_grouped", lambda *_: tiling)
+    device = gpu(kind)
     x, (w, ours) = activations(24, 1, 256), weights(device, "q4_k", 3, 20, 256)
-    ids = np.random.default_rng(0).integers(0, 3, (24, 2)).astype(np.int32)
+    ids = np.random.default_rng(0).choice([0, 2, 2, 2, 2], (24, 2)).astype(np.int32)
     found = ow.mul_mat_id(ow.tensor(x, device=device), ours, ow.tensor(ids, device=device))
     assert_array_equal(found.numpy(), np.einsum("tk,tenk->ten", x[:, 0], w[ids]))
 
@@ -109,6 +122,21 @@ def test_the_gemv_of_activations_that_an_earlier_launch_quantises(monkeypatch, s
 def test_a_split_of_k_is_whole_tiles(m, n, k):
     capabilities = backends.limited(gpu("wgmma"), compute_units=132).capabilities
     sizes = gemm_tensor_cores.Sizes((), m, (n,), k)
-    times = gemm_wgmma_dequant.tilings(capabilities) | qgemm_mma_sync.tilings(capabilities)
+    times = gemm_tensor_cores._dequantizing_tilings(capabilities)
     tiling, splits = gemm_tensor_cores.fastest(capabilities, sizes, times)
     assert splits == 1 or sizes.split_length(splits) % tiling.k == 0
+
+
+def test_a_narrow_router_that_shares_its_norm_with_quantised_experts(device):
+    rng = np.random.default_rng(0)
+    x, gain, router = (rng.normal(size=shape).astype(np.float32) for shape in ((1, 64), (64,), (6, 64)))
+    experts = ow.quantize(ow.ones((6, 32, 64), device=device), "q8_0")
+
+    @ow.compile
+    def routed(x, gain, router):
+        normed = ow.rms_norm(x, gain, 1e-5)
+        logits = ow.linear(normed, router)
+        return logits, ow.mul_mat_id(normed[:, None], experts, ow.route_experts(logits, 2)[1], "clip")
+
+    logits, _ = routed(*(ow.tensor(each, device=device) for each in (x, gain, router)))
+    np.testing.assert_allclose(logits.numpy(), x * gain / np.sqrt((x**2).mean() + 1e-5) @ router.T, atol=1e-4)

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -106,6 +107,18 @@ def test_quantized_weights_whose_k_is_no_multiple_of_128(kind):
     assert_quantized_gemm(gpu(kind), 140, 40, 864)
 
 
+@pytest.mark.parametrize(("kind", "rows"), [("wgmma", 140), ("mma.sync", 8), ("opaque layout", 140)])
+def test_fp8_weights(kind, rows):
+    """Each row of x picks one column, and the columns hold every finite code."""
+    codes = np.random.default_rng(0).permutation(np.resize(np.setdiff1d(range(256), [127, 255]), 256 * 40))
+    codes = codes.astype(np.uint8).reshape(40, 2, 128)
+    scales = np.tile(np.float32([[1], [2]]), (40, 1, 1))
+    blocks = np.concatenate([scales.view(np.uint8), codes], -1)
+    w = (codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales).reshape(40, 256)
+    x = np.eye(256, dtype=np.float32)[np.arange(rows) * 37 % 256]
+    assert_gemm(x, w, ow.tensor(x, device=gpu(kind)), ow.from_blocks(blocks, "fp8_128", w.shape, gpu(kind)))
+
+
 @pytest.mark.parametrize("kind", ["wgmma", "mma.sync", "opaque layout"])
 class TestEveryGemm:
     @pytest.mark.parametrize("transposed", [False, True])
@@ -166,6 +179,7 @@ ATTENTIONS = {
     "groups of three": (3, 1, 70, 140, 128, 128, F16, F16, {}, "accurate"),
     "a window": (1, 1, 130, 900, 40, 40, F32, BF16, {"causal": True, "window": 50}, "accurate"),
     "wide heads": (1, 1, 20, 40, 512, 264, F16, F16, {"causal": True}, "fast"),
+    "wide heads of float32 queries": (2, 1, 20, 40, 320, 320, F32, F16, {"causal": True}, "accurate"),
     "odd heads": (2, 2, 17, 33, 20, 6, F32, F16, {"softcap": 2.0}, "accurate"),
     "a q8_0 cache": (2, 1, 24, 100, 96, 32, F32, "q8_0", {"causal": True, "length": 77}, "fast"),
     "a float32 cache": (2, 1, 24, 100, 32, 32, F32, F32, {"causal": True, "length": 77}, "accurate"),
@@ -191,7 +205,58 @@ def test_flash_attention(kind, name):
     np.testing.assert_allclose(found, expected, atol={BF16: 1e-2, F16: 3e-3, F32: 3e-6}[coarsest])
 
 
-@pytest.mark.parametrize("kind", ["wgmma", "mma.sync"])
+#: Queries, the block size, the dtype of the cache, and options.
+PAGED = {
+    "prefill": (40, 64, F16, {}),
+    "small blocks and a window": (20, 16, F16, {"window": 70, "softcap": 3.0}),
+    "decode": (1, 256, F16, {}),
+    "a q8_0 cache": (16, 32, "q8_0", {}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", PAGED)
+def test_paged_attention_reads_only_its_own_keys(kind, name):
+    queries, block_size, dtype, options = PAGED[name]
+    if queries == 1 and kind == "opaque layout":
+        queries = 16
+    rng = np.random.default_rng(0)
+    lengths = np.int32([301 if queries == 1 else 141, 0, 64])
+    table = rng.permutation(3072 // block_size).astype(np.int32).reshape(3, -1)
+    k, v = np.full((2, 1, 3072, 64), 100 if dtype == "q8_0" else np.nan, np.float32)
+    for row, length in zip(table, lengths):
+        slots = (row[:, None] * block_size + np.arange(block_size)).ravel()[:length]
+        k[:, slots], v[:, slots] = rng.normal(size=(2, 1, length, 64))
+    q = ow.tensor(rng.normal(size=(3, 4, queries, 64)), F16, gpu(kind))
+    k, v = (ow.tensor(x, dtype, q.device) for x in (k, v))
+    options = options | {"causal": True, "block_size": block_size}
+
+    def attend(q, k, v, table, lengths, function=ow.attention):
+        return function(q, k, v, block_table=table, length=lengths, **options)
+
+    found = on_tensor_cores(
+        attend, q, k, v, *(ow.tensor(x, device=q.device) for x in (table, lengths)), precision="fast"
+    )
+    arrays = (np.nan_to_num(x.numpy().astype(np.float64)) for x in (q, k, v))
+    np.testing.assert_allclose(found, attend(*arrays, table, lengths, ow.attention.definition.reference), atol=4e-3)
+
+
+@pytest.mark.parametrize("kind", ["wgmma", "mma.sync", "known layout"])
+@pytest.mark.parametrize("heads", [16, 40])
+def test_latent_decode_whose_values_are_the_first_columns_of_its_keys(kind, heads):
+    rng = np.random.default_rng(0)
+    q, latent = rng.normal(size=(2, heads, 1, 576)).astype("f4"), rng.normal(size=(1, 256, 576)).astype("f2")
+    arrays = (q, latent, np.int32([[2, 1], [3, 0]]), np.int32([75, 9]))
+
+    def attend(q, latent, table, lengths, function=ow.attention):
+        return function(q * 0.5, latent, latent[..., :512], block_table=table, length=lengths)
+
+    found = on_tensor_cores(attend, *(ow.tensor(x, device=gpu(kind)) for x in arrays), precision="fast")
+    expected = attend(q.astype("f8"), latent.astype("f8"), *arrays[2:], ow.attention.definition.reference)
+    np.testing.assert_allclose(found, expected, atol=3e-3)
+
+
+@pytest.mark.parametrize("kind", ["wgmma", "mma.sync", "known layout"])
 def test_split_kv_decode_over_a_long_cache(kind):
     rng = np.random.default_rng(0)
     q, (k, v) = rng.normal(size=(5, 1, 64)).astype("f4"), rng.normal(size=(2, 1, 2048, 64)).astype("f2")
@@ -220,3 +285,25 @@ def test_a_trial_finds_whether_fragments_lie_as_expected(monkeypatch):
         simulator._Threads, "mma_words", lambda _, x, __, *words: simulator._a_matrix(words[::-1], x.dtype)
     )
     assert not fragment_layout.is_known(device, device.capabilities)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "values", "interleaved"), [("mma.sync", 128, 32, False), ("known layout", 32, 16, True)]
+)
+def test_the_chunkwise_delta_rule_keeps_its_bound_under_any_decay(kind, keys, values, interleaved):
+    """Each head has its own decays: none, mild ones, some that underflow, and a reset."""
+    rng = np.random.default_rng(0)
+    q, k = rng.normal(size=(2, 1, 70, 2, keys))
+    k[:, :, 0] += 10 * k[:, 0, 0]
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    g = -(rng.random((1, 70, 4)) ** 8) * [0, 1, 300, 0.1]
+    g[0, 40, 3] = -np.inf
+    arrays = (q, k, rng.normal(size=(*g.shape, values)), g, rng.random(g.shape), rng.normal(size=(1, 4, values, keys)))
+    ours = [ow.tensor(x, F32, gpu(kind)) for x in arrays]
+    compiled = ow.compile(lambda *x: ow.gated_delta_net(*x, interleaved=interleaved), precision="fast")
+    assert [kernel.template for kernel in compiled.explain(*ours).kernels] == ["tile recurrence"] * 2
+    given = [x.numpy().astype("f8") for x in ours]
+    definition = ow.gated_delta_net.definition
+    bounds = definition.accuracy.in_fast_mode([F32]).slack(2.0**-24, *given, interleaved=interleaved)
+    for found, expected, bound in zip(compiled(*ours), definition.reference(*given, interleaved=interleaved), bounds):
+        assert (np.abs(found.numpy() - expected) <= bound).all()

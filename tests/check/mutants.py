@@ -17,7 +17,7 @@ from opwright.check.report import Outcome
 from opwright.check.runner import run_trials
 from opwright.check.selection import Selection, find_operators
 from opwright.check.support import built_in
-from opwright.quant.formats import FORMATS
+from opwright.quant.formats import ALL_FORMATS
 
 SCALE = 1 + 2.0**-10
 BLOCK = 32
@@ -93,7 +93,7 @@ class Mutated(OnDevice):
         if target is None:
             return call
         if target.quantized:
-            blocks = target.elements.view(f"V{FORMATS[target.dtype].bytes}")
+            blocks = target.elements.view(f"V{ALL_FORMATS[target.dtype].bytes}")
             stored = (shifted(blocks, None) if fault is shifted else _zeroed_last(blocks)).view(np.uint8)
         elif fault is last_block_lost:
             stored = fault(target.elements, target.dtype, NEUTRAL.get(call.operator.__name__, 0))

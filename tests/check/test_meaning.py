@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,7 +44,8 @@ NOT_IN_TORCH = {
     "rwkv_wkv6", "rwkv_wkv7", "sample", "ssm_scan", "swiglu_oai", "timestep_embedding", "xielu",
 }  # fmt: skip
 NOT_IN_TORCH |= {"deform_conv", "nms", "roi_align", "roi_pool"}  # torchvision has these
-NOT_IN_TORCH |= {"random_bits", "random_normal", "random_uniform"}
+NOT_IN_TORCH |= {"ssm_conv_update"}  # it has no slots
+NOT_IN_TORCH |= {"random_bits", "random_normal", "random_uniform", "route_experts"}
 NOT_IN_TORCH |= {"conv_integer", "dequantize_linear", "dynamic_quantize_linear", "matmul_integer", "quantize_linear"}
 
 
@@ -265,5 +266,6 @@ def test_the_manual_lists_each_deliberate_difference(peer):
     ],
 )
 def test_a_slightly_wrong_meaning_is_beyond_the_tolerance(monkeypatch, name, wrong):
-    monkeypatch.setitem(ggml.FUNCTIONS, name, partial(wrong, ggml.FUNCTIONS[name]))
+    right = ggml.FUNCTIONS[name]
+    monkeypatch.setitem(ggml.FUNCTIONS, name, wraps(right)(partial(wrong, right)))  # its signature says what it takes
     assert with_ggml(libggml(), name)[0].disagreements

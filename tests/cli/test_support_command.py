@@ -66,18 +66,17 @@ def test_only_an_operators_own_definition_changes_its_fingerprint(tmp_path, monk
 @pytest.mark.parametrize(
     ("part", "value", "operators"),
     [
-        ("kernels.tuning.EXPERT_SORT_MIN_TOKENS", 5, {"mul_mat_id"}),
-        ("kernels.tuning.SCAN_COLUMN_BLOCK", 32, {"cumsum", "mul_mat_id"}),
-        ("kernels.reduce.scan_blocked._scan_lanes", abs, {"cumsum", "mul_mat_id"}),
+        ("kernels.tuning.SCAN_COLUMN_BLOCK", 32, {"cumsum"}),
+        ("kernels.reduce.scan_blocked._scan_lanes", abs, {"cumsum"}),
         ("kernels.conv.direct.result", abs, {"conv2d"}),
         ("kernels.conv.window.Planes.unrolled_taps", abs, {"conv2d"}),
         ("kernels.tuning.WINDOW_UNROLLED_TAPS", 4, {"conv2d"}),
         ("kernels.sort.keys.RUN", 64, {"sort"}),
-        ("schedules.expert_routing._lower_bound", abs, {"mul_mat_id"}),
+        ("kernels.sort.gating._choose", abs, {"route_experts"}),
     ],
 )
 def test_a_schedule_or_threshold_is_in_the_fingerprints_of_its_operators(monkeypatch, part, value, operators):
-    before = {name: fingerprint(OPERATORS[name]) for name in ("add", "cumsum", "mul_mat_id", "conv2d", "sort")}
+    before = {name: fingerprint(OPERATORS[name]) for name in ("add", "cumsum", "route_experts", "conv2d", "sort")}
     monkeypatch.setattr(f"opwright.{part}", value)
     assert {name for name in before if fingerprint(OPERATORS[name]) != before[name]} == operators
 

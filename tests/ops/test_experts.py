@@ -14,6 +14,14 @@ def test_each_use_gets_its_own_expert_however_they_fall(device, counts):
     assert_array_equal(y, (8 * x[:, :6]) * 10.0 ** ids[:, None])
 
 
+@pytest.mark.parametrize("experts", [8, 70])
+def test_routing_gives_distinct_ids_whatever_the_logits(device, experts):
+    logits = np.repeat([[np.nan], [-np.inf], [np.inf]], experts, 1).astype(np.float32)
+    logits[:2, -1] = 0
+    _, ids = ow.route_experts(ow.tensor(logits, device=device), 3)
+    assert_array_equal(ids, [[experts - 1, 0, 1], [experts - 1, 0, 1], [0, 1, 2]])
+
+
 def test_the_device_works_after_an_id_out_of_range(device):
     x, w = ow.ones((1, 32), device=device), ow.quantize(ow.full((2, 4, 32), 127.0, device=device), "q8_0")
     with pytest.raises(IndexError, match="id 2147483647 is out of range for 2 experts"):

@@ -48,6 +48,35 @@ def test_token_by_token_in_a_state_gives_the_snapshots():
     assert not snapshots[3:].numpy().any()
 
 
+def test_steps_through_slots_give_what_one_call_does():
+    """The first step is padded with NaN and kept in slot 2, and the others go on in slot 0."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1, 5, 8)).astype("f4")
+    weight = ow.tensor(rng.normal(size=(8, 4)), "float32", "cpu")
+    windows, states = (ow.State(ow.full(shape, np.nan, device="cpu")) for shape in ((3, 3, 8), (3, 1, 8, 8)))
+
+    def delta_rule(y, *state, **options):
+        y = ow.l2_norm(y)[:, :, None]
+        return ow.gated_delta_net(y, y, y, -abs(y[..., 0]), abs(y[..., 1]), *state, **options)
+
+    @ow.compile
+    def step(x, read, write, lengths):
+        y = ow.ssm_conv_update(x, weight, windows, (read, write), lengths=lengths, activation="silu")[0]
+        return delta_rule(y, states, slots=(read, write))[0]
+
+    def run(rows, *numbers):
+        return step(ow.tensor(rows, device="cpu"), *(ow.tensor([n], device="cpu") for n in numbers)).numpy()
+
+    whole = ow.silu(ow.ssm_conv(ow.tensor(np.pad(x, ((0, 0), (3, 0), (0, 0))).mT, device="cpu"), weight))
+    expected = delta_rule(whole)[0].numpy()
+    first = run(np.concatenate([x[:, :2], x[:, :1] * np.nan], 1), -1, 2, 2)
+    assert_allclose(first[:, :2], expected[:, :2], atol=1e-6)
+    for _ in range(2):
+        rest = [run(x[:, t : t + 1], 2 if t == 2 else 0, 0, 1) for t in range(2, 5)]
+        assert_allclose(np.concatenate(rest, 1), expected[:, 2:], atol=1e-6)
+    assert np.isnan(windows.value.numpy()[1]).all() and np.isnan(states.value.numpy()[1]).all()
+
+
 def test_the_gpu_form_saves_every_snapshot_after_whole_batches():
     gpu = next((x for x in ow.backends.devices() if x.capabilities.subgroup_size > 1), None)
     if gpu is None:

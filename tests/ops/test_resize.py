@@ -7,6 +7,7 @@ import opwright as ow
 
 ALIGNED, SMOOTH = {"align_corners": True}, {"antialias": True}
 FILTERS = [(mode, options) for mode in ("bilinear", "bicubic") for options in ({}, ALIGNED, SMOOTH)]
+FILTERS += [("lanczos", SMOOTH)]
 
 
 def both(device, x, *args, **kwargs):

@@ -32,6 +32,8 @@ def assert_drawn_from(found, weights, draws=DRAWS):
         ({"temperature": 1.0, "top_p": 0.85}, [1, 3, 4, 5]),
         ({"temperature": 1.0, "top_p": 0.7, "top_k": 3}, [1, 3]),  # a share of what top_k leaves
         ({"temperature": 0.5, "top_p": 0.6}, [1]),  # and of the chances at this temperature
+        ({"temperature": 1.0, "min_p": 0.2}, [1, 3, 4, 5]),
+        ({"temperature": 1.0, "min_p": 0.4, "top_p": 0.7}, [1, 3, 5]),  # top_p comes first
     ],
 )
 def test_the_chances(device, options, kept):
@@ -73,3 +75,18 @@ def test_other_settings_run_the_same_kernels(device):
 
     assert kernels(0.8, 40, 0.95) == kernels(1, 2, 0.5) == kernels(1.3, 64, 0.1)
     assert kernels(0.8, 0, 0.95) == kernels(1, 0, 0.5)
+
+
+def test_a_row_with_its_own_settings_draws_what_it_would_alone(device):
+    rng = np.random.default_rng(0)
+    logits = ow.tensor(rng.integers(0, 6, (24, 500)).astype(np.float32), device=device)  # with many equals
+    random = ow.tensor(rng.integers(0, 2**32, 24, np.uint32), device=device)
+    settings = {
+        "temperature": np.resize(np.float32([0, 0.7, 3, 50, 50]), 24),
+        "top_k": np.resize(np.int32([0, 5, 64, 65, 100, 128]), 24),
+        "top_p": np.resize(np.float32([1, 0.83, 0.41, 1, 0.97, 0.11, 1]), 24),
+    }
+    together = ow.sample(logits, random, **{name: ow.tensor(row, device=device) for name, row in settings.items()})
+    for number, token in enumerate(together.numpy()):
+        own = {name: row[number].item() for name, row in settings.items()}
+        assert token == ow.sample(logits, random, **own).numpy()[number], own

@@ -39,7 +39,7 @@ def test_products_of_one_input_are_grouped_with_their_norm():
 
     x = ow.tensor(normal(1, 64))
     assert set(kernels(project, x, 3)) == {("rms_norm", "linear", "linear", "linear")}
-    assert set(kernels(project, x, 5)) == {("rms_norm",), ("linear",) * 4, ("linear",)}
+    assert set(kernels(project, x, 5)) == {("rms_norm", *["linear"] * 4), ("rms_norm", "linear")}
     np.testing.assert_allclose(ow.compile(project)(x, 3), project(x, 3), atol=1e-5)
 
 
@@ -132,6 +132,25 @@ def test_live_buffers_never_overlap_and_hazards_have_barriers(twin, lanes):
 def test_independent_kernels_need_no_barrier():
     plan = ow.compile(lambda x: (x + 1, x * 2))._trace((ow.ones(4),), {}).plan
     assert [step.barrier for step in plan.steps()] == [True, False]
+
+
+@pytest.mark.parametrize("width", [24, 400])
+def test_independent_norms_share_a_launch_on_a_gpu(device, width):
+    function = ow.compile(lambda q, k: (ow.rms_norm(q), ow.softmax(k)))
+    q, k = normal(11, width), normal(3, width, seed=1)
+    given = [ow.tensor(x, device=device) for x in (q, k)]
+    assert len(function.explain(*given).kernels) == 1 + device.capabilities.is_cpu
+    normed, shares = function(*given)
+    np.testing.assert_allclose(normed, q / np.sqrt((q * q).mean(-1, keepdims=True) + 1e-6), atol=1e-5)
+    np.testing.assert_allclose(shares, np.exp(k) / np.exp(k).sum(-1, keepdims=True), rtol=1e-5)
+
+
+def test_three_small_projections_of_one_token(device):
+    x = normal(1, 64)
+    weights = [normal(rows, 64, seed=seed) for seed, rows in enumerate((128, 64, 64), 1)]
+    function = ow.compile(lambda x, *weights: [ow.linear(x, weight) for weight in weights])
+    for found, weight in zip(function(*(ow.tensor(each, device=device) for each in (x, *weights))), weights):
+        np.testing.assert_allclose(found, x @ weight.T, atol=1e-4)
 
 
 def test_new_outer_sizes_and_numbers_compile_nothing(device):

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from models.tiny import write_model
+from models.tiny import finished, write_experts, write_model
 
 import opwright as ow
 
@@ -133,8 +133,68 @@ def test_a_model_that_does_not_fit(twin, tmp_path, limits, layers, words):
     np.testing.assert_allclose(split.logits(range(9)), whole.logits(range(9)), atol=1e-4)
     if not large:  # its tokenizer has no text for the added ids
         assert list(split.generate("hello", 6, ignore_eos=True)) == list(whole.generate("hello", 6, ignore_eos=True))
-    context = split._contexts.lend().item
-    assert [keys.device.name for keys, _ in context._cache] == layers
-    assert re.match(words, context.whole_step.explain(context.feed([1]), None).fallbacks[0])
+    assert [split._runner.cache.state_of(layer)[0].device.name for layer in range(3)] == layers
+    assert re.match(words, split._runner.whole_step.fallbacks[0])
     with pytest.raises(MemoryError, match="small"):
         ow.models.load(folder, twin(**{name: limit // 8 for name, limit in limits.items()}), fallback=False)
+
+
+def homes(model, name):
+    return [layer[name].device.name for layer in model._network.layers]
+
+
+def assert_runs_as_on_one_device(model, folder):
+    whole = ow.models.load(folder, "cpu")
+    np.testing.assert_allclose(model.logits(range(9)), whole.logits(range(9)), atol=1e-4)
+    assert finished(model.generate("hello", 6, ignore_eos=True)) == finished(
+        whole.generate("hello", 6, ignore_eos=True)
+    )
+
+
+def test_layers_split_over_devices(twin, tmp_path):
+    model = ow.models.load(write_model(tmp_path, num_hidden_layers=4), [twin(), "cpu"], split=[1, 3], fallback=False)
+    assert homes(model, "o") == ["small", "cpu", "cpu", "cpu"]
+    assert [model._network.ends[name].device.name for name in ("embedding", "output")] == ["small", "cpu"]
+    assert_runs_as_on_one_device(model, tmp_path)
+
+
+def test_layers_are_split_by_memory_and_spill_to_the_next_device(twin, tmp_path):
+    first, second = twin(memory=3 << 30), twin(memory=1 << 30)
+    second.name = "other"
+    folder = write_model(tmp_path, num_hidden_layers=4)
+    assert homes(ow.models.load(folder, [first, second]), "o") == ["small"] * 3 + ["other"]
+    model = ow.models.load(folder, [twin(memory=1_950_000), second], split=[3, 1])
+    assert homes(model, "o") == ["small"] + ["other"] * 3
+    assert_runs_as_on_one_device(model, folder)
+
+
+@pytest.mark.parametrize(("layers", "expected"), [(True, ["cpu", "cpu"]), (1, ["cpu", "small"])])
+def test_experts_stay_on_the_cpu_when_asked(twin, tmp_path, layers, expected):
+    model = ow.models.load(write_experts(tmp_path), twin(), cpu_experts=layers, fallback=False)
+    assert (homes(model, "router"), homes(model, "down_exps")) == (["small"] * 2, expected)
+    assert_runs_as_on_one_device(model, tmp_path)
+
+
+def test_experts_that_do_not_fit_move_before_any_layer_does(twin, tmp_path):
+    folder = write_experts(tmp_path, num_local_experts=64, max_position_embeddings=128)
+    model = warned_once(ow.models.load, folder, twin(memory=8_000_000), match="the experts of 1 layers moved to cpu")
+    assert (homes(model, "o"), homes(model, "down_exps")) == (["small"] * 2, ["small", "cpu"])
+    assert_runs_as_on_one_device(model, folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"device": []}, "different devices"),
+        ({"device": ["cpu", "cpu"]}, "different devices"),
+        ({"split": [1, 2]}, r"split is \[1, 2\]"),
+        ({"split": [0]}, "positive"),
+        ({"split": "1"}, "list of numbers"),
+        ({"cpu_experts": -1}, "-1"),
+        ({"cpu_experts": "all"}, "'all'"),
+        ({"cpu_experts": True}, "has no experts"),
+    ],
+)
+def test_a_bad_placement_is_refused(tmp_path, options, words):
+    with pytest.raises(ow.Error, match=words):
+        ow.models.load(write_model(tmp_path), **{"device": "cpu"} | options)

@@ -13,7 +13,7 @@ from opwright.check.layouts import View
 from opwright.compiler.precision import precision
 from opwright.compiler.signature import leaves, rebuilt
 from opwright.ops.definition import Accuracy, Array, Data, Operator
-from opwright.quant.formats import FORMATS
+from opwright.quant.formats import ALL_FORMATS
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Operand:
 
     @property
     def quantized(self) -> bool:
-        return self.dtype in FORMATS
+        return self.dtype in ALL_FORMATS
 
     @property
     def elements(self) -> Array:

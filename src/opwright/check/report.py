@@ -10,7 +10,7 @@ from typing import Any, Literal
 from opwright.check.judge import Element
 from opwright.check.trials import Trial
 from opwright.ops.definition import PLAIN
-from opwright.quant.formats import FORMATS
+from opwright.quant.formats import ALL_FORMATS
 
 FORMAT = 1
 #: "differs" is a documented difference of definition in another library. "not run" is an operator that it lacks.
@@ -133,7 +133,7 @@ def cells(outcomes: list[Outcome]) -> dict[str, Status]:
 
 
 def sorted_dtypes(names: Iterable[str]) -> list[str]:
-    order = [*PLAIN, *FORMATS]
+    order = [*PLAIN, *ALL_FORMATS]
     return sorted(set(names), key=lambda name: (order.index(name) if name in order else len(order), name))
 
 

@@ -16,7 +16,7 @@ from opwright.check.values import Shape
 from opwright.compiler.signature import leaves, rebuilt
 from opwright.ir.types import DTYPES
 from opwright.ops.definition import Case, Data, Operator, literal
-from opwright.quant.formats import FORMATS
+from opwright.quant.formats import ALL_FORMATS
 
 #: "last=3" gives the last extent of the first tensor the value 3, wherever in the case that extent appears.
 EDGE_SIZES = ("last=0", "first=0", "last=1", "first=1")
@@ -78,11 +78,11 @@ def _tensors(case: Case) -> list[Data]:
 
 def _named_dtypes(case: Case) -> list[str]:
     items = [x.dtype if isinstance(x, Data) else x for x in leaves((case.args, case.kwargs))]
-    return [x for x in items if isinstance(x, str) and (x in DTYPES or x in FORMATS)]
+    return [x for x in items if isinstance(x, str) and (x in DTYPES or x in ALL_FORMATS)]
 
 
 def formats_of(case: Case) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for name in _named_dtypes(case) if name in FORMATS))
+    return tuple(dict.fromkeys(name for name in _named_dtypes(case) if name in ALL_FORMATS))
 
 
 def dtypes_of(operator: AnyOperator, case: Case) -> Sequence[str]:
@@ -111,7 +111,7 @@ def _resized(case: Case, size: str) -> list[Shape] | None:
     if old == new or old < 2 or (which == "first" and old == leading[-1]):
         return None
     for data in tensors:
-        if old in data.shape and (data.dtype in FORMATS or not _independent(data)):
+        if old in data.shape and (data.dtype in ALL_FORMATS or not _independent(data)):
             return None
     shapes = [tuple(new if extent == old else extent for extent in shape) for shape in shapes]
     return shapes if sum(prod(shape) for shape in shapes) <= MOST_ELEMENTS else None
@@ -122,7 +122,7 @@ def sizes_of(case: Case, sizes: Sequence[str]) -> list[str]:
 
 
 def _has_views(case: Case) -> bool:
-    return any(0 not in data.shape and data.dtype not in FORMATS and not data.state for data in _tensors(case))
+    return any(0 not in data.shape and data.dtype not in ALL_FORMATS and not data.state for data in _tensors(case))
 
 
 def call_of(operator: AnyOperator, trial: Trial, seed: int) -> Call:
@@ -137,7 +137,7 @@ def call_of(operator: AnyOperator, trial: Trial, seed: int) -> Call:
             return item
         dtype = item.dtype or trial.dtype
         layout = rng.choice(LAYOUTS) if trial.layout == "mixed" else trial.layout
-        if dtype in FORMATS or item.state or (layout.startswith("broadcast") and not _independent(item)):
+        if dtype in ALL_FORMATS or item.state or (layout.startswith("broadcast") and not _independent(item)):
             layout = "contiguous"
         return Operand(replace(item, shape=next(shapes)), dtype, layout)
 
@@ -158,7 +158,7 @@ def _has_fast_mode(operator: AnyOperator, case: Case, dtype: str) -> bool:
     dtypes = [data.dtype or dtype for data in _tensors(case) if 0 not in data.shape]
     narrow = any(name in ("float16", "bfloat16") for name in dtypes) or (dtype == "float32" and _is_large(case))
     narrow = narrow and not formats_of(case)
-    return operator.definition.accuracy.fast is not None and (narrow or sum(name in FORMATS for name in dtypes) > 1)
+    return operator.definition.accuracy.fast is not None and (narrow or sum(name in ALL_FORMATS for name in dtypes) > 1)
 
 
 def product(name: str, operator: AnyOperator) -> Iterator[Trial]:

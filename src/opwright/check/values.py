@@ -10,7 +10,7 @@ from opwright.check.ulp.formats import FORMATS as FLOAT_FORMATS
 from opwright.errors import ArgumentError
 from opwright.ir.types import DTYPES
 from opwright.ops.definition import Array, Data, Dequantized
-from opwright.quant.formats import FORMATS, Format
+from opwright.quant.formats import ALL_FORMATS, Format
 from opwright.quant.samples import random_blocks
 
 #: "ties" are halves and small integers, "sparse" has a few special values, and "special" has little else.
@@ -35,8 +35,8 @@ def encode(values: Any, dtype: str) -> Array:
 
 def decode(stored: Array, dtype: str) -> Array:
     """Floats as float64, quantised blocks as `Dequantized`, and the others as they are."""
-    if dtype in FORMATS:
-        return _dequantize(stored, FORMATS[dtype]).astype(np.float64).view(Dequantized)
+    if dtype in ALL_FORMATS:
+        return _dequantize(stored, ALL_FORMATS[dtype]).astype(np.float64).view(Dequantized)
     if dtype == "bfloat16":
         stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
@@ -47,7 +47,7 @@ def decode(stored: Array, dtype: str) -> Array:
 
 
 def as_float32(stored: Array, dtype: str) -> Array:
-    return _dequantize(stored, FORMATS[dtype]) if dtype in FORMATS else decode(stored, dtype).astype(np.float32)
+    return _dequantize(stored, ALL_FORMATS[dtype]) if dtype in ALL_FORMATS else decode(stored, dtype).astype(np.float32)
 
 
 def bits(stored: Array) -> Array:
@@ -66,16 +66,32 @@ def _dequantize(blocks: Array, form: Format) -> Array:
     shape = (*blocks.shape[:-1], blocks.shape[-1] // form.bytes * form.block)
     if blocks.size == 0:
         return np.zeros(shape, np.float32)
+    if form.singles:
+        return _dequantize_imported(blocks.reshape(-1, form.bytes), form).reshape(shape)
     row = np.ascontiguousarray(blocks).reshape(1, -1)  # it loops in Python over rows
     values = dequantize(row, GGMLQuantizationType[form.name.upper()])
     return np.asarray(values, np.float32).reshape(shape)
 
 
+def _dequantize_imported(blocks: Array, form: Format) -> Array:
+    """These formats have no library, so this follows their definitions."""
+    factors = blocks[:, : 4 * form.singles].copy().view("<f4")
+    fields = blocks[:, 4 * form.singles :, None].astype(np.int32) >> np.arange(0, 8, form.bits)
+    codes = fields.reshape(len(blocks), -1) % 2**form.bits
+    numbers = codes - form.zero
+    if form.is_fp8:
+        exponent = codes // 8 % 16
+        sizes = (codes % 8 + 8 * (exponent > 0)) * 2.0 ** (exponent.clip(1) - 10)
+        numbers = np.where(codes < 128, sizes, -sizes)
+    values: Array = factors[:, :1] * numbers.astype(np.float32)
+    return values - factors[:, 1:] if form.singles > 1 else values
+
+
 def fill(data: Data, dtype: str, filling: str, rng: np.random.Generator) -> Array:
     """The stored elements of one tensor. A quantised one has the bytes of a row along its last axis."""
     shape = data.shape
-    if dtype in FORMATS:
-        form = FORMATS[dtype]
+    if dtype in ALL_FORMATS:
+        form = ALL_FORMATS[dtype]
         raw = random_blocks(form, prod(shape) // form.block, rng) if data.values is None else data.values(rng, shape)
         return np.asarray(raw, np.uint8).reshape(*shape[:-1], shape[-1] // form.block * form.bytes)
     if data.values is not None:

@@ -1,9 +1,10 @@
 """Operator fusion: decides which nodes share a kernel.
 
-1. Matmuls of one input with quantised weights form one kernel, as Q, K and V do.
+1. Matmuls of one input with quantised weights form one kernel, as Q, K and V do, or experts' gate and up.
 2. A formula is computed inside the kernel that reads it, if only one does and would not compute it many times over.
 3. An elementwise kernel that is the only reader of a matmul or a row formula becomes that one's epilogue.
 4. Any other that a norm is the first to read, such as a residual add, becomes a second output of the norm's kernel.
+5. A norm of a few tokens that only GEMVs read is computed again in each of their kernels, which saves its launch.
 """
 
 from bisect import bisect_right
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from opwright.compiler.trace import Node
 from opwright.ir import bf16, f16, f32
 from opwright.quant.formats import Format
-from opwright.sizes import typical
+from opwright.sizes import is_open, typical
 from opwright.tensors.tensor import Tensor
 
 #: The fusion budget, which bounds the time to build one kernel: its nodes, the copies of any one node's code, and the
@@ -23,6 +24,9 @@ from opwright.tensors.tensor import Tensor
 _MOST_NODES = 24
 _MOST_COPIES = 8
 _MOST_SIBLINGS = 4
+#: A norm is computed again in each reader for up to this many rows. A dense reader does so for each of its outputs.
+_MOST_REPEATED_ROWS = 4
+_MOST_DENSE_OUTPUTS = 512
 
 
 @dataclass(eq=False)
@@ -90,7 +94,7 @@ def live(nodes: Sequence[Node], outputs: set[Node]) -> list[Node]:
     """The nodes that an output or an effect depends on."""
     needed: set[object] = set(outputs)
     for node in reversed(nodes):
-        if node in needed or node.kind in ("write", "check"):
+        if node in needed or node.options.targets or node.kind == "check":
             needed.add(node)
             needed.update([tensor._base for _, tensor in node.tensors()])
     return [node for node in nodes if node in needed]
@@ -134,6 +138,8 @@ class _Fuser:
         self.writes = _Writes(self.nodes)
         self.group_of: dict[Node, Fused] = {}
         self.roles: dict[Node, _Role] = {}
+        #: Nodes that are computed in several kernels. What they read is stored.
+        self.repeated: set[Node] = set()
 
     def kernels(self, cuts: Collection[Node]) -> list[Fused]:
         self.group_matmuls()
@@ -152,14 +158,15 @@ class _Fuser:
     def group_matmuls(self) -> None:
         groups: dict[object, Fused] = {}
         for node in self.nodes:
-            if node.kind != "matmul":
+            if not _is_plain_matmul(node) or len(node.operands) > 3:  # a sum over experts has no siblings
                 continue
             x, w, *expert_ids = node.operands
             # The group runs where its first matmul stood, so every weight must exist by then and nothing may change.
             precomputed = not isinstance(w._base, Node) or w._base.kind == "input"
-            immutable = not (x._layout.mutable or w._layout.mutable)
-            if isinstance(w.dtype, Format) and precomputed and immutable and node.size and not expert_ids:
-                key = (x._base, x._layout, x._offset, node.options.fast)
+            immutable = not any(each._layout.mutable for each in (x, w, *expert_ids))
+            if isinstance(w.dtype, Format) and precomputed and immutable and node.size:
+                shared = [(each._base, each._layout, each._offset) for each in (x, *expert_ids)]
+                key = (*shared, w.shape[:-2] if expert_ids else (), node.options.fast)
                 if key not in groups or len(groups[key].roots) == _MOST_SIBLINGS:
                     groups[key] = Fused([])
                 groups[key].roots.append(node)
@@ -170,10 +177,12 @@ class _Fuser:
         uses = self.uses[node]
         if node.kind not in ("elementwise", "indexed", "rows") or node in self.outputs or node.size == 0:
             return False
-        if any(use.reader.options.reads_memory for use in uses):
+        if any(use.reader.options.reads_memory or use.reader in self.repeated for use in uses):
             return False
         kernel = self.group_of[uses[0].reader]
-        if any(self.group_of[use.reader] is not kernel for use in uses) or len(kernel.inlined) >= _MOST_NODES:
+        if any(self.group_of[use.reader] is not kernel for use in uses):
+            return self.repeat_norm(node, uses)
+        if len(kernel.inlined) >= _MOST_NODES:
             return False
         role = self.role(node, [use for use in uses if use.reader not in kernel.roots[1:]])
         cheap = node.formula is not None and node.formula.cheap
@@ -188,6 +197,23 @@ class _Fuser:
         kernel.inlined.append(node)
         self.group_of[node] = kernel
         self.roles[node] = role
+        return True
+
+    def repeat_norm(self, node: Node, uses: list[_Use]) -> bool:
+        """Fuse a norm into each of the kernels that read it, as a mixture's router and experts do, if that pays."""
+        if node.kind != "rows" or node.shape != node.operands[0].shape or any(map(is_open, node.shape)):
+            return False
+        if node.size > _MOST_REPEATED_ROWS * node.shape[-1] or any(x._layout.mutable for _, x in node.tensors()):
+            return False
+        if not all(_can_normalize(use, node) for use in uses):
+            return False
+        if not any(isinstance(use.reader.operands[1].dtype, Format) for use in uses):
+            return False
+        kernels = sorted({self.group_of[use.reader] for use in uses}, key=lambda kernel: kernel.position)
+        for kernel in kernels:
+            kernel.inlined.append(node)
+        self.group_of[node] = kernels[0]
+        self.repeated.add(node)
         return True
 
     def narrowed_result(self, node: Node) -> Node | None:
@@ -265,6 +291,19 @@ class _Fuser:
             host.second_output = node
             host.inlined += kernel.members
             self.group_of.update(dict.fromkeys(kernel.members, host))
+
+
+def _is_plain_matmul(node: Node) -> bool:
+    return node.kind == "matmul" and node.formula is None
+
+
+def _can_normalize(use: _Use, norm: Node) -> bool:
+    """Whether the reader is a matmul that takes the norm's rows as they are, and whose kernel can compute them."""
+    reader, position, view = use
+    if not (_is_plain_matmul(reader) and position == 0 and view.shape == norm.shape and _is_whole(view, norm)):
+        return False
+    w = reader.operands[1]
+    return isinstance(w.dtype, Format) or (w.ndim == 2 and typical(w.shape[0]) <= _MOST_DENSE_OUTPUTS and _has_rows(w))
 
 
 def _has_rows(x: Tensor) -> bool:

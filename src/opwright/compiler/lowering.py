@@ -12,6 +12,7 @@ from opwright.compiler.trace import Node, identity, signature
 from opwright.errors import KernelError
 from opwright.ir import Capabilities
 from opwright.kernels.attention.dispatch import plan_attention
+from opwright.kernels.attention.paging import paged
 from opwright.kernels.attention.problem import Attention
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import Launch, Planner, Ref, Scratch
@@ -19,8 +20,8 @@ from opwright.kernels.core.map import plan_copy, plan_each
 from opwright.kernels.core.merge import MOST_MERGED, can_merge, merge
 from opwright.kernels.core.sources import Elementwise, Epilogue, Indexed, Quantized, Result, Rowwise, Source, Stored
 from opwright.kernels.core.views import Shape, contiguous_strides
-from opwright.kernels.matmul import experts
 from opwright.kernels.matmul.dispatch import plan_matmuls
+from opwright.kernels.matmul.experts_dispatch import plan_combined_experts, plan_expert_matmuls
 from opwright.kernels.reduce.rows import plan_rows
 from opwright.quant.formats import Format
 from opwright.tensors.layout import packing_of
@@ -137,7 +138,7 @@ def _merged(planned: list[_Planned], capabilities: Capabilities) -> list[Launch]
     """Horizontal fusion: consecutive small launches that are independent become one."""
     runs: list[list[_Planned]] = []
     for each in planned:
-        last = runs[-1] if runs and can_merge(each.launch) and can_merge(runs[-1][0].launch) else []
+        last = runs[-1] if runs and can_merge(runs[-1][0].launch, each.launch) else []
         fits = sum(part.launch.arguments.passed + 1 for part in (*last, each)) <= capabilities.max_arguments
         if 0 < len(last) < MOST_MERGED and fits and not any(_conflict(each.launch, other.launch) for other in last):
             last.append(each)
@@ -204,8 +205,7 @@ class _Lowering:
         elif root.kind == "matmul" and root.formula is not None:
             root.formula.function(planner, self.epilogue(root), *self.operands(root))
         elif root.kind == "matmul":
-            matmuls = [(self.weights(node), self.epilogue(node)) for node in self.kernel.roots]
-            plan_matmuls(planner, self.source(root.operands[0]), matmuls)
+            self.plan_matmuls(root)
         elif root.kind == "rows":
             plan_rows(planner, self.formula(root), self.epilogue(root), self.second_output(root.shape))
         elif root.kind == "attention":
@@ -216,20 +216,23 @@ class _Lowering:
         else:
             plan_copy(planner, _target(root), self.formula(root))
 
-    def weights(self, node: Node) -> Source:
-        w, *expert_ids = map(self.source, node.operands[1:])
-        return experts.routed(w, expert_ids[0]) if expert_ids else w
+    def plan_matmuls(self, root: Node) -> None:
+        matmuls = [(self.source(node.operands[1]), self.epilogue(node)) for node in self.kernel.roots]
+        x, _, *routing = map(self.source, root.operands)
+        if len(routing) == 2:
+            plan_combined_experts(self.planner, x, routing[0], routing[1], *matmuls[0])
+        elif routing:
+            plan_expert_matmuls(self.planner, x, routing[0], matmuls)
+        else:
+            plan_matmuls(self.planner, x, matmuls)
 
     def plan_stores(self, node: Node) -> None:
         assert node.formula is not None
         operands = self.operands(node)
-        if node.kind == "write":
-            count = len(node.targets)
-            operands = (*(replace(target, writable=True) for target in operands[:count]), *operands[count:])
-        elif node.kind == "check":
+        if node.kind == "check":
             fault = Stored(ir.i64, (2,), Ref(node), (1,), writable=True)
             operands = (fault, *operands)
-        else:
+        elif node.kind == "each":
             operands = (_target(node), *operands)
         options = node.options
         scatters = node.kind != "each"
@@ -239,7 +242,9 @@ class _Lowering:
 
     def plan_attention(self, node: Node) -> None:
         assert node.formula is not None
-        q, k, v, length, sinks, window, *operands = self.operands(node)
+        q, k, v, length, sinks, window, table, block_size, *operands = self.operands(node)
+        if table is not None:
+            k, v = (paged(pool, table, block_size) for pool in (k, v))
         *batch, tokens, heads, width = contiguous_strides(node.shape)
         out = replace(_target(node), shape=(*q.shape[:-1], v.shape[-1]), strides=(*batch, heads, tokens, width))
         gqa_group = q.shape[-3] // k.shape[-3]
@@ -265,7 +270,9 @@ class _Lowering:
         return replace(Epilogue.into(target), source=sources.reshape(self.computed[node], shape))
 
     def operands(self, node: Node) -> tuple[Any, ...]:
-        return tuple(self.source(operand) if type(operand) is Tensor else operand for operand in node.operands)
+        operands: list[Any] = [self.source(x) if type(x) is Tensor else x for x in node.operands]
+        count = node.options.targets
+        return (*(replace(target, writable=True) for target in operands[:count]), *operands[count:])
 
     def formula(self, node: Node) -> Source:
         assert node.formula is not None and isinstance(node.dtype, ir.DType)

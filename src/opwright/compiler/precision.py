@@ -23,7 +23,8 @@ class precision:
     """A `with` block in which operators run in this mode. It holds for the current thread or asyncio task.
 
     "accurate" is the default. "fast" lets matmuls, convolutions and attention round as cuBLAS and FlashAttention do,
-    within a second bound that each of them states. Every other operator is the same in both modes.
+    and the delta rule use tensor cores, within a second bound that each of them states. Every other operator is the
+    same in both modes.
 
         with ow.precision("fast"):
             y = ow.attention(q, k, v, causal=True)

@@ -171,13 +171,16 @@ def each(
     vectors: bool = False,
     once: Sequence[int] = (),
     work: int = 0,
+    targets: int = 0,
 ) -> Tensor:
     """Run `formula(at, out, *operands)` at each position of `domain`, in any order. Together they must fill `out`.
 
     With `vectors` the last index may be a vector, and a position may come twice. `work` says about how many
-    elements a position computes, so that a few heavy positions are still shared between threads.
+    elements a position computes, so that a few heavy positions are still shared between threads. The first `targets`
+    operands are views of states, which the formula may write too.
     """
-    options = Options(domain=extents("domain", domain), vectors=vectors, work=work)
+    operands = (*operands[:targets], *_unaliased(operands[targets:], operands[:targets]))
+    options = Options(domain=extents("domain", domain), vectors=vectors, work=work, targets=targets)
     return _record("each", any_dtype(dtype), extents("shape", shape), formula, operands, once, options)
 
 
@@ -205,13 +208,17 @@ def write_views(
     once: Sequence[int] = (),
 ) -> None:
     """As `write`, with `formula(at, *targets, *operands)`. The targets are views of states, and must not overlap."""
-    # An operand that may alias a target is copied first, so that no thread reads what another has written.
-    unaliased = [
+    unaliased = _unaliased(operands, targets)
+    options = Options(domain=extents("domain", domain), vectors=vectors, targets=len(targets))
+    _record("write", ir.u8, (0,), formula, (*targets, *unaliased), [at + len(targets) for at in once], options)
+
+
+def _unaliased(operands: Sequence[Any], targets: Sequence[Tensor]) -> list[Any]:
+    """An operand that may alias a target is copied first, so that no thread reads what another has written."""
+    return [
         convert(x, x.dtype) if type(x) is Tensor and any(may_alias(x, target) for target in targets) else x
         for x in operands
     ]
-    options = Options(domain=extents("domain", domain), vectors=vectors, targets=len(targets))
-    _record("write", ir.u8, (0,), formula, (*targets, *unaliased), [at + len(targets) for at in once], options)
 
 
 def may_alias(a: Tensor, b: Tensor) -> bool:
@@ -250,10 +257,15 @@ def check_indices(indices: Tensor, low: int, high: int, message: str) -> None:
 
 
 def template(
-    plan: Function, shape: Sequence[int], *operands: Any, dtype: DTypeLike, once: Sequence[int] = ()
+    plan: Function, shape: Sequence[int], *operands: Any, dtype: DTypeLike, once: Sequence[int] = (), targets: int = 0
 ) -> Tensor:
-    """A custom schedule: `plan(planner, out, *operands)` sees the real sizes, and adds launches that fill `out`."""
-    return _record("template", plain_dtype(dtype), extents("shape", shape), plan, operands, once)
+    """A custom schedule: `plan(planner, out, *operands)` sees the real sizes, and adds launches that fill `out`.
+
+    The first `targets` operands are views of states, which the launches may write too.
+    """
+    operands = (*operands[:targets], *_unaliased(operands[targets:], operands[:targets]))
+    options = Options(targets=targets)
+    return _record("template", plain_dtype(dtype), extents("shape", shape), plan, operands, once, options)
 
 
 def matmul_template(plan: Function, shape: Sequence[int], *operands: Any, dtype: DTypeLike) -> Tensor:
@@ -262,16 +274,21 @@ def matmul_template(plan: Function, shape: Sequence[int], *operands: Any, dtype:
     return _record("matmul", plain_dtype(dtype), extents("shape", shape), plan, operands, options=options)
 
 
-def matmul(x: Tensor, w: Tensor, dtype: DTypeLike, expert_ids: Tensor | None = None) -> Tensor:
+def matmul(
+    x: Tensor, w: Tensor, dtype: DTypeLike, expert_ids: Tensor | None = None, factors: Tensor | None = None
+) -> Tensor:
     """[batch..., M..., K] times [batch..., N, K] gives [batch..., M..., N].
 
-    With `expert_ids` there is one batch axis, whose item b uses `w[expert_ids[b]]`. Every id must be in range.
+    With a vector of `expert_ids`, `x` is [tokens, K] and each token has equally many of them in turn. The result is
+    [ids, 1, N], whose item b uses `w[expert_ids[b]]`. An id that is out of range is clamped. With `factors` of
+    [rows, ids / rows] it is [rows, 1, N]: the sum of each row's items, each times its factor.
     """
-    operands = (x, w) if expert_ids is None else (x, w, expert_ids)
+    operands = (x, w, *(each.reshape(each.size) for each in (expert_ids, factors) if each is not None))
     # A quantised matmul reads x once, to quantise it, so x's producer fuses in for free. A dense one reads x for each
     # tile of N, so that producer is better fused into the kernel before it, as an epilogue.
     once = (0,) if isinstance(w.dtype, Format) else ()
-    shape = (*x.shape[:-1], w.shape[-2])
+    rows = x.shape[:-1] if expert_ids is None else (expert_ids.size if factors is None else factors.shape[0], 1)
+    shape = (*rows, w.shape[-2])
     return _record("matmul", plain_dtype(dtype), shape, None, operands, once, Options(fast=is_fast()))
 
 
@@ -286,11 +303,16 @@ def attend(
     score: Function,
     *operands: Any,
     dtype: DTypeLike,
+    table: Tensor | None = None,
+    block_size: int | None = None,
 ) -> Tensor:
-    """Attention over [batch..., heads, tokens, dim], with logits from `score(at, qk, *operands)`."""
+    """Attention over [batch..., heads, tokens, dim], with logits from `score(at, qk, *operands)`.
+
+    With a block table, `k` and `v` are pools of [KV heads, slots, dim].
+    """
     *batch, heads, queries, _ = q.shape
     # Stored token by token, so that joining the heads, which nearly always comes next, is a view.
     shape = (*batch, queries, heads, v.shape[-1])
-    operands = (q, k, v, length, sinks, window, *operands)
+    operands = (q, k, v, length, sinks, window, table, block_size, *operands)
     out = _record("attention", plain_dtype(dtype), shape, score, operands, (0,), Options(causal=causal, fast=is_fast()))
     return out.transpose(*range(len(batch)), -2, -3, -1)

@@ -41,7 +41,11 @@ def flatten(item: Any, key: list[Any], tensors: list[Tensor]) -> None:
     elif isinstance(item, dict):
         key.append((kind, *item, *map(type, item)))
         for each in item.values():
-            flatten(each, key, tensors)
+            if type(each) is Tensor and each._region is not None:  # a layer's weights, with no call for each
+                key.append(each._layout)
+                tensors.append(each)
+            else:
+                flatten(each, key, tensors)
     elif kind is State:
         key.append(State)
         flatten(item._tensor, key, tensors)

@@ -35,7 +35,7 @@ class Options(NamedTuple):
     vectors: bool = False
     #: each: about how many elements a position computes.
     work: int = 0
-    #: write: how many operands are targets.
+    #: each, write and template: how many operands are targets.
     targets: int = 0
     #: check: the error's text.
     message: str = ""

@@ -8,13 +8,16 @@ from opwright.compiler.fusion import Fused
 from opwright.kernels.core.launch import Launch
 from opwright.sizes import computed, typical
 
+#: Among attention's operands, the length and the block table. With either it reads only a part of K and V.
+_ATTENTION_LIMITS = (3, 6)
+
 
 def discount(kernel: Fused, launches: Sequence[Launch]) -> None:
     """A launch counts each operand's full size. Subtract what a gather or a scatter does not touch."""
     root = kernel.roots[0]
     fractions = _fractions(kernel)
     for launch in launches:
-        launch.reads_less = root.kind == "attention" and root.operands[3] is not None
+        launch.reads_less = root.kind == "attention" and any(root.operands[at] is not None for at in _ATTENTION_LIMITS)
         arguments = launch.arguments
         arguments.nbytes = [
             computed(round, nbytes * fractions[ref.buffer]) if fractions.get(ref.buffer, 1) < 1 else nbytes

@@ -229,6 +229,10 @@ def walk(block: list[Value]) -> list[Value]:
     return values
 
 
+def has_barrier(block: list[Value]) -> bool:
+    return any(value.op == "barrier" for value in walk(block))
+
+
 def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
     if value.op in ("load", "gather", "store", "stream", "store_max", "store_add", "prefetch"):

@@ -46,6 +46,8 @@ class Capabilities:
     amx_int8: bool = False
     #: AVX-512's dot product of pairs of bf16 exists.
     dot_bf16: bool = False
+    #: A core reads memory faster from one place than from several at once, unlike most.
+    prefers_one_stream: bool = False
     #: The `pick_bytes` instruction exists (`prmt`), which stands in for `lookup`.
     picks_bytes: bool = False
     #: The `mad_f16x2` instruction exists. If not, it is computed in float32.

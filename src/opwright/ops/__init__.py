@@ -39,6 +39,7 @@ FILES = {
         "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor hypot lgamma log "
         "log10 log1p log2 logaddexp reciprocal round rsqrt sin sinh sqrt tan tanh trunc"
     ),
+    "gating": "route_experts",
     "gradients": "cross_entropy_loss cross_entropy_loss_back rms_norm_back silu_back softmax_back tile_back",
     "grids": "affine_grid grid_sample grid_sample_back",
     "indexing": "gather write_rows",
@@ -76,7 +77,7 @@ FILES = {
     "softmax": "log_softmax softmax",
     "solving": "solve_triangular",
     "sorting": "argsort sort top_k",
-    "state_spaces": "ssm_conv ssm_scan",
+    "state_spaces": "ssm_conv ssm_conv_update ssm_scan",
     "statistics": "count_equal std var",
     "strided": "as_strided_scatter",
     "suppression": "nms",

@@ -94,14 +94,14 @@ def _weighted_reference(x: Array, weight: Array) -> Any:
     return np.where(weight == 0, -0.0, x * weight)
 
 
-def _silu(x: Value) -> Value:
+def silu_formula(x: Value) -> Value:
     return _weighted(x, _sigmoid(x))
 
 
 @unary(lambda x: _weighted_reference(x, _logistic(x)), _SMOOTH, "SILU", cases=_FAR)
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
-    return floating(_silu, x=x)
+    return floating(silu_formula, x=x)
 
 
 def _hardsigmoid(x: Value) -> Value:
@@ -278,10 +278,10 @@ def _swiglu_parts(gate: Array, up: Array, limit: float = inf, alpha: float = 1, 
 def swiglu(x: Tensor, up: Tensor | None = None, *, swapped: bool = False, limit: float | None = None) -> Tensor:
     """As `reglu`, with `silu`. With a limit it is `silu(minimum(x, limit)) * clip(up, -limit, limit)`."""
     if limit is None:
-        return _gated(lambda gate, up: _silu(gate) * up, x, up, swapped)
+        return _gated(lambda gate, up: silu_formula(gate) * up, x, up, swapped)
 
     def formula(gate: Value, up: Value, limit: Value) -> Value:
-        return _silu(ir.minimum(limit, gate)) * ir.clamp(up, -limit, limit)
+        return silu_formula(ir.minimum(limit, gate)) * ir.clamp(up, -limit, limit)
 
     return _gated(formula, x, up, swapped, limit=_limit(limit))
 

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, fused as in FlashAttention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import cycle
 from typing import Any
 
@@ -11,8 +12,9 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError
 from opwright.ir import DType, Value, math
 from opwright.ir.types import arithmetic_type
+from opwright.kernels.attention.paging import paged
 from opwright.kernels.attention.problem import PLAIN_SCALES, scaled
-from opwright.kernels.core.sources import At, Source
+from opwright.kernels.core.sources import At, Source, count_at
 from opwright.ops.casting import dequantize
 from opwright.ops.definition import FLOATS, Accuracy, Array, Case, Data, Fast, Random, case, data, literal, op, ordinary
 from opwright.ops.helpers.rules import accept, as_indices, broadcast_shapes, flag, integer, real, require
@@ -24,6 +26,21 @@ from opwright.tensors.host import from_host
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 MAX_DIM = 1024
+MIN_BLOCK_SIZE = 16
+
+
+def _gathering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a function whose last two arguments are k and v take a block table."""
+
+    @wraps(function)
+    def gathered(*args: Any, block_table: Any = None, block_size: int = 64, **options: Any) -> Any:
+        if block_table is None:
+            return function(*args, **options)
+        blocks = np.clip(block_table, 0, args[-1].shape[-2] // block_size - 1).astype(np.int64)
+        slots = blocks.repeat(block_size, -1) * block_size + np.tile(np.arange(block_size), blocks.shape[-1])
+        return function(*args[:-2], *(np.moveaxis(np.asarray(x)[:, slots], 0, -3) for x in args[-2:]), **options)
+
+    return gathered
 
 
 def _logits(
@@ -47,7 +64,8 @@ def _logits(
         power = 2 ** int(np.log2(max(q.shape[-3], 1)))
         slopes = np.exp2(-max_bias / power * np.where(heads <= power, heads, heads - power - 0.5))
         z = np.where(mask, z, -np.inf) if mask.dtype == bool else z + slopes * mask
-    count = k.shape[-2] if length is None else int(length)
+    count = k.shape[-2] if length is None else np.asarray(length).astype(np.int64)
+    count = np.reshape(count, () if np.size(count) == 1 else (*np.shape(count), 1, 1, 1))
     key = np.arange(k.shape[-2])
     positions = count - q.shape[-2] + np.arange(q.shape[-2])[:, None]
     seen = (key <= positions if causal else key < count) & (window is None or key > positions - window)
@@ -67,6 +85,7 @@ def _for_each_head(q: Array, v: Array) -> Array:
     return np.repeat(np.asarray(v), q.shape[-3] // v.shape[-3], -3)
 
 
+@_gathering
 def _reference(q: Array, k: Array, v: Array, **options: Any) -> Any:
     return _probabilities(q, k, **options) @ _for_each_head(q, v)
 
@@ -88,10 +107,12 @@ def _relative_error(eps: float, q: Array, k: Array, *, sinks: Any = None, **opti
     return (16 + 2 * np.sqrt(k.shape[-2]) + 8 * largest) * eps
 
 
+@_gathering
 def _slack(eps: float, q: Array, k: Array, v: Array, **options: Any) -> Any:
     return _relative_error(eps, q, k, **options) * _reference(q, k, np.abs(v), **options)
 
 
+@_gathering
 def _norm(eps: float, q: Array, k: Array, v: Array, **options: Any) -> Any:
     """The terms' own errors are independent, so they add in quadrature. The denominator's error scales the result."""
     p, values = _probabilities(q, k, **options), _for_each_head(q, v)
@@ -109,10 +130,12 @@ def _fast_errors(dtypes: Sequence[str], q: Array, k: Array, *, sinks: Any = None
     return np.expm1((1 + quantized[1] + in_logits) * ROUNDOFF[half]), k.shape[-2] * 2.0**-25
 
 
+@_gathering
 def _fast_slack(dtypes: Sequence[str], q: Array, k: Array, v: Array, **options: Any) -> Any:
     return sum(_fast_errors(dtypes, q, k, **options)) * _reference(q, k, np.abs(v), **options)
 
 
+@_gathering
 def _fast_norm(dtypes: Sequence[str], q: Array, k: Array, v: Array, **options: Any) -> Any:
     p, values = _probabilities(q, k, **options), _for_each_head(q, v)
     return sum(_fast_errors(dtypes, q, k, **options)) * (np.sqrt(p**2 @ values**2) + np.abs(p @ values))
@@ -142,6 +165,45 @@ def _real_size_cases() -> list[Case]:
     return cases
 
 
+def _paged_cases() -> list[Case]:
+    """The table repeats blocks, and has entries on both sides of the pool."""
+
+    def table(*shape: int) -> Data:
+        return data(*shape, dtype="int32", within=(-1, 10))
+
+    lengths = literal([150, 0, 64], "int32")
+    k, v = ordinary(2, 256, 64), ordinary(2, 256, 32)
+    packed = ordinary(2, 256, 32, dtype="q8_0")
+    blocks = {"block_table": table(3, 5), "block_size": 32, "length": lengths, "causal": True}
+    return [
+        case(ordinary(3, 2, 18, 8), ordinary(3, 1, 150, 8), ordinary(3, 1, 150, 8), length=lengths, causal=True),
+        case(ordinary(3, 4, 1, 64), k, v, **blocks),
+        case(ordinary(3, 4, 20, 64), k, v, **blocks, window=50, sinks=data(4, within=(0, 9))),
+        case(_faint(3, 2, 17, 32), packed, packed, **blocks, softcap=2.0, mask=data(17, 160, dtype="bool")).only(
+            "float32", "float64"
+        ),
+        case(
+            *(ordinary(2, 8, 1, 64), k, v),
+            block_table=data(2, 70, dtype="uint32", within=(0, 18)),
+            block_size=16,
+            length=literal([1101, 17], "uint32"),
+        ).only("float16"),
+    ]
+
+
+def _wide_head_cases() -> list[Case]:
+    """Gemma's heads, and latent attention's, in decode and in prefill."""
+    blocks = {"block_table": literal([[3, 0, 2, 1], [1, 2, 0, 0]], "int32"), "length": literal([250, 70], "int32")}
+    gemma = ordinary(1, 256, 256), ordinary(1, 256, 256)
+    latent = ordinary(1, 256, 576), ordinary(1, 256, 512)
+    cases = [
+        case(ordinary(2, 2, 1, 256), *gemma, **blocks, causal=True, window=100, softcap=5.0),
+        case(ordinary(2, 16, 1, 576), *latent, **blocks, causal=True),
+        case(ordinary(2, 2, 16, 576), *latent, **blocks, causal=True),
+    ]
+    return [each.only("float16") for each in cases]
+
+
 def _faint(*shape: int) -> Data:
     """Small queries, which keep the logits moderate against random quantised keys."""
     return data(*shape, within=(-0.01, 0.01))
@@ -166,6 +228,16 @@ def _score(
     return logit + (mask[at] if slopes is None else mask[at] * slopes[at[-3]])
 
 
+def _gathered(pool: Tensor, table: Tensor, block_size: int) -> Tensor:
+    """A copy of each sequence's keys or values."""
+
+    def element(at: At, pool: Source, table: Source, block_size: Any) -> Value:
+        return paged(pool, table, block_size)[at]
+
+    shape = (*table.shape[:-1], pool.shape[0], table.shape[-1] * block_size, pool.shape[-1])
+    return primitives.indexed(element, shape, pool, table, block_size, dtype=ir.f64)
+
+
 def _composed(
     q: Tensor,
     k: Tensor,
@@ -181,13 +253,13 @@ def _composed(
 
     def logit(at: At, products: Source, length: Source | None, window: Any, scale: Source, *rest: Any) -> Value:
         queries, keys = products.shape[-2:]
-        count = keys if length is None else ir.cast(ir.clamp(length[()], 0, 1 << 30), ir.i32)
+        count = keys if length is None else count_at(length, at)
         last = count - queries + at[-2] if causal else count - 1
         seen = at[-1] <= last if window is None else (at[-1] <= last) & (at[-1] > last - window)
         return ir.where(seen, _score(at, products[at], scale[()], *rest), -np.inf)
 
     def live(at: At, v: Source, length: Source) -> Value:
-        return ir.where(at[-2] < length[()], v[at], 0)
+        return ir.where(at[-2] < count_at(length, at), v[at], 0)
 
     *batch, heads, queries, dim = q.shape
     grouped = (*batch, k.shape[-3], heads // k.shape[-3] * queries)
@@ -274,6 +346,8 @@ def _composed(
             "float16", "bfloat16"
         ),
         case(ordinary(2, 17, 20), ordinary(2, 70, 20), ordinary(2, 70, 6)).only("float16", "bfloat16"),
+        *_paged_cases(),
+        *_wide_head_cases(),
         *_real_size_cases(),
     ],
     rejects=[
@@ -287,6 +361,10 @@ def _composed(
         case(data(1, 2, 8), data(1, 2, 8), data(1, 2, 8), softcap=0.0),
         case(data(2, 1, 2, 32), data(1, 2, 32, dtype="q8_0"), data(1, 2, 32)),
         case(data(1, 2, 8), data(1, 2, 8), data(1, 2, 8), sinks=data(2)),
+        case(data(3, 1, 2, 8), data(1, 2, 8), data(1, 2, 8), length=literal([1, 2], "int32")),
+        case(data(1, 2, 8), data(1, 48, 8), data(1, 48, 8), block_table=literal([0], "int32"), block_size=24),
+        case(data(1, 2, 8), data(1, 48, 8), data(1, 48, 8), block_table=literal([0], "int32"), block_size=32),
+        case(data(1, 2, 8), data(1, 1, 64, 8), data(1, 1, 64, 8), block_table=literal([0], "int32")),
         case(data(1, 2, 32, dtype="q8_0"), data(1, 2, 32), data(1, 2, 32)).raises(ArgumentTypeError),
         case(data(1, 2, 8), data(1, 2, 8), data(1, 2, 8), mask=data(2, 2, dtype="int32")).raises(ArgumentTypeError),
     ],
@@ -304,6 +382,8 @@ def attention(
     max_bias: float = 0.0,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    block_table: Tensor | None = None,
+    block_size: int = 64,
 ) -> Tensor:
     """`softmax(scale * q @ k.T + mask) @ v` on [..., heads, tokens, dim], without storing the logits.
 
@@ -311,9 +391,14 @@ def attention(
     is added, and a bool mask keeps what is True. With Tq queries and Tk keys, causal query i sees keys 0 to
     Tk - Tq + i, or only the last `window` of those. A query that sees nothing gives zeros.
 
-    `length` is an integer tensor of one element that stands for Tk at run time. `k` and `v` then give only the
-    capacity, so one compiled call serves a whole cache. Keys from `length` on are never read. They may be
-    quantised, and must then have the whole batch.
+    `length` is an integer tensor that stands for Tk at run time, with one element or one for each sequence of the
+    batch. `k` and `v` then give only the capacity, so one compiled call serves a whole cache. Keys from `length` on
+    are never read. `k` and `v` may be quantised, and must then have the whole batch.
+
+    With a `block_table` of [..., n] this is PagedAttention: `k` and `v` are [key heads, slots, dim], which the batch
+    shares, and the capacity is `n * block_size`. Key j of sequence b lies in slot
+    `block_table[b, j // block_size] * block_size + j % block_size`. `block_size` is a power of two from 16 up, and an
+    entry outside the cache stands for the nearest block.
 
     `softcap` c turns each scaled product z into `c * tanh(z / c)`, before the mask. `max_bias` (ALiBi, which needs
     a float mask) and `sinks` are as in `softmax`. On a GPU's tensor cores, an infinity in `v` may give NaN.
@@ -330,17 +415,24 @@ def attention(
     require(0 < dim <= MAX_DIM and v.shape[-1] <= MAX_DIM, f"in {shapes}, dim must be from 1 to {MAX_DIM}")
     causal = flag("causal", causal)
     scale = dim**-0.5 if scale is None else real("scale", scale)
-    batch = broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
-    whole = all(x.shape[:-3] == batch for x in (k, v) if isinstance(x.dtype, Format))
-    require(whole, f"in {shapes}, a quantised k or v must have the whole batch {batch}")
-    q, k, v = (broadcast_to(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
+    if block_table is None:
+        batch = broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        whole = all(x.shape[:-3] == batch for x in (k, v) if isinstance(x.dtype, Format))
+        require(whole, f"in {shapes}, a quantised k or v must have the whole batch {batch}")
+        k, v = (broadcast_to(x, (*batch, *x.shape[-3:])) for x in (k, v))
+    else:
+        block_table = _block_table(block_table, block_size, q, k, v)
+        batch = block_table.shape[:-1]
+        keys = block_table.shape[-1] * block_size
+    q = broadcast_to(q, (*batch, *q.shape[-3:]))
     if mask is not None:
         accept("mask", mask, (*FLOATS, "bool"))
         mask = broadcast_to(mask, (*batch, heads, queries, keys))
     if length is not None:
         length = as_indices("length", length, q)
-        require(length.size == 1, f"length has shape {length.shape}, and must be one number")
-        length = length.reshape(())
+        fits = length.shape == batch or length.size == 1
+        require(fits, f"length has shape {length.shape}, and must be one number or have the batch's shape {batch}")
+        length = length if length.shape == batch else length.reshape(())
     if window is not None:
         require(causal and integer("window", window) > 0, f"window {window} must be positive, and needs causal=True")
         window = min(window, 1 << 30)  # no position lies further
@@ -356,12 +448,28 @@ def attention(
     if keys == 0:
         return primitives.indexed(lambda at: 0, (*q.shape[:-1], v.shape[-1]), dtype=dtype, device=q.device)
     if dtype is ir.f64:
+        if block_table is not None:
+            k, v = (_gathered(pool, block_table, block_size) for pool in (k, v))
         return _composed(q, k, v, length, sinks, causal, window, scale, cap, mask, slopes)
     if mask is not None and mask.dtype is ir.f64:
         mask = primitives.convert(mask, ir.f32)
-    if cap is None and mask is None and PLAIN_SCALES[0] <= scale <= PLAIN_SCALES[1]:
-        return primitives.attend(q, k, v, length, sinks, causal, window, scaled, scale, dtype=dtype)
-    return primitives.attend(q, k, v, length, sinks, causal, window, _score, scale, cap, mask, slopes, dtype=dtype)
+    plain = cap is None and mask is None and PLAIN_SCALES[0] <= scale <= PLAIN_SCALES[1]
+    score: tuple[Any, ...] = (scaled, scale) if plain else (_score, scale, cap, mask, slopes)
+    return primitives.attend(
+        q, k, v, length, sinks, causal, window, *score, dtype=dtype, table=block_table, block_size=block_size
+    )
+
+
+def _block_table(table: Tensor, block_size: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Checked against the cache, and broadcast with the batch of `q`."""
+    table = as_indices("block_table", table, q, 1)
+    valid = integer("block_size", block_size) >= MIN_BLOCK_SIZE and block_size.bit_count() == 1
+    require(valid, f"block_size is {block_size}, and must be a power of two from {MIN_BLOCK_SIZE} up")
+    shapes = f"k and v have shapes {k.shape} and {v.shape}"
+    require(k.ndim == v.ndim == 3, f"{shapes}, and with a block_table must be [key heads, slots, dim]")
+    slots = k.shape[1]
+    require(slots > 0 and slots % block_size == 0, f"{shapes}, whose slots must be whole blocks of {block_size}")
+    return broadcast_to(table, (*broadcast_shapes(q.shape[:-3], table.shape[:-1]), table.shape[-1]))
 
 
 def _slopes(max_bias: float, mask: Tensor | None, q: Tensor, dtype: DType) -> Tensor | None:

@@ -12,8 +12,8 @@ from opwright.ir.math.operands import real
 from opwright.ir.types import UNSIGNED, arithmetic_type
 from opwright.ops.definition import COPY, EXACT, FLOATS, PLAIN, Array, case, data, literal, op
 from opwright.ops.helpers.rules import accept, choice
-from opwright.quant.formats import FORMATS, Format
-from opwright.quant.samples import COMMON
+from opwright.quant.formats import FORMATS
+from opwright.quant.samples import COMMON, IMPORTED_KINDS
 from opwright.tensors.dtypes import DTypeLike, plain_dtype
 from opwright.tensors.tensor import Tensor
 
@@ -167,13 +167,13 @@ def cast(x: Tensor, dtype: DTypeLike, rounding: str = "nearest") -> Tensor:
         *(case(data(2, 9, 3 * form.block, dtype=name)) for name, form in FORMATS.items()),
         *(case(data(*rows, 3 * FORMATS[name].block, dtype=name)) for name in COMMON for rows in ((), (0,))),
         case(data(17, 4096, dtype="q4_k")),
+        *(case(data(9, 384, dtype=name)) for name in IMPORTED_KINDS),
     ],
     rejects=[case(data(32)).raises(ArgumentTypeError)],
 )
 def dequantize(q: Tensor) -> Tensor:
     """The values of a quantised tensor, as float32."""
-    is_quantized = isinstance(q, Tensor) and isinstance(q.dtype, Format)
-    return primitives.convert(q, ir.f32 if is_quantized else accept("q", q, tuple(FORMATS)))
+    return primitives.convert(q, accept("q", q, tuple(FORMATS)))
 
 
 @op(

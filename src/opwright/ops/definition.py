@@ -67,7 +67,11 @@ class Accuracy:
             return self
 
         def plus(own: Callable[..., Any], added: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda eps, *args, **kwargs: own(eps, *args, **kwargs) + added(dtypes, *args, **kwargs)
+            def both(eps: float, *args: Any, **kwargs: Any) -> Any:
+                first, second = own(eps, *args, **kwargs), added(dtypes, *args, **kwargs)
+                return tuple(map(np.add, first, second)) if isinstance(first, tuple) else first + second
+
+            return both
 
         slack = plus(self.slack or (lambda *args, **kwargs: 0.0), fast.slack)
         norm = self.norm and plus(self.norm, fast.norm or fast.slack)

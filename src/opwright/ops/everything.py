@@ -93,6 +93,7 @@ from opwright.ops.functions import (
     tanh,
     trunc,
 )
+from opwright.ops.gating import route_experts
 from opwright.ops.gradients import (
     cross_entropy_loss,
     cross_entropy_loss_back,
@@ -166,7 +167,7 @@ from opwright.ops.selection import argwhere, compress, count_nonzero, nonzero
 from opwright.ops.softmax import log_softmax, softmax
 from opwright.ops.solving import solve_triangular
 from opwright.ops.sorting import argsort, sort, top_k
-from opwright.ops.state_spaces import ssm_conv, ssm_scan
+from opwright.ops.state_spaces import ssm_conv, ssm_conv_update, ssm_scan
 from opwright.ops.statistics import count_equal, std, var
 from opwright.ops.strided import as_strided_scatter
 from opwright.ops.suppression import nms
@@ -363,6 +364,7 @@ __all__ = [
     "roll",
     "rope",
     "round",
+    "route_experts",
     "rsqrt",
     "rwkv_wkv6",
     "rwkv_wkv7",
@@ -387,6 +389,7 @@ __all__ = [
     "square",
     "squeeze",
     "ssm_conv",
+    "ssm_conv_update",
     "ssm_scan",
     "stack",
     "std",

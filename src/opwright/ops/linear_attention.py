@@ -6,18 +6,22 @@ import numpy as np
 
 from opwright.errors import ArgumentTypeError
 from opwright.ir import math
-from opwright.ops.definition import Array, Case, Data, Random, case, data, op, ordinary
+from opwright.ops.definition import Array, Case, Data, Random, case, data, literal, op, ordinary
 from opwright.ops.helpers.pointwise import apply
 from opwright.ops.helpers.recurrences import (
     Steps,
     divides,
     initial_state,
     judged_by,
+    run_in_slots,
     run_recurrence,
     shaped,
+    slot_pair,
+    slot_pool,
     working_type,
 )
-from opwright.ops.helpers.rules import flag, float_type, real
+from opwright.ops.helpers.rules import Indices, flag, float_type, real, require
+from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor
 
 _BY_KEY = "sequences tokens heads keys"
@@ -194,6 +198,7 @@ def _delta_steps(
     scale: Any = None,
     snapshots: Any = None,
     interleaved: bool = False,
+    slots: Any = None,
 ) -> Steps:
     def for_each_head(x: Array) -> Array:
         x = np.repeat(x, v.shape[0] // max(x.shape[0], 1), 0)
@@ -204,7 +209,7 @@ def _delta_steps(
     k = for_each_head(k)
     decay = np.exp(g if g.ndim == 4 else g[..., None])
     written = beta[..., None] * k
-    return Steps(q, written, v, decay, state, -k * decay, written, keys_first=False, snapshots=snapshots)
+    return Steps(q, written, v, decay, state, -k * decay, written, keys_first=False, snapshots=snapshots, slots=slots)
 
 
 def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = False, **options: Any) -> Case:
@@ -216,8 +221,26 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
     return case(ordinary(*by_key), _unit(*by_key), ordinary(*by_value), g, beta, state, **options)
 
 
+def _delta_in_slots(tokens: int, read: list[int], write: list[int], dims: int = 32, **options: Any) -> Case:
+    *terms, state = _delta((len(read), tokens, 1, dims), (len(read), tokens, 2, dims)).args
+    pool = data(5, *state.shape[1:], special=False, state=True)
+    return case(*terms, pool, slots=(literal(read, "int32"), literal(write, "int32")), **options)
+
+
+def _delta_prompt(g: Data, alike: bool = False) -> Case:
+    """Several chunks of tokens. Keys that are `alike` make each token undo most of what the one before it wrote."""
+
+    def keys(rng: Random, shape: tuple[int, ...]) -> Any:
+        rows = rng.normal(size=shape) + 30 * alike * rng.normal(size=shape[-1])
+        return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+    by_key = (*g.shape[:2], 1, 64)
+    q, _, v, _, *rest = _delta(by_key, (*g.shape, 32)).args
+    return case(q, data(*by_key, values=keys), v, g, *rest, interleaved=True).only("float32")
+
+
 @op(
-    **judged_by(_delta_steps),
+    **judged_by(_delta_steps, chunkwise=True),
     ggml=("GATED_DELTA_NET",),
     cases=[
         _delta((1, 6, 2, 128), (1, 6, 4, 128)),
@@ -226,6 +249,13 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
         _delta((2, 2, 2, 20), (2, 2, 6, 3), interleaved=True, scale=0.5, snapshots=4),
         _delta((1, 19, 1, 12), (1, 19, 2, 4), snapshots=4).only("float32"),
         _delta((1, 515, 2, 16), (1, 515, 4, 32)).only("float32"),
+        _delta((1, 70, 2, 128), (1, 70, 4, 128)).only("float32", "bfloat16"),
+        _delta_prompt(data(2, 200, 2, within=(-0.01, 0)), alike=True),
+        _delta_prompt(data(2, 200, 2, values=lambda rng, shape: -np.exp(rng.uniform(-12, 6, shape)))),
+        _delta_in_slots(1, [3, -1, 0, 0], [3, 4, 5, 1]),
+        _delta_in_slots(3, [1, 7], [1, -1], dims=5),
+        _delta_in_slots(40, [2, 5, 0], [2, 1, -1]).only("float32", "float16"),
+        _delta_in_slots(0, [2, 5], [3, 1]),
     ],
     rejects=[
         _delta((1, 2, 2, 4), (1, 2, 3, 4)),
@@ -234,6 +264,9 @@ def _delta(by_key: tuple[int, ...], by_value: tuple[int, ...], each_key: bool = 
         _delta((1, 2, 1, 4), (1, 2, 1, 4), snapshots=0),
         case(*[ordinary(1, 2, 3, 4)] * 5),
         _delta((1, 2, 1, 4), (1, 2, 1, 4), snapshots=1.0).raises(ArgumentTypeError),
+        _delta_in_slots(1, [0, 1], [0]),
+        _delta_in_slots(1, [0], [0], snapshots=2),
+        _delta((1, 2, 1, 4), (1, 2, 1, 4), slots=(literal([0], "int32"),) * 2).raises(ArgumentTypeError),
     ],
 )
 def gated_delta_net(
@@ -242,11 +275,12 @@ def gated_delta_net(
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    state: Tensor | None = None,
+    state: Tensor | State | None = None,
     *,
     scale: float | None = None,
     snapshots: int | None = None,
     interleaved: bool = False,
+    slots: tuple[Indices, Indices] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gated delta rule. Returns the output, which has the shape of `v`, and the state after the last token.
 
@@ -264,6 +298,14 @@ def gated_delta_net(
 
     With `snapshots`, the returned state has a first axis of that extent, and element s is the state s tokens before
     the end. Those from before the first token are the state that was given.
+
+    With `slots=(read, write)`, `state` is an `ow.State` of [slots, heads, values, keys], which is updated in place and
+    whose value is returned. Sequence s starts from slot `read[s]` and ends in slot `write[s]`. A slot out of range,
+    such as -1, reads as zeros and is not written. If a sequence writes a slot that another one uses, the results of
+    both are unspecified.
+
+    A CPU takes a prompt in chunks, and so may a GPU with tensor cores in the fast mode. There a term that is not finite
+    may spoil the outputs of its whole chunk of 32 tokens.
     """
     dtype = float_type(q=q, k=k, v=v, g=g, beta=beta)
     sequences, tokens, heads, values = shaped("v", v, _BY_VALUE, None, None, None, None)
@@ -274,9 +316,17 @@ def gated_delta_net(
         divides(name, "heads", x.shape[2], heads)
     shaped("beta", beta, _BY_KEY, sequences, tokens, heads)
     shaped("g", g, _BY_KEY, sequences, tokens, heads, *[keys] * (g.ndim > 3))
+    options: dict[str, Any] = {"scale": _scale(scale, keys), "tiled": not flag("interleaved", interleaved)}
+
+    def terms(state: Tensor) -> dict[str, Any]:
+        decay = apply(math.exp, working_type(dtype, state), g if g.ndim > 3 else g[..., None])
+        return {"q": q, "k": k, "v": v, "decay": decay, "beta": beta[..., None]}
+
+    if slots is not None:
+        require(snapshots is None, f"snapshots is {snapshots}, and must be None with slots")
+        pool = slot_pool(state, "heads values keys", heads, values, keys)
+        return run_in_slots(pool, slot_pair(slots, v), dtype, **options, **terms(pool.value)), pool.value
+    if isinstance(state, State):
+        raise ArgumentTypeError("state is an ow.State: pass its value, or give slots to update it in place")
     state = initial_state(state, _VALUES_FIRST, (sequences, heads, values, keys), dtype, v)
-    decay = apply(math.exp, working_type(dtype, state), g if g.ndim > 3 else g[..., None])
-    options: dict[str, Any] = {"snapshots": snapshots, "tiled": not flag("interleaved", interleaved)}
-    return run_recurrence(
-        state, dtype, scale=_scale(scale, keys), **options, q=q, k=k, v=v, decay=decay, beta=beta[..., None]
-    )
+    return run_recurrence(state, dtype, snapshots=snapshots, **options, **terms(state))

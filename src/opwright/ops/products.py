@@ -31,8 +31,8 @@ from opwright.ops.definition import (
     ordinary,
 )
 from opwright.ops.helpers.rules import accept, broadcast_shapes, require
-from opwright.quant.formats import FORMATS, UNIT, Format
-from opwright.quant.samples import COMMON, exact_blocks
+from opwright.quant.formats import FORMATS, IMPORTED, UNIT, Format
+from opwright.quant.samples import COMMON, IMPORTED_KINDS, exact_blocks
 from opwright.tensors.dtypes import promote
 from opwright.tensors.tensor import Tensor, broadcast_to
 
@@ -263,6 +263,12 @@ def _quantized_cases(form: Format) -> list[Case]:
     return [each.only(*_NARROW_FLOATS) for each in cases]
 
 
+def _imported_cases(form: Format) -> list[Case]:
+    """Their float32 factors take a path of their own in each template, so a prompt's GEMM gets a case too."""
+    depth = 3 * form.block
+    return [*_quantized_cases(form), case(ordinary(140, depth), data(130, depth, dtype=form.name)).only("float32")]
+
+
 #: Exact, but for the sign of a sum that is zero.
 EXACT_SUM = Accuracy(EXACT.text, slack=lambda eps, *args: 0.0)
 
@@ -306,6 +312,7 @@ def _add(total: Value, bias: Value) -> Value:
         case(ordinary(1, 14336), data(8, 14336, dtype="q4_k")).only("float32"),
         *(each for form in FORMATS.values() for each in _quantized_cases(form)),
         *_real_size_cases(),
+        *(each for name in IMPORTED_KINDS for each in _imported_cases(IMPORTED[name])),
     ],
     rejects=[
         case(data(2, 3), data(4, 5)),
@@ -321,9 +328,9 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     If `w` is quantised the result has the dtype of `x`, and the activations may be rounded to 8 bits.
     Such a matmul accumulates in float32, even for float64.
     """
-    quantized = isinstance(w, Tensor) and isinstance(w.dtype, Format)
     dtype = accept("x", x, FLOATS, 1)
-    weights = ir.f32 if quantized else accept("w", w, (*FLOATS, *FORMATS))
+    weights = accept("w", w, (*FLOATS, *FORMATS))
+    quantized = isinstance(w.dtype, Format)
     require(w.ndim == 2 and x.shape[-1] == w.shape[1], f"w has shape {w.shape}, and must be [outputs, {x.shape[-1]}]")
     if quantized and dtype is ir.f64:
         return primitives.convert(linear(primitives.convert(x, ir.f32), w, bias), dtype)

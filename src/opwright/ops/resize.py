@@ -28,6 +28,7 @@ _MODES = {
     "bilinear": ("linear", 2),
     "trilinear": ("linear", 3),
     "bicubic": ("cubic", 2),
+    "lanczos": ("lanczos", 2),
     "area": ("area", None),
 }
 
@@ -42,6 +43,7 @@ def _steps(
     antialias = flag("antialias", antialias)
     require(filtered or not (aligned or antialias), f"mode {mode!r} takes no align_corners or antialias")
     require(not (aligned and antialias), "align_corners and antialias cannot both be True")
+    require(antialias or mode != "lanczos", "mode 'lanczos' needs antialias=True")
     scales: Sequence[Any] = [None] * len(size)
     if scale_factor is not None:
         scales = resampling.scales_of("scale_factor", scale_factor, len(size))
@@ -73,8 +75,8 @@ def _methods(
     scale_factor: Any = None,
 ) -> list[Method]:
     """For references."""
-    count = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3, "area": 99}.get(mode, 0)
-    kind = "cubic" if mode == "bicubic" else "area" if mode == "area" else "linear"
+    count = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3, "area": 99}.get(mode, 0)
+    kind = {"bicubic": "cubic", "lanczos": "lanczos", "area": "area"}.get(mode, "linear")
     line = "align_corners" if align_corners else "half_pixel"
     main = Method(kind, line, a=-0.5 if antialias else -0.75, exclude_outside=antialias, antialias=antialias)
     other = Method("nearest", "half_pixel", "round_prefer_ceil") if "exact" in mode else Method("nearest", "asymmetric")
@@ -84,7 +86,8 @@ def _methods(
 
 def resize_reference(x: Array, size: Any, *args: Any, **options: Any) -> Any:
     size = np.atleast_1d(size).tolist()
-    return resampling.resize_reference(x, size, _methods(x.shape, size, *args, **options))
+    reference = resampling.levels_reference if x.dtype == np.uint8 else resampling.resize_reference
+    return reference(x, size, _methods(x.shape, size, *args, **options))
 
 
 def resize_slack(eps: float, x: Array, size: Any, *args: Any, **options: Any) -> Any:
@@ -102,7 +105,7 @@ _FILTERS: list[dict[str, Any]] = [
 @op(
     reference=resize_reference,
     accuracy=Accuracy(
-        f"nearest is bit-exact; else {FILTER_TEXT} of the sum of the terms' magnitudes", slack=resize_slack
+        f"nearest and uint8 are bit-exact; else {FILTER_TEXT} of the sum of the terms' magnitudes", slack=resize_slack
     ),
     dtypes=PLAIN,
     ggml=("UPSCALE",),
@@ -125,6 +128,13 @@ _FILTERS: list[dict[str, Any]] = [
         case(data(3, 120, 130), (150, 163), "bilinear").only("float32"),
         case(data(2, 7, 10), (11, 17), "nearest-exact", scale_factor=1.7).judged(COPY).only("float32"),
         case(data(2, 3, 5, 9), (7, 4, 20), "trilinear").only("float32"),
+        case(data(2, 9, 100), (20, 19), "lanczos", antialias=True).only(*FLOATS),
+        case(data(2, 40, 21), (7, 63), "lanczos", antialias=True).only("float32"),
+        case(data(1, 2), (3, 1), "lanczos", antialias=True).only("float32"),
+        *(
+            case(data(2, 9, 70, dtype="uint8"), (20, 28), mode, antialias=True).judged(COPY).only("float64")
+            for mode in ("bilinear", "bicubic", "lanczos")
+        ),
     ],
     rejects=[
         case(data(3, 0), (3, 2)),
@@ -132,6 +142,7 @@ _FILTERS: list[dict[str, Any]] = [
         case(data(3), ()),
         case(data(3), (-1,)),
         case(data(3), (2,), "lanczos"),
+        case(data(3), (2,), "hamming"),
         case(data(3), (7,), scale_factor=2.0),
         case(data(3), (2,), align_corners=True),
         case(data(3), (2,), antialias=True),
@@ -153,10 +164,16 @@ def interpolate(
     "nearest" and "nearest-exact" copy any dtype, and "area" is adaptive average pooling. "linear" filters the last
     axis, "bilinear" and "bicubic" two and "trilinear" three; any earlier one is resized by nearest. For those four,
     `align_corners` maps the end elements of an axis onto each other, in place of its outer edges, or else `antialias`
-    widens the filter when an axis shrinks, as Pillow does. If `size` was rounded down from a `scale_factor`, give
-    that too, and it places the outputs. A filtered output that reads a NaN or an infinity is unspecified.
+    widens the filter when an axis shrinks, as Pillow does. "lanczos" filters two axes with Pillow's Lanczos-3, and
+    needs `antialias`. If `size` was rounded down from a `scale_factor`, give that too, and it places the outputs.
+    A filtered output that reads a NaN or an infinity is unspecified.
+
+    With `antialias`, `x` may be uint8. Each axis, from the last on, then gives the very levels that Pillow does. The
+    sums are integers, but the weights come from float64, which the device must have.
     """
-    dtype = accept("x", x, PLAIN if mode in ("nearest", "nearest-exact") else FLOATS)
+    dtype = accept(
+        "x", x, PLAIN if mode in ("nearest", "nearest-exact") else (*FLOATS, "uint8") if antialias else FLOATS
+    )
     size = extents("size", size)
     shape = resampling.resized_shape(x.shape, size)
     resampling.require_source(x.shape, shape)
@@ -196,6 +213,7 @@ def _back_roundings(grad: Array, input_size: Any, *args: Any, **options: Any) ->
         case(ordinary(2, 6, 19), (9, 7), "bicubic", True).only("float32"),
         case(ordinary(3, 8, 34), (5, 20), scale_factor=1.7).only("float32"),
         case(ordinary(2, 3, 7), (10, 45), "area").only("float32"),
+        case(ordinary(2, 6, 19), (9, 7), "lanczos", antialias=True).only("float32"),
     ],
     rejects=[case(data(3), (2, 2)), case(data(3), 0), case(data(3), 2, "lanczos")],
 )

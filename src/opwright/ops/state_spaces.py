@@ -1,29 +1,38 @@
 """Mamba's selective scan, and the short convolution that comes before it."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from opwright.errors import ArgumentTypeError, OutOfRangeError
 from opwright.ir import math
-from opwright.ops.activations import softplus
+from opwright.ops.activations import silu, silu_formula, softplus
+from opwright.ops.creation import zeros
 from opwright.ops.definition import Accuracy, Array, Case, case, data, literal, op, ordinary
 from opwright.ops.helpers.pointwise import apply
 from opwright.ops.helpers.recurrences import (
     Steps,
+    copy_slots,
     divides,
+    for_each_sequence,
     initial_state,
     judged_by,
     run_recurrence,
     shaped,
+    slot_pair,
+    slot_pool,
+    slots_read,
+    slots_written,
     working_type,
 )
-from opwright.ops.helpers.rules import Indices, as_indices, float_type, in_type, require
+from opwright.ops.helpers.rules import Indices, as_indices, choice, float_type, in_type, require
 from opwright.ops.indexing import gather
-from opwright.schedules.conv_causal import causal_conv1d
+from opwright.schedules.conv_causal import causal_conv1d, causal_conv1d_in_slots
+from opwright.tensors.state import State
 from opwright.tensors.tensor import Tensor, broadcast_to
 
 _STATE = "sequences heads dim size"
+_MOST_TAPS = 16
 
 
 def _conv_reference(x: Array, weight: Array) -> Any:
@@ -66,6 +75,86 @@ def ssm_conv(x: Tensor, weight: Tensor) -> Tensor:
     taps = shaped("weight", weight, "channels taps", channels, None)[1]
     require(0 < taps <= length + 1, f"weight has {taps} taps, and x of shape {x.shape} allows 1 to {length + 1}")
     return causal_conv1d(x, weight, dtype)
+
+
+def _update_reference(
+    x: Array, weight: Array, state: Array, slots: Any, *, lengths: Any = None, activation: Any = None
+) -> tuple[Array, Array]:
+    sequences, tokens, _ = x.shape
+    lengths = np.full(sequences, tokens) if lengths is None else np.clip(lengths, 0, tokens)
+    joined = np.concatenate([slots_read(state, slots[0]), x], 1)
+    out = _conv_reference(joined.swapaxes(1, 2), weight)
+    out = silu.definition.reference(out) if activation else out
+    out[np.arange(tokens) >= lengths[:, None]] = 0
+    last = joined[np.arange(sequences)[:, None], lengths[:, None] + np.arange(state.shape[1])]
+    return out, slots_written(state, slots[1], last)
+
+
+def _update_slack(
+    eps: float, x: Array, weight: Array, state: Array, slots: Any, *, lengths: Any = None, activation: Any = None
+) -> tuple[Array, Array]:
+    terms = _update_reference(np.abs(x), np.abs(weight), np.abs(state), slots, lengths=lengths)[0]
+    return (weight.shape[1] + (9 if activation else 1)) * eps * terms, np.zeros_like(state)
+
+
+def _update(tokens: int, channels: int, taps: int, read: list[int], write: list[int], **options: Any) -> Case:
+    pool = data(5, max(taps - 1, 0), channels, special=False, state=True)
+    slots = (literal(read, "int32"), literal(write, "int32"))
+    return case(ordinary(len(read), tokens, channels), ordinary(channels, taps), pool, slots, **options)
+
+
+@op(
+    reference=_update_reference,
+    accuracy=Accuracy("(taps + 1) eps of the sum of the terms' magnitudes, and 8 more with SiLU", slack=_update_slack),
+    cases=[
+        _update(1, 48, 4, [3, -1, 0, 0], [3, 2, 5, 1], activation="silu"),
+        _update(1, 20, 4, [0, 1], [0, 2], lengths=literal([1, 0], "int32")),
+        _update(19, 32, 4, [0, 1, 2, 9], [0, 1, 3, 4], lengths=literal([2, -1, 17, 40], "int64"), activation="silu"),
+        _update(30, 5, 12, [4], [4]).only("float32"),
+        _update(2, 6, 1, [0], [0]).only("float32"),
+        _update(0, 6, 3, [2, 5], [3, 1]),
+    ],
+    rejects=[
+        _update(2, 6, 0, [0], [0]),
+        _update(2, 6, 17, [0], [0]),
+        _update(2, 6, 4, [0, 1], [0]),
+        _update(2, 6, 4, [0], [0], lengths=literal([1, 1], "int32")),
+        _update(2, 6, 4, [0], [0], activation="relu"),
+        case(ordinary(1, 2, 6), ordinary(6, 4), ordinary(1, 3, 6), ([0], [0])).raises(ArgumentTypeError),
+    ],
+)
+def ssm_conv_update(
+    x: Tensor,
+    weight: Tensor,
+    state: State,
+    slots: tuple[Indices, Indices],
+    *,
+    lengths: Indices | None = None,
+    activation: Literal["silu"] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`ssm_conv` for sequences that arrive in steps. Returns the output, of the shape of `x`, and the state's value.
+
+    `x` is [sequences, tokens, channels], and `weight` is [channels, taps] with up to 16 taps. `state` is
+    [slots, taps - 1, channels], holds the inputs that came before, and is updated in place. `slots` is as in
+    `gated_delta_net`.
+
+    Only the first `lengths[s]` tokens of sequence s count. The others give zeros, and do not enter the state.
+    """
+    dtype = float_type(x=x, weight=weight)
+    channels = shaped("x", x, "sequences tokens channels", None, None, None)[2]
+    taps = shaped("weight", weight, "channels taps", channels, None)[1]
+    require(0 < taps <= _MOST_TAPS, f"weight has {taps} taps, and must have 1 to {_MOST_TAPS}")
+    pool = slot_pool(state, "taps-1 channels", taps - 1, channels)
+    wide = working_type(dtype, pool.value)
+    pair = slot_pair(slots, x)
+    counts = None if lengths is None else for_each_sequence("lengths", lengths, x)
+    if activation is not None:
+        choice("activation", activation, ["silu"])
+    if x.size == 0:
+        copy_slots(pool, pair)
+        return zeros(x.shape, dtype=dtype, device=x.device), pool.value
+    formula = silu_formula if activation else None
+    return causal_conv1d_in_slots(x, weight, pool.value, pair, counts, formula, dtype, wide), pool.value
 
 
 def _scan_steps(

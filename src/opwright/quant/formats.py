@@ -8,6 +8,7 @@ Codes are read by the unit of 32, in eight words of four.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import product
 from typing import NamedTuple
 
 from opwright.ir import DType, Value, bitcast, cast, f16, f32, mad, u8, u16, where
@@ -64,6 +65,8 @@ class Format:
     grid: bool = False
     #: In place of any other factors, a block begins with so many float32 for each group: a scale, and then a minimum.
     singles: int = 0
+    #: A code is no integer but an FP8 number (E4M3).
+    is_fp8: bool = False
 
     @cached_property
     def table(self) -> tuple[int, ...] | None:
@@ -214,7 +217,7 @@ FORMATS = {
 
 @cache
 def affine(bits: int, block: int, has_minimum: bool) -> Format:
-    """ONNX Runtime's blocks, whose codes fill each byte from its lowest bit. It is no public dtype, and has no encoder.
+    """Blocks for ONNX Runtime's, GPTQ's and AWQ's weights, whose codes fill each byte from its lowest bit.
 
     `block` is 16 or a multiple of 32. Without a minimum, the zero point is the middle code.
     """
@@ -227,5 +230,22 @@ def affine(bits: int, block: int, has_minimum: bool) -> Format:
     return Format(name, size, start + size * bits // 8, bits, zero, codes, d_at=None, group=group, singles=singles)
 
 
+@cache
+def fp8(block: int) -> Format:
+    """A float32 scale, and then `block` bytes."""
+    return Format(f"fp8_{block}", block, 4 + block, 8, 0, readers.in_order(4, 8), d_at=None, singles=1, is_fp8=True)
+
+
+#: What the weights of quantised safetensors checkpoints become. These are no public dtypes, and have no encoders.
+IMPORTED = {
+    each.name: each
+    for each in (
+        *(affine(*settings) for settings in product((2, 4, 8), (32, 64, 128), (False, True))),
+        *map(fp8, (32, 64, 128)),
+    )
+}
+ALL_FORMATS = FORMATS | IMPORTED
+
+
 def named(name: str) -> Format:
-    return FORMATS[name]
+    return ALL_FORMATS[name]

@@ -25,6 +25,8 @@ from opwright.quant.formats import RUN, UNIT, Field, Format
 from opwright.quant.readers import BYTE_ONES, Block
 
 _WORDS = UNIT // 4
+#: An E4M3 number whose fields are moved into an f16 is smaller by this, as the biases differ by 8. Its scale makes up.
+_FP8_DIVISOR = 256.0
 
 
 class Plane(NamedTuple):
@@ -135,6 +137,8 @@ class Packing:
         form = self.format
         if form.singles:
             singles = [ir.bitcast(word, ir.f32) for word in loaded[-self._singles :]]
+            if form.is_fp8:
+                return [Factors(singles[0] * _FP8_DIVISOR, None)]
             minimums = singles[1::2] if form.singles > 1 else [None] * len(singles)
             return list(map(Factors, singles[:: form.singles], minimums))
         f16_factors, *_ = loaded[len(self.widths) - len(self.planes) :]
@@ -282,7 +286,15 @@ def _joined(fields: Sequence[tuple[Value, int]]) -> Value:
     return reduce(Value.__or__, (ir.cast(field, ir.u32) << at for (field, _), at in zip(fields, starts)))
 
 
+def fp8_value(word: Value, byte: int) -> Value:
+    """One of a word's four FP8 codes, as what its `Factors.scale` multiplies. f16 has the same subnormals."""
+    top = ir.cast(word << (24 - 8 * byte), ir.i32)
+    return ir.cast(ir.bitcast(ir.cast((top >> 17) & 0xBF80, ir.u16), ir.f16), ir.f32)
+
+
 def dequantize(form: Format, code: Value, factors: Factors) -> Value:
     """The float32 that an unsigned code stands for, rounded as ggml rounds it."""
+    if form.is_fp8:
+        return factors.scale * fp8_value(code, 0)
     value = factors.scale * ir.cast(ir.cast(code, ir.i32) - form.zero, ir.f32)
     return value if factors.minimum is None else value - factors.minimum

@@ -8,6 +8,8 @@ from opwright.quant.formats import Format
 Blocks = NDArray[np.uint8]
 #: The formats of most models, which get the most cases.
 COMMON = ("q4_0", "q5_0", "q8_0", "q4_k", "q6_k")
+#: One of each kind among the formats of FP8, GPTQ and AWQ checkpoints.
+IMPORTED_KINDS = ("fp8_128", "affine4_128_1", "affine4_64_2", "affine8_128_2")
 #: Bytes of scales, and the values for them with which a weight has at most 11 significant bits and a narrow range.
 _MODEST_SCALES = {
     "q6_k": (slice(192, 208), range(-8, 9)),
@@ -25,6 +27,12 @@ def _set_half(raw: Blocks, at: int, values: ArrayLike, pieces: int = 1) -> None:
         stored[:] = (stored & (0xFFFF >> width)) | (bits >> (width * piece) << (16 - width))
 
 
+def _set_singles(form: Format, raw: Blocks, scales: ArrayLike, rng: np.random.Generator) -> None:
+    """A minimum is its scale times a whole zero point, as in GPTQ and AWQ."""
+    factors = np.stack([np.ones(len(raw)), rng.integers(0, form.top + 1, len(raw))], -1) * np.reshape(scales, (-1, 1))
+    raw[:, : 4 * form.singles] = factors[:, : form.singles].astype("<f4").view(np.uint8)
+
+
 def random_blocks(form: Format, count: int, rng: np.random.Generator) -> Blocks:
     """With weights that are roughly of size 1."""
     raw = rng.integers(0, 256, (count, form.bytes), np.uint8)
@@ -35,6 +43,8 @@ def random_blocks(form: Format, count: int, rng: np.random.Generator) -> Blocks:
         _set_half(raw, form.dmin_at, rng.normal(size=count) * typical)
     if form.name == "mxfp4":
         raw[:, 0] = rng.integers(122, 128, count)
+    if form.singles:
+        _set_singles(form, raw, rng.uniform(0.5, 1.5, count) * typical, rng)
     return raw
 
 
@@ -48,4 +58,8 @@ def exact_blocks(form: Format, raw: Blocks, rng: np.random.Generator) -> Blocks:
         _set_half(raw, form.d_at, 1, form.d_pieces)
     if form.dmin_at is not None:
         _set_half(raw, form.dmin_at, 1)
+    if form.is_fp8:  # whole numbers from 8 to 30, of either sign
+        raw[:] = raw & 0x8F | 0x50
+    if form.singles:
+        _set_singles(form, raw, 1, rng)
     return raw

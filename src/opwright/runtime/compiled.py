@@ -319,11 +319,14 @@ class Compiled(Generic[_P, _R]):
         """`opened` replaces the tensors' layouts and the ints, in order."""
         replacements = iter(opened)
 
-        def stand_in(item: Any) -> Any:
+        def as_input(x: Tensor) -> Tensor:
+            return trace.input(next(replacements, x._layout))
+
+        def stand_in(item: Any) -> Any:  # if it called itself, a cycle would keep the trace and all that it closes over
             if type(item) is State:
-                return State._showing(stand_in(item._tensor))
+                return State._showing(as_input(item._tensor))
             if type(item) is Tensor:
-                return trace.input(next(replacements, item._layout))
+                return as_input(item)
             return next(replacements, item) if type(item) is int else item
 
         outer = active.trace

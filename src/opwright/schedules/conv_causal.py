@@ -1,10 +1,12 @@
 """Causal depthwise conv1d, as in Mamba: the choice between a decoding step, a tiled transpose and a plain map."""
 
+from collections.abc import Callable, Sequence
+
 from opwright.compiler import primitives
-from opwright.ir import DType
+from opwright.ir import DType, Value
 from opwright.ir.types import arithmetic_type
 from opwright.kernels import tuning
-from opwright.kernels.conv import causal
+from opwright.kernels.conv import causal, causal_stateful
 from opwright.kernels.core.launch import ceil_div
 from opwright.sizes import gcd
 from opwright.tensors.tensor import Tensor
@@ -32,3 +34,26 @@ def causal_conv1d(x: Tensor, weight: Tensor, dtype: DType) -> Tensor:
     operands = (x, weight, across, (tile_tokens, tile_channels, *fixed))
     work = tile_tokens * tile_channels
     return primitives.each(causal.result_tile, domain, *operands, shape=shape, dtype=dtype, work=work)
+
+
+def causal_conv1d_in_slots(
+    x: Tensor,
+    weight: Tensor,
+    pool: Tensor,
+    slots: Sequence[Tensor],
+    lengths: Tensor | None,
+    activation: Callable[[Value], Value] | None,
+    dtype: DType,
+    accumulator: DType,
+) -> Tensor:
+    """`x` is [sequences, tokens, channels], and the inputs before it are in `pool`, which views a state."""
+    sequences, tokens, channels = x.shape
+    taps = weight.shape[1]
+    capabilities = x.device.capabilities
+    strip = 1 if tokens == 1 else max(tuning.CAUSAL_CONV_STRIP_TOKENS, taps - 1)
+    lanes = gcd(channels, capabilities.vector_lanes if capabilities.is_cpu else 4)
+    domain = (sequences, ceil_div(tokens, strip), channels // lanes)
+    tiling = causal_stateful.Tiling(strip, lanes, taps, accumulator)
+    operands = (pool, x, weight, *slots, lengths, activation, tuple(tiling))
+    work = strip * lanes * taps
+    return primitives.each(causal_stateful.strip, domain, *operands, shape=x.shape, dtype=dtype, work=work, targets=1)

@@ -12,7 +12,7 @@ from opwright.kernels import tuning
 from opwright.kernels.conv import shifted
 from opwright.kernels.conv.window import Window
 from opwright.kernels.core.launch import ceil_div
-from opwright.kernels.core.views import Shape
+from opwright.kernels.core.views import Shape, ravel
 from opwright.schedules.channels_last import as_pixels, planar
 from opwright.schedules.conv_transposed import convolve_transposed
 from opwright.schedules.convolution import convolve, on_tensor_cores
@@ -44,7 +44,7 @@ def weight_gradient(grad: Tensor, x: Tensor, groups: int, window: Window, dtype:
     if aligned:
         alignment = tuning.CONV_K_ALIGNMENT.on(x.device.capabilities)
         extents[-1] = ceil_div(extents[-1], alignment) * alignment
-    length = batch * prod(extents) - shifted.flat_offset(phases.margins, tuple(extents))
+    length = batch * prod(extents) - ravel(phases.margins, extents)
     widths = [(0, 0), (0, 0), *((0, extent - n) for n, extent in zip(size, extents))]
     rows = zero_padded(planar(grad).transpose(1, 0, *range(2, x.ndim)), widths).reshape(groups, outputs // groups, -1)
     return primitives.matmul(rows[..., :length], _runs(planar(x), groups, phases, extents, length), dtype)

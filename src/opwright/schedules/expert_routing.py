@@ -1,88 +1,57 @@
-"""Mixture-of-experts routing: a counting sort of tokens by expert, then a grouped GEMM.
+"""Mixture-of-experts routing: top-k gating, and the operands of the matmuls that `experts_dispatch.py` plans."""
 
-A token here is one row of the input with one expert id, so a token that visits two experts counts twice. A few tokens
-run as one GEMV each. Many are sorted into tiles that each belong to one expert, whose weights are then read once for
-a whole tile. Three tables describe the sort:
-
-- the expert id of each tile;
-- the sorted token ids, which say which token is in each row of each tile;
-- the inverse permutation, which says in which row each token's result is.
-"""
+from math import prod
 
 from opwright import ir
 from opwright.compiler import primitives
-from opwright.ir import DType, Int, Value
-from opwright.kernels import tuning
-from opwright.kernels.core.launch import ceil_div, floor_power
+from opwright.ir import DType, Value
 from opwright.kernels.core.sources import At, Source
-from opwright.schedules.gather import gather_along
-from opwright.schedules.scan import prefix_sum
-from opwright.tensors.dtypes import plain_dtype
+from opwright.kernels.matmul.experts import expert_of
+from opwright.kernels.sort import gating
+from opwright.kernels.sort.gating import Gating
+from opwright.tensors.layout import Layout
 from opwright.tensors.tensor import Tensor
 
 
-def expert_matmul(x: Tensor, w: Tensor, ids: Tensor, dtype: DType) -> Tensor:
-    """`x[i] @ w[ids[i]].T` for each position i of `ids`. Nothing is empty, and an id out of range is clamped."""
-    experts, n, k = w.shape
-    tokens = ids.size
-    shape = (*ids.shape, n)
-    ids = primitives.elementwise(_clamped, ids, experts, dtype=ir.i32).reshape(tokens)
-    if tokens < experts * tuning.EXPERT_SORT_MIN_TOKENS:
-        return primitives.matmul(x.reshape(tokens, 1, k), w, dtype, ids).reshape(shape)
-    # An expert's last tile is half padding on average, so a tile holds about half of the average expert's tokens.
-    fewest, most = tuning.EXPERT_TILE_ROWS.on(x.device.capabilities)
-    tile_rows = min(max(floor_power(ceil_div(tokens, 2 * experts)), fewest), most)
-    return _grouped_gemm(x.reshape(tokens, k), w, ids, tile_rows, dtype).reshape(shape)
+def top_k_gating(logits: Tensor, bias: Tensor | None, rule: Gating, scale: float) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each token's experts. `logits` is not empty."""
+    *outer, experts = logits.shape
+    rows = logits.reshape(prod(outer), experts)
+    # One kernel gives both, so the weights are a float32 view of its first half.
+    both = primitives.template(gating.plan, (2, rows.shape[0], rule.k), rows, bias, scale, rule, dtype=ir.i32, once=[0])
+    bits, ids = (both[at].reshape(*outer, rule.k) for at in range(2))
+    return Tensor(bits._base, Layout.of(ir.f32, bits.shape, bits.device)), ids
 
 
-def _clamped(index: Value, experts: Value) -> Value:
-    return ir.clamp(ir.cast(index, ir.i64), 0, experts - 1)
+def expert_matmul(x: Tensor, w: Tensor, ids: Tensor, factors: Tensor | None, dtype: DType) -> Tensor:
+    """`x[i] @ w[ids[i]].T` for each position i of `ids`, or their sum along its last axis, each times its factor.
+
+    Nothing is empty, and an id out of range is clamped.
+    """
+    # Trailing axes along which `x` is broadcast are dropped, so that each token is quantised or converted only once.
+    while x.ndim > 1 and x._layout.strides[-2] == 0:
+        x = x[..., 0, :]
+    rows = x.reshape(prod(x.shape[:-1]), x.shape[-1])
+    if factors is None:
+        return primitives.matmul(rows, w, dtype, ids).reshape(*ids.shape, w.shape[1])
+    *outer, count = ids.shape
+    return primitives.matmul(rows, w, dtype, ids, factors.reshape(prod(outer), count)).reshape(*outer, w.shape[1])
 
 
-def _grouped_gemm(x: Tensor, w: Tensor, ids: Tensor, tile_rows: int, dtype: DType) -> Tensor:
-    experts = len(w)
-    tokens = len(ids)
-    one_hot = primitives.indexed(lambda at, ids: ids[at[1]] == at[0], (experts, tokens), ids, dtype=ir.boolean)
-    counts = prefix_sum(one_hot, 1, ir.i64)  # [e, t] is how many of tokens 0 to t go to expert e
-    expert_tiles = primitives.elementwise(lambda n: (n + tile_rows - 1) // tile_rows, counts[:, -1], dtype=ir.i32)
-    tile_ends = prefix_sum(expert_tiles, 0, ir.i64)
-    tiles = min(tokens, (tokens + experts * (tile_rows - 1)) // tile_rows)  # the most that any routing needs
-    # None of these three reads another, so a GPU runs them as one launch.
-    expert_ids = primitives.indexed(_expert_id, (tiles,), tile_ends, dtype=ir.i32)
-    token_ids = primitives.indexed(_sorted_token_id, (tiles, tile_rows), tile_ends, counts, tile_rows, dtype=ir.i32)
-    inverse = primitives.indexed(_inverse_permutation, (tokens,), ids, tile_ends, counts, tile_rows, dtype=ir.i32)
-    sorted_x = gather_along(x, token_ids, 0, plain_dtype(x.dtype), wraps=False)
-    sorted_out = primitives.matmul(sorted_x, w, dtype, expert_ids)
-    return gather_along(sorted_out.reshape(tiles * tile_rows, -1), inverse, 0, dtype, wraps=False)
+def expert_bias(bias: Tensor, ids: Tensor, factors: Tensor | None, dtype: DType) -> Tensor:
+    """What `bias` adds to `expert_matmul`. It fuses into that one's epilogue."""
 
+    def of_pair(at: At, bias: Source, ids: Source) -> Value:
+        return ir.cast(bias[expert_of(ids[at[:-1]], bias.shape[0]), at[-1]], dtype)
 
-def _lower_bound(ascending: Source, outer: At, limit: Value) -> Value:
-    """Binary search: how many elements of the ascending row `outer` lie below a limit."""
-    size = ascending.shape[-1]
-    count = ir.Variable(0, limit.lanes)
-    for bit in ir.loop(ir.value_of(size).high.bit_length()):
-        step = 1 << (ir.value_of(size).high.bit_length() - 1) >> bit
-        with ir.when(step <= size):  # a step longer than the row cannot succeed, and would still wait for its load
-            more = count.value + step
-            below = (more <= size) & (ascending[(*outer, ir.clamp(more, 1, size) - 1)] < limit)
-            count.value = ir.where(below, more, count.value)
-    return count.value
+    def combined(at: At, bias: Source, ids: Source, factors: Source) -> Value:
+        def term(number: Value) -> Value:
+            pair = (*at[:-1], number)
+            return of_pair((*pair, at[-1]), bias, ids) * ir.cast(factors[pair], dtype)
 
+        return ir.sum_over(count, term)
 
-def _first_tile(tile_ends: Source, expert: Value) -> Value:
-    return ir.where(expert > 0, tile_ends[ir.maximum(expert - 1, 0)], 0)
-
-
-def _expert_id(at: At, tile_ends: Source) -> Value:
-    """Tiles that the routing leaves unused go to the last expert, and hold only padding."""
-    return ir.minimum(_lower_bound(tile_ends, (), at[0] + 1), tile_ends.shape[0] - 1)
-
-
-def _sorted_token_id(at: At, tile_ends: Source, counts: Source, tile_rows: Int) -> Value:
-    """An expert's tile is padded with an out-of-range token id, so the gather gives zeros there."""
-    expert = _expert_id(at, tile_ends)
-    return _lower_bound(counts, (expert,), (at[0] - _first_tile(tile_ends, expert)) * tile_rows + at[1] + 1)
-
-
-def _inverse_permutation(at: At, ids: Source, tile_ends: Source, counts: Source, tile_rows: Int) -> Value:
-    return _first_tile(tile_ends, ids[at]) * tile_rows + counts[ids[at], at[0]] - 1
+    if factors is None:
+        return primitives.indexed(of_pair, (*ids.shape, bias.shape[1]), bias, ids, dtype=dtype)
+    count = int(ids.shape[-1])
+    return primitives.indexed(combined, (*ids.shape[:-1], bias.shape[1]), bias, ids, factors, dtype=dtype)

@@ -10,21 +10,12 @@ from opwright import ir
 from opwright.compiler import primitives
 from opwright.errors import require
 from opwright.ir import DType, Int, Value
+from opwright.kernels.core.bounds import bounds_checked as bounds_checked
 from opwright.kernels.core.launch import INDEX_LIMIT
 from opwright.kernels.core.sources import Number, Source
 from opwright.kernels.sort.keys import LONGEST_ROW, int32_of, position
 from opwright.schedules.top_k import sorted_keys
 from opwright.tensors.tensor import Tensor
-
-
-def bounds_checked(index: Value, extent: Int, wraps: bool) -> tuple[Value, Value]:
-    """A position that is always safe to access on an axis that is not empty, and whether the index was in range."""
-    extent = ir.value_of(extent)
-    index = ir.cast(index, ir.i32 if index.dtype is ir.i32 and extent.dtype is ir.i32 else ir.i64)
-    if wraps:
-        index = ir.where(index < 0, index + extent, index)
-    inside = (index >= 0) & (index < extent)
-    return ir.assume(ir.cast(ir.where(inside, index, 0), extent.dtype), 0, extent.high - 1), inside
 
 
 def target_of(index: Value, extent: Int, wraps: bool) -> Value:

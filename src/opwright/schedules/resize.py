@@ -1,4 +1,4 @@
-"""Separable resampling: nearest, linear, cubic and area filters, with or without antialiasing, and their transposes.
+"""Separable resampling: nearest, linear, cubic, Lanczos and area filters, antialiased or not, and their transposes.
 
 Small launches first make a table for each axis, of the input positions that each output reads and their weights. One
 launch does the last two axes of a plain linear or cubic filter. Every other axis is a pass with a banded matrix.
@@ -30,6 +30,8 @@ def resampled(x: Tensor, axes: Axes, kernel: Filter, dtype: DType) -> Tensor:
     changed = [number for number, axis in enumerate(axes) if axis]
     if kernel.kind == "nearest" or not changed:
         return _by_nearest(x, axes, dtype)
+    if dtype is ir.u8:
+        return _in_fixed_point(planar(x), axes, kernel)
     shape = _shape(x, axes)
     wide = arithmetic_type(dtype)
     x = planar(x)
@@ -42,6 +44,18 @@ def resampled(x: Tensor, axes: Axes, kernel: Filter, dtype: DType) -> Tensor:
     planes = x.reshape(prod(x.shape[:-2]), *(1, *x.shape)[-2:])
     plain = kernel.taps > 1 and not kernel.excludes_outside and all(map(_is_plain, filter(None, last)))
     return (_by_tiles if plain else _by_passes)(planes, (None, *last), kernel, dtype).reshape(shape)
+
+
+def _in_fixed_point(x: Tensor, axes: Axes, kernel: Filter) -> Tensor:
+    """Integer sums, rounded to 8 bits after each axis. The last axis is first."""
+    for number, axis in reversed(list(enumerate(axes))):
+        if axis:
+            ends, weights = _band(x, axis, kernel, ir.f64)
+            totals = primitives.indexed(taps.band_total, (axis.m,), weights, dtype=ir.f64)
+            fixed = primitives.elementwise(taps.fixed_point, weights, totals, dtype=ir.i32)
+            sums = _pass(x, number, axis, (ends, fixed), ir.i32, normalises=False)
+            x = primitives.elementwise(taps.level, sums, dtype=ir.u8)
+    return x
 
 
 def _shape(x: Tensor, axes: Axes) -> Shape:

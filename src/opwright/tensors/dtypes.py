@@ -8,7 +8,7 @@ import numpy as np
 from opwright import ir
 from opwright.errors import ArgumentTypeError
 from opwright.ir.types import DTYPES, DType
-from opwright.quant.formats import FORMATS, Format
+from opwright.quant.formats import ALL_FORMATS, FORMATS, Format
 
 #: A NumPy dtype, a name such as "bfloat16" or "q4_k", or the dtype of a tensor.
 DTypeLike: TypeAlias = DType | Format | str | np.dtype[Any] | type
@@ -25,7 +25,7 @@ def any_dtype(dtype: DTypeLike) -> DType | Format:
         name = dtype.lower() if isinstance(dtype, str) else np.dtype(dtype).name if dtype is not None else ""
     except TypeError:
         name = ""
-    found = DTYPES.get(name) or FORMATS.get(name)
+    found = DTYPES.get(name) or ALL_FORMATS.get(name)
     if found is None:
         raise ArgumentTypeError(f"dtype {dtype!r} is not one of {', '.join([*DTYPES, *FORMATS])}")
     return found

@@ -47,6 +47,7 @@ class Processor(NamedTuple):
             amx=wide and has("amx-tile") and has("amx-bf16"),
             amx_int8=has("amx-int8"),
             dot_bf16=wide and has("avx512bf16"),
+            prefers_one_stream=self.model == "znver5",
         )
 
 

@@ -5,8 +5,8 @@ from typing import ClassVar
 from opwright.backends.c_printer import CPrinter
 from opwright.backends.cuda import tma, wgmma
 from opwright.backends.device import padded_bytes
-from opwright.ir import Array, DType, Kernel, Value, bf16, f16, f32
-from opwright.ir.nodes import TMA, array_of, walk
+from opwright.ir import Array, DType, Kernel, Value, bf16, f16, f32, i32, i64, u32
+from opwright.ir.nodes import EFFECTS, TMA, array_of, has_barrier, walk
 from opwright.ir.tma import tensor_maps
 
 PRELUDE = r"""
@@ -95,13 +95,14 @@ class CudaPrinter(CPrinter):
         self.swizzled = next((value.attr[0] for value in walk(kernel.body) if value.op == "wgmma"), None)
         self.maps = {id(each): f"map{number}" for number, each in enumerate(tensor_maps(kernel))}
         self.waits: set[Value] = set()
-        self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits)
+        self.hints = _hint_loads(kernel.body) if overlap else set()
+        self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits, self.hints)
 
     def open_kernel(self) -> None:
         kernel = self.kernel
         # `__restrict__` lets the compiler move a load across the wait or a barrier. Only a constant buffer's may
         # cross the wait, and a kernel with barriers has put its loads where they hide the most latency.
-        has_barriers = any(value.op == "barrier" for value in walk(kernel.body))
+        has_barriers = has_barrier(kernel.body)
         restricted = {array.slot for array in kernel.buffers if array.constant and not has_barriers}
         parameters = [f"char* {'__restrict__ ' * (array.slot in restricted)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
@@ -142,6 +143,8 @@ class CudaPrinter(CPrinter):
                 return "blockIdx.x"
             case "thread_id":
                 return "threadIdx.x"
+            case "load" if value in self.hints:  # past L1, where a stale line would outlive the wait
+                return f"__ldcg(&{self.element(value.attr, args[0])})"
             case "shuffle_xor":
                 return f"__shfl_xor_sync(0xffffffffu, {args[0]}, {value.attr})"
             case "cast" if value.dtype is f16:
@@ -221,17 +224,28 @@ class CudaPrinter(CPrinter):
         return f"{name}f" if dtype is f32 else name
 
 
-def _place_waits(block: list[Value], waits: set[Value]) -> bool:
+def _hint_loads(body: list[Value]) -> set[Value]:
+    """Loads of an index that only prefetches use. They need not wait, since a stale one merely wastes the hint."""
+    values = walk(body)
+    needed: set[Value] = set()
+    for value in reversed(values):
+        if value in needed or (value.op != "prefetch" and (value.op in EFFECTS or array_of(value) is not None)):
+            needed.update(value.args)
+    indices = (value for value in values if value.op == "load" and value.lanes == 1 and value.dtype in (i32, u32, i64))
+    return {value for value in indices if value not in needed and _touches_live_memory(value, set())}
+
+
+def _place_waits(block: list[Value], waits: set[Value], hints: set[Value]) -> bool:
     """Find the last places at which to wait for the kernel before. Returns whether every path then waits."""
-    for value in filter(_touches_live_memory, block):
+    for value in (value for value in block if _touches_live_memory(value, hints)):
         if value.op != "if":
             waits.add(value)
             return True
-        if all([_place_waits(value.body, waits), _place_waits(value.orelse, waits)]):
+        if all([_place_waits(value.body, waits, hints), _place_waits(value.orelse, waits, hints)]):
             return True
     return False
 
 
-def _touches_live_memory(value: Value) -> bool:
-    arrays = (array_of(inner) for inner in walk([value]) if inner.op != "prefetch")
+def _touches_live_memory(value: Value, hints: set[Value]) -> bool:
+    arrays = (array_of(inner) for inner in walk([value]) if inner.op != "prefetch" and inner not in hints)
     return any(array is not None and array.space == "buffer" and not array.constant for array in arrays)

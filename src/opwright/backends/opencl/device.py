@@ -11,6 +11,7 @@ from opwright.backends.device import Bytes, Device, Header, Kind, Memory, Progra
 from opwright.backends.opencl.dialect import (
     Dialect,
     find_dialect,
+    is_pocl,
     nvidia_architecture,
     preferred_subgroup,
     rounds_division,
@@ -73,7 +74,7 @@ class OpenClDevice(Device):
         self.float_mode = _float_mode(handle)
         self._driver = Driver(handle)
         #: PoCL has a cache of its own. To give a binary, it compiles every kernel once more, in a form that never runs.
-        self._keeps_text = handle.platform.name.strip() == "Portable Computing Language"
+        self._keeps_text = is_pocl(handle)
         # Built in several threads, some kernels hang Intel's CPU runtime, and Oclgrind aborts.
         self._compiles_in_parallel = self._keeps_text or (self.kind != "software" and "Oclgrind" not in self.driver)
         #: Builds by their binaries, until they are loaded: loading would otherwise build it again.

@@ -37,6 +37,8 @@ class Dialect(NamedTuple):
     #: Intel's CPU compiler drops a bitwise negation beside an integer `min` or `max`, and takes a negated float that
     #: lives across a barrier to be the same in every thread. So those are written with a zero that it cannot see.
     hides: bool = False
+    #: PoCL miscompiles an `if` whose two branches both hold barriers. So each branch is an `if` and then a barrier.
+    splits_branches: bool = False
 
     @property
     def options(self) -> str:
@@ -124,6 +126,10 @@ def nvidia_architecture(device: Any) -> int:
     return int(10 * device.compute_capability_major_nv + device.compute_capability_minor_nv)
 
 
+def is_pocl(device: Any) -> bool:
+    return bool(device.platform.name.strip() == "Portable Computing Language")
+
+
 def rounds_division(device: Any) -> bool:
     return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
@@ -166,7 +172,7 @@ def find_dialect(driver: Driver) -> Dialect:
     flags = " -cl-fp32-correctly-rounded-divide-sqrt" * rounds_division(device)
     fast_fma = bool(device.single_fp_config & cl.device_fp_config.FMA or device.type & cl.device_type.CPU)
     intel_cpu = bool(device.type & cl.device_type.CPU) and "intel" in device.platform.vendor.lower()
-    base = Dialect(f"{flags} -Werror", pragmas, {}, fast_fma, intel_cpu)
+    base = Dialect(f"{flags} -Werror", pragmas, {}, fast_fma, intel_cpu, is_pocl(device))
     offered = list(candidates(device))
     best = base._replace(features={feature: next(s for f, s in offered if f == feature) for feature, _ in offered})
     if all(spelling.name == "core" for _, spelling in offered) or _works(driver, best):  # one build at most, as a rule

@@ -8,12 +8,13 @@ from opwright.backends.device import symbol
 from opwright.backends.opencl.dialect import Dialect
 from opwright.errors import KernelError
 from opwright.ir import Array, Capabilities, DType, Kernel, Value, f16
-from opwright.ir.nodes import walk
+from opwright.ir.nodes import has_barrier, walk
 from opwright.ir.scalarize import scalarize
 from opwright.ir.types import UNSIGNED
 
 _SPACES = {"buffer": "__global", "shared": "__local", "private": "__private", "table": "__constant"}
 _ALIGNED = "__attribute__((aligned(16)))"
+_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 
 #: The name of each table, by its type and its items. Kernels share them, because constant memory is small.
 Tables = dict[tuple[str, str], str]
@@ -99,7 +100,13 @@ class OpenClPrinter(CPrinter):
                     total = f"dot_{'s' if value.attr[0] < 0 else 'u'}({code}, {word}, {total})"
                 return total
             case "barrier":
-                self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+                self.line(_BARRIER)
+                return ""
+            case "if" if self.dialect.splits_branches and has_barrier(value.body) and has_barrier(value.orelse):
+                for condition, block in ((args[0], value.body), (f"!{args[0]}", value.orelse)):
+                    self.line(f"if ({condition}) {{")
+                    self.block(block)
+                    self.line(f"}} {_BARRIER}")
                 return ""
             case "store_max" | "store_add":
                 self.line(f"atomic_{value.op.removeprefix('store_')}(&{self.element(value.attr, args[0])}, {args[1]});")

@@ -12,7 +12,7 @@ from opwright.check.support.markdown import listed, plain, table
 from opwright.check.trials import formats_of
 from opwright.compiler.signature import leaves
 from opwright.ops.definition import Data, Definition, Operator
-from opwright.quant.formats import FORMATS
+from opwright.quant.formats import ALL_FORMATS
 
 #: The files of `ops/` that each subject has. One that is not here is a subject of its own.
 SUBJECTS = {
@@ -26,7 +26,7 @@ SUBJECTS = {
     "Math functions": "functions",
     "Activations": "activations",
     "Reductions": "reductions statistics scan",
-    "Sorting and sampling": "sorting sampling",
+    "Sorting and sampling": "sorting sampling gating",
     "Norms and softmax": "norms channel_norms softmax",
     "Products and matrices": "products integer_products contraction experts matrices solving determinants",
     "Convolution and images": (
@@ -98,5 +98,5 @@ def _dtypes(definition: Definition) -> str:
     if not any(isinstance(item, Data) for case in definition.cases for item in leaves((case.args, case.kwargs))):
         return ""
     names = [*definition.dtypes, *(name for case in definition.cases for name in formats_of(case))]
-    others = listed([short_name(name) for name in names if name not in FORMATS])
-    return f"Dtypes: {', '.join(filter(None, [others, 'quantised' * any(name in FORMATS for name in names)]))}. "
+    others = listed([short_name(name) for name in names if name not in ALL_FORMATS])
+    return f"Dtypes: {', '.join(filter(None, [others, 'quantised' * any(name in ALL_FORMATS for name in names)]))}. "

@@ -1,20 +1,26 @@
 """Picks the FlashAttention kernel. The first row that applies:
 
     a CPU                           flash_cpu
-    Hopper                          flash_wgmma
+    Hopper                          flash_wgmma, but for decode of a few wide heads
     MMA with a known layout         flash_mma_registers
     other tensor cores              flash_mma, for prefill
     any other                       flash_simt
 
-Tensor cores serve prefill, and decode of a long cache, if `Precision` finds that they can take K and V.
+Tensor cores serve prefill, and decode of a long cache or of many heads, if `Precision` finds that they can take K
+and V.
 """
 
+from opwright.ir import Capabilities
 from opwright.kernels import tuning
 from opwright.kernels.attention import flash_cpu, flash_mma, flash_mma_registers, flash_simt, flash_wgmma
+from opwright.kernels.attention.paging import Paged
 from opwright.kernels.attention.problem import Attention
+from opwright.kernels.attention.register_softmax import WARP_ROWS
 from opwright.kernels.attention.tiles import Precision
 from opwright.kernels.core.launch import Planner
-from opwright.sizes import ample
+from opwright.kernels.core.sources import Stored
+from opwright.kernels.reduce.rows import materialize
+from opwright.sizes import ample, typical
 
 
 def plan_attention(planner: Planner, problem: Attention) -> None:
@@ -23,10 +29,15 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
         flash_cpu.plan(planner, problem)
         return
     prefill = ample(problem.q.shape[-2]) >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
-    precision = Precision.of(planner, problem) if prefill or _is_long_decode(problem) else None
+    precision = Precision.of(planner, problem) if prefill or _is_large_decode(capabilities, problem) else None
     if precision is None:
         flash_simt.plan(planner, problem)
-    elif capabilities.wgmma and (on_hopper := flash_wgmma.choose_tiling(capabilities, problem, precision)):
+        return
+    if problem.q.shape[-1] > tuning.FLASH_TILE_FUSED_QUERY_MAX_DIM and not isinstance(problem.q, Stored):
+        problem.q = materialize(planner, problem.q)
+    if _suits_wgmma(capabilities, problem) and (
+        on_hopper := flash_wgmma.choose_tiling(capabilities, problem, precision)
+    ):
         flash_wgmma.plan(planner, problem, precision, on_hopper)
     elif capabilities.mma_registers and (tiling := flash_mma_registers.choose_tiling(capabilities, problem, precision)):
         flash_mma_registers.plan(planner, problem, precision, tiling)
@@ -36,6 +47,21 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
         flash_simt.plan(planner, problem)
 
 
-def _is_long_decode(problem: Attention) -> bool:
+def _is_large_decode(capabilities: Capabilities, problem: Attention) -> bool:
+    """Whether tensor cores beat the SIMT kernel, though most of a tile's rows may be idle."""
     rows: int = problem.q.shape[-2] * problem.gqa_group
-    return rows >= tuning.FLASH_TILE_DECODE_MIN_ROWS and problem.most_keys >= tuning.FLASH_TILE_DECODE_MIN_KEYS
+    dim: int = problem.q.shape[-1]
+    long_cache = problem.most_keys >= tuning.FLASH_TILE_DECODE_MIN_KEYS
+    wide_cache = dim >= tuning.FLASH_WIDE_HEAD and typical(problem.k.shape[-2]) > tuning.FLASH_UNSPLIT_KEYS
+    if capabilities.mma_sync and (wide_cache or (long_cache and isinstance(problem.k, Paged))):
+        return True
+    work = typical(problem.rows) * problem.most_keys * typical(dim + problem.v.shape[-1])
+    much_work = work >= tuning.FLASH_TILE_DECODE_MIN_WORK * capabilities.compute_units
+    many_heads = much_work and (capabilities.wgmma or rows >= WARP_ROWS)
+    return rows >= tuning.FLASH_TILE_DECODE_MIN_ROWS and (long_cache or many_heads)
+
+
+def _suits_wgmma(capabilities: Capabilities, problem: Attention) -> bool:
+    """One tile of wide rows is faster in warps that share its columns."""
+    one_tile = ample(problem.q.shape[-2]) * problem.gqa_group <= WARP_ROWS
+    return capabilities.wgmma and not (one_tile and problem.q.shape[-1] >= tuning.FLASH_WIDE_HEAD)

@@ -1,26 +1,28 @@
 """FlashAttention on a CPU, in two kernels. Rows are the (query, head) pairs of one KV head.
 
 Prefill: the lanes of a vector are rows, so the softmax needs no horizontal sum. A task takes several strips of rows and
-converts each block of K and V to float32 once for all of them. `products_cpu.py` has Q K^T and P V.
+converts each block of K and V to float32 once for all of them. `products_cpu.py` has Q K^T and P V. It also decodes
+if a GQA group fills a vector, as in latent attention.
 
-Decode: the lanes run along the head dimension. A task takes a few heads of one query, and split-KV fills the cores.
+Decode: the lanes run along the head dimension. A task takes a few heads of one query.
 
-Both skip the blocks of keys that a causal mask or a sliding window hides.
+Both skip the blocks of keys that a causal mask or a sliding window hides, and in decode fill the cores by split-KV.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import inf, prod
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
 from opwright.kernels import tuning
+from opwright.kernels.attention.paging import located
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.attention.products_cpu import AMX_VECTORS, AmxProducts, FmaProducts
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id, last_vector
-from opwright.kernels.core.sources import LINE_BYTES, At, Source
+from opwright.kernels.core.sources import LINE_BYTES, At, Source, Stored
 from opwright.kernels.core.transpose import sum_each
 from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.sizes import ample, gcd, least, most
@@ -30,26 +32,42 @@ _AMX_MAX_DIM = 256
 
 
 def plan(planner: Planner, problem: Attention) -> None:
+    queries, dim = problem.q.shape[-2:]
+    vector_lanes = planner.capabilities.vector_lanes
+    lanes = gcd(dim, problem.v.shape[-1], vector_lanes)
+    fills_lanes = ample(problem.gqa_group * queries) >= vector_lanes
+    if lanes < 4 or (fills_lanes and (problem.gqa_group >= tuning.FLASH_CPU_WIDE_GROUP or queries > 1)):
+        _plan_prefill(planner, problem)
+    else:
+        _plan_decode(planner, problem, lanes)
+
+
+def _split_kv(planner: Planner, problem: Attention, tasks: int) -> tuple[int, Sequence[Stored]]:
+    wanted = tuning.FLASH_CPU_DECODE_TASKS * planner.capabilities.compute_units
+    return problem.split_kv(tasks, wanted, tuning.FLASH_CPU_MIN_SPLIT_KEYS)
+
+
+def _plan_prefill(planner: Planner, problem: Attention) -> None:
     capabilities = planner.capabilities
     queries, dim = problem.q.shape[-2:]
-    v_dim = problem.v.shape[-1]
-    lanes = gcd(dim, v_dim, capabilities.vector_lanes)
     rows = problem.gqa_group * queries
-    if lanes < 4 or (ample(rows) >= capabilities.vector_lanes and queries > 1):
-        arguments, bound = problem.bind(planner)
-        items = prod(problem.k.shape[:-2])
-        split = _amx_split(planner, problem)
-        vectors = AMX_VECTORS if split else _strip_vectors(ceil_div(ample(rows), capabilities.vector_lanes))
-        strips = ceil_div(rows, vectors * capabilities.vector_lanes)
-        per_core = tuning.FLASH_CPU_CAUSAL_TASKS if problem.causal else tuning.FLASH_CPU_PREFILL_TASKS
-        wanted = per_core * capabilities.compute_units
-        tasks = ceil_div(strips, most(1, least(_max_strips(dim, v_dim), items * strips // wanted)))
-        counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
-        planner.launch("attention", _prefill, (bound, split, vectors, *counts), arguments, items * tasks)
-        return
+    items = prod(problem.k.shape[:-2])
+    split = _amx_split(planner, problem)
+    vectors = AMX_VECTORS if split else _strip_vectors(ceil_div(ample(rows), capabilities.vector_lanes))
+    strips = ceil_div(rows, vectors * capabilities.vector_lanes)
+    per_core = tuning.FLASH_CPU_CAUSAL_TASKS if problem.causal else tuning.FLASH_CPU_PREFILL_TASKS
+    wanted = per_core * capabilities.compute_units
+    tasks = ceil_div(strips, most(1, least(_max_strips(dim, problem.v.shape[-1]), items * strips // wanted)))
+    splits, partials = _split_kv(planner, problem, items * tasks) if ample(queries) == 1 else (1, ())
+    arguments, bound = problem.bind(planner)
+    counts = (arguments.count(tasks), arguments.count(ceil_div(strips, tasks)))
+    planner.launch("attention", _prefill, (bound, split, vectors, splits, *counts), arguments, items * tasks * splits)
+    plan_combine(planner, problem, partials)
+
+
+def _plan_decode(planner: Planner, problem: Attention, lanes: int) -> None:
     heads = _decode_heads(problem.gqa_group)
-    wanted = tuning.FLASH_CPU_DECODE_TASKS * capabilities.compute_units
-    splits, partials = problem.split_kv(problem.rows // heads, wanted, tuning.FLASH_CPU_MIN_SPLIT_KEYS)
+    splits, partials = _split_kv(planner, problem, problem.rows // heads)
     arguments, bound = problem.bind(planner)
     planner.launch("attention", _decode, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits)
     plan_combine(planner, problem, partials)
@@ -86,8 +104,8 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     grid = (*k.shape[:-2], problem.gqa_group // heads, q.shape[-2], splits)
     *batch, kv_head, chunk, query, split = views.unravel(ir.group_id(), grid)
     first = kv_head * problem.gqa_group + chunk * heads
-    visible = problem.visible_keys(query)
-    start, stop = split_bounds(visible, split, splits, lanes, problem.first_key(query))
+    visible = problem.visible_keys((*batch, first, query))
+    start, stop = split_bounds(visible, split, splits, lanes, problem.first_key((*batch, first, query)))
     queries = ir.private(ir.f32, heads * q.shape[-1])
     for head in ir.loop(heads):
         _copy_row(q, (*batch, first + head, query), queries, head * q.shape[-1])
@@ -99,15 +117,18 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     columns = range(0, v.shape[-1], lanes)
     accumulators = [[ir.Variable(0.0, lanes) for _ in columns] for _ in range(heads)]
 
-    def row(source: Source, key: Value) -> list[Value]:
-        at = (*batch, kv_head, ir.assume(ir.minimum(key, stop - 1), 0))
+    def row(source: Source, first: At, key: Value) -> list[Value]:
+        at = (*first[:-1], ir.assume(first[-1] + key, 0))
         return [ir.cast(source[(*at, ir.ramp(c, lanes))], ir.f32) for c in range(0, source.shape[-1], lanes)]
 
     for base in ir.loop(start, stop, lanes):
+        # A vector of keys never straddles two pages.
+        keys, values = (located(source, (*batch, kv_head, base)) for source in (k, v))
+        ahead = [located(source, (*batch, kv_head, base + lanes)) for source in (k, v)]
         for key in ir.loop(lanes):
-            for source in (k, v):
-                _prefetch_row(source, (*batch, kv_head, base + key + lanes))
-            vectors = row(k, base + key)
+            for source, (*outer, next_key) in ahead:
+                _prefetch_row(source, (*outer, next_key + key))
+            vectors = row(*keys, ir.minimum(key, stop - 1 - base))
             for number in range(heads):
                 total = ir.splat(0.0, lanes)
                 for at, vector in enumerate(vectors):
@@ -126,7 +147,7 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
             for part in parts:
                 part.value *= rescales[number]
         for key in ir.loop(ir.minimum(lanes, stop - base)):
-            vectors = row(v, base + key)
+            vectors = row(*values, key)
             for number, parts in enumerate(accumulators):
                 for part, vector in zip(parts, vectors):
                     part.value = ir.mad(ps[number * lanes + key], vector, part.value)
@@ -145,16 +166,21 @@ def _columns(width: int) -> Iterator[Value]:
 
 
 def _copy_row(source: Source, at: At, array: Array, start: Value) -> None:
+    source, at = located(source, at)
     for column in _columns(source.shape[-1]):
         array[start + column] = source[(*at, column)]
 
 
 def _prefetch_row(source: Source, at: At, width: int = 0) -> None:
-    for column in range(0, width or source.shape[-1], LINE_BYTES // source.dtype.itemsize):
+    width = width or source.shape[-1]
+    source, at = located(source, at)
+    for column in range(0, width, LINE_BYTES // source.dtype.itemsize):
         source.prefetch((*at, column))
 
 
-def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks: Value, strips: Value) -> None:
+def _prefill(
+    problem: Attention, split: planes.Split | None, vectors: int, splits: int, tasks: Value, strips: Value
+) -> None:
     q = problem.q
     k = problem.k
     v = problem.v
@@ -166,7 +192,7 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
     strip_rows = products.strip_rows
     block_keys = products.block_keys
     last = ir.assume(q.shape[-2] * problem.gqa_group - 1, 0)
-    *batch, kv_head, number = views.unravel(ir.group_id(), (*k.shape[:-2], tasks))
+    *batch, kv_head, number, kv_split = views.unravel(ir.group_id(), (*k.shape[:-2], tasks, splits))
     # Under a causal mask the last rows have the most keys, so they are scheduled first.
     first = flat_id((tasks - 1 - number) * strips * strip_rows, ir.i32)
     rows = ir.assume(ir.minimum(strips * strip_rows, last + 1 - first), 1, limit * strip_rows)
@@ -192,8 +218,10 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
     for item in ir.loop(0, strips * products.v_pitch * strip_rows, lanes):
         products.accumulators.store(item, ir.splat(0.0, lanes))
 
-    stop = problem.visible_keys(position(rows - 1)[-1])
-    start = problem.first_key(position(ir.value_of(0))[-1]) // block_keys * block_keys
+    stop = problem.visible_keys(position(rows - 1))
+    start = problem.first_key(position(ir.value_of(0))) // block_keys * block_keys
+    if splits > 1:
+        start, stop = split_bounds(stop, kv_split, splits, block_keys, start)
     for base in ir.loop(start, stop, block_keys):
         for key in ir.loop(ir.minimum(block_keys, stop - base)):
             _copy_row(k, (*batch, kv_head, base + key), products.keys, key * products.k_pitch)
@@ -201,8 +229,8 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
         products.take_block(ir.minimum(block_keys, stop - base))
         for strip in ir.loop(strips):
             first_row = strip * strip_rows
-            count = ir.minimum(block_keys, problem.visible_keys(position(first_row + strip_rows - 1)[-1]) - base)
-            hidden = ir.maximum(problem.first_key(position(first_row)[-1]) - base, 0)  # by a sliding window
+            count = ir.minimum(block_keys, problem.visible_keys(position(first_row + strip_rows - 1)) - base)
+            hidden = ir.maximum(problem.first_key(position(first_row)) - base, 0)  # by a sliding window
             with ir.when(count > hidden):
                 count = ir.assume(count, 1)
                 products.compute_scores(strip, count, partial(prefetch_next_block, k, base, strip))
@@ -215,7 +243,7 @@ def _prefill(problem: Attention, split: planes.Split | None, vectors: int, tasks
         products.give_results(row)
         for at in ir.loop(ir.minimum(lanes, rows - row)):
             _prefetch_row(problem.out, position(row + at + lanes // 2), v_dim)
-            write = problem.writer(position(row + at), 0, maxima[row + at], denominators[row + at])
+            write = problem.writer(position(row + at), kv_split, maxima[row + at], denominators[row + at])
             for column in _columns(v_dim):
                 write(column, products.values[at * products.v_pitch + column])
 
@@ -230,7 +258,7 @@ def _online_softmax(
     offsets = range(0, strip_rows, lanes)
     old_maxima = [maxima.load(row + offset, lanes) for offset in offsets]
     row_maxima = [ir.Variable(each) for each in old_maxima]
-    limits = [problem.visible_keys(at[-1]) if problem.causal else None for at in positions]
+    limits = [problem.visible_keys(at) if problem.causal else None for at in positions]
     for key in ir.loop(count):
         for offset, row_max, at, visible in zip(offsets, row_maxima, positions, limits):
             logits = problem.logit((*at, base + key), scores.load(key * strip_rows + offset, lanes), visible)

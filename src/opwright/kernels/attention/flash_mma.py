@@ -22,7 +22,6 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Planner, ceil_div
 from opwright.kernels.core.sources import Source
 from opwright.kernels.matmul import float_parts, tile_loaders
-from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.shared_tile import SharedTile, tile_words
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.sizes import gcd
@@ -67,7 +66,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
 def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
     k, v = readable_cache(planner, problem, precision, tiling.keys)
     arguments, bound, grid, items, partial = divided(planner, problem, tiling.rows, tiling.columns, tiling.keys, 1)
-    spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid)
+    spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid.boxed(k, v))
     planner.launch("tile attention", _kernel, spec, arguments, items, _WARPS * planner.capabilities.subgroup_size)
     plan_combine(planner, problem, partial)
 
@@ -123,6 +122,7 @@ class _Thread:
 
 
 def _kernel(problem: Attention, k: Source, v: Source, precision: Precision, tiling: Tiling, grid: Grid) -> None:
+    grid.prefetch_sequence(problem, ir.group_id())
     item = grid.item(problem, ir.group_id())
     kv_shared, other_shared = (ir.shared(ir.u32, size) for size in tiling.words(ir.capabilities(), precision))
     thread = _Thread(other_shared, precision, tiling)
@@ -170,9 +170,10 @@ def _load(
     words = tile_words(ir.capabilities(), *shape)
     tiles = [first._replace(first=part * words) for part in range(precision.kv_parts)]
     for tile, outer in zip(tiles, item.outers(len(tiles))):
-        matrix = Matrix(source, outer, item.stop)
+        matrix, row = item.block(source, outer, corner[0])
         width = gcd(tile.columns, 64)
-        tile_loaders.emit(tile_loaders.fill(matrix, corner, shape, width, ir.group_size(), tile.array, tile.word))
+        steps = tile_loaders.fill(matrix, (row, corner[1]), shape, width, ir.group_size(), tile.array, tile.word)
+        tile_loaders.emit(steps)
     tile_loaders.join()
     return tiles
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Capabilities, Int, Value, math
 from opwright.kernels import tuning
+from opwright.kernels.attention.paging import Paged, for_hints, located
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, ceil_power, floor_power
@@ -42,7 +43,8 @@ def plan(planner: Planner, problem: Attention) -> None:
     capabilities = planner.capabilities
     dim = problem.q.shape[-1]
     v_dim = problem.v.shape[-1]
-    size = planner.group_size(tuning.FLASH_SIMT_GROUP_SIZE)
+    wide = max(dim, v_dim) >= tuning.FLASH_WIDE_HEAD and typical(problem.rows) <= capabilities.compute_units
+    size = planner.group_size(tuning.FLASH_SIMT_GROUP_SIZE * (2 if wide else 1))
     lanes = gcd(dim, v_dim, 8)
     threads = min(ceil_power(max(dim, v_dim) // lanes), 32, size)
     # The final combination needs a row of shared memory for each head of each lane group.
@@ -51,9 +53,9 @@ def plan(planner: Planner, problem: Attention) -> None:
     heads_that_fit = free_words // (size // threads * (v_dim + 1))
     heads = _heads_per_group(capabilities, problem, threads, heads_that_fit)
     groups = problem.rows // problem.gqa_group * ceil_div(problem.gqa_group, heads)
-    long_cache = problem.most_keys > tuning.FLASH_SIMT_UNSPLIT_KEYS
+    long_cache = problem.most_keys > tuning.FLASH_UNSPLIT_KEYS
     underfilled = typical(groups) * tuning.FLASH_MAX_SPLITS <= capabilities.compute_units
-    if long_cache and underfilled and heads > 1 and heads_that_fit >= 2 * heads:
+    if long_cache and underfilled and not wide and heads > 1 and heads_that_fit >= 2 * heads:
         size = planner.group_size(2 * size)  # more splits would fill the device too, but take longer to combine
     wanted = tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units if long_cache else 1
     splits, partial = problem.split_kv(groups, wanted, size // threads * _KEYS_PER_STEP)
@@ -96,6 +98,17 @@ def _prefetch(source: Source, rows: Sequence[At], tiling: _Tiling) -> None:
             source.prefetch((*at, start))
 
 
+def _prefetch_early_keys(problem: Attention, outer: At, tiling: _Tiling) -> None:
+    """All of a step's pages are looked up before its first prefetch, so that those loads overlap."""
+    lane_groups = ir.group_size() // tiling.threads
+    offsets = range(0, min(lane_groups * _KEYS_PER_STEP, tiling.early_keys), lane_groups)
+    cache = [for_hints(source) for source in (problem.k, problem.v)]
+    for first in ir.loop(ir.thread_id() // tiling.threads, tiling.early_keys, lane_groups * _KEYS_PER_STEP):
+        keys = [ir.minimum(first + offset, problem.k.shape[-2] - 1) for offset in offsets]
+        for source, row in [located(source, (*outer, key)) for key in keys for source in cache]:
+            _prefetch(source, [row], tiling)
+
+
 def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
     total = ir.value_of(0.0)
     for a, b in zip(left, right):
@@ -124,6 +137,53 @@ def _reduce_scatter(sums: Sequence[Value], threads: int) -> Value:
     return sums[0]
 
 
+class _Walk:
+    """The rows of K and V that a thread takes, step by step.
+
+    Pages are looked up a step ahead. So the first are read beside the length, and no load of a row waits for one.
+    """
+
+    def __init__(self, problem: Attention, outer: At, lane_groups: int, start: Value, stop: Value) -> None:
+        self._paged = problem.k if isinstance(problem.k, Paged) else None
+        self._outer = outer
+        self._stop = stop
+        self.k, self.v = (x.pool if isinstance(x, Paged) else x for x in (problem.k, problem.v))
+        self._lane_group = ir.thread_id() // (ir.group_size() // lane_groups)
+        self._offsets = range(0, lane_groups * _KEYS_PER_STEP, lane_groups)
+        self._pages = [ir.Variable(page) for page in self._look_up(start)]
+
+    def keys(self, base: Value) -> list[Value]:
+        return [base + offset + self._lane_group for offset in self._offsets]
+
+    def _look_up(self, base: Value) -> list[Value]:
+        """The page of the step's first key, and then that of each of this thread's keys."""
+        if self._paged is None:
+            return []
+        size = self._paged.page_keys
+        own = self._lane_group // size * size if self._offsets.step > size else 0
+        keys = [base, *(base + offset // size * size + own for offset in self._offsets)]
+        return [self._paged.page(self._outer[:-1], key) for key in keys]
+
+    def _rows(self, base: Value, pages: Sequence[Value]) -> list[At]:
+        """A key past the end repeats one that is not."""
+        if self._paged is None:
+            return [(*self._outer, ir.assume(ir.minimum(key, self._stop - 1), 0)) for key in self.keys(base)]
+        first, *own = map(self._paged.slot, pages, [base, *self.keys(base)])
+        slots = (ir.where(key < self._stop, slot, first) for key, slot in zip(self.keys(base), own))
+        return [(self._outer[-1], ir.assume(slot, 0)) for slot in slots]
+
+    def rows(self, base: Value) -> list[At]:
+        """This step's, as positions in `k` and `v`."""
+        return self._rows(base, [page.value for page in self._pages])
+
+    def advance(self, base: Value) -> list[At]:
+        """Go on to the step at `base`. Returns its rows."""
+        pages = self._look_up(base)
+        for variable, page in zip(self._pages, pages):
+            variable.value = page
+        return self._rows(base, pages)
+
+
 def _kernel(problem: Attention, tiling: _Tiling) -> None:
     q = problem.q
     k = problem.k
@@ -137,30 +197,26 @@ def _kernel(problem: Attention, tiling: _Tiling) -> None:
     if problem.gqa_group % tiling.heads:
         heads = ir.minimum(problem.gqa_group - chunk * tiling.heads, tiling.heads)
     rows = [(*batch, first + ir.minimum(_own_head(tiling) ^ at, heads - 1), query) for at in range(tiling.heads)]
-    for key in ir.loop(ir.thread_id() // tiling.threads, tiling.early_keys, lane_groups) if tiling.early_keys else ():
-        for source in (k, v):
-            _prefetch(source, [(*batch, kv_head, ir.minimum(key, k.shape[-2] - 1))], tiling)
+    problem.prefetch_sequence(batch)
+    if tiling.early_keys:
+        _prefetch_early_keys(problem, (*batch, kv_head), tiling)
     queries = [_load_row(q, at, tiling) for at in rows]
     step = lane_groups * _KEYS_PER_STEP
-    start, stop = split_bounds(problem.visible_keys(query), split, tiling.splits, step, problem.first_key(query))
+    start, stop = split_bounds(problem.visible_keys(rows[0]), split, tiling.splits, step, problem.first_key(rows[0]))
     row_max = ir.Variable(-inf)
     denominator = ir.Variable(0.0)
     accumulators = [[ir.Variable(0.0, tiling.lanes) for _ in _columns(v.shape[-1], tiling)] for _ in rows]
-
-    def keys_from(base: Value) -> list[Value]:
-        return [base + lane_groups * at + ir.thread_id() // tiling.threads for at in range(_KEYS_PER_STEP)]
-
-    def rows_from(base: Value) -> list[At]:
-        return [(*batch, kv_head, ir.assume(ir.minimum(key, stop - 1), 0)) for key in keys_from(base)]
-
-    for base in ir.loop(start, stop, lane_groups * _KEYS_PER_STEP):
+    walk = _Walk(problem, (*batch, kv_head), lane_groups, start, stop)
+    for base in ir.loop(start, stop, step):
+        current = walk.rows(base)
+        following = walk.advance(base + step)
         if tiling.heads > 1 and tiling.splits > 1:  # occupancy is then too low to hide the latency of memory
-            _prefetch(k, rows_from(base + lane_groups * _KEYS_PER_STEP), tiling)
-            _prefetch(v, rows_from(base), tiling)
-        key_rows, value_rows = ([_load_row(source, at, tiling) for at in rows_from(base)] for source in (k, v))
+            _prefetch(walk.k, following, tiling)
+            _prefetch(walk.v, current, tiling)
+        key_rows, value_rows = ([_load_row(source, at, tiling) for at in current] for source in (walk.k, walk.v))
         partial_qks = [_reduce_scatter([_dot(q_row, row) for q_row in queries], tiling.threads) for row in key_rows]
         qks = ir.sum_lane_group(partial_qks, tiling.threads // tiling.heads)
-        logits = [problem.logit((*rows[0], key), qk, stop) for key, qk in zip(keys_from(base), qks)]
+        logits = [problem.logit((*rows[0], key), qk, stop) for key, qk in zip(walk.keys(base), qks)]
         factors = [_all_gather(factor, tiling) for factor in _online_softmax(logits, row_max, denominator)]
         for parts, (rescale, *ps) in zip(accumulators, zip(*factors)):
             for number, part in enumerate(parts):

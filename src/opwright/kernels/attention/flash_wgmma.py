@@ -14,11 +14,12 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value, tma, wgmma
 from opwright.kernels import tuning
+from opwright.kernels.attention.paging import Paged
 from opwright.kernels.attention.problem import Attention, plan_combine
 from opwright.kernels.attention.register_softmax import WARP_ROWS, WarpRows
 from opwright.kernels.attention.tiles import Grid, Item, Precision, divided, readable_cache
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
-from opwright.kernels.core.sources import Stored
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.matmul import float_parts
 from opwright.kernels.matmul.half_operands import suits_tma
 from opwright.kernels.matmul.tile_loaders import CHUNK
@@ -90,7 +91,8 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
 def _even_blocks(problem: Attention, keys: int) -> int:
     """If every row has the same few blocks, they are made no longer than it takes to cover the keys."""
     count = problem.k.shape[-2]
-    if problem.causal or problem.length is not None or is_open(count) or not keys < count <= 4 * keys:
+    varies = problem.causal or problem.length is not None or is_open(count)
+    if varies or isinstance(problem.k, Paged) or not keys < count <= 4 * keys:
         return keys
     return ceil_div(count, ceil_div(count, keys) * wgmma.K) * wgmma.K
 
@@ -111,6 +113,29 @@ def _query_loader(problem: Attention, precision: Precision, tiling: Tiling, argu
     return loader._replace(tensor=loader.tensor and loader.tensor._replace(folded=group))
 
 
+def _boxed(source: Source, block_keys: int) -> Stored | None:
+    """A paged cache's pool as [KV heads, boxes, keys, dim], if TMA can copy it."""
+    if not (isinstance(source, Paged) and isinstance(pool := source.pool, Stored) and pool.dtype.is_half):
+        return None
+    keys = min(source.page_keys, block_keys)
+    heads, slots, dim = pool.shape
+    head, slot, column = pool.strides
+    boxed = replace(pool, shape=(heads, slots // keys, keys, dim), strides=(head, keys * slot, slot, column))
+    return boxed if suits_tma(boxed) else None
+
+
+def _cache_loaders(k: Source, v: Source, tiling: Tiling, arguments: Arguments) -> tuple[list[Loader], int]:
+    """Of K and of V, and the keys in a box, which is 1 unless TMA copies pages."""
+    widths = (tiling.dim, tiling.columns)
+    pools = [pool for source in (k, v) if (pool := _boxed(source, tiling.keys))]
+    if len(pools) < 2:
+        return [Loader.of(source, tiling.keys, width, arguments) for source, width in zip((k, v), widths)], 1
+    keys = pools[0].shape[-2]
+    return [
+        Loader.of(pool, keys, width, arguments)._replace(rows=tiling.keys) for pool, width in zip(pools, widths)
+    ], keys
+
+
 def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Tiling) -> None:
     capabilities = planner.capabilities
     k, v = readable_cache(planner, problem, precision, tiling.keys)
@@ -118,7 +143,8 @@ def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Til
     arguments, bound, grid, items, partial = divided(
         planner, problem, tiling.rows, tiling.columns, tiling.keys, 1 + twice
     )
-    loaders = (Loader.of(k, tiling.keys, tiling.dim, arguments), Loader.of(v, tiling.keys, tiling.columns, arguments))
+    loaders, box_keys = _cache_loaders(k, v, tiling, arguments)
+    grid = grid._replace(box_keys=box_keys, shifted=box_keys > 1)
     resident = (1 + twice) * capabilities.compute_units
     uneven = problem.causal and problem.window is None
     stays = tiling.consumers > 1 and (not uneven or typical(items) >= tuning.FLASH_WGMMA_BALANCED_ITEMS * resident)
@@ -147,6 +173,7 @@ def _kernel(
     items: Value,
     groups: Value,
 ) -> None:
+    grid.prefetch_sequence(problem, ir.group_id())
     shared = ir.shared(ir.u32, tiling.shared_words)
     k_offset, v_offset, mbarriers = tiling.offsets
     rings = _Rings(
@@ -183,18 +210,32 @@ def _kernel(
             _Consumer(problem, precision, tiling, shared, rings, rows, warpgroup).run(item, turn.value, q_turn.value)
 
 
+def _boxes(cache: Source, item: Item, first_key: Value) -> list[tuple[At, Int]]:
+    """A block's boxes in a paged cache. One that lies before key 0 is shifted out whole, and so is all zeros."""
+    if not item.shifted:
+        return []
+    assert isinstance(cache, Paged)
+    boxes: list[tuple[At, Int]] = []
+    for offset in range(0, item.block_keys, item.box_keys):
+        key = first_key + offset
+        head, slot = cache.in_pool((*item.outer, ir.maximum(key, 0)))
+        boxes.append(((head, slot // item.box_keys), -ir.where(key < 0, item.box_keys, item.shift(key))))
+    return boxes
+
+
 def _produce(problem: Attention, tiling: Tiling, rings: _Rings, item: Item, first_turn: Value, q_turn: Value) -> None:
     """Q comes after the first K, since its room is free only once the item before has had its last."""
     outers = item.outers(tiling.kv_parts)
     for block in ir.loop(item.blocks, unroll=0):
         key = item.first_key(block)
-        rings.k.fill(first_turn + block, [Load(outer, (key, 0), item.stop) for outer in outers])
+        boxes = _boxes(problem.k, item, key)
+        rings.k.fill(first_turn + block, [Load(outer, (key, 0), item.stop, boxes) for outer in outers])
         if rings.q:
             query = item.first_row // problem.gqa_group
             load = Load((*item.outer, query), (0, 0), 0) if problem.gqa_group > 1 else Load(item.outer, (query, 0), 0)
             with ir.when(block == 0):
                 rings.q.fill(q_turn, [load])
-        rings.v.fill(first_turn + block, [Load(outer, (key, item.first_column), item.stop) for outer in outers])
+        rings.v.fill(first_turn + block, [Load(outer, (key, item.first_column), item.stop, boxes) for outer in outers])
 
 
 class _Consumer:

@@ -17,6 +17,7 @@ from typing import Any
 from opwright import ir
 from opwright.ir import Int, Value, math
 from opwright.kernels import tuning
+from opwright.kernels.attention.paging import Paged, prefetch_table
 from opwright.kernels.core import sources
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.formula import Formula
@@ -43,7 +44,7 @@ class Attention:
     v: Source
     out: Stored
     causal: bool
-    #: The number of keys, as a scalar that is read at run time. `k` then gives only the capacity.
+    #: The number of keys, read at run time: a scalar, or [batch...]. `k` then gives only the capacity.
     length: Source | None
     #: `score(at, qk, *operands)` turns the dot product at [batch..., head, query, key] into a logit.
     score: Formula
@@ -64,26 +65,33 @@ class Attention:
         arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=8)
         q, k, v, out, length, sinks, *scratch = bind_operands(inputs, arguments)
         for bound, plain in zip((q, k, v), inputs):
-            bound.shape = (*bound.shape[:-1], int(plain.shape[-1]))  # type: ignore[union-attr]
+            for each in (bound, bound.pool) if isinstance(bound, Paged) else (bound,):
+                each.shape = (*each.shape[:-1], int(plain.shape[-1]))  # type: ignore[union-attr]
         operands = bind_operands(self.operands, arguments)
         window = None if self.window is None else arguments.number(self.window, ir.i32)  # type: ignore[arg-type]
         partial = (scratch[0], scratch[1]) if scratch else None
         tensors = {"q": q, "k": k, "v": v, "out": out, "length": length, "sinks": sinks}
         return arguments, replace(self, **tensors, operands=operands, window=window, partial=partial)
 
-    def _keys(self) -> Int:
-        return self.k.shape[-2] if self.length is None else ir.cast(ir.clamp(self.length[()], 0, 1 << 30), ir.i32)
+    def prefetch_sequence(self, batch: Sequence[Int]) -> None:
+        """On a GPU, hint at the length and the block table, which all loads of K and V wait for."""
+        if self.length is not None:
+            self.length.prefetch(batch[: self.length.ndim])
+        prefetch_table(self.k, batch)
 
-    def first_key(self, query: Value) -> Value:
-        """The first key that a query sees, which is 0 without a window."""
+    def _keys(self, at: At) -> Int:
+        return self.k.shape[-2] if self.length is None else sources.count_at(self.length, at)
+
+    def first_key(self, at: At) -> Value:
+        """The first key that the query at [batch..., head, query] sees, which is 0 without a window."""
         if self.window is None:
             return ir.value_of(0)
-        return ir.clamp(self._keys() - self.q.shape[-2] + query + 1 - self.window, 0, self.k.shape[-2])
+        return ir.clamp(self._keys(at) - self.q.shape[-2] + at[-1] + 1 - self.window, 0, self.k.shape[-2])
 
-    def visible_keys(self, query: Value) -> Value:
+    def visible_keys(self, at: At) -> Value:
         """How many keys, from the first, a query sees. The causal mask lines the last query up with the last key."""
-        keys = self._keys()
-        return ir.clamp(keys - self.q.shape[-2] + query + 1 if self.causal else keys, 0, self.k.shape[-2])
+        keys = self._keys(at)
+        return ir.clamp(keys - self.q.shape[-2] + at[-1] + 1 if self.causal else keys, 0, self.k.shape[-2])
 
     def logit(self, at: At, qk: Value, visible: Value | None) -> Value:
         """The logit, or -inf for a key before the window or from `visible` on.
@@ -93,7 +101,7 @@ class Attention:
         inside = at if visible is None else (*at[:-1], ir.minimum(at[-1], self.k.shape[-2] - 1))
         logit: Value = self.score.function(inside, qk, *self.operands)
         if self.window is not None:
-            logit = ir.where(at[-1] >= self.first_key(at[-2]), logit, -inf)
+            logit = ir.where(at[-1] >= self.first_key(at[:-1]), logit, -inf)
         return logit if visible is None else ir.where(at[-1] < visible, logit, -inf)
 
     def writer(
@@ -138,6 +146,11 @@ class Attention:
         """The most keys that one query may see, in a typical call. Only for a problem that is not yet bound."""
         keys: int = typical(self.k.shape[-2])
         return min(keys, typical(self.window)) if isinstance(self.window, int) else keys
+
+    @property
+    def ragged(self) -> bool:
+        """Whether there are several sequences, each with a length of its own."""
+        return self.length is not None and typical(prod(self.length.shape)) > 1
 
     @property
     def rows(self) -> int:

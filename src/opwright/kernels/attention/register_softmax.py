@@ -9,7 +9,7 @@ from functools import reduce
 from math import e, inf, log2
 
 from opwright import ir
-from opwright.ir import Value, wgmma
+from opwright.ir import Int, Value, wgmma
 from opwright.kernels.attention.problem import Attention, finite, scaled
 from opwright.kernels.attention.tile_rows import Row, pairs_of, probability_parts, query_parts
 from opwright.kernels.attention.tiles import Item, Precision
@@ -52,16 +52,16 @@ class WarpRows:
         self._column = ir.thread_id() % 4 * 2
         self._rows = [_Row(problem, item, first_row + ir.thread_id() % 32 // 4 + offset) for offset in (0, 8)]
         ends = (ir.minimum(item.first_row + first_row + row, item.last_row) for row in (0, WARP_ROWS - 1))
-        first, last = (row // problem.gqa_group for row in ends)
+        first, last = ((*item.outer, row // problem.gqa_group) for row in ends)
         #: The keys that all 16 rows see.
         self._unmasked = (problem.first_key(last), problem.visible_keys(first))
 
-    def queries(self, width: int, lanes: int) -> list[tuple[int, Value, Value, Value]]:
-        """This thread's share of Q, in vectors of `lanes` columns that alternate between its rows.
+    def queries(self, width: int, lanes: int, first: Int = 0) -> list[tuple[int, Value, Value, Value]]:
+        """This thread's share of Q's columns from `first` on, in vectors of `lanes` that alternate between its rows.
 
         Each is (part, row, column, words). The rows are padded with zeros.
         """
-        columns = [ir.thread_id() % 4 * lanes + start for start in range(0, width, 4 * lanes)]
+        columns = [first + ir.thread_id() % 4 * lanes + start for start in range(0, width, 4 * lanes)]
         by_row = []
         for row in self._rows:
             vectors = [row.query(column, lanes) for column in columns]
@@ -74,6 +74,13 @@ class WarpRows:
             for part, words in enumerate(each)
         ]
 
+    def take_q_scales(self) -> list[Value | None]:
+        """Each row's factor that undoes the scaling of Q. The caller must then apply it to S."""
+        scales = [row.q_scale for row in self._rows]
+        for row in self._rows:
+            row.q_scale = None
+        return scales
+
     def _gain(self, row: _Row) -> Value:
         """The factor that `_logits` leaves out, which saves a multiplication for each of them."""
         if self._problem.score.function is not scaled:
@@ -83,17 +90,24 @@ class WarpRows:
 
     def _logits(self, qks: Sequence[Value], base: Value, masked: bool) -> Value:
         problem = self._problem
-        first = (base if masked else ir.assume(base, 0)) + self._column
+        item = self._item
+        start = (base if masked else ir.assume(base, 0)) + self._column
+        last_box = item.block_keys - item.box_keys
         logits = []
         for number, qk in enumerate(qks):
             row = self._rows[number % 2]
+            first = start
+            lowest = row.keys[0]
+            if masked and item.shifted and number // 2 * 8 >= last_box:
+                first -= item.shift(base + last_box)
+                lowest = ir.maximum(lowest, base + last_box)
             offsets = ir.ramp(number // 2 * 8, 2)
             keys = ir.maximum(first + offsets, 0) if masked else first + offsets
             logit = qk
             if problem.score.function is not scaled:
                 product = qk if row.q_scale is None else qk * row.q_scale
                 logit = problem.score.function((*row.at, keys), product, *problem.operands)
-            seen = (offsets >= row.keys[0] - first) & (offsets < row.keys[1] - first)
+            seen = (offsets >= lowest - first) & (offsets < row.keys[1] - first)
             logits.append(ir.where(seen, logit, -inf) if masked else logit)
         return _joined(logits)
 

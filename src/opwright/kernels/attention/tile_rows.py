@@ -26,7 +26,7 @@ class Row:
         self.number = number
         self.at = (*batch, kv_head * problem.gqa_group + row % problem.gqa_group, row // problem.gqa_group)
         #: The range of keys that it sees.
-        self.keys = (problem.first_key(self.at[-1]), problem.visible_keys(self.at[-1]))
+        self.keys = (problem.first_key(self.at), problem.visible_keys(self.at))
 
     def query(self, column: Value, lanes: int) -> Value:
         """A vector of Q, with zeros past its end."""

@@ -3,6 +3,10 @@
 The rows are the (query, head) pairs of one KV head, so a GQA group shares its loads. A workgroup takes a block of rows,
 a slice of V's columns and one split of the keys. It visits only the blocks of keys that some of its rows can see. Those
 are counted back from the last visible key, so no key past that is ever read.
+
+A paged cache is copied in *boxes*, each of which lies within a page and so takes one look-up. Blocks are then counted
+back from the end of the last visible key's box. Threads fill the rest of that box by repeating that key. TMA cannot, so
+it copies the box *shifted*: it ends with that key and starts with zeros.
 """
 
 from collections.abc import Sequence
@@ -12,6 +16,7 @@ from typing import NamedTuple
 from opwright import ir
 from opwright.ir import DType, Int, Value
 from opwright.kernels import tuning
+from opwright.kernels.attention.paging import Paged, located
 from opwright.kernels.attention.problem import Attention
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
@@ -20,6 +25,7 @@ from opwright.kernels.core.sources import At, Quantized, Source, Stored
 from opwright.kernels.matmul import float_parts
 from opwright.kernels.matmul.grid import grouped_order
 from opwright.kernels.matmul.half_operands import zero_padded
+from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK
 from opwright.kernels.reduce.rows import materialize
 from opwright.sizes import ample, typical
@@ -89,6 +95,15 @@ class Item(NamedTuple):
     stop: Value
     blocks: Value
     block_keys: int
+    #: The keys in a box, or 1.
+    box_keys: int
+    shifted: bool
+    #: The end of the visible keys.
+    visible: Value
+
+    def shift(self, box: Value) -> Value:
+        """Of the box that starts at this key."""
+        return ir.maximum(box + self.box_keys - self.visible, 0)
 
     def first_key(self, block: Int) -> Value:
         return ir.assume(self.stop - (block + 1) * self.block_keys, -self.block_keys, 1 << 30)
@@ -96,6 +111,13 @@ class Item(NamedTuple):
     def outers(self, parts: int) -> list[At]:
         """The leading position of each part of `readable_cache`."""
         return [(ir.value_of(part), *self.outer) for part in range(parts)] if parts > 1 else [self.outer]
+
+    def block(self, source: Source, outer: At, first_key: Value) -> tuple[Matrix, Value]:
+        """For threads that load a block: the matrix in which it lies, and its first row there."""
+        if self.box_keys == 1:
+            return Matrix(source, outer, self.stop), first_key
+        pool, (head, slot) = located(source, (*outer, first_key))
+        return Matrix(pool, (head,), slot + ir.minimum(self.visible - first_key, self.block_keys)), slot
 
 
 class Grid(NamedTuple):
@@ -109,20 +131,37 @@ class Grid(NamedTuple):
     #: The KV heads in all, and those that run together.
     heads: Value
     section: Value
+    #: The fewest blocks in a split. A short sequence then leaves some splits empty.
+    least_blocks: int
+    box_keys: int = 1
+    shifted: bool = False
+
+    def boxed(self, k: Source, v: Source) -> "Grid":
+        """For threads that load a paged cache: each block is a box, if it fits a page."""
+        fits = all(isinstance(source, Paged) and source.page_keys % self.keys == 0 for source in (k, v))
+        return self._replace(box_keys=self.keys) if fits else self
+
+    def _place(self, problem: Attention, number: Value) -> tuple[At, Value, Value, Value]:
+        """The batch and the KV head, the block of rows, the split and the slice of columns."""
+        rest, split, column_slice = views.unravel(number, (1 << 30, self.splits, self.slices))
+        head, block = grouped_order(rest, self.heads, self.row_blocks, self.section)
+        return views.unravel(head, problem.k.shape[:-2]), block, split, column_slice
+
+    def prefetch_sequence(self, problem: Attention, number: Value) -> None:
+        problem.prefetch_sequence(self._place(problem, number)[0][:-1])
 
     def item(self, problem: Attention, number: Value) -> Item:
         """Under a causal mask the last rows have the most keys, so they come first, in each section of the heads."""
-        rest, split, column_slice = views.unravel(number, (1 << 30, self.splits, self.slices))
-        head, block = grouped_order(rest, self.heads, self.row_blocks, self.section)
+        outer, block, split, column_slice = self._place(problem, number)
         first = flat_id((self.row_blocks - 1 - block) * self.rows, ir.i32)
         last = ir.assume(problem.q.shape[-2] * problem.gqa_group - 1, 0)
-        stop = problem.visible_keys(ir.minimum(first + self.rows - 1, last) // problem.gqa_group)
-        keys = ir.maximum(stop - problem.first_key(first // problem.gqa_group), 0)
+        visible = problem.visible_keys((*outer, ir.minimum(first + self.rows - 1, last) // problem.gqa_group))
+        stop = (visible + (self.box_keys - 1)) // self.box_keys * self.box_keys
+        keys = ir.maximum(stop - problem.first_key((*outer, first // problem.gqa_group)), 0)
         blocks = (keys + self.keys - 1) // self.keys
-        share = ir.assume(blocks + self.splits - 1, 0) // self.splits
+        share = ir.maximum(ir.assume(blocks + self.splits - 1, 0) // self.splits, self.least_blocks)
         skipped = ir.assume(ir.minimum(split * share, blocks), 0)
         own_stop = ir.assume(stop - skipped * self.keys, -self.keys, 1 << 30)
-        outer = views.unravel(head, problem.k.shape[:-2])
         return Item(
             outer,
             first,
@@ -132,6 +171,9 @@ class Grid(NamedTuple):
             own_stop,
             ir.minimum(share, blocks - skipped),
             self.keys,
+            self.box_keys,
+            self.shifted,
+            visible,
         )
 
 
@@ -145,20 +187,29 @@ class Division(NamedTuple):
     partial: Sequence[Stored]
 
 
+def _decode_waves(planner: Planner, problem: Attention, groups: int) -> int:
+    """How many times split-KV should fill the device with workgroups. With 0 it does not split."""
+    if problem.most_keys <= tuning.FLASH_UNSPLIT_KEYS:
+        return int(4 * groups < planner.capabilities.compute_units)
+    return min(tuning.FLASH_RAGGED_WAVES, problem.most_keys // tuning.FLASH_UNSPLIT_KEYS) if problem.ragged else 1
+
+
 def divided(planner: Planner, problem: Attention, rows: int, columns: int, keys: int, groups_per_sm: int) -> Division:
     heads = prod(problem.k.shape[:-2])
     row_blocks = ceil_div(problem.q.shape[-2] * problem.gqa_group, rows)
     slices = ceil_div(problem.v.shape[-1], columns)
     groups = heads * row_blocks * slices
-    resident = groups_per_sm * planner.capabilities.compute_units
     prefill = ample(problem.q.shape[-2]) >= tuning.FLASH_GPU_PREFILL_MIN_QUERIES
     limits = tuning.FLASH_TILE_PREFILL_SPLITS if prefill else tuning.FLASH_TILE_DECODE_SPLITS
-    splits, partial = problem.split_kv(groups, max(1, resident // typical(groups)) * typical(groups), *limits)
+    waves = 1 if prefill else _decode_waves(planner, problem, typical(groups))
+    least_blocks = tuning.FLASH_RAGGED_SPLIT_KEYS // keys if waves > 1 else 0
+    wanted = waves * groups_per_sm * planner.capabilities.compute_units
+    splits, partial = problem.split_kv(groups, max(1, wanted // typical(groups)) * typical(groups), *limits)
     arguments, bound = problem.bind(planner)
     head_bytes = 2 * problem.k.shape[-2] * (problem.k.shape[-1] + problem.v.shape[-1])
     section = ceil_div(heads, ceil_div(heads * head_bytes, tuning.FLASH_SECTION_BYTES))
     counts = [arguments.number(count, ir.i32) for count in (row_blocks, heads, section)]
     for count in counts:
         count.low, count.high = 1, (1 << 30) - 1
-    grid = Grid(rows, columns, keys, counts[0], slices, arguments.size(splits), *counts[1:])
+    grid = Grid(rows, columns, keys, counts[0], slices, arguments.size(splits), counts[1], counts[2], least_blocks)
     return Division(arguments, bound, grid, groups * splits, partial)

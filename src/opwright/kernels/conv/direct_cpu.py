@@ -33,11 +33,8 @@ def patch(at: At, x: Source, window: Window, order: Order, channels: Int, *outpu
     channel, tap = _term(k, channels, window, order)
     corner = views.unravel(result, output_size)
     wanted = [i * s + t * d - p for i, t, s, d, p in zip(corner, tap, window.stride, window.dilation, window.before)]
-    nearest = [ir.clamp(i, 0, n - 1) for i, n in zip(wanted, x.shape[2:])]
-    element = x[(image, group * channels + channel, *nearest)]
-    for i, j in zip(wanted, nearest):
-        element = ir.where(i == j, element, 0)
-    return element
+    nearest, inside = views.clamped(wanted, x.shape[2:])
+    return ir.where(inside, x[(image, group * channels + channel, *nearest)], 0)
 
 
 def _term(k: Value, channels: Int, window: Window, order: Order) -> tuple[Value, At]:
@@ -198,9 +195,7 @@ def _epilogue_store(
     extents = (epilogue.target.shape[0], *output_size)
     for row in nested_loops([(0, ir.minimum(size, n - i)) for size, n, i in zip(tile, extents, stage.origin)]):
         image, *outer = (i + j for i, j in zip(stage.origin, row))
-        first = ir.value_of(0)
-        for i, n in zip((*outer, stage.origin[-1]), output_size):
-            first = first * n + i
+        first = views.ravel((*outer, stage.origin[-1]), output_size)
         for column in ir.loop(0, width, lanes, runs=True):
             column = last_vector(column, width, lanes)
             total = sums.load(start + stage.layout.number((*row, column)), lanes)

@@ -7,7 +7,7 @@ gradient of the output is padded with zeros to the same extents, so what a run r
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from opwright import ir
 from opwright.ir import Int, Value
@@ -35,24 +35,13 @@ class Phases(NamedTuple):
         return self.shifts(tuple(k - 1 for k in self.window.kernel))
 
 
-def flat_offset(position: Sequence[Int], extents: Sequence[Int]) -> Any:
-    """An int, unless it is given values of a kernel."""
-    offset: Int = 0
-    for i, n in zip(position, extents):
-        offset = offset * n + i
-    return offset
-
-
 def phase_element(at: At, x: Source, phases: Phases) -> Value:
     """One element of [channels, phases, batch, extents...], from [batch, channels, ...]."""
     channel, phase, image, *position = at
     window = phases.window
     axes = zip(position, views.unravel(phase, phases.periods), window.stride, window.dilation, window.before)
     wanted = [i * stride + k * dilation - before for i, k, stride, dilation, before in axes]
-    nearest = [ir.assume(ir.clamp(i, 0, n - 1), 0) for i, n in zip(wanted, x.shape[2:])]
-    inside = ir.value_of(True)
-    for i, j in zip(wanted, nearest):
-        inside &= i == j
+    nearest, inside = views.clamped(wanted, x.shape[2:])
     return ir.where(inside, x.nearby((image, channel, *nearest)), 0)
 
 
@@ -62,5 +51,5 @@ def run_element(at: At, flat: Source, phases: Phases, channels: Int, *extents: I
     group, row, k = at
     taps = prod(phases.window.kernel)
     tap = views.unravel(row % taps, phases.window.kernel)
-    phase = flat_offset([i % period for i, period in zip(tap, phases.periods)], phases.periods)
-    return flat[group * channels + row // taps, phase, flat_offset(phases.shifts(tap), extents) + k]
+    phase = views.ravel([i % period for i, period in zip(tap, phases.periods)], phases.periods)
+    return flat[group * channels + row // taps, phase, views.ravel(phases.shifts(tap), extents) + k]

@@ -11,7 +11,7 @@ from opwright.errors import require
 from opwright.ir import DType, Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.core.sources import At, Source
-from opwright.kernels.core.views import Shape
+from opwright.kernels.core.views import Shape, ravel
 
 #: Takes the total so far, the tap's position in the kernel, and its element.
 Step: TypeAlias = Callable[[Value, At, Value], Value]
@@ -137,9 +137,7 @@ class Planes:
         return [c + ir.cast(k, self.index) * d for c, k, d in zip(origin, tap, self.window.dilation)]
 
     def _offset(self, plane: Value, position: Sequence[Value]) -> Value:
-        offset = ir.cast(plane, self.index)
-        for i, n in zip(position, self.extents):
-            offset = offset * n + i
+        offset: Value = ravel(position, self.extents, ir.cast(plane, self.index))
         return offset
 
     def _inside(self, position: Sequence[Value]) -> Value:

@@ -207,12 +207,13 @@ def flat_id(number: Value, index: DType) -> Value:
     return ir.assume(number, 0, INDEX_LIMIT + (1 << 20) if index is ir.i32 else 1 << 62)
 
 
-def lane_group_item(threads: int, items: Value) -> tuple[Value, Value]:
+def lane_group_item(threads: int, items: Value, group: Value | None = None) -> tuple[Value, Value]:
     """Give one item to each lane group of `threads` consecutive threads. Returns this one's, and whether it is valid.
 
     A lane group past the end gets the last item again, so that it still takes part in the workgroup's barriers.
     """
-    number = ir.cast(ir.group_id(), items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
+    group = ir.group_id() if group is None else group
+    number = ir.cast(group, items.dtype) * (ir.group_size() // threads) + ir.thread_id() // threads
     wanted = flat_id(number, items.dtype)
     return ir.minimum(wanted, items - 1), wanted < items
 

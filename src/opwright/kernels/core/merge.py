@@ -1,4 +1,4 @@
-"""Horizontal fusion: independent small maps run as one launch, since on a GPU a launch costs more than their work."""
+"""Horizontal fusion: on a GPU a launch costs more than a small map or norm, so independent ones share one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,13 +15,18 @@ MOST_MERGED = 4
 _Part = TypeVar("_Part")
 
 
-def can_merge(launch: Launch) -> bool:
+def can_merge(first: Launch, second: Launch) -> bool:
+    alike = (first.template, first.group_size) == (second.template, second.group_size)
+    return (alike or first.template == second.template == "map") and _is_small(first) and _is_small(second)
+
+
+def _is_small(launch: Launch) -> bool:
     capabilities = launch.arguments.capabilities
     small = (
         typical(launch.groups) <= tuning.MAP_GPU_MERGED_GROUPS * capabilities.compute_units
         and len(launch.arguments.refs) <= 8
     )
-    return launch.template == "map" and small and not capabilities.is_cpu
+    return launch.template in ("map", "rows") and small and not capabilities.is_cpu
 
 
 def merge(launches: Sequence[Launch]) -> Launch:
@@ -35,7 +40,7 @@ def merge(launches: Sequence[Launch]) -> Launch:
     spec = (maps, tuple(arguments.count(launch.groups) for launch in launches))
     groups = sum(launch.groups for launch in launches)
     operators = sum((launch.operators for launch in launches), ())
-    return Launch("map", _kernel, spec, arguments, groups, launches[0].group_size, operators)
+    return Launch(launches[0].template, _kernel, spec, arguments, groups, launches[0].group_size, operators)
 
 
 def _kernel(maps: tuple[tuple[Formula, tuple[Any, ...]], ...], counts: tuple[Value, ...]) -> None:

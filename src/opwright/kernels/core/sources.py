@@ -192,6 +192,10 @@ class Quantized(Source):
             number = number * extent + position
         return number
 
+    def unit(self, at: Sequence[Int], unit: Value) -> list[Value]:
+        """The raw words of one unit of the row at a position on the leading axes."""
+        return self.row(self.number(at)).load(unit)
+
     @property
     def nbytes(self) -> int:
         """Only for a source that is not yet bound."""
@@ -383,6 +387,11 @@ def assign(at: At, out: Stored, source: Source) -> None:
 
 
 COPY, ASSIGN = Formula(copy), Formula(assign)
+
+
+def count_at(counts: Source, at: At) -> Value:
+    """A run-time count, as an int32 from 0 up. `counts` has the first axes of the position, or none."""
+    return ir.cast(ir.clamp(counts[at[: counts.ndim]], 0, 1 << 30), ir.i32)
 
 
 def is_cheap(source: Source) -> bool:

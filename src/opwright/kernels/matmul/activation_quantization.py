@@ -14,7 +14,7 @@ from opwright.ir import Array, Int, Value
 from opwright.kernels.core.sources import Source
 from opwright.kernels.reduce.row import Chunk, Row, chunks
 from opwright.quant.formats import UNIT
-from opwright.quant.packing import Packing
+from opwright.quant.packing import Packing, fp8_value
 
 #: Words that a unit takes.
 UNIT_WORDS = 12
@@ -104,6 +104,8 @@ def dot_unit(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit
     form = packing.format
     codes = packing.codes(loaded)
     factors = packing.factors(loaded)
+    if form.is_fp8:
+        return ir.mad(_fp8_dot(codes, unit.words), factors[0].scale * unit.scale, total)
     zero = form.zero
     low = 0
     high = form.top
@@ -124,3 +126,13 @@ def dot_unit(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit
         else:
             total = ir.mad(ir.mad(-minimum, activation_sum, product * scale), unit.scale, total)
     return total
+
+
+def _fp8_dot(codes: Sequence[Value], activations: Sequence[Value]) -> Value:
+    """FP8 spans 18 bits, which no integer dot product takes. So these are FMAs, in a chain for each byte of a word."""
+    sums = [ir.value_of(0.0)] * 4
+    for weights, word in zip(codes, activations):
+        for byte in range(4):
+            activation = ir.cast(ir.cast(word << (24 - 8 * byte), ir.i32) >> 24, ir.f32)
+            sums[byte] = ir.mad(fp8_value(weights, byte), activation, sums[byte])
+    return (sums[0] + sums[1]) + (sums[2] + sums[3])

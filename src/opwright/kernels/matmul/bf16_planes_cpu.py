@@ -16,13 +16,16 @@ from opwright.ir import Array, Int, Value, amx
 from opwright.ir.amx import SIDE, TILE_WORDS, K
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
+from opwright.kernels.core.formula import Formula
 from opwright.kernels.core.launch import Arguments, Planner
-from opwright.kernels.core.sources import At, Quantized, Source, Stored
+from opwright.kernels.core.sources import At, Epilogue, Quantized, Rowwise, Source, Stored
 from opwright.kernels.core.transpose import transpose
 from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.operands import Matrix
-from opwright.kernels.reduce.row import Row, RowTiling, chunks
+from opwright.kernels.reduce import rows as reductions
+from opwright.kernels.reduce.row import Row, RowTiling, Term, chunks
 from opwright.quant.formats import UNIT
+from opwright.quant.packing import fp8_value
 
 #: The longest row that `plan_scaled_rows` takes, since a thread keeps it on its stack.
 MAX_SCALED_ROW = 1 << 17
@@ -225,6 +228,8 @@ def pack_quantized(w: Source, split: Split, outer: At, column: Value, k: Value, 
 
     def weights(at: int) -> Value:
         """A code is masked where it lies in its word, and the scale makes up for its place."""
+        if form.is_fp8:
+            return fp8_value(codes[at // 4], at % 4) * factors[0].scale
         shift = 8 * (at % 4)
         code = codes[at // 4] >> shift if shift == 24 else codes[at // 4] & (0xFF << shift)
         scale, minimum = factors[at // form.group]
@@ -294,8 +299,28 @@ def _scaled(x: Source, at: At, scales: Array, number: Value) -> Callable[[Value]
     for chunk, value in chunks(Row(at, x.shape[-1], RowTiling(1, K)), x):
         kept[chunk.at[-1]] = value
         bits.value = ir.maximum(bits.value, magnitude_bits(value))
-    # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
-    largest = ir.bitcast(ir.reduce_lanes(bits.value, ir.maximum), ir.f32)
-    scales[number] = largest / 127.0
-    factor = ir.where(largest > _TINY, 127.0 / largest, 0.0)
+    factor, scales[number] = _scale_to_127(ir.reduce_lanes(bits.value, ir.maximum))
     return lambda k: ROUNDED.words(kept.load(k, SIDE) * factor, kept.load(k + SIDE, SIDE) * factor)
+
+
+def _scale_to_127(largest_bits: Value) -> tuple[Value, Value]:
+    """A row's factor, and its reciprocal."""
+    # Compared as bits, a NaN or an infinity is the largest, and so reaches the result through the scale.
+    largest = ir.bitcast(largest_bits, ir.f32)
+    return ir.where(largest > _TINY, 127.0 / largest, 0.0), largest / 127.0
+
+
+def plan_scaled_copy(planner: Planner, x: Source) -> tuple[Stored, Stored]:
+    """As `plan_scaled_rows`, but the rows of bf16 are left in order, for tasks that gather them."""
+    target, copy = sources.scratch(ir.bf16, x.shape)
+    scales_target, scales = sources.scratch(ir.f32, x.shape[:-1])
+    scaled = Rowwise(ir.bf16, x.shape, Formula(_scale_row), (x, scales_target))
+    reductions.plan_rows(planner, scaled, Epilogue.into(target))
+    return copy, scales
+
+
+def _scale_row(row: Row, x: Source, scales: Stored) -> Term:
+    kept = row.keep(lambda at: ir.cast(x[at], ir.f32))
+    (largest,) = row.reduce(lambda at: [magnitude_bits(kept(at))], lambda a, b: [ir.maximum(a[0], b[0])], [0])
+    factor, scales[row.index] = _scale_to_127(largest)
+    return lambda at: kept(at) * factor

@@ -5,9 +5,10 @@
     bytes, with int32 results                   gemm_int8_cpu or gemm_int8_gpu
     a convolution on a CPU                      conv/direct_cpu
     with AMX, unless M is small                 gemm_amx_cpu
-    quantised, on a CPU                         qmatmul_cpu
+    quantised, on a CPU                         qmatmul_cpu, but for FP8 with large M
     quantised, small M                          qmatvec_gpu
     quantised, with tensor cores                gemm_tensor_cores
+    a GEMV with a fused norm, on a GPU          gemv_norm_gpu
     a large GEMV, on a GPU                      gemv_gpu
     small M or N (a GEMV)                       a row reduction, by `reduce/rows.py`
     16 bits, with tensor cores                  gemm_tensor_cores, which in the fast mode may round one float32 operand
@@ -38,12 +39,13 @@ from opwright.kernels.matmul import (
     gemm_skinny_cpu,
     gemm_tensor_cores,
     gemv_gpu,
+    gemv_norm_gpu,
     qmatmul_cpu,
     qmatvec_gpu,
 )
 from opwright.kernels.matmul.operands import broadcast_rows
 from opwright.kernels.matmul.siblings import Sibling
-from opwright.kernels.reduce.row import Row
+from opwright.kernels.reduce.row import Row, has_row_formula
 from opwright.kernels.reduce.rows import materialize, plan_rows
 from opwright.sizes import ample, typical
 
@@ -63,11 +65,16 @@ def plan_matmuls(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Ep
     if len(siblings) == len(matmuls) and all(gemm_amx_cpu.supports(planner, x, w) for w, _ in matmuls):
         gemm_amx_cpu.plan_quantized(planner, x, matmuls)
         return
-    if len(siblings) == len(matmuls) and (cpu or m <= qmatvec_gpu.max_m(planner.capabilities)):
+    if len(siblings) == len(matmuls) and (
+        qmatmul_cpu.suits(m, siblings) if cpu else m <= qmatvec_gpu.max_m(planner.capabilities)
+    ):
         (qmatmul_cpu if cpu else qmatvec_gpu).plan(planner, x, siblings)
         return
     if siblings and gemm_tensor_cores.multiplies(planner.capabilities, ir.f16):
-        gemm_tensor_cores.plan_quantized(planner, x if _is_k_major(x) else materialize(planner, x), matmuls)
+        gemm_tensor_cores.plan_quantized(planner, x if is_k_major(x) else materialize(planner, x), matmuls)
+        return
+    if not (cpu or siblings) and has_row_formula(x):
+        gemv_norm_gpu.plan(planner, x, readable(planner, matmuls[0][0]), matmuls[0][1])
         return
     x = readable(planner, x)
     for w, epilogue in matmuls:
@@ -79,7 +86,7 @@ def readable(planner: Planner, source: Source) -> Source:
     return source if sources.is_cheap(source) else materialize(planner, source)
 
 
-def _is_k_major(source: Source) -> bool:
+def is_k_major(source: Source) -> bool:
     """Whether K is the fastest axis in memory, judged by the first stored matrix that the source reads."""
     stored = [part for part in sources.parts(source) if isinstance(part, Stored) and part.ndim > 1]
     return (
@@ -90,24 +97,24 @@ def _is_k_major(source: Source) -> bool:
 
 
 def _plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
-    if gemv_gpu.planned(planner, x, w, epilogue, (_is_k_major(x), _is_k_major(w))):
+    if gemv_gpu.planned(planner, x, w, epilogue, (is_k_major(x), is_k_major(w))):
         return
     dtype = arithmetic_type(epilogue.result.dtype)
     cpu = planner.capabilities.is_cpu
     m = prod(x.shape[w.ndim - 2 : -1])
     n = w.shape[-2]
-    large_k_major = _is_k_major(w if ample(m) <= ample(n) else x)
+    large_k_major = is_k_major(w if ample(m) <= ample(n) else x)
     gemv_limit = 1 if cpu else tuning.GEMV_GPU_MAX_M
-    if (ample(m) <= gemv_limit and _is_k_major(w)) or (ample(n) <= gemv_limit and _is_k_major(x)):
+    if (ample(m) <= gemv_limit and is_k_major(w)) or (ample(n) <= gemv_limit and is_k_major(x)):
         plan_rows(planner, _as_dot_products(x, w, dtype), epilogue)
     elif dtype is ir.f32 and gemm_amx_cpu.supports(planner, x, w):
-        gemm_amx_cpu.plan_dense(planner, x, w, epilogue, _is_k_major(w))
+        gemm_amx_cpu.plan_dense(planner, x, w, epilogue, is_k_major(w))
     elif cpu and dtype is ir.f32 and gemm_skinny_cpu.suits(planner.capabilities, x, w, large_k_major):
         gemm_skinny_cpu.plan(planner, x, w, epilogue, large_k_major)
     elif cpu:
-        gemm_cpu.plan(planner, x, w, epilogue, dtype, _is_k_major(w))
+        gemm_cpu.plan(planner, x, w, epilogue, dtype, is_k_major(w))
     elif not _planned_on_tensor_cores(planner, x, w, epilogue):
-        gemm_simt.plan(planner, x, w, epilogue, dtype, (_is_k_major(x), _is_k_major(w)))
+        gemm_simt.plan(planner, x, w, epilogue, dtype, (is_k_major(x), is_k_major(w)))
 
 
 def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> bool:
@@ -124,7 +131,7 @@ def _planned_on_tensor_cores(planner: Planner, x: Source, w: Source, epilogue: E
     if len(halves) == 1 and gemm_tensor_cores.multiplies(capabilities, dtype := halves[0]):
         # Scaling to f16 reduces along K, which is slow if that is not contiguous.
         scales = dtype is ir.f16
-        x, w = (materialize(planner, y) if scales and y.dtype is ir.f32 and not _is_k_major(y) else y for y in (x, w))
+        x, w = (materialize(planner, y) if scales and y.dtype is ir.f32 and not is_k_major(y) else y for y in (x, w))
         gemm_tensor_cores.plan_dense(planner, x, w, epilogue, dtype)
         return True
     # Two float32 operands lose the last bits of subnormals in parts, which only the fast mode allows.

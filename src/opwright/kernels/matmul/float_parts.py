@@ -35,15 +35,12 @@ def split(
 ) -> Stored:
     """The parts along a new first axis, each times its factor, and with aligned rows.
 
-    `rows` is a run-time number of rows. With `last`, only that many at their end are needed. No others are touched.
+    `rows` is a run-time number of rows, for all of the batch or for each item. With `last`, only that many at their
+    end are needed. No others are touched.
     """
 
     def write_parts(at: At, out: Stored, source: Source, rows: Source | None, last: Int | None) -> None:
-        stop = (
-            source.shape[-2]
-            if rows is None
-            else ir.minimum(ir.cast(ir.clamp(rows[()], 0, 1 << 30), ir.i32), source.shape[-2])
-        )
+        stop = source.shape[-2] if rows is None else ir.minimum(sources.count_at(rows, at), source.shape[-2])
         with ir.when((at[-2] < stop) & (last is None or at[-2] >= stop - last)):
             value = ir.cast(source[at], ir.f32)
             # The leading part is truncated, as rounding could overflow. A NaN's payload might not survive that.

@@ -24,8 +24,12 @@ from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.sources import LINE_BYTES, At, Epilogue, Quantized, Source, Stored
 from opwright.kernels.matmul import bf16_planes_cpu as planes
+from opwright.kernels.matmul import expert_sort
 from opwright.kernels.matmul.bf16_planes_cpu import Split, Tiles
+from opwright.kernels.matmul.expert_sort import Grouping
+from opwright.kernels.matmul.experts import Routing
 from opwright.kernels.matmul.gemm_cpu import Block, even_parts
+from opwright.kernels.matmul.half_operands import Rescaled
 from opwright.kernels.matmul.operands import K_BLOCK
 from opwright.sizes import computed, typical
 
@@ -59,12 +63,18 @@ def supports(planner: Planner, x: Source, w: Source) -> bool:
     if not (has.is_cpu and (has.amx or has.dot_bf16)) or n < SIDE or k < SIDE:
         return False
     if isinstance(w, Quantized):
-        return bool(has.amx and m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and n % SIDE == 0 and k <= planes.MAX_SCALED_ROW)
+        return takes_quantized(planner, m, w)
     if x.dtype not in planes.EXACT or w.dtype not in planes.EXACT:
         return False
     products = _Tiling(*_splits(planner, x, w), True, True).products
     least = (tuning.GEMM_AMX_MIN_SHAPES if has.amx else tuning.GEMM_DOT_BF16_MIN_SHAPES).get(products)
     return least is not None and all(typical(extent) >= limit for extent, limit in zip((m, n, k), least))
+
+
+def takes_quantized(planner: Planner, m: int, w: Source) -> bool:
+    """Whether AMX can multiply these quantised weights, and is faster for so many rows."""
+    fits = w.shape[-2] % SIDE == 0 and w.shape[-1] <= planes.MAX_SCALED_ROW
+    return bool(planner.capabilities.amx and m >= tuning.GEMM_AMX_QUANTIZED_MIN_M and fits)
 
 
 def _splits(planner: Planner, x: Source, w: Source) -> tuple[Split, Split]:
@@ -93,6 +103,15 @@ def plan_quantized(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, 
         _plan(planner, None, packed, scales, w, epilogue, _Tiling(planes.ROUNDED, planes.DEQUANTIZED, True, True))
 
 
+def plan_grouped(planner: Planner, x: Source, routing: Routing, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
+    """The grouped GEMM of quantised experts. Each task gathers its rows of `x` as it packs them."""
+    grouping = expert_sort.plan_sort(planner, routing, tuning.GEMM_AMX_MAX_MC)
+    x, scales = planes.plan_scaled_copy(planner, x)
+    for w, epilogue in matmuls:
+        rescaled = Rescaled(**vars(epilogue), scales=routing.for_pairs(scales, epilogue.target.shape))
+        _plan(planner, x, None, None, w, rescaled, _Tiling(Split(1), planes.DEQUANTIZED, True, False), grouping)
+
+
 def _extents(x: Source, w: Source) -> tuple[int, int, int]:
     """The items of the batch, M and N, of an operand or a result `x`."""
     return prod(w.shape[:-2]), prod(x.shape[w.ndim - 2 : -1]), w.shape[-2]
@@ -106,17 +125,20 @@ def _plan(
     w: Source,
     epilogue: Epilogue,
     tiling: _Tiling,
+    grouping: Grouping | None = None,
 ) -> None:
-    items, m, n = _extents(epilogue.target, w)
+    items, m, n = (grouping.count, grouping.rows, w.shape[-2]) if grouping else _extents(epilogue.target, w)
+    quantized = isinstance(w, Quantized)
     mc, nc = (computed(_task_side, side, tiling, items, m, n, planner.capabilities.compute_units) for side in (0, 1))
     blocks_m, blocks_n = ceil_div(m, mc), ceil_div(n, nc)
     largest_offset = sources.largest_offset(x, packed, w, epilogue)
-    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K, fixed=x is None)
+    arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=K, fixed=quantized)
     bound = bind(w, arguments)
-    if x is None:
+    if quantized:
         bound.shape = (*bound.shape[:-2], *w.shape[-2:])  # a model has few N and K: compile them in
     arrays = (each and bind(each, arguments).buffer for each in (packed, scales))
     operands = (*bind_operands((x,), arguments), *arrays, bound, epilogue.bind(arguments))
+    operands += (grouping and grouping.bind(arguments),)
     counts = map(arguments.count, (m, mc, blocks_m, nc, blocks_n), (1, _PAIR, 1, _PAIR, 1))
     planner.launch("tile matmul", _kernel, (*operands, tiling, *counts), arguments, items * blocks_m * blocks_n)
 
@@ -171,6 +193,7 @@ def _kernel(
     scales: Array | None,
     w: Source,
     epilogue: Epilogue,
+    grouping: Grouping | None,
     tiling: _Tiling,
     m: Value,
     mc: Value,
@@ -178,13 +201,39 @@ def _kernel(
     nc: Value,
     blocks_n: Value,
 ) -> None:
-    """`x` is None for quantised weights. The accumulators are [strip of 32 columns][row][column]."""
-    *batch, n, k_end = w.shape
+    """`x` is None if quantised weights read only its packed rows."""
+    batch = (grouping.count,) if grouping else w.shape[:-2]
     group = ir.cast(ir.group_id(), m.dtype)
     *outer, block_m, block_n = views.unravel(group, (*batch, blocks_m, blocks_n))
     m0, n0 = flat_id(block_m * mc, m.dtype), flat_id(block_n * nc, m.dtype)
-    block = Block(tuple(outer), m0, ir.minimum(mc, m - m0))
     first_row = group // ir.assume(blocks_m * blocks_n, 1) * planes.padded_rows(m) + m0
+    compute = partial(_compute_block, x, packed, scales, w, epilogue, tiling, first_row, (n0, mc, nc))
+    if grouping is None:
+        block = Block(tuple(outer), m0, ir.minimum(mc, m - m0))
+        compute(block.outer, block, block)
+        return
+    tile = grouping.tile(outer[0])
+    with ir.when(m0 < tile.height):
+        block = Block((), m0, ir.assume(ir.minimum(mc, tile.height - m0), 1))
+        compute((tile.expert,), block._replace(lookup=tile.token), block._replace(lookup=tile.pair))
+
+
+def _compute_block(
+    x: Source | None,
+    packed: Array | None,
+    scales: Array | None,
+    w: Source,
+    epilogue: Epilogue,
+    tiling: _Tiling,
+    first_row: Value,
+    extents: tuple[Value, Value, Value],
+    w_outer: At,
+    block: Block,
+    results: Block,
+) -> None:
+    """`block` has the rows of `x`. The accumulators are [strip of 32 columns][row][column]."""
+    n, k_end = w.shape[-2:]
+    n0, mc, nc = extents
     pairs = ir.assume((block.height + _PAIR - 1) // _PAIR, 1)
     strips = ir.assume((ir.minimum(nc, n - n0) + _PAIR - 1) // _PAIR, 1)
     all_steps = (k_end + K - 1) // K
@@ -200,21 +249,21 @@ def _kernel(
             rows = planes.packed_rows(packed, k_end, tiling.x).after(first_row // SIDE, first)
         for strip in ir.loop(strips):
             column = n0 + strip * _PAIR
-            _pack_panel(w, block.outer, tiling, panel, column, first, steps)
+            _pack_panel(w, w_outer, tiling, panel, column, first, steps)
             # The next panel is of the next strip, else the next slice, else the next task, which may run here too.
             wraps = strip == strips - 1
             next_column = ir.where(wraps & ~is_last, n0, column + _PAIR)
             next_first = ir.where(wraps, ir.where(is_last, 0, first + steps), first)
-            prefetch = partial(_prefetch_w, w, block.outer, tiling, next_column, next_first)
+            prefetch = partial(_prefetch_w, w, w_outer, tiling, next_column, next_first)
             factor = ir.where(is_last, 2.0 ** -(tiling.x.exponent + tiling.w.exponent), 1.0)
             largest = ir.Variable(ir.cast(0, ir.u32), SIDE)
             totals = _Totals(accumulators, strip * mc * _PAIR, first == 0, factor, largest)
             _multiply_strip(tiling, rows, pairs, panel, steps, totals, prefetch, (strip, strips))
-            if x is not None:
+            if x is not None and not isinstance(w, Quantized):
                 with ir.when(is_last & ir.any_lane(largest.value >= _INFINITY_BITS)):
                     _redo_with_fmas(x, w, block, column, accumulators, totals.start)
     for row in ir.loop(block.height):
-        at = block.at(epilogue.target, row)
+        at = results.at(epilogue.target, row)
         for offset in ir.loop(0, ir.minimum(nc, n - n0), SIDE):
             total = accumulators.load((offset // _PAIR * mc + row) * _PAIR + offset % _PAIR, SIDE)
             total = total if scales is None else total * scales[first_row + row]

@@ -146,10 +146,13 @@ class Block(NamedTuple):
     outer: At
     m0: Value
     height: Value
+    #: For rows that are gathered, as an expert's are: where each lies in the source.
+    lookup: Callable[[Value], Value] | None = None
 
     def at(self, source: Source, row: Value) -> At:
         """The position of a row. A row past the end is clamped to the last, so loads need no mask."""
         number = ir.assume(self.m0 + ir.minimum(row, self.height - 1), 0)
+        number = number if self.lookup is None else self.lookup(number)
         return (*self.outer, *views.unravel(number, source.shape[len(self.outer) : -1]))
 
 

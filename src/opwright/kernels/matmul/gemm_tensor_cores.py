@@ -11,6 +11,7 @@ The last three are main loops of the kernel here, in which each workgroup comput
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import Any
 
@@ -22,8 +23,9 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
-from opwright.kernels.core.sources import Epilogue, Quantized, Source
+from opwright.kernels.core.sources import Epilogue, Quantized, Source, Stored
 from opwright.kernels.matmul import (
+    expert_sort,
     float_parts,
     gemm_mma,
     gemm_wgmma,
@@ -32,6 +34,8 @@ from opwright.kernels.matmul import (
     qgemm_mma_sync,
     split_k,
 )
+from opwright.kernels.matmul.expert_sort import Grouping
+from opwright.kernels.matmul.experts import Routing
 from opwright.kernels.matmul.grid import Grid, Sizes, fastest
 from opwright.kernels.matmul.half_operands import Operand, Rescaled
 from opwright.kernels.matmul.operands import Matrix
@@ -50,18 +54,77 @@ def multiplies(capabilities: Capabilities, dtype: DType) -> bool:
 
 def plan_quantized(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
     """Quantisation's own error is far above that of the tensor cores' rounding, so one accumulator is enough."""
-    capabilities = planner.capabilities
     sizes = Sizes.of(x, [w for w, _ in matmuls])
-    times: dict[Any, float] = {**gemm_wgmma_dequant.tilings(capabilities)}
-    times = times or {**gemm_mma.tilings(capabilities, promotes=False, copies=False)}
-    tiling, splits = fastest(capabilities, sizes, times | qgemm_mma_sync.tilings(capabilities))
-    scales = None
-    if not isinstance(tiling, gemm_mma.Tiling):
-        x, scales = tiling.converted(planner, x)
-    elif x.dtype is not ir.f16 or not half_operands.loads_chunks(capabilities, x):
-        x, scales = half_operands.scaled_to_f16(planner, x)
+    tiling, splits = fastest(planner.capabilities, sizes, _dequantizing_tilings(planner.capabilities))
+    x, scales = _as_f16(planner, x, tiling)
     rescaled = [(Operand(w), Rescaled.of(each, scales, of_x=True) if scales else each) for w, each in matmuls]
     _plan_split(planner, Operand(x), rescaled, sizes, tiling, splits)
+
+
+def takes_grouped(planner: Planner, x: Source, w: Source) -> bool:
+    """Whether `plan_grouped` can multiply these. Dense weights must be fit to be read where they lie."""
+    if isinstance(w, Quantized):
+        return multiplies(planner.capabilities, ir.f16)
+    narrow = x.dtype is w.dtype or (planner.fast and x.dtype is ir.f32)
+    return narrow and multiplies(planner.capabilities, w.dtype) and half_operands.loads_chunks(planner.capabilities, w)
+
+
+def plan_grouped(planner: Planner, x: Source, routing: Routing, matmuls: Sequence[tuple[Source, Epilogue]]) -> None:
+    """The grouped GEMM of a mixture of experts. `x` is converted where it lies, and each tile gathers its rows."""
+    weights = [w for w, _ in matmuls]
+    sizes = Sizes((), routing.pairs, tuple(w.shape[-2] for w in weights), x.shape[-1])
+    tiling = _fastest_grouped(planner, sizes, routing, isinstance(weights[0], Quantized))
+    grouping = expert_sort.plan_sort(planner, routing, tiling.m)
+    if weights[0].dtype is ir.bf16:
+        x, scales = half_operands.prepared(planner, x, 0, ir.bf16).source, None
+    else:
+        x, scales = _as_f16(planner, x, tiling)
+
+    def rescaled(each: Epilogue) -> Epilogue:
+        return each if scales is None else Rescaled(**vars(each), scales=routing.for_pairs(scales, each.target.shape))
+
+    sizes = sizes._replace(batch=(grouping.count,), m=tiling.m)
+    _plan_tiles(planner, Operand(x), [(Operand(w), rescaled(each)) for w, each in matmuls], sizes, tiling, 1, grouping)
+
+
+def _fastest_grouped(planner: Planner, sizes: Sizes, routing: Routing, quantized: bool) -> Tiling:
+    """The tiling with which the busiest SM finishes first. Experts' tiles are too many to need split-K."""
+    has = planner.capabilities
+    sizes = sizes.typical()
+    dense = gemm_mma.tilings(has, not planner.fast, copies=has.mma_sync)
+    alone: dict[Any, float] = _dequantizing_tilings(has) if quantized else dense
+    sharing: dict[Any, float] = {}
+    if quantized:
+        skinny = tuning.EXPERT_MMA_SYNC_TIMES if has.mma_sync else tuning.EXPERT_COOPERATIVE_TIMES
+        sharing |= gemm_wgmma_dequant.tilings(has, tuning.EXPERT_WGMMA_TIMES)
+        sharing |= qgemm_mma_sync.tilings(has, skinny)
+
+    def time(tiling: Tiling) -> float:
+        tiles = routing.expected_tiles(tiling.m) * sum(ceil_div(n, tiling.n) for n in sizes.n)
+        waves = tiles / has.compute_units + 0.5
+        steps = ceil_div(sizes.k, tiling.k) * tiling.k / 64
+        if tiling in sharing:
+            return max(waves, tuning.EXPERT_SHARING_THREADS / tiling.threads(has)) * steps * sharing[tiling]
+        ends = tuning.EXPERT_TILE_START_NS + tiling.m * tiling.n * tuning.EXPERT_RESULT_NS
+        return waves * (steps * alone[tiling] + ends)
+
+    candidates: list[Tiling] = [*alone, *sharing]
+    return min(candidates, key=time)
+
+
+def _dequantizing_tilings(capabilities: Capabilities) -> dict[Any, float]:
+    times: dict[Any, float] = {**gemm_wgmma_dequant.tilings(capabilities, tuning.GEMM_WGMMA_DEQUANT_TIMES)}
+    times = times or {**gemm_mma.tilings(capabilities, promotes=False, copies=False)}
+    return times | qgemm_mma_sync.tilings(capabilities, tuning.QGEMM_MMA_SYNC_TIMES)
+
+
+def _as_f16(planner: Planner, x: Source, tiling: Tiling) -> tuple[Source, Stored | None]:
+    """`x` as this tiling reads it, and the scales of its rows if it had to be converted."""
+    if not isinstance(tiling, gemm_mma.Tiling):
+        return tiling.converted(planner, x)
+    if x.dtype is ir.f16 and half_operands.loads_chunks(planner.capabilities, x):
+        return x, None
+    return half_operands.scaled_to_f16(planner, x)
 
 
 def plan_dense(planner: Planner, x: Source, w: Source, epilogue: Epilogue, dtype: DType) -> None:
@@ -122,7 +185,15 @@ def _plan_split(
         split_k.plan_combine(planner, partial, epilogue)
 
 
-def _plan_tiles(planner: Planner, x: Operand, matmuls: _Matmuls, sizes: Sizes, tiling: Tiling, splits: int) -> None:
+def _plan_tiles(
+    planner: Planner,
+    x: Operand,
+    matmuls: _Matmuls,
+    sizes: Sizes,
+    tiling: Tiling,
+    splits: int,
+    grouping: Grouping | None = None,
+) -> None:
     largest_offset = sources.largest_offset(
         x.source, *(each for w, epilogue in matmuls for each in (w.source, epilogue))
     )
@@ -133,22 +204,29 @@ def _plan_tiles(planner: Planner, x: Operand, matmuls: _Matmuls, sizes: Sizes, t
         for (w, epilogue), n in zip(matmuls, sizes.n)
     )
     grid = Grid.of(sizes, tiling.m, tiling.n, splits, arguments)
-    spec = (x._replace(source=bind(x.source, arguments)), bound, tiling, grid)
+    spec = (x._replace(source=bind(x.source, arguments)), bound, tiling, grid, grouping and grouping.bind(arguments))
     size = tiling.threads(planner.capabilities)
     planner.launch("tile matmul", _kernel, spec, arguments, sizes.tiles(tiling) * splits, size)
 
 
-def _kernel(x: Operand, matmuls: tuple[tuple[Operand, Epilogue, int], ...], tiling: Tiling, grid: Grid) -> None:
+def _kernel(
+    x: Operand,
+    matmuls: tuple[tuple[Operand, Epilogue, int], ...],
+    tiling: Tiling,
+    grid: Grid,
+    grouping: Grouping | None,
+) -> None:
     """Each of `matmuls` is its weights, its epilogue and the width of its stores."""
     place = grid.place(ir.group_id(), ceil_div(tuning.GEMM_GROUP_ROWS, tiling.m))
-    m0 = flat_id(place.tile_m * tiling.m, grid.m.dtype)
+    tile = grouping and grouping.tile(place.outer[0])
+    m0 = ir.value_of(0) if tile else flat_id(place.tile_m * tiling.m, grid.m.dtype)
     shared = ir.shared(ir.u32, tiling.shared_words)
 
     def run(matmul: tuple[Operand, Epilogue, int], own_tile_n: Value) -> None:
         w, epilogue, lanes = matmul
         n = epilogue.target.shape[-1]
         n0 = flat_id(own_tile_n * tiling.n, grid.m.dtype)
-        results = Matrix(epilogue.target, place.result_outer, grid.m)
+        results = tile.results(epilogue.target) if tile else Matrix(epilogue.target, place.result_outer, grid.m)
 
         def store(items: Sequence[tuple[Value, Value, Value]]) -> None:
             """All epilogues come before any store, so that their loads are in flight together."""
@@ -158,10 +236,12 @@ def _kernel(x: Operand, matmuls: tuple[tuple[Operand, Epilogue, int], ...], tili
                 at = (*results.at(m0 + row), ir.ramp(clamped, lanes))
                 finished.append((at, epilogue.finish(at, value)))
             for (row, column, _), (at, value) in zip(items, finished):
-                with ir.when((m0 + row < grid.m) & (n0 + column < n)):
+                with ir.when((m0 + row < results.rows) & (n0 + column < n)):
                     epilogue.target[at] = value
 
-        x_matrix = Matrix(x.source, place.outer, grid.m, x.transposed, place.k_span)
-        tiling.multiply(x_matrix, Matrix(w.source, place.outer, n, w.transposed), (m0, n0), shared, lanes, store)
+        x_matrix = tile.inputs(x.source) if tile else Matrix(x.source, place.outer, grid.m, x.transposed, place.k_span)
+        w_matrix = Matrix(w.source, (tile.expert,) if tile else place.outer, n, w.transposed)
+        tiling.multiply(x_matrix, w_matrix, (m0, n0), shared, lanes, store)
 
-    branch_on_group(place.tile_n, grid.tiles_n, matmuls, run)
+    with ir.when(tile.height > 0) if tile else nullcontext():
+        branch_on_group(place.tile_n, grid.tiles_n, matmuls, run)

@@ -9,13 +9,12 @@ Split-K is within a workgroup (CUTLASS's sliced-K): `split_k` warpgroups each ta
 epilogue sums their accumulators through shared memory in a fixed order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Operand, Value, async_copy, wgmma
-from opwright.kernels import tuning
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import Source, Stored
 from opwright.kernels.matmul import tile_loaders
@@ -75,9 +74,9 @@ class Tiling(NamedTuple):
         tile_loaders.epilogue_store(shared, (self.split_k, self.m, self.n), stride, lanes, 8, store)
 
 
-def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
-    """Those that fit the device, each with its time."""
-    times = {Tiling(*shape): time for shape, time in tuning.GEMM_WGMMA_DEQUANT_TIMES.items() if capabilities.wgmma}
+def tilings(capabilities: Capabilities, table: Mapping[Any, float]) -> dict[Tiling, float]:
+    """Those of a table that fit the device, each with its time."""
+    times = {Tiling(*shape): time for shape, time in table.items() if capabilities.wgmma}
     return {tiling: time for tiling, time in times.items() if 4 * tiling.shared_words <= capabilities.shared_bytes}
 
 

@@ -1,5 +1,6 @@
 """What the GEMM kernels share: an operand seen as a matrix, and the length of a blocked sum."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from opwright import ir
@@ -22,11 +23,14 @@ class Matrix(NamedTuple):
     transposed: bool = False
     #: With split-K, the range of K to sum.
     k_span: tuple[Int, Int] | None = None
+    #: For rows that are gathered, as an expert's are: where each lies in the source.
+    lookup: Callable[[Value], Value] | None = None
 
     def at(self, row: Value) -> At:
         """The position of a row. A row outside the matrix is clamped to the nearest, so loads need no mask."""
         inner = self.source.shape[len(self.outer) : -1]
-        return (*self.outer, *views.unravel(ir.assume(ir.minimum(ir.maximum(row, 0), self.rows - 1), 0), inner))
+        row = ir.assume(ir.minimum(ir.maximum(row, 0), self.rows - 1), 0)
+        return (*self.outer, *views.unravel(row if self.lookup is None else self.lookup(row), inner))
 
 
 def broadcast_rows(x: Source, w: Source) -> tuple[Source, Source]:

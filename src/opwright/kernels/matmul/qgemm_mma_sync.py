@@ -6,14 +6,13 @@ warps that share it do so through the L1 cache. Split-K is first within the work
 steps of K for the same rows of weights, and their sums are added in a fixed order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Capabilities, Int, Value, mma
-from opwright.kernels import tuning
 from opwright.kernels.core.launch import Planner
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.matmul.half_operands import scaled_to_f16
@@ -87,8 +86,8 @@ class Tiling(NamedTuple):
         return row, column, reduce(Value.__add__, (ir.bitcast(shared.load(at, lanes), ir.f32) for at in starts))
 
 
-def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
-    """Those that fit the device, each with its time."""
+def tilings(capabilities: Capabilities, table: Mapping[Any, float]) -> dict[Tiling, float]:
+    """Those of a table that fit the device, each with its time."""
 
     def fits(tiling: Tiling) -> bool:
         return (
@@ -97,7 +96,7 @@ def tilings(capabilities: Capabilities) -> dict[Tiling, float]:
             and tiling.threads(capabilities) <= capabilities.max_group_size
         )
 
-    times = {Tiling(*shape): time for shape, time in tuning.QGEMM_MMA_SYNC_TIMES.items()}
+    times = {Tiling(*shape): time for shape, time in table.items()}
     return {tiling: time for tiling, time in times.items() if capabilities.mma_registers and fits(tiling)}
 
 

@@ -6,7 +6,9 @@ horizontal sum. A unit of weights is unpacked once, and used for all the tile's 
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from math import prod
+from typing import NamedTuple
 
 from opwright import ir
 from opwright.ir import Array, Int, Value
@@ -16,39 +18,56 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
-from opwright.kernels.core.sources import LINE_BYTES, Source
+from opwright.kernels.core.sources import LINE_BYTES, Source, Stored
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import UNIT_WORDS
+from opwright.kernels.matmul.expert_sort import Grouping
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row, RowTiling
 from opwright.quant.formats import UNIT
+from opwright.sizes import typical
 
 
-def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
+def suits(m: int, siblings: Sequence[Sibling]) -> bool:
+    """FP8 has no integer dot product, so with many tokens the float GEMM is faster."""
+    is_fp8 = all(sibling.weights.packing.format.is_fp8 for sibling in siblings)
+    return not is_fp8 or typical(m) <= tuning.QMATMUL_CPU_FP8_MAX_M
+
+
+def plan(planner: Planner, x: Source, siblings: Sequence[Sibling], grouping: Grouping | None = None) -> None:
+    """Weights with a batch are experts. They are routed, with one token to an item, unless there is a `grouping`."""
     capabilities = planner.capabilities
     tokens = prod(x.shape[:-1])
-    units = x.shape[-1] // UNIT
-    # Batched weights (experts) differ from item to item, so a tile of tokens is then one item of the batch.
-    tile_m = prod(x.shape[1:-1]) if siblings[0].weights.ndim > 2 else 1 if tokens == 1 else tuning.QMATMUL_CPU_TILE_M
-    tiles = ceil_div(tokens, tile_m)
-    target, activations = sources.scratch(ir.u32, (tiles * tile_m * units * UNIT_WORDS,))
-
-    arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, target), fixed=True)
-    per_task = max(1, tuning.CPU_TASK_ELEMENTS // x.shape[-1])
-    spec = (bind(x, arguments), bind(target, arguments).buffer, tile_m, arguments.count(tokens), per_task)
-    planner.launch("quantise rows", _quantize, spec, arguments, ceil_div(tokens, per_task))
-
+    rows = prod(siblings[0].epilogue.target.shape[:-1])
+    # The tokens that are stored together. An expert's are gathered one by one.
+    interleave = 1 if siblings[0].weights.ndim > 2 or tokens == 1 else tuning.QMATMUL_CPU_TILE_M
+    tile_m = grouping.rows if grouping else interleave
+    tiles = grouping.count if grouping else ceil_div(rows, tile_m)
+    activations = _plan_quantize(planner, x, interleave)
     largest_offset = sources.largest_offset(activations, *(each for sibling in siblings for each in sibling))
     arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
     lanes = capabilities.vector_lanes
     block_bytes = lanes * max(sibling.weights.packing.row_bytes for sibling in siblings)
     blocks = [ceil_div(sibling.n, lanes) for sibling in siblings]
-    min_blocks = tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, tile_m))
-    per_task = max(1, min_blocks, sum(blocks) // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
+    min_blocks = tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, interleave))
+    all_blocks = sum(blocks) * (typical(tiles) if siblings[0].weights.ndim > 2 else 1)
+    per_task = max(1, min_blocks, all_blocks // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
     counts = [ceil_div(count, per_task) for count in blocks]
     bound = (bind(activations, arguments).buffer, tuple(sibling.bind(arguments) for sibling in siblings))
-    sizes = (tile_m, arguments.count(tokens), arguments.count(per_task), tuple(map(arguments.count, counts)))
+    tiling = _Tiling(tile_m, arguments.count(rows), int(rows // tokens), grouping and grouping.bind(arguments))
+    sizes = (tiling, arguments.count(per_task), tuple(map(arguments.count, counts)))
     planner.launch("matvec" if tile_m == 1 else "matmul", _kernel, (*bound, *sizes), arguments, tiles * sum(counts))
+
+
+def _plan_quantize(planner: Planner, x: Source, interleave: int) -> Stored:
+    tokens = prod(x.shape[:-1])
+    words = ceil_div(tokens, interleave) * interleave * (x.shape[-1] // UNIT) * UNIT_WORDS
+    target, activations = sources.scratch(ir.u32, (words,))
+    arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, target), fixed=True)
+    per_task = max(1, tuning.CPU_TASK_ELEMENTS // x.shape[-1])
+    spec = (bind(x, arguments), bind(target, arguments).buffer, interleave, arguments.count(tokens), per_task)
+    planner.launch("quantise rows", _quantize, spec, arguments, ceil_div(tokens, per_task))
+    return activations
 
 
 def _layout(units: int, tile_m: int, tile: Int, token: Int) -> activation_quantization.Layout:
@@ -64,33 +83,62 @@ def _quantize(x: Source, activations: Array, tile_m: int, tokens: Value, per_tas
         activation_quantization.quantize_row(row, x, activations, layout)
 
 
+class _Tiling(NamedTuple):
+    #: The most tokens in a tile.
+    m: int
+    #: Of the result.
+    rows: Value
+    fan_out: int
+    grouping: Grouping | None
+
+
+class _Tile:
+    """A task's tokens: how many they are, their item of the weights, and where their activations and results lie."""
+
+    def __init__(self, tiling: _Tiling, number: Int, units: int) -> None:
+        self._tiling = tiling
+        self._number = number
+        self._units = units
+        self._gathered = tile = tiling.grouping and tiling.grouping.tile(number)
+        self.item = tile.expert if tile else number
+        self.height = tile.height if tile else ir.clamp(tiling.rows - number * tiling.m, 1, tiling.m)
+        if tile:
+            self._starts = ir.private(ir.i64, tiling.m)
+            for token in ir.loop(self.height):
+                self._starts[token] = ir.cast(tile.token(token), ir.i64) * (units * UNIT_WORDS)
+
+    def layout(self, token: Int) -> activation_quantization.Layout:
+        if self._gathered:
+            return lambda unit, part: self._starts[token] + ir.cast(unit * UNIT_WORDS, ir.i64) + 4 * part
+        if self._tiling.m == 1:
+            return _layout(self._units, 1, self._number // self._tiling.fan_out, 0)
+        return _layout(self._units, self._tiling.m, ir.cast(self._number, ir.i64), token)
+
+    def result_row(self, token: Value) -> Value:
+        if self._gathered:
+            return self._gathered.pair(token)
+        return flat_id(self._number * self._tiling.m + token, self._tiling.rows.dtype)
+
+
 def _kernel(
-    activations: Array,
-    siblings: tuple[Sibling, ...],
-    tile_m: int,
-    tokens: Value,
-    per_task: Value,
-    counts: tuple[Value, ...],
+    activations: Array, siblings: tuple[Sibling, ...], tiling: _Tiling, per_task: Value, counts: tuple[Value, ...]
 ) -> None:
     lanes = ir.capabilities().vector_lanes
     tasks_per_tile = ir.assume(sum(counts[1:], counts[0]), 1)
-    tile = ir.group_id() // tasks_per_tile if tile_m > 1 or siblings[0].weights.ndim > 2 else 0
-    tile_tokens = ir.clamp(tokens - tile * tile_m, 1, tile_m)
-    accumulators = ir.private(ir.f32, tile_m * lanes)
+    number = ir.group_id() // tasks_per_tile if tiling.m > 1 or siblings[0].weights.ndim > 2 else 0
+    tile = _Tile(tiling, number, siblings[0].weights.packing.units)
+    accumulators = ir.private(ir.f32, tiling.m * lanes)
 
     def run(sibling: Sibling, group: Value) -> None:
         first = flat_id(group * per_task, per_task.dtype)
         for block in ir.loop(first, ir.minimum(first + per_task, ceil_div(sibling.n, lanes)), runs=True):
-            if tile_m == 1:
-                _gemv(activations, sibling, block, accumulators, tile)
-            else:
-                _gemm(activations, sibling, block, accumulators, tile, tile_m, tile_tokens)
-            for token in ir.loop(tile_tokens):
-                row = flat_id(tile * tile_m + token, per_task.dtype)
-                at = views.unravel(row, sibling.epilogue.target.shape[:-1])
+            (_gemv if tiling.m == 1 else _gemm)(activations, sibling, block, accumulators, tile)
+            for token in ir.loop(tile.height):
+                at = views.unravel(tile.result_row(token), sibling.epilogue.target.shape[:-1])
                 _epilogue_store(sibling, at, block, accumulators, token)
 
-    branch_on_group(ir.group_id() % tasks_per_tile, counts, siblings, run)
+    with ir.when(tile.height > 0) if tiling.grouping else nullcontext():
+        branch_on_group(ir.group_id() % tasks_per_tile, counts, siblings, run)
 
 
 def _units(sibling: Sibling, item: Int, block: Value) -> Iterator[tuple[Value, list[Value]]]:
@@ -105,9 +153,10 @@ def _units(sibling: Sibling, item: Int, block: Value) -> Iterator[tuple[Value, l
     rows = sibling.weights.row(numbers + origin)
     block_bytes = packing.row_bytes * lanes
     block = block + origin // lanes
-    # Memory serves several streams faster than one, so a large block is fetched from a few places at once.
+    # Most cores read several streams faster than one, so a large block is fetched from a few places at once.
     lines_per_unit = ceil_div(block_bytes, packing.units * LINE_BYTES)
-    streams = max(1, min(lines_per_unit, block_bytes // tuning.QMATMUL_CPU_STREAM_BYTES))
+    most_streams = 1 if ir.capabilities().prefers_one_stream else lines_per_unit
+    streams = max(1, min(most_streams, block_bytes // tuning.QMATMUL_CPU_STREAM_BYTES))
     step_bytes = ceil_div(block_bytes, packing.units * streams)
     for outer in ir.loop(packing.units // units_per_scale):
         for position in ir.loop(units_per_scale):
@@ -119,27 +168,24 @@ def _units(sibling: Sibling, item: Int, block: Value) -> Iterator[tuple[Value, l
             yield unit, rows.load(unit, outer)
 
 
-def _gemv(activations: Array, sibling: Sibling, block: Value, accumulators: Array, tile: Int) -> None:
+def _gemv(activations: Array, sibling: Sibling, block: Value, accumulators: Array, tile: _Tile) -> None:
     packing = sibling.weights.packing
     total = ir.Variable(0.0, packing.interleave)
-    for unit, loaded in _units(sibling, tile, block):
-        quantized = activation_quantization.load_unit(activations, _layout(packing.units, 1, tile, 0), unit)
+    for unit, loaded in _units(sibling, tile.item, block):
+        quantized = activation_quantization.load_unit(activations, tile.layout(0), unit)
         total.value = activation_quantization.dot_unit(total.value, packing, loaded, quantized)
     accumulators.store(0, total.value)
 
 
-def _gemm(
-    activations: Array, sibling: Sibling, block: Value, accumulators: Array, tile: Int, tile_m: int, tile_tokens: Value
-) -> None:
+def _gemm(activations: Array, sibling: Sibling, block: Value, accumulators: Array, tile: _Tile) -> None:
     """The weights stay in registers and the accumulators in the L1 cache, so one loop serves any number of tokens."""
     packing = sibling.weights.packing
     lanes = packing.interleave
-    for token in ir.loop(tile_tokens):
+    for token in ir.loop(tile.height):
         accumulators.store(token * lanes, ir.splat(0.0, lanes))
-    for unit, loaded in _units(sibling, tile, block):
-        for token in ir.loop(ir.cast(tile_tokens, ir.i64)):
-            layout = _layout(packing.units, tile_m, ir.cast(tile, ir.i64), token)
-            quantized = activation_quantization.load_unit(activations, layout, unit)
+    for unit, loaded in _units(sibling, tile.item, block):
+        for token in ir.loop(ir.cast(tile.height, ir.i64)):
+            quantized = activation_quantization.load_unit(activations, tile.layout(token), unit)
             total = accumulators.load(token * lanes, lanes)
             total = activation_quantization.dot_unit(total, packing, loaded, quantized)
             accumulators.store(token * lanes, total)

@@ -20,12 +20,13 @@ from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div, ceil_power, floor_power
 from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
-from opwright.kernels.core.sources import At, Rowwise, Source, Stored
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.matmul import activation_quantization
 from opwright.kernels.matmul.activation_quantization import GPU_LANES, UNIT_WORDS, Unit
 from opwright.kernels.matmul.siblings import Sibling
-from opwright.kernels.reduce.row import Row, RowTiling, chunks
+from opwright.kernels.reduce.row import Row, RowTiling, has_row_formula, load_norm_weights
 from opwright.quant.formats import UNIT
+from opwright.sizes import typical
 
 #: Loads a unit of activations, given its token's slot in the tile and its number.
 _Activations = Callable[[int, Value], Unit]
@@ -52,35 +53,33 @@ def max_m(capabilities: Capabilities) -> int:
 
 
 def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
+    """Consecutive items of a batch may share a row of `x`, as a token's experts do."""
     capabilities = planner.capabilities
-    tokens = prod(x.shape[:-1])
+    items = prod(siblings[0].weights.shape[:-2])
     m = prod(x.shape[siblings[0].weights.ndim - 2 : -1])
+    fan_out = int(items * m // prod(x.shape[:-1]))
     units = x.shape[-1] // UNIT
-    size, tiling = _choose(planner, m, units, siblings)
+    size, tiling = _choose(planner, typical(items), m, units, siblings)
     activations = None
     largest_offset = sources.largest_offset(x, *(each for sibling in siblings for each in sibling))
     shared_words = tiling.tokens * UNIT_WORDS * units + 16 * size // capabilities.subgroup_size
     fits = 4 * shared_words <= capabilities.shared_bytes
     stored, computed = tuning.QMATVEC_GPU_MAX_FUSED_ACTIVATIONS
-    if not fits or tiling.tokens * x.shape[-1] > (stored if isinstance(x, Stored) or _is_normalised(x) else computed):
+    if not fits or tiling.tokens * x.shape[-1] > (stored if isinstance(x, Stored) or has_row_formula(x) else computed):
         activations = _plan_quantize(planner, x)
     arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
     inputs = bind(x, arguments) if activations is None else bind(activations, arguments).buffer
     bound = tuple(sibling.bind(arguments) for sibling in siblings)
-    tiles = tokens // m * ceil_div(m, tiling.tokens)
-    spec = (inputs, fits, bound, tiling, arguments.size(m, outer=True), arguments.size(tiles, outer=True))
+    tiles = items * ceil_div(m, tiling.tokens)
+    spec = (inputs, fits, bound, tiling, fan_out, arguments.size(m, outer=True), arguments.size(tiles, outer=True))
     planner.launch("matvec", _kernel, spec, arguments, tiles * sum(tiling.groups_each), size)
-
-
-def _is_normalised(x: Source) -> bool:
-    return any(isinstance(part, Rowwise) for part in sources.parts(x))
 
 
 def _plan_quantize(planner: Planner, x: Source) -> Stored:
     """A workgroup takes a span of a token's activations, or all of them if they are normalised here."""
     tokens = prod(x.shape[:-1])
     k = x.shape[-1]
-    whole_rows = _is_normalised(x)
+    whole_rows = has_row_formula(x)
     size = planner.group_size(min(ceil_power(max(64, k // GPU_LANES)), 1024) if whole_rows else 128)
     span = k if whole_rows else min(k, size * GPU_LANES)
     target, activations = sources.scratch(ir.u32, (tokens * k // UNIT * UNIT_WORDS,))
@@ -90,7 +89,7 @@ def _plan_quantize(planner: Planner, x: Source) -> Stored:
     return activations
 
 
-def _choose(planner: Planner, m: int, units: int, siblings: Sequence[Sibling]) -> tuple[int, _Tiling]:
+def _choose(planner: Planner, items: int, m: int, units: int, siblings: Sequence[Sibling]) -> tuple[int, _Tiling]:
     """The workgroup's size and the tiling.
 
     The lane group is the widest that wastes little on padding K. Siblings share the SMs in proportion to their bytes.
@@ -101,9 +100,10 @@ def _choose(planner: Planner, m: int, units: int, siblings: Sequence[Sibling]) -
     candidates = (threads for threads in (32, 16, 8, 4, 2, 1) if threads <= widest)
     padded_limit = tuning.QMATVEC_GPU_MAX_PADDING * units
     threads = next(count for count in candidates if ceil_div(units, count) * count <= padded_limit or count <= 4)
-    costs = [sibling.n * sibling.weights.packing.row_bytes for sibling in siblings]
+    costs = [sibling.item_bytes for sibling in siblings]
     groups = planner.capabilities.compute_units * (full_size // planner.group_size(full_size))
-    group_rows = [ceil_div(sibling.n, max(1, groups * cost // sum(costs))) for sibling, cost in zip(siblings, costs)]
+    shares = _shares(groups, costs) if items == 1 else _shares_of_an_item(groups, costs, items)
+    group_rows = [ceil_div(sibling.n, share) for sibling, share in zip(siblings, shares)]
     useful_threads = max(64, max(group_rows) * threads, tokens * units * UNIT // GPU_LANES)
     size = planner.group_size(min(ceil_power(useful_threads), full_size))
     units_per_thread = ceil_div(units, threads)
@@ -120,6 +120,20 @@ def _choose(planner: Planner, m: int, units: int, siblings: Sequence[Sibling]) -
     return size, _Tiling(threads, rows, tokens, unroll, groups_each, tuple(group_rows))
 
 
+def _shares(groups: int, costs: Sequence[int]) -> list[int]:
+    return [max(1, groups * cost // sum(costs)) for cost in costs]
+
+
+def _shares_of_an_item(groups: int, costs: Sequence[int], items: int) -> list[int]:
+    """Each sibling's workgroups for one item of a batch, in the number of waves that ends soonest."""
+
+    def time(shares: list[int]) -> int:
+        longest = max(cost // share for cost, share in zip(costs, shares))
+        return ceil_div(items * sum(shares), groups) * (longest + tuning.QMATVEC_GPU_START_BYTES)
+
+    return min((_shares(waves * groups // items, costs) for waves in range(1, 9)), key=time)
+
+
 def _layout(units: int, start: Int) -> activation_quantization.Layout:
     """The layout is [part][unit], so that neighbouring threads read neighbouring 16 bytes."""
     return lambda unit, part: ir.value_of(start + (part * units + unit) * 4)
@@ -133,25 +147,10 @@ def _quantize_row(x: Source, token: Value, threads: int, span: tuple[Int, int], 
     tiling = RowTiling.of(length, threads, GPU_LANES, vectors=1)
     row = Row(views.unravel(token, x.shape[:-1]), width, tiling, bounds)
     if tiling.unrolled:
-        _load_norm_weights(x, Row((), width, tiling, bounds))
+        load_norm_weights(x, Row((), width, tiling, bounds))
     warp_size = ir.capabilities().subgroup_size
     spare_warps = length < threads * GPU_LANES and warp_size >= 4 and width % (warp_size * GPU_LANES) == 0
     activation_quantization.quantize_row(row, x, activations, _layout(width // UNIT, start), spare_warps)
-
-
-def _load_norm_weights(x: Source, row: Row) -> None:
-    """Load them first, or the norm would ask DRAM for them only once its sum is known.
-
-    Its own loads are then common subexpressions of these. Any that it does not repeat are dead code.
-    """
-    for part in sources.parts(x):
-        if (
-            isinstance(part, Stored)
-            and part.buffer.constant
-            and part.ndim == 1
-            and repr(part.shape[0]) == repr(row.size)
-        ):
-            list(chunks(row, part))
 
 
 def _quantize(x: Source, activations: Array, span: int) -> None:
@@ -164,22 +163,27 @@ def _quantize(x: Source, activations: Array, span: int) -> None:
 class _TokenTile:
     """A workgroup's tokens, which belong to one item of the batch. Those past the item's end repeat its last."""
 
-    def __init__(self, number: Value, size: int, m: Int, shape: Sequence[Int]) -> None:
+    def __init__(self, number: Value, size: int, m: Int, shape: Sequence[Int], fan_out: int) -> None:
         tiles = ir.assume((m + size - 1) // size, 1)
         self.size = size
         self.item = number // tiles
         self._first = number % tiles * size
         self._m = m
         self._shape = shape
+        self._fan_out = fan_out
 
     def exists(self, slot: Int) -> Value:
         return self._first + slot < self._m
 
     def number(self, slot: Int) -> Value:
+        """Its row of `x`."""
+        return self._result_row(slot) // self._fan_out
+
+    def _result_row(self, slot: Int) -> Value:
         return flat_id(self.item * self._m + ir.minimum(self._first + slot, self._m - 1), ir.i32)
 
     def at(self, slot: Int) -> At:
-        return views.unravel(self.number(slot), self._shape)
+        return views.unravel(self._result_row(slot), self._shape)
 
 
 def _fill_shared(array: Array, inputs: Source | Array, tile: _TokenTile, token_words: int) -> None:
@@ -198,11 +202,17 @@ def _fill_shared(array: Array, inputs: Source | Array, tile: _TokenTile, token_w
 
 
 def _kernel(
-    inputs: Source | Array, in_shared: bool, siblings: tuple[Sibling, ...], tiling: _Tiling, m: Int, tiles: Int
+    inputs: Source | Array,
+    in_shared: bool,
+    siblings: tuple[Sibling, ...],
+    tiling: _Tiling,
+    fan_out: int,
+    m: Int,
+    tiles: Int,
 ) -> None:
     """`inputs` is `x`, or its quantised units."""
-    units = siblings[0].weights.packing.units
-    tile = _TokenTile(ir.group_id() % tiles, tiling.tokens, m, siblings[0].epilogue.target.shape[:-1])
+    units = siblings[0].units
+    tile = _TokenTile(ir.group_id() % tiles, tiling.tokens, m, siblings[0].epilogue.target.shape[:-1], fan_out)
     group = ir.assume(ir.group_id() // tiles, 0, sum(tiling.groups_each) - 1)
     token_words = units * UNIT_WORDS
     array = inputs if isinstance(inputs, Array) and not in_shared else ir.shared(ir.u32, tiling.tokens * token_words)
@@ -233,7 +243,8 @@ class _RowRange:
         self.rows = rows
         self.tiling = tiling
         self.packing = sibling.weights.packing
-        self.origin = sibling.first_row(tile.item)
+        self.units = sibling.units
+        self.outer = (tile.item,) * (sibling.weights.ndim - 2)
         self.first = flat_id(group * rows, ir.i32)
         self.stop = ir.minimum(self.first + rows, sibling.n)
         self.pass_rows = ir.group_size() // tiling.threads * tiling.rows
@@ -255,12 +266,11 @@ class _RowRange:
         return [base + threads * at + ir.thread_id() % threads for at in range(self.tiling.unroll)]
 
     def _clamped(self, unit: Value) -> Value:
-        return ir.minimum(unit, self.packing.units - 1)
+        return ir.minimum(unit, self.units - 1)
 
     def load(self, row: Int, unit: Int) -> list[list[Value]]:
-        numbers = (ir.minimum(self._first_row(row) + at, self.stop - 1) for at in range(self.tiling.rows))
-        rows = [self.sibling.weights.row(number + self.origin) for number in numbers]
-        return [packed.load(self._clamped(each)) for each in self._units(unit) for packed in rows]
+        rows = [(*self.outer, ir.minimum(self._first_row(row) + at, self.stop - 1)) for at in range(self.tiling.rows)]
+        return [self.sibling.weights.unit(at, self._clamped(each)) for each in self._units(unit) for at in rows]
 
     def multiply(self, prefetched: list[list[ir.Variable]], activation: _Activations) -> None:
         tiling = self.tiling
@@ -290,7 +300,7 @@ class _RowRange:
     def _dot_products(self, base: Value, prefetched: list[list[ir.Variable]], activation: _Activations) -> list[Value]:
         """This thread's partial sums, by token and then by row."""
         totals = [[ir.Variable(0.0) for _ in range(self.tiling.rows)] for _ in range(self.tiling.tokens)]
-        units = self.packing.units
+        units = self.units
         for start in ir.loop(0, units, self.step_units):
             loaded = iter([[word.value for word in words] for words in prefetched])
             row_ends = start + self.step_units >= units

@@ -6,6 +6,7 @@ from opwright.ir import Int
 from opwright.kernels.core.binding import bind
 from opwright.kernels.core.launch import Arguments
 from opwright.kernels.core.sources import Epilogue, Quantized
+from opwright.quant.formats import UNIT
 
 
 class Sibling(NamedTuple):
@@ -17,6 +18,16 @@ class Sibling(NamedTuple):
     @property
     def n(self) -> int:
         return int(self.weights.shape[-2])
+
+    @property
+    def units(self) -> int:
+        return int(self.weights.shape[-1] // UNIT)
+
+    @property
+    def item_bytes(self) -> int:
+        """Of the weights for one item of the batch."""
+        packing = self.weights.packing
+        return self.n * packing.row_bytes * self.units // packing.units
 
     def first_row(self, item: Int) -> Int:
         """Where the weights for an item of the batch begin, if they have a batch."""

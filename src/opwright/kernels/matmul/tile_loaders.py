@@ -10,7 +10,7 @@ from opwright.ir import Array, Int, Value, async_copy
 from opwright.kernels.core.sources import At, Quantized, Source
 from opwright.kernels.matmul.operands import Matrix
 from opwright.quant.formats import UNIT
-from opwright.quant.packing import Packing
+from opwright.quant.packing import Packing, fp8_value
 from opwright.sizes import gcd
 
 #: The halves (f16 or bf16) in 16 bytes, which is what a thread loads or stores at once.
@@ -175,10 +175,14 @@ def dequantize(packing: Packing, loaded: Sequence[Value], first: int) -> Value:
     """
     form = packing.format
     scale, minimum = packing.factors(loaded)[first // form.group]
+    words = packing.codes(loaded)[first // 4 : (first + CHUNK) // 4]
+    if form.is_fp8:
+        floats = ir.pack([fp8_value(word, byte) * scale for word in words for byte in range(4)])
+        return ir.bitcast(ir.cast(floats, ir.f16), ir.u32)
     ones_bit, magic = (16, 128.0) if form.top < 128 else (8, 32768.0)
     offset = scale * -(magic + form.zero) - (0.0 if minimum is None else minimum)
     values = []
-    for word in packing.codes(loaded)[first // 4 : (first + CHUNK) // 4]:
+    for word in words:
         for shift in range(-ones_bit, 32 - ones_bit, 8):
             code = (word >> shift if shift >= 0 else word << -shift) & (0xFF << ones_bit)
             values.append(ir.mad(ir.bitcast(code | ir.bits_of(ir.value_of(magic)), ir.f32), scale, offset))

@@ -62,12 +62,13 @@ class Loader(NamedTuple):
     def words(self) -> int:
         return self.rows * self.columns // 2
 
-    def by_tma(self, outer: At, corner: tuple[Int, Int], index: Value, mbarrier: Value) -> None:
+    def by_tma(self, outer: At, corner: tuple[Int, Int], index: Value, mbarrier: Value, row: int = 0) -> None:
+        """Copy a box's rows to the tile's from `row` on."""
         assert self.tensor is not None
         for column in range(0, self.columns, wgmma.SWIZZLE_WIDTH):
             at = (corner[1] + column, corner[0], *(outer[axis] for axis in self.leading))
             at = self.gather.coordinates((*outer, at[1], at[0])) if self.gather else at
-            tma.load(self.tensor, at, index + wgmma.operand_offset(0, column, self.rows), mbarrier)
+            tma.load(self.tensor, at, index + wgmma.operand_offset(row, column, self.rows), mbarrier)
 
     def by_threads(self, outer: At, corner: tuple[Int, Int], count: Int, shared: Array, index: Value) -> bool:
         """A row outside the first `count` repeats the nearest. Returns whether there were plain stores."""
@@ -88,6 +89,8 @@ class Load(NamedTuple):
     #: Its first row and column, and how many of the source's rows exist.
     corner: tuple[Int, Int]
     rows: Int
+    #: If TMA copies it in several boxes of equal height: the leading position and the first row of each.
+    boxes: Sequence[tuple[At, Int]] = ()
 
 
 class Ring:
@@ -132,9 +135,10 @@ class Ring:
                 tma.arrive_expecting(full, self._tma_bytes)
                 for loader, load, index in tiles:
                     if loader.tensor:
-                        loader.by_tma(load.outer, load.corner, index, full)
+                        for number, (outer, row) in enumerate(load.boxes or [(load.outer, load.corner[0])]):
+                            loader.by_tma(outer, (row, load.corner[1]), index, full, number * loader.tensor.rows)
         if not self.all_by_tma:
-            stored = [each.by_threads(*load, self._shared, index) for each, load, index in tiles if not each.tensor]
+            stored = [each.by_threads(*load[:3], self._shared, index) for each, load, index in tiles if not each.tensor]
             if any(stored):
                 tma.fence()
             tma.arrive_after_copies(full)

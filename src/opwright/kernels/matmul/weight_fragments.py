@@ -63,11 +63,19 @@ def dequantize(packing: Packing, loaded: Sequence[Value], first: int) -> list[Va
     """
     form = packing.format
     factors = packing.factors(loaded)[first // form.group]
+    words = packing.codes(loaded)[first // 4 : (first + CHUNK) // 4]
+    if form.is_fp8:
+        return [mad_f16x2(_fp8_pair(word, at), _twice(factors.scale), 0) for word in words for at in (0, 2)]
     zero, rest = _whole_zero_point(form, factors)
     shift, scale, rest = (_twice(each) for each in (-_BIAS - zero, factors.scale, rest))
-    words = packing.codes(loaded)[first // 4 : (first + CHUNK) // 4]
     biased = (pick_bytes(word, _BIAS_BYTE, (at, 4, at + 1, 4)) for word in words for at in (0, 2))
     return [mad_f16x2(mad_f16x2(pair, _ONES, shift), scale, rest) for pair in biased]
+
+
+def _fp8_pair(word: Value, at: int) -> Value:
+    """Two neighbouring codes as two f16."""
+    tops = pick_bytes(word, 0, (4, at, 4, at + 1))
+    return (tops & 0x80008000) | ((tops & 0x7F007F00) >> 1)
 
 
 def _whole_zero_point(form: Format, factors: Factors) -> tuple[Value, Value]:

@@ -3,11 +3,10 @@
 from typing import Any
 
 from opwright.kernels.core.launch import Planner
-from opwright.kernels.core.sources import Source, Stored
 from opwright.kernels.recurrence import recurrent_cpu, recurrent_gpu
-from opwright.kernels.recurrence.problem import Recurrence, Rule
+from opwright.kernels.recurrence.problem import Recurrence
 
 
-def plan_recurrence(planner: Planner, packed: Stored, rule: tuple[Any, ...], snapshots: int, *operands: Source) -> None:
-    problem = Recurrence.of(Rule(*rule), packed, snapshots, *operands)
+def plan_recurrence(planner: Planner, *operands: Any) -> None:
+    problem = Recurrence.of(*operands)
     (recurrent_cpu if planner.capabilities.is_cpu else recurrent_gpu).plan(planner, problem)

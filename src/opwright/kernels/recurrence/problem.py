@@ -9,12 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwright import ir
 from opwright.ir import Int, Value, math
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind_operands
+from opwright.kernels.core.bounds import bounds_checked
 from opwright.kernels.core.launch import Arguments, Planner, ceil_div
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.core.views import Shape
@@ -91,40 +92,71 @@ class Recurrence:
     state: Source
     new: Stored
     out: Stored
+    #: Each sequence's slot to read and its slot to write, or nothing. With them `new` is `state`, a pool of slots.
+    slots: tuple[Source, ...]
 
     @staticmethod
-    def of(rule: Rule, packed: Stored, snapshots: int, scale: Source, state: Source, *terms: Source) -> "Recurrence":
-        named = dict(zip(rule.names, terms))
+    def of(
+        packed: Stored, state: Source, rule: tuple[Any, ...], snapshots: int, scale: Source, *rest: Source
+    ) -> "Recurrence":
+        """`rest` has the terms, and then any slots. With those there are no snapshots."""
+        named = dict(zip(Rule(*rule).names, rest))
+        slots = rest[len(named) :]
         shapes = ((snapshots, *state.shape), named["v"].shape)
         starts = (0, output_start(shapes[0]))
         new, out = (sources.view(packed, s, views.contiguous_strides(s), at) for s, at in zip(shapes, starts))
+        new = sources.reshape(state, (1, *state.shape)) if slots else new
         assert isinstance(new, Stored) and isinstance(out, Stored)
-        return Recurrence(rule, named, scale, state, new, out)
+        return Recurrence(Rule(*rule), named, scale, state, new, out, slots)
 
     @property
     def keys(self) -> int:
         return int(self.state.shape[-2 if self.rule.keys_first else -1])
 
-    def bind(self, planner: Planner) -> tuple[Arguments, "Recurrence"]:
-        """The number of keys is compiled in. So are all inner sizes for one token, since a model has few."""
-        inputs = (self.scale, self.state, self.new, self.out, *self.terms.values())
+    def bind(self, planner: Planner, *others: Source) -> tuple[Arguments, "Recurrence"]:
+        """The number of keys is compiled in. So are all inner sizes for one token, since a model has few.
+
+        `others` are the kernel's further operands, which the caller binds.
+        """
+        inputs = (self.scale, self.state, self.new, self.out, *self.terms.values(), *self.slots)
         arguments = Arguments(
             planner.capabilities,
-            largest_offset=sources.largest_offset(*inputs),
+            largest_offset=sources.largest_offset(*inputs, *others),
             divisibility=4,
             fixed=self.out.shape[1] == 1,
         )
-        scale, state, new, out, *terms = bind_operands(inputs, arguments)
+        scale, state, new, out, *rest = bind_operands(inputs, arguments)
         axis = 2 if self.rule.keys_first else 3
         state.shape = (*state.shape[:axis], self.keys, *state.shape[axis + 1 :])
-        return arguments, Recurrence(self.rule, dict(zip(self.terms, terms)), scale, state, new, out)
+        terms = dict(zip(self.terms, rest))
+        return arguments, Recurrence(self.rule, terms, scale, state, new, out, tuple(rest[len(terms) :]))
 
     def cell(self, key: Value, column: Value) -> At:
         return (key, column) if self.rule.keys_first else (column, key)
 
+    def slot(self, sequence: Value, written: bool) -> tuple[Value, Value]:
+        """Where a sequence's state is read or written, which is always safe to read, and whether it was in range."""
+        if not self.slots:
+            return sequence, ir.value_of(True)
+        return bounds_checked(self.slots[written][sequence], self.state.shape[0], wraps=False)
+
     def initial_state(self, place: At, key: Value, column: Value) -> Value:
         """The state that a sequence and head start from."""
-        return self._widened(self.state[(*place, *self.cell(key, column))], max(key.lanes, column.lanes))
+        slot, inside = self.slot(place[0], written=False)
+        state = self._widened(self.state[(slot, place[1], *self.cell(key, column))], max(key.lanes, column.lanes))
+        return ir.where(inside, state, 0.0)
+
+    def save_state(self, snapshot: Int, place: At, key: Value, column: Value, state: Value) -> None:
+        slot, inside = self.slot(place[0], written=True)
+        with ir.when(inside):
+            self.new[(snapshot, slot, place[1], *self.cell(key, column))] = state
+
+    def key_head(self, head: Value) -> tuple[Value, Value]:
+        """The head of `k` that a head reads, and whether no head before it does."""
+        heads = self.out.shape[2]
+        distinct = self.terms["k"].shape[2]
+        is_first = head < distinct if self.rule.tiled else head % ir.maximum(heads // distinct, 1) == 0
+        return ir.value_of(_shared_index(head, heads, distinct, self.rule.tiled)), is_first
 
     def positions(self, place: At, token: Int, index: Int, by_value: bool) -> Iterator[tuple[str, Source, At]]:
         """Where to read a token's terms, by value or by key, at `index`. `place` is (sequence, head)."""
@@ -182,18 +214,18 @@ class Recurrence:
         return 0 if is_one(self.new.shape[0]) else self.new.shape[0]
 
     def tokens(self, save: Callable[[Int], None], start: Int = 0) -> Iterator[Value]:
-        """Loop over the tokens from `start`, and call `save(slot)` whenever the state is one that is returned."""
+        """Loop over the tokens from `start`, and call `save(snapshot)` whenever the state is one that is returned."""
         count = self.out.shape[1]
-        slots = self.new.shape[0]
-        if not is_one(slots):
-            for slot in ir.loop(count, slots):
-                save(slot)
+        snapshots = self.new.shape[0]
+        if not is_one(snapshots):
+            for snapshot in ir.loop(count, snapshots):
+                save(snapshot)
         for token in ir.loop(start, count, runs=isinstance(start, int)):
             yield token
-            if not is_one(slots):
-                with ir.when(count - 1 - token < slots):
+            if not is_one(snapshots):
+                with ir.when(count - 1 - token < snapshots):
                     save(ir.assume(count - 1 - token, 0))
-        if is_one(slots):
+        if is_one(snapshots):
             save(0)
 
 

@@ -80,18 +80,19 @@ class _Block:
         if self.cached is None:
             self._put(0, key, offset, value)
             if not self.problem.rule.keys_first:  # interleaved reads of several rows defeat the hardware prefetcher
-                next_tile = (*self.place, self.start + offset + self.tiling.tile_columns, ir.lane(key, 0))
-                self.problem.new.prefetch((0, *next_tile))
-                self.problem.state.prefetch(next_tile)
+                read, written = (self.problem.slot(self.place[0], each)[0] for each in (False, True))
+                next_tile = (self.place[1], self.start + offset + self.tiling.tile_columns, ir.lane(key, 0))
+                self.problem.new.prefetch((0, written, *next_tile))
+                self.problem.state.prefetch((read, *next_tile))
         else:
             self.cached[self._index(key, offset)] = value
 
-    def save(self, slot: Int) -> None:
+    def save(self, snapshot: Int) -> None:
         for key, offset in self.cells() if self.cached else ():
-            self._put(slot, key, offset, self.load(key, offset))
+            self._put(snapshot, key, offset, self.load(key, offset))
 
-    def _put(self, slot: Int, key: Value, offset: Value, value: Value) -> None:
-        self.problem.new[(slot, *self.place, *self.problem.cell(key, self.start + offset))] = value
+    def _put(self, snapshot: Int, key: Value, offset: Value, value: Value) -> None:
+        self.problem.save_state(snapshot, self.place, key, self.start + offset, value)
 
     def _index(self, key: Value, offset: Value) -> Value:
         if self.problem.rule.keys_first:
@@ -148,19 +149,19 @@ def _kernel(problem: Recurrence, tiling: _Tiling) -> None:
         block.store(key, offset, problem.initial_state(block.place, key, block.start + offset))
     for token in problem.tokens(block.save):
         if not direct:
-            _prefetch(block, token + tuning.RECURRENCE_CPU_PREFETCH_TOKENS)
+            later = token + tuning.RECURRENCE_CPU_PREFETCH_TOKENS
+            prefetch(problem, block.place, later, block.start, tiling.task_columns)
         for offsets in block.tiles():
             tile = _Tile(block, offsets, token)
             terms = problem.read(block.place, token, tile.values, True)
             problem.out[sequence, token, head, tile.values] = problem.advance(tile, head, terms)
 
 
-def _prefetch(block: _Block, token: Value) -> None:
-    problem = block.problem
+def prefetch(problem: Recurrence, place: At, token: Value, first_column: Value, columns: int) -> None:
     for key in ir.loop(0, problem.keys, 16):
-        for _, source, at in problem.positions(block.place, token, key, False):
+        for _, source, at in problem.positions(place, token, key, False):
             source.prefetch(at)
-    for offset in ir.loop(0, block.tiling.task_columns, 16):
-        for _, source, at in problem.positions(block.place, token, block.start + offset, True):
+    for offset in ir.loop(0, columns, 16):
+        for _, source, at in problem.positions(place, token, first_column + offset, True):
             source.prefetch(at)
-        problem.out.prefetch((block.place[0], token, block.place[1], block.start + offset))
+        problem.out.prefetch((place[0], token, place[1], first_column + offset))

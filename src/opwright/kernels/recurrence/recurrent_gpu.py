@@ -98,11 +98,11 @@ class _RegisterTile(Tile):
             sums = [ir.reduce_lanes(vector, lambda a, b: a + b) for vector in sums]
         return ir.pack(ir.sum_lane_group(sums, self.threads))
 
-    def save(self, slot: Int, live: Value) -> None:
+    def save(self, snapshot: Int, live: Value) -> None:
         for key, in_bounds, cells in zip(self.keys, self.in_bounds, self.state):
             with ir.when(live & in_bounds):
                 for column, cell in zip(self.columns, cells):
-                    self.problem.new[(slot, *self.place, *self.problem.cell(key, column))] = cell.value
+                    self.problem.save_state(snapshot, self.place, key, column, cell.value)
 
 
 def _kernel(problem: Recurrence, tiling: _Tiling, items: Value) -> None:
@@ -131,7 +131,7 @@ def _kernel(problem: Recurrence, tiling: _Tiling, items: Value) -> None:
             next_first = ir.assume(ir.minimum(first + tiling.batch, tokens - tiling.batch), 0)
             current = (map(_replace_terms, held, tile.read(next_first + at)) for at, held in enumerate(prefetched))
             advance(first, [list(terms) for terms in current])
-    for token in problem.tokens(lambda slot: tile.save(slot, live), batched):
+    for token in problem.tokens(lambda snapshot: tile.save(snapshot, live), batched):
         advance(token, [tile.read(token)])
 
 

@@ -18,7 +18,7 @@ from opwright.kernels import tuning
 from opwright.kernels.core import sources
 from opwright.kernels.core.launch import ceil_div, ceil_power
 from opwright.kernels.core.map import last_vector
-from opwright.kernels.core.sources import At, Rowwise, Source
+from opwright.kernels.core.sources import At, Rowwise, Source, Stored
 from opwright.sizes import is_open
 
 #: A long row is summed in nested blocks of these many iterations. In one long sum, the rounding errors of similar terms
@@ -210,3 +210,22 @@ def run_reductions(row: Row, source: Source) -> None:
     for part in dict.fromkeys(reversed(list(sources.parts(source)))):  # the innermost first
         if isinstance(part, Rowwise):
             part.outcome = part.formula.function(row, *part.operands)
+
+
+def has_row_formula(source: Source) -> bool:
+    return any(isinstance(part, Rowwise) for part in sources.parts(source))
+
+
+def load_norm_weights(x: Source, row: Row) -> None:
+    """Load them first, or the norm would ask DRAM for them only once its sum is known.
+
+    Its own loads are then common subexpressions of these. Any that it does not repeat are dead code.
+    """
+    for part in sources.parts(x):
+        if (
+            isinstance(part, Stored)
+            and part.buffer.constant
+            and part.ndim == 1
+            and repr(part.shape[0]) == repr(row.size)
+        ):
+            list(chunks(row, part))

@@ -36,7 +36,7 @@ from opwright.kernels.core.map import (
 from opwright.kernels.core.sources import At, Epilogue, Reshaped, Rowwise, Source, Stored
 from opwright.kernels.core.transpose_gpu import transposed_axis
 from opwright.kernels.core.views import Shape
-from opwright.kernels.reduce.row import Row, RowTiling, iterations, run_reductions
+from opwright.kernels.reduce.row import Row, RowTiling, has_row_formula, iterations, run_reductions
 from opwright.sizes import ample, computed, divides, gcd, is_open, most, typical
 
 #: The most values that one reduction may carry when its row is split.
@@ -118,7 +118,7 @@ def _with_long_rows_contiguous(planner: Planner, source: Source) -> Source:
 def materialize(planner: Planner, source: Source) -> Stored:
     """Compute a source into scratch memory, for a template that would otherwise compute each element many times."""
     target, result = sources.scratch(source.dtype, source.shape)
-    if any(isinstance(part, Rowwise) for part in sources.parts(source)):
+    if has_row_formula(source):
         plan_rows(planner, source, Epilogue.into(target))
     else:
         plan_copy(planner, target, source)
@@ -184,6 +184,7 @@ def _kernel(
     split: _Split | None,
     items: Value,
     per_group: Value,
+    group: Value | None = None,
 ) -> None:
     if ir.capabilities().is_cpu:
         first = flat_id(ir.cast(ir.group_id(), items.dtype) * per_group, items.dtype)
@@ -191,7 +192,7 @@ def _kernel(
             for lanes in by_width(domain[-1], tiling.lanes, short):
                 _item(source, stores, domain, RowTiling(1, lanes), broadcast_axes, split, item, ir.value_of(True))
     else:
-        _item(source, stores, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items))
+        _item(source, stores, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items, group))
 
 
 def _item(

@@ -87,7 +87,7 @@ def _kernel(
         vectors = [ir.where(column < width, ir.cast(x[at], empty.dtype), empty) for column, at in zip(columns, places)]
         thread_scans = [list(accumulate((ir.lane(vector, j) for j in range(lanes)), combine)) for vector in vectors]
         for column, at, terms, prefix, total in zip(
-            columns, places, thread_scans, *_exclusive_scan([x[-1] for x in thread_scans], threads, monoid)
+            columns, places, thread_scans, *exclusive_scan([x[-1] for x in thread_scans], threads, monoid)
         ):
             with ir.when(live & (column < width) & writes_scan):
                 out[at] = combine(ir.pack(terms), combine(carry.value, prefix))
@@ -96,7 +96,7 @@ def _kernel(
         out[row, split] = carry.value
 
 
-def _exclusive_scan(totals: Sequence[Value], threads: int, monoid: str) -> tuple[Sequence[Value], Sequence[Value]]:
+def exclusive_scan(totals: Sequence[Value], threads: int, monoid: str) -> tuple[Sequence[Value], Sequence[Value]]:
     """For each value, its sum over the earlier threads of the lane group, and over all of them."""
     combine, identity = MONOIDS[monoid]
     prefixes = [ir.cast(identity, total.dtype) for total in totals]

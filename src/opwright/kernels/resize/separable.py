@@ -267,7 +267,7 @@ def banded(at: At, x: Source, ends: Source, weights: Source, fixed: tuple[int, i
         k = place_of_tap(start, end, tap)
         weight = weights[tap, i]
         value = _read(x, plane, row, [k], windows)[0] if axis == 2 else x[plane, k, column]
-        new_total = ir.mad(weight, value, total.value)
+        new_total = ir.mad(weight, value, total.value) if x.dtype.is_float else weight * value + total.value
         new_norm = norm.value + weight
         total.value = new_total
         norm.value = new_norm

@@ -3,12 +3,16 @@
 These formulas fill small tables. Coordinates are exact fractions, so that no size rounds one to the wrong side.
 """
 
+from math import pi
 from typing import Any, NamedTuple
 
 from opwright import ir
-from opwright.ir import DType, Value, wide_product
+from opwright.ir import DType, Value, math, wide_product
 from opwright.kernels.core.sources import At, Source
 from opwright.sizes import least
+
+#: Of the weights of 8-bit images, as in Pillow. That leaves an int32 room for a filter's overshoot.
+FRACTION_BITS = 22
 
 
 class Axis(NamedTuple):
@@ -41,7 +45,7 @@ class Filter(NamedTuple):
     @property
     def taps(self) -> int:
         """Before any stretching."""
-        return {"linear": 2, "cubic": 4}.get(self.kind, 1)
+        return {"linear": 2, "cubic": 4, "lanczos": 6}.get(self.kind, 1)
 
     def most_taps(self, axis: Axis) -> Any:
         if self.kind == "area":
@@ -94,6 +98,16 @@ def _fractions(part: Value, whole: Any, dtype: DType) -> tuple[Value, Value]:
     return ir.cast(part, dtype) / ir.cast(whole, dtype), ir.cast(whole - part, dtype) / ir.cast(whole, dtype)
 
 
+def _lanczos(distance: Value, one: Any, dtype: DType) -> Value:
+    """Lanczos-3 at `distance / one`. Each sine is taken from its nearest zero, to keep small weights exact."""
+    lobe = ir.where(distance < one, 0, ir.where(distance - one < one, 1, 2))
+    within = distance - ir.cast(lobe, ir.i64) * one
+    sine = math.sinpi(ir.minimum(*_fractions(within, one, dtype)))
+    window = math.sinpi(ir.minimum(*_fractions(distance, ir.cast(one, ir.i64) * 3, dtype)))
+    x = ir.cast(distance, dtype) / ir.cast(one, dtype)
+    return ir.where(distance == 0, 1.0, ir.where(lobe == 1, -sine, sine) * window / (x * x) * (3 / pi**2))
+
+
 def weight(at: At, taps: tuple[int], kernel: Filter, dtype: DType, *sizes: Any) -> Value:
     """The weight at [tap, output]."""
     axis = Axis(*sizes)
@@ -138,10 +152,27 @@ def band_weight(at: At, kernel: Filter, dtype: DType, *sizes: Any) -> Value:
     if kernel.taps == 1:
         return ir.cast(start + tap <= last, dtype)
     distance = abs(ir.cast(start + tap, ir.i64) * axis.unit - axis.numerator(i))
+    if kernel.kind == "lanczos":
+        return ir.where(start + tap <= last, _lanczos(distance, axis.reach, dtype), 0.0)
     near = distance < axis.reach
     t, u = _fractions(ir.where(near, distance, distance - axis.reach), axis.reach, dtype)
     value = ir.where(near, u, 0.0) if kernel.taps == 2 else _cubic(t, u, near, kernel.slope)
     return ir.where(start + tap <= last, value, 0.0)
+
+
+def band_total(at: At, weights: Source) -> Value:
+    return ir.sum_over(weights.shape[0], lambda tap: weights[tap, at[0]])
+
+
+def fixed_point(weight: Value, total: Value) -> Value:
+    """A normalised weight with `FRACTION_BITS` bits after the point. Halves are rounded away from 0."""
+    scaled = weight / total * float(1 << FRACTION_BITS)
+    return ir.cast(scaled + ir.where(scaled < 0, -0.5, 0.5), ir.i32)
+
+
+def level(total: Value) -> Value:
+    """The nearest 8-bit level to a sum of levels times `fixed_point` weights."""
+    return ir.clamp((total + (1 << FRACTION_BITS - 1)) >> FRACTION_BITS, 0, 255)
 
 
 def place_of_tap(start: Value, end: Value, tap: Value) -> Value:

@@ -64,6 +64,8 @@ GEMM_SKINNY_CPU_MAX_AXPYS = 12
 GEMM_SKINNY_CPU_TASK_ROWS = (1024, 128)
 #: Tokens that share each unpacked unit of weights.
 QMATMUL_CPU_TILE_M = 64
+#: With more tokens, FP8 weights are dequantised as the float GEMM packs them.
+QMATMUL_CPU_FP8_MAX_M = 64
 #: The fewest bytes of weights in a task of a GEMV.
 QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
 #: The least distance between prefetch streams. Those much nearer than a page gain nothing.
@@ -156,6 +158,8 @@ FLASH_CPU_CAUSAL_TASKS = 12
 FLASH_CPU_DECODE_TASKS = 2
 #: The fewest keys in a split of split-KV.
 FLASH_CPU_MIN_SPLIT_KEYS = 128
+#: From this many heads in a GQA group on, the prefill kernel decodes too.
+FLASH_CPU_WIDE_GROUP = 16
 #: In decode, the most heads that share a task's loads of K and V.
 FLASH_CPU_MAX_HEADS = 4
 #: The most columns of Q and of the output, summed over a task's strips. They then fit the L2 cache.

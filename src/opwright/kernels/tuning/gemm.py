@@ -60,7 +60,26 @@ GEMM_WGMMA_TIMES = {
 
 # Mixture of experts
 
-#: Tokens for the average expert from which sorting them by expert, for a grouped GEMM, beats one GEMV each.
-EXPERT_SORT_MIN_TOKENS = 4
-#: The fewest and the most rows in a tile of the grouped GEMM.
+#: The pairs of the average expert from which a grouped GEMM beats one GEMV each. With quantised weights that depends
+#: on what multiplies them, and with dense ones on whether the GEMM gathers its rows or needs sorted copies.
+EXPERT_QUANTIZED_MIN_PAIRS = {"simd": 0.5, "mma.sync": 1.75, "cooperative matrices": 3, "simt": 16}
+EXPERT_DENSE_MIN_PAIRS = {"gathered": 0.75, "copied": 4}
+#: The nanoseconds that a tile of the grouped GEMM takes to start, and to scatter each result.
+EXPERT_TILE_START_NS = 1800
+EXPERT_RESULT_NS = 0.4
+#: More tilings of the dequantising GEMMs, whose workgroups are so small that several share an SM. They hide each
+#: other's starts and ends, which pays when tiles are many and K is short. The times include those, and are an H200's.
+EXPERT_WGMMA_TIMES = {(32, 128, 1, 4): 365, (64, 128, 1, 4): 415}
+EXPERT_MMA_SYNC_TIMES = {
+    (8, 64, 16, 1, 4): 130,
+    (16, 128, 32, 1, 2): 330,
+    (32, 128, 32, 1, 2): 445,
+    (64, 128, 32, 1, 1): 680,
+}
+EXPERT_COOPERATIVE_TIMES = {(16, 64, 16, 1, 2): 190, (32, 64, 16, 1, 2): 275}
+#: With fewer threads on an SM than this, those are no faster.
+EXPERT_SHARING_THREADS = 768
+#: The pairs for each thread of the sort, and its largest workgroup.
+EXPERT_SORT_GPU_GROUP = (4, 512)
+#: The fewest and the most rows in a tile of sorted copies.
 EXPERT_TILE_ROWS = ByFamily(cpu=(4, 64), gpu=(32, 128))

@@ -103,6 +103,8 @@ CONV_NHWC_MAX_HEIGHT = 32
 WINDOW_UNROLLED_TAPS = 8
 #: A causal convolution with up to this many taps is unrolled.
 CAUSAL_CONV_UNROLLED_TAPS = 16
+#: The tokens in one thread's strip of a causal convolution that keeps a state.
+CAUSAL_CONV_STRIP_TOKENS = 8
 #: The tokens and channels in one thread's tile of a causal convolution. A CPU's tile is a vector wide both ways.
 CAUSAL_CONV_GPU_TILE = (4, 4)
 #: Consecutive threads that take neighbouring channels, before the next ones move along the tokens.
@@ -191,6 +193,13 @@ RECURRENCE_GPU_BATCH = 8
 RECURRENCE_GPU_BATCH_REGISTERS = 176
 #: How many batches ahead terms are prefetched into the L2 cache.
 RECURRENCE_GPU_PREFETCH_BATCHES = 3
+#: From this many tokens on, the delta rule's chunkwise form is the faster: on a CPU, and on tensor cores.
+DELTA_RULE_CPU_MIN_TOKENS = 32
+DELTA_RULE_MMA_MIN_TOKENS = 32
+#: The most of the state that a CPU's task takes.
+DELTA_RULE_CPU_STATE_ELEMENTS = 16384
+#: Its warps in a workgroup, while each SM then has one workgroup at most and beyond that, by whether `cp.async` exists.
+DELTA_RULE_MMA_WARPS = {True: (2, 4), False: (4, 8)}
 
 # Resizing
 

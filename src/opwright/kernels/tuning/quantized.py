@@ -13,6 +13,8 @@ QMATVEC_GPU_TILES = {1: (1024, 2), 2: (1024, 2), 4: (1024, 2), 8: (512, 4)}
 QMATVEC_GPU_MAX_FUSED_ACTIVATIONS = (32768, 8192)
 #: The factor by which K may grow when it is rounded up to a multiple of the lane group.
 QMATVEC_GPU_MAX_PADDING = 1.15
+#: To start a workgroup takes about as long as to stream this many bytes of weights through it.
+QMATVEC_GPU_START_BYTES = 40_000
 #: (M, N, split-K, stages) of the dequantising wgmma GEMM, and the nanoseconds that an SM of an H100 takes for each 64
 #: of K, with Q4_K weights from DRAM.
 GEMM_WGMMA_DEQUANT_TIMES = {

@@ -24,6 +24,8 @@ COORDINATES = (
     "tf_crop_and_resize",
 )
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+#: How many elements each filter reads, before antialiasing stretches it.
+_TAPS = {"area": 1, "linear": 2, "cubic": 4, "lanczos": 6}
 Scales = float | Sequence[float]
 
 
@@ -106,7 +108,7 @@ def rounded(axis: Axis | None, rounding: str) -> Axis | None:
 
 
 class Method(NamedTuple):
-    """For references: how one axis is resized. The fields are `resample`'s options, and the mode may be "area"."""
+    """For references: how one axis is resized. These are `resample`'s options, with the modes "area" and "lanczos"."""
 
     mode: str
     coordinates: str = "half_pixel"
@@ -145,9 +147,20 @@ def exact_coordinates(n: int, m: int, method: Method, scale: int = 1) -> tuple[A
     return int(first * unit) + np.arange(m, dtype=object) * int((second - first) * unit), unit
 
 
-def _cubic_kernel(d: Any, one: int, a: Fraction) -> Any:
-    """A multiple of the kernel at the distances `d / one`."""
-    p, q = a.numerator, a.denominator
+def _sine(d: Any, one: int) -> Any:
+    """sin(pi d / one), which is exactly 0 at whole numbers."""
+    part = d % one
+    return np.where(d // one % 2 == 1, -1, 1) * np.sin(np.pi * (np.minimum(part, one - part) / one).astype(float))
+
+
+def _kernel(d: Any, one: int, method: Method) -> Any:
+    """A multiple of the filter's kernel at the distances `d / one`."""
+    if method.mode == "linear":
+        return one - d
+    if method.mode == "lanczos":
+        x = (d / one).astype(float)
+        return np.where(d == 0, 1.0, _sine(d, one) * _sine(d, 3 * one) * 3 / (np.pi * np.where(d == 0, 1, x)) ** 2)
+    p, q = method.a.as_integer_ratio()
     near = (p + 2 * q) * d**3 - (p + 3 * q) * d**2 * one + q * one**3
     return np.where(d <= one, near, p * (d**3 - 5 * d**2 * one + 8 * d * one**2 - 4 * one**3))
 
@@ -166,10 +179,10 @@ def exact_taps(n: int, m: int, method: Method) -> tuple[Array, Array]:
     scale = Fraction(m, n) if method.scale is None else _exactly(method.scale)
     x, unit = exact_coordinates(n, m, method, scale.numerator)
     one = int(unit / scale) if method.antialias and scale < 1 else unit
-    radius = one * (1 if method.mode == "linear" else 2)
+    radius = one * _TAPS[method.mode] // 2
     taps = ((x - radius) // unit + 1)[:, None] + np.arange(-(-2 * radius // unit), dtype=object)
     distances = np.minimum(abs(taps * unit - x[:, None]), radius)
-    weights = one - distances if method.mode == "linear" else _cubic_kernel(distances, one, Fraction(method.a))
+    weights = _kernel(distances, one, method)
     weights = np.where(method.exclude_outside & ((taps < 0) | (taps >= n)), 0, weights)
     totals = weights.sum(1, keepdims=True)
     places = np.minimum(taps, ((x + radius) // unit)[:, None]).astype(int).clip(0, n - 1)
@@ -189,6 +202,20 @@ def resize_reference(x: Array, size: Sequence[int], methods: Sequence[Method], w
     return x
 
 
+def levels_reference(x: Array, size: Sequence[int], methods: Sequence[Method]) -> Any:
+    """For uint8: weights of 22 bits, and a rounding after each axis, from the last to the first."""
+    for axis, m, method in zip(range(-1, -len(size) - 1, -1), size[::-1], methods[::-1]):
+        sums = resize_reference(
+            x, (m, *x.shape[x.ndim + axis + 1 :]), [method, *[Method("nearest")] * (-1 - axis)], _in_22_bits
+        )
+        x = np.floor(sums + 0.5).clip(0, 255).astype(np.uint8)
+    return x
+
+
+def _in_22_bits(weights: Array) -> Any:
+    return np.trunc(weights * 2**22 + np.copysign(0.5, weights)) / 2**22
+
+
 FILTER_TEXT = "(taps + 4) eps for each filtered axis, or (taps + 8) if its weights are normalised,"
 
 
@@ -198,7 +225,7 @@ def filter_roundings(shape: Sequence[int], size: Sequence[int], methods: Sequenc
         stretch = max(1, n / max(m, 1)) if method.antialias or method.mode == "area" else 1
         normalised = method.antialias or method.exclude_outside or method.mode == "area"
         if method.mode != "nearest":
-            count += {"area": 1, "linear": 2, "cubic": 4}[method.mode] * stretch + (8 if normalised else 4)
+            count += _TAPS[method.mode] * stretch + (8 if normalised else 4)
     return count
 
 

@@ -10,6 +10,7 @@ from opwright.compiler import primitives
 from opwright.errors import ArgumentTypeError, not_a_tensor, require
 from opwright.ir import DType
 from opwright.ops.definition import FLOATS, PLAIN
+from opwright.quant.formats import FORMATS, Format
 from opwright.sizes import computed
 from opwright.tensors.dtypes import promote
 from opwright.tensors.host import from_host
@@ -42,10 +43,13 @@ INDICES = ("int32", "uint32", "int64")
 
 
 def tensor_of(name: str, x: Any, dtypes: Sequence[str] = PLAIN, rank: int = 0) -> None:
-    """Require a tensor of one of these dtypes, with at least `rank` axes."""
+    """Require a tensor of one of these dtypes, with at least `rank` axes.
+
+    What takes every named block format also takes one that is described elsewhere.
+    """
     if not isinstance(x, Tensor):
         raise not_a_tensor(name, x, "a Tensor or a NumPy array")
-    if x.dtype.name not in dtypes:
+    if x.dtype.name not in dtypes and not (isinstance(x.dtype, Format) and FORMATS.keys() <= set(dtypes)):
         raise ArgumentTypeError(f"{name} is {x.dtype}, and must be one of {', '.join(dtypes)}")
     require(x.ndim >= rank, f"{name} has shape {x.shape}, and needs at least {rank} {'axis' if rank == 1 else 'axes'}")
 
@@ -106,3 +110,10 @@ def axis_last(x: Tensor, axis: int) -> Tensor:
 def axis_back(x: Tensor, axis: int) -> Tensor:
     """Undo `axis_last`."""
     return x.transpose(*range(axis), x.ndim - 1, *range(axis, x.ndim - 1))
+
+
+def require_floats(name: str, x: Tensor | None, shape: tuple[int, ...]) -> None:
+    """An optional tensor of floats, of exactly this shape."""
+    if x is not None:
+        accept(name, x, FLOATS)
+        require(x.shape == shape, f"{name} has shape {x.shape}, and must have {shape}")

@@ -27,6 +27,7 @@ def _one_mask(shape: tuple[int, ...], mask: Array | None, causal: bool, length: 
     if mask is not None:
         needs(dtype_of(mask) in ("float16", "bool"), "its mask is float16")
         added = added + (np.where(mask, 0, -np.inf).astype(np.float16) if mask.dtype == bool else mask)
+    needs(length is None or length.size == 1, "the adapter takes one length")
     live = keys if length is None else int(length.item())
     needs(0 <= live <= keys, "its length lies within the cache")
     last = live - 1 - np.arange(queries)[::-1, None] * causal

@@ -70,7 +70,9 @@ def _gated_delta_net(
     scale: float | None = None,
     snapshots: int | None = None,
     interleaved: bool = False,
+    slots: Any = None,
 ) -> Any:
+    needs(slots is None, "it updates no state in place")
     sequences, tokens, heads, size = v.shape
     needs(q.shape[-1] == size and scale is None, "its keys are as long as its values, and its scale is fixed")
     needs(not interleaved or q.shape[2] == heads, "it tiles the heads of keys")

@@ -83,8 +83,9 @@ def _interpolate(
     antialias: bool = False,
     scale_factor: Any = None,
 ) -> Any:
+    needs(x.is_floating_point() or not antialias, "its weights for uint8 have fewer bits than Pillow's")
     size = each_axis(size, 1)
-    if len(size) == 1 and mode in ("bilinear", "bicubic"):
+    if len(size) == 1 and mode in ("bilinear", "bicubic", "lanczos"):
         return _interpolate(x[..., None, :], (1, *size), mode, align_corners, antialias)[..., 0, :]
     target = {"size": size} if scale_factor is None else {"scale_factor": scale_factor}
     options = {"mode": mode, "align_corners": align_corners or None, "antialias": antialias}

@@ -5,6 +5,7 @@ from typing import Any
 
 import opwright as ow
 from opwright import Tensor
+from opwright.errors import ArgumentTypeError
 from opwright.frontends.torch.aten.table import translates
 
 Ints = Sequence[int]
@@ -131,6 +132,8 @@ def _resampling(name: str, mode: Any, antialias: bool = False) -> None:
 
     @translates(f"{name}.default")
     def forward(x: Tensor, size: Ints, *args: Any) -> Tensor:
+        if antialias and x.dtype == "uint8":
+            raise ArgumentTypeError("x is uint8, for which `interpolate` rounds as Pillow does, and not as PyTorch")
         return ow.interpolate(x, tuple(size), **options(args))
 
     @translates(f"{name}.vec")
@@ -153,7 +156,7 @@ for _rank in (1, 2, 3):
     _resampling(f"_upsample_nearest_exact{_rank}d", "nearest-exact")
 for _mode, _rank in (("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)):
     _resampling(f"upsample_{_mode}{_rank}d", _mode)
-for _mode in ("bilinear", "bicubic"):
+for _mode in ("bilinear", "bicubic", "lanczos"):
     _resampling(f"_upsample_{_mode}2d_aa", _mode, antialias=True)
 
 
