@@ -17,8 +17,10 @@ ROOT = Path(__file__).parents[1]
         "docs/compiling.md",
         "docs/adding-an-operator.md",
         "docs/quantisation.md",
+        "docs/encoders.md",
         "docs/onnx.md",
         "docs/pytorch.md",
+        pytest.param("docs/controls.md", marks=pytest.mark.slow),
     ],
 )
 def test_the_examples_run(page, monkeypatch):

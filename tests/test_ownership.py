@@ -6,7 +6,6 @@ A seeded random walk takes the steps. After each, all idle memory is poisoned, a
 import gc
 import random
 import sys
-import weakref
 from contextlib import contextmanager
 from functools import cache
 from itertools import islice
@@ -250,12 +249,13 @@ def test_the_walk_notices_memory_that_a_finaliser_frees(monkeypatch):
 
 def test_breaking_out_of_a_generation_harms_no_tensor_and_keeps_the_cache(folder):
     model = ow.models.load(folder, "cpu")
-    expected, context = finished(model.generate("why", 20)), weakref.ref(model._contexts.lend().item)
+    expected = finished(model.generate("why", 20))
+    states = model._runner.cache.state_of(0)
     for _ in model.generate("why", 20):
         break
     gc.collect()
     tensors = [ow.ones(size, device="cpu") for size in SIZES for _ in range(4)]
-    assert model._contexts.lend().item is context()
+    assert model._runner.cache.state_of(0) is states
     first, second = model.generate("why", 20), model.generate("why", 20)
     assert all(a == b for a, b in zip(first, second)) and finished(first) == finished(second) == expected
     assert all((x.numpy() == 1).all() for x in tensors)

@@ -15,8 +15,13 @@ from opwright import bench
 from opwright.bench import llama_bench, shapes
 from opwright.cli import main
 from opwright.models.formats.encodings import stored_bytes
-from opwright.models.llm.runner import Context
+from opwright.models.formats.fields import Fields
+from opwright.models.llm.reading import from_config
+from opwright.models.llm.runner import Runner
 
+TINY = shapes.SHAPES["llama-3.2-1b"] | {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 288}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 320, "max_position_embeddings": 600}
+TINY |= {"tie_word_embeddings": False}
 SCRIPT = """#!{python}
 import json, pathlib, sys
 words = sys.argv[1:]
@@ -36,7 +41,7 @@ print(json.dumps([
 
 @pytest.fixture(autouse=True)
 def tiny_shape(monkeypatch):
-    monkeypatch.setitem(shapes.SHAPES, "tiny", shapes.Shape(2, 256, 4, 2, 288, 320, 600, 1e4, False, True))
+    monkeypatch.setitem(shapes.SHAPES, "tiny", TINY)
     monkeypatch.setattr(shapes, "_POOL_BYTES", 1 << 18)
     cpu = ow.device("cpu")
     monkeypatch.setattr(cpu, "threads", cpu.threads)
@@ -73,10 +78,12 @@ def test_random_weights_are_centred_and_keep_activations_near_one(mix, tmp_path)
         ("llama-3.2-1b", "q4_k_m", {"q4_k": 96, "q6_k": 17, "float32": 34}, 0.80),
         ("llama-3.2-3b", "q4_k_m", {"q4_k": 168, "q6_k": 29, "float32": 58}, 2.01),
         ("llama-3-8b", "q4_k_m", {"q4_k": 193, "q6_k": 33, "float32": 65}, 4.91),
+        ("gpt-oss-20b", "mxfp4", {"mxfp4": 72, "q8_0": 98, "float32": 289}, 12.10),
     ],
 )
 def test_named_shapes_have_the_types_and_size_of_real_files(name, mix, types, gigabytes):
-    tensors = list(shapes.layout(shapes.SHAPES[name], mix))
+    architecture, settings = from_config(Fields(shapes.SHAPES[name], name))
+    tensors = [each[:3] for each in (*shapes.layout(architecture, mix), *shapes.setting_tensors(settings))]
     assert Counter(dtype for _, dtype, _ in tensors) == types
     assert round(sum(stored_bytes(dtype, extents) for _, dtype, extents in tensors) / 1e9, 2) == gigabytes
 
@@ -102,31 +109,29 @@ def test_llama_bench_gets_the_same_work_in_every_round(program, tmp_path):
 
 
 def test_each_test_starts_at_the_depth(monkeypatch):
-    seen, next_token, following = [], Context.next_token, Context.following
+    seen, last, decode = [], Runner.last, Runner.decode
 
-    def recorded(self, tokens, sampling):
-        seen.append((self.length, len(tokens)))
-        return next_token(self, tokens, sampling)
+    def recorded(self, context, *args):
+        seen.append((context.cached, context.pending))
+        return last(self, context, *args)
 
-    def recorded_steps(self, *args, **options):
-        start = self.length
-        for step, token in enumerate(following(self, *args, **options)):
-            seen.append((start + step, 1))
-            yield token
+    def recorded_steps(self, contexts, head, arguments, randoms):
+        seen.extend((contexts[0].cached + step, 1) for step in range(len(randoms)))
+        return decode(self, contexts, head, arguments, randoms)
 
-    monkeypatch.setattr(Context, "next_token", recorded)
-    monkeypatch.setattr(Context, "following", recorded_steps)
+    monkeypatch.setattr(Runner, "last", recorded)
+    monkeypatch.setattr(Runner, "decode", recorded_steps)
     run(None, depths=(16,), peers=False)
     assert seen[-18:] == [(16, 16), *[(16, 1), (17, 1), (18, 1), (19, 1)] * 2] * 2
 
 
 @pytest.mark.parametrize(
     ("damage", "reason"),
-    [(lambda x: x * np.nan, "not finite"), (lambda x: x[:, ::-1], "decode and the NumPy reference differ")],
+    [(lambda x: x * np.nan, "not finite"), (lambda x: x[:, ::-1], "decode and the reference differ")],
 )
 def test_wrong_logits_are_not_timed_and_the_peer_still_is(damage, reason, program, monkeypatch):
-    logits = Context.logits
-    monkeypatch.setattr(Context, "logits", lambda self, tokens: damage(logits(self, tokens)))
+    every = Runner.every
+    monkeypatch.setattr(Runner, "every", lambda *args: damage(every(*args)) if args[3] == 1 else every(*args))
     for row in run(program):
         assert reason in row.failures["opwright"] and list(row.seconds) == ["llama.cpp"]
 
@@ -136,12 +141,14 @@ def test_a_fault_is_caught_even_if_prefill_and_decode_share_it(faulty_rows, test
     linear = ow.linear
     monkeypatch.setattr(ow, "linear", lambda x, *rest: linear(x, *rest) * (0.75 if len(x) in faulty_rows else 1))
     for row in run(None, peers=False):
-        assert f"{test} and the NumPy reference differ" in row.failures["opwright"] and not row.seconds
+        assert f"{test} and the reference differ" in row.failures["opwright"] and not row.seconds
 
 
 def test_a_fault_far_into_the_prompt_is_caught(monkeypatch):
-    logits = Context.logits
-    monkeypatch.setattr(Context, "logits", lambda self, tokens: logits(self, tokens) * (1 if self.length < 20 else -1))
+    every = Runner.every
+    monkeypatch.setattr(
+        Runner, "every", lambda *args: every(*args) * (-1 if args[1].cached > 20 and args[3] == 1 else 1)
+    )
     assert "decode and prefill differ" in run(None, peers=False, prefill_tokens=32)[0].failures["opwright"]
 
 

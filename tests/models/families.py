@@ -52,6 +52,10 @@ def _trainer(reserved, **options):
 def write_family(folder, name, **more):
     scheme, changes = FAMILIES[name]
     write_model(folder, **(changes | {"vocab_size": 448, "eos_token_id": [2, 3]} | more))
+    return write_vocabulary(folder, scheme)
+
+
+def write_vocabulary(folder, scheme):
     engine = _byte_level(scheme) if scheme else _sentencepiece()
     if scheme != "qwen2":
         engine.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])

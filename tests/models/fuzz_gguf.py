@@ -18,7 +18,7 @@ import numpy as np
 from opwright.errors import ModelError
 from opwright.models.formats import fields, gguf, gguf_header, gguf_strings, stored
 from opwright.models.formats.gguf_writer import TensorData, write_gguf
-from opwright.models.llm import config, rope_scaling
+from opwright.models.llm import reading, settings
 from opwright.models.tokenizers import from_gguf
 
 SETTINGS = {
@@ -55,7 +55,7 @@ def examine(path, data):
         return
     assert sum(tensor.read().nbytes for tensor in file.tensors.values()) <= len(data)
     with suppress(ModelError):
-        config.config_from_gguf(file)
+        reading.read_metadata(file)
     with suppress(ModelError):
         tokenizer = from_gguf.tokenizer_from_gguf(file)
         tokenizer.decode(tokenizer.encode("abba</s>"))
@@ -63,7 +63,7 @@ def examine(path, data):
 
 def main():
     with atheris.instrument_imports():  # these alone, since the whole package takes seconds
-        for module in (stored, gguf_strings, gguf_header, gguf, fields, rope_scaling, config, from_gguf):
+        for module in (stored, gguf_strings, gguf_header, gguf, fields, settings, reading, from_gguf):
             reload(module)
     with tempfile.TemporaryDirectory() as folder:
         (corpus := Path(folder, "corpus")).mkdir()

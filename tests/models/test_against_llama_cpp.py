@@ -29,9 +29,9 @@ def peer_run(path):
     return tokens, rows["least"][:, None] + rows["step"][:, None] * rows["codes"]
 
 
-def difference(source, path):
+def difference(source, path, quantize=None):
     """Between opwright on the source and llama.cpp on the file: the root mean square, over the logits' own."""
-    model, (tokens, theirs) = ow.models.load(source, "cpu"), peer_run(path)
+    model, (tokens, theirs) = ow.models.load(source, "cpu", quantize), peer_run(path)
     assert model.tokenize(TEXT[-60:] + TEXT)[:CHUNK] == tokens
     ours = model.logits(tokens)[CHUNK // 2 : -1]
     found = (ours - theirs).std(axis=-1).mean() / ours.std()

@@ -72,6 +72,17 @@ def test_smollm2_in_bfloat16_is_no_less_accurate_than_transformers(smol):
     assert errors[0] <= errors[1]
 
 
+@pytest.mark.slow
+def test_granite_moe():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    model, tokenizer = ow.models.load(name, "cpu"), transformers.AutoTokenizer.from_pretrained(name)
+    messages = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert model.tokenize(prompt) == tokenizer.encode(prompt)
+    assert_agree(model, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompt, 48, 1e-3)
+    assert finished(model.generate(messages, 4)) == finished(model.generate(prompt, 4, chat=False))
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_small_random_models(name, tmp_path):
     kind, changes = VARIANTS[name]

@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -84,21 +83,22 @@ def test_both_formats_give_one_view(tmp_path, architecture):
     first = open_checkpoint(folder(tmp_path, model_type=architecture))
     second = open_checkpoint(gguf_file(tmp_path, architecture))
     assert (first.is_gguf, second.is_gguf) == (False, True)
-    style = "pairs" if architecture == "llama" else "halves"
-    assert second.config == replace(first.config, rope_style=style, biased=second.config.biased)
+    assert vars(second.architecture) == vars(first.architecture)
     expected = weights(architecture)
     for checkpoint in (first, second):
         assert checkpoint.weights.keys() == expected.keys()
         for name, (_, data) in expected.items():
+            if checkpoint is first and architecture == "llama" and name.endswith((".q", ".k")):  # in GGUF's order
+                data = data.reshape(-1, 2, 8, 32).swapaxes(1, 2).reshape(-1, 32)
             np.testing.assert_array_equal(checkpoint.weights[name].read(), data, strict=True)
     with pytest.raises(ModelError, match="no vocabulary"):
         second.tokenizer.encode("a")
 
 
 def test_smollm2(smol):
-    config, embedding = smol.config, smol.weights["embedding"]
-    assert (config.layers, config.width, config.heads, config.kv_heads, config.head_dim) == (30, 576, 9, 3, 64)
-    assert (config.rope_base, config.tied_embeddings, "output" in smol.weights) == (100000, True, False)
+    config, embedding = smol.architecture, smol.weights["embedding"]
+    assert (config.depth, config.width, config.heads, config.kv_heads, config.head_dim) == (30, 576, 9, 3, 64)
+    assert (config.rope.base, config.tied, "output" in smol.weights) == (100000, True, False)
     bits = embedding.read(100, 200)
     assert (embedding.dtype, bits.dtype, bits.shape) == ("bfloat16", np.uint16, (100, 576))
     assert 0.01 < (bits.astype(np.uint32) << 16).view(np.float32).std() < 1
@@ -107,18 +107,23 @@ def test_smollm2(smol):
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_llama3_rope_scaling(tmp_path, key):
     scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-    config = open_checkpoint(folder(tmp_path, **{key: scaling | {"original_max_position_embeddings": 8192}})).config
+    config = open_checkpoint(
+        folder(tmp_path, **{key: scaling | {"original_max_position_embeddings": 8192}})
+    ).architecture
     blend = (8192 / (2 * math.pi * 500000**0.5) - 1) / 3
-    assert config.rope_factors == pytest.approx([1, 1, 1, 1, 1 / ((1 - blend) / 8 + blend), 8, 8, 8])
+    assert config.rope.scaling.factors == pytest.approx([1, 1, 1, 1, 1 / ((1 - blend) / 8 + blend), 8, 8, 8])
 
 
 def test_linear_and_stored_rope_factors(tmp_path):
     assert (
-        open_checkpoint(folder(tmp_path, rope_scaling={"type": "linear", "factor": 2})).config.rope_factors == (2,) * 8
+        open_checkpoint(
+            folder(tmp_path, rope_scaling={"type": "linear", "factor": 2})
+        ).architecture.rope.scaling.factors
+        == (2,) * 8
     )
     stored = {"rope_freqs.weight": np.arange(1, 9, dtype=np.float32)}
     path = gguf_file(tmp_path, changes={"rope.scaling.type": "linear", "rope.scaling.factor": 2.0}, extra=stored)
-    assert open_checkpoint(path).config.rope_factors == tuple(range(2, 18, 2))
+    assert open_checkpoint(path).architecture.rope.scaling.factors == tuple(range(2, 18, 2))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +136,10 @@ def test_linear_and_stored_rope_factors(tmp_path):
     ],
 )
 def test_sliding_windows(tmp_path, changes, windows):
-    assert open_checkpoint(folder(tmp_path, **changes)).config.sliding_windows == windows
+    assert (
+        tuple(layer.mixer.window for layer in open_checkpoint(folder(tmp_path, **changes)).architecture.layers)
+        == windows
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,7 +160,7 @@ def test_sliding_windows(tmp_path, changes, windows):
             "partial_rotary_factor is 0.5",
         ),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}, "rope_theta": 1}, "base above 1"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
     ],
 )
 def test_bad_settings_are_refused(tmp_path, changes, message):
@@ -163,8 +171,8 @@ def test_bad_settings_are_refused(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"architecture": "gemma3"}, "architecture 'gemma3'"),
-        ({"changes": {"expert_count": 8}}, "mixture of experts"),
+        ({"architecture": "mamba"}, "architecture 'mamba'"),
+        ({"architecture": "qwen2", "changes": {"expert_count": 8}}, "mixture of experts"),
         ({"changes": {"attention.head_count": [4, 2]}}, "head_count is array.* the same in every layer"),
         ({"changes": {"rope.dimension_count": 18}}, "18 dimensions"),
         ({"changes": {"rope.scaling.type": "longrope"}}, "'longrope'"),
@@ -177,9 +185,9 @@ def test_bad_metadata_is_refused(tmp_path, options, message):
 
 
 def test_shards(tmp_path):
-    tensors = dict(weights().values())
+    tensors = dict(weights("qwen2").values())
     places = {name: f"part{number % 2}.safetensors" for number, name in enumerate(tensors)}
-    (folder(tmp_path) / SINGLE).unlink()
+    (folder(tmp_path, model_type="qwen2") / SINGLE).unlink()
     with pytest.raises(ModelError, match="holds neither"):
         open_checkpoint(tmp_path)
     for shard in set(places.values()):

@@ -4,7 +4,7 @@ import pytest
 from tiny import END, END_ID, finished, prose, write_model
 
 import opwright as ow
-from opwright.models.llm.runner import Context
+from opwright.models.llm.runner import Runner
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +31,8 @@ def test_turns_agree_with_fresh_generations_as_the_cache_grows(model):
 
 
 def test_a_real_model_keeps_its_answers_too_and_computes_the_rest(smol, monkeypatch):
-    chat, fed, next_token = ow.models.load(smol.path, "cpu", "auto").chat(), [], Context.next_token
-    monkeypatch.setattr(Context, "next_token", lambda *args: fed.append(len(args[1])) or next_token(*args))
+    chat, fed, last = ow.models.load(smol.path, "cpu", "auto").chat(), [], Runner.last
+    monkeypatch.setattr(Runner, "last", lambda *args: fed.append(args[1].pending) or last(*args))
     first = chat.send("What is the capital of France?")
     assert "Paris" in "".join(first)
     second = chat.send("What is the capital of Italy?", 12)
@@ -81,7 +81,7 @@ def test_only_a_message_that_asks_for_it_has_control_tokens(model):
     chat.messages.append({"role": "assistant", "content": END})  # as if the model had spelled it out
     for parse_special, count in ((False, 0), (True, 1), (False, 1)):
         chat.send(END, 0, parse_special=parse_special)
-        assert chat._prompt.count(END_ID) == count
+        assert chat._context.tokens.count(END_ID) == count
     plain, parsed = (model.generate(END, parse_special=asked).prompt_tokens for asked in (False, True))
     assert plain - parsed == len(END) - 1
     assert model.generate(END, chat=False).prompt_tokens == 1 and model.tokenize(END) == [END_ID]

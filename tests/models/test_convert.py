@@ -57,13 +57,13 @@ def test_a_special_token_without_an_embedding_is_refused_only_when_it_is_used(tm
 
 
 def test_smollm2s_vocabulary_is_as_llama_cpp_writes_it(smol, smol_vocabulary):
-    metadata = convert.header_of(smol)[0]
+    metadata = convert._metadata(smol)
     assert [key for key, value in smol_vocabulary.items() if not np.array_equal(metadata[key], value)] == []
 
 
 def test_a_window_in_some_layers_becomes_the_context(tmp_path):
     write_model(tmp_path, model_type="qwen2", use_sliding_window=True, sliding_window=90, max_window_layers=1)
-    assert open_checkpoint(converted(tmp_path, tmp_path / "m.gguf")).config.context == 90
+    assert open_checkpoint(converted(tmp_path, tmp_path / "m.gguf")).architecture.context == 90
 
 
 @pytest.mark.parametrize(

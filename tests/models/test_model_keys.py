@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +14,14 @@ from tiny import END, LLAMA3, YARN, finished, random_weight, write_model
 
 import opwright as ow
 from opwright.errors import ModelError
+from opwright.models.formats.fields import Fields
 from opwright.models.formats.gguf import read_gguf
 from opwright.models.formats.gguf_writer import TensorData, write_gguf
 from opwright.models.formats.safetensors import INDEX, SINGLE
 from opwright.models.llm import keys
+from opwright.models.llm.architecture import registered
 from opwright.models.llm.checkpoint import open_checkpoint
-from opwright.models.supported import ARCHITECTURES
+from opwright.models.llm.reading import from_config
 
 TOKENS = [7 * place % 250 for place in range(60)]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -37,15 +40,18 @@ def keys_read_by(module):
     return set(re.findall(pattern, code))
 
 
-@pytest.mark.parametrize("family", [*ARCHITECTURES["language"], "ministral"])  # which is Mistral with layer_types
+@pytest.mark.parametrize("family", [name for each in registered() for name in each.model_types])
 def test_the_table_knows_every_config_key_of_transformers(transformers, family):
-    config = transformers.AutoConfig.for_model(family)
+    without_default = {"num_experts_per_tok": 2} if family == "deepseek_v2" else {}
+    config = transformers.AutoConfig.for_model(family, **without_default)
     modeling = inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
     read = {*config.to_dict(), *(field.name for field in dataclasses.fields(config))}
     for module in (modeling, transformers.masking_utils, transformers.cache_utils, transformers.modeling_rope_utils):
         read |= keys_read_by(module)
-    assert {"is_causal", "hidden_act", "rope_parameters"} <= read
-    assert [key for key in read if key not in keys.CONFIG_KEYS] == []
+    assert {"is_causal", "hidden_size", "rope_parameters"} <= read
+    architecture, settings = from_config(Fields(config.to_dict(), Path("config.json")))
+    known = (keys.CONFIG_KEYS, architecture.keys, settings.fields.asked)
+    assert [key for key in read if not any(key in table for table in known)] == []
 
 
 def test_the_tables_know_every_rope_and_generation_key_of_transformers(transformers):
@@ -90,7 +96,7 @@ def assert_logits_agree(transformers, path):
 def test_a_tied_pair_is_read_as_transformers_reads_it(transformers, tmp_path, edit, tied):
     expected = assert_logits_agree(transformers, edited(write_model(tmp_path, tie_word_embeddings=True), edit))
     ow.models.convert(tmp_path, tmp_path / "m.gguf", "float32", "cpu")
-    assert [open_checkpoint(each).config.tied_embeddings for each in (tmp_path, tmp_path / "m.gguf")] == [tied] * 2
+    assert [open_checkpoint(each).architecture.tied for each in (tmp_path, tmp_path / "m.gguf")] == [tied] * 2
     assert (ow.models.load(tmp_path / "m.gguf", "cpu").logits(TOKENS) - expected).std() < 5e-3 * expected.std()
 
 
@@ -158,7 +164,7 @@ def with_generation(path, **settings):
 def test_every_refused_key_is_refused_by_name(tmp_path, table, write):
     assert refused_keys(table)
     for key in refused_keys(table):
-        with pytest.raises(ModelError, match=f"{key} is .*does not support"):
+        with pytest.raises(ModelError, match=f"{key}.* is .*does not support|quant_method is missing"):
             open_checkpoint(write(tmp_path, key))
 
 
@@ -171,13 +177,36 @@ def test_every_refused_rule_stops_a_generation_by_name(tmp_path, write):
                 start("Hello")
 
 
+def test_a_suppressed_token_is_never_generated(tmp_path):
+    (first,) = finished(ow.models.load(write_model(tmp_path), "cpu").generate("Hello", 1))
+    with_generation(tmp_path, suppress_tokens=[first, 9999])
+    ow.models.convert(tmp_path, tmp_path / "m.gguf", "float32", "cpu")
+    for path in (tmp_path, tmp_path / "m.gguf"):
+        assert first not in finished(ow.models.load(path, "cpu").generate("Hello", 1))
+
+
 def test_a_refused_rule_does_not_stop_logits_or_convert(tmp_path):
     expected = ow.models.load(write_model(tmp_path), "cpu").logits(TOKENS)
-    with_generation(tmp_path, suppress_tokens=[7])
+    with_generation(tmp_path, begin_suppress_tokens=[7])
     assert np.array_equal(ow.models.load(tmp_path, "cpu").logits(TOKENS), expected)
     with pytest.warns(UserWarning, match="leaves out a rule: .*suppress_tokens is"):
         ow.models.convert(tmp_path, tmp_path / "m.gguf", "float32", "cpu")
     assert open_checkpoint(tmp_path / "m.gguf").weights.keys() == open_checkpoint(tmp_path).weights.keys()
+
+
+def test_the_files_stop_strings_end_an_answer(tmp_path):
+    only_x = {"logit_bias": {ow.models.load(write_model(tmp_path), "cpu").tokenize("x")[0]: 100}}
+    for stops in ("xx", ["y", "xx"]):
+        model = ow.models.load(with_generation(tmp_path, stop_strings=stops), "cpu")
+        for start in (model.generate, model.chat().send):
+            answer = start("Hello", 4, stop="z", **only_x)
+            assert ("".join(answer), len(answer.tokens), answer.finish_reason) == ("", 2, "stop")
+    assert "".join(model.generate("Hello", 4, ignore_eos=True, **only_x)) == "xxxx"
+    assert "".join(model.generate("Hello", regex="xxx")) == "xxx"
+    with pytest.warns(UserWarning, match="leaves out a rule: .*stop_strings"):
+        ow.models.convert(tmp_path, tmp_path / "m.gguf", "float32", "cpu")
+    with pytest.raises(ModelError, match="stop_strings is 300, and must be a list of strings"):
+        ow.models.load(with_generation(tmp_path, stop_strings=300), "cpu").generate("Hello")
 
 
 @pytest.mark.parametrize("stops", [END, [END], []])
@@ -191,24 +220,27 @@ def test_ordinary_files_are_not_refused(tmp_path):
     """The settings that transformers 4 saved in full, and the sampling that Qwen's and Llama's files suggest."""
     defaults = {"is_encoder_decoder": False, "min_length": 0, "num_beams": 1, "bad_words_ids": None, "max_length": 20}
     defaults |= {"forced_eos_token_id": None, "suppress_tokens": None, "pruned_heads": {}, "rope_scaling": None}
-    plain = open_checkpoint(folder(tmp_path)).config
-    assert open_checkpoint(folder(tmp_path, **defaults)).config == plain
+    plain = vars(open_checkpoint(folder(tmp_path)).architecture)
+    assert vars(open_checkpoint(folder(tmp_path, **defaults)).architecture) == plain
     open_checkpoint(tmp_path).check_generation(1)
     with_generation(tmp_path, do_sample=True, temperature=0.6, top_k=20, repetition_penalty=1.05, max_new_tokens=2048)
-    assert open_checkpoint(tmp_path).config == plain
+    assert vars(open_checkpoint(tmp_path).architecture) == plain
     open_checkpoint(tmp_path).check_generation(1)
-    plain = open_checkpoint(gguf_file(tmp_path)).config
+    plain = vars(open_checkpoint(gguf_file(tmp_path)).architecture)
     path = gguf_file(tmp_path, changes={"expert_count": 0, "attention.causal": True, "attention.head_count": [4, 4]})
-    assert open_checkpoint(with_metadata(path, {"general.type": "model", "general.sampling.temp": 0.6})).config == plain
+    assert (
+        vars(open_checkpoint(with_metadata(path, {"general.type": "model", "general.sampling.temp": 0.6})).architecture)
+        == plain
+    )
 
 
 def test_llama_cpps_other_yarn_keys_are_ignored(tmp_path):
     yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
-    plain = open_checkpoint(gguf_file(tmp_path, "qwen3", yarn)).config
-    assert plain.rope_gain == pytest.approx(1 + 0.1 * np.log(4))
+    plain = vars(open_checkpoint(gguf_file(tmp_path, "qwen3", yarn)).architecture)
+    assert plain["rope"].scaling.gain == pytest.approx(1 + 0.1 * np.log(4))
     for key, value in {"attn_factor": 0.878, "beta_fast": 2.0, "beta_slow": 0.1, "truncate": False}.items():
         path = gguf_file(tmp_path, "qwen3", yarn | {f"rope.scaling.yarn_{key}": value})
-        assert open_checkpoint(path).config == plain
+        assert vars(open_checkpoint(path).architecture) == plain
 
 
 @pytest.mark.parametrize(

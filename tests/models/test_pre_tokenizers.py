@@ -23,6 +23,19 @@ BITS += [*"éÉя中かカ한ㄅ。…٣½ก😀€—“აǅ\uff0c\u3000\u00a
 TEXT = "".join(random.Random(0).choices(BITS, k=4000))
 
 
+def llama_cpp_ids(path, text):
+    """Skips the test if this build cannot say."""
+    if not PROGRAM:
+        pytest.skip("left out: llama-tokenize is not beside a llama-perplexity on the PATH")
+    path.with_name("text").write_bytes(text.encode())
+    command = [PROGRAM, "-m", path, "-f", path.with_name("text"), "--ids", "--no-escape"]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if "unknown pre-tokenizer" in result.stderr:
+        pytest.skip("left out: this build of llama.cpp is older than the pre-tokenizer")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
 def pairing_vocabulary(name):
     """Any two neighbouring bytes may merge, unless a word ends between them."""
     ((spelled, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(TEXT)
@@ -35,16 +48,10 @@ def pairing_vocabulary(name):
     return {"general.architecture": "llama"} | {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
 
 
-@pytest.mark.skipif(not PROGRAM, reason="left out: llama-tokenize is not beside a llama-perplexity on the PATH")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_ids_are_those_of_llama_tokenize(tmp_path, name):
     tokenizer = build(tmp_path, pairing_vocabulary(name))
-    (tmp_path / "text").write_bytes(TEXT.encode())
-    command = [PROGRAM, "-m", tmp_path / "vocabulary.gguf", "-f", tmp_path / "text", "--ids", "--no-escape"]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if "unknown pre-tokenizer" in result.stderr:
-        pytest.skip(f"left out: this build of llama.cpp is older than {name!r}")
-    assert tokenizer.encode(TEXT) == json.loads(result.stdout)
+    assert tokenizer.encode(TEXT) == llama_cpp_ids(tmp_path / "vocabulary.gguf", TEXT)
 
 
 @pytest.mark.parametrize(

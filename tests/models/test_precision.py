@@ -10,7 +10,7 @@ from opwright.bench.reference_model import ReferenceModel
 from opwright.cli import main
 from opwright.compiler.precision import is_fast
 from opwright.models.llm import placing
-from opwright.models.llm.architectures.llama import Llama
+from opwright.models.llm.network import Network
 
 TOKENS = list(range(3, 23))
 #: Of the logits' norm: about ten roundings to the dtype.
@@ -73,7 +73,7 @@ def test_16_bit_activations(dtype, folder):
     tokens = finished(model.generate(prose(10), 6, chat=False, ignore_eos=True))
     logits = model.logits(model.tokenize(prose(10)) + tokens[:-1])[-6:]
     assert logits.dtype == np.float32 and (logits.max(-1) - logits[range(6), tokens]).max() < 10 * BOUNDS[dtype]
-    assert {str(state.dtype) for pair in model._borrow().item._cache for state in pair} == {dtype}
+    assert {str(state.dtype) for state in model._runner.cache.state_of(0)} == {dtype}
     assert {str(weight.dtype) for weight in model._network.weights.values() if weight.ndim == 2} == {dtype}
 
 
@@ -96,7 +96,7 @@ def test_weights_that_do_not_fit_side_by_side_load_one_by_one(folder, monkeypatc
         raise ow.errors.OutOfMemoryError("no room")
 
     monkeypatch.setattr(placing, "_side_by_side", no_room)
-    monkeypatch.setattr(Llama, "join_qkv", no_room)
+    monkeypatch.setattr(Network, "join_qkv", no_room)
     assert error_of(ow.models.load(folder, as_gpu())) < 1e-5
 
 

@@ -142,10 +142,12 @@ def test_bad_arguments(from_gguf):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "bert"}, "model is 'bert'"),
+        ({"model": "rwkv"}, "model is 'rwkv'"),
+        ({"model": "t5", "unknown_token_id": 999}, "unknown_token_id is 999"),
+        ({"model": "t5", "precompiled_charsmap": "abc"}, "precompiled_charsmap is 'abc'"),
+        ({"model": "t5", "precompiled_charsmap": np.full(9, 200, np.uint8)}, "damaged"),
         ({"model": "gpt2", "pre": "novel"}, "pre is 'novel'"),
         ({"model": "gpt2", "metaspace.prepend_scheme": "always"}, "prepend_scheme is 'always'"),
-        ({"suppress_tokens": [5]}, "suppress_tokens is"),
         ({"model": "gpt2"}, "merges is missing"),
         ({"tokens": [1, 2]}, "list of strings"),
         ({"scores": [0.0]}, "scores is"),

@@ -45,6 +45,11 @@ def shapes(settings):
     if settings["model_type"] == "qwen3":
         layer |= {f"self_attn.{part}_norm": (head,) for part in "qk"}
     layer |= {"mlp.gate_proj": (ffn, width), "mlp.up_proj": (ffn, width), "mlp.down_proj": (width, ffn)}
+    if experts := settings.get("num_local_experts") if settings["model_type"] == "mixtral" else None:
+        for part in ("gate", "up", "down"):
+            shape = layer.pop(f"mlp.{part}_proj")
+            layer |= {f"mlp.experts.{number}.{part}_proj": shape for number in range(experts)}
+        layer["mlp.gate"] = (experts, width)
     found = {"model.embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width), "model.norm": (width,)}
     for number in range(settings["num_hidden_layers"]):
         found |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
@@ -71,6 +76,10 @@ def write_model(folder, **changes):
     save_file(weights, folder / "model.safetensors")
     write_tokenizer(folder)
     return folder
+
+
+def write_experts(folder, **changes):
+    return write_model(folder, **{"model_type": "mixtral", "num_local_experts": 4} | changes)
 
 
 def prose(length):

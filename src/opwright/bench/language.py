@@ -13,16 +13,20 @@ import numpy as np
 import opwright as ow
 from opwright.backends.device import Device
 from opwright.bench import llama_bench, shapes
-from opwright.bench.reference_model import ReferenceModel
+from opwright.bench.reference_model import reference_logits
 from opwright.bench.results import OURS, KernelSum, Row, Settings, WrongResult
 from opwright.bench.timing import on_gpu, settle, wall_clock
 from opwright.errors import require
 from opwright.ir.types import DTYPES
 from opwright.models import LanguageModel
-from opwright.models.llm.runner import Sampling
+from opwright.models.llm.context import Context
+from opwright.models.llm.feeds import Part
+from opwright.models.llm.plans import MOST_AHEAD, Output
+from opwright.models.llm.sampling import Head
+from opwright.models.llm.state import Paged
 from opwright.ops.definition import Array
 
-_GREEDY = Sampling()
+_GREEDY = Head()
 #: The first tokens of a prompt, whose logits the reference model gives, and the last, on which both tests must agree.
 _REFERENCE_TOKENS = 16
 _LAST_TOKENS = 4
@@ -39,8 +43,8 @@ class _Reference(NamedTuple):
 
 def _reference(model: LanguageModel, settings: Settings) -> _Reference:
     count = min(_REFERENCE_TOKENS, settings.prefill_tokens)
-    tokens = np.random.default_rng(1).integers(model._network.config.vocabulary, size=count).tolist()
-    return _Reference(tokens, ReferenceModel(model._checkpoint).logits(tokens))
+    tokens = np.random.default_rng(1).integers(model._network.architecture.vocabulary, size=count).tolist()
+    return _Reference(tokens, reference_logits(model._checkpoint, tokens, model.device))
 
 
 def _relative_error(found: Array, expected: Array, what: str) -> float:
@@ -66,68 +70,80 @@ class _Trial:
         longest = depth + max(settings.prefill_tokens, settings.decode_tokens)
         limit = model.context_length
         require(longest <= limit, f"depth {depth} needs a context of {longest}, and the model has {limit}")
-        tokens = np.random.default_rng(0).integers(model._network.config.vocabulary, size=longest).tolist()
+        tokens = np.random.default_rng(0).integers(model._network.architecture.vocabulary, size=longest).tolist()
         self._prompt = tokens[depth:][: settings.prefill_tokens]
         self._steps = tokens[depth:][: settings.decode_tokens]
         self._history = tokens[:depth]
-        self._depth = depth
-        self._context = model._new_context()
-        self._context.reserve(longest)
+        self._runner = model._runner
+        self._start = self._runner.context()
+        self._runner.reserve(self._start, longest)
+
+    def _from_depth(self, tokens: list[int]) -> Context:
+        """A fork, since a window or a recurrence cannot be rewound for free."""
+        context = self._start.fork()
+        context.extend(tokens)
+        return context
+
+    def _logits(self, context: Context, tokens: list[int]) -> Array:
+        context.extend(tokens)
+        return self._runner.every(context, "logits", len(tokens))
 
     def prefill(self) -> int:
-        self._context.length = self._depth
-        return self._context.next_token(self._prompt, _GREEDY)
+        return int(self._runner.last(self._from_depth(self._prompt), _GREEDY)[0])
 
     def decode(self) -> None:
         """As `generate` decodes: each token is chosen from the logits of the one before, and read by the host."""
-        self._context.length = self._depth
-        list(self._context.following(self._steps[0], _GREEDY, repeat(0), len(self._steps)))
+        self._decode(MOST_AHEAD)
 
     def decode_unqueued(self) -> None:
         """As `decode`, but the host reads each token before it queues the next step, as `llama-bench` does."""
-        self._context.length = self._depth
-        list(self._context.following(self._steps[0], _GREEDY, repeat(0), len(self._steps), most_ahead=1))
+        self._decode(most_ahead=1)
+
+    def _decode(self, most_ahead: int) -> None:
+        context = self._from_depth(self._steps[:1])
+        list(self._runner.continuation(context, _GREEDY, (), repeat(0), len(self._steps), most_ahead))
 
     def check(self, reference: _Reference) -> tuple[float, float]:
         """The errors of prefill's and of decode's logits. It also warms both tests up."""
         errors = self._check_start(reference)
-        self._context.length = 0
         if self._history:
-            self._context.next_token(self._history, _GREEDY)
+            self._start.extend(self._history)
+            self._runner.last(self._start, _GREEDY)
         self._check_end()
         return errors
 
     def _check_start(self, reference: _Reference) -> tuple[float, float]:
         """Prefill runs at its timed size. Attention is causal, so its first rows depend on the first tokens alone."""
-        context = self._context
         count = len(reference.tokens)
-        context.length = 0
-        prefilled = context.step(context.feed(reference.tokens + self._prompt[count:]), None)[:count].numpy()
-        decoded = np.concatenate([context.logits([token]) for token in reference.tokens])
+        prefilled = self._logits(self._runner.context(), reference.tokens + self._prompt[count:])[:count]
+        context = self._runner.context()
+        decoded = np.concatenate([self._logits(context, [token]) for token in reference.tokens])
         return (
-            _relative_error(prefilled, reference.logits, "prefill and the NumPy reference"),
-            _relative_error(decoded, reference.logits, "decode and the NumPy reference"),
+            _relative_error(prefilled, reference.logits, "prefill and the reference"),
+            _relative_error(decoded, reference.logits, "decode and the reference"),
         )
 
     def _check_end(self) -> None:
         """At the full depth, which is too costly for the reference, the two tests must agree with each other."""
-        context = self._context
         last = self._prompt[-_LAST_TOKENS:]
-        end = len(self._prompt)
-        prefilled = context.step(context.feed(self._prompt), None)[end - len(last) : end].numpy()
-        context.length += end - len(last)
-        decoded = np.concatenate([context.logits([token]) for token in last])
+        context = self._from_depth(self._prompt)
+        prefilled = self._runner.every(context, "logits", len(last))
+        context.rewind(len(context.tokens) - len(last))
+        decoded = np.concatenate([self._logits(context, [token]) for token in last])
         _relative_error(prefilled, decoded, "decode and prefill")
-        context.length -= 1
-        _require_likely("decode", next(context.following(last[-1], _GREEDY, repeat(0), 1)), decoded[-1])
+        context.forget(len(context.tokens) - 1)
+        _require_likely("decode", next(self._runner.continuation(context, _GREEDY, (), repeat(0), 1))[0], decoded[-1])
+        del context  # the tests then need no larger cache than this did
         _require_likely("prefill", self.prefill(), decoded[-1])
 
     def profile(self, decode: bool) -> list[KernelSum]:
         """The kernels of one step, summed by kind, the slowest first. Decode's is the step halfway through."""
-        self._context.length = self._depth + decode * len(self._steps) // 2
-        feed = self._context.feed(self._steps[:1] if decode else self._prompt)
+        context = self._from_depth(self._steps[: len(self._steps) // 2 + 1] if decode else self._prompt)
+        if decode and context.pending > 1:
+            self._runner.step([Part(context, context.pending - 1)], Output())
+        layout, feed, tables, _ = self._runner.prepared([Part(context, context.next_chunk())])
         sums: dict[tuple[str, tuple[str, ...]], KernelSum] = {}
-        for kernel in self._context.whole_step.profile(feed, _GREEDY).kernels:
+        for kernel in self._runner.whole_step.profile(layout, Output(_GREEDY), feed, tables).kernels:
             kind = (kernel.template, kernel.operators)
             total = sums.setdefault(kind, KernelSum(*kind))
             total.launches += 1
@@ -156,15 +172,18 @@ def measure(
 
 
 def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tuple[Row, Row, Row]:
-    config = model._network.config
-    weights = model._network.weights
+    architecture = model._network.architecture
     device = model.device
     prompt, steps = settings.prefill_tokens, settings.decode_tokens
-    inner = sum(weight.size for key, weight in weights.items() if key.startswith("layers.") and weight.ndim == 2)
-    attention = 2 * config.layers * config.heads * config.head_dim * (depth + prompt // 2)
-    flops = 2 * (prompt * (inner + attention) + config.vocabulary * config.width)
-    cached = 2 * config.layers * config.kv_heads * config.head_dim * DTYPES[model._cache_dtype].itemsize
-    moved = steps * (model.bytes_per_token + cached * (depth + steps // 2))
+    slots = (slot for layer in architecture.layers[: architecture.prompt_depth] for slot in layer.slots())
+    inner = sum(math.prod(slot.shape) * slot.used for slot in slots if slot.is_matrix)
+    attention = cached = 0
+    for mixer in (layer.mixer for layer in architecture.layers):
+        if isinstance(state := mixer.state, Paged):
+            attention += getattr(mixer, "heads", 1) * sum(state.dims) * min(depth + prompt // 2, state.window or 2**31)
+            cached += state.heads * sum(state.dims) * min(depth + steps // 2, state.window or 2**31)
+    flops = 2 * (prompt * (int(inner) + attention) + architecture.vocabulary * architecture.width)
+    moved = steps * (model.bytes_per_token + cached * DTYPES[model._cache_dtype].itemsize)
     detail = name + f", depth {depth}" * bool(depth)
     decoding = partial(Row, device=device.name, bytes_moved=moved, tokens=steps, ceiling="read")
     return (

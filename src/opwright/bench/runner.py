@@ -80,8 +80,16 @@ def _require_model(model: str) -> None:
 
     if shapes.is_named(model):
         shapes.parse(model)
-    else:
+    elif not _is_encoder(model):
         open_checkpoint(model)
+
+
+def _is_encoder(model: str) -> bool:
+    from opwright.bench import shapes
+    from opwright.models import TextEncoder
+    from opwright.models.kinds import kind_of
+
+    return not shapes.is_named(model) and kind_of(model, None) is TextEncoder
 
 
 def _rows(devices: Sequence[Device], names: Sequence[str], models: Sequence[str], settings: Settings) -> Iterator[Row]:
@@ -99,9 +107,12 @@ def _rows(devices: Sequence[Device], names: Sequence[str], models: Sequence[str]
                 if name in OPERATORS:
                     yield from _entry_rows(name, OPERATORS[name], device, settings, rates)
             for model in models:
-                from opwright.bench import language
+                from opwright.bench import encoders, language
 
-                yield from language.measure(model, device, settings, folder, rates)
+                if _is_encoder(model):
+                    yield from encoders.measure(model, device, settings)
+                else:
+                    yield from language.measure(model, device, settings, folder, rates)
                 _release(device)
     if "import" in names:
         yield operators.measure_import(settings)

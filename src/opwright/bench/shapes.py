@@ -3,53 +3,35 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opwright.bench.configs import MIXES, SHAPES
 from opwright.check import values
 from opwright.errors import require
 from opwright.models.formats.encodings import ENCODINGS
+from opwright.models.formats.fields import Fields
 from opwright.models.formats.gguf_writer import TensorData, write_gguf
-from opwright.models.llm.rope_scaling import ROPE_FACTORS
+from opwright.models.llm.architecture import Architecture
+from opwright.models.llm.blocks.attention import Attention
+from opwright.models.llm.blocks.experts import is_expert
+from opwright.models.llm.checkpoint import named_slots
+from opwright.models.llm.reading import from_config
+from opwright.models.llm.state import Recurrent
+from opwright.models.llm.to_gguf import FileTensor, file_type, gguf_layout, setting_metadata, setting_tensors
+from opwright.models.llm.weights import Slot
 
 #: In each file's name. Raise it when the contents change, so that old files are not reused.
-_VERSION = 1
+_VERSION = 2
 #: The blocks that a tensor's are drawn from: fresh random numbers for gigabytes would take longer than the writing.
 _POOL_BYTES = 8 << 20
 
 
-class Shape(NamedTuple):
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    ffn: int
-    vocabulary: int
-    context: int
-    rope_base: float
-    tied: bool
-    rope_factors: bool = False
-
-
-SHAPES = {
-    "smollm2-135m": Shape(30, 576, 9, 3, 1536, 49152, 8192, 1e5, tied=True),
-    "llama-3.2-1b": Shape(16, 2048, 32, 8, 8192, 128256, 131072, 5e5, tied=True, rope_factors=True),
-    "llama-3.2-3b": Shape(28, 3072, 24, 8, 8192, 128256, 131072, 5e5, tied=True, rope_factors=True),
-    "llama-3-8b": Shape(32, 4096, 32, 8, 14336, 128256, 8192, 5e5, tied=False),
-}
-#: For each mix: its usual type, the type of the matrix that gives the logits, and GGUF's number for it.
-MIXES = {
-    "q4_0": ("q4_0", "q6_k", 2),
-    "q4_k_m": ("q4_k", "q6_k", 15),
-    "q8_0": ("q8_0", "q8_0", 7),
-    "f16": ("float16", "float16", 1),
-    "bf16": ("bfloat16", "bfloat16", 32),
-}
-_FOR_SHORT_ROWS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 #: For each type: the byte at which a block's scale lies, and the deviation of random codes at a scale of 1.
 _SCALES = {"q4_0": (0, 4.64), "q5_0": (0, 9.25), "q8_0": (0, 73.9), "q4_k": (0, 168.3), "q6_k": (208, 1366.0)}
+_E2M1_DEVIATION = 2.93
 
 
 def is_named(model: str) -> bool:
@@ -67,80 +49,81 @@ def file_of(model: str, folder: Path) -> Path:
     name, mix = parse(model)
     path = folder / f"{name}-{mix}-random-v{_VERSION}.gguf"
     if not path.exists():
-        write_gguf(path, _metadata(name, mix), _tensors(SHAPES[name], mix))
+        architecture, settings = from_config(Fields(SHAPES[name], path))
+        metadata = setting_metadata(architecture, settings) | {
+            "general.name": f"{name} with random weights",
+            "general.file_type": file_type(MIXES[mix], layout(architecture, mix)),
+            "general.quantization_version": 2,
+            "tokenizer.ggml.model": "no_vocab",
+        }
+        write_gguf(path, metadata, setting_tensors(settings) + _tensors(architecture, mix))
     return path
 
 
-def layout(shape: Shape, mix: str) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each tensor's name, type and extents. The types are those that llama.cpp's quantiser picks."""
-    usual, last, _ = MIXES[mix]
-    width = shape.width
-    keys = shape.width // shape.heads * shape.kv_heads
-
-    def matrix(name: str, dtype: str, rows: int, columns: int) -> tuple[str, str, tuple[int, ...]]:
-        fits = columns % ENCODINGS[dtype].block_size == 0
-        return f"{name}.weight", dtype if fits else _FOR_SHORT_ROWS[dtype], (rows, columns)
-
-    yield matrix("token_embd", last if shape.tied else usual, shape.vocabulary, width)
-    for layer in range(shape.layers):
-        finer = "q6_k" if mix == "q4_k_m" and _is_finer(layer, shape.layers) else usual
-        yield f"blk.{layer}.attn_norm.weight", "float32", (width,)
-        yield matrix(f"blk.{layer}.attn_q", usual, width, width)
-        yield matrix(f"blk.{layer}.attn_k", usual, keys, width)
-        yield matrix(f"blk.{layer}.attn_v", finer, keys, width)
-        yield matrix(f"blk.{layer}.attn_output", usual, width, width)
-        yield f"blk.{layer}.ffn_norm.weight", "float32", (width,)
-        yield matrix(f"blk.{layer}.ffn_gate", usual, shape.ffn, width)
-        yield matrix(f"blk.{layer}.ffn_up", usual, shape.ffn, width)
-        yield matrix(f"blk.{layer}.ffn_down", finer, width, shape.ffn)
-    yield "output_norm.weight", "float32", (width,)
-    if not shape.tied:
-        yield matrix("output", last, shape.vocabulary, width)
-    if shape.rope_factors:
-        yield ROPE_FACTORS, "float32", (width // shape.heads // 2,)
+def layout(architecture: Architecture, mix: str) -> Iterator[FileTensor]:
+    slots = named_slots(architecture)
+    present = {name for name, slot in slots.items() if slot.required or (slot.declared and name != "output")}
+    for tensor in gguf_layout(architecture, present, MIXES[mix]):
+        is_mxfp4 = mix == "mxfp4" and tensor.dtype == "q8_0" and is_expert(tensor.name)
+        yield tensor._replace(dtype="mxfp4") if is_mxfp4 else tensor
 
 
-def _is_finer(layer: int, layers: int) -> bool:
-    """Q4_K_M spends more bits on the first and last eighth of the layers, and on every third one between."""
-    middle = range(layers // 8, 7 * layers // 8)
-    return layer not in middle or layer in middle[2::3]
-
-
-def _metadata(name: str, mix: str) -> dict[str, Any]:
-    shape = SHAPES[name]
-    return {
-        "general.architecture": "llama",
-        "general.name": f"{name} with random weights",
-        "general.file_type": MIXES[mix][2],
-        "general.quantization_version": 2,
-        "llama.block_count": shape.layers,
-        "llama.context_length": shape.context,
-        "llama.embedding_length": shape.width,
-        "llama.feed_forward_length": shape.ffn,
-        "llama.vocab_size": shape.vocabulary,
-        "llama.attention.head_count": shape.heads,
-        "llama.attention.head_count_kv": shape.kv_heads,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "llama.rope.dimension_count": shape.width // shape.heads,
-        "llama.rope.freq_base": shape.rope_base,
-        "tokenizer.ggml.model": "no_vocab",
-    }
-
-
-def _tensors(shape: Shape, mix: str) -> list[TensorData]:
+def _tensors(architecture: Architecture, mix: str) -> list[TensorData]:
     rng = np.random.default_rng(0)
-    pools: dict[tuple[str, int], NDArray[np.uint8]] = {}
+    slots = named_slots(architecture)
+    pools: dict[tuple[str, float], NDArray[np.uint8]] = {}
     tensors = []
-    for name, dtype, extents in layout(shape, mix):
-        if len(extents) == 1:
-            tensors.append(TensorData(name, dtype, extents, rng.uniform(0.8, 1.2, extents).astype(np.float32)))
+    for name, dtype, shape, (ours, *_) in layout(architecture, mix):
+        if not slots[ours].is_matrix:
+            small = _small(slots[ours], shape, rng) * _left_to_norm(architecture, ours)
+            tensors.append(TensorData(name, dtype, shape, small.astype(np.float32)))
             continue
-        if (key := (dtype, extents[1])) not in pools:
-            # At this deviation a product is as large as its input, so activations stay near 1.
-            pools[key] = _random_blocks(dtype, extents[1] ** -0.5, rng)
-        count = math.prod(extents) // ENCODINGS[dtype].block_size
-        tensors.append(TensorData(name, dtype, extents, _runs(pools[key], count, rng)))
+        if (key := (dtype, _deviation(architecture, ours, shape[-1]))) not in pools:
+            pools[key] = _random_blocks(*key, rng)
+        count = math.prod(shape) // ENCODINGS[dtype].block_size
+        tensors.append(TensorData(name, dtype, shape, _runs(pools[key], count, rng)))
     return tensors
+
+
+def _deviation(architecture: Architecture, name: str, inputs: int) -> float:
+    """A product is as large as its input, so activations stay near 1.
+
+    Random routers and recurrences amplify any rounding until the logits cannot be checked. So beside those the
+    embedding is about as large as the sum of all the layers' outputs.
+    """
+    last = architecture.layers[-1]
+    has_experts = any(is_expert(slot.name) for slot in last.slots())
+    is_recurrent = any(isinstance(layer.mixer.state, Recurrent) for layer in architecture.layers)
+    if name == "embedding" and (has_experts or is_recurrent):
+        return float(architecture.depth**0.5 * last.residual_scale / architecture.embedding_scale)
+    return float(inputs**-0.5)
+
+
+def _small(slot: Slot, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[Any]:
+    """A weight that is never quantised. A router is sharp, so that an expert that is barely chosen counts little."""
+    if slot.name.endswith("_bias"):
+        return rng.normal(0, 0.1, shape)
+    if slot.name == "conv":  # so large that no query is near orthogonal to its key, where rounding would flip a head
+        return rng.normal(0, 2, shape)
+    if slot.name == "decay_rate":
+        return -np.exp(rng.uniform(-6, 0, shape))
+    if len(shape) > 1:
+        return rng.normal(0, (3 if slot.name == "router" else 1) * shape[-1] ** -0.5, shape)
+    if slot.name == "norm":  # of one sign, it would make a tied model repeat its last token
+        return rng.choice([-1, 1], shape)
+    return rng.uniform(0.8, 1.2, shape)
+
+
+def _left_to_norm(architecture: Architecture, name: str) -> float:
+    """The scale that Gemma 4 leaves to a norm's weights. Without it, rounding would sway attention and routing."""
+    if name.endswith(".router_norm"):
+        return math.sqrt(architecture.width)
+    if name.endswith(".post_experts_norm"):  # about the size of a weighted mean of experts, which this norm undoes
+        return 0.25
+    if not name.endswith(".k_norm"):
+        return 1.0
+    mixer = architecture.layers[int(name.split(".")[1])].mixer
+    return 1 / (mixer.scale * math.sqrt(mixer.head_dim)) if isinstance(mixer, Attention) and mixer.scale else 1.0
 
 
 def _runs(pool: NDArray[np.uint8], count: int, rng: np.random.Generator) -> Iterator[NDArray[np.uint8]]:
@@ -156,6 +139,9 @@ def _random_blocks(dtype: str, deviation: float, rng: np.random.Generator) -> ND
     if dtype in ("float16", "bfloat16"):
         return values.encode(deviation * rng.standard_normal(count, np.float32), dtype).view(np.uint8).reshape(-1, 2)
     blocks = rng.integers(256, size=(count, size), dtype=np.uint8)
+    if dtype == "mxfp4":  # its scale is a power of two, which is rounded up or down at random
+        blocks[:, 0] = 127 + np.log2(deviation / _E2M1_DEVIATION) + rng.random(count)
+        return blocks
     at, unit = _SCALES[dtype]
     scales = deviation / unit * rng.uniform(0.75, 1.25, count)
     if dtype == "q4_k":  # each run's offset is 7.5 times its scale, which centres the codes 0 to 15

@@ -26,7 +26,7 @@ _COMMANDS = {
     "run": "run an ONNX model, time it, and compare it with ONNX Runtime",
     "generate": "stream a language model's answer to a prompt",
     "convert": "write a language model as a quantised GGUF file",
-    "embed": "write the features of photos",
+    "embed": "give the embeddings of texts, or the features of photos",
     "transcribe": "write the text of a recording",
 }
 

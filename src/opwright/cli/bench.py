@@ -13,6 +13,7 @@ from pathlib import Path
 import opwright as ow
 from opwright import bench
 from opwright.bench import OURS, Row, Settings, sweep
+from opwright.bench.configs import MIXES, SHAPES
 from opwright.bench.sweep import Sweep
 from opwright.cli.display import table
 from opwright.errors import require
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         help="repeatable: a GGUF file, a safetensors folder, a hub id, or SHAPE:TYPE for random weights, where SHAPE "
-        "is smollm2-135m, llama-3.2-1b, llama-3.2-3b or llama-3-8b and TYPE is q4_0, q4_k_m, q8_0, f16 or bf16",
+        f"is one of {', '.join(SHAPES)} and TYPE one of {', '.join(MIXES)}",
     )
     add(
         "--depth", action="append", type=int, metavar="N", help="repeatable: tokens already in the context (default: 0)"

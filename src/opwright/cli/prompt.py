@@ -18,21 +18,21 @@ _MARKS = {
 }
 
 
-def read_prompt(path: str) -> str:
+def read_prompt(path: str, what: str = "prompt", most: int = _MOST_BYTES) -> str:
     """The text of a file, or with "-" of standard input."""
     name = "standard input" if path == "-" else repr(path)
-    require(path != "-" or sys.stdin, "there is no prompt, and standard input is closed")
+    require(path != "-" or sys.stdin, f"there is no {what}, and standard input is closed")
     try:
         if path == "-":
-            data = sys.stdin.buffer.read(_MOST_BYTES + 1)
+            data = sys.stdin.buffer.read(most + 1)
         else:
             with open(path, "rb") as file:
-                data = file.read(_MOST_BYTES + 1)
+                data = file.read(most + 1)
     except OSError as error:
-        raise ArgumentError(f"cannot read the prompt from {name}: {error.strerror}") from None
-    require(len(data) <= _MOST_BYTES, f"the prompt in {name} is over the limit of {_MOST_BYTES} bytes")
-    text = _decoded(data, name).replace("\r\n", "\n").removesuffix("\n")  # editors and `echo` add a final newline
-    require(text, f"the prompt in {name} is empty")
+        raise ArgumentError(f"cannot read the {what} from {name}: {error.strerror}") from None
+    require(len(data) <= most, f"the {what} in {name} is over the limit of {most} bytes")
+    text = _decoded(data, name, what).replace("\r\n", "\n").removesuffix("\n")  # editors and `echo` add a final newline
+    require(text, f"the {what} in {name} is empty")
     return text
 
 
@@ -53,11 +53,11 @@ def input_is_redirected() -> bool:
     return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
 
 
-def _decoded(data: bytes, name: str) -> str:
+def _decoded(data: bytes, name: str, what: str = "prompt") -> str:
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"the prompt in {name} is not {encoding.upper()}, at byte {error.start}") from None
-    require("\0" not in text, f"the prompt in {name} has zero bytes: it is not text, or is UTF-16 without a BOM")
+        raise ArgumentError(f"the {what} in {name} is not {encoding.upper()}, at byte {error.start}") from None
+    require("\0" not in text, f"the {what} in {name} has zero bytes: it is not text, or is UTF-16 without a BOM")
     return text

@@ -7,7 +7,7 @@ import numpy as np
 
 from opwright.bench.catalogue.describing import EIGHT_BITS, SIXTEEN_BITS, Scale, distinct, size_of, timed
 from opwright.bench.workloads import Workload
-from opwright.ops.definition import Data, case, data
+from opwright.ops.definition import Data, case, data, literal
 from opwright.quant.formats import FORMATS
 
 _COMMON_TYPES = ("q4_0", "q8_0", "q4_k", "q6_k")
@@ -80,6 +80,7 @@ def _experts(s: Scale) -> Iterator[Workload]:
     yield replace(timed("mul_mat_id", prefill, split=(0, 2), flops=flops, tolerance=EIGHT_BITS), ceiling="")
     decode = case(data(1, 1, width), w, ids(1))
     yield timed("mul_mat_id", decode, split=(), read=size_of(w) * used // experts, tolerance=EIGHT_BITS, streams=True)
+    yield timed("route_experts", case(data(s.tokens, 128), 8))
     rows = data(s.tokens, used, s.width(1024))
     yield timed("add_id", case(rows, data(experts, rows.shape[2]), ids(s.tokens)), split=(0, 2))
 
@@ -107,6 +108,10 @@ def _recurrences(s: Scale) -> Iterator[Workload]:
     state = data(1, channels, 1, 16)
     yield timed("ssm_scan", case(x, steps, rates, b, b, state), split=())
     yield timed("ssm_conv", case(data(1, channels, s.prompt + 3), data(channels, 4)), split=())
+    slot = literal([0], "int32")
+    for count in (s.prompt, 1):
+        update = case(data(1, count, channels), data(channels, 4), data(1, 3, channels, state=True), (slot, slot))
+        yield timed("ssm_conv_update", update, split=())
     chunks = s.tokens // 4
     triangles = data(chunks, 64, 64, values=lambda rng, shape: np.eye(64) + rng.uniform(-0.1, 0.1, shape))
     yield timed("solve_triangular", case(triangles, data(chunks, 64, 64)))

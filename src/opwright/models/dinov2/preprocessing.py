@@ -6,6 +6,7 @@ import numpy as np
 
 from opwright.models.formats.fields import Fields
 from opwright.models.formats.parameters import Array
+from opwright.models.formats.preprocessor import per_channel
 
 #: For a folder with no settings: ImageNet's statistics, with which DINOv2 was trained.
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -19,8 +20,8 @@ class Preprocessing:
         self._filter = settings.integer("resample", _BICUBIC, least=0, most=5)
         self._white = 1 / settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0
         normalise = settings.flag("do_normalize", True)
-        self._mean = _per_channel(settings, "image_mean") if normalise else 0.0
-        self._deviation = _per_channel(settings, "image_std") if normalise else 1.0
+        self._mean = per_channel(settings, "image_mean") if normalise else 0.0
+        self._deviation = per_channel(settings, "image_std") if normalise else 1.0
         if not np.all(self._deviation):
             settings.refuse("image_std", "other than 0")
 
@@ -28,11 +29,3 @@ class Preprocessing:
         """From an RGB Pillow image to [3, height, width]."""
         levels = np.asarray(image.resize((width, height), self._filter), np.float32)
         return ((levels / self._white - self._mean) / self._deviation).transpose(2, 0, 1)
-
-
-def _per_channel(settings: Fields, key: str) -> Array:
-    value = settings.get(key)
-    values = value if isinstance(value, list) else [value] * 3
-    if len(values) != 3 or not all(type(each) in (int, float) and abs(each) < 1e30 for each in values):
-        settings.refuse(key, "a number, or one for each of red, green and blue")
-    return np.array(values, np.float32)

@@ -51,7 +51,6 @@ ANY_GENERATION = (
     refused("sequence_bias exponential_decay_length_penalty watermarking_config", "biased logits", unless=([], {})),
     refused("min_length", "a shortest answer", unless=(0, 1)),
     refused("min_new_tokens", "a shortest answer", unless=(0,)),
-    refused("stop_strings", "stop strings", unless=([],)),
     refused("guidance_scale", "classifier-free guidance", unless=(1,)),
     refused("dola_layers", "decoding by contrasting layers"),
     refused("token_healing", "token healing", unless=(False,)),

@@ -1,6 +1,7 @@
 """How each element type is laid out in a file."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 
@@ -56,6 +57,12 @@ ENCODINGS = {
     "uint16": Encoding(None, 1, 2, "<u2"),
     "uint32": Encoding(None, 1, 4, "<u4"),
     "uint64": Encoding(None, 1, 8, "<u8"),
+    # What `quantized/` makes of other libraries' weights. A block has its float32 factors, and then its codes.
+    **{f"fp8_{size}": Encoding(None, size, 4 + size) for size in (32, 64, 128)},
+    **{
+        f"affine{bits}_{size}_{factors}": Encoding(None, size, 4 * factors + size * bits // 8)
+        for bits, size, factors in product((2, 4, 8), (32, 64, 128), (1, 2))
+    },
 }
 #: The floats that weights may be stored as.
 FLOATS = ("float32", "float16", "bfloat16")

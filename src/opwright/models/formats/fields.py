@@ -66,6 +66,14 @@ class Fields:
             self.refuse(key, "a list of strings")
         return value
 
+    def integers(self, key: str, least: int = 0) -> list[int]:
+        """A list of at least so many, which may be missing if that is none."""
+        value = self.get(key, [])
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(value, list) or len(value) < least or not set(map(type, value)) <= {int, bool}:
+            self.refuse(key, f"a list of {f'{least} ' * bool(least)}integers")
+        return value
+
     def numbers(self, key: str, count: int, fill: int) -> NDArray[Any]:
         """An array of `count` numbers, all `fill` if the key is missing."""
         value = self.get(key, np.full(count, fill))

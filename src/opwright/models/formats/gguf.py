@@ -54,6 +54,14 @@ def read_gguf(path: str | os.PathLike[str]) -> GGUF:
             return _built(paths[0], first, _joined(paths, {paths[0]: first, path: given}, totals))
 
 
+def read_setting(path: Path, key: str) -> tuple[Any, Any]:
+    """A file's architecture and its value of one of that architecture's keys, without building the vocabulary."""
+    first = path.with_name(part_names(path.name)[0])
+    with open_header(first if first.exists() else path, Counter()) as header:
+        architecture = header.metadata.get("general.architecture", lambda: None)()
+        return architecture, header.metadata.get(f"{architecture}.{key}", lambda: None)()
+
+
 def part_names(name: str) -> list[str]:
     """The names of all parts of the split file that `name` belongs to, or just `name`."""
     match = _PART_NAME.fullmatch(name)

@@ -34,11 +34,15 @@ def open_source(path: Path) -> Iterator[tuple[BinaryIO, Source]]:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-def parse_json(data: bytes, path: Path) -> dict[str, Any]:
+def parse_any_json(data: bytes, path: Path) -> Any:
     try:
-        value = json.loads(data)
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: its JSON does not parse ({error})") from error
+
+
+def parse_json(data: bytes, path: Path) -> dict[str, Any]:
+    value = parse_any_json(data, path)
     if not isinstance(value, dict):
         raise ModelError(f"{path} is damaged: its JSON is not an object")
     return value

@@ -1,19 +1,24 @@
 """A conversation that keeps its KV cache from turn to turn."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import takewhile
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from opwright.errors import ArgumentTypeError
-from opwright.models.llm.generation import Generation, Request
-from opwright.models.llm.runner import Context
-from opwright.models.pool import Loan
+from opwright.errors import ArgumentTypeError, require
+from opwright.models.llm.context import Context
+from opwright.models.llm.controls.readers import Piece
+from opwright.models.llm.controls.request import Request
+from opwright.models.llm.generation import Generation
+from opwright.models.llm.vision.pictures import is_image, picture_of
+from opwright.models.llm.vision.prompt import Prompt, with_images_as
 from opwright.models.tokenizers.control_text import Verbatim
-from opwright.models.tokenizers.messages import join_parts
+from opwright.models.tokenizers.messages import join_parts, text_of
 
 if TYPE_CHECKING:
     from opwright.models.llm.model import LanguageModel
+
+#: A template may spell this many of the tokens that open an answer otherwise in the next turn, as it drops `<think>`.
+_OPENING_TOKENS = 8
 
 
 class Chat:
@@ -26,14 +31,13 @@ class Chat:
             self.messages.append({"role": "system", "content": _text("system", system)})
         self._model = model
         self._context = context
-        #: The latest turn. The cache holds the start of its prompt and its answer.
-        self._prompt: list[int] = []
-        self._answer: list[int] = []
-        self._pieces: Generator[str, None, None] | None = None
+        self._pieces: Generator[Piece, None, None] | None = None
+        #: The latest prompt, which keeps its images from being encoded again.
+        self._prompt: Prompt | None = None
 
     def send(
         self,
-        text: str | Sequence[Mapping[str, str]],
+        text: str | Sequence[Mapping[str, Any]],
         max_tokens: int | None = None,
         temperature: float = 0.0,
         *,
@@ -42,31 +46,57 @@ class Chat:
         seed: int | None = None,
         template_args: Mapping[str, Any] | None = None,
         parse_special: bool = False,
+        **controls: Any,
     ) -> Generation:
         """Add the user's message, and yield the answer as `generate` does, by default until the model ends it.
 
+        In place of the user's text there may be a list of text and image parts, or a list of whole messages,
+        such as the results of tool calls.
+        `controls` are the other keywords of `generate`, such as `stop`, `json_schema` and `tools`. Those and
         `template_args` hold for this turn. `parse_special` holds for this message alone, in later turns too.
         An earlier answer that is still under way ends where it is. A message that is refused changes nothing.
         """
-        content = _text("text", text)
-        question = {"role": "user", "content": Verbatim(content) if parse_special else content}
-        reply = {"role": "assistant", "content": ""}
-        most = self._model.context_length if max_tokens is None else max_tokens
-        request = Request.checked(most, temperature, top_k, top_p, seed, ignore_eos=False)
-        prompt = self._model._prompt_tokens([*self.messages, question], True, template_args, parse_special=False)
+        model = self._model
+        news = _messages(text, parse_special)
+        most = model.context_length if max_tokens is None else max_tokens
+        controls |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        request = Request.checked(model._vocabulary, most, **controls)
+        news = with_images_as(news, self._picture, first=len(self.messages))
+        prompt = model._chat_prompt([*self.messages, *news], request, template_args, parse_special=False)
+        answer = model._answer(prompt.tokens, request, chat=True)
         if self._pieces is not None:
             self._pieces.close()
-        # Keep the cache up to the first token that differs: an answer's text may encode otherwise than it was
+        # The cache is kept up to the first token that differs: an answer's text may encode otherwise than it was
         # generated, and a template may rewrite earlier turns.
-        known = (self._prompt + self._answer)[: self._context.length]
-        self._context.length = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(known, prompt[:-1])))
-        result = self._model._start(prompt, request, partial(Loan, self._context), continues=False)
-        result.cached_tokens = self._context.length
+        result = model._start(self._context, prompt, answer)
+        self._context.mark(len(prompt.tokens) - _OPENING_TOKENS)
+        reply = {"role": "assistant", "content": ""}
+        result._pieces = self._pieces = _recorded(result._pieces, answer.tool_calls, reply)
         self._prompt = prompt
-        self._answer = result.tokens
-        result._pieces = self._pieces = _recorded(result._pieces, reply)
-        self.messages += [question, reply]
+        self.messages += [*with_images_as(news, lambda part, _: part["image"].part()), reply]
         return result
+
+    def _picture(self, part: Mapping[str, Any], name: str) -> dict[str, Any]:
+        """An image is read once, so that the conversation does not change with its file."""
+        self._model._images.files(name)
+        return {"type": "image", "image": picture_of(part, name, self._model.local_images)}
+
+
+def _messages(given: Any, parse_special: bool) -> list[dict[str, Any]]:
+    items = [given] if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else []
+    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
+        require(not parse_special, "parse_special is for the user's text, and not for whole messages")
+        return [dict(item) for item in items]
+    if any(map(is_image, items)):
+        parts = [part if is_image(part) else _text_part(part, place, parse_special) for place, part in enumerate(items)]
+        return [{"role": "user", "content": parts}]
+    content = _text("text", given)
+    return [{"role": "user", "content": Verbatim(content) if parse_special else content}]
+
+
+def _text_part(part: Any, place: int, parse_special: bool) -> dict[str, str]:
+    words = text_of(part, f"text[{place}]")
+    return {"type": "text", "text": Verbatim(words) if parse_special else words}
 
 
 def _text(name: str, content: str | Sequence[Mapping[str, str]]) -> str:
@@ -77,7 +107,12 @@ def _text(name: str, content: str | Sequence[Mapping[str, str]]) -> str:
     return content
 
 
-def _recorded(pieces: Iterator[str], message: dict[str, str]) -> Generator[str, None, None]:
+def _recorded(
+    pieces: Iterator[Piece], calls: list[dict[str, Any]], message: dict[str, Any]
+) -> Generator[Piece, None, None]:
     for piece in pieces:
-        message["content"] += piece
+        field = "content" if piece.kind == "text" else "reasoning_content"
+        message[field] = message.get(field, "") + piece.text
         yield piece
+    if calls:
+        message["tool_calls"] = deepcopy(calls)

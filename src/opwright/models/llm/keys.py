@@ -1,7 +1,8 @@
-"""The verdict on every key that transformers or llama.cpp reads for Llama, Mistral, Qwen2 and Qwen3.
+"""The verdicts on the keys that transformers or llama.cpp reads for language models.
 
 config.json and generation_config.json mean what they mean to transformers, and GGUF what it means to llama.cpp.
-A key that is in no table is read by neither. GGUF's `tokenizer.*` keys are the tokenizer's.
+A key that an architecture reads is followed, whatever stands here, and its own `keys` may give other verdicts.
+GGUF's `tokenizer.*` keys are the tokenizer's.
 """
 
 from opwright.models.formats.common_keys import ANY_CONFIG, ANY_GENERATION
@@ -24,6 +25,7 @@ CONFIG_KEYS = KeyTable(
     refused("kv_sharing_modes", "layers that share a KV cache"),
     refused("number_of_conv_states", "convolution layers"),
     harmless("attention_dropout initializer_range pad_token_id", "only training uses them"),
+    harmless("router_aux_loss_coef router_jitter_noise output_router_logits", "only training uses them"),
     harmless("bos_token_id", "the tokenizer's own files say how a text starts"),
     harmless("use_cache pretraining_tp", "they choose between ways to compute the same result"),
     harmless(
@@ -39,8 +41,7 @@ ROPE_KEYS = KeyTable(
     followed("low_freq_factor high_freq_factor"),
     followed("attention_factor mscale mscale_all_dim beta_fast beta_slow truncate"),
     refused("full_attention sliding_attention", "RoPE that differs between layers"),
-    harmless("short_factor long_factor", "only LongRoPE reads them, and that type is refused"),
-    harmless("mrope_section", "a text token has the same position in every section"),
+    followed("short_factor long_factor mrope_section mrope_interleaved llama_4_scaling_beta"),
     harmless("attn_factor extrapolation_factor", "llama.cpp's converter copies them, but neither program applies them"),
 )
 
@@ -52,7 +53,8 @@ GENERATION_KEYS = KeyTable(
     suggested("repetition_penalty encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size"),
     suggested("num_beams num_beam_groups diversity_penalty length_penalty early_stopping penalty_alpha"),
     suggested("max_length max_new_tokens forced_eos_token_id max_time num_return_sequences"),
-    refused("suppress_tokens begin_suppress_tokens", "banned tokens", unless=([],)),
+    followed("suppress_tokens stop_strings"),
+    refused("begin_suppress_tokens", "tokens that are banned at the start", unless=([],)),
     harmless("bos_token_id pad_token_id decoder_start_token_id", "a prompt is never empty, padded or for an encoder"),
 )
 
@@ -87,7 +89,9 @@ GGUF_MODEL_KEYS = KeyTable(
     # llama.cpp neither writes nor reads this for these families. `convert` writes it, to keep Mistral's window.
     followed("attention.sliding_window"),
     refused("attention.causal", "bidirectional attention", unless=(True,)),
-    refused("expert_count expert_used_count expert_group_count", "a mixture of experts", unless=(0,)),
+    refused(
+        "expert_count expert_used_count expert_group_count", "a mixture of experts for this architecture", unless=(0,)
+    ),
     refused("nextn_predict_layers", "layers for multi-token prediction", unless=(0,)),
     refused("classifier_free_guidance", "classifier-free guidance", unless=(False,)),
     refused("rope.section_order", "multimodal RoPE", unless=("tyxz",)),

@@ -1,7 +1,7 @@
-"""Puts a language model's weights on a device."""
+"""Decides which device holds each weight of a language model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,158 +10,179 @@ import numpy as np
 
 import opwright as ow
 from opwright import Device, Tensor
-from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfMemoryError, require, warn
-from opwright.models.formats.encodings import ENCODINGS, FLOATS
-from opwright.models.llm.architectures.llama import Llama
-from opwright.models.llm.checkpoint import Checkpoint, open_checkpoint
-from opwright.models.llm.model import LanguageModel
-from opwright.models.llm.recipes import type_on_load
+from opwright.errors import ArgumentTypeError, OutOfMemoryError, require
+from opwright.models.llm.blocks.experts import is_expert
+from opwright.models.llm.cache import CHUNK, state_bytes
+from opwright.models.llm.checkpoint import Checkpoint
 
-#: A device keeps room for the KV cache of this many tokens, and for the activations of a call with this many.
+#: A device keeps room for the KV cache of this many tokens.
 _CACHED_TOKENS = 4096
-_CALL_TOKENS = 512
 #: One thread copies from the page cache several times more slowly than a GPU takes the bytes.
 _MOST_READERS = 8
-_HALVES = ("float16", "bfloat16")
+#: Gives a named weight on a device.
+Load = Callable[[str, Device], Tensor]
 
 
-class _Types(NamedTuple):
-    """What the matrices that are stored as floats become, and the dtype that was asked for the activations."""
+class Placement(NamedTuple):
+    """What the caller asked for."""
 
-    quantize: str | None
-    dtype: str | None
-
-
-def load_language(
-    path_or_hub_id: str | os.PathLike[str], place: Device, quantize: str | None, dtype: str | None, fallback: bool
-) -> LanguageModel:
-    agree = dtype not in _HALVES or quantize not in FLOATS or quantize == dtype
-    require(agree, f"dtype is {dtype!r}, which converts the weights too, so quantize cannot be {quantize!r}")
-    checkpoint = _opened(path_or_hub_id, place)
-    if quantize == "auto":
-        quantize = None if checkpoint.is_gguf else "q8_0"
-    is_exact = quantize == "float32" or not (quantize or checkpoint.is_gguf)
-    cache_dtype = dtype if dtype in _HALVES else "float32" if is_exact else "float16"
-    may_spread = fallback and os.environ.get("OPWRIGHT_NO_FALLBACK", "") in ("", "0") and place.name != "cpu"
-    room = _Room.of(checkpoint, ENCODINGS[cache_dtype].block_bytes) if may_spread else None
-    weights, reasons = _placed(checkpoint, place, _Types(quantize, dtype), room)
-    network = Llama(checkpoint.config, weights, dtype or "float32")
-    with suppress(OutOfMemoryError):  # those that are left apart work as well
-        network.join_qkv()
-    network.fallback = fallback
-    network.reasons = tuple(reasons)
-    is_16_bit = all(x.dtype in _HALVES for name, x in weights.items() if name.startswith("layers.") and x.ndim == 2)
-    if dtype in _HALVES or (dtype is None and checkpoint.is_gguf and is_16_bit):
-        network.precision = "fast"
-    if reasons:
-        warn(f"load: {'; '.join(reasons)}", ow.FallbackWarning)
-    return LanguageModel(checkpoint, network, place, cache_dtype)
-
-
-def _opened(path_or_hub_id: str | os.PathLike[str], device: Device) -> Checkpoint:
-    """A GPU's first use takes a while in its driver. The header and the vocabulary are read meanwhile."""
-    if device.kind != "gpu":
-        return open_checkpoint(path_or_hub_id)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(ow.synchronize, device)
-        checkpoint = open_checkpoint(path_or_hub_id)
-        with suppress(ModelError):  # it is raised again if text is ever given
-            _ = checkpoint.tokenizer
-    return checkpoint
-
-
-class _Room(NamedTuple):
-    """The sizes of the buffers that running needs beside the weights.
-
-    A device does not say how much of its memory is free. So placeholders of these sizes are allocated beside the
-    weights, and released once all is loaded.
-    """
-
-    activations: list[int]
-    layer_cache: list[int]
+    devices: tuple[Device, ...]
+    #: Each device's share of the layers.
+    split: tuple[float, ...]
+    #: The layers, from the first, whose experts stay on the CPU. True is all.
+    cpu_experts: int
+    fallback: bool
 
     @staticmethod
-    def of(checkpoint: Checkpoint, cache_itemsize: int) -> "_Room":
-        config = checkpoint.config
-        keys_bytes = config.kv_heads * config.head_dim * min(config.context, _CACHED_TOKENS) * cache_itemsize
-        row = 4 * min(config.context, _CALL_TOKENS)
-        return _Room([row * config.ffn] * 3 + [row * config.width] * 6 + [4 * config.vocabulary] * 4, [keys_bytes] * 2)
+    def checked(
+        devices: Sequence[Device], split: Sequence[float] | None, cpu_experts: int, fallback: bool
+    ) -> "Placement":
+        require(0 < len(devices) == len(set(devices)), f"device must name different devices, not {list(devices)}")
+        shares = [device.memory_bytes for device in devices] if split is None else split
+        if not isinstance(shares, Sequence) or not all(isinstance(share, int | float) for share in shares):
+            raise ArgumentTypeError(f"split must be a list of numbers, not {split!r}")
+        valid = len(shares) == len(devices) and all(0 < share < np.inf for share in shares)
+        require(valid, f"split is {split}, and must have a positive number for each of the {len(devices)} devices")
+        if not isinstance(cpu_experts, int):
+            raise ArgumentTypeError(f"cpu_experts must be True, False or a number of layers, not {cpu_experts!r}")
+        require(cpu_experts >= 0, f"cpu_experts must not be negative, and is {cpu_experts}")
+        return Placement(tuple(devices), tuple(shares), cpu_experts, fallback)
+
+
+class _Unit(NamedTuple):
+    """Weights that lie on one device, and the sizes of the buffers that running them needs there."""
+
+    names: list[str]
+    room: Sequence[int] = ()
+
+
+class _Units(NamedTuple):
+    layers: list[_Unit]
+    #: Each layer's routed experts.
+    experts: list[_Unit]
+    #: The head, then any tables that only the input reads.
+    ends: list[_Unit]
+    #: The sizes of a step's buffers, which each device needs.
+    activations: list[int]
+
+
+def placed(
+    checkpoint: Checkpoint, placement: Placement, load: Load, cache_itemsize: int
+) -> tuple[dict[str, Tensor], list[str]]:
+    """The weights, and why any are on the CPU that were not asked to be."""
+    units = _units(checkpoint, cache_itemsize)
+    has_experts = any(unit.names for unit in units.experts)
+    require(has_experts or not placement.cpu_experts, f"cpu_experts is set, but {checkpoint.path} has no experts")
+    on_cpu = len(units.layers) if placement.cpu_experts is True else placement.cpu_experts
+    plan = _as_asked(units, placement, on_cpu)
+    first = placement.devices[0]
+    may_spread = placement.fallback and os.environ.get("OPWRIGHT_NO_FALLBACK", "") in ("", "0")
+    may_spread &= any(device.name != "cpu" for device in placement.devices)
+    sizes = {name: weight.nbytes for name, weight in checkpoint.weights.items()}
+    as_stored = sum(sizes[name] for unit, device in plan if device is first for name in unit.names)
+    if len(placement.devices) > 1 or (first.kind == "gpu" and as_stored < first.memory_bytes):
+        with suppress(OutOfMemoryError):  # one at a time they need less memory, and may be spread
+            return _side_by_side(plan, load, sizes, units.activations if may_spread else None), []
+    if may_spread:
+        return _Spread(placement.devices, load).filled(units, on_cpu)
+    return {name: load(name, device) for unit, device in plan for name in unit.names}, []
+
+
+def _units(checkpoint: Checkpoint, cache_itemsize: int) -> _Units:
+    architecture = checkpoint.architecture
+    tokens = min(architecture.context, _CACHED_TOKENS)
+    layers = [_Unit([], state_bytes(layer.mixer.state, tokens, cache_itemsize)) for layer in architecture.layers]
+    experts = [_Unit([]) for _ in layers]
+    head, tables = _Unit([]), _Unit([])
+    widest = architecture.width
+    for name in checkpoint.weights:
+        slot = checkpoint.slots[name]
+        if name.startswith("layers."):
+            (experts if is_expert(name) else layers)[int(name.split(".")[1])].names.append(name)
+            widest = max(widest, int(np.prod(slot.shape[:-1]) * slot.used))
+        else:
+            (head if slot.used and (name != "embedding" or architecture.tied) else tables).names.append(name)
+    head.names.sort(key=lambda name: name in ("embedding", "output"))  # a message names the last
+    row = 4 * min(architecture.context, CHUNK)
+    activations = [row * widest] * 3 + [row * architecture.width] * 6 + [4 * architecture.vocabulary] * 4
+    return _Units(layers, experts, [unit for unit in (head, tables) if unit.names], activations)
+
+
+def _as_asked(units: _Units, placement: Placement, on_cpu: int) -> list[tuple[_Unit, Device]]:
+    """Each device takes a run of layers. The input is on the first, and the head on the last."""
+    count = len(units.layers)
+    edges = np.cumsum(placement.split) / sum(placement.split)
+    homes = [placement.devices[np.searchsorted(edges, (layer + 0.5) / count)] for layer in range(count)]
+    experts = [ow.device("cpu") if layer < on_cpu else home for layer, home in enumerate(homes)]
+    return [*zip(units.layers, homes), *zip(units.experts, experts), *zip(units.ends, (homes[-1], homes[0]))]
 
 
 def _placeholders(sizes: Sequence[int], device: Device) -> list[Tensor]:
+    """A device does not say how much of its memory is free. So room is tried by allocating it while weights load."""
     return [ow.zeros(size // 2, dtype="int16", device=device) for size in sizes]
 
 
-def _placed(
-    checkpoint: Checkpoint, device: Device, types: _Types, room: _Room | None
-) -> tuple[dict[str, Tensor], list[str]]:
-    """The weights, and why any are on the CPU. Without `room` none may be."""
-    if device.kind == "gpu" and sum(each.nbytes for each in checkpoint.weights.values()) < device.memory_bytes:
-        with suppress(OutOfMemoryError):  # one at a time they need less memory, and may be spread
-            return _side_by_side(checkpoint, device, types, room), []
-    if room:
-        return _spread(checkpoint, device, types, room)
-    return {name: _weight(checkpoint, name, device, types) for name in checkpoint.weights}, []
-
-
-def _side_by_side(checkpoint: Checkpoint, device: Device, types: _Types, room: _Room | None) -> dict[str, Tensor]:
-    """Load all the weights on several threads, the largest first."""
-    names = sorted(checkpoint.weights, key=lambda name: -checkpoint.weights[name].nbytes)
+def _side_by_side(
+    plan: Sequence[tuple[_Unit, Device]], load: Load, sizes: dict[str, int], activations: Sequence[int] | None
+) -> dict[str, Tensor]:
+    """Load all the weights on several threads, the largest first. Given `activations`, make sure that there is room."""
+    homes = {name: device for unit, device in plan for name in unit.names}
+    names = sorted(homes, key=lambda name: -sizes[name])
     with ThreadPoolExecutor(min(_MOST_READERS, os.cpu_count() or 1)) as pool:
-        loaded = dict(zip(names, pool.map(lambda name: _weight(checkpoint, name, device, types), names)))
-    if room:
-        _placeholders(room.activations + room.layer_cache * checkpoint.config.layers, device)
-    return {name: loaded[name] for name in checkpoint.weights}
+        weights = dict(zip(names, pool.map(lambda name: load(name, homes[name]), names)))
+    for device in {device for unit, device in plan if unit.room} if activations else ():
+        _placeholders([*(activations or ()), *(n for unit, home in plan if home is device for n in unit.room)], device)
+    return {name: weights[name] for name in sizes}
 
 
-def _spread(checkpoint: Checkpoint, device: Device, types: _Types, room: _Room) -> tuple[dict[str, Tensor], list[str]]:
-    """Fill the device with the first layers, then the output, then the embedding. The rest goes to the CPU."""
-    config = checkpoint.config
-    cpu = ow.device("cpu")
-    weights: dict[str, Tensor] = {}
-    held: list[Tensor] = []
+class _Spread:
+    """Fills the devices in turn, and leaves the rest on the CPU."""
 
-    def put(names: list[str], place: Device, sizes: Sequence[int] = ()) -> str:
-        """Load these weights and reserve `sizes`. If they do not all fit, load none and return the cause."""
+    def __init__(self, devices: Sequence[Device], load: Load) -> None:
+        self._devices = devices
+        self._load = load
+        self._cpu = ow.device("cpu")
+        self._weights: dict[str, Tensor] = {}
+        self._held: list[Tensor] = []
+        #: Why the latest unit did not fit.
+        self._cause = ""
+
+    def filled(self, units: _Units, on_cpu: int) -> tuple[dict[str, Tensor], list[str]]:
+        """What every token reads comes first: the layers without their experts, and the head."""
+        usable = [device for device in self._devices if self._fits(_Unit([], units.activations), device)]
+        reasons: list[str] = []
+        homes: list[Device] = []
+        left = usable
+        for layer, unit in enumerate(units.layers):
+            if not (home := self._put(unit, left)) and not reasons:
+                reasons.append(f"layers {layer} to {len(units.layers) - 1} moved to cpu: {self._cause}")
+            homes.append(home or self._cpu)
+            left = left[left.index(home) :] if home else []
+        head, *tables = units.ends
+        if not self._put(head, usable[::-1]):
+            reasons.append(f"{head.names[-1]} moved to cpu: {self._cause}")
+        moved = 0
+        for layer, (unit, home) in enumerate(zip(units.experts, homes)):
+            moved += not self._put(unit, [self._cpu if layer < on_cpu else home])
+        if moved:
+            reasons.append(f"the experts of {moved} layers moved to cpu: {self._cause}")
+        reasons += (f"{unit.names[0]} moved to cpu: {self._cause}" for unit in tables if not self._put(unit, usable))
+        return self._weights, reasons
+
+    def _put(self, unit: _Unit, candidates: Sequence[Device]) -> Device | None:
+        """Load a unit on the first candidate with room for it, and return that. Failing all, it goes to the CPU."""
+        home = next((device for device in candidates if self._fits(unit, device)), None)
+        if home is None:
+            self._weights |= {name: self._load(name, self._cpu) for name in unit.names}
+        return home
+
+    def _fits(self, unit: _Unit, device: Device) -> bool:
+        """If it does not all fit, nothing is loaded."""
         try:
-            spare = _placeholders(sizes, device)
-            weights.update({name: _weight(checkpoint, name, place, types) for name in names})
+            spare = _placeholders(unit.room, device)
+            self._weights |= {name: self._load(name, device) for name in unit.names}
         except OutOfMemoryError as error:
-            if place is cpu:
-                raise
-            return str(error).removeprefix("zeros: ")
-        held.extend(spare)
-        return ""
-
-    reasons: list[str] = []
-    cause = put([], device, room.activations)
-    for layer in range(config.layers):
-        names = [name for name in checkpoint.weights if name.startswith(f"layers.{layer}.")]
-        if cause := cause or put(names, device, room.layer_cache):
-            put(names, cpu)
-            reasons = reasons or [f"layers {layer} to {config.layers - 1} moved to cpu: {cause}"]
-    head = [name for name in ("norm", "output_bias") if name in checkpoint.weights]
-    for names in [[*head, "embedding"]] if config.tied_embeddings else [[*head, "output"], ["embedding"]]:
-        if cause := put(names, device) if held else cause:
-            put(names, cpu)
-            reasons.append(f"{names[-1]} moved to cpu: {cause}")
-    return weights, reasons
-
-
-def _weight(checkpoint: Checkpoint, name: str, device: Device, types: _Types) -> Tensor:
-    stored = checkpoint.weights[name]
-    try:
-        with stored.opened() as file:
-            weight = ow.from_blocks(file, stored.dtype, stored.shape, device)
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise ModelError(f"the weight {name} cannot be loaded: {error}") from None
-    if weight.ndim < 2 or stored.dtype not in FLOATS:
-        return weight
-    dtype = (types.quantize and type_on_load(name, stored.shape, types.quantize, checkpoint.config)) or stored.dtype
-    if dtype in FLOATS and types.dtype in _HALVES:
-        dtype = types.dtype
-    if dtype == stored.dtype:
-        return weight
-    if dtype == "float16" and (largest := ow.max(abs(weight)).item()) > float(np.finfo(np.float16).max):
-        raise ModelError(f"{stored.where} holds {largest}, which cannot be stored as float16")
-    return weight.astype(dtype) if dtype in FLOATS else ow.quantize(weight, dtype)
+            self._cause = str(error).removeprefix("zeros: ")
+            return False
+        self._held += spare
+        return True

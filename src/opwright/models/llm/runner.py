@@ -1,194 +1,177 @@
-"""One sequence of tokens in a KV cache, and the compiled calls that extend it."""
+"""Runs batches of sequences through a network, over one paged cache."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import opwright as ow
-from opwright import Device, State, Tensor
-from opwright.models.llm.architectures.llama import LayerCache, Llama, Weights
+from opwright import Tensor
+from opwright.errors import ArgumentError
+from opwright.models.llm.cache import Cache
+from opwright.models.llm.context import Context
+from opwright.models.llm.feeds import Part, arranged, decode_feeds, inserts, padded_batch, step_feed
+from opwright.models.llm.network import Network
+from opwright.models.llm.plans import MOST_AHEAD, DecodeQueue, Forward, Head, Insert, Output
+from opwright.models.llm.step import Layout
 
-Cache = Sequence[LayerCache]
-
-#: Tokens run in calls of these sizes, padded up, so that a few plans serve every prompt.
-_BUCKETS = (1, 16, 32, *range(64, 513, 64))
-_LEAST_CAPACITY = 512
-#: A call's integers start with the cache's new length, the place of the last real token, and random bits.
-_HEADER = 4
-#: Decode steps that are queued at once, and the longest that a token may wait to be shown because of that.
-_MOST_AHEAD = 16
+#: The longest that a token may wait to be shown because steps are queued ahead.
 _AHEAD_SECONDS = 0.01
 
 
-class Sampling(NamedTuple):
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
+class Runner:
+    """Any thread may call it, and steps take turns. A context belongs to one caller at a time."""
 
+    def __init__(self, network: Network, cache_dtype: str) -> None:
+        architecture = network.architecture
+        kinds = [layer.mixer.state for layer in architecture.layers]
+        #: The functions that close over the cache's states. The cache drops them before it replaces those.
+        self._closures: dict[object, Any] = {}
+        runner = weakref.proxy(self)  # a cycle would keep a dropped model's weights until the collector runs
+        self.cache = Cache(kinds, network.devices, cache_dtype, architecture.context, lambda: runner._closures.clear())
+        self._architecture = architecture
+        self._device = network.devices[0]
+        self._traits = (self.cache.windows, bool(architecture.long_from), architecture.has_sections)
+        self._forward = Forward(network, self.cache)
+        self._lock = threading.RLock()
+        self._uploaded: tuple[object, Tensor] | None = None
 
-class Context:
-    def __init__(self, network: Llama, device: Device, cache_dtype: str) -> None:
-        self._network = network
-        self._device = device
-        self._dtype = cache_dtype
-        self._cache: Cache = []
-        self._capacity = 0
-        self._ends = _compile_ends(network)
-        # For steps that are queued ahead: whose turn it is, their feeds, and the token that each takes.
-        shapes = ((1,), (_MOST_AHEAD, _HEADER + 2), (_MOST_AHEAD + 1,))
-        self._queue = [State(ow.tensor(np.zeros(shape, np.uint32), device=device)) for shape in shapes]
-        self._fill_queue = _compiled(network, partial(_fill_queue, self._queue))
-        #: The tokens in the cache. Lower it to forget the rest.
-        self.length = 0
+    def context(self) -> Context:
+        return Context(self.cache, self._architecture.long_from)
 
-    def reserve(self, capacity: int) -> None:
-        """Make room for this many tokens. The cache doubles, so that few plans are ever made again."""
-        if capacity <= self._capacity:
-            return
-        config = self._network.config
-        capacity = max(capacity, min(max(_LEAST_CAPACITY, 1 << (capacity - 1).bit_length()), config.context))
-        zeros = (ow.tensor(0, self._dtype, self._network.device_of(layer)) for layer in range(config.layers))
-        empties = (ow.broadcast_to(zero, (config.kv_heads, capacity, config.head_dim)) for zero in zeros)
-        cache = [(ow.State(empty), ow.State(empty)) for empty in empties]
-        if self.length:
-            for new, old in zip(sum(cache, ()), sum(self._cache, ())):
-                positions = ow.arange(self.length, dtype="int32", device=new.device)
-                ow.write_rows(new, old.value[:, : self.length], positions, axis=1, mode="drop")
-        self.step, self.whole_step, self.decode = _compile(self._network, self._ends, cache, *self._queue)
-        self._cache = cache  # no call comes between these, so Ctrl-C cannot leave them at odds
-        self._capacity = capacity
+    def reserve(self, context: Context, length: int) -> None:
+        with self._lock:
+            self.cache.reserve(context.holding, length)
 
-    def next_token(self, tokens: Sequence[int], sampling: Sampling, random: int = 0) -> int:
-        """Add tokens, and choose the one after them on the device."""
-        for feed, _ in self._feeds(tokens, random):
-            token = self.step(feed, sampling)
-        return int(token.item())
+    def step(
+        self, parts: Sequence[Part], output: Output, arguments: Sequence[Any] = (), randoms: Sequence[int] = ()
+    ) -> Tensor:
+        """Add some pending tokens of each sequence to the cache, in one forward pass.
+
+        The result's first rows are those of the parts, in order. With `output.every` there must be one part.
+        A head's arguments need a row for each member that `arranged` gives, so those of the padding come last.
+        """
+        with self._lock:
+            layout, feed, tables, spans = self.prepared(parts, randoms)
+            forward = self.whole_step if layout.decodes and not spans else self._forward
+            result: Tensor = forward(layout, output, feed, tables, arguments, spans)
+            for context, count in parts:
+                context.holding.advance(count)
+        return result
+
+    def prepared(
+        self, parts: Sequence[Part], randoms: Sequence[int] = ()
+    ) -> tuple[Layout, Tensor, Tensor, list[Insert]]:
+        """Give the parts their blocks. Returns the step's layout, feed, block tables and spans' embeddings."""
+        for context, count in parts:
+            self.cache.reserve(context.holding, len(context.tokens))
+            self.cache.prepare(context.holding, count)
+        groups, members = arranged(parts)
+        bidirectional = any(part.context.image_ahead() for part in parts)
+        assert len(parts) == 1 or not bidirectional, "an image whose tokens see each other is a step of its own"
+        layout = Layout(groups, *self._traits, bidirectional)
+        feed = ow.tensor(step_feed(layout, members, parts, randoms), device=self._device)
+        return layout, feed, self._tables([part and part.context for part, _, _ in members]), inserts(members)
+
+    @property
+    def whole_step(self) -> Any:
+        """The forward pass as one compiled function."""
+        if "step" not in self._closures:
+            self._closures["step"] = self._forward.compiled(self._forward.__call__)
+        return self._closures["step"]
+
+    def last(
+        self, context: Context, kind: Literal["hidden", "logits"] | Head, arguments: Sequence[Any] = (), random: int = 0
+    ) -> NDArray[Any]:
+        """Compute the pending tokens, of which there must be one at least, and give the output after the last."""
+        while (count := context.next_chunk()) < context.pending:
+            self.step([Part(context, count)], Output())
+        return self.step([Part(context, count)], Output(kind), arguments, [random]).numpy()[0]  # type: ignore[no-any-return]
+
+    def every(self, context: Context, kind: Literal["hidden", "logits"], count: int) -> NDArray[Any]:
+        """Compute the pending tokens, and give the outputs after the last `count` of them."""
+        width = self._architecture.vocabulary if kind == "logits" else self._architecture.width
+        out = np.empty((count, width), np.float32)
+        while context.pending:
+            size = context.next_chunk()
+            stop = count - context.pending + size
+            rows = self.step([Part(context, size)], Output(kind, every=True) if stop > 0 else Output())
+            if stop > 0:
+                out[max(stop - size, 0) : stop] = rows[max(size - stop, 0) : size].numpy()
+        return out
+
+    def decode(
+        self, contexts: Sequence[Context], head: Head, arguments: Sequence[Any], randoms: Sequence[Sequence[int]]
+    ) -> NDArray[np.uint32]:
+        """Choose tokens for sequences that have one pending each, as [steps, sequences, the head's columns].
+
+        `randoms` is [steps, sequences]. The steps are queued together, and the chosen tokens are appended.
+        A head's arguments need `padded_batch` rows. A sequence that reaches LongRoPE's limit is all pending again.
+        """
+        for context in contexts:
+            if context.pending != 1:
+                raise ArgumentError(f"a sequence has {context.pending} pending tokens, and decode takes one")
+            if len(randoms) > (left := min(context.steps_left(), MOST_AHEAD)):
+                raise ArgumentError(f"randoms has {len(randoms)} steps, and only {left} can be queued")
+        layout = Layout(((padded_batch(len(contexts)), 1),), *self._traits)
+        with self._lock:
+            for context in contexts:
+                self.cache.prepare(context.holding, len(randoms))
+            feeds = decode_feeds(layout, contexts, randoms)
+            tables = self._tables([*contexts, *[None] * (layout.rows - len(contexts))])
+            key = (layout, head, self.cache.table_width)
+            queue: DecodeQueue | None = self._closures.get(key)
+            if queue is None:
+                queue = self._closures[key] = DecodeQueue(self._forward, layout, head, len(feeds[0]), tables)
+            chosen = queue.run(feeds, len(randoms), tables, arguments)[:, : len(contexts)]
+            for context, tokens in zip(contexts, chosen[:, :, 0].T.tolist()):
+                context.tokens += tokens[:-1]
+                context.holding.advance(len(tokens))
+                context.extend(tokens[-1:])
+        return chosen
 
     def continuation(
-        self, tokens: Sequence[int], sampling: Sampling, randoms: Iterator[int], count: int
-    ) -> Iterator[int]:
-        """Add tokens, and yield the `count` that follow."""
-        if count:
-            yield (token := self.next_token(tokens, sampling, next(randoms)))
-            yield from self.following(token, sampling, randoms, count - 1)
+        self,
+        context: Context,
+        head: Head,
+        arguments: Sequence[Any],
+        randoms: Iterator[int],
+        count: int,
+        most_ahead: int = MOST_AHEAD,
+    ) -> Iterator[list[int]]:
+        """Yield the head's columns for each of the `count` tokens that follow the pending ones.
 
-    def following(
-        self, token: int, sampling: Sampling, randoms: Iterator[int], count: int, most_ahead: int = _MOST_AHEAD
-    ) -> Iterator[int]:
-        """Add a token, and then each that is chosen, until `count` have been chosen.
-
-        Each step leaves its token on the device for the next, so several are queued before any is read and the device
-        never waits for the host. The cache may thus hold a few tokens more than the caller has taken.
+        Steps are queued ahead, so that the device never waits for the host. The context may thus hold a few tokens
+        more than the caller has taken.
         """
         ahead = 1
         while count > 0:
-            ahead = min(ahead, count)
-            start = perf_counter()
-            self.reserve(self.length + ahead)
-            feeds = np.zeros(self._queue[1].shape, np.uint32)
-            feeds[:ahead] = [(at + 1, 0, next(randoms), 0, 0, at) for at in range(self.length, self.length + ahead)]
-            feeds[0, _HEADER] = token
-            self._fill_queue(ow.tensor(feeds, device=self._device))
-            for _ in range(ahead):
-                self.decode(sampling)
-            chosen = self._queue[2].value.numpy()[1 : 1 + ahead].tolist()
-            self.length = self.length + ahead
-            count = count - ahead
-            token = chosen[-1]
-            ahead = max(1, min(most_ahead, int(_AHEAD_SECONDS * ahead / (perf_counter() - start))))
+            if context.pending > 1 or (context.spans and context.spans[-1].stop > context.cached):
+                chosen = [self.last(context, head, arguments, next(randoms)).tolist()]
+                context.extend(chosen[0][:1])
+            else:
+                start = perf_counter()
+                bits = [[each] for each in islice(randoms, min(ahead, count, context.steps_left()))]
+                chosen = self.decode([context], head, arguments, bits)[:, 0].tolist()
+                ahead = max(1, min(most_ahead, int(_AHEAD_SECONDS * len(bits) / (perf_counter() - start))))
+            count -= len(chosen)
             yield from chosen
 
-    def logits(self, tokens: Sequence[int]) -> NDArray[Any]:
-        """Add tokens, and return the logits after each."""
-        out = np.empty((len(tokens), self._network.config.vocabulary), np.float32)
-        done = 0
-        for feed, count in self._feeds(tokens, 0):
-            out[done : done + count] = self.step(feed, None)[:count].numpy()
-            done += count
-        return out
-
-    def _feeds(self, tokens: Sequence[int], random: int) -> Iterator[tuple[Tensor, int]]:
-        self.reserve(self.length + len(tokens))
-        for start in range(0, len(tokens), _BUCKETS[-1]):
-            chunk = tokens[start : start + _BUCKETS[-1]]
-            yield self.feed(chunk, random), len(chunk)
-            self.length += len(chunk)
-
-    def feed(self, chunk: Sequence[int], random: int = 0) -> Tensor:
-        """The argument of `step`. Padding tokens come after the real ones, so no real one sees them."""
-        size = next(size for size in _BUCKETS if size >= len(chunk))
-        header = (self.length + size, len(chunk) - 1, random, 0)
-        padding = [0] * (size - len(chunk))
-        numbers = [*header, *chunk, *padding, *range(self.length, self.length + size)]
-        return ow.tensor(np.array(numbers, np.uint32), device=self._device)
-
-
-def _compiled(network: Llama, function: Callable[..., Any]) -> Any:
-    result = ow.compile(function, fallback=network.fallback, precision=network.precision)
-    result.fallbacks = network.reasons
-    return result
-
-
-def _fill_queue(queue: Sequence[State], new_feeds: Tensor) -> None:
-    """The device idles until this is queued, so it takes one upload and one call. The first feed has its token."""
-    turn, feeds, chosen = queue
-    turn.assign(0)
-    feeds.assign(new_feeds)
-    chosen.assign(new_feeds[0, _HEADER])
-
-
-def _compile_ends(network: Llama) -> tuple[Any, Any]:
-    """What comes before the layers and after them. Neither depends on the cache."""
-
-    def finish(x: Tensor, weights: Weights, random: Tensor, sampling: Sampling | None) -> Tensor:
-        logits = network.logits(x, weights)
-        if sampling is None:
-            return logits
-        if sampling.temperature == 0:
-            return ow.argmax(logits, axis=-1)
-        return ow.sample(logits, random.to(logits.device), **sampling._asdict())
-
-    return _compiled(network, network.embed), _compiled(network, finish)
-
-
-def _compile(
-    network: Llama, ends: tuple[Any, Any], cache: Cache, turn: State, feeds: State, chosen: State
-) -> tuple[Any, Any, Any]:
-    """The step for a prompt, that step as one compiled function, and the step that decodes.
-
-    A prompt runs as a compiled call for each layer. Layers that are alike then share a plan, so a new length traces two
-    or three layers and not all. Weights are arguments, so no plan keeps a packed copy of them. Decoding has no time
-    for so many calls, and inlines them into one plan.
-    """
-    embed, finish = ends
-    layer = _compiled(network, network.layer)
-
-    def run(feed: Tensor, tokens: Tensor, sampling: Sampling | None) -> Tensor:
-        x = embed(tokens)
-        random = feed[2:3]
-        device = None
-        for number, weights in enumerate(network.layers):
-            if network.device_of(number) is not device:
-                device = network.device_of(number)
-                x, feed = x.to(device), feed.to(device)
-                positions, length = feed[-len(tokens) :], feed[0]
-            only_last = sampling is not None and len(tokens) > 1 and number == len(cache) - 1
-            window = network.config.sliding_windows[number]
-            x = layer(x, weights, window, positions, length, cache[number], feed[1:2] if only_last else None)
-        result: Tensor = finish(x, network.head, random, sampling)
-        return result
-
-    def step(feed: Tensor, sampling: Sampling | None) -> Tensor:
-        return run(feed, feed[_HEADER:].reshape(2, -1)[0], sampling)
-
-    def decode(sampling: Sampling) -> None:
-        following = turn.value + 1
-        feed, token = (ow.gather(state.value, turn.value, mode="zero")[0] for state in (feeds, chosen))
-        ow.write_rows(chosen, run(feed, token[None], sampling).to(chosen.device), following, mode="drop")
-        turn.assign(following)
-
-    return step, _compiled(network, step), _compiled(network, decode)
+    def _tables(self, contexts: Sequence[Context | None]) -> Tensor:
+        """[windows, sequences, blocks]. They seldom change from one step to the next, and are then not sent again."""
+        width = self.cache.table_width
+        tables = [
+            [each.holding.tables[window][:] if each else [] for each in contexts] for window in self.cache.windows
+        ]
+        if not self._uploaded or self._uploaded[0] != (tables, width):
+            array = np.zeros((len(tables), len(contexts), width), np.int32)
+            for rows, lists in zip(array, tables):
+                for row, table in zip(rows, lists):
+                    row[: len(table)] = table
+            self._uploaded = (tables, width), ow.tensor(array, device=self._device)
+        return self._uploaded[1]

@@ -1,138 +1,157 @@
-"""Finds each weight of a Llama-family model among a file's tensors, and refuses any tensor that is left over.
+"""Finds each weight of a language model among a file's tensors, and refuses any tensor that is left over.
 
-Matrices are [outputs, inputs]. The weights are named:
-
-    embedding, norm, output (absent with tied embeddings), output_bias (where the model has one)
-    layers.N.{attention_norm, q, k, v, o, ffn_norm, gate, up, down}
-    layers.N.{q, k, v, o, gate, up, down}_bias, where the model has them
-    layers.N.{q_norm, k_norm}, over each head and before RoPE, in Qwen3
+Matrices are [outputs, inputs]. In memory a weight is laid out as GGUF has it, so `convert` only has to round it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from opwright.errors import ModelError
+from opwright.models.formats.derived import Weight, changed, expert_rows, sliced, stacked
 from opwright.models.formats.encodings import ENCODINGS, FLOATS
-from opwright.models.formats.gguf import GGUF
-from opwright.models.formats.stored import StoredTensor
-from opwright.models.llm.config import Config
-from opwright.models.llm.rope_scaling import ROPE_FACTORS
 
-Tensors = dict[str, StoredTensor]
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+Shape = tuple[int, ...]
 
 
-class _Slot(NamedTuple):
+class _MissingError(ModelError):
+    """A file lacks a tensor."""
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A file's tensors whose names have a prefix, such as a layer's."""
+
+    stored: Mapping[str, Weight]
+    path: Path
+    #: The full names of those that have been taken.
+    taken: set[str]
+    prefix: str = ""
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.stored
+
+    def within(self, prefix: str) -> "Tensors":
+        return replace(self, prefix=prefix)
+
+    def take(self, name: str, shape: Shape) -> Weight:
+        """With `{}` in the name there is a tensor for each expert, and they are stacked."""
+        if "{}" in name:
+            return stacked([self.take(name.format(number), shape[1:]) for number in range(shape[0])])
+        if name not in self:
+            raise _MissingError(f"{self.path} lacks tensor {self.prefix + name!r}")
+        tensor = self.stored[self.prefix + name]
+        if tensor.shape != shape and tensor.dtype in FLOATS and _squeezed(tensor.shape) == _squeezed(shape):
+            tensor = changed(tensor, lambda data: data.reshape(shape), shape)
+        if tensor.shape != shape:
+            raise ModelError(f"{tensor.where} has shape {tensor.shape}, but the settings call for {shape}")
+        self.taken.add(self.prefix + name)
+        return tensor
+
+
+def _squeezed(shape: Shape) -> Shape:
+    """Files differ in the axes of extent 1 that they keep, as in a depthwise convolution's weight."""
+    return tuple(extent for extent in shape if extent != 1)
+
+
+#: A tensor's name, or a function that makes a weight of other tensors and gives None if they are not there.
+Source = str | Callable[[Tensors], Weight | None]
+
+
+class Slot(NamedTuple):
+    """A weight that a model needs, and where each format keeps it.
+
+    Of a tuple of sources the first that is there counts, and `convert` writes GGUF's first. Slots that name the same
+    tensor, such as a fused QKV, take its rows in turn.
+    """
+
     name: str
-    in_gguf: str
-    in_safetensors: str
-    shape: tuple[int, ...]
+    in_gguf: str | tuple[Source, ...]
+    in_safetensors: Source | tuple[Source, ...]
+    shape: Shape
     required: bool = True
+    #: False for a bias that config.json rules out. transformers would drop it, so it must be zero.
+    declared: bool = True
+    #: Never rounded: a router, or another small weight whose errors cost much.
+    exact: bool = False
+    #: The share of it that one token reads.
+    used: float = 1.0
+    #: Turns the safetensors weight into GGUF's layout. It keeps the shape.
+    to_gguf: Callable[[Weight], Weight] | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it may be rounded."""
+        return len(self.shape) > 1 and not self.exact and not self.name.endswith("_bias")
+
+    def sources(self, is_gguf: bool) -> tuple[Source, ...]:
+        sources = self.in_gguf if is_gguf else self.in_safetensors
+        return sources if isinstance(sources, tuple) else (sources,)
 
 
-def gguf_names(config: Config) -> dict[str, str]:
-    return {slot.name: slot.in_gguf for slot in _slots(config)}
+def projection(
+    name: str,
+    in_gguf: str | tuple[str, ...],
+    in_safetensors: str | tuple[str, ...],
+    shape: Shape,
+    biased: bool = False,
+    *,
+    to_gguf: Callable[[Weight], Weight] | None = None,
+) -> Iterator[Slot]:
+    """A matrix, and its bias, which is zero unless it is stored. The names lack `.weight` and `.bias`."""
+
+    def named(stems: str | tuple[str, ...], suffix: str) -> tuple[str, ...]:
+        return tuple(stem + suffix for stem in ([stems] if isinstance(stems, str) else stems))
+
+    yield Slot(name, named(in_gguf, ".weight"), named(in_safetensors, ".weight"), shape, to_gguf=to_gguf)
+    biases = named(in_gguf, ".bias"), named(in_safetensors, ".bias")
+    yield Slot(f"{name}_bias", *biases, shape[:-1], required=False, declared=biased, to_gguf=to_gguf)
 
 
-def gguf_weights(file: GGUF, config: Config) -> Tensors:
-    tensors = {name: tensor for name, tensor in file.tensors.items() if name != ROPE_FACTORS}  # the config holds it
-    _split_fused_qkv(tensors, config, file.path)
-    return _named(tensors, config, file.path, is_gguf=True)
-
-
-def safetensors_weights(tensors: Tensors, config: Config, folder: Path) -> Tensors:
-    # Old checkpoints store RoPE's frequencies. transformers, too, computes them from the settings instead.
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    if config.tied_embeddings and _HEAD in tensors:
-        # As in transformers, either of the pair stands for both, and two that differ are not tied.
-        if _EMBEDDING not in tensors:
-            tensors[_EMBEDDING] = tensors.pop(_HEAD)
-        elif tensors[_HEAD].equals(tensors[_EMBEDDING]):
-            del tensors[_HEAD]
-    return _named(tensors, config, folder, is_gguf=False)
-
-
-def _slots(config: Config) -> Iterator[_Slot]:
-    table = (config.vocabulary, config.width)
-    yield _Slot("embedding", "token_embd.weight", _EMBEDDING, table)
-    for layer in range(config.layers):
-        for name, in_gguf, in_safetensors, shape, required in _layer_slots(config):
-            yield _Slot(
-                f"layers.{layer}.{name}",
-                f"blk.{layer}.{in_gguf}",
-                f"model.layers.{layer}.{in_safetensors}",
-                shape,
-                required,
-            )
-    yield _Slot("norm", "output_norm.weight", "model.norm.weight", (config.width,))
-    yield _Slot("output", "output.weight", _HEAD, table, required=not config.tied_embeddings)
-    yield _Slot("output_bias", "output.bias", "lm_head.bias", table[:1], required=False)
-
-
-def _layer_slots(config: Config) -> Iterator[_Slot]:
-    width = config.width
-    queries = config.heads * config.head_dim
-    keys = config.kv_heads * config.head_dim
-    yield _Slot("attention_norm", "attn_norm.weight", "input_layernorm.weight", (width,))
-    yield _Slot("ffn_norm", "ffn_norm.weight", "post_attention_layernorm.weight", (width,))
-    for name, in_gguf, in_safetensors, shape in (
-        ("q", "attn_q", "self_attn.q_proj", (queries, width)),
-        ("k", "attn_k", "self_attn.k_proj", (keys, width)),
-        ("v", "attn_v", "self_attn.v_proj", (keys, width)),
-        ("o", "attn_output", "self_attn.o_proj", (width, queries)),
-        ("gate", "ffn_gate", "mlp.gate_proj", (config.ffn, width)),
-        ("up", "ffn_up", "mlp.up_proj", (config.ffn, width)),
-        ("down", "ffn_down", "mlp.down_proj", (width, config.ffn)),
-    ):
-        yield _Slot(name, f"{in_gguf}.weight", f"{in_safetensors}.weight", shape)
-        yield _Slot(f"{name}_bias", f"{in_gguf}.bias", f"{in_safetensors}.bias", shape[:1], required=False)
-    if config.architecture == "qwen3":
-        for name in ("q_norm", "k_norm"):
-            yield _Slot(name, f"attn_{name}.weight", f"self_attn.{name}.weight", (config.head_dim,))
-
-
-def _split_fused_qkv(tensors: Tensors, config: Config, path: Path) -> None:
-    """A layer's query, key and value projections may be stored as one tensor, in that order."""
-    sizes = [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
-    for layer in range(config.layers):
-        for suffix, columns in (("weight", (config.width,)), ("bias", ())):
-            name = f"blk.{layer}.attn_qkv.{suffix}"
-            parts = [f"blk.{layer}.attn_{part}.{suffix}" for part in "qkv"]
-            if name in tensors and tensors.keys().isdisjoint(parts):
-                _check_weight(tensors[name], (sum(sizes), *columns), path)
-                tensors.update(zip(parts, tensors.pop(name).split(sizes)))
-
-
-def _named(tensors: Tensors, config: Config, path: Path, is_gguf: bool) -> Tensors:
-    left = dict(tensors)
+def find_weights(slots: Sequence[Slot], tensors: Tensors, is_gguf: bool) -> dict[str, Weight]:
+    """The weights of one layer, or those outside the layers."""
     weights = {}
-    for slot in _slots(config):
-        stored_name = slot.in_gguf if is_gguf else slot.in_safetensors
-        if tensor := left.pop(stored_name, None):
-            _check_weight(tensor, slot.shape, path)
-            if not _is_undeclared_bias(slot, config):
-                weights[slot.name] = tensor
-            elif tensor.read().any():  # transformers would drop it, and llama.cpp would add it
-                raise ModelError(
-                    f"{path}: tensor {stored_name!r} is not zero, but config.json (model_type, attention_bias, "
-                    f"mlp_bias) gives this {config.architecture} no such bias"
-                )
-        elif slot.required:
-            raise ModelError(f"{path} lacks tensor {stored_name!r}")
-    if left:
-        raise ModelError(f"{path}: tensor {min(left)!r} has no place in a {config.layers}-layer {config.architecture}")
+    for slot in slots:
+        if (weight := _found(slot, slots, tensors, is_gguf)) is None:
+            continue
+        if weight.dtype not in FLOATS and (len(weight.shape) == 1 or ENCODINGS[weight.dtype].block_size == 1):
+            raise ModelError(f"{weight.where} has dtype {weight.dtype}, which is not supported there")
+        if is_gguf or slot.declared:
+            weights[slot.name] = slot.to_gguf(weight) if slot.to_gguf and not is_gguf else weight
+        elif weight.read().any():  # transformers would drop it, and llama.cpp would add it
+            raise ModelError(
+                f"{weight.where} is not zero, but config.json (model_type, attention_bias, mlp_bias) "
+                "gives this model no such bias"
+            )
     return weights
 
 
-def _is_undeclared_bias(slot: _Slot, config: Config) -> bool:
-    projection, is_bias, _ = slot.name.rpartition(".")[2].partition("_bias")
-    return bool(is_bias) and projection not in config.biased
+def _found(slot: Slot, slots: Sequence[Slot], tensors: Tensors, is_gguf: bool) -> Weight | None:
+    sources = slot.sources(is_gguf)
+    for source in sources:
+        if not isinstance(source, str):
+            with nullcontext() if slot.required else suppress(_MissingError):
+                if weight := source(tensors):
+                    return weight
+        elif source.format(0) in tensors:
+            return _share(slot, [each for each in slots if source in each.sources(is_gguf)], tensors, source)
+    if not slot.required:
+        return None
+    name = next((source.format(0) for source in sources if isinstance(source, str)), slot.name)
+    raise ModelError(f"{tensors.path} lacks tensor {tensors.prefix + name!r}")
 
 
-def _check_weight(tensor: StoredTensor, shape: tuple[int, ...], path: Path) -> None:
-    if tensor.shape != shape:
-        raise ModelError(f"{path}: tensor {tensor.name!r} has shape {tensor.shape}, but the settings call for {shape}")
-    if tensor.dtype not in FLOATS and (len(shape) == 1 or ENCODINGS[tensor.dtype].block_size == 1):
-        raise ModelError(f"{path}: tensor {tensor.name!r} has dtype {tensor.dtype}, which is not supported there")
+def _share(slot: Slot, sharers: Sequence[Slot], tensors: Tensors, name: str) -> Weight:
+    """A slot's rows of a tensor. Those of a stack of experts lie along its second axis."""
+    if len(sharers) == 1:
+        return tensors.take(name, slot.shape)
+    axis = int(len(slot.shape) == 3)
+    rows = [each.shape[axis] for each in sharers]
+    whole = tensors.take(name, (*slot.shape[:axis], sum(rows), *slot.shape[axis + 1 :]))
+    start = sum(rows[: sharers.index(slot)])
+    stop = start + slot.shape[axis]
+    if axis:
+        return expert_rows(whole, slice(start, stop))
+    return sliced(whole, start, stop)

@@ -3,7 +3,8 @@
 import math
 import os
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -45,18 +46,44 @@ class Photo(NamedTuple):
 
 def read_photo(path: str | os.PathLike[str], size: int) -> Photo:
     """`size` is the length that the caller will scale the longer side down to."""
-    images = pillow()
     with open_media("photo", path) as file:
-        try:
-            return _decoded(_open(file, path), path, size)
-        except Error:
-            raise
-        except images.DecompressionBombError:  # the WebP and GIF readers apply Pillow's limit themselves
-            raise ArgumentError(_too_large(path, 2 * images.MAX_IMAGE_PIXELS)) from None
-        except MemoryError as error:
-            raise OutOfMemoryError(f"the host cannot hold the pixels of {path}") from error
-        except Exception as error:  # each of Pillow's decoders has its own
-            raise ArgumentError(f"{path} is damaged: {' '.join(str(error).split())}") from error
+        return decode_photo(file, path, size)
+
+
+def decode_photo(file: IO[bytes], name: str | os.PathLike[str], size: int) -> Photo:
+    """As `read_photo`, from an open file that messages call `name`."""
+    with _decoding(name):
+        image = _open(file, name)
+        width, height = image.size
+        limit = _most_pixels()
+        require(width * height <= limit, f"{_too_large(name, limit)}, and has {width} x {height} pixels")
+        if width * height > _LARGE_PIXELS:
+            factor = max(1, min(max(width, height) // (_OVERSAMPLING * size), width, height))
+            image.draft(None, (width // factor, height // factor))  # a JPEG is then decoded at down to 1/8 of its size
+        if image.format == "TIFF":  # its reader applies Pillow's limit unless it is given the memory to decode into
+            image.im = pillow().new(image.mode, (image.tag_v2[_TIFF_WIDTH], image.tag_v2[_TIFF_HEIGHT]), None).im
+        return _as_shown(image, name, size, height, width)
+
+
+def photo_of(image: Any, name: str, size: int) -> Photo:
+    """As `read_photo`, from a Pillow image, which is left as it is. Of an animation it takes the current frame."""
+    with _decoding(name):
+        return _as_shown(image, name, size, image.height, image.width)
+
+
+@contextmanager
+def _decoding(path: str | os.PathLike[str]) -> Iterator[None]:
+    images = pillow()
+    try:
+        yield
+    except Error:
+        raise
+    except images.DecompressionBombError:  # the WebP and GIF readers apply Pillow's limit themselves
+        raise ArgumentError(_too_large(path, 2 * images.MAX_IMAGE_PIXELS)) from None
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host cannot hold the pixels of {path}") from error
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise ArgumentError(f"{path} is damaged: {' '.join(str(error).split())}") from error
 
 
 def _open(file: IO[bytes], path: str | os.PathLike[str]) -> Any:
@@ -79,16 +106,9 @@ def _open_heic(file: IO[bytes]) -> Any:
     return library("pi_heif", "images").HeifImageFile(file)
 
 
-def _decoded(image: Any, path: str | os.PathLike[str], size: int) -> Photo:
-    width, height = image.size
-    limit = _most_pixels()
-    require(width * height <= limit, f"{_too_large(path, limit)}, and has {width} x {height} pixels")
+def _as_shown(image: Any, path: str | os.PathLike[str], size: int, height: int, width: int) -> Photo:
+    """`height` and `width` are those of the file, which may have been decoded at a smaller size."""
     large = width * height > _LARGE_PIXELS
-    if large:
-        factor = max(1, min(max(width, height) // (_OVERSAMPLING * size), width, height))
-        image.draft(None, (width // factor, height // factor))  # a JPEG is then decoded at down to 1/8 of its size
-    if image.format == "TIFF":  # its reader applies Pillow's limit unless it is given the memory to decode into
-        image.im = pillow().new(image.mode, (image.tag_v2[_TIFF_WIDTH], image.tag_v2[_TIFF_HEIGHT]), None).im
     image.load()
     turn = _turn(image)
     image = _shrunk(image, path, size) if large else in_srgb(image, path)

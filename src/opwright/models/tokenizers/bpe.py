@@ -36,7 +36,8 @@ def bpe_encoder(tokens: list[str], merges: list[str], pre: PreTokenizer, unknown
         return [ids[part] for part in parts if part in ids]
 
     def encode_word(word: str, banned: Container[str]) -> list[int]:
-        if pre.ignore_merges and word in ids and word not in banned:
+        skips_merging = pre.ignore_merges or (pre.whole_line_ends and word.startswith("\n"))
+        if skips_merging and word in ids and word not in banned:
             return [ids[word]]
         symbols = merge(word, lambda left, right: ranks.get(f"{left} {right}"))
         return [token for symbol in symbols for token in spell(symbol, banned)]

@@ -1,12 +1,13 @@
 """Messages to the token ids of a prompt, through the model's chat template."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opwright.errors import ArgumentTypeError, ModelError, require
 from opwright.models.tokenizers.control_text import Mask
-from opwright.models.tokenizers.messages import Messages, forms, words_shown
+from opwright.models.tokenizers.messages import Messages, forms, in_parts, words_shown
 from opwright.models.tokenizers.templates import render
 from opwright.models.tokenizers.tokenizer import Tokenizer, require_unicode
 
@@ -16,16 +17,20 @@ def encode_chat(
     messages: Messages,
     template_args: Mapping[str, Any] | None = None,
     parse_special: bool = False,
+    rewrite: Callable[[str], str] | None = None,
 ) -> list[int]:
-    """Only the template makes control tokens, unless `parse_special` lets the messages and arguments make them too."""
-    arguments = _checked(template_args)
+    """Only the template makes control tokens, unless `parse_special` lets the messages and arguments make them too.
+
+    `rewrite` may add to the template's output. In what it is given, the messages' text spells no control token.
+    """
+    arguments = checked_arguments(template_args)
     template = _template(tokenizer, arguments)
     candidates = forms(messages)
-    mask = Mask(tokenizer, template, _json("messages", candidates[-1]) + _json("template_args", arguments))
+    mask = Mask(tokenizer, template, as_json("messages", candidates[-1]) + as_json("template_args", arguments))
     defaults = _default_variables(tokenizer)
     outputs = []
     errors = []
-    for form in candidates:
+    for form in [in_parts(candidates[0])] if _needs_parts(template) else candidates:
         given = {**arguments, "messages": form}
         masked = given if parse_special else mask.apply(given)
         runs = [defaults | given] if masked == given else [defaults | given, defaults | masked]
@@ -36,6 +41,8 @@ def encode_chat(
     if not outputs:
         raise errors[0]
     texts = max(outputs, key=lambda texts: words_shown(candidates[0], texts[0]))
+    if rewrite:
+        texts = [mask.unmasked(rewritten := rewrite(texts[-1])), rewritten]
     require_unicode(texts[0])
     ids = tokenizer.split(texts[0]) if parse_special else mask.encode(texts[0], texts[-1])
     if tokenizer.adds_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
@@ -43,7 +50,7 @@ def encode_chat(
     return ids
 
 
-def _checked(template_args: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked_arguments(template_args: Mapping[str, Any] | None) -> dict[str, Any]:
     if template_args is None:
         return {}
     if not isinstance(template_args, Mapping) or not all(isinstance(name, str) for name in template_args):
@@ -60,7 +67,13 @@ def _template(tokenizer: Tokenizer, arguments: Mapping[str, Any]) -> str:
     return tokenizer.chat_template
 
 
-def _json(name: str, value: Any) -> str:
+def _needs_parts(template: str) -> bool:
+    """Whether it looks for images among a content's parts, and never asks what type the content has."""
+    asks = re.search("is (not )?(string|iterable|sequence)", template)
+    return not asks and bool(re.search(r"""type\W* *== *["']image["']""", template))
+
+
+def as_json(name: str, value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

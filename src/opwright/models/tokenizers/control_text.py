@@ -26,6 +26,17 @@ class Verbatim(str):
     """Text in which the caller wants control tokens to be parsed."""
 
 
+class Spliced(str):
+    """Text that remembers its pieces, so that only those that are `Verbatim` make control tokens."""
+
+    pieces: tuple[str, ...]
+
+    def __new__(cls, *pieces: str) -> "Spliced":
+        text = super().__new__(cls, "".join(pieces))
+        text.pieces = pieces
+        return text
+
+
 class Mask:
     def __init__(self, tokenizer: Tokenizer, template: str, in_use: str) -> None:
         """No stand-in will be a character of the template or of `in_use`."""
@@ -60,9 +71,11 @@ class Mask:
         ids = self._tokenizer.split(text)
         if Counter(number for number in ids if number in guarded_ids) <= written:
             return ids
-        unmask = str.maketrans(self.originals)
-        parts = [self._guarded[piece] if place % 2 else piece.translate(unmask) for place, piece in enumerate(pieces)]
+        parts = [self._guarded[piece] if place % 2 else self.unmasked(piece) for place, piece in enumerate(pieces)]
         return self._tokenizer.split_parts(parts, self._guarded)
+
+    def unmasked(self, text: str) -> str:
+        return text.translate(str.maketrans(self.originals))
 
     def _masked_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         masked: dict[str, Any] = self._masked(message)
@@ -74,6 +87,8 @@ class Mask:
         return masked
 
     def _masked(self, value: Any) -> Any:
+        if isinstance(value, Spliced):
+            return "".join(map(self._masked, value.pieces))
         if isinstance(value, str) and not isinstance(value, Verbatim):
             for word in self._words:
                 value = value.replace(word, self._stand_in[word[0]] + word[1:])

@@ -18,6 +18,7 @@ def named_ends(added: Mapping[str, int], control_ids: Container[int], template: 
     names = {name for name in END_NAMES & added.keys() if added[name] in control_ids or name in template}
     if names & {"<|call|>", "<|calls|>"} and names & {"<|return|>", "<|flush|>"}:
         names.discard("<|end|>")  # in the Harmony format it ends the reasoning, and the answer follows
-    if "<|tool_response>" in names:
+    if "<|tool_response>" in added:  # Gemma 4 waits there for a tool, though in GGUF it is no control token
+        names.add("<|tool_response>")
         names.discard("</s>")  # an HTML tag in Gemma's vocabulary
     return {added[name] for name in names}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from opwright.errors import ModelError
 from opwright.models.formats.fields import Fields
@@ -19,6 +19,15 @@ OLD_SPECIAL_TOKENS = "special_tokens_map.json"
 OLD_ADDED_TOKENS = "added_tokens.json"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TOKEN_GROUPS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral")
+#: For these model types transformers takes tokenizer.json as it is, whatever class the settings name.
+_IGNORE_THE_CLASS = (*_MISTRAL_TYPES, "ministral3", "mixtral", "phi3", "granite", "granitemoe", "smolvlm")
+#: Each setting, with its name in BERT's normaliser.
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _MISTRAL_WORDS = (
@@ -55,11 +64,10 @@ def add_tokens(engine: Any, settings: Fields, config: Fields, templates: str) ->
     """
     known = {token.content: token for token in engine.get_added_tokens_decoder().values()}
     special = {token.content: token for _, token in _special_tokens(settings)}
-    embeddings = config.integer("vocab_size", 2**31 - 1)
+    embeddings = config.section("text_config").integer("vocab_size", config.integer("vocab_size", 2**31 - 1))
     for number, token, path in sorted(_listed_tokens(settings, known), key=lambda entry: entry[0]):
         text = token.content
-        can_be_added = number == engine.get_vocab_size() and number < embeddings
-        if engine.token_to_id(text) is None and not can_be_added:
+        if engine.token_to_id(text) is None and (number != engine.get_vocab_size() or number >= embeddings):
             # People add or rename a token in one file alone. It matters only if chats are written with it.
             if text in templates:
                 raise ModelError(f"{path} gives {text!r} the id {number}, but tokenizer.json has no such token")
@@ -117,15 +125,19 @@ def _valid(text: str) -> str:
 def adjust_splitting(engine: Any, settings: Fields, config: Fields, byte_level: bool) -> None:
     """A few settings override how tokenizer.json splits text, but only for certain classes and model types."""
     kind = settings.text("tokenizer_class", "").removesuffix("Fast")
-    family = config.get("model_type")
-    if not byte_level:
+    family = str(config.get("model_type"))
+    if isinstance(engine.normalizer, normalizers.BertNormalizer):
+        for key, option in _BERT_OPTIONS.items():
+            if key in settings:
+                setattr(engine.normalizer, option, settings.flag(key, True))
+    elif not byte_level:
         stated = "legacy" in settings or "add_prefix_space" in settings
-        if stated and kind == "LlamaTokenizer" and family != "mistral":
+        if stated and kind == "LlamaTokenizer" and family not in _IGNORE_THE_CLASS:
             where = "always" if settings.flag("legacy", False) else "first"
             scheme = where if settings.flag("add_prefix_space", True) else "never"
             engine.normalizer = None
             engine.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
-    elif family == "mistral" and settings.flag("fix_mistral_regex", False):
+    elif family in _MISTRAL_TYPES and settings.flag("fix_mistral_regex", False):
         words = pre_tokenizers.Split(tokenizers.Regex(_MISTRAL_WORDS), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         engine.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])

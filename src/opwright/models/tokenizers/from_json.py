@@ -21,6 +21,7 @@ from opwright.models.tokenizers.ends import named_ends
 from opwright.models.tokenizers.folder_settings import OLD_ADDED_TOKENS, OLD_SPECIAL_TOKENS, SETTINGS, optional_json
 from opwright.models.tokenizers.sentencepiece import SPACE, sentencepiece_piece
 from opwright.models.tokenizers.tokenizer import Tokenizer
+from opwright.models.tokenizers.wordpiece import wordpiece_piece
 
 TOKENIZER = "tokenizer.json"
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -42,14 +43,20 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
     framing = [number if is_added else None for number, is_added in zip(probe.ids, probe.special_tokens_mask)] or [None]
     eos = _first(engine.token_to_id(named.get("eos_token", "")), framing[-1])
     template = _chat_template(settings, "default")
-    declared = [number for name in (GENERATION_CONFIG, CONFIG) for number in _end_ids(optional_json(folder / name))]
+    config = optional_json(folder / CONFIG)
+    declared = [*_end_ids(optional_json(folder / GENERATION_CONFIG)), *_end_ids(config)]
+    declared = declared or _end_ids(config.section("text_config"))  # which may be those of a base model
+    # Gemma's runs of spaces are added tokens, and are spelled as the others are.
+    literal = {
+        number: token.content.encode()
+        for number, token in added.items()
+        if token.special or piece is not sentencepiece_piece
+    }
     return Tokenizer(
         size=max(engine.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1),
         split=lambda text: engine.encode(text, add_special_tokens=False).ids,
         split_parts=partial(_split_parts, engine),
-        piece=lambda number: (
-            added[number].content.encode() if number in added else piece(engine.id_to_token(number) or "")
-        ),
+        piece=lambda number: literal.get(number) or piece(engine.id_to_token(number) or ""),
         added=added_ids,
         control_ids=control,
         end_ids=frozenset(
@@ -59,12 +66,19 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
         eos_id=eos,
         adds_bos=settings.flag("add_bos_token", framing[0] is not None),
         adds_eos=settings.flag("add_eos_token", framing[-1] is not None),
-        adds_space=any(token.startswith(SPACE) for token in probe.tokens),
+        adds_space=piece is wordpiece_piece or any(token.startswith(SPACE) for token in probe.tokens),
         chat_template=template,
         tool_template=_chat_template(settings, "tool_use"),
         named_tokens=named,
         chat_markers=frozenset(settings.texts("chat_control_tokens") if "chat_control_tokens" in settings else ()),
+        pair_separator=_pair_separator(engine),
     )
+
+
+def _pair_separator(engine: Any) -> tuple[int, ...]:
+    pair = engine.encode("a", "a")
+    inside = [place for place, is_added in enumerate(pair.special_tokens_mask) if not is_added] or [0]
+    return tuple(pair.ids[place] for place in range(inside[0], inside[-1]) if place not in inside)
 
 
 def load_engine(folder: Path) -> Any:
@@ -126,7 +140,11 @@ def _piece_function(engine: Any, path: Path) -> Callable[[str], bytes]:
         return byte_level_piece
     if kinds & {"ByteFallback", "Metaspace"}:
         return sentencepiece_piece
-    raise ModelError(f"{path}: decoder {decoder['type']!r} is not supported, only byte-level BPE and SentencePiece")
+    if "WordPiece" in kinds:
+        return wordpiece_piece
+    raise ModelError(
+        f"{path}: decoder {decoder['type']!r} is not supported, only byte-level BPE, SentencePiece and WordPiece"
+    )
 
 
 def _end_ids(fields: Fields) -> list[int]:

@@ -19,19 +19,18 @@ END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 GGUF_KEYS = KeyTable(
     followed("model pre tokens token_type scores merges add_bos_token add_eos_token add_space_prefix"),
     followed(" ".join(f"{role}_token_id" for role in (*TOKEN_ROLES.values(), *END_ROLES))),
-    harmless("token_type_count add_sep_token", "only encoders have segments"),
+    followed("remove_extra_whitespaces precompiled_charsmap"),
+    followed("normalizer.nfc normalizer.lowercase normalizer.strip_accents"),
+    harmless("token_type_count", "the embeddings of the segments give it too"),
+    harmless("add_sep_token", "a pair has the separator if the vocabulary has one"),
     harmless(
         "fim_pre_token_id fim_suf_token_id fim_mid_token_id prefix_token_id suffix_token_id middle_token_id",
         "only infill requests use them",
     ),
     harmless("clean_spaces", "llama.cpp does not apply it to generated text"),
-    harmless(
-        "remove_extra_whitespaces precompiled_charsmap normalizer.nfc normalizer.lowercase normalizer.strip_accents "
-        "dna_auto_tags",
-        "only the kinds of vocabulary that `model` refuses use them",
-    ),
+    harmless("dna_auto_tags", "only a kind of vocabulary that `model` refuses uses it"),
     followed("metaspace.prepend_scheme"),
-    refused("suppress_tokens", "suppressing tokens"),
+    followed("suppress_tokens"),
 )
 
 #: tokenizer_config.json and special_tokens_map.json. Any other key that ends in "_token" names a token too.
@@ -40,6 +39,7 @@ FOLDER_KEYS = KeyTable(
     followed("added_tokens_decoder additional_special_tokens extra_special_tokens model_specific_special_tokens"),
     followed("add_bos_token add_eos_token chat_template chat_control_tokens"),
     followed("tokenizer_class legacy add_prefix_space fix_mistral_regex"),
+    followed("do_lower_case strip_accents tokenize_chinese_chars"),
     harmless("sanitize_control_tokens", "messages always stay text"),
     harmless("auto_map", "transformers reads tokenizer.json too, unless it is told to trust a model's code"),
     harmless("clean_up_tokenization_spaces", "transformers ignores it for BPE"),

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opwright.errors import ArgumentError, ArgumentTypeError
+from opwright.models.tokenizers.control_text import Spliced
 
 Messages = Sequence[Mapping[str, Any]]
 #: A tool's result is any JSON, so there a list counts as parts only if it has one of these types.
 _PART_TYPES = ("text", "image", "image_url", "audio", "input_audio", "video", "file")
+#: Stands for an image on its way through a template.
+IMAGE = {"type": "image"}
 
 
 def forms(messages: Messages) -> list[Messages]:
@@ -22,6 +25,16 @@ def forms(messages: Messages) -> list[Messages]:
         if form not in found:
             found.append(form)
     return found
+
+
+def in_parts(messages: Messages) -> Messages:
+    """With each string as a text part. Some templates of vision models leave out a plain string."""
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message["content"], str)
+        else message
+        for message in messages
+    ]
 
 
 def words_shown(messages: Messages, text: str) -> int:
@@ -42,6 +55,10 @@ def _joined(message: Mapping[str, Any], name: str) -> dict[str, Any]:
     parts = message.get("content")
     if not isinstance(parts, list | tuple):
         return dict(message)
+    if IMAGE in parts:
+        named = ((part, f"{name}['content'][{place}]") for place, part in enumerate(parts))
+        kept = [part if part == IMAGE else {"type": "text", "text": text_of(part, where)} for part, where in named]
+        return {**message, "content": kept}
     typed = any(isinstance(part, Mapping) and part.get("type") in _PART_TYPES for part in parts)
     if message.get("role") in ("tool", "ipython") and not typed:
         return dict(message)
@@ -49,13 +66,13 @@ def _joined(message: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def join_parts(parts: Sequence[Any], name: str) -> str:
-    return "".join(_text(part, f"{name}[{place}]") for place, part in enumerate(parts))
+    return Spliced(*(text_of(part, f"{name}[{place}]") for place, part in enumerate(parts)))
 
 
-def _text(part: Any, name: str) -> str:
+def text_of(part: Any, name: str) -> str:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return text
         case {"type": kind} if kind != "text":
-            raise ArgumentError(f"{name} has the type {kind!r:.40}, but a language model takes only 'text' parts")
+            raise ArgumentError(f"{name} has the type {kind!r:.40}, but a chat takes only text and images")
     raise ArgumentTypeError(f"{name} must be like {{'type': 'text', 'text': 'Hello'}}, not {part!r:.80}")

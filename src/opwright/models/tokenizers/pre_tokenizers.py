@@ -16,6 +16,8 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     #: A word that is itself a token skips merging.
     ignore_merges: bool = False
+    #: So does a run of line ends.
+    whole_line_ends: bool = False
     #: The default for a file without `add_bos_token`.
     adds_bos: bool = False
     #: Tokens spell bytes, as in GPT-2. Otherwise they spell characters, as in SentencePiece.
@@ -109,12 +111,12 @@ _BLOOM = r" ?[^()|\s.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c]+"
 _FAMILIES = {
     "default": _splits(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum modern-bert roberta-bpe "
-    "jina-es jina-de jina-v1-en": _splits(_GPT2),
+    "jina-es jina-de jina-v1-en jina-v2-de jina-v2-es jina-v2-code": _splits(_GPT2),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": _splits(_DIGIT, _GPT2),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": _splits(
         _LLAMA3, ignore_merges=True, adds_bos=True
     ),
-    "smaug-bpe dbrx chatglm-bpe": _splits(_LLAMA3),
+    "dbrx smaug-bpe chatglm-bpe": _splits(_LLAMA3),
     "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": _splits(_words()),
     "tekken pixtral": _splits(_TEKKEN, ignore_merges=True, adds_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": _splits(_GPT4O),
@@ -169,6 +171,7 @@ _FAMILIES = {
     "superbpe": _splits(r"\p{N}+", "(?=(?:[0-9]{3})+(?![0-9]))"),
     "zonos3": _splits(rf"{_THREE_DIGITS}| ?{_SYMBOL}{{2,}}[\r\n/]*| +(?!\S)"),
     "sarvam-moe domyn-small": _splits(_LINES, byte_level=False, normalise=_mark_spaces),
+    "gemma4 granite-embed-multi-311m": _splits(_LINES, whole_line_ends=True, byte_level=False, normalise=_mark_spaces),
     "soprano": _splits(
         _DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+", byte_level=False, normalise=_fold_case_and_spaces
     ),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opwright.errors import ModelError
 from opwright.models.formats.gguf import GGUF
@@ -13,7 +14,7 @@ from opwright.models.tokenizers.ends import named_ends
 from opwright.models.tokenizers.from_json import TOKENIZER, load_engine
 from opwright.models.tokenizers.keys import END_ROLES, TOKEN_ROLES
 from opwright.models.tokenizers.pre_tokenizers import PRE_TOKENIZERS
-from opwright.models.tokenizers.sentencepiece import BYTE_TOKEN
+from opwright.models.tokenizers.sentencepiece import BYTE_TOKEN, SPACE
 from opwright.models.tokenizers.tokenizer import Tokenizer
 
 #: A converted vocabulary must give the same tokens for this text.
@@ -23,6 +24,12 @@ _PROBE = (
 )
 #: Tells apart the pre-tokenizers that agree on the text above. llama.cpp's may differ from a model's own here.
 _FINER_PROBE = "cafe\u0301 \u0915\u093f a\u200cb 'tis x.\n\n \n/ a        b \u3042\uac00\u4e2da `~` 12345 \u0663\u00bd"
+#: llama.cpp finds Gemma 4's reasoning and tool calls only if these are not control tokens.
+_GEMMA4_MARKERS = frozenset(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+)
+#: These split as "gpt-4o" does. That is the name that llama.cpp gives gpt-oss's vocabulary, and every build knows it.
+_NEVER_WRITTEN = ("inkling2", "granite-embed-multi-97m")
 
 
 def vocabulary_metadata(folder: Path, tokenizer: Tokenizer, size: int) -> dict[str, Any]:
@@ -42,9 +49,12 @@ def vocabulary_metadata(folder: Path, tokenizer: Tokenizer, size: int) -> dict[s
         types[number] = from_gguf.CONTROL if token.special else from_gguf.USER_DEFINED
     if model["byte_fallback"]:
         fields |= {"model": "llama", "scores": _scores(tokens, merges), "add_space_prefix": tokenizer.adds_space}
-        types[[number for number, token in enumerate(tokens) if BYTE_TOKEN.fullmatch(token)]] = from_gguf.BYTE
+        _retype_sentencepiece(tokens, types, added)
         if (unknown := engine.token_to_id(model["unk_token"] or "")) is not None:
             fields["unknown_token_id"], types[unknown] = unknown, from_gguf.UNKNOWN
+        if tokenizer.added.keys() >= _GEMMA4_MARKERS:
+            fields |= {"model": "gemma4", "merges": [" ".join(merge) for merge in merges]}
+            types[[number for number in added if tokens[number] in _GEMMA4_MARKERS]] = from_gguf.USER_DEFINED
     else:
         pre = _pre_tokenizer_name(engine, model["ignore_merges"], path)
         fields |= {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
@@ -54,9 +64,27 @@ def vocabulary_metadata(folder: Path, tokenizer: Tokenizer, size: int) -> dict[s
     if tokenizer.tool_template:
         metadata["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
         metadata["tokenizer.chat_templates"] = ["tool_use"]
-    if from_gguf.tokenizer_from_gguf(GGUF(path, metadata, {})).encode(_PROBE) != tokenizer.encode(_PROBE):
+    if _absorbs_spaces_as_phi3(list(added.values())):
+        metadata["general.name"] = "Phi-3"  # which is how a reader knows
+    if from_gguf.tokenizer_from_gguf(GGUF(path, metadata, {})).split(_PROBE) != tokenizer.split(_PROBE):
         raise ModelError(f"{path} cannot be converted: as a GGUF vocabulary it would give other tokens")
     return metadata
+
+
+def _retype_sentencepiece(tokens: list[str], types: NDArray[np.int32], added: dict[int, Any]) -> None:
+    """Mark the bytes, and respell added tokens that stand for spaces: a reader matches those on the plain text."""
+    types[[number for number, token in enumerate(tokens) if BYTE_TOKEN.fullmatch(token)]] = from_gguf.BYTE
+    for number, token in added.items():
+        if SPACE in token.content and not token.special:
+            if token.normalized:
+                tokens[number] = token.content.replace(SPACE, " ")
+            else:  # like Gemma's runs of spaces, which only the merges make
+                types[number] = from_gguf.NORMAL
+
+
+def _absorbs_spaces_as_phi3(added: list[Any]) -> bool:
+    absorbing = {token.content for token in added if token.rstrip}
+    return "</s>" in absorbing and {token.content for token in added} - absorbing >= from_gguf.PHI3_KEEPS_SPACES
 
 
 def _roles(tokenizer: Tokenizer, tokens: list[str], path: Path) -> dict[str, Any]:
@@ -90,7 +118,8 @@ def _pre_tokenizer_name(engine: Any, ignore_merges: bool, path: Path) -> str:
         ours, theirs = ([word for word, _ in splitter.pre_tokenize_str(text)] for splitter in splitters)
         return ours == theirs
 
-    alike = [name for name in PRE_TOKENIZERS if engine.pre_tokenizer and agrees(name, _PROBE)]
+    names = [name for name in PRE_TOKENIZERS if name not in _NEVER_WRITTEN]
+    alike = [name for name in names if engine.pre_tokenizer and agrees(name, _PROBE)]
     if not alike:
         raise ModelError(f"{path} cannot be converted: it cuts text into words in a way that has no known name in GGUF")
     return max(

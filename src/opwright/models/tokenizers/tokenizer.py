@@ -34,6 +34,8 @@ class Tokenizer:
     named_tokens: Mapping[str, str] = field(repr=False)
     #: Added tokens that the model's files declare to be part of a chat's structure.
     chat_markers: frozenset[str] = field(default=frozenset(), repr=False)
+    #: What an encoder puts between the two texts of a pair, such as a query and a document.
+    pair_separator: tuple[int, ...] = ()
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """Special tokens in the text become their ids. `add_special` adds BOS and EOS if the model wants them."""

@@ -47,6 +47,7 @@ GENERATION_KEYS = KeyTable(
     refused("condition_on_prev_tokens", "prompting with the text of the window before", unless=(False,)),
     refused("repetition_penalty encoder_repetition_penalty", "penalties on repetition", unless=(1,)),
     refused("no_repeat_ngram_size encoder_no_repeat_ngram_size", "bans on repetition", unless=(0,)),
+    refused("stop_strings", "stop strings", unless=([],)),
     refused("max_time forced_eos_token_id", "other ways to stop"),
     refused("penalty_alpha", "contrastive search", unless=(0,)),
     refused("force_unique_generate_call", "stopping after one window", unless=(False,)),

@@ -1,1 +1,1 @@
-"""The networks of language models, a file for each family."""
+"""The language models' architectures, a file for each family. Every module here is imported, so none is listed."""

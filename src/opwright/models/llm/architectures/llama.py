@@ -1,126 +1,113 @@
-"""The Llama family's network: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
+"""Llama 2 and 3, and Mistral. Most other architectures are this one with a few methods overridden."""
 
-from collections.abc import Mapping
-from typing import Literal
+from opwright.models.formats.fields import Fields
+from opwright.models.llm.architecture import Architecture
+from opwright.models.llm.blocks.attention import Attention
+from opwright.models.llm.blocks.feed_forward import FeedForward
+from opwright.models.llm.blocks.layer import Layer, PerToken
+from opwright.models.llm.blocks.rope import Rope, read_rope
+from opwright.models.llm.rope_scaling import Reads
+from opwright.models.llm.settings import Settings
 
-import opwright as ow
-from opwright import Device, State, Tensor
-from opwright.models.formats.encodings import FLOATS
-from opwright.models.llm.config import Config
-
-Weights = Mapping[str, Tensor]
-#: A layer's keys and its values, as [key heads, capacity, dim].
-LayerCache = tuple[State, State]
+MAX_HEAD_DIM = 4096
+_LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 
 
-class Llama:
-    """The residual stream and the logits are float32. All that lies between a layer's norms and its sums is `dtype`."""
+class Llama(Architecture):
+    model_types = ["llama"]
+    wrappers = ["idefics3", "smolvlm"]
+    gguf_name = "llama"
+    defaults = {"max_position_embeddings": 2048}
+    #: Whether conversion to GGUF reorders the rows of q and k. See `Attention`.
+    interleaved = True
+    #: What llama.cpp reads of RoPE's scaling.
+    rope_reads = Reads.FACTORS
 
-    def __init__(self, config: Config, weights: dict[str, Tensor], dtype: str) -> None:
-        self.config = config
-        self.weights = weights
-        self.dtype = dtype
-        #: Each layer's weights, without the prefix of their names.
-        self.layers: list[dict[str, Tensor]] = [{} for _ in range(config.layers)]
-        for name, weight in weights.items():
-            if name.startswith("layers."):
-                _, number, part = name.split(".")
-                self.layers[int(number)][part] = weight
-        #: The weights that `logits` takes.
-        self.head: dict[str, Tensor] = {name: weights[name] for name in ("norm", "output_bias") if name in weights}
-        self.head["output"] = weights["embedding" if config.tied_embeddings else "output"]
-        #: The mode that it runs in, whatever its caller's is.
-        self.precision: Literal["accurate", "fast"] = "accurate"
-        #: Whether its work may fall back to the CPU.
-        self.fallback = True
-        #: Why any of its weights are on the CPU.
-        self.reasons: tuple[str, ...] = ()
+    def configure(self, settings: Settings) -> None:
+        self.heads = settings.integer("num_attention_heads", "attention.head_count")
+        self.kv_heads = settings.integer("num_key_value_heads", "attention.head_count_kv", self.heads)
+        if self.heads % self.kv_heads:
+            settings.refuse("num_key_value_heads", "attention.head_count_kv", f"a divisor of the {self.heads} heads")
+        dim = settings.integer("head_dim", "attention.key_length", self.width // self.heads, most=MAX_HEAD_DIM)
+        if settings.integer(None, "attention.value_length", dim) != dim:
+            settings.fields.refuse("attention.value_length", f"the keys' length, {dim}")
+        self.head_dim = dim
+        self.rope = self.read_rope(settings)
+        self.long_from = self.rope.scaling.long_from
+        if (yarn := self.rope.scaling.yarn) and not settings.is_gguf:
+            # Qwen's instructions add YaRN to the file and leave max_position_embeddings as it was.
+            reach = min(int(yarn.factor * yarn.original_context), 2**31 - 1)
+            self.context = settings.store("context_length", max(self.context, reach))
+        self.windows = [size if size and size < self.context else None for size in self.read_windows(settings)]
+        self.store_windows(settings)
 
-    def device_of(self, layer: int) -> Device:
-        return self.layers[layer]["o"].device
+    def read_rope(self, settings: Settings) -> Rope:
+        return read_rope(settings, self.head_dim, "pairs" if self.interleaved else "halves", self.rope_reads)
 
-    def join_qkv(self) -> None:
-        """On a GPU, make one matrix of each layer's three, which are too small to fill it one by one.
+    def read_windows(self, settings: Settings) -> list[int]:
+        """Each layer's sliding window, or 0."""
+        if settings.is_gguf:
+            return [settings.fields.integer("attention.sliding_window", 0, least=0)] * self.depth
+        window, first = self.json_window(settings.fields)
+        if "layer_types" not in settings.fields:
+            return [window * (number >= first) for number in range(self.depth)]
+        kinds = settings.fields.texts("layer_types")
+        if len(kinds) != self.depth or not set(kinds) <= _LAYER_TYPES:
+            expected = f"a list of {self.depth} entries, each 'full_attention' or 'sliding_attention'"
+            settings.fields.refuse("layer_types", expected)
+        return [window * (kind == "sliding_attention") for kind in kinds]
 
-        Quantised ones are left apart: the compiler gives them one launch, whatever their types.
-        """
-        for number, layer in enumerate(self.layers):
-            q, k, v = (layer[name] for name in "qkv")
-            biases = [layer[name] for name in ("q_bias", "k_bias", "v_bias") if name in layer]
-            plain = q.dtype == k.dtype == v.dtype and str(q.dtype) in FLOATS
-            if plain and q.device.kind == "gpu" and len(biases) in (0, 3):
-                if biases:
-                    layer["qkv_bias"] = ow.concatenate(biases)
-                layer["qkv"] = ow.concatenate([q, k, v])
-                for name, part in zip("qkv", ow.split(layer["qkv"], [len(q), len(q) + len(k)])):
-                    self.weights[f"layers.{number}.{name}"] = part
-                    del layer[name]
+    def json_window(self, fields: Fields) -> tuple[int, int]:
+        """The window's size or 0, and the first layer that has it unless `layer_types` says otherwise."""
+        return 0, 0
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        embedding = self.weights["embedding"]
-        return ow.gather(embedding, tokens.to(embedding.device), mode="zero").astype("float32")
+    def store_windows(self, settings: Settings) -> None:
+        """GGUF cannot say which layers have a window. A context that fits in the window makes that irrelevant."""
+        if window := min(filter(None, self.windows), default=None):
+            settings.store("attention.sliding_window" if all(self.windows) else "context_length", window)
 
-    def layer(
-        self,
-        x: Tensor,
-        weights: Weights,
-        window: int | None,
-        positions: Tensor,
-        length: Tensor,
-        cache: LayerCache,
-        wanted: Tensor | None,
-    ) -> Tensor:
-        """Add tokens to the cache, which then holds `length`. Returns the `wanted` rows, or all."""
-        normed = self._narrowed(self._norm(x, weights["attention_norm"]))
-        mixed = self._attention(normed, weights, window, positions, length, cache)
-        if wanted is not None:
-            x, mixed = (ow.gather(rows, wanted, mode="zero") for rows in (x, mixed))
-        x = x + _linear(mixed, weights, "o")
-        normed = self._narrowed(self._norm(x, weights["ffn_norm"]))
-        gate, up = (_linear(normed, weights, name) for name in ("gate", "up"))
-        return x + _linear(ow.silu(gate) * up, weights, "down")
+    def layer(self, settings: Settings, number: int) -> Layer:
+        return Layer(self.width, self.eps, self.attention(settings, number), self.feed_forward(settings, number))
 
-    def logits(self, x: Tensor, weights: Weights) -> Tensor:
-        return _linear(self._norm(x.to(weights["norm"].device), weights["norm"]), weights, "output")
-
-    def _attention(
-        self, x: Tensor, weights: Weights, window: int | None, positions: Tensor, length: Tensor, cache: LayerCache
-    ) -> Tensor:
-        config = self.config
-        if "qkv" in weights:
-            heads = _linear(x, weights, "qkv").reshape(len(x), -1, config.head_dim)
-            q, k, v = ow.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-        else:
-            q, k, v = (_linear(x, weights, name).reshape(len(x), -1, config.head_dim) for name in "qkv")
-        if "q_norm" in weights:
-            q, k = self._norm(q, weights["q_norm"]), self._norm(k, weights["k_norm"])
-        q, k = (self._narrowed(self._rope(part, positions)) for part in (q, k))
-        keys, values = (
-            ow.write_rows(state, rows.transpose(1, 0, 2), positions, axis=1, mode="drop")
-            for state, rows in zip(cache, (k, v))
-        )
-        scale = None if config.rope_gain == 1 else config.rope_gain**2 / config.head_dim**0.5
-        mixed = ow.attention(q.transpose(1, 0, 2), keys, values, causal=True, scale=scale, length=length, window=window)
-        return mixed.transpose(1, 0, 2).reshape(len(x), -1)
-
-    def _rope(self, x: Tensor, positions: Tensor) -> Tensor:
-        config = self.config
-        return ow.rope(
-            x,
-            positions,
-            dims=config.rope_dims,
-            base=config.rope_base,
-            style=config.rope_style,
-            factors=config.rope_factors,
+    def attention(self, settings: Settings, number: int) -> Attention:
+        return Attention(
+            self.width,
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.rope,
+            self.windows[number],
+            biased=self.attention_biases(settings),
+            interleaved=self.interleaved,
         )
 
-    def _narrowed(self, x: Tensor) -> Tensor:
-        """A cast that changes nothing would still keep a norm out of the matmul that reads it."""
-        return x if x.dtype == self.dtype else x.astype(self.dtype)
+    def feed_forward(self, settings: Settings, number: int) -> PerToken:
+        inner = settings.integer("intermediate_size", "feed_forward_length")
+        return FeedForward(self.width, inner, biased=self.has_mlp_bias(settings))
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return ow.rms_norm(x, weight, self.config.eps)
+    def attention_biases(self, settings: Settings) -> str:
+        return "qkvo" if settings.flag("attention_bias", None, False) else ""
+
+    def has_mlp_bias(self, settings: Settings) -> bool:
+        return settings.flag("mlp_bias", None, False)
 
 
-def _linear(x: Tensor, weights: Weights, name: str) -> Tensor:
-    return ow.linear(x, weights[name], weights.get(f"{name}_bias"))
+class Mistral(Llama):
+    """It has a window and no biases. GGUF stores it as Llama."""
+
+    model_types = ["mistral", "ministral"]
+    wrappers = ["mistral3"]
+    defaults = {"max_position_embeddings": 131072, "sliding_window": 4096}
+
+    @classmethod
+    def claims(cls, fields: Fields) -> bool:
+        return cls.gguf_name != Llama.gguf_name
+
+    def json_window(self, fields: Fields) -> tuple[int, int]:
+        return fields.integer("sliding_window", 0, least=0), 0
+
+    def attention_biases(self, settings: Settings) -> str:
+        return ""
+
+    def has_mlp_bias(self, settings: Settings) -> bool:
+        return False

@@ -1,0 +1,1 @@
+"""Text encoders, from texts to embeddings and relevance scores."""

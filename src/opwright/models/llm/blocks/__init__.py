@@ -1,0 +1,1 @@
+"""The parts that architectures are built from. Each is a frozen dataclass of settings, which holds no weights."""

@@ -1,0 +1,1 @@
+"""What an application can ask of a generation: sampling, stop strings, grammars and tools."""
