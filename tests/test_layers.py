@@ -21,7 +21,8 @@ ROOT = Path(opwright.__file__).parent
 #: Each may import itself and those before it.
 LAYERS = (
     *("errors", "lifetime", "sizes", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang"),
-    *("schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "onnx", "models", "bench", "cli"),
+    *("schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "onnx", "models"),
+    *("server", "ray", "bench", "cli"),
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"
