@@ -4,6 +4,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
 from opwright import backends
+from opwright.quant.formats import FORMATS
+from opwright.quant.samples import random_blocks
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9), (3, 9), (40, 70)])
@@ -64,3 +66,24 @@ def test_seven_heads_share_a_long_cache(device):
     weights = np.exp(q.reshape(4, 7, 32).astype("f8") @ k[:, :length].transpose(0, 2, 1) / np.sqrt(32))
     expected = weights / weights.sum(-1, keepdims=True) @ values.numpy()[:, :length]
     assert_allclose(got.numpy().reshape(4, 7, 32), expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "lanes"),
+    [("q8_0", 96, 16), ("q8_0", 64, 8), ("q8_0", 32, 4), ("q5_1", 96, 16), ("iq4_nl", 64, 8), ("q2_k", 256, 16)],
+)
+def test_a_cpu_decodes_from_a_quantised_paged_cache(dtype, dim, lanes):
+    """The keys past each length have a scale of NaN, and are unpacked along with their neighbours."""
+    rng, form = np.random.default_rng(0), FORMATS[dtype]
+    cpu = backends.limited(backends.find_device("cpu"), vector_lanes=lanes, amx=False, dot_bf16=False)
+    table, lengths = np.int32([[3, 0, 2], [1, 1, 1]]), np.int32([71, 5])
+    pools = random_blocks(form, 2 * 2 * 128 * dim // form.block, rng).reshape(2, 2, 128, -1, form.bytes)
+    pools[:, :, np.r_[37:64, 71:96], :, form.d_at : form.d_at + 2] = 0xFF
+    k, v = (ow.from_blocks(pool, dtype, (2, 128, dim), cpu) for pool in pools)
+    q = rng.normal(size=(2, 6, 1, dim)).astype(np.float32)
+    options = {"causal": True, "window": 60, "block_size": 32}
+    ours_q, ours_table, ours_lengths = (ow.tensor(x, device=cpu) for x in (q, table, lengths))
+    found = ow.attention(ours_q, k, v, block_table=ours_table, length=ours_lengths, **options)
+    arrays = (np.nan_to_num(x.astype(np.float64)) for x in (q, k.numpy(), v.numpy()))
+    expected = ow.attention.definition.reference(*arrays, block_table=table, length=lengths, **options)
+    assert_allclose(found, expected, atol=2e-5)

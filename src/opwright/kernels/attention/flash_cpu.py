@@ -16,13 +16,14 @@ from math import inf, prod
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
 from opwright.kernels import tuning
-from opwright.kernels.attention.paging import located
+from opwright.kernels.attention.paging import Paged, located
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.attention.products_cpu import AMX_VECTORS, AmxProducts, FmaProducts
+from opwright.kernels.attention.unpacking_cpu import UnpackedRows
 from opwright.kernels.core import views
 from opwright.kernels.core.launch import Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id, last_vector
-from opwright.kernels.core.sources import LINE_BYTES, At, Source, Stored
+from opwright.kernels.core.sources import LINE_BYTES, At, Quantized, Source, Stored
 from opwright.kernels.core.transpose import sum_each
 from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.sizes import ample, gcd, least, most
@@ -99,6 +100,12 @@ def _max_strips(dim: int, v_dim: int) -> int:
     return max(1, tuning.FLASH_CPU_TASK_COLUMNS // (dim + v_dim))
 
 
+def _quantized_pools(problem: Attention, lanes: int) -> list[Quantized]:
+    """Those in which a vector of keys is one set of interleaved rows."""
+    pools = (source.pool for source in (problem.k, problem.v) if isinstance(source, Paged))
+    return [pool for pool in pools if isinstance(pool, Quantized) and pool.packing.interleave == lanes]
+
+
 def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     q, k, v = problem.q, problem.k, problem.v
     grid = (*k.shape[:-2], problem.gqa_group // heads, q.shape[-2], splits)
@@ -116,8 +123,11 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
     denominators.store(0, ir.splat(0.0, heads * lanes))
     columns = range(0, v.shape[-1], lanes)
     accumulators = [[ir.Variable(0.0, lanes) for _ in columns] for _ in range(heads)]
+    unpacked = {pool: UnpackedRows(pool) for pool in _quantized_pools(problem, lanes)}
 
     def row(source: Source, first: At, key: Value) -> list[Value]:
+        if isinstance(source, Quantized) and source in unpacked:
+            return [unpacked[source].vector(key, column) for column in range(0, source.shape[-1], lanes)]
         at = (*first[:-1], ir.assume(first[-1] + key, 0))
         return [ir.cast(source[(*at, ir.ramp(c, lanes))], ir.f32) for c in range(0, source.shape[-1], lanes)]
 
@@ -125,6 +135,9 @@ def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
         # A vector of keys never straddles two pages.
         keys, values = (located(source, (*batch, kv_head, base)) for source in (k, v))
         ahead = [located(source, (*batch, kv_head, base + lanes)) for source in (k, v)]
+        for (source, current), (_, following) in zip((keys, values), ahead):
+            if isinstance(source, Quantized) and source in unpacked:
+                unpacked[source].take(current, following)
         for key in ir.loop(lanes):
             for source, (*outer, next_key) in ahead:
                 _prefetch_row(source, (*outer, next_key + key))
