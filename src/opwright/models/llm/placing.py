@@ -67,7 +67,7 @@ class _Units(NamedTuple):
 
 
 def placed(
-    checkpoint: Checkpoint, placement: Placement, load: Load, cache_itemsize: int
+    checkpoint: Checkpoint, placement: Placement, load: Load, cache_itemsize: float
 ) -> tuple[dict[str, Tensor], list[str]]:
     """The weights, and why any are on the CPU that were not asked to be."""
     units = _units(checkpoint, cache_itemsize)
@@ -88,7 +88,7 @@ def placed(
     return {name: load(name, device) for unit, device in plan for name in unit.names}, []
 
 
-def _units(checkpoint: Checkpoint, cache_itemsize: int) -> _Units:
+def _units(checkpoint: Checkpoint, cache_itemsize: float) -> _Units:
     architecture = checkpoint.architecture
     tokens = min(architecture.context, _CACHED_TOKENS)
     layers = [_Unit([], state_bytes(layer.mixer.state, tokens, cache_itemsize)) for layer in architecture.layers]
@@ -119,7 +119,7 @@ def _as_asked(units: _Units, placement: Placement, on_cpu: int) -> list[tuple[_U
 
 def _placeholders(sizes: Sequence[int], device: Device) -> list[Tensor]:
     """A device does not say how much of its memory is free. So room is tried by allocating it while weights load."""
-    return [ow.zeros(size // 2, dtype="int16", device=device) for size in sizes]
+    return [ow.zeros(int(size) // 2, dtype="int16", device=device) for size in sizes]
 
 
 def _side_by_side(

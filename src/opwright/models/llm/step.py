@@ -5,6 +5,7 @@ are padded to one number of tokens, such as all those that decode, or one piece 
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 import opwright as ow
 from opwright import State, Tensor
 from opwright.models.llm.state import BLOCK
+from opwright.models.llm.storage import is_quantized
 
 #: The integers of a sequence in a feed: those of `Group`, then the row that is wanted, and random bits.
 SEQUENCE_FIELDS = 6
@@ -131,7 +133,9 @@ class Step:
                 visible = {"causal": True, "window": window, "length": group.lengths}
             visible = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in visible.items()}
             queries = group.of(q).to(device).transpose(0, 2, 1, 3)
-            mixed = ow.attention(queries, keys, values, block_table=table, block_size=BLOCK, **visible, **options)
+            # In the accurate mode tensor cores would need a copy of a quantised cache, in bf16 parts.
+            with ow.precision("fast") if is_quantized(keys) else nullcontext():
+                mixed = ow.attention(queries, keys, values, block_table=table, block_size=BLOCK, **visible, **options)
             parts.append(mixed.transpose(0, 2, 1, 3).reshape(-1, q.shape[1], values.shape[-1]))
         return joined(parts).to(q.device)
 

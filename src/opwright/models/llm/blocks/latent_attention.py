@@ -17,6 +17,7 @@ from opwright.models.llm.blocks.layer import Weights, linear
 from opwright.models.llm.blocks.rope import Rope
 from opwright.models.llm.state import Paged, StateKind
 from opwright.models.llm.step import Step
+from opwright.models.llm.storage import is_quantized
 from opwright.models.llm.weights import Slot, Tensors, projection
 
 
@@ -66,7 +67,8 @@ class LatentAttention:
         key = ow.concatenate([ow.rms_norm(latent, weights["kv_norm"], self.eps), self.rope(shared_key, step)], -1)
         (keys,) = step.write(state, [step.narrowed(key)], None)
         q = step.narrowed(self._queries(x, weights, step))
-        mixed = step.attend(q, keys, keys[..., : self.kv_rank], None, scale=self.scale)
+        values = keys if is_quantized(keys) else keys[..., : self.kv_rank]  # blocks have no views
+        mixed = step.attend(q, keys, values, None, scale=self.scale)[..., : self.kv_rank]
         return _by_head(mixed, weights["v_b"]).reshape(len(x), -1)
 
     def _queries(self, x: Tensor, weights: Weights, step: Step) -> Tensor:
