@@ -25,6 +25,7 @@ _COMMANDS = {
     "bench": "time operators and models",
     "run": "run an ONNX model, time it, and compare it with ONNX Runtime",
     "generate": "stream a language model's answer to a prompt",
+    "serve": "serve models over HTTP, with OpenAI's API",
     "convert": "write a language model as a quantised GGUF file",
     "embed": "give the embeddings of texts, or the features of photos",
     "transcribe": "write the text of a recording",

@@ -1,0 +1,1 @@
+"""What the three routes of a language model share."""

@@ -1,0 +1,1 @@
+"""A module for each route. Its `answer` reads an `Exchange` and replies to it."""
