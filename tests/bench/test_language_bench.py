@@ -109,18 +109,18 @@ def test_llama_bench_gets_the_same_work_in_every_round(program, tmp_path):
 
 
 def test_each_test_starts_at_the_depth(monkeypatch):
-    seen, last, decode = [], Runner.last, Runner.decode
+    seen, last, queue = [], Runner.last, Runner.queue
 
     def recorded(self, context, *args):
         seen.append((context.cached, context.pending))
         return last(self, context, *args)
 
-    def recorded_steps(self, contexts, head, arguments, randoms):
-        seen.extend((contexts[0].cached + step, 1) for step in range(len(randoms)))
-        return decode(self, contexts, head, arguments, randoms)
+    def recorded_steps(self, parts, tokens, head, arguments, randoms):
+        seen.extend((parts[0].context.cached + step, 1) for step in range(len(randoms)))
+        return queue(self, parts, tokens, head, arguments, randoms)
 
     monkeypatch.setattr(Runner, "last", recorded)
-    monkeypatch.setattr(Runner, "decode", recorded_steps)
+    monkeypatch.setattr(Runner, "queue", recorded_steps)
     run(None, depths=(16,), peers=False)
     assert seen[-18:] == [(16, 16), *[(16, 1), (17, 1), (18, 1), (19, 1)] * 2] * 2
 

@@ -15,7 +15,7 @@ from opwright.compiler.trace import Trace
 from opwright.models.llm.controls.answer import Answer, Conventions
 from opwright.models.llm.controls.request import Request, Sampling
 from opwright.models.llm.controls.stops import StopFilter
-from opwright.models.llm.sampling import Row, Sampler
+from opwright.models.llm.sampling import Row, Sampler, logprob_of
 
 PERSON = {
     "type": "object",
@@ -76,7 +76,7 @@ def test_each_row_of_a_batch_has_its_own_controls(device, one_driver):
             alone = ow.sample(ow.tensor(x, "float32", "cpu"), ow.tensor(step, "uint32", "cpu"), **settings)
             assert chosen[number, 0] == alone.item()
             answer.append(alone.item())
-        first, second, third, _ = (sampler.logprob(number, columns) for number, columns in enumerate(chosen.tolist()))
+        first, second, third, _ = (logprob_of(each, row.sampling.logprobs) for row, each in zip(rows, chosen.tolist()))
         assert (second, third.top, list(first.top)) == (None, {}, rows[0].prompt[:2])
         expected = [logprobs[2, third.token], *logprobs[0, [first.token, *first.top]]]
         assert [third.logprob, first.logprob, *first.top.values()] == pytest.approx(expected, abs=1e-5)

@@ -31,8 +31,8 @@ def test_turns_agree_with_fresh_generations_as_the_cache_grows(model):
 
 
 def test_a_real_model_keeps_its_answers_too_and_computes_the_rest(smol, monkeypatch):
-    chat, fed, last = ow.models.load(smol.path, "cpu", "auto").chat(), [], Runner.last
-    monkeypatch.setattr(Runner, "last", lambda *args: fed.append(args[1].pending) or last(*args))
+    chat, fed, step = ow.models.load(smol.path, "cpu", "auto").chat(), [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda *args, **more: fed.append(args[1][0].tokens) or step(*args, **more))
     first = chat.send("What is the capital of France?")
     assert "Paris" in "".join(first)
     second = chat.send("What is the capital of Italy?", 12)

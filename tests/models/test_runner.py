@@ -13,16 +13,10 @@ from opwright.models.llm.context import Context, Span
 from opwright.models.llm.feeds import Part
 from opwright.models.llm.plans import Output
 from opwright.models.llm.runner import Runner
+from opwright.models.llm.sampling import Head
 from opwright.tensors.storage import allocator_of
 
 WINDOWS = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
-
-
-class Greedy:
-    columns = 1
-
-    def __call__(self, logits, random):
-        return ow.argmax(logits, axis=-1)[:, None]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +50,7 @@ def test_a_ragged_batch_gives_what_each_sequence_gives_alone(model):
     for context, row in zip(contexts, logits):
         assert_fresh(model, row, context.tokens)
         context.extend([int(row.argmax())])
-    runner.decode(contexts, Greedy(), (), [[0] * 5] * 3)
+    runner.decode(contexts, Head(), (), [[0] * 5] * 3)
     for context in contexts:
         assert context.tokens[-4:] == model.logits(context.tokens[:-1])[-4:].argmax(-1).tolist()
 
@@ -66,7 +60,7 @@ def test_decode_refuses_a_run_that_would_be_wrong(model, length, steps, words):
     context = Context(model._runner.cache, long_from=3)
     context.extend(ids(length))
     with pytest.raises(ow.Error, match=words):
-        model._runner.decode([context], Greedy(), (), [[0]] * steps)
+        model._runner.decode([context], Head(), (), [[0]] * steps)
 
 
 def test_a_walk_of_feeds_forks_and_rewinds(model):

@@ -4,7 +4,6 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,26 +11,33 @@ import numpy as np
 
 import opwright as ow
 from opwright.backends.device import Device
-from opwright.bench import llama_bench, shapes
+from opwright.bench import llama_bench, shapes, streams
 from opwright.bench.reference_model import reference_logits
 from opwright.bench.results import OURS, KernelSum, Row, Settings, WrongResult
 from opwright.bench.timing import on_gpu, settle, wall_clock
+from opwright.bench.verify import LOGITS_TOLERANCE, require_likely
 from opwright.errors import require
 from opwright.ir.types import DTYPES
 from opwright.models import LanguageModel
 from opwright.models.llm.context import Context
+from opwright.models.llm.controls.answer import Answer
+from opwright.models.llm.controls.readers import Piece
+from opwright.models.llm.controls.request import Request
+from opwright.models.llm.engine.engine import Engine
+from opwright.models.llm.engine.options import Options
+from opwright.models.llm.engine.stream import Stream
 from opwright.models.llm.feeds import Part
+from opwright.models.llm.generation import start
 from opwright.models.llm.plans import MOST_AHEAD, Output
 from opwright.models.llm.sampling import Head
 from opwright.models.llm.state import Paged
+from opwright.models.llm.vision.prompt import Prompt
 from opwright.ops.definition import Array
 
 _GREEDY = Head()
 #: The first tokens of a prompt, whose logits the reference model gives, and the last, on which both tests must agree.
 _REFERENCE_TOKENS = 16
 _LAST_TOKENS = 4
-#: Rounding activations to 8 bits moves logits by a few percent of their size. A wrong kernel gives about 1.
-_TOLERANCE = 0.15
 #: A GPU's tests are short beside the time that `llama-bench` takes to start, so each round has several.
 _GPU_REPEATS = 3
 
@@ -53,14 +59,23 @@ def _relative_error(found: Array, expected: Array, what: str) -> float:
         raise WrongResult("the logits are not finite")
     size = float(np.linalg.norm(expected - expected.mean(axis=-1, keepdims=True)))
     error = float(np.linalg.norm(found - expected)) / size if size else math.inf
-    if not error <= _TOLERANCE:
+    if not error <= LOGITS_TOLERANCE:
         raise WrongResult(f"the logits of {what} differ by {error:.3g} of their size")
     return error
 
 
-def _require_likely(test: str, token: int, logits: Array) -> None:
-    if logits.max() - logits[token] > 4 * _TOLERANCE * logits.std():
-        raise WrongResult(f"{test} chose token {token}, and the likeliest is {logits.argmax()}")
+class _Textless(Answer):
+    """A greedy answer that is never turned into text, so that a file needs no vocabulary."""
+
+    def __init__(self, vocabulary: int, most: int) -> None:
+        self.request = Request.checked(vocabulary, most)
+        self.most = most
+        self.tokens, self.tool_calls, self.ends, self.finish_reason = [], [], set(), None
+
+    def push(self, token: int) -> list[Piece]:
+        self.tokens.append(token)
+        self.finish_reason = "length" if len(self.tokens) == self.most else None
+        return []
 
 
 class _Trial:
@@ -75,6 +90,8 @@ class _Trial:
         self._steps = tokens[depth:][: settings.decode_tokens]
         self._history = tokens[:depth]
         self._runner = model._runner
+        # An engine of its own, which takes nothing from the prefix cache: each test must compute all its tokens.
+        self._engine = Engine(model._network, self._runner, Options(1, prefix_cache=False), None)
         self._start = self._runner.context()
         self._runner.reserve(self._start, longest)
 
@@ -93,15 +110,18 @@ class _Trial:
 
     def decode(self) -> None:
         """As `generate` decodes: each token is chosen from the logits of the one before, and read by the host."""
-        self._decode(MOST_AHEAD)
+        self._continued(self._from_depth(self._steps[:1]), len(self._steps))
 
     def decode_unqueued(self) -> None:
         """As `decode`, but the host reads each token before it queues the next step, as `llama-bench` does."""
-        self._decode(most_ahead=1)
+        self._continued(self._from_depth(self._steps[:1]), len(self._steps), most_ahead=1)
 
-    def _decode(self, most_ahead: int) -> None:
-        context = self._from_depth(self._steps[:1])
-        list(self._runner.continuation(context, _GREEDY, (), repeat(0), len(self._steps), most_ahead))
+    def _continued(self, context: Context, count: int, most_ahead: int = MOST_AHEAD) -> list[int]:
+        stream = Stream(Prompt(context.tokens.copy()), _Textless(self._runner.vocabulary, count), False, context)
+        self._engine.most_ahead = most_ahead
+        generation = start(self._engine, stream)
+        list(generation)
+        return generation.tokens
 
     def check(self, reference: _Reference) -> tuple[float, float]:
         """The errors of prefill's and of decode's logits. It also warms both tests up."""
@@ -132,9 +152,9 @@ class _Trial:
         decoded = np.concatenate([self._logits(context, [token]) for token in last])
         _relative_error(prefilled, decoded, "decode and prefill")
         context.forget(len(context.tokens) - 1)
-        _require_likely("decode", next(self._runner.continuation(context, _GREEDY, (), repeat(0), 1))[0], decoded[-1])
+        require_likely("decode", self._continued(context, 1)[0], decoded[-1])
         del context  # the tests then need no larger cache than this did
-        _require_likely("prefill", self.prefill(), decoded[-1])
+        require_likely("prefill", self.prefill(), decoded[-1])
 
     def profile(self, decode: bool) -> list[KernelSum]:
         """The kernels of one step, summed by kind, the slowest first. Decode's is the step halfway through."""
@@ -158,11 +178,14 @@ def measure(
     """At each depth, a row for prefill, one for decode, and one for decode with one token queued at a time."""
     loading = Row("load", name, device.name)
     with loading.guard(OURS):
-        model = ow.models.load(shapes.file_of(name, folder) if shapes.is_named(name) else name, device)
+        path = shapes.file_of(name, folder) if shapes.is_named(name) else name
+        model = ow.models.load(path, device, max_streams=max(settings.streams, default=None))
         reference = _reference(model, settings)
     if loading.failures:
         yield loading
         return
+    if settings.streams:  # first, since the others give the cache a budget for one stream
+        yield from streams.measure(name, model, settings, _peer(model, settings, loading))
     for depth in settings.depths:
         rows = _rows(name, model, depth, settings)
         _compare(model, reference, depth, settings, *rows)

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's `llama-bench` as a peer."""
+"""Runs llama.cpp's `llama-bench` and `llama-batched-bench` as peers."""
 
 import json
 import re
@@ -44,6 +44,18 @@ def measure(
     first, second = by_size[prefill, 0], by_size[0, decode]
     seconds = ([sample / 1e9 for sample in test["samples_ns"]] for test in (first, second))
     return Samples(next(seconds), next(seconds), f"{first['build_commit']} ({first['backends']}), {' '.join(place)}")
+
+
+def measure_streams(
+    program: Path, model: Path, place: list[str], counts: list[int], size: int, threads: int, warm_up: int
+) -> dict[int, float]:
+    """The seconds that each count of streams takes to decode, by the `llama-batched-bench` beside the program."""
+    batches = ",".join(str(count) for count in counts for _ in range(warm_up + 1))
+    options = {"-m": model, "-npp": size, "-ntg": size, "-npl": batches, "-c": 2 * size * max(counts), "-t": threads}
+    options |= {"-ctk": "f16", "-ctv": "f16", "-fa": "on", "--output-format": "jsonl"}
+    batched = program.resolve().with_stem("llama-batched-bench")
+    lines = _output(batched, *(str(word) for pair in options.items() for word in pair), *place).splitlines()
+    return {test["pl"]: test["t_tg"] for test in (json.loads(line) for line in lines if line.startswith("{"))}
 
 
 @cache

@@ -35,6 +35,8 @@ class Settings:
     profile: bool = False
     prefill_tokens: int = 512
     decode_tokens: int = 128
+    #: For each, a model also decodes so many streams at once.
+    streams: tuple[int, ...] = ()
 
 
 class WrongResult(Exception):

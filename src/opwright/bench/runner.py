@@ -31,6 +31,7 @@ def resolved(settings: Settings) -> Settings:
     require(settings.rounds >= 1, f"rounds must be at least 1, not {settings.rounds}")
     require(settings.threads is None or settings.threads >= 1, f"threads must be at least 1, not {settings.threads}")
     require(min(settings.depths) >= 0, f"depth must not be negative, and is {min(settings.depths)}")
+    require(all(1 <= count <= 1024 for count in settings.streams), f"streams must be 1 to 1024: {settings.streams}")
     if program := settings.llama_bench:
         require(program.is_file() and os.access(program, os.X_OK), f"llama-bench: {str(program)!r} is not a program")
     if settings.libggml:

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.pre_tokenizers import ByteLevel
 
 from opwright.bench.configs import MIXES, SHAPES
 from opwright.check import values
@@ -22,9 +25,10 @@ from opwright.models.llm.reading import from_config
 from opwright.models.llm.state import Recurrent
 from opwright.models.llm.to_gguf import FileTensor, file_type, gguf_layout, setting_metadata, setting_tensors
 from opwright.models.llm.weights import Slot
+from opwright.models.tokenizers.from_gguf import CONTROL, NORMAL
 
 #: In each file's name. Raise it when the contents change, so that old files are not reused.
-_VERSION = 2
+_VERSION = 3
 #: The blocks that a tensor's are drawn from: fresh random numbers for gigabytes would take longer than the writing.
 _POOL_BYTES = 8 << 20
 
@@ -54,10 +58,26 @@ def file_of(model: str, folder: Path) -> Path:
             "general.name": f"{name} with random weights",
             "general.file_type": file_type(MIXES[mix], layout(architecture, mix)),
             "general.quantization_version": 2,
-            "tokenizer.ggml.model": "no_vocab",
         }
+        metadata |= _vocabulary(architecture.vocabulary)
         write_gguf(path, metadata, setting_tensors(settings) + _tensors(architecture, mix))
     return path
+
+
+def _vocabulary(size: int) -> dict[str, Any]:
+    """All bytes, made-up words and an end token, so that the file can be served too."""
+    spellings = ("Ġ" + "".join(word) for length in range(1, 5) for word in product(ascii_lowercase, repeat=length))
+    words = list(islice(spellings, size - 257))
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": [*sorted(ByteLevel.alphabet()), *words, "<|endoftext|>"],
+        "tokenizer.ggml.token_type": [NORMAL] * (size - 1) + [CONTROL],
+        "tokenizer.ggml.merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        "tokenizer.ggml.bos_token_id": size - 1,
+        "tokenizer.ggml.eos_token_id": size - 1,
+        "tokenizer.chat_template": "{% for each in messages %}{{ each.role }}:{{ each.content }}\n{% endfor %}assistant:",
+    }
 
 
 def layout(architecture: Architecture, mix: str) -> Iterator[FileTensor]:

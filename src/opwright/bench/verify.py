@@ -20,6 +20,8 @@ _CHECKED_ROWS = 12
 _MANY_ROWS = 32
 #: The relative error in norm that is allowed. The operators' own, tighter bounds are for `opwright check`.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+#: Rounding activations to 8 bits moves a model's logits by a few percent of their size. A wrong kernel gives about 1.
+LOGITS_TOLERANCE = 0.15
 _RANDOM_BOXES = 6
 
 
@@ -111,3 +113,9 @@ def _rows(result: Any, at: Any, to_host: Callable[[Any], Array]) -> Array:
     if at is None:
         return to_host(result)
     return _stacked([to_host(result[tuple(map(int, index))]) for index in zip(*at)])
+
+
+def require_likely(test: str, token: int, logits: Array) -> None:
+    """A greedy choice must be the likeliest token, or as near to it as rounding could bring another."""
+    if logits.max() - logits[token] > 4 * LOGITS_TOLERANCE * logits.std():
+        raise WrongResult(f"{test} chose token {token}, and the likeliest is {logits.argmax()}")

@@ -39,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--depth", action="append", type=int, metavar="N", help="repeatable: tokens already in the context (default: 0)"
     )
+    add("--streams", action="append", type=int, metavar="N", help="repeatable: also decode so many streams at once")
     add("--sweep", action="store_true", help="time random workloads, each beside the fastest peer")
     add("--seed", type=int, metavar="N", help=f"of the sweep (default: {Sweep.seed})")
     add("--count", type=int, metavar="N", help=f"workloads in the sweep (default: {Sweep.count})")
@@ -59,7 +60,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    for option in ("depth", "llama_bench", "folder", "profile"):
+    for option in ("depth", "streams", "llama_bench", "folder", "profile"):
         require(args.model or not getattr(args, option), f"--{option.replace('_', '-')} needs --model")
     require(not (args.peer and args.no_peers), "--peer is not allowed with --no-peers")
     drawn = _sweep_of(args)
@@ -74,6 +75,7 @@ def run(args: Namespace) -> int:
         libggml=args.libggml,
         folder=args.folder,
         depths=tuple(args.depth or [0]),
+        streams=tuple(args.streams or ()),
         profile=args.profile,
     )
     settings = bench.resolved(settings)

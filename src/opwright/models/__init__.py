@@ -4,6 +4,7 @@ from opwright.models.dinov2.model import Embedding, VisionModel
 from opwright.models.encoders.model import TextEncoder
 from opwright.models.llm.chat import Chat
 from opwright.models.llm.convert import convert
+from opwright.models.llm.engine.engine import Status
 from opwright.models.llm.generation import Generation
 from opwright.models.llm.model import LanguageModel
 from opwright.models.llm.sequence import TokenSequence
@@ -19,6 +20,7 @@ __all__ = [
     "LanguageModel",
     "Segment",
     "SpeechModel",
+    "Status",
     "TextEncoder",
     "TokenSequence",
     "VisionModel",

@@ -13,6 +13,7 @@ from opwright.models.dinov2.model import VisionModel
 from opwright.models.encoders.model import TextEncoder
 from opwright.models.formats.parameters import dtype_name
 from opwright.models.kinds import Model, kind_of
+from opwright.models.llm.engine.options import Options
 from opwright.models.llm.loading import load_language
 from opwright.models.llm.model import LanguageModel
 from opwright.models.llm.placing import Placement
@@ -35,6 +36,12 @@ def load(
     cpu_experts: int = False,
     mmproj: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    max_streams: int | None = None,
+    cache_tokens: int | None = None,
+    cache_dtype: str | None = None,
+    prefix_cache: bool = True,
+    speculate: bool = False,
+    draft: str | os.PathLike[str] | None = None,
     kind: type[_Kind],
 ) -> _Kind: ...
 
@@ -52,6 +59,12 @@ def load(
     cpu_experts: int = False,
     mmproj: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    max_streams: int | None = None,
+    cache_tokens: int | None = None,
+    cache_dtype: str | None = None,
+    prefix_cache: bool = True,
+    speculate: bool = False,
+    draft: str | os.PathLike[str] | None = None,
     kind: None = None,
 ) -> Any: ...
 
@@ -68,6 +81,12 @@ def load(
     cpu_experts: int = False,
     mmproj: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    max_streams: int | None = None,
+    cache_tokens: int | None = None,
+    cache_dtype: str | None = None,
+    prefix_cache: bool = True,
+    speculate: bool = False,
+    draft: str | os.PathLike[str] | None = None,
     kind: type[Any] | None = None,
 ) -> Any:
     """Load a model from a GGUF file, a safetensors folder, a hub id or `repo:file.gguf`.
@@ -80,6 +99,10 @@ def load(
     `cpu_experts` keeps the experts of so many layers on the CPU, or with True those of all.
     `mmproj` names the GGUF file of a vision tower, if that is not the one beside the model or in its repository.
     `adapter` is a LoRA adapter for a language model: PEFT's folder, a GGUF file, or either on the hub.
+
+    A language model batches up to `max_streams` generations, whose KV cache holds `cache_tokens` in `cache_dtype`, which
+    may be "q8_0". With `prefix_cache` a prompt skips the start that it shares with an earlier one. `speculate` guesses
+    tokens from the text so far, and `draft` names a small model of the same vocabulary that guesses too.
 
     The result is a `LanguageModel`, a `TextEncoder`, a `VisionModel` or a `SpeechModel`. With one of these as `kind`,
     the others are refused before their weights are fetched. `dtype="float16"` halves the products of the last three.
@@ -95,15 +118,19 @@ def load(
     place = placement.devices[0]
     if threads is not None:
         ow.set_threads(threads)
+    options = Options(max_streams, cache_tokens, prefix_cache, speculate).checked()
     found = kind_of(path_or_hub_id, kind)
     if found is not LanguageModel:
         require(len(names) == 1 and not cpu_experts, "only a language model takes several devices or cpu_experts")
-        require(mmproj is None, f"mmproj is {mmproj!r}, but only a language model takes one")
-        require(adapter is None, f"adapter is {adapter!r}, but only a language model takes one")
+        given = {"mmproj": mmproj, "adapter": adapter, "cache_dtype": cache_dtype, "draft": draft, **options._asdict()}
+        for key, value in given.items():
+            is_default = value == Options._field_defaults.get(key)
+            require(is_default, f"{key} is {value!r}, but only a language model takes one")
     if found is TextEncoder:
         return TextEncoder(path_or_hub_id, place, dtype, fallback, None if quantize == "auto" else quantize)
     if found is VisionModel or found is SpeechModel:
         require(quantize in (None, "auto"), f"quantize is {quantize!r}, but only language models can be quantised")
         return found(path_or_hub_id, place, dtype, fallback)
     name = None if dtype is None else dtype_name(dtype, ("float32", "float16", "bfloat16"))
-    return load_language(path_or_hub_id, placement, quantize, name, mmproj, adapter)
+    options = options._replace(speculate=speculate or draft is not None)
+    return load_language(path_or_hub_id, placement, quantize, name, mmproj, adapter, cache_dtype, options, draft)

@@ -1,14 +1,14 @@
 """A conversation that keeps its KV cache from turn to turn."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opwright.errors import ArgumentTypeError, require
 from opwright.models.llm.context import Context
-from opwright.models.llm.controls.readers import Piece
 from opwright.models.llm.controls.request import Request
-from opwright.models.llm.generation import Generation
+from opwright.models.llm.engine.scheduler import OPENING_TOKENS
+from opwright.models.llm.engine.stream import Stream
+from opwright.models.llm.generation import Generation, start
 from opwright.models.llm.vision.pictures import is_image, picture_of
 from opwright.models.llm.vision.prompt import Prompt, with_images_as
 from opwright.models.tokenizers.control_text import Verbatim
@@ -16,9 +16,6 @@ from opwright.models.tokenizers.messages import join_parts, text_of
 
 if TYPE_CHECKING:
     from opwright.models.llm.model import LanguageModel
-
-#: A template may spell this many of the tokens that open an answer otherwise in the next turn, as it drops `<think>`.
-_OPENING_TOKENS = 8
 
 
 class Chat:
@@ -31,7 +28,7 @@ class Chat:
             self.messages.append({"role": "system", "content": _text("system", system)})
         self._model = model
         self._context = context
-        self._pieces: Generator[Piece, None, None] | None = None
+        self._answer: Generation | None = None
         #: The latest prompt, which keeps its images from being encoded again.
         self._prompt: Prompt | None = None
 
@@ -64,14 +61,16 @@ class Chat:
         news = with_images_as(news, self._picture, first=len(self.messages))
         prompt = model._chat_prompt([*self.messages, *news], request, template_args, parse_special=False)
         answer = model._answer(prompt.tokens, request, chat=True)
-        if self._pieces is not None:
-            self._pieces.close()
-        # The cache is kept up to the first token that differs: an answer's text may encode otherwise than it was
-        # generated, and a template may rewrite earlier turns.
-        result = model._start(self._context, prompt, answer)
-        self._context.mark(len(prompt.tokens) - _OPENING_TOKENS)
-        reply = {"role": "assistant", "content": ""}
-        result._pieces = self._pieces = _recorded(result._pieces, answer.tool_calls, reply)
+        if self._answer:
+            self._answer.close()
+        with model._runner.gate, model._runner.lock:
+            model._engine.scheduler.tidy()
+            # The cache is kept up to the first token that differs: an answer's text may encode otherwise than it was
+            # generated, and a template may rewrite earlier turns.
+            self._context.become(prompt.tokens, prompt.spans)
+            self._context.mark(len(prompt.tokens) - OPENING_TOKENS)
+        result = self._answer = start(model._engine, Stream(prompt, answer, is_turn=True, context=self._context))
+        reply = result._message = {"role": "assistant", "content": ""}
         self._prompt = prompt
         self.messages += [*with_images_as(news, lambda part, _: part["image"].part()), reply]
         return result
@@ -105,14 +104,3 @@ def _text(name: str, content: str | Sequence[Mapping[str, str]]) -> str:
     if not isinstance(content, str):
         raise ArgumentTypeError(f"{name} must be a string or a list of text parts, not {type(content).__name__}")
     return content
-
-
-def _recorded(
-    pieces: Iterator[Piece], calls: list[dict[str, Any]], message: dict[str, Any]
-) -> Generator[Piece, None, None]:
-    for piece in pieces:
-        field = "content" if piece.kind == "text" else "reasoning_content"
-        message[field] = message.get(field, "") + piece.text
-        yield piece
-    if calls:
-        message["tool_calls"] = deepcopy(calls)

@@ -1,16 +1,16 @@
 """One sequence's tokens, and its share of the cache."""
 
 from collections.abc import Hashable, Sequence
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opwright import Tensor
-from opwright.models.llm.cache import CHUNK, Cache
-from opwright.models.llm.holding import Holding, blocks_of
-from opwright.models.llm.state import BLOCK, NOWHERE
+from opwright.models.llm.cache import Cache
+from opwright.models.llm.holding import Holding
+from opwright.models.llm.prefixes import Text, common_length
+from opwright.models.llm.state import CHUNK, NOWHERE
 
 
 class Span(NamedTuple):
@@ -56,6 +56,12 @@ class Context:
         self.tokens += tokens
         self._choose_factors()
 
+    def commit(self, chosen: Sequence[int]) -> None:
+        """Append the tokens that queued steps have chosen. All but the last are in the cache."""
+        self.tokens += chosen[:-1]
+        self.holding.advance(len(chosen))
+        self.extend(chosen[-1:])
+
     def rewind(self, length: int) -> None:
         self.forget(length)
         del self.tokens[length:]
@@ -70,11 +76,30 @@ class Context:
 
     def become(self, tokens: Sequence[int], spans: Sequence[Span] = ()) -> None:
         """Hold this prompt. The cache is kept up to the first difference, but the last token is always pending."""
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(self.tokens, tokens[:-1])))
+        same = common_length(self.tokens, tokens[:-1])
         differing = {(span.start, span.key) for span in self.spans} ^ {(span.start, span.key) for span in spans}
         self.rewind(min([same, *(start for start, _ in differing)]))
         self.spans = list(spans)
         self.extend(tokens[len(self.tokens) :])
+
+    def publish(self) -> None:
+        """Offer its cached tokens to later sequences."""
+        self._cache.prefixes.publish(self._text(), self.holding)
+
+    def reuse(self) -> int:
+        """Take the longest start of its tokens that an earlier sequence published, if that is more than it has.
+
+        Returns how many tokens are known. A window or a recurrence may be unable to go on from there.
+        """
+        found, known = self._cache.prefixes.find(self._text(), len(self.tokens) - 1)
+        if found and found.length > self.cached:
+            self.holding.adopt(found)
+            self.forget(found.length)  # which leaves an image whole
+        return known
+
+    def _text(self) -> Text:
+        extras = [(span.start, span.stop, span.key) for span in self.spans]
+        return Text(self.tokens, [*extras, (0, 1, "long")] if self.is_long else extras)
 
     def mark(self, length: int) -> None:
         """Keep what it takes to come back to this pending position, which a window or a recurrence would lose."""
@@ -100,23 +125,18 @@ class Context:
     def image_ahead(self) -> Span | None:
         return next((span for span in self.spans if span.bidirectional and span.start == self.cached), None)
 
+    @property
+    def decodes(self) -> bool:
+        """Whether all that is pending is one token, which no embedding stands in for."""
+        return len(self.tokens) - self.holding.length == 1 and not (self.spans and self.spans[-1].stop > self.cached)
+
     def steps_left(self) -> int:
         """How many decode steps may be queued before the cache has to be computed again."""
         return NOWHERE if self.is_long or not self._long_from else self._long_from - self.cached
 
-    def cache_rows(self, window: int | None, size: int) -> NDArray[Any]:
-        """Where the next `size` tokens go. Padding that lies past the sequence's blocks goes nowhere."""
-        first, skipped = divmod(self.cached, BLOCK)
-        blocks = self.holding.tables[window][first:]
-        if skipped + size <= BLOCK:
-            return np.arange(blocks[0] * BLOCK + skipped, blocks[0] * BLOCK + skipped + size)
-        blocks += [NOWHERE // BLOCK] * (blocks_of(skipped + size) - len(blocks))
-        rows: NDArray[Any] = np.array(blocks)[:, None] * BLOCK + np.arange(BLOCK)
-        return rows.ravel()[skipped : skipped + size]
-
-    def section_positions(self, size: int) -> list[list[int]]:
-        """The three M-RoPE positions of the next `size` tokens."""
-        places = range(self.cached, self.cached + size)
+    def section_positions(self, start: int, size: int) -> list[list[int]]:
+        """The three M-RoPE positions of `size` tokens."""
+        places = range(start, start + size)
         sections = [list(places) for _ in range(3)]
         shift = 0
         for span in self.spans:

@@ -1,25 +1,24 @@
-"""A generation: the loop that chooses its tokens, and what it gives."""
+"""A generation: an answer as its reader sees it."""
 
-import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from opwright import Device
-from opwright.models.llm.context import Context
-from opwright.models.llm.controls.answer import Answer, FinishReason
+from opwright.models.llm.controls.answer import FinishReason
 from opwright.models.llm.controls.readers import Piece
-from opwright.models.llm.plans import MOST_AHEAD
-from opwright.models.llm.runner import Runner
-from opwright.models.llm.sampling import Logprob, Row, Sampler
+from opwright.models.llm.engine.engine import Engine
+from opwright.models.llm.engine.stream import Stream, Update
+from opwright.models.llm.sampling import Logprob
 
 
 @dataclass
 class Generation(Iterator[str]):
-    """Yields text as it comes, and counts tokens and time. Reasoning and tool calls are no part of that text."""
+    """Yields text as it comes, to `for` or `async for`. Reasoning and tool calls are no part of that text.
+
+    Nothing runs until it is read, and its fields cover what has been read. It has one reader at a time.
+    """
 
     prompt_tokens: int
     #: The tokens generated so far.
@@ -30,9 +29,9 @@ class Generation(Iterator[str]):
     decode_seconds: float = 0.0
     #: The tokens that `decode_seconds` covers.
     decoded_tokens: int = 0
-    #: The prompt's tokens that a chat had in its cache already.
+    #: The prompt's tokens that were in the cache already. Only a chat knows that before the first token.
     cached_tokens: int = 0
-    _pieces: Iterator[Piece] = field(default_factory=lambda: iter(()), repr=False)
+    _unread: deque[Piece] = field(default_factory=deque, repr=False)
     #: "length" if `max_tokens` or the context ended the answer, else "tool_calls" or "stop". None until it ends.
     finish_reason: FinishReason | None = None
     #: What the model has thought so far, before its answer.
@@ -41,56 +40,136 @@ class Generation(Iterator[str]):
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     #: One for each of the `tokens`, if they are asked for.
     logprobs: list[Logprob] = field(default_factory=list)
+    #: The text so far.
+    text: str = ""
+    _source: tuple[Engine, Stream] | None = field(default=None, repr=False, compare=False)
+    #: A chat's message, which the answer is written into.
+    _message: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    #: The latest update, and how many there have been.
+    _latest: Update | None = field(default=None, repr=False, compare=False)
+    _count: int = field(default=0, repr=False, compare=False)
 
     def __next__(self) -> str:
-        for piece in self._pieces:
+        while piece := self._next_piece():
             if piece.kind == "text":
                 return piece.text
         raise StopIteration
 
+    def __aiter__(self) -> AsyncIterator[str]:
+        return self
+
+    async def __anext__(self) -> str:
+        while True:
+            while not self._unread and (source := self._source):
+                await source[0].wait_async(source[1])
+                self._read_one()
+            if not self._unread:
+                raise StopAsyncIteration
+            if (piece := self._unread.popleft()).kind == "text":
+                return piece.text
+
     def pieces(self) -> Iterator[Piece]:
         """Yield the reasoning too as it comes. A piece has a `kind`, "reasoning" or "text", and a `text`."""
-        while piece := next(self._pieces, None):
+        while piece := self._next_piece():
             yield piece
 
+    def close(self) -> None:
+        """End it where it is, and free its share of the model. Any thread may call this. To drop it does the same."""
+        source, self._source = self._source, None
+        if source:
+            source[0].close(source[1])
 
-def start(runner: Runner, context: Context, answer: Answer, vocabulary: int, device: Device) -> Generation:
-    """The answer to the prompt that the context holds. The logits lie on `device`. Nothing runs until it is read."""
-    result = Generation(len(context.tokens), answer.tokens, cached_tokens=context.cached, tool_calls=answer.tool_calls)
-    # With no cycle, a generation that is dropped lets go of its cache at once.
-    result._pieces = _decode(weakref.proxy(result), runner, context, answer, vocabulary, device)
-    return result
+    async def _updates(self) -> AsyncIterator[list[Update]]:
+        """Yield all the updates that have come since the last ones. The fields cover them, `finish_reason` included."""
+        while source := self._source:
+            await source[0].wait_async(source[1])
+            updates = self._read_all()
+            self._unread.clear()
+            if updates:
+                yield updates
+
+    def _next_piece(self) -> Piece | None:
+        try:
+            while not self._unread and (source := self._source):
+                source[0].wait(source[1])
+                self._read_one()
+        except BaseException:
+            self.close()  # an interrupted step may have left it anyhow
+            raise
+        return self._unread.popleft() if self._unread else None
+
+    def _read_all(self) -> list[Update]:
+        updates = []
+        while (source := self._source) and (source[1].updates or (source[1].has_ended and not updates)):
+            if update := self._read_one():
+                updates.append(update)
+        if updates and updates[-1].finish_reason:
+            self._read_one()
+        return updates
+
+    def _read_one(self) -> Update | None:
+        """Take in the next update. If there is none the stream has ended, and so does the generation."""
+        if not (source := self._source):
+            return None
+        stream = source[1]
+        if not stream.updates:
+            self._finish(stream)
+            return None
+        update = stream.updates.popleft()
+        self._time(update)
+        self.cached_tokens = stream.cached_tokens
+        if update.token is not None:
+            self.tokens.append(update.token)
+        if update.logprob:
+            self.logprobs.append(update.logprob)
+        self.tool_calls += update.calls
+        for piece in update.pieces:
+            self._add(piece)
+        return update
+
+    def _time(self, update: Update) -> None:
+        if self._latest is None:
+            self.prompt_seconds = update.seconds
+        elif self._count > 1:
+            self.decode_seconds += update.seconds - self._latest.seconds
+            self.decoded_tokens += 1
+        self._latest = update
+        self._count += 1
+
+    def _add(self, piece: Piece) -> None:
+        self._unread.append(piece)
+        if piece.kind == "text":
+            self.text += piece.text
+        else:
+            self.reasoning += piece.text
+        if self._message is not None:
+            name = "content" if piece.kind == "text" else "reasoning_content"
+            self._message[name] = self._message.get(name, "") + piece.text
+
+    def _finish(self, stream: Stream) -> None:
+        self._source = None
+        if stream.error:
+            raise stream.error
+        self.finish_reason = stream.answer.finish_reason
+        if self._message is not None and self.tool_calls:
+            self._message["tool_calls"] = deepcopy(self.tool_calls)
 
 
-def _decode(
-    result: Generation, runner: Runner, context: Context, answer: Answer, vocabulary: int, device: Device
-) -> Iterator[Piece]:
-    start = perf_counter()
-    request = answer.request
-    masked = request.is_constrained
-    sampler = Sampler([Row(request.sampling, context.tokens, masked=masked)], vocabulary, device)
-    rng = np.random.default_rng(request.seed)
-    randoms = iter(lambda: int(rng.integers(1 << 32)) if sampler.head.draws else 0, None)
-    # A grammar's mask depends on the token before, so then no step can be queued ahead.
-    ahead = 1 if masked else MOST_AHEAD
-    sampler.allow([answer.mask])
-    steps = runner.continuation(context, sampler.head, sampler.arguments, randoms, answer.most, ahead)
-    for number, columns in enumerate(steps):
-        pieces = answer.push(columns[0])
-        if len(answer.tokens) > number and (logprob := sampler.logprob(0, columns)):
-            result.logprobs.append(logprob)
-        if masked and not answer.finish_reason:
-            sampler.allow([answer.mask])
-        if number == 0:
-            result.prompt_seconds = perf_counter() - start
-        elif number > 1:
-            result.decode_seconds += perf_counter() - start
-            result.decoded_tokens += 1
-        for piece in pieces:
-            if piece.kind == "reasoning":
-                result.reasoning += piece.text
-            yield piece
-        if answer.finish_reason:
-            break
-        start = perf_counter()
-    result.finish_reason = answer.finish_reason
+def start(engine: Engine, stream: Stream) -> Generation:
+    return Generation(len(stream.prompt.tokens), [], cached_tokens=stream.cached_tokens, _source=(engine, stream))
+
+
+def finish_all(generations: list[Generation]) -> None:
+    """Run them side by side to their ends. Their text can still be read."""
+    sources = [generation._source for generation in generations]
+    try:
+        for engine, stream in filter(None, sources):
+            stream.is_batch = True
+            engine.scheduler.enlist(stream)
+        for generation in generations:
+            while source := generation._source:
+                source[0].wait(source[1])
+                generation._read_all()
+    finally:
+        for generation in generations:
+            generation.close()

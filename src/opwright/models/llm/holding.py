@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from opwright.models.llm.state import BLOCK, NOWHERE
+from opwright.models.llm.state import BLOCK, CHUNK, NOWHERE
 
 #: A size of window or None, for a pool of blocks, or the pool of recurrent slots.
 PoolKey = int | Literal["slots"] | None
@@ -25,6 +25,8 @@ class Holding:
     length: int = 0
     #: The first blocks of each table, which a fork may hold too. They are copied before they are written.
     shared: int = 0
+    #: The tokens that the prefix cache may give to others. Their rows are never written again, but later ones may be.
+    published: int = 0
     #: A length to keep what is needed for going on from there, such as the end of a chat's prompt.
     mark: int = 0
     #: The recurrent state at `length`, before the latest step, and at `mark`.
@@ -41,17 +43,28 @@ class Holding:
 
     def advance(self, count: int) -> None:
         """Note that a step has added this many tokens."""
-        self.previous, self.current, self.length = (
-            self.current,
-            Snapshot(self.length + count, self.next_slot),
-            self.length + count,
-        )
+        after = Snapshot(self.length + count, self.next_slot)
+        self.previous, self.current, self.length, self.next_slot = self.current, after, after.length, NOWHERE
         if self.length == self.mark:
             self.marked = self.current
 
     def forked(self) -> "Holding":
         self.shared = max(map(len, self.tables.values()), default=0)
-        return replace(self, tables={window: table.copy() for window, table in self.tables.items()})
+        return replace(self, tables={window: table.copy() for window, table in self.tables.items()}, next_slot=NOWHERE)
+
+    def adopt(self, other: "Holding") -> None:
+        """Share what another holds, in place of all that this one does."""
+        self.previous = self.marked = Snapshot()
+        self.shared, self.tables, self.current, self.length = other.shared, other.tables, other.current, other.length
+
+    def missing(self, window: int | None, length: int) -> int:
+        """The most blocks that it takes from a pool on its way to this length."""
+        table = self.tables[window]
+        first = self.length // BLOCK
+        blocks = blocks_of(length) - (first if first < self.shared else len(table))
+        if window and blocks > 0:
+            blocks = min(blocks, most_held(window, length) - sum(map(bool, table)))
+        return max(blocks, 0)
 
     def has_windows(self, length: int) -> bool:
         """Whether every window still has what the token at this position sees."""
@@ -69,6 +82,11 @@ class Holding:
 
 def blocks_of(tokens: int) -> int:
     return -(-tokens // BLOCK)
+
+
+def most_held(window: int | None, tokens: int) -> int:
+    """The blocks that a sequence of this length needs at once."""
+    return blocks_of(min(tokens, window + CHUNK + 2 * BLOCK) if window else tokens)
 
 
 def _needed(length: int, window: int) -> range:

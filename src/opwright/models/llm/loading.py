@@ -11,15 +11,19 @@ import opwright as ow
 from opwright import Device, Tensor
 from opwright.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfMemoryError, require, warn
 from opwright.models.formats.derived import in_float32, loaded
-from opwright.models.formats.encodings import ENCODINGS, FLOATS
+from opwright.models.formats.encodings import FLOATS
 from opwright.models.formats.hub import Name
 from opwright.models.llm.adapting import open_adapted
 from opwright.models.llm.checkpoint import Checkpoint
+from opwright.models.llm.engine.options import Options
 from opwright.models.llm.model import LanguageModel
 from opwright.models.llm.network import Network
 from opwright.models.llm.parts import in_parts
 from opwright.models.llm.placing import Placement, placed
 from opwright.models.llm.recipes import type_on_load
+from opwright.models.llm.runner import Runner
+from opwright.models.llm.state import Recurrent
+from opwright.models.llm.storage import check_cache_dtype, element_bytes
 from opwright.models.llm.vision.encoder import ImageEncoder
 from opwright.models.llm.vision.files import TowerSource
 
@@ -33,26 +37,60 @@ def load_language(
     dtype: str | None,
     mmproj: str | os.PathLike[str] | None = None,
     adapter: Name | None = None,
+    cache_dtype: str | None = None,
+    options: Options | None = None,
+    draft: Name | None = None,
 ) -> LanguageModel:
     agree = dtype not in _HALVES or quantize not in FLOATS or quantize == dtype
     require(agree, f"dtype is {dtype!r}, which converts the weights too, so quantize cannot be {quantize!r}")
     checkpoint = _opened(path_or_hub_id, adapter, placement.devices[0])
     tower = TowerSource(path_or_hub_id, checkpoint, mmproj)
     images = ImageEncoder(tower, placement.devices[0], dtype or "float32", placement.fallback)
-    network, cache_dtype = load_network(checkpoint, placement, quantize, dtype)
-    return LanguageModel(checkpoint, network, placement.devices[0], cache_dtype, images)
+    guesser = None if draft is None else _draft_checkpoint(draft, checkpoint)
+    if options and options.speculate:
+        _require_rewinds("speculate" if draft is None else "draft", checkpoint)
+    network, cache_dtype = load_network(checkpoint, placement, quantize, dtype, cache_dtype)
+    beside = placement._replace(devices=placement.devices[:1], split=(1,), cpu_experts=0)
+    runner = Runner(*load_network(guesser, beside, quantize, dtype)) if guesser else None
+    return LanguageModel(checkpoint, network, placement.devices[0], cache_dtype, images, options, runner)
+
+
+def _draft_checkpoint(name: Name, target: Checkpoint) -> Checkpoint:
+    draft = in_parts(open_adapted(name, None))
+    _require_rewinds("draft", draft)
+    ours, theirs = target.tokenizer, draft.tokenizer
+    # Models of one family may differ in their control tokens, which only makes a guess of those wrong.
+    shared = set(range(min(ours.size, theirs.size))) - ours.control_ids - theirs.control_ids
+    for number in sorted(shared):
+        if ours.piece(number) != theirs.piece(number):
+            pieces = f"token {number} is {theirs.piece(number)!r} there, and {ours.piece(number)!r} in the model"
+            raise ArgumentError(f"draft is {str(name)!r}, which has another vocabulary: {pieces}")
+    return draft
+
+
+def _require_rewinds(argument: str, checkpoint: Checkpoint) -> None:
+    is_recurrent = any(isinstance(layer.mixer.state, Recurrent) for layer in checkpoint.architecture.layers)
+    require(
+        not is_recurrent, f"{argument} is given, but {checkpoint.path} has recurrent layers, which cannot undo a guess"
+    )
 
 
 def load_network(
-    checkpoint: Checkpoint, placement: Placement, quantize: str | None, dtype: str | None
+    checkpoint: Checkpoint,
+    placement: Placement,
+    quantize: str | None,
+    dtype: str | None,
+    cache_dtype: str | None = None,
 ) -> tuple[Network, str]:
-    """With the dtype that its KV cache should have."""
+    """With the dtype that its KV cache should have, unless that is given."""
     if quantize == "auto":
         quantize = None if checkpoint.is_gguf else "q8_0"
     is_exact = quantize == "float32" or not (quantize or checkpoint.is_gguf)
-    cache_dtype = dtype if dtype in _HALVES else "float32" if is_exact else "float16"
+    if cache_dtype is None:
+        cache_dtype = dtype if dtype in _HALVES else "float32" if is_exact else "float16"
+    check_cache_dtype([layer.mixer.state for layer in checkpoint.architecture.layers], cache_dtype)
     load = partial(_weight, checkpoint, quantize, dtype)
-    weights, reasons = placed(checkpoint, placement, load, ENCODINGS[cache_dtype].block_bytes)
+    weights, reasons = placed(checkpoint, placement, load, element_bytes(cache_dtype))
     overflows = dtype == "float16" and checkpoint.architecture.overflows_float16
     network = Network(checkpoint.architecture, weights, "float32" if overflows or not dtype else dtype)
     with suppress(OutOfMemoryError):  # those that are left apart work as well

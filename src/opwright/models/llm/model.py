@@ -1,6 +1,6 @@
 """A language model, from text to text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright import Device
-from opwright.errors import ArgumentTypeError, OutOfRangeError, require
+from opwright.errors import ArgumentTypeError, Error, OutOfRangeError, require
 from opwright.models.llm.chat import Chat
 from opwright.models.llm.checkpoint import Checkpoint
-from opwright.models.llm.context import Context
 from opwright.models.llm.controls.answer import Answer, Conventions
 from opwright.models.llm.controls.request import Request, whole
-from opwright.models.llm.generation import Generation, start
+from opwright.models.llm.engine.engine import Engine, Status
+from opwright.models.llm.engine.options import Options
+from opwright.models.llm.engine.stream import Stream
+from opwright.models.llm.engine.warm_up import warm_up
+from opwright.models.llm.generation import Generation, finish_all, start
 from opwright.models.llm.network import Network
 from opwright.models.llm.runner import Runner
 from opwright.models.llm.sequence import TokenSequence
@@ -26,16 +29,24 @@ from opwright.models.tokenizers.tokenizer import Tokenizer
 
 
 class LanguageModel:
-    """Get one from `ow.models.load`. Several generations may be under way at once."""
+    """Get one from `ow.models.load`. Generations that are read at the same time run as one batch."""
 
     def __init__(
-        self, checkpoint: Checkpoint, network: Network, device: Device, cache_dtype: str, images: ImageEncoder
+        self,
+        checkpoint: Checkpoint,
+        network: Network,
+        device: Device,
+        cache_dtype: str,
+        images: ImageEncoder,
+        options: Options | None = None,
+        draft: Runner | None = None,
     ) -> None:
+        options = options or Options()
         self.device = device
         #: Whether a message may name an image by its path. Switch it off if messages come from strangers.
         self.local_images = True
         #: The most tokens that a prompt and its answer can have together.
-        self.context_length = network.architecture.context
+        self.context_length = min(network.architecture.context, options.cache_tokens or network.architecture.context)
         #: The bytes of weights that each generated token reads.
         self.bytes_per_token = int(sum(x.nbytes * checkpoint.slots[name].used for name, x in network.weights.items()))
         self._checkpoint = checkpoint
@@ -44,6 +55,7 @@ class LanguageModel:
         self._cache_dtype = cache_dtype
         self._images = images
         self._runner = Runner(network, cache_dtype)
+        self._engine = Engine(network, self._runner, options, draft)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a text, with the start token if the model uses one."""
@@ -133,7 +145,34 @@ class LanguageModel:
             ready = self._chat_prompt(_messages(prompt), request, template_args, parse_special)
         else:
             ready = Prompt(self._raw(prompt))
-        return self._start(self._runner.context(), ready, self._answer(ready.tokens, request, chat))
+        return start(self._engine, Stream(ready, self._answer(ready.tokens, request, chat), is_turn=chat))
+
+    def generate_many(
+        self, prompts: Iterable[str | Messages | Sequence[int]], *arguments: Any, **controls: Any
+    ) -> list[Generation]:
+        """Answer all the prompts as one batch, and return their finished generations in order.
+
+        The other arguments are those of `generate`, and hold for each. A prompt that is refused fails the call at once.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentTypeError(f"prompts must be a list of prompts, not {prompts!r:.80}")
+        generations = []
+        for number, prompt in enumerate(prompts):
+            try:
+                generations.append(self.generate(prompt, *arguments, **controls))
+            except Error as error:
+                error.add_note(f"It is about prompts[{number}].")
+                raise
+        finish_all(generations)
+        return generations
+
+    def warm_up(self) -> None:
+        """Allocate the cache and compile the plans for every size of batch, so that no generation waits for either."""
+        warm_up(self._engine, self.context_length)
+
+    def status(self) -> Status:
+        """How many generations run and wait, how full the cache is, and counts of the tokens so far."""
+        return self._engine.status()
 
     def chat(self, system: str | None = None) -> Chat:
         """Begin a conversation, which keeps its cache from turn to turn."""
@@ -172,11 +211,6 @@ class LanguageModel:
             request = request._replace(stops=(*request.stops, *self._checkpoint.stop_strings))
         most = min(request.max_tokens, self.context_length - len(tokens))
         return Answer(self._conventions, request, tokens, most, chat)
-
-    def _start(self, context: Context, prompt: Prompt, answer: Answer) -> Generation:
-        """A chat's context may hold the start of the prompt already, which is then skipped."""
-        context.become(prompt.tokens, prompt.spans)
-        return start(self._runner, context, answer, self._vocabulary, self._network.ends["output"].device)
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
         listed = token_ids.ndim > 0 if isinstance(token_ids, np.ndarray) else isinstance(token_ids, Sequence)

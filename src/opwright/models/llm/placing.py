@@ -12,8 +12,9 @@ import opwright as ow
 from opwright import Device, Tensor
 from opwright.errors import ArgumentTypeError, OutOfMemoryError, require
 from opwright.models.llm.blocks.experts import is_expert
-from opwright.models.llm.cache import CHUNK, state_bytes
+from opwright.models.llm.cache import state_bytes
 from opwright.models.llm.checkpoint import Checkpoint
+from opwright.models.llm.state import CHUNK
 
 #: A device keeps room for the KV cache of this many tokens.
 _CACHED_TOKENS = 4096

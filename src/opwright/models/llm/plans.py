@@ -5,34 +5,24 @@ three layers and not all. Weights are arguments, so no plan keeps a packed copy 
 many calls, and inlines them into one plan.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import opwright as ow
-from opwright import State, Tensor
+from opwright import Device, State, Tensor
 from opwright.models.llm.architecture import Architecture
 from opwright.models.llm.blocks.layer import Layer, Weights
 from opwright.models.llm.cache import Cache
 from opwright.models.llm.network import Network
+from opwright.models.llm.sampling import Head
 from opwright.models.llm.step import Layout, Step, narrowed_inputs
 
 #: The most decode steps that are queued at once.
 MOST_AHEAD = 16
-_LAYOUTS_KEPT = 64
-
-
-class Head(Protocol):
-    """Chooses tokens on the device. It is hashable, and each value of it gets plans of its own."""
-
-    @property
-    def columns(self) -> int: ...
-
-    def __call__(self, logits: Tensor, random: Tensor, *arguments: Any) -> Tensor:
-        """[sequences, columns] of integers that fit a uint32, with the tokens first."""
 
 
 class Output(NamedTuple):
@@ -41,6 +31,8 @@ class Output(NamedTuple):
     kind: Literal["hidden", "logits"] | Head | None = None
     #: For every row, or only for each sequence's last token.
     every: bool = False
+    #: If set, only for so many of the first sequences.
+    first: int | None = None
 
 
 #: Embeddings that replace the rows from one on.
@@ -59,7 +51,12 @@ class Forward:
         self._prompt_depth = architecture.prompt_depth
         self._narrowed_inputs = self.compiled(narrowed_inputs)
         self._finish = self.compiled(partial(_finish, architecture))
-        self._layers = lru_cache(_LAYOUTS_KEPT)(partial(_compiled_layers, network))
+        self._stages: dict[object, Any] = {}
+        #: A layer is given a layout's number, since to compare the layout again takes as long as a small layer does.
+        self._numbers: dict[Layout, int] = {}
+        layers = architecture.layers
+        alike = {layer: self.compiled(partial(_layer, layer, network.dtype, self._numbers)) for layer in set(layers)}
+        self._layers = [alike[layer] for layer in layers]
 
     def __call__(
         self,
@@ -80,69 +77,101 @@ class Forward:
         inputs = self._layer_inputs(x, tokens, network.ends) if self._has_layer_inputs else None
         last = None if output.every or layout.decodes else self._prompt_depth - 1
         device = None
-        layers = self._layers(layout)
+        layers = self._layers
+        which = self._numbers.setdefault(layout, len(self._numbers))
         for number in range(self._prompt_depth if output.kind is None else len(layers)):
             if number - 1 == last:
                 feed, tables, inputs = self._narrowed_inputs(layout, feed, tables, inputs)
-                layers = self._layers(layout.narrowed)
+                which = self._numbers.setdefault(layout.narrowed, len(self._numbers))
             if network.devices[number] is not device:
                 device = network.devices[number]
                 x, feed, tables = x.to(device), feed.to(device), tables.to(device)
             own = None if inputs is None else inputs[:, number].to(device)
             state = self._cache.state_of(number)
-            x = layers[number](x, network.layer_weights(number), state, feed, tables, number == last, own)
+            x = layers[number](which, x, network.layer_weights(number), state, feed, tables, number == last, own)
         if output.kind is None:
             return x  # type: ignore[no-any-return]
-        result: Tensor = self._finish(x, network.ends, output.kind, feed[-len(x) :], arguments)
+        random = feed[-len(x) :] if isinstance(output.kind, Head) else None
+        result: Tensor = self._finish(x[: output.first], network.ends, output.kind, random, arguments)
         return result
+
+    def stage(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that closes over nothing, compiled."""
+        if function not in self._stages:
+            self._stages[function] = self.compiled(function)
+        return self._stages[function](*arguments)
 
 
 class DecodeQueue:
     """Decode steps that are queued ahead. Each leaves its tokens on the device for the next.
 
+    A `fused` head is part of the step's plan. Without one the queue serves any head, as a few more calls a step.
     It closes over the cache's states, so it serves until the cache grows.
     """
 
-    def __init__(self, forward: Forward, layout: Layout, head: Head, feed_size: int, tables: Tensor) -> None:
+    def __init__(self, forward: Forward, layout: Layout, fused: Head | None, feed_size: int, tables: Tensor) -> None:
         device = tables.device
-
-        def zeros(*shape: int) -> State:
-            return State(ow.tensor(np.zeros(shape, np.uint32), device=device))
-
         own_tables = State(tables)  # at a fixed address, attention reads them sooner than it does an argument
-        turn = zeros(1)
-        feeds = zeros(MOST_AHEAD, feed_size)
-        chosen = zeros(MOST_AHEAD + 1, layout.rows, head.columns)
+        turn = _zeros(device, 1)
+        feeds = _zeros(device, MOST_AHEAD, feed_size)
+        tokens = _zeros(device, layout.rows)
+        chosen = {fused.columns: _zeros(device, MOST_AHEAD, layout.rows, fused.columns)} if fused else {}
 
         def fill(new_feeds: Tensor) -> None:
             turn.assign(0)
             feeds.assign(new_feeds)
-            chosen.assign(new_feeds[0, : layout.rows, None])
+            tokens.assign(new_feeds[0, : layout.rows])
 
-        def decode(*arguments: Any) -> None:
-            following = turn.value + 1
-            feed, before = (ow.gather(state.value, turn.value, mode="zero")[0] for state in (feeds, chosen))
-            choice = forward(layout, Output(head), feed, own_tables.value, arguments, tokens=before[:, 0])
-            ow.write_rows(chosen, choice.to(device)[None], following, mode="drop")
-            turn.assign(following)
+        def decode(*arguments: Any) -> tuple[Tensor, Tensor] | None:
+            feed = ow.gather(feeds.value, turn.value, mode="zero")[0]
+            result = forward(layout, Output(fused or "logits"), feed, own_tables.value, arguments, tokens=tokens.value)
+            if not fused:
+                return result, feed[-layout.rows :].to(result.device)
+            _record(result, chosen[fused.columns], tokens, turn)
+            return None
 
+        self._is_fused = fused is not None
+        self._stage = forward.stage
         self._chosen = chosen
+        self._tokens = tokens
+        self._turn = turn
         self._tables = own_tables
         self._tables_source = tables
         self._fill = forward.compiled(fill)
         self._decode = forward.compiled(decode)
 
     def run(
-        self, feeds: NDArray[np.uint32], steps: int, tables: Tensor, arguments: Sequence[Any]
-    ) -> NDArray[np.uint32]:
-        """[steps, sequences, columns]. Only the first feed has tokens. The device idles until they are uploaded."""
+        self, feeds: NDArray[np.uint32], steps: int, tables: Tensor, head: Head, arguments: Sequence[Any]
+    ) -> Tensor:
+        """Queue the steps. Only the first feed has tokens. The result holds until the next run.
+
+        It is [`MOST_AHEAD`, sequences, columns], and the steps' choices come first.
+        """
         if tables is not self._tables_source:
             self._tables.assign(tables)
             self._tables_source = tables
+        if head.columns not in self._chosen:
+            self._chosen[head.columns] = _zeros(tables.device, MOST_AHEAD, *self._tokens.shape, head.columns)
+        chosen = self._chosen[head.columns]
         self._fill(ow.tensor(feeds, device=tables.device))
         for _ in range(steps):
-            self._decode(*arguments)
-        return self._chosen.value.numpy()[1 : 1 + steps]
+            if self._is_fused:
+                self._decode(*arguments)
+            else:
+                choice = head(*self._decode(), *arguments, run=self._stage)
+                self._stage(_record, choice, chosen, self._tokens, self._turn)
+        return chosen.value
+
+
+def _zeros(device: Device, *shape: int) -> State:
+    return State(ow.tensor(np.zeros(shape, np.uint32), device=device))
+
+
+def _record(choice: Tensor, chosen: State, tokens: State, turn: State) -> None:
+    choice = choice.to(chosen.device)
+    ow.write_rows(chosen, choice[None], turn.value, mode="drop")
+    tokens.assign(choice[:, 0])
+    turn.assign(turn.value + 1)
 
 
 def _compiled(network: Network, function: Callable[..., Any]) -> Any:
@@ -151,17 +180,11 @@ def _compiled(network: Network, function: Callable[..., Any]) -> Any:
     return result
 
 
-def _compiled_layers(network: Network, layout: Layout) -> list[Any]:
-    """The layout is bound, since to compare it again for each layer takes as long as a small layer does."""
-    layers = network.architecture.layers
-    alike = {layer: _compiled(network, partial(_layer, layer, network.dtype, layout)) for layer in set(layers)}
-    return [alike[layer] for layer in layers]
-
-
 def _layer(
     layer: Layer,
     dtype: str,
-    layout: Layout,
+    layouts: Iterable[Layout],
+    which: int,
     x: Tensor,
     weights: Weights,
     state: Sequence[State],
@@ -170,11 +193,11 @@ def _layer(
     narrows: bool,
     layer_input: Tensor | None,
 ) -> Tensor:
-    return layer.forward(x, weights, Step(layout, feed, tables, dtype, narrows, layer_input), state)
+    return layer.forward(x, weights, Step(list(layouts)[which], feed, tables, dtype, narrows, layer_input), state)
 
 
 def _finish(
-    architecture: Architecture, x: Tensor, weights: Weights, kind: str | Head, random: Tensor, arguments: Sequence[Any]
+    architecture: Architecture, x: Tensor, weights: Weights, kind: str | Head, random: Any, arguments: Sequence[Any]
 ) -> Tensor:
     hidden = architecture.hidden(x, weights)
     if kind == "hidden":

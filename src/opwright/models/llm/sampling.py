@@ -4,8 +4,9 @@ The steps are: logit bias, penalties, a grammar's mask, and then `ow.sample`. A 
 and is part of a plan's key. All numbers are tensors with a row for each sequence, so new ones trace nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,18 @@ from numpy.typing import NDArray
 import opwright as ow
 from opwright import Device, State, Tensor
 from opwright.models.llm.controls.request import Sampling
+from opwright.models.llm.state import NOWHERE
+from opwright.models.llm.storage import new_state
 
+#: Some tokens, and a number for each.
+_Entries = tuple[NDArray[np.int64], NDArray[np.float64]]
 #: The columns of the settings. A float32 holds any `top_k` exactly.
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 #: `top_k` and `logprobs` are rounded up to these, or beyond them to a power of two, so that they share few plans.
 _LEAST_SHORTLIST = 64
 _LEAST_ALTERNATIVES = 32
+#: Biases and counts are sent in pieces of this many, so that one plan serves any number of them.
+_SCATTERED = 4096
 #: A token's count has this for being in the prompt, and 1 for each time that it was generated.
 _IN_PROMPT = 0.5
 
@@ -31,6 +38,14 @@ class Logprob(NamedTuple):
     logprob: float
     #: The likeliest tokens at that step, with theirs. The likeliest comes first.
     top: dict[int, float]
+
+
+#: Calls a stage of a head. Each may be compiled apart, so that a new mix of controls compiles nothing.
+Run = Callable[..., Tensor]
+
+
+def _directly(stage: Run, *arguments: Any) -> Tensor:
+    return stage(*arguments)
 
 
 class Head(NamedTuple):
@@ -50,35 +65,54 @@ class Head(NamedTuple):
         """The token, its log probability, the alternatives, and theirs."""
         return 1 if self.alternatives is None else 2 + 2 * self.alternatives
 
-    def __call__(self, logits: Tensor, random: Tensor, *arguments: Any) -> Tensor:
-        """The `arguments` are a `Sampler`'s."""
+    def __call__(self, logits: Tensor, random: Tensor | None, *arguments: Any, run: Run = _directly) -> Tensor:
+        """[sequences, columns] of integers that fit a uint32. The `arguments` are a `Sampler`'s."""
         given = iter(arguments)
-        settings = dict(zip(_SETTINGS, next(given).T)) if self.draws or self.penalises else {}
-        x = logits + next(given) if self.biased else logits
+        settings = next(given) if self.draws or self.penalises else None
+        x = run(_biased, logits, next(given)) if self.biased else logits
         if self.penalises:
             counts = next(given)
-            x = _penalised(x, counts.value.reshape(x.shape), *(settings[name][:, None] for name in _SETTINGS[4:]))
+            x = run(_penalised, x, counts, settings)
         if self.masked:
-            x = _masked(x, next(given).value)
-        tokens = self._drawn(x, random, settings) if self.draws else ow.argmax(x, axis=-1)
+            x = run(_masked, x, next(given))
+        tokens = run(_drawn, x, random, settings, self.shortlist) if self.draws else run(_likeliest, x)
         if self.penalises:
-            places = ow.arange(len(x), dtype="int32", device=x.device) * x.shape[1] + tokens
-            ow.write_rows(counts, ow.gather(counts.value, places, mode="zero") + 1, places, mode="drop")
-        return tokens[:, None] if self.alternatives is None else _reported(logits, tokens[:, None], self.alternatives)
-
-    def _drawn(self, x: Tensor, random: Tensor, settings: dict[str, Tensor]) -> Tensor:
-        top_k = settings["top_k"].astype("int32") if self.shortlist else 0
-        numbers = {name: settings[name] for name in ("temperature", "top_p", "min_p")}
-        return ow.sample(x, random, top_k=top_k, shortlist=self.shortlist, **numbers)
+            run(_counted, counts, tokens)
+        return tokens if self.alternatives is None else run(_reported, logits, tokens, self.alternatives)
 
 
-def _penalised(x: Tensor, counts: Tensor, repetition: Tensor, presence: Tensor, frequency: Tensor) -> Tensor:
+def _biased(x: Tensor, biases: State) -> Tensor:
+    return x + biases.value.reshape(x.shape)
+
+
+def _likeliest(x: Tensor) -> Tensor:
+    return ow.argmax(x, axis=-1)[:, None]
+
+
+def _drawn(x: Tensor, random: Tensor, settings: Tensor, shortlist: int) -> Tensor:
+    temperature, top_k, top_p, min_p = settings.T[:4]
+    k = top_k.astype("int32") if shortlist else 0
+    return ow.sample(x, random, temperature=temperature, top_k=k, top_p=top_p, min_p=min_p, shortlist=shortlist)[
+        :, None
+    ]
+
+
+def _penalised(x: Tensor, tally: State, settings: Tensor) -> Tensor:
     """Repetition is transformers' and counts the prompt too. The others are OpenAI's, and count only the answer."""
+    repetition, presence, frequency = settings.T[4:, :, None]
+    counts = tally.value.reshape(x.shape)
     x = ow.where(counts > 0, ow.where(x > 0, x / repetition, x * repetition), x)
     return ow.where(counts >= 1, x - presence - frequency * ow.floor(counts), x)
 
 
-def _masked(x: Tensor, words: Tensor) -> Tensor:
+def _counted(tally: State, tokens: Tensor) -> None:
+    rows = len(tokens)
+    places = ow.arange(rows, dtype="int32", device=tokens.device) * (tally.shape[0] // rows) + tokens[:, 0]
+    ow.write_rows(tally, ow.gather(tally.value, places, mode="zero") + 1, places, mode="drop")
+
+
+def _masked(x: Tensor, mask: State) -> Tensor:
+    words = mask.value
     bits = ow.bitwise_and(ow.right_shift(words[:, :, None], ow.arange(32, dtype="uint32", device=x.device)), 1)
     return ow.where(bits.reshape(len(x), -1)[:, : x.shape[1]] != 0, x, -inf)
 
@@ -96,7 +130,8 @@ class Row(NamedTuple):
     """One sequence of a batch."""
 
     sampling: Sampling
-    prompt: Sequence[int] = ()
+    #: The tokens that the prompt has, in any order.
+    prompt: Sequence[int] | NDArray[Any] = ()
     answer: Sequence[int] = ()
     #: Whether it follows a grammar.
     masked: bool = False
@@ -116,13 +151,12 @@ class Sampler:
             alternatives=_alternatives(samplings, vocabulary),
         )
         self.arguments: list[Tensor | State] = []
-        self._samplings = samplings
         if head.draws or head.penalises:
             self.arguments.append(ow.tensor(_settings(samplings), device=device))
         if head.biased:
-            self.arguments.append(ow.tensor(_biases(samplings, vocabulary), device=device))
+            self.arguments.append(_scattered(list(map(_biases, samplings)), vocabulary, device))
         if head.penalises:
-            self.arguments.append(State(ow.tensor(_counts(rows, vocabulary).reshape(-1), device=device)))
+            self.arguments.append(_scattered(list(map(_counts, rows)), vocabulary, device))
         if head.masked:
             self._words = np.full((len(rows), (vocabulary + 31) // 32), 2**32 - 1, np.uint32)
             self._mask = State(ow.tensor(self._words, device=device))
@@ -135,19 +169,20 @@ class Sampler:
                 words[:] = 2**32 - 1 if mask is None else mask
             self._mask.assign(self._words)
 
-    def logprob(self, row: int, columns: Sequence[int]) -> Logprob | None:
-        """From the columns that the head gave for a row, if that asks for it."""
-        count = self._samplings[row].logprobs
-        if count is None:
-            return None
-        values = np.array(columns, np.uint32).view(np.float32).tolist()
-        top = zip(columns[2 : 2 + count], values[2 + (self.head.alternatives or 0) :])
-        return Logprob(columns[0], values[1], dict(top))
+
+def logprob_of(columns: Sequence[int], count: int | None) -> Logprob | None:
+    """From the columns that a head gave for a row, with the `count` of alternatives that the row asks for."""
+    if count is None:
+        return None
+    values = np.array(columns, np.uint32).view(np.float32).tolist()
+    top = zip(columns[2 : 2 + count], values[1 + len(columns) // 2 :])
+    return Logprob(columns[0], values[1], dict(top))
 
 
 def _shortlist(samplings: Sequence[Sampling], vocabulary: int) -> int:
     most = max((each.top_k for each in samplings if each.temperature and each.top_k < vocabulary), default=0)
-    return _rounded_up(most, _LEAST_SHORTLIST, vocabulary)
+    # A row that needs more than the shortlist is only slower, which in a batch is better than to compile for it.
+    return _rounded_up(most if len(samplings) == 1 else min(most, 1), _LEAST_SHORTLIST, vocabulary)
 
 
 def _alternatives(samplings: Sequence[Sampling], vocabulary: int) -> int | None:
@@ -160,21 +195,31 @@ def _rounded_up(count: int, least: int, vocabulary: int) -> int:
 
 
 def _settings(samplings: Sequence[Sampling]) -> NDArray[np.float32]:
-    numbers = np.array([[getattr(each, name) for name in _SETTINGS] for each in samplings])
+    numbers = np.array(list(map(attrgetter(*_SETTINGS), samplings)))
     return np.asarray(np.minimum(numbers, np.finfo(np.float32).max), np.float32)
 
 
-def _biases(samplings: Sequence[Sampling], vocabulary: int) -> NDArray[np.float32]:
-    biases = np.zeros((len(samplings), vocabulary), np.float32)
+def _biases(sampling: Sampling) -> _Entries:
+    return np.array(list(sampling.logit_bias), np.int64), np.array(list(sampling.logit_bias.values()), np.float64)
+
+
+def _counts(row: Row) -> _Entries:
+    if not row.sampling.penalises:
+        return np.zeros(0, np.int64), np.zeros(0)
+    prompt = np.unique(np.asarray(row.prompt, np.int64))
+    tokens, places = np.unique(np.concatenate([prompt, np.asarray(row.answer, np.int64)]), return_inverse=True)
+    weights = np.repeat([_IN_PROMPT, 1.0], [len(prompt), len(row.answer)])
+    return tokens, np.bincount(places, weights).astype(np.float64)
+
+
+def _scattered(rows: Sequence[_Entries], vocabulary: int, device: Device) -> State:
+    """[rows * vocabulary], with zeros between the entries. Only those cross to the device."""
+    places = np.concatenate([tokens + number * vocabulary for number, (tokens, _) in enumerate(rows)])
+    padding = (0, -len(places) % _SCATTERED)
+    places = np.pad(places, padding, constant_values=NOWHERE).astype(np.int32)
     with np.errstate(over="ignore"):
-        for row, each in zip(biases, samplings):
-            row[list(each.logit_bias)] = list(each.logit_bias.values())
-    return biases
-
-
-def _counts(rows: Sequence[Row], vocabulary: int) -> NDArray[np.float32]:
-    counts = np.zeros((len(rows), vocabulary), np.float32)
-    for tally, row in zip(counts, rows):
-        tally[list(row.prompt)] = _IN_PROMPT
-        np.add.at(tally, list(row.answer), 1)
-    return counts
+        values = np.pad(np.concatenate([values for _, values in rows]), padding).astype(np.float32)
+    state = new_state((len(rows) * vocabulary,), "float32", device)
+    for some, at in zip(values.reshape(-1, _SCATTERED), places.reshape(-1, _SCATTERED)):
+        ow.write_rows(state, ow.tensor(some, device=device), ow.tensor(at, device=device), mode="drop")
+    return state

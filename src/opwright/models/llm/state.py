@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 #: Tokens in a block of the paged cache.
 BLOCK = 64
+#: The most tokens that a sequence adds in one step.
+CHUNK = 512
 #: A row or slot that is out of range: reading it gives zeros, and a write to it is dropped.
 NOWHERE = 2**31 - 1
 

@@ -68,7 +68,8 @@ class Answer:
         self._stops = StopFilter(request.stops)
         # A control token is no part of the text, so a stop string that spells one is an end token.
         named = {tokenizer.added.get(stop) for stop in request.stops} & tokenizer.control_ids
-        self._ends = named | (set() if request.ignore_eos else tokenizer.end_ids)
+        #: The tokens that end it.
+        self.ends = named | (set() if request.ignore_eos else tokenizer.end_ids)
         self._matcher: Matcher | None = None
         if request.is_constrained:
             self._matcher = conventions.vocabulary.matcher(
@@ -90,7 +91,7 @@ class Answer:
 
     def push(self, token: int) -> list[Piece]:
         """What this token completes. After the last one, `finish_reason` is set and nothing is held back."""
-        if token in self._ends:
+        if token in self.ends:
             if self._matcher:
                 self._matcher.require(token)
             return self._finish("", "stop")

@@ -1,0 +1,1 @@
+"""Continuous batching: the one path by which every generation gets its tokens."""
