@@ -78,6 +78,7 @@ def _load(name: str, kind: type[Any], device: Any, options: dict[str, Any]) -> M
 def _warm_up(model: Model) -> None:
     if isinstance(model, LanguageModel):
         model.warm_up()
+        model.generate([0], regex="a").close()  # it runs no step, and builds the index of tokens that grammars share
     elif isinstance(model, TextEncoder):
         for count, words in _WARM_UP_BATCHES:
             texts = ["the " * (words + number) for number in range(count)]

@@ -23,8 +23,8 @@ _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_pen
 _RESERVED = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message")
 
 
-def sampling(body: Fields, *length_keys: str) -> Options:
-    """`length_keys` are the route's names for `max_tokens`, of which the first that is given holds."""
+def sampling(body: Fields, *length_keys: str, default_length: int = -1) -> Options:
+    """`length_keys` are the route's names for `max_tokens`, of which the first that is given holds. -1 is no limit."""
     options: Options = {key: value for key in _NUMBERS if (value := body.get(key, float)) is not None}
     options.setdefault("temperature", 1.0)
     options["top_k"] = max(body.get("top_k", int, 0), 0)
@@ -33,7 +33,8 @@ def sampling(body: Fields, *length_keys: str) -> Options:
     seed = body.get("seed", int, -1)
     options["seed"] = None if seed < 0 else seed
     lengths = (body.integer(key, -1, sys.maxsize) for key in length_keys)
-    options["max_tokens"] = next((length for length in lengths if length not in (None, -1)), sys.maxsize)
+    length = next((length for length in lengths if length is not None), default_length)
+    options["max_tokens"] = sys.maxsize if length == -1 else length
     options["ignore_eos"] = body.get("ignore_eos", bool, False)
     options["stop"] = _stops(body)
     options["logit_bias"] = body.get("logit_bias", dict, {})

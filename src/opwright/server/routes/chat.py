@@ -22,7 +22,6 @@ _UNSUPPORTED: Unsupported = {
     "functions": ("use tools", ([],)),
     "function_call": ("use tool_choice", ("none",)),
     "moderation": ("nothing is moderated", ()),
-    "store": ("nothing is stored", (False,)),
     "verbosity": ("ask for it in the prompt", ("medium",)),
     "web_search_options": ("the server fetches nothing", ()),
 }

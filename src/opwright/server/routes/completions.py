@@ -15,6 +15,8 @@ from opwright.server.limits import Limits
 from opwright.server.refusals import invalid, require_at_most, unsupported
 
 Prompt = str | list[int]
+#: OpenAI's default for this route alone. A base model would else run on to the end of its context.
+_DEFAULT_TOKENS = 16
 _UNSUPPORTED: Unsupported = {"suffix": ("write the model's fill-in-the-middle tokens in the prompt", ("",))}
 
 
@@ -63,7 +65,7 @@ def _prompts(given: Any) -> list[Prompt]:
 
 
 def _keywords(body: Fields, limits: Limits) -> options.Options:
-    keywords = options.sampling(body, "max_tokens", "max_completion_tokens")
+    keywords = options.sampling(body, "max_tokens", "max_completion_tokens", default_length=_DEFAULT_TOKENS)
     keywords |= options.shape(body, body.child("response_format"), limits)
     alternatives = None if body.raw("logprobs") is False else body.integer("logprobs", 0, options.MOST_LOGPROBS)
     return keywords | {"logprobs": alternatives, "chat": False}

@@ -100,7 +100,7 @@ class Output:
         empty = dict.fromkeys(("error", "incomplete_details", "completed_at", "usage"))
         return self._head | empty | {"status": status, "output": self._items}
 
-    def _emit(self, name: str, **fields: Any) -> None:
+    def _emit(self, name: str, /, **fields: Any) -> None:
         if self._streams:
             data = {"type": f"response.{name}", "sequence_number": self._sequence, **fields}
             self._events.append(f"event: response.{name}\ndata: {dumps(data)}\n\n")

@@ -14,7 +14,6 @@ _UNSUPPORTED: Unsupported = {
     "previous_response_id": (_STATELESS, ()),
     "conversation": (_STATELESS, ()),
     "prompt": (_STATELESS, ()),
-    "store": ("nothing is stored", (False,)),
     "background": ("nothing is stored", (False,)),
     "context_management": ("a conversation is never shortened", ([],)),
     "truncation": ("a conversation is never shortened", ("disabled",)),
@@ -22,20 +21,17 @@ _UNSUPPORTED: Unsupported = {
     "image": ("answers are text", ()),
 }
 _UNSUPPORTED_TEXT: Unsupported = {"verbosity": ("ask for it in the prompt", ("medium",))}
-_UNSUPPORTED_REASONING: Unsupported = {"summary": ("the reasoning comes whole, as its content", ("auto", "none"))}
 
 
 def read_request(body: Fields, model: LanguageModel, limits: Limits) -> tuple[list[Message], options.Options]:
     body.refuse(_UNSUPPORTED)
     text = body.child("text")
     text.refuse(_UNSUPPORTED_TEXT)
-    reasoning = body.child("reasoning")
-    reasoning.refuse(_UNSUPPORTED_REASONING)
     keywords = options.sampling(body, "max_output_tokens")
     keywords |= options.shape(body, text.child("format"), limits)
     keywords |= options.tools(body, limits)
     keywords |= options.strictness(body, keywords, model, limits)
-    keywords |= options.template_arguments(body, reasoning.get("effort", str))
+    keywords |= options.template_arguments(body, body.child("reasoning").get("effort", str))
     alternatives = body.integer("top_logprobs", 0, options.MOST_LOGPROBS) or 0
     if alternatives or "message.output_text.logprobs" in body.get("include", list, []):
         keywords["logprobs"] = alternatives
