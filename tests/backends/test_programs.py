@@ -51,6 +51,16 @@ def download(device, memory, first=0, count=COUNT):
     return numbers
 
 
+def test_reads_may_be_awaited_later_and_in_any_order(device):
+    memory = upload(device, range(40))
+    for _ in range(2):
+        found = np.zeros((4, 10), np.int32)
+        waits = [device.read_later((memory, 40 * at), row.view(np.uint8)) for at, row in enumerate(found)]
+        for wait in reversed(waits[1:]):
+            wait()
+        assert found[1:].ravel().tolist() == list(range(10, 40))
+
+
 def test_copies_at_any_offset_take_effect_at_once(device):
     memory, data = upload(device, [0] * 4), np.array([1, 2, 3], np.uint8)
     device.write((memory, 5), data)

@@ -14,7 +14,7 @@ from tiny import finished, prose, write_model
 import opwright as ow
 from opwright.errors import OutOfMemoryError
 from opwright.models.llm.engine import options, scheduler
-from opwright.models.llm.engine.rounds import Launcher
+from opwright.models.llm.engine.rounds import Launcher, Round
 from opwright.models.llm.runner import Runner
 
 WINDOWS = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
@@ -32,11 +32,15 @@ def alone(folder):
     return ow.models.load(folder, "cpu", max_streams=1, prefix_cache=False)
 
 
-@pytest.fixture(scope="module", params=["in turns", "overlapped"])
+@pytest.fixture(scope="module", params=["in turns", "overlapped", "chained"])
 def model(folder, request):
-    """Overlapped, it launches a round before it delivers the last one, as on a GPU."""
     model = ow.models.load(folder, "cpu")
-    model._engine.habits = model._engine.habits._replace(overlaps=request.param == "overlapped")
+    return model if request.param == "in turns" else as_on_a_gpu(model, chains=request.param == "chained")
+
+
+def as_on_a_gpu(model, chains=True):
+    """It launches a round before it delivers the last one, or even before it collects that."""
+    model._engine.habits = model._engine.habits._replace(overlaps=True, chains=chains)
     return model
 
 
@@ -74,9 +78,17 @@ def test_a_batch_gives_what_each_prompt_gives_alone(model):
 
 
 def test_every_device_batches(folder, device, one_driver):
-    model = ow.models.load(folder, device)
+    model = as_on_a_gpu(ow.models.load(folder, device))
     prompts = [ids(5), ids(70), ids(70)[:66] + ids(3)]
-    assert_greedy(model, prompts, model.generate_many(prompts, 6, ignore_eos=True), 6)
+    assert_greedy(model, prompts, model.generate_many(prompts, 8, ignore_eos=True), 8)
+
+
+def test_a_round_is_launched_before_the_last_is_collected(folder, monkeypatch):
+    events, decodes, collect = [], Launcher.decodes, Round.collect
+    monkeypatch.setattr(Launcher, "decodes", lambda *args: events.append("launch") or decodes(*args))
+    monkeypatch.setattr(Round, "collect", lambda *args: events.append("collect") or collect(*args))
+    as_on_a_gpu(ow.models.load(folder, "cpu")).generate_many([ids(3), ids(4)], 100, ignore_eos=True)
+    assert "launch launch collect launch collect" in " ".join(events)
 
 
 def test_streams_share_steps_and_a_long_prompt_rides_along(model, monkeypatch):
@@ -94,7 +106,7 @@ def test_each_kind_of_layer_is_batched_shared_and_preempted(tmp_path, name):
     pytest.importorskip("transformers")
     write_variant(tmp_path, name)
     alone = ow.models.load(tmp_path, "cpu", max_streams=1, prefix_cache=False)
-    model = ow.models.load(tmp_path, "cpu", cache_tokens=512, max_streams=4)
+    model = as_on_a_gpu(ow.models.load(tmp_path, "cpu", cache_tokens=512, max_streams=4))
     shared = ids(134)
     prompts = [shared + ids(3), shared + ids(20), ids(60), ids(61), ids(62), shared + ids(2)]
     generations = model.generate_many(prompts, 80, ignore_eos=True)
@@ -159,7 +171,7 @@ def test_without_the_prefix_cache_nothing_is_shared(alone):
 
 @pytest.mark.parametrize("controls", [{}, {"temperature": 1.0, "seed": 5, "frequency_penalty": 0.5}])
 def test_a_full_cache_preempts_and_none_fails(folder, alone, controls):
-    model = ow.models.load(folder, "cpu", cache_tokens=640)
+    model = as_on_a_gpu(ow.models.load(folder, "cpu", cache_tokens=640))
     prompts = list(map(ids, (20, 30, 40, 50, 300, 10)))
     generations = model.generate_many(prompts, 250, ignore_eos=True, **controls)
     expected = [finished(alone.generate(prompt, 250, ignore_eos=True, **controls)) for prompt in prompts]
@@ -171,7 +183,7 @@ def test_a_full_cache_preempts_and_none_fails(folder, alone, controls):
 def test_a_crowd_of_random_requests_in_a_small_cache(folder, alone):
     """Prefixes are shared, forgotten and copied while streams come, go and hang up."""
     model = ow.models.load(folder, "cpu", cache_tokens=1024, max_streams=5)
-    model._engine.habits = model._engine.habits._replace(overlaps=True)
+    as_on_a_gpu(model)
     rng = np.random.default_rng(0)
     requests = [
         (

@@ -113,5 +113,5 @@ def test_a_draft_of_another_vocabulary_is_refused(folder, smol):
 def test_recurrent_layers_are_refused(tmp_path):
     pytest.importorskip("transformers")
     write_variant(tmp_path, "qwen3.5")
-    with pytest.raises(ValueError, match="speculate is given.*recurrent"):
+    with pytest.raises(ValueError, match=r"speculate is given.*recurrent"):
         ow.models.load(tmp_path, "cpu", speculate=True)

@@ -7,6 +7,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from time import perf_counter
 from types import MappingProxyType
@@ -155,6 +156,8 @@ class Device(ABC):
     float_mode: Mapping[str, str] = MappingProxyType({})
     #: None if other libraries cannot use its memory.
     sharing: Sharing | None = None
+    #: Whether `read_later` lets the host have its data while later work still runs.
+    reads_early = False
     #: Whether `compile` is best called from several threads at once.
     _compiles_in_parallel = True
 
@@ -192,6 +195,10 @@ class Device(ABC):
     @abstractmethod
     def read(self, region: Region, data: Bytes) -> None:
         """Copy to the host, and wait for it."""
+
+    def read_later(self, region: Region, data: Bytes) -> Callable[[], None]:
+        """As `read`, but it waits only when the result is called, once. Until then nothing may write the region."""
+        return partial(self.read, region, data)
 
     def host_view(self, region: Region, size: int) -> Bytes | None:
         """The bytes themselves, if they are the host's and no queued work can touch them."""

@@ -76,7 +76,7 @@ def _vocabulary(size: int) -> dict[str, Any]:
         "tokenizer.ggml.merges": [f"{word[:-1]} {word[-1]}" for word in words],
         "tokenizer.ggml.bos_token_id": size - 1,
         "tokenizer.ggml.eos_token_id": size - 1,
-        "tokenizer.chat_template": "{% for each in messages %}{{ each.role }}:{{ each.content }}\n{% endfor %}assistant:",
+        "tokenizer.chat_template": "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}assistant:",
     }
 
 

@@ -1,5 +1,6 @@
 """Moves tensors between the host and devices."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,19 @@ def to_numpy(x: Tensor) -> NDArray[Any]:
     if x._layout.mutable and active.trace is not None:
         raise ArgumentError("a state's values are not known inside ow.compile: compute with its tensor instead")
     return peek(x)
+
+
+def to_numpy_later(x: Tensor) -> Callable[[], NDArray[Any]]:
+    """For a contiguous tensor of a NumPy dtype, which is no state's. Call the result once, to wait for the values."""
+    assert x._region and x._layout.contiguous and not x._layout.mutable
+    data = np.empty(x.nbytes, np.uint8)
+    wait = x.device.read_later(x._region, data)
+
+    def values() -> NDArray[Any]:
+        wait()
+        return data.view(plain_dtype(x.dtype).storage).reshape(x.shape)
+
+    return values
 
 
 def peek(x: Tensor) -> NDArray[Any]:

@@ -100,9 +100,9 @@ def load(
     `mmproj` names the GGUF file of a vision tower, if that is not the one beside the model or in its repository.
     `adapter` is a LoRA adapter for a language model: PEFT's folder, a GGUF file, or either on the hub.
 
-    A language model batches up to `max_streams` generations, whose KV cache holds `cache_tokens` in `cache_dtype`, which
-    may be "q8_0". With `prefix_cache` a prompt skips the start that it shares with an earlier one. `speculate` guesses
-    tokens from the text so far, and `draft` names a small model of the same vocabulary that guesses too.
+    A language model batches up to `max_streams` generations, whose KV cache holds `cache_tokens` in `cache_dtype`,
+    which may be "q8_0". With `prefix_cache` a prompt skips the start that it shares with an earlier one. `speculate`
+    guesses tokens from the text so far, and `draft` names a small model of the same vocabulary that guesses too.
 
     The result is a `LanguageModel`, a `TextEncoder`, a `VisionModel` or a `SpeechModel`. With one of these as `kind`,
     the others are refused before their weights are fetched. `dtype="float16"` halves the products of the last three.

@@ -35,6 +35,7 @@ def find_devices() -> Iterator["CudaDevice"]:
 
 class CudaDevice(Device):
     backend = "cuda"
+    reads_early = True
 
     def __init__(self, index: int, driver: str) -> None:
         handle = check(cu.cuDeviceGet(index))
@@ -54,6 +55,8 @@ class CudaDevice(Device):
         self.target = f"sm_{self.architecture} {driver}"
         self._context = Context(handle)
         self._staging = Staging()
+        #: Idle ones for `read_later`, by their size, since pinned memory is slow to allocate.
+        self._mailboxes: dict[int, list[CudaMailbox]] = {}
         self.sharing = CudaSharing(self._context)
 
     def allocate(self, size: int) -> Memory:
@@ -88,6 +91,20 @@ class CudaDevice(Device):
         with self._context as stream:
             check(cu.cuMemcpyDtoHAsync(data.ctypes.data, region[0].address + region[1], data.size, stream))
             check(cu.cuStreamSynchronize(stream))
+
+    def read_later(self, region: Region, data: Bytes) -> Callable[[], None]:
+        size = 1 << data.size.bit_length()
+        with self._context as stream:
+            idle = self._mailboxes.setdefault(size, [])
+            mailbox = idle.pop() if idle else CudaMailbox(self._context, size)
+            check(cu.cuMemcpyDtoHAsync(mailbox.memory.address, region[0].address + region[1], data.size, stream))
+        mailbox.mark()
+
+        def wait() -> None:
+            data[:] = mailbox.collect()[: data.size]
+            idle.append(mailbox)
+
+        return wait
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return compiler.source(kernels, self.capabilities, self.architecture)

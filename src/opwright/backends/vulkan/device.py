@@ -1,7 +1,7 @@
 """A Vulkan device, as the rest of opwright sees it."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -61,6 +61,7 @@ def find_devices() -> list["VulkanDevice"]:
 
 class VulkanDevice(Device):
     backend = "vulkan"
+    reads_early = True
 
     def __init__(self, index: int, adapter: Adapter) -> None:
         self.name = f"vulkan:{index}"
@@ -111,6 +112,16 @@ class VulkanDevice(Device):
     def read(self, region: Region, data: Bytes) -> None:
         with self._context.entered():
             self._context.queue.read(region, data)
+
+    def read_later(self, region: Region, data: Bytes) -> Callable[[], None]:
+        with self._context.entered():
+            finish = self._context.queue.read_later(region, data)
+
+        def wait() -> None:
+            with self._context.entered():
+                finish()
+
+        return wait
 
     def _module(self, kernel: Kernel) -> Module:
         if (wanted := self.capabilities.subgroup_size) > self.dialect.subgroup_size:

@@ -1,7 +1,9 @@
 """The device's queue, made in-order by barriers, and the copies to and from the host that go through it."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -45,6 +47,15 @@ def offset_in_block(region: Region) -> int:
     return int(memory.address - memory.handle.address + offset)
 
 
+class _Inbox:
+    """A buffer on the host. It is free once nobody can call its reader, since the queue's copies are in order."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.host = np.frombuffer(buffer.mapped(), np.uint8)
+        self.reader: Callable[[], object] = lambda: None
+
+
 class Queue:
     """Submissions are numbered by a timeline semaphore. The caller holds the device's lock.
 
@@ -62,6 +73,9 @@ class Queue:
         )
         self._staging = Buffer(adapter, device, 2 * _HALF_BYTES, staging=True)
         self._host = np.frombuffer(self._staging.mapped(), np.uint8)
+        self._new_staging = partial(Buffer, adapter, device, staging=True)
+        #: For `read_later`, by their size.
+        self._inboxes: dict[int, list[_Inbox]] = {}
         self._half = self._filled = self._other_half_until = 0
         # Waking from a sleep takes longer than many kernels, but a software driver needs the core.
         self._spin_seconds = 0.0 if adapter.type == lib.VK_PHYSICAL_DEVICE_TYPE_CPU else 0.02
@@ -135,7 +149,7 @@ class Queue:
         return self._finished >= number
 
     def _wait_for(self, number: int) -> None:
-        sleep_at = perf_counter() + self._spin_seconds
+        sleep_at = perf_counter() + self._spin_seconds * (number == self._submitted)  # else the device has work left
         while not self._has_finished(number):
             if perf_counter() >= sleep_at:
                 self._number[0] = number
@@ -207,3 +221,22 @@ class Queue:
             _before_host(self._open)
             self.finish()
             data[done : done + size] = self._host[start : start + size]
+
+    def read_later(self, region: Region, data: Bytes) -> Callable[[], None]:
+        size = 1 << data.size.bit_length()
+        inboxes = self._inboxes.setdefault(size, [])
+        if all(each.reader() for each in inboxes):
+            inboxes.append(_Inbox(self._new_staging(size)))
+        inbox = next(each for each in inboxes if not each.reader())
+        self._copy[0] = (offset_in_block(region), 0, data.size)
+        lib.vkCmdCopyBuffer(self._next_copy(), region[0].handle.handle, inbox.buffer.handle, 1, self._copy)
+        _before_host(self._open)
+        self.submit()
+        number = self._submitted
+
+        def finish() -> None:
+            self._wait_for(number)
+            data[:] = inbox.host[: data.size]
+
+        inbox.reader = weakref.ref(finish)
+        return finish

@@ -98,7 +98,7 @@ def decode_feeds(
     fields[1:4] = facts[1:4, None]
     fields[2, 1:] = facts[3]
     fields[4] = sequences
-    fields[5, :, : len(tokens)] = randoms
+    fields[5, :, : randoms.shape[1]] = randoms
     return feeds.reshape(MOST_AHEAD, -1)
 
 
@@ -137,7 +137,7 @@ def _row_fields(
 ) -> Integers:
     """[fields, rows...] but for the tokens, given each row's member and its place among that member's rows.
 
-    Padding fills the rest of its sequence's block, so that attention finds no stale row there. Past that it goes nowhere.
+    Padding fills the rest of its sequence's block, so that attention finds no stale row there. The rest is dropped.
     """
     positions = facts[0, owners] + places
     fields = np.zeros((layout.row_fields, *positions.shape), np.uint32)

@@ -99,7 +99,7 @@ class Generation(Iterator[str]):
         return self._unread.popleft() if self._unread else None
 
     def _read_all(self) -> list[Update]:
-        updates = []
+        updates: list[Update] = []
         while (source := self._source) and (source[1].updates or (source[1].has_ended and not updates)):
             if update := self._read_one():
                 updates.append(update)

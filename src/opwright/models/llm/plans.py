@@ -102,6 +102,15 @@ class Forward:
         return self._stages[function](*arguments)
 
 
+class Queued(NamedTuple):
+    """What a run of decode steps will have given."""
+
+    #: [`MOST_AHEAD`, sequences, columns]. The steps' choices come first.
+    choices: Tensor
+    #: Those of the last step, from which another run can go on before the host has seen them.
+    tokens: Tensor
+
+
 class DecodeQueue:
     """Decode steps that are queued ahead. Each leaves its tokens on the device for the next.
 
@@ -117,10 +126,10 @@ class DecodeQueue:
         tokens = _zeros(device, layout.rows)
         chosen = {fused.columns: _zeros(device, MOST_AHEAD, layout.rows, fused.columns)} if fused else {}
 
-        def fill(new_feeds: Tensor) -> None:
+        def fill(new_feeds: Tensor, new_tokens: Tensor | None) -> None:
             turn.assign(0)
             feeds.assign(new_feeds)
-            tokens.assign(new_feeds[0, : layout.rows])
+            tokens.assign(new_feeds[0, : layout.rows] if new_tokens is None else new_tokens)
 
         def decode(*arguments: Any) -> tuple[Tensor, Tensor] | None:
             feed = ow.gather(feeds.value, turn.value, mode="zero")[0]
@@ -141,26 +150,33 @@ class DecodeQueue:
         self._decode = forward.compiled(decode)
 
     def run(
-        self, feeds: NDArray[np.uint32], steps: int, tables: Tensor, head: Head, arguments: Sequence[Any]
-    ) -> Tensor:
-        """Queue the steps. Only the first feed has tokens. The result holds until the next run.
-
-        It is [`MOST_AHEAD`, sequences, columns], and the steps' choices come first.
-        """
+        self,
+        feeds: NDArray[np.uint32],
+        tokens: Tensor | None,
+        steps: int,
+        tables: Tensor,
+        head: Head,
+        arguments: Sequence[Any],
+    ) -> Queued:
+        """Queue the steps. The first takes `tokens`, or else those of its feed."""
         if tables is not self._tables_source:
             self._tables.assign(tables)
             self._tables_source = tables
         if head.columns not in self._chosen:
             self._chosen[head.columns] = _zeros(tables.device, MOST_AHEAD, *self._tokens.shape, head.columns)
         chosen = self._chosen[head.columns]
-        self._fill(ow.tensor(feeds, device=tables.device))
+        self._fill(ow.tensor(feeds, device=tables.device), tokens)
         for _ in range(steps):
             if self._is_fused:
                 self._decode(*arguments)
             else:
                 choice = head(*self._decode(), *arguments, run=self._stage)
                 self._stage(_record, choice, chosen, self._tokens, self._turn)
-        return chosen.value
+        return Queued(*self._stage(_copies, chosen, self._tokens))
+
+
+def _copies(*states: State) -> list[Tensor]:
+    return [ow.copy(state.value) for state in states]
 
 
 def _zeros(device: Device, *shape: int) -> State:

@@ -25,7 +25,7 @@ from opwright.models.llm.feeds import (
     step_feed,
 )
 from opwright.models.llm.network import Network
-from opwright.models.llm.plans import MOST_AHEAD, DecodeQueue, Forward, Insert, Output
+from opwright.models.llm.plans import MOST_AHEAD, DecodeQueue, Forward, Insert, Output, Queued
 from opwright.models.llm.sampling import Head
 from opwright.models.llm.step import Layout
 from opwright.models.llm.tables import BlockTables
@@ -47,7 +47,7 @@ class Runner:
         self.head_device = network.ends["output"].device
         #: Whether a lone sequence's head gets a plan of the whole model. That is a little faster, but slow to make.
         self.fuses_heads = True
-        #: It is held for a step. A caller that steps without pause passes the `gate` first, where others wait their turn.
+        #: It is held for a step. A caller that steps without pause passes the `gate` first, where others wait.
         self.lock = threading.RLock()
         self.gate = threading.Lock()
         self._architecture = architecture
@@ -139,30 +139,31 @@ class Runner:
     def queue(
         self,
         parts: Sequence[Part],
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         head: Head,
         arguments: Sequence[Any],
         randoms: Integers,
         rows: int | None = None,
-    ) -> Tensor:
+    ) -> Queued:
         """Queue decode steps for parts of one token each, and return at once. The caller holds the lock.
 
-        `randoms` is [steps, parts], and a head's arguments have `rows`, by default `padded_batch`. The result is
-        `DecodeQueue`'s. The sequences are as before until `Context.commit`, so any step may be taken back.
+        `randoms` is [steps, parts], and a head's arguments have `rows`, by default `padded_batch`. The sequences are
+        as before until `Context.commit`, so any step may be taken back. `tokens` may be those of an earlier run.
         """
         steps = len(randoms)
         layout = Layout(((rows or padded_batch(len(parts)), 1),), *self._traits)
         members = [*parts, *[None] * (layout.rows - len(parts))]
-        for context, count in _counts(parts).items():
-            self.cache.prepare(context.holding, count - 1 + steps)
+        for context, offset in {context: offset for context, _, offset in parts}.items():
+            self.cache.prepare(context.holding, offset + steps)
         array, tables = self._tables_of(members)
-        feeds = decode_feeds(layout, members, array, tokens, randoms)
+        known, awaited = ((), tokens) if isinstance(tokens, Tensor) else (tokens, None)
+        feeds = decode_feeds(layout, members, array, known, randoms)
         key = (layout, self.cache.table_width)
         fused = head if layout.rows == 1 and (self.fuses_heads or (key, head) in self._closures) else None
         queue: DecodeQueue | None = self._closures.get((key, fused))
         if queue is None:
             queue = self._closures[key, fused] = DecodeQueue(self._forward, layout, fused, len(feeds[0]), tables)
-        return queue.run(feeds, steps, tables, head, arguments)
+        return queue.run(feeds, awaited, steps, tables, head, arguments)
 
     def decode(
         self, contexts: Sequence[Context], head: Head, arguments: Sequence[Any], randoms: Sequence[Sequence[int]]
@@ -181,7 +182,7 @@ class Runner:
             result = self.queue(
                 parts, [each.tokens[-1] for each in contexts], head, arguments, np.array(randoms, np.uint32)
             )
-            chosen: Integers = result.numpy()[: len(randoms), : len(contexts)]
+            chosen: Integers = result.choices.numpy()[: len(randoms), : len(contexts)]
             for context, tokens in zip(contexts, chosen[:, :, 0].T.tolist()):
                 context.commit(tokens)
         return chosen

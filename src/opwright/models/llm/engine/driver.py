@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import ClassVar
 
 _LINGER_SECONDS = 1.0
 
@@ -13,7 +14,7 @@ _LINGER_SECONDS = 1.0
 class Driver:
     """Unlike an executor it keeps nothing alive, and still serves threads that outlive the main one."""
 
-    _all: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Driver]"] = weakref.WeakSet()
 
     def __init__(self, work: Callable[[], bool]) -> None:
         """`work` is a method, and is called until it returns False."""

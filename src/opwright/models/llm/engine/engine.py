@@ -1,7 +1,8 @@
 """Runs rounds for as long as anyone waits for a token, and wakes those who get one.
 
 A lone reader runs its rounds itself. Otherwise a thread of the engine's does, so that Ctrl-C or a slow event loop
-reaches no other stream. On a GPU the next round is launched before the last one's tokens are turned into text.
+reaches no other stream. On a GPU the next round is launched before the last one's tokens are turned into text, and
+while the streams stay the same, before they have even been chosen.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,8 +23,10 @@ from opwright.models.llm.network import Network
 from opwright.models.llm.plans import MOST_AHEAD
 from opwright.models.llm.runner import Runner
 
-#: The longest that a token may wait to be shown because steps are queued ahead.
-_AHEAD_SECONDS = 0.01
+#: About how long a token may wait to be shown because steps are queued ahead.
+_AHEAD_SECONDS = 0.008
+#: And for each stream so much more, which is about what a round costs the host.
+_STREAM_SECONDS = 0.0001
 
 
 @dataclass(frozen=True)
@@ -138,9 +141,14 @@ class Engine:
         if latest is None:
             self._launch(only)
             return
+        self._round = self._following(latest)
         choices = latest.collect()
         times = self._launched_at, self._now()
         self._learn(latest, choices, times[1] - times[0])
+        if self._round:
+            self._launched_at = times[1]
+            _deliver(choices, *times)
+            return
         # A grammar needs its token before the next step. A first token is not kept waiting for a plan to compile.
         later = [each for each in choices if self.habits.overlaps and not each[0].is_constrained]
         if all(len(stream.chosen) == 1 for stream, _ in later):
@@ -151,6 +159,16 @@ class Engine:
                 self._launch(only)
         finally:
             _deliver(later, *times)
+
+    def _following(self, latest: Round) -> Round | None:
+        """Launch a run of steps behind one that is under way. A recurrent state would lose the end of the first."""
+        if latest.tokens is None or not self.habits.chains or self.runner.cache.is_recurrent or self.most_ahead < 2:
+            return None
+        streams = self.scheduler.unchanged(latest.tickets, latest.steps)
+        if not streams or (self.speculator and self.speculator.may_guess(streams)):
+            return None
+        steps = self._steps(streams, latest.steps)
+        return self._launcher.decodes(streams, steps, latest) if steps > 0 else None
 
     def _launch(self, only: Stream | None) -> None:
         self._launched_at = self._now()
@@ -170,17 +188,19 @@ class Engine:
             if context_of(stream).cached > cached:
                 self.scheduler.publish(context_of(stream))
 
-    def _steps(self, streams: list[Stream]) -> int:
-        """How many decode steps to queue. A grammar's mask depends on the token before, so then none can be ahead."""
+    def _steps(self, streams: list[Stream], queued: int = 0) -> int:
+        """How many more decode steps to queue. A grammar's mask depends on the token before, so then none is ahead."""
         if any(stream.is_constrained for stream in streams) or all(len(stream.chosen) < 2 for stream in streams):
-            return 1
+            return 1 - queued
         left = min(min(stream.left, context_of(stream).steps_left()) for stream in streams)
-        return min(self._ahead, self.most_ahead, left)
+        steps = min(self._ahead, self.most_ahead, left - queued)
+        return self.speculator.plain_steps(streams, steps) if self.speculator else steps
 
     def _learn(self, latest: Round, choices: list[Choices], seconds: float) -> None:
         self.scheduler.counts["generated_tokens"] += sum(len(columns) for _, columns in choices)
         if latest.steps and not latest.drafts:
-            self._ahead = max(1, int(_AHEAD_SECONDS * latest.steps / seconds))
+            steps = (_AHEAD_SECONDS + _STREAM_SECONDS * len(choices)) * latest.steps / seconds
+            self._ahead = max(1, int(steps) + self.habits.overlaps)
         if self.speculator and latest.steps:
             self.speculator.learn(latest, choices, seconds)
 

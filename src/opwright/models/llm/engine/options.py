@@ -38,8 +38,8 @@ class Habits(NamedTuple):
     """What suits a kind of device."""
 
     max_streams: int
-    #: A step that mixes prompts with decodes cuts the prompts into pieces of this many tokens. It pads the decodes to as
-    #: many rows, and the pieces to one of these counts, so that a few plans serve any mix.
+    #: A step that mixes prompts with decodes cuts the prompts into pieces of this many tokens. It pads the decodes to
+    #: as many rows, and the pieces to one of these counts, so that a few plans serve any mix.
     piece: int
     piece_counts: tuple[int, ...]
     #: The most rows that verify drafts. Beyond them a step takes much longer than for one.
@@ -48,10 +48,12 @@ class Habits(NamedTuple):
     warm_tokens: int
     #: Whether the device works on while the host does other things.
     overlaps: bool
+    #: Whether a round can be collected while the next one runs.
+    chains: bool = False
 
     @staticmethod
     def of(device: Device) -> "Habits":
-        return _GPU if device.kind == "gpu" else _CPU
+        return _GPU._replace(chains=device.reads_early) if device.kind == "gpu" else _CPU
 
 
 _GPU = Habits(64, 64, (1, 2, 3, 5, 7, 11, 15), verified_rows=16, warm_tokens=4096, overlaps=True)

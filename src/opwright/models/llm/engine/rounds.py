@@ -4,12 +4,14 @@ It is launched, and collected later. Meanwhile the host is free.
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opwright import Tensor
+from opwright.interchange.transfer import to_numpy_later
 from opwright.models.llm.context import Context
 from opwright.models.llm.controls.request import Sampling
 from opwright.models.llm.engine.options import Habits
@@ -28,18 +30,20 @@ Choices = tuple[Stream, list[list[int]]]
 class Round(NamedTuple):
     #: Those that get tokens, in the order of their rows.
     tickets: list[weakref.ref[Stream]]
-    #: [steps or more, rows, columns], on the device.
-    result: Tensor | None
+    #: [steps or more, rows, columns]. To call it waits for the device.
+    result: Callable[[], NDArray[Any]] | None
     #: The decode steps that are queued. A step with prompts counts as none: its sequences have advanced already.
     steps: int = 0
     #: For each stream, the guesses that the rows after its first one verify.
     drafts: Sequence[Sequence[int]] = ()
+    #: The last tokens of a plain run, on the device.
+    tokens: Tensor | None = None
 
     def collect(self) -> list[Choices]:
         """Wait for the device, and give the streams their tokens."""
         if self.result is None:
             return []
-        chosen = self.result.numpy()
+        chosen = self.result()
         rows = (chosen[: self.steps].swapaxes(0, 1) if self.steps else chosen[:, None].astype(np.uint32)).tolist()
         found = []
         for ticket, choices in zip(self.tickets, _verified(rows, self.drafts) if self.drafts else rows):
@@ -66,14 +70,15 @@ class Launcher:
         self._habits = habits
         self._latest: tuple[list[weakref.ref[Stream]], Sampler] | None = None
 
-    def decodes(self, streams: list[Stream], steps: int) -> Round:
-        contexts = list(map(context_of, streams))
-        randoms = np.array([stream.randoms(steps) for stream in streams], np.uint32).T
-        tokens = [context.tokens[-1] for context in contexts]
+    def decodes(self, streams: list[Stream], steps: int, after: Round | None = None) -> Round:
+        """It may go on `after` a run of the same streams that is still under way."""
+        skipped = after.steps if after else 0
+        parts = [Part(context_of(stream), 1, skipped) for stream in streams]
+        randoms = np.array([stream.randoms(skipped + steps) for stream in streams], np.uint32).T[skipped:]
+        tokens = [part.context.tokens[-1] for part in parts] if after is None or after.tokens is None else after.tokens
         sampler = self._sampler(streams)
-        parts = [Part(context, 1) for context in contexts]
-        result = self._runner.queue(parts, tokens, sampler.head, sampler.arguments, randoms)
-        return Round(_tickets(streams), result, steps)
+        queued = self._runner.queue(parts, tokens, sampler.head, sampler.arguments, randoms)
+        return Round(_tickets(streams), to_numpy_later(queued.choices), steps, tokens=queued.tokens)
 
     def verifies(self, streams: list[Stream], drafts: Sequence[Sequence[int]]) -> Round:
         """Each guess is a row of one decode step, as if it were the last token of a sequence of its own."""
@@ -89,8 +94,8 @@ class Launcher:
             tokens += [context.tokens[-1], *draft]
             randoms += stream.randoms(count)
         sampler = self._sampler(owners)
-        result = self._runner.queue(parts, tokens, sampler.head, sampler.arguments, np.array([randoms], np.uint32))
-        return Round(_tickets(streams), result, 1, drafts)
+        queued = self._runner.queue(parts, tokens, sampler.head, sampler.arguments, np.array([randoms], np.uint32))
+        return Round(_tickets(streams), to_numpy_later(queued.choices), 1, drafts)
 
     def prompts(self, prompting: list[Stream], decoding: list[Stream]) -> Round:
         """One step, in which pieces of the prompts ride along with the decodes."""
@@ -112,7 +117,7 @@ class Launcher:
         logits = self._runner.step(parts, Output("logits", first=rows), groups=groups)
         sampler = self._sampler(choosing)
         randoms = np.array([stream.randoms(1)[0] for stream in choosing] + [0] * (rows - len(choosing)), np.uint32)
-        return Round(_tickets(choosing), self._runner.choose(logits, sampler.head, sampler.arguments, randoms))
+        return Round(_tickets(choosing), self._runner.choose(logits, sampler.head, sampler.arguments, randoms).numpy)
 
     def forget(self) -> None:
         """A round was lost, so the counts that the sampler keeps for its penalties may be wrong."""

@@ -1,8 +1,8 @@
 """Decides which streams run: first come, first served, within the cache's budget.
 
 When the cache is full, the latest stream is preempted: it gives up its blocks, and waits at the head of the queue to be
-computed again. The earliest may always grow the cache, so every stream ends. Streams are held by weak references, so one
-that is dropped frees its blocks at once.
+computed again. The earliest may always grow the cache, so every stream ends. Streams are held by weak references, so
+one that is dropped frees its blocks at once.
 """
 
 import weakref
@@ -66,7 +66,7 @@ class Scheduler:
             if (stream := self._waiting[-1]()) and stream.started is None:
                 stream.started = now
         for stream in self.tidy():
-            if len(stream.updates) >= MOST_UNREAD and not stream.is_batch:
+            if _lags(stream):
                 self._release(stream)
                 stream.ticket = None
         running = _alive(self._running)
@@ -76,6 +76,14 @@ class Scheduler:
         if self._waiting and len(running) < min(self.max_streams, self._full_with or self.max_streams):
             self._admit(running, only)
         return running
+
+    def unchanged(self, tickets: list[Ticket], steps: int) -> list[Stream]:
+        """The streams of a round under way, if they would all be scheduled again after its steps, and no other."""
+        streams = _alive(tickets)
+        is_full = len(streams) >= min(self.max_streams, self._full_with or self.max_streams)
+        if len(streams) < len(tickets) or ((self._waiting or self._arrivals) and not is_full):
+            return []
+        return streams if not any(map(_lags, streams)) and self._have_room(streams, steps) else []
 
     def tidy(self) -> list[Stream]:
         """Let go of the streams that need no more steps. Returns those that run."""
@@ -126,7 +134,7 @@ class Scheduler:
                 running.append(stream)
 
     def _resume(self, stream: Stream, running: list[Stream]) -> bool:
-        """Give a stream a context, with all that the cache has of it. False if a running one is about to compute more."""
+        """Give a stream a context, with all that the cache has of it. False if another is about to compute more."""
         context = stream.context or stream.chat_context or self._runner.context()
         context.become(stream.prompt.tokens + stream.chosen, stream.prompt.spans)
         stream.guesses = None
@@ -169,6 +177,10 @@ class Scheduler:
 
 def _alive(tickets: Iterable[Ticket]) -> list[Stream]:
     return [stream for ticket in tickets if (stream := ticket()) and not stream.is_spent]
+
+
+def _lags(stream: Stream) -> bool:
+    return len(stream.updates) >= MOST_UNREAD and not stream.is_batch
 
 
 def _twin(context: Context, running: list[Stream]) -> tuple[Stream, int] | None:

@@ -43,6 +43,8 @@ class _Guesses:
     credit: float = 0.0
     #: Whether all its latest guesses were right.
     is_lucky: bool = False
+    #: The answer's length until which it counts as worth watching, since a guess was right.
+    hot_until: int = 0
     #: The draft model's sequence, and how many of its tokens are known to be the stream's.
     context: Context | None = None
     agreed: int = 0
@@ -60,12 +62,26 @@ class Speculator:
         #: Whether the draft model has run for the round under way, and whether it had to read a prompt for that.
         self._has_drafted = self._has_read_prompt = False
 
+    def may_guess(self, streams: list[Stream]) -> bool:
+        """Whether guesses are likely after the round under way, so that no other should be queued behind it."""
+        if self._most_guesses(streams) < _FEW:
+            return False
+        solvent = [stream for stream in streams if _guesses_of(stream).credit >= 0]
+        return any(self.draft or _is_hot(stream) or looked_up(_searchable(stream), _FEW) for stream in solvent)
+
+    def plain_steps(self, streams: list[Stream], steps: int) -> int:
+        """Fewer while guesses have lately been right, as in a copy that has just skipped a word."""
+        return min(steps, _FEW - 1) if any(map(_is_hot, streams)) and self.may_guess(streams) else steps
+
+    def _most_guesses(self, streams: list[Stream]) -> int:
+        if not streams or any(each.is_constrained or each.answer.request.sampling.penalises for each in streams):
+            return 0
+        return self._most_rows // padded_batch(len(streams)) - 1
+
     def drafts(self, streams: list[Stream]) -> list[list[int]] | None:
         """Guesses for each stream, or None if a plain round is likely to be better."""
-        if not streams or padded_batch(len(streams)) not in self._step_seconds:
-            return None
-        most = self._most_rows // padded_batch(len(streams)) - 1
-        if most < _FEW or any(each.is_constrained or each.answer.request.sampling.penalises for each in streams):
+        most = self._most_guesses(streams)
+        if most < _FEW or padded_batch(len(streams)) not in self._step_seconds:
             return None
         drafts = [self._guessed(stream, most) for stream in streams]
         return drafts if any(drafts) else None
@@ -96,6 +112,7 @@ class Speculator:
                 guesses = _guesses_of(stream)
                 guesses.credit = min(guesses.credit + right - cost, _MOST_CREDIT)
                 guesses.is_lucky = right == len(draft)
+                guesses.hot_until = len(stream.chosen) + 2 * right
                 self._counts.update(drafted_tokens=len(draft), accepted_tokens=right)
 
     def _guessed(self, stream: Stream, most: int) -> list[int]:
@@ -104,10 +121,9 @@ class Speculator:
         most = min(most, stream.left - 1, context.steps_left() - 1)
         if guesses.credit < 0 or most < _FEW:
             return []
-        guesses.tokens.extend(context.tokens[len(guesses.tokens) :])
         if not guesses.is_lucky:
             most = min(most, _FEW if guesses.credit < 1 else 2 * _FEW + 1)
-        found = looked_up(guesses.tokens, most)
+        found = looked_up(_searchable(stream), most)
         if found or not self.draft:
             return found
         return self._drafted(self.draft, stream, guesses, min(most, 2 * _FEW + 1) if guesses.is_lucky else _FEW)
@@ -136,6 +152,16 @@ def _guesses_of(stream: Stream) -> _Guesses:
     stream.guesses = stream.guesses or _Guesses()
     guesses: _Guesses = stream.guesses
     return guesses
+
+
+def _is_hot(stream: Stream) -> bool:
+    return len(stream.chosen) < _guesses_of(stream).hot_until
+
+
+def _searchable(stream: Stream) -> "array[int]":
+    tokens = _guesses_of(stream).tokens
+    tokens.extend(context_of(stream).tokens[len(tokens) :])
+    return tokens
 
 
 def _catch_up(draft: Runner, context: Context, sampler: Sampler) -> None:

@@ -32,7 +32,7 @@ class Update(NamedTuple):
 
 
 class Stream:
-    """Its prompt and `chosen` tokens are the truth. Its context only caches them, and may be taken away between steps."""
+    """Its prompt and `chosen` tokens are the truth. Its context only caches them, and may go between steps."""
 
     def __init__(self, prompt: Prompt, answer: Answer, is_turn: bool, context: Context | None = None) -> None:
         """`is_turn` says that the prompt went through the chat template. A chat brings its own `context`."""

@@ -1,6 +1,7 @@
 """Runs each kind of step once, so that no request ever waits for a plan to be traced or a kernel to be compiled."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def _context(runner: Runner, tokens: int) -> Context:
 
 
 def _warm_prompts(runner: Runner, context_length: int) -> None:
-    for smaller, size in zip(BUCKETS, BUCKETS[1:]):
+    for smaller, size in pairwise(BUCKETS):
         for output in (Output(), Output("logits", first=1)) if smaller < context_length else ():
             context = _context(runner, min(size, context_length))
             runner.step([Part(context, context.pending)], output)
@@ -85,4 +86,5 @@ def _warm_decodes(runner: Runner, count: int) -> None:
         sampler = Sampler([row] * count, runner.vocabulary, runner.head_device)
         runner.choose(logits, sampler.head, sampler.arguments, randoms[0])
         parts = [Part(_context(runner, 1), 1)]
-        runner.queue(parts, [0], sampler.head, sampler.arguments, randoms[:, :1], rows=count).numpy()
+        queued = runner.queue(parts, [0], sampler.head, sampler.arguments, randoms[:, :1], count)
+        runner.queue(parts, queued.tokens, sampler.head, sampler.arguments, randoms[:, :1], count).choices.numpy()
