@@ -1,6 +1,7 @@
 """Random-weight files, and the comparison with llama-bench, which a script stands in for."""
 
 import json
+import shutil
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -31,6 +32,8 @@ if words == ["--list-devices"]:
 given = dict(zip(words[::2], words[1::2]))
 with pathlib.Path(__file__).with_name("calls").open("a") as log:
     print(json.dumps(given), file=log)
+if "-npl" in given:
+    sys.exit(print(*(json.dumps(dict(pl=int(n), t_tg=int(n) / 2)) for n in given["-npl"].split(",")), sep="\\n"))
 about = dict(build_commit="abc", backends="CPU")
 print(json.dumps([
     dict(about, n_prompt=int(given["-p"]), n_gen=0, samples_ns=[2e9] * int(given["-r"])),
@@ -106,6 +109,29 @@ def test_llama_bench_gets_the_same_work_in_every_round(program, tmp_path):
         assert row.seconds["llama.cpp"] == [seconds] * 2
         attentions = sum(kind.launches for kind in row.profile if kind.template == "attention")
         assert attentions == (0 if row.name == "unqueued decode" else 2)
+
+
+def test_streams_decode_beside_llama_batched_bench(program, tmp_path):
+    shutil.copy(program, program.with_name("llama-batched-bench"))
+    rows = run(program, streams=(1, 3))[:2]
+    assert [(row.name, row.tokens, row.failures) for row in rows] == [("batched decode", n, {}) for n in (4, 12)]
+    assert [row.seconds["llama.cpp"] for row in rows] == [[0.5] * 2, [1.5] * 2]
+    call = json.loads((tmp_path / "calls").read_text().splitlines()[0])
+    assert {"-npp": "4", "-ntg": "4", "-npl": "1,3", "-fa": "on", "-ngl": "0"}.items() <= call.items()
+
+
+def test_a_fault_in_a_batch_alone_is_caught(program, monkeypatch):
+    linear = ow.linear
+    monkeypatch.setattr(ow, "linear", lambda x, *rest: linear(x, *rest) * (-1 if len(x) == 4 else 1))
+    alone, batch = run(program, streams=(1, 3))[:2]
+    assert "opwright" in alone.seconds and "batched decode chose token" in batch.failures["opwright"]
+    assert "llama-batched-bench" in batch.failures["llama.cpp"]
+
+
+def test_a_file_of_random_weights_can_chat(tmp_path):
+    model = ow.models.load(shapes.file_of("tiny:q8_0", tmp_path), "cpu")
+    assert model.detokenize(model.tokenize("É ab a")) == "É ab a" and len(model.tokenize(" ab")) == 1
+    assert "".join(model.generate("Hello", 8, ignore_eos=True))
 
 
 def test_each_test_starts_at_the_depth(monkeypatch):

@@ -9,7 +9,8 @@ from opwright.models.llm.runner import Runner
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return ow.models.load(write_model(tmp_path_factory.mktemp("tiny")), "cpu")
+    """With no prefix cache, all that a chat is spared comes from its own."""
+    return ow.models.load(write_model(tmp_path_factory.mktemp("tiny")), "cpu", prefix_cache=False)
 
 
 def turn(model, chat, text, count=12):
