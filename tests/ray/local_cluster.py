@@ -1,6 +1,7 @@
 """A Ray cluster on loopback, whose workers can be killed."""
 
 import time
+from contextlib import suppress
 
 import ray
 from ray.cluster_utils import Cluster
@@ -26,6 +27,15 @@ class LocalCluster(Cluster):
     def kill_worker(self, node_id):
         (node,) = [node for node in self.worker_nodes if node.node_id == node_id]
         self.remove_node(node, allow_graceful=False)
+
+    def listening_addresses(self):
+        import psutil  # Ray brings a copy
+
+        addresses = set()
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                addresses |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+        return {address.removeprefix("::ffff:") for address in addresses}
 
     def shutdown(self):
         ray.shutdown()

@@ -18,6 +18,7 @@ from ray import serve
 import opwright as ow
 from opwright.errors import ArgumentError
 from opwright.ray import application
+from opwright.server import load_models
 
 KEY = "secret"
 HELLO = {"model": "chat", "messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
@@ -26,7 +27,20 @@ ENDLESS = HELLO | {"max_tokens": MOST_TOKENS, "extra_body": {"ignore_eos": True}
 
 
 @pytest.fixture
-def client(cluster, language_model, encoder):
+def replicas_on_loopback(monkeypatch):
+    """Serve opens a gRPC port of its own in each replica, on every interface, and has no setting for that."""
+
+    def load_in_replica(*args, **kwargs):
+        from ray.serve._private import replica
+
+        replica.add_port_to_grpc_server = lambda server, address: server.add_insecure_port("127.0.0.1:0")
+        return load_models(*args, **kwargs)
+
+    monkeypatch.setattr("opwright.ray.serving.load_models", load_in_replica)
+
+
+@pytest.fixture
+def client(cluster, replicas_on_loopback, language_model, encoder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
@@ -79,6 +93,7 @@ def test_the_deployment_answers_before_and_after_a_worker_dies(cluster, client, 
     embedding = ow.models.load(encoder, "cpu").embed("the cat")
     doomed, survivor = replica_nodes()
     assert doomed != survivor
+    assert cluster.listening_addresses() == {"127.0.0.1"}
     assert [model.id for model in client.models.list()] == ["chat", "encoder"]
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
