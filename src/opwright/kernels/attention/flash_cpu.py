@@ -4,27 +4,26 @@ Prefill: the lanes of a vector are rows, so the softmax needs no horizontal sum.
 converts each block of K and V to float32 once for all of them. `products_cpu.py` has Q K^T and P V. It also decodes
 if a GQA group fills a vector, as in latent attention.
 
-Decode: the lanes run along the head dimension. A task takes a few heads of one query.
+Decode: the lanes run along the head dimension. `flash_decode_cpu.py` has that kernel.
 
 Both skip the blocks of keys that a causal mask or a sliding window hides, and in decode fill the cores by split-KV.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import inf, prod
 
 from opwright import ir
 from opwright.ir import Array, Int, Value, math
 from opwright.kernels import tuning
-from opwright.kernels.attention.paging import Paged, located
+from opwright.kernels.attention import flash_decode_cpu
 from opwright.kernels.attention.problem import Attention, finite, plan_combine, split_bounds
 from opwright.kernels.attention.products_cpu import AMX_VECTORS, AmxProducts, FmaProducts
-from opwright.kernels.attention.unpacking_cpu import UnpackedRows
+from opwright.kernels.attention.rows_cpu import columns, copy_row, prefetch_row
 from opwright.kernels.core import views
-from opwright.kernels.core.launch import Planner, ceil_div, floor_power
-from opwright.kernels.core.map import flat_id, last_vector
-from opwright.kernels.core.sources import LINE_BYTES, At, Quantized, Source, Stored
-from opwright.kernels.core.transpose import sum_each
+from opwright.kernels.core.launch import Planner, ceil_div
+from opwright.kernels.core.map import flat_id
+from opwright.kernels.core.sources import At, Source, Stored
 from opwright.kernels.matmul import bf16_planes_cpu as planes
 from opwright.sizes import ample, gcd, least, most
 
@@ -69,8 +68,10 @@ def _plan_prefill(planner: Planner, problem: Attention) -> None:
 def _plan_decode(planner: Planner, problem: Attention, lanes: int) -> None:
     heads = _decode_heads(problem.gqa_group)
     splits, partials = _split_kv(planner, problem, problem.rows // heads)
-    arguments, bound = problem.bind(planner)
-    planner.launch("attention", _decode, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits)
+    arguments, bound = problem.bind(planner, wide=True)
+    planner.launch(
+        "attention", flash_decode_cpu.kernel, (bound, heads, lanes, splits), arguments, problem.rows // heads * splits
+    )
     plan_combine(planner, problem, partials)
 
 
@@ -100,97 +101,6 @@ def _max_strips(dim: int, v_dim: int) -> int:
     return max(1, tuning.FLASH_CPU_TASK_COLUMNS // (dim + v_dim))
 
 
-def _quantized_pools(problem: Attention, lanes: int) -> list[Quantized]:
-    """Those in which a vector of keys is one set of interleaved rows."""
-    pools = (source.pool for source in (problem.k, problem.v) if isinstance(source, Paged))
-    return [pool for pool in pools if isinstance(pool, Quantized) and pool.packing.interleave == lanes]
-
-
-def _decode(problem: Attention, heads: int, lanes: int, splits: int) -> None:
-    q, k, v = problem.q, problem.k, problem.v
-    grid = (*k.shape[:-2], problem.gqa_group // heads, q.shape[-2], splits)
-    *batch, kv_head, chunk, query, split = views.unravel(ir.group_id(), grid)
-    first = kv_head * problem.gqa_group + chunk * heads
-    visible = problem.visible_keys((*batch, first, query))
-    start, stop = split_bounds(visible, split, splits, lanes, problem.first_key((*batch, first, query)))
-    queries = ir.private(ir.f32, heads * q.shape[-1])
-    for head in ir.loop(heads):
-        _copy_row(q, (*batch, first + head, query), queries, head * q.shape[-1])
-    partial_qks = ir.private(ir.f32, heads * lanes * lanes)
-    ps = ir.private(ir.f32, heads * lanes)
-    maxima, denominators, rescales = (ir.private(ir.f32, heads * count) for count in (1, lanes, 1))
-    maxima.store(0, ir.splat(-inf, heads))
-    denominators.store(0, ir.splat(0.0, heads * lanes))
-    columns = range(0, v.shape[-1], lanes)
-    accumulators = [[ir.Variable(0.0, lanes) for _ in columns] for _ in range(heads)]
-    unpacked = {pool: UnpackedRows(pool) for pool in _quantized_pools(problem, lanes)}
-
-    def row(source: Source, first: At, key: Value) -> list[Value]:
-        if isinstance(source, Quantized) and source in unpacked:
-            return [unpacked[source].vector(key, column) for column in range(0, source.shape[-1], lanes)]
-        at = (*first[:-1], ir.assume(first[-1] + key, 0))
-        return [ir.cast(source[(*at, ir.ramp(c, lanes))], ir.f32) for c in range(0, source.shape[-1], lanes)]
-
-    for base in ir.loop(start, stop, lanes):
-        # A vector of keys never straddles two pages.
-        keys, values = (located(source, (*batch, kv_head, base)) for source in (k, v))
-        ahead = [located(source, (*batch, kv_head, base + lanes)) for source in (k, v)]
-        for (source, current), (_, following) in zip((keys, values), ahead):
-            if isinstance(source, Quantized) and source in unpacked:
-                unpacked[source].take(current, following)
-        for key in ir.loop(lanes):
-            for source, (*outer, next_key) in ahead:
-                _prefetch_row(source, (*outer, next_key + key))
-            vectors = row(*keys, ir.minimum(key, stop - 1 - base))
-            for number in range(heads):
-                total = ir.splat(0.0, lanes)
-                for at, vector in enumerate(vectors):
-                    total = ir.mad(queries.load(number * q.shape[-1] + at * lanes, lanes), vector, total)
-                partial_qks.store((number * lanes + key) * lanes, total)
-        for head in ir.loop(heads):
-            qk = sum_each([partial_qks.load((head * lanes + at) * lanes, lanes) for at in range(lanes)])
-            logits = problem.logit((*batch, first + head, query, ir.ramp(base, lanes)), qk, stop)
-            old_max = maxima[head]
-            maxima[head] = row_max = ir.maximum(ir.reduce_lanes(logits, ir.maximum), old_max)
-            rescales[head] = rescale = math.exp_nonpositive(old_max - finite(row_max))
-            p = math.exp_nonpositive(logits - finite(row_max))
-            ps.store(head * lanes, p)
-            denominators.store(head * lanes, ir.mad(denominators.load(head * lanes, lanes), rescale, p))
-        for number, parts in enumerate(accumulators):
-            for part in parts:
-                part.value *= rescales[number]
-        for key in ir.loop(ir.minimum(lanes, stop - base)):
-            vectors = row(*values, key)
-            for number, parts in enumerate(accumulators):
-                for part, vector in zip(parts, vectors):
-                    part.value = ir.mad(ps[number * lanes + key], vector, part.value)
-    for number, parts in enumerate(accumulators):
-        denominator = ir.reduce_lanes(denominators.load(number * lanes, lanes), Value.__add__)
-        for column, part in zip(columns, parts):
-            problem.store(
-                (*batch, first + number, query), split, ir.ramp(column, lanes), part.value, maxima[number], denominator
-            )
-
-
-def _columns(width: int) -> Iterator[Value]:
-    lanes = min(ir.capabilities().vector_lanes, floor_power(width))
-    for column in ir.loop(0, width, lanes):
-        yield ir.ramp(last_vector(column, width, lanes), lanes)
-
-
-def _copy_row(source: Source, at: At, array: Array, start: Value) -> None:
-    source, at = located(source, at)
-    for column in _columns(source.shape[-1]):
-        array[start + column] = source[(*at, column)]
-
-
-def _prefetch_row(source: Source, at: At, width: int = 0) -> None:
-    width = width or source.shape[-1]
-    source, at = located(source, at)
-    for column in range(0, width, LINE_BYTES // source.dtype.itemsize):
-        source.prefetch((*at, column))
-
-
 def _prefill(
     problem: Attention, split: planes.Split | None, vectors: int, splits: int, tasks: Value, strips: Value
 ) -> None:
@@ -218,15 +128,15 @@ def _prefill(
     def prefetch_next_block(source: Source, base: Value, strip: Value, share: Value, shares: Int) -> None:
         """Spread over the microkernel's calls, each of which prefetches one share."""
         for key in ir.loop(share * strips + strip, block_keys, shares * strips):
-            _prefetch_row(source, (*batch, kv_head, base + block_keys + key))
+            prefetch_row(source, (*batch, kv_head, base + block_keys + key))
 
     maxima, denominators = (ir.private(ir.f32, limit * strip_rows) for _ in range(2))
     for row in ir.loop(0, strips * strip_rows, lanes):
         maxima.store(row, ir.splat(-inf, lanes))
         denominators.store(row, ir.splat(0.0, lanes))
         for at in ir.loop(lanes):
-            _prefetch_row(q, position(row + at + lanes))
-            _copy_row(q, position(row + at), products.keys, at * products.k_pitch)
+            prefetch_row(q, position(row + at + lanes))
+            copy_row(q, position(row + at), products.keys, at * products.k_pitch)
         products.take_queries(row)
     for item in ir.loop(0, strips * products.v_pitch * strip_rows, lanes):
         products.accumulators.store(item, ir.splat(0.0, lanes))
@@ -237,8 +147,8 @@ def _prefill(
         start, stop = split_bounds(stop, kv_split, splits, block_keys, start)
     for base in ir.loop(start, stop, block_keys):
         for key in ir.loop(ir.minimum(block_keys, stop - base)):
-            _copy_row(k, (*batch, kv_head, base + key), products.keys, key * products.k_pitch)
-            _copy_row(v, (*batch, kv_head, base + key), products.values, key * products.v_pitch)
+            copy_row(k, (*batch, kv_head, base + key), products.keys, key * products.k_pitch)
+            copy_row(v, (*batch, kv_head, base + key), products.values, key * products.v_pitch)
         products.take_block(ir.minimum(block_keys, stop - base))
         for strip in ir.loop(strips):
             first_row = strip * strip_rows
@@ -255,9 +165,9 @@ def _prefill(
     for row in ir.loop(0, rows, lanes):
         products.give_results(row)
         for at in ir.loop(ir.minimum(lanes, rows - row)):
-            _prefetch_row(problem.out, position(row + at + lanes // 2), v_dim)
+            prefetch_row(problem.out, position(row + at + lanes // 2), v_dim)
             write = problem.writer(position(row + at), kv_split, maxima[row + at], denominators[row + at])
-            for column in _columns(v_dim):
+            for column in columns(v_dim):
                 write(column, products.values[at * products.v_pitch + column])
 
 

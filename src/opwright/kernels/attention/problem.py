@@ -21,7 +21,7 @@ from opwright.kernels.attention.paging import Paged, prefetch_table
 from opwright.kernels.core import sources
 from opwright.kernels.core.binding import bind_operands
 from opwright.kernels.core.formula import Formula
-from opwright.kernels.core.launch import Arguments, Planner, ceil_div
+from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div
 from opwright.kernels.core.map import plan_each
 from opwright.kernels.core.sources import At, Source, Stored
 from opwright.sizes import typical
@@ -58,10 +58,10 @@ class Attention:
     #: With split-KV: the accumulators as [batch..., heads, tokens, split, dim], and the statistics as [..., split, 2].
     partial: tuple[Stored, Stored] | None = None
 
-    def bind(self, planner: Planner) -> tuple[Arguments, "Attention"]:
-        """The head dimensions are compiled in."""
+    def bind(self, planner: Planner, wide: bool = False) -> tuple[Arguments, "Attention"]:
+        """The head dimensions are compiled in. With `wide`, offsets have 64 bits, which lets LLVM step pointers."""
         inputs = (self.q, self.k, self.v, self.out, self.length, self.sinks, *(self.partial or ()))
-        largest_offset = sources.largest_offset(*inputs, *self.operands)
+        largest_offset = INDEX_LIMIT if wide else sources.largest_offset(*inputs, *self.operands)
         arguments = Arguments(planner.capabilities, largest_offset=largest_offset, divisibility=8)
         q, k, v, out, length, sinks, *scratch = bind_operands(inputs, arguments)
         for bound, plain in zip((q, k, v), inputs):

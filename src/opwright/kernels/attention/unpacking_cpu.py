@@ -5,7 +5,7 @@ all those rows are loaded whole and transposed in registers, which leaves each r
 """
 
 from opwright import ir
-from opwright.ir import Value
+from opwright.ir import Int, Value
 from opwright.kernels.core.launch import ceil_div
 from opwright.kernels.core.sources import LINE_BYTES, At, Quantized
 from opwright.kernels.core.transpose import transpose
@@ -52,7 +52,7 @@ class UnpackedRows:
                 if factor is not None:
                     array.store((unit * len(groups) + number) * self._lanes, factor)
 
-    def vector(self, row: Value, column: int) -> Value:
+    def vector(self, row: Value, column: Int) -> Value:
         """Of float32, from a row of the set that was last taken."""
         codes = self._codes.load(row * self._pitch + column, self._lanes)
         scale, minimum = (array[column // self._form.group * self._lanes + row] for array in self._factors)

@@ -55,17 +55,25 @@ CONV_PACKED_CPU_MAX_PIXELS = 1024
 CONV_PACKED_AMX_MIN_TERMS = 512
 #: The skinny GEMM takes dot products up to this N, or this M with vectors of under 16 lanes and of 16.
 GEMM_SKINNY_CPU_MAX_N = 24
-GEMM_SKINNY_CPU_MAX_M = (6, 24)
+GEMM_SKINNY_CPU_MAX_M = (18, 24)
 #: K must then have this many vectors, to make up for the horizontal sums.
 GEMM_SKINNY_CPU_MIN_VECTORS = 16
 #: It takes AXPYs up to this M or N.
 GEMM_SKINNY_CPU_MAX_AXPYS = 12
 #: The most rows of its large operand in a task, for AXPYs and for dot products.
 GEMM_SKINNY_CPU_TASK_ROWS = (1024, 128)
-#: Tokens that share each unpacked unit of weights.
+#: The most tokens that share each unpacked unit of weights.
 QMATMUL_CPU_TILE_M = 64
+#: The tiles of tokens, of which the least that holds them all is taken, and how many of a tile are multiplied at once.
+#: Without `adds_byte_pairs`, and with it.
+QMATMUL_CPU_TILES = (
+    {16: 1, QMATMUL_CPU_TILE_M: 1},
+    {2: 2, 4: 4, 6: 6, 8: 8, 12: 4, 16: 8, 20: 4, QMATMUL_CPU_TILE_M: 8},
+)
 #: With more tokens, FP8 weights are dequantised as the float GEMM packs them.
 QMATMUL_CPU_FP8_MAX_M = 64
+#: The fewest activations in a task that quantises them.
+QMATMUL_CPU_QUANTIZE_ELEMENTS = 1 << 11
 #: The fewest bytes of weights in a task of a GEMV.
 QMATMUL_CPU_MIN_TASK_BYTES = 1 << 15
 #: The least distance between prefetch streams. Those much nearer than a page gain nothing.
@@ -148,6 +156,8 @@ DEPTHWISE_CPU_TASK_TERMS = 1 << 17
 #: Keys in a block of the prefill kernel.
 FLASH_CPU_BLOCK_KEYS = 64
 FLASH_AMX_BLOCK_KEYS = 128
+#: The same of the decode kernel.
+FLASH_CPU_DECODE_BLOCK_KEYS = 64
 #: The relative speed of the prefill kernel, by the vectors of rows in a strip.
 FLASH_CPU_STRIP_SPEEDS = {3: 1, 2: 0.9, 1: 0.7}
 #: The fewest rows of one KV head that make up for packing its K and V for AMX.
