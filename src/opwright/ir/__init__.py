@@ -16,7 +16,7 @@ from opwright.ir.arithmetic import (
 from opwright.ir.arrays import Array, private, shared, table
 from opwright.ir.builder import capabilities
 from opwright.ir.control import Variable, choose, loop, otherwise, sum_over, when
-from opwright.ir.instructions import ceil, dot, floor, lookup, lookup_pair, mad, native, pick, rint, sqrt, trunc
+from opwright.ir.instructions import ceil, dot, dots, floor, lookup, lookup_pair, mad, native, pick, rint, sqrt, trunc
 from opwright.ir.mma import MmaAccumulator, load_fragment
 from opwright.ir.nodes import Int, Kernel, Operand, Value
 from opwright.ir.target import Capabilities
@@ -59,6 +59,7 @@ __all__ = [
     "clamp",
     "concatenate",
     "dot",
+    "dots",
     "f16",
     "f32",
     "f64",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from opwright.ir import builder
+from opwright.ir import builder, byte_pairs
 from opwright.ir.arithmetic import binary, bitcast, cast, emit, float_type, splat, where
 from opwright.ir.nodes import Operand, Value
 from opwright.ir.types import f16, f32, i32, u32
@@ -53,6 +53,8 @@ def dot(total: Operand, codes: Sequence[Value], words: Sequence[Value], low: int
     has = builder.capabilities()
     uniform = all(x.lanes == 1 or x.op == "splat" for x in operands)
     # Equal lanes would fold to a scalar, and a CPU's instruction has no scalar form.
+    if has.adds_byte_pairs and low >= 0 and not uniform:
+        return operands[0] + byte_pairs.dots(operands[1 : 1 + len(codes)], [words], low, high)[0]
     if has.native_dot and not (has.is_cpu and uniform):
         lanes = max(x.lanes for x in operands)
         return builder.pure("dot", i32, lanes, tuple(splat(x, lanes) for x in operands), (low, high))
@@ -61,6 +63,13 @@ def dot(total: Operand, codes: Sequence[Value], words: Sequence[Value], low: int
         for byte in range(4):
             result = result + _byte(code, byte, low < 0) * _byte(word, byte, True)
     return result
+
+
+def dots(codes: Sequence[Value], rows: Sequence[Sequence[Value]], low: int, high: int) -> list[Value]:
+    """The `dot` of the same codes with each row of words, whose bytes are all above -128."""
+    if builder.capabilities().adds_byte_pairs:
+        return byte_pairs.dots(codes, rows, low, high)
+    return [dot(0, codes, words, low, high) for words in rows]
 
 
 def lookup(table: Sequence[int], word: Value) -> Value:

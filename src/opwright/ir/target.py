@@ -36,7 +36,7 @@ class Capabilities:
     native_dot: bool = False
     #: `dot` is fastest with unsigned bytes on the left, over their whole range.
     unsigned_dot: bool = False
-    #: A CPU's `dot` of whole bytes is one instruction (VNNI, `sdot`). AVX2 alone has to split them into nibbles.
+    #: A CPU's `dot` of whole bytes is one instruction (VNNI, `sdot`). AVX2 alone takes several.
     byte_dot: bool = False
     #: The `lookup` instruction exists for a whole vector. If not, it is written out with masks.
     native_lookup: bool = False
@@ -68,3 +68,8 @@ class Capabilities:
     @property
     def is_cpu(self) -> bool:
         return self.vector_lanes > 1
+
+    @property
+    def adds_byte_pairs(self) -> bool:
+        """Whether its dot products are made of the instructions in `byte_pairs.py`."""
+        return self.is_cpu and self.native_dot and self.unsigned_dot and not self.byte_dot

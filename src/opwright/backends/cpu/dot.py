@@ -12,11 +12,10 @@ def print_dot(out: Function, processor: Processor, args: list[str], lanes: int, 
     pairs = list(zip(args[1 : 1 + count], args[1 + count :]))
     if "dotprod" in processor.features and lanes == 4 and high < 128:
         return _neon(out, total, pairs)
-    if "avx2" not in processor.features or lanes not in (8, 16) or low < 0:
+    has_vnni = "avx512vnni" in processor.features or ("avxvnni" in processor.features and lanes == 8)
+    if not has_vnni or lanes not in (8, 16) or low < 0:
         raise KernelError(f"this processor has no dot for {lanes} lanes of bytes in {low}..{high}")
-    if "avx512vnni" in processor.features or ("avxvnni" in processor.features and lanes == 8):
-        return _vnni(out, total, pairs, lanes)
-    return _Pairwise(out, lanes).dot(total, pairs, high)
+    return _vnni(out, total, pairs, lanes)
 
 
 def print_lookup(out: Function, processor: Processor, word: str, lanes: int, table: tuple[int, ...]) -> str:
@@ -44,39 +43,32 @@ def _vnni(out: Function, total: str, pairs: list[tuple[str, str]], lanes: int) -
     return total
 
 
-class _Pairwise:
-    """With `pmaddubsw`, which adds two products into 16 bits and saturates. Sums stay that narrow while they fit."""
+def print_byte_pairs(out: Function, op: str, args: list[str], lanes: int) -> str:
+    """An instruction of `ir/byte_pairs.py`, on typed vectors of 8 or 16 words."""
+    words, shorts, octets = (vector(f"i{bits}", 32 * lanes // bits) for bits in (32, 16, 8))
+    pattern = "llvm.x86.avx2.{0}" if lanes == 8 else "llvm.x86.avx512.{1}.512"
 
-    def __init__(self, out: Function, lanes: int) -> None:
-        self.out = out
-        self.words = vector("i32", lanes)
-        self.shorts = vector("i16", 2 * lanes)
-        self.bytes = vector("i8", 4 * lanes)
-        self.pattern = "llvm.x86.avx2.{0}" if lanes == 8 else "llvm.x86.avx512.{1}.512"
+    def seen_as(kind: str, operand: str) -> str:
+        return f"{kind} {out.emit(f'bitcast {operand} to {kind}')}"
 
-    def dot(self, total: str, pairs: list[tuple[str, str]], high: int) -> str:
-        if high < 128:
-            return self.add(total, pairs, high, 1)
-        emit = self.out.emit
-        nibbles = "splat (i32 252645135)"  # whole bytes would saturate, so each is split
-        lower = [(emit(f"and {self.words} {code}, {nibbles}"), word) for code, word in pairs]
-        shifted = [(emit(f"lshr {self.words} {code}, splat (i32 4)"), word) for code, word in pairs]
-        upper = [(emit(f"and {self.words} {code}, {nibbles}"), word) for code, word in shifted]
-        return self.add(self.add(total, lower, 15, 1), upper, 15, 16)
+    if op == "add_halves":
+        return out.call(
+            words, pattern.format("pmadd.wd", "pmaddw.d"), seen_as(shorts, args[0]), f"{shorts} splat (i16 1)"
+        )
+    left, right = (seen_as(octets, operand) for operand in args[-2:])
+    if op == "sign_bytes":
+        signed = out.call(octets, "llvm.x86.avx2.psign.b", left, right) if lanes == 8 else _signed(out, left, right)
+        return out.emit(f"bitcast {octets} {signed} to {words}")
+    products = out.call(shorts, pattern.format("pmadd.ub.sw", "pmaddubs.w"), left, right)
+    total = out.emit(f"add {seen_as(shorts, args[0])}, {products}")
+    # An empty instruction hides the sum. LLVM would else regroup a chain of them as a tree, and run out of registers.
+    total = out.emit(f'call {shorts} asm "", "=v,0"({shorts} {total}) nounwind memory(none)')
+    return out.emit(f"bitcast {shorts} {total} to {words}")
 
-    def add(self, total: str, pairs: list[tuple[str, str]], high: int, weight: int) -> str:
-        out = self.out
-        run = 32767 // (2 * 127 * max(high, 1))
-        for start in range(0, len(pairs), run):
-            products = [self.products(*pair) for pair in pairs[start : start + run]]
-            narrow = products[0]
-            for product in products[1:]:
-                narrow = out.emit(f"add {self.shorts} {narrow}, {product}")
-            name = self.pattern.format("pmadd.wd", "pmaddw.d")
-            wide = out.call(self.words, name, f"{self.shorts} {narrow}", f"{self.shorts} splat (i16 {weight})")
-            total = out.emit(f"add {self.words} {total}, {wide}")
-        return total
 
-    def products(self, *pair: str) -> str:
-        operands = (f"{self.bytes} {self.out.emit(f'bitcast {self.words} {word} to {self.bytes}')}" for word in pair)
-        return self.out.call(self.shorts, self.pattern.format("pmadd.ub.sw", "pmaddubs.w"), *operands)
+def _signed(out: Function, bytes_: str, signs: str) -> str:
+    """AVX-512 has no `psignb`, but negates under a mask. Where a sign is zero, the byte is left as it is."""
+    kind, _, name = bytes_.rpartition(" ")
+    negative = out.emit(f"icmp slt {signs}, zeroinitializer")
+    negated = out.emit(f"sub {kind} zeroinitializer, {name}")
+    return out.emit(f"select {kind.replace('i8', 'i1')} {negative}, {kind} {negated}, {bytes_}")

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from opwright.backends.cpu import amx
-from opwright.backends.cpu.dot import print_dot, print_lookup
+from opwright.backends.cpu.dot import print_byte_pairs, print_dot, print_lookup
 from opwright.backends.cpu.host import Processor
 from opwright.backends.cpu.text import Function, vector
 from opwright.ir import Array, DType, Kernel, Value, boolean, f16, f32
@@ -231,6 +231,8 @@ class _Printer(Function):
                 return self.cast(value)
             case "dot":
                 return print_dot(self, self.processor, [self.name(arg) for arg in value.args], value.lanes, value.attr)
+            case "dot_pairs" | "add_halves" | "sign_bytes":
+                return print_byte_pairs(self, op, args, value.lanes)
             case "dot_bf16":
                 pairs = (f"<32 x bfloat> {self.emit(f'bitcast {words} to <32 x bfloat>')}" for words in args[1:])
                 return self.call(kind, "llvm.x86.avx512bf16.dpbf16ps.512", args[0], *pairs)

@@ -3,6 +3,9 @@
 A unit of 32 activations becomes eight words of signed codes and a header of four floats. These are the scale, which is
 the unit's largest magnitude over 127, and the sums of its first 16 codes, its last 16 and all 32. The sums let the dot
 product apply the weights' zero point and minimum once for each group.
+
+Where products are summed in 16 bits (`ir/byte_pairs.py`), those sums can start from the zero point's share, which saves
+a step for every unit and token. The header then holds these *starts* in place of the two sums of 16.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,11 +13,11 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Int, Value
+from opwright.ir import Array, Capabilities, Int, Value, byte_pairs
 from opwright.kernels.core.sources import Source
 from opwright.kernels.reduce.row import Chunk, Row, chunks
-from opwright.quant.formats import UNIT
-from opwright.quant.packing import Packing, fp8_value
+from opwright.quant.formats import UNIT, Format
+from opwright.quant.packing import Factors, Packing, fp8_value
 
 #: Words that a unit takes.
 UNIT_WORDS = 12
@@ -36,20 +39,52 @@ class Unit(NamedTuple):
 Layout = Callable[[Int, Int], Value]
 
 
+class Starts(NamedTuple):
+    """The weights for which a header holds starts: their zero point, and the elements that share a scale."""
+
+    zero: float
+    group: int
+
+
+def starts_for(capabilities: Capabilities, formats: Sequence[Format]) -> Starts | None:
+    """The starts that serve one of the formats, if none of the others needs the sums that they replace."""
+    if not capabilities.adds_byte_pairs:
+        return None
+    for form in formats:
+        starts = Starts(form.zero, form.group)
+        if _can_start(form) and all(other.group == UNIT or _takes(other, starts) for other in formats):
+            return starts
+    return None
+
+
+def _can_start(form: Format) -> bool:
+    fits = byte_pairs.words_that_fit(max(form.zero, form.top - form.zero)) >= form.group // 4
+    has_minimum = form.dmin_at is not None or form.singles > 1
+    return fits and form.zero > 0 and form.zero % 1 == 0 and not has_minimum
+
+
+def _takes(form: Format, starts: Starts | None) -> bool:
+    return starts == (form.zero, form.group) and _can_start(form)
+
+
 def magnitude_bits(x: Value) -> Value:
     """The bits of `abs(x)` in float32, unsigned."""
     return ir.bits_of(ir.cast(x, ir.f32)) & 0x7FFFFFFF
 
 
-def quantize_row(row: Row, source: Source, array: Array, layout: Layout, spare_warps: bool = False) -> None:
+def quantize_row(
+    row: Row, source: Source, array: Array, layout: Layout, spare_warps: bool = False, starts: Starts | None = None
+) -> None:
     """A CPU thread takes a whole unit at a time. On a GPU four threads share one, and reduce by shuffles.
 
     `spare_warps` says that each warp lies wholly inside the row or wholly past its end, so that the latter may skip.
     """
     for chunk, value in chunks(row, source):
         with ir.when(chunk.valid) if spare_warps else nullcontext():
-            store = _store_unit if value.lanes == UNIT else _store_quarter_unit
-            store(chunk, ir.cast(value, ir.f32), array, layout)
+            if value.lanes == UNIT:
+                _store_unit(chunk, ir.cast(value, ir.f32), array, layout, starts)
+            else:
+                _store_quarter_unit(chunk, ir.cast(value, ir.f32), array, layout)
 
 
 def _scales(value: Value) -> tuple[Value, Value]:
@@ -61,14 +96,27 @@ def _scales(value: Value) -> tuple[Value, Value]:
     return largest * (1 / 127), ir.where(largest > _TINY, 127.0 / largest, 0.0)
 
 
-def _store_unit(chunk: Chunk, value: Value, array: Array, layout: Layout) -> None:
+def _store_unit(chunk: Chunk, value: Value, array: Array, layout: Layout, starts: Starts | None) -> None:
     scale, reciprocal = _scales(value)
     codes = ir.cast(ir.rint(value * reciprocal), ir.i32)
     unit = ir.lane(chunk.at[-1], 0) // UNIT
-    sums_of_16 = [ir.reduce_lanes(ir.shuffle(codes, range(at, at + 16)), Value.__add__) for at in (0, 16)]
     array.store(layout(unit, 0), ir.bitcast(ir.cast(codes, ir.i8), ir.u32))
-    header = [scale, *(ir.cast(total, ir.f32) for total in (*sums_of_16, sums_of_16[0] + sums_of_16[1]))]
-    array.store(layout(unit, 2), ir.bits_of(ir.pack(header)))
+    halves = _half_sums(codes)
+    sums = [halves[0] + halves[1], halves[2] + halves[3]]
+    header = [ir.bits_of(x) for x in (scale, *(ir.cast(total, ir.f32) for total in (*sums, sums[0] + sums[1])))]
+    if starts:
+        pairs = [(halves[0] + halves[2], halves[1] + halves[3])] if starts.group == UNIT else [halves[:2], halves[2:]]
+        for at, (low, high) in enumerate(pairs):
+            header[1 + at] = ir.cast((low * -int(starts.zero) & 0xFFFF) | (high * -int(starts.zero) << 16), ir.u32)
+    array.store(layout(unit, 2), ir.pack(header))
+
+
+def _half_sums(codes: Value) -> list[Value]:
+    """For the first 16 codes and then the last: the sum of those in the low halves of words, and in the high halves."""
+    folded = ir.shuffle(codes, [*range(8), *range(16, 24)]) + ir.shuffle(codes, [*range(8, 16), *range(24, 32)])
+    folded = ir.shuffle(folded, [*range(4), *range(8, 12)]) + ir.shuffle(folded, [*range(4, 8), *range(12, 16)])
+    folded = ir.shuffle(folded, range(0, 8, 2)) + ir.shuffle(folded, range(1, 8, 2))
+    return [ir.lane(folded, at) for at in range(4)]
 
 
 def _store_quarter_unit(chunk: Chunk, value: Value, array: Array, layout: Layout) -> None:
@@ -101,31 +149,51 @@ def load_unit(array: Array, layout: Layout, unit: Int) -> Unit:
 
 def dot_unit(total: Value, packing: Packing, loaded: Sequence[Value], unit: Unit) -> Value:
     """`total` plus the dot product of a unit of weights and one of activations, by `dp4a`, VNNI or the like."""
+    return dot_units([total], packing, loaded, [unit])[0]
+
+
+def dot_units(
+    totals: Sequence[Value],
+    packing: Packing,
+    loaded: Sequence[Value],
+    units: Sequence[Unit],
+    starts: Starts | None = None,
+) -> list[Value]:
+    """`dot_unit` of the same weights with the activations of several tokens, whose headers have these `starts`."""
     form = packing.format
     codes = packing.codes(loaded)
     factors = packing.factors(loaded)
     if form.is_fp8:
-        return ir.mad(_fp8_dot(codes, unit.words), factors[0].scale * unit.scale, total)
-    zero = form.zero
-    low = 0
-    high = form.top
-    if high > 127 and not ir.capabilities().unsigned_dot:
+        return [ir.mad(_fp8_dot(codes, x.words), factors[0].scale * x.scale, total) for x, total in zip(units, totals)]
+    zero, low, high = form.zero, 0, form.top
+    has = ir.capabilities()
+    if high > 127 and (has.adds_byte_pairs or not has.unsigned_dot):
         codes = [word ^ 0x80808080 for word in codes]
-        zero = zero - 128
-        low = -128
-        high = 127
+        zero, low, high = zero - 128, -128, 127
     words = len(codes) // len(factors)
-    for group, (scale, minimum) in enumerate(factors):
+    for group, each in enumerate(factors):
         span = slice(group * words, (group + 1) * words)
-        activation_sum = unit.sums[group if factors[1:] else 2]
-        product = ir.cast(ir.dot(0, codes[span], unit.words[span], low, high), ir.f32)
-        if zero:
-            product = ir.mad(activation_sum, float(-zero), product)  # exact: these are small multiples of 1/8
-        if minimum is None:
-            total = ir.mad(product, scale * unit.scale, total)
+        rows = [unit.words[span] for unit in units]
+        if _takes(form, starts):
+            products = byte_pairs.narrow_dots([ir.bits_of(unit.sums[group]) for unit in units], codes[span], rows)
+            zero = 0
         else:
-            total = ir.mad(ir.mad(-minimum, activation_sum, product * scale), unit.scale, total)
-    return total
+            products = ir.dots(codes[span], rows, low, high)
+        totals = [
+            _add_group(total, product, zero, each, unit.scale, unit.sums[group if factors[1:] else 2])
+            for total, product, unit in zip(totals, products, units)
+        ]
+    return list(totals)
+
+
+def _add_group(total: Value, product: Value, zero: float, factors: Factors, scale: Value, code_sum: Value) -> Value:
+    """`product` is that of a group's codes. `scale` and `code_sum` are of its activations."""
+    product = ir.cast(product, ir.f32)
+    if zero:
+        product = ir.mad(code_sum, float(-zero), product)  # exact: these are small multiples of 1/8
+    if factors.minimum is None:
+        return ir.mad(product, factors.scale * scale, total)
+    return ir.mad(ir.mad(-factors.minimum, code_sum, product * factors.scale), scale, total)
 
 
 def _fp8_dot(codes: Sequence[Value], activations: Sequence[Value]) -> Value:

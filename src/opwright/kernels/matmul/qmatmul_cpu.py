@@ -2,7 +2,7 @@
 
 One launch quantises the activations. In the next, each task takes some blocks of weight rows, for one tile of tokens. A
 block is as many interleaved rows as a vector has lanes, so each lane accumulates an output of its own and there is no
-horizontal sum. A unit of weights is unpacked once, and used for all the tile's tokens.
+horizontal sum. A unit of weights is unpacked once for all the tile's tokens, which meet it several at a time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,12 +20,12 @@ from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import LINE_BYTES, Source, Stored
 from opwright.kernels.matmul import activation_quantization
-from opwright.kernels.matmul.activation_quantization import UNIT_WORDS
+from opwright.kernels.matmul.activation_quantization import UNIT_WORDS, Starts
 from opwright.kernels.matmul.expert_sort import Grouping
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row, RowTiling
 from opwright.quant.formats import UNIT
-from opwright.sizes import typical
+from opwright.sizes import ample, typical
 
 
 def suits(m: int, siblings: Sequence[Sibling]) -> bool:
@@ -34,39 +34,60 @@ def suits(m: int, siblings: Sequence[Sibling]) -> bool:
     return not is_fp8 or typical(m) <= tuning.QMATMUL_CPU_FP8_MAX_M
 
 
+class _Form(NamedTuple):
+    """How the quantised activations are stored."""
+
+    #: The tokens that lie together, and those of them that the kernel multiplies at once. The last step is padded.
+    interleave: int
+    step: int
+    starts: Starts | None
+
+
 def plan(planner: Planner, x: Source, siblings: Sequence[Sibling], grouping: Grouping | None = None) -> None:
     """Weights with a batch are experts. They are routed, with one token to an item, unless there is a `grouping`."""
     capabilities = planner.capabilities
     tokens = prod(x.shape[:-1])
     rows = prod(siblings[0].epilogue.target.shape[:-1])
-    # The tokens that are stored together. An expert's are gathered one by one.
-    interleave = 1 if siblings[0].weights.ndim > 2 or tokens == 1 else tuning.QMATMUL_CPU_TILE_M
-    tile_m = grouping.rows if grouping else interleave
+    starts = activation_quantization.starts_for(capabilities, [each.weights.packing.format for each in siblings])
+    # An expert's tokens are gathered one by one.
+    form = _Form(1, 1, starts) if siblings[0].weights.ndim > 2 else _form(capabilities, tokens, starts)
+    tile_m = grouping.rows if grouping else form.interleave
     tiles = grouping.count if grouping else ceil_div(rows, tile_m)
-    activations = _plan_quantize(planner, x, interleave)
+    activations = _plan_quantize(planner, x, form)
     largest_offset = sources.largest_offset(activations, *(each for sibling in siblings for each in sibling))
     arguments = Arguments(capabilities, largest_offset=largest_offset, fixed=True)
     lanes = capabilities.vector_lanes
     block_bytes = lanes * max(sibling.weights.packing.row_bytes for sibling in siblings)
     blocks = [ceil_div(sibling.n, lanes) for sibling in siblings]
-    min_blocks = tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, interleave))
+    min_blocks = tuning.QMATMUL_CPU_MIN_TASK_BYTES // (block_bytes * min(tokens, form.interleave))
     all_blocks = sum(blocks) * (typical(tiles) if siblings[0].weights.ndim > 2 else 1)
     per_task = max(1, min_blocks, all_blocks // (tuning.CPU_TASKS_PER_CORE * capabilities.compute_units))
     counts = [ceil_div(count, per_task) for count in blocks]
     bound = (bind(activations, arguments).buffer, tuple(sibling.bind(arguments) for sibling in siblings))
-    tiling = _Tiling(tile_m, arguments.count(rows), int(rows // tokens), grouping and grouping.bind(arguments))
+    tiling = _Tiling(tile_m, form, arguments.count(rows), int(rows // tokens), grouping and grouping.bind(arguments))
     sizes = (tiling, arguments.count(per_task), tuple(map(arguments.count, counts)))
     planner.launch("matvec" if tile_m == 1 else "matmul", _kernel, (*bound, *sizes), arguments, tiles * sum(counts))
 
 
-def _plan_quantize(planner: Planner, x: Source, interleave: int) -> Stored:
+def _form(capabilities: ir.Capabilities, tokens: int, starts: Starts | None) -> _Form:
+    if tokens == 1:
+        return _Form(1, 1, starts)
+    tiles = tuning.QMATMUL_CPU_TILES[capabilities.adds_byte_pairs]
+    interleave = next((m for m in tiles if m >= ample(tokens)), tuning.QMATMUL_CPU_TILE_M)
+    return _Form(interleave, tiles[interleave], starts)
+
+
+def _plan_quantize(planner: Planner, x: Source, form: _Form) -> Stored:
     tokens = prod(x.shape[:-1])
-    words = ceil_div(tokens, interleave) * interleave * (x.shape[-1] // UNIT) * UNIT_WORDS
+    words = ceil_div(tokens, form.interleave) * form.interleave * (x.shape[-1] // UNIT) * UNIT_WORDS
     target, activations = sources.scratch(ir.u32, (words,))
     arguments = Arguments(planner.capabilities, largest_offset=sources.largest_offset(x, target), fixed=True)
-    per_task = max(1, tuning.CPU_TASK_ELEMENTS // x.shape[-1])
-    spec = (bind(x, arguments), bind(target, arguments).buffer, interleave, arguments.count(tokens), per_task)
-    planner.launch("quantise rows", _quantize, spec, arguments, ceil_div(tokens, per_task))
+    # Four tokens fill whole cache lines of a unit, so tasks of that many write none in common.
+    fours = ceil_div(tuning.QMATMUL_CPU_QUANTIZE_ELEMENTS, 4 * x.shape[-1])
+    per_task = max(1, min(4 * fours, tuning.CPU_TASK_ELEMENTS // x.shape[-1]))
+    spec = (bind(x, arguments), bind(target, arguments).buffer, form, arguments.count(tokens), per_task)
+    padded = ceil_div(tokens, form.step) * form.step
+    planner.launch("quantise rows", _quantize, spec, arguments, ceil_div(padded, per_task))
     return activations
 
 
@@ -75,17 +96,20 @@ def _layout(units: int, tile_m: int, tile: Int, token: Int) -> activation_quanti
     return lambda unit, part: ir.value_of(((tile * units + unit) * tile_m + token) * UNIT_WORDS + 4 * part)
 
 
-def _quantize(x: Source, activations: Array, tile_m: int, tokens: Value, per_task: int) -> None:
+def _quantize(x: Source, activations: Array, form: _Form, tokens: Value, per_task: int) -> None:
+    """The padding repeats the last token."""
     first = flat_id(ir.cast(ir.group_id(), tokens.dtype) * per_task, tokens.dtype)
-    for token in ir.loop(first, ir.minimum(first + per_task, tokens), runs=True):
-        row = Row(views.unravel(token, x.shape[:-1]), x.shape[-1], RowTiling(1, UNIT))
-        layout = _layout(x.shape[-1] // UNIT, tile_m, token // tile_m, token % tile_m)
-        activation_quantization.quantize_row(row, x, activations, layout)
+    padded = (tokens - 1) // form.step * form.step + form.step
+    for token in ir.loop(first, ir.minimum(first + per_task, padded), runs=True):
+        row = Row(views.unravel(ir.minimum(token, tokens - 1), x.shape[:-1]), x.shape[-1], RowTiling(1, UNIT))
+        layout = _layout(x.shape[-1] // UNIT, form.interleave, token // form.interleave, token % form.interleave)
+        activation_quantization.quantize_row(row, x, activations, layout, starts=form.starts)
 
 
 class _Tiling(NamedTuple):
     #: The most tokens in a tile.
     m: int
+    form: _Form
     #: Of the result.
     rows: Value
     fan_out: int
@@ -96,6 +120,8 @@ class _Tile:
     """A task's tokens: how many they are, their item of the weights, and where their activations and results lie."""
 
     def __init__(self, tiling: _Tiling, number: Int, units: int) -> None:
+        self.form = tiling.form
+        self.rows = tiling.rows
         self._tiling = tiling
         self._number = number
         self._units = units
@@ -173,7 +199,9 @@ def _gemv(activations: Array, sibling: Sibling, block: Value, accumulators: Arra
     total = ir.Variable(0.0, packing.interleave)
     for unit, loaded in _units(sibling, tile.item, block):
         quantized = activation_quantization.load_unit(activations, tile.layout(0), unit)
-        total.value = activation_quantization.dot_unit(total.value, packing, loaded, quantized)
+        (total.value,) = activation_quantization.dot_units(
+            [total.value], packing, loaded, [quantized], tile.form.starts
+        )
     accumulators.store(0, total.value)
 
 
@@ -181,14 +209,30 @@ def _gemm(activations: Array, sibling: Sibling, block: Value, accumulators: Arra
     """The weights stay in registers and the accumulators in the L1 cache, so one loop serves any number of tokens."""
     packing = sibling.weights.packing
     lanes = packing.interleave
-    for token in ir.loop(tile.height):
-        accumulators.store(token * lanes, ir.splat(0.0, lanes))
-    for unit, loaded in _units(sibling, tile.item, block):
-        for token in ir.loop(ir.cast(tile.height, ir.i64)):
-            quantized = activation_quantization.load_unit(activations, tile.layout(token), unit)
-            total = accumulators.load(token * lanes, lanes)
-            total = activation_quantization.dot_unit(total, packing, loaded, quantized)
+    _, step, starts = tile.form
+    for first in ir.loop(0, tile.height, step):
+        for at in range(step):
+            accumulators.store((first + at) * lanes, ir.splat(0.0, lanes))
+    for first, unit, loaded in _steps(sibling, block, tile):
+        tokens = [first + at for at in range(step)]
+        quantized = [activation_quantization.load_unit(activations, tile.layout(token), unit) for token in tokens]
+        totals = [accumulators.load(token * lanes, lanes) for token in tokens]
+        for token, total in zip(tokens, activation_quantization.dot_units(totals, packing, loaded, quantized, starts)):
             accumulators.store(token * lanes, total)
+
+
+def _steps(sibling: Sibling, block: Value, tile: _Tile) -> Iterator[tuple[Value, Value, list[Value]]]:
+    """Loop over each step's first token and each unit."""
+    interleave, step, _ = tile.form
+    if interleave == step > 1:
+        # One step has all the tokens, so its loop goes outside. It remains a loop because LLVM schedules the
+        # accumulators' loads and stores badly if their places are constants.
+        for first in ir.loop(0, ir.cast(tile.rows, ir.i64), step, runs=True):
+            yield from ((first, *each) for each in _units(sibling, tile.item, block))
+        return
+    for unit, loaded in _units(sibling, tile.item, block):
+        for first in ir.loop(0, ir.cast(tile.height, ir.i64), step):
+            yield first, unit, loaded
 
 
 def _epilogue_store(sibling: Sibling, at: tuple[Value, ...], block: Value, accumulators: Array, token: Value) -> None:
