@@ -65,6 +65,8 @@ def test_any_gemm_can_read_the_patches(monkeypatch):
         (5, 301, 1101, (0, 1), (1, 0), "gemm_skinny_cpu"),
         (301, 19, 1101, (0, 1), (0, 1), "gemm_skinny_cpu"),
         (3, 3301, 515, (0, 1), (0, 1), "gemm_skinny_cpu"),
+        (7, 301, 1101, (0, 1), (1, 0), "gemm_skinny_cpu"),
+        (17, 301, 515, (0, 1), (1, 0), "gemm_skinny_cpu"),
         (203, 7, 515, (1, 0), (1, 0), "gemm_skinny_cpu"),
         (301, 33, 515, (1, 0), (0, 1), "gemm_cpu"),
     ],

@@ -13,7 +13,7 @@ from opwright.ir import Array, Capabilities, Int, Value
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
 from opwright.kernels.core.binding import bind
-from opwright.kernels.core.launch import Arguments, Planner, ceil_div, floor_power
+from opwright.kernels.core.launch import INDEX_LIMIT, Arguments, Planner, ceil_div, floor_power
 from opwright.kernels.core.map import flat_id, last_vector
 from opwright.kernels.core.sources import Elementwise, Epilogue, Source, Stored
 from opwright.kernels.core.transpose import sum_each
@@ -34,6 +34,8 @@ class _Tiling(NamedTuple):
     #: The rows of the next tile that each pass over this one prefetches.
     prefetched: int
     store_lanes: int
+    #: The last tile of dot products has fewer rows.
+    ragged: bool
 
     @property
     def max_task_rows(self) -> int:
@@ -64,14 +66,16 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue, k_major: bo
     small, large = (m, n) if small_m else (n, m)
     x, w = (_plain(planner, x), w) if small_m else (x, _plain(planner, w))
     passes = ceil_div(small, 6 if capabilities.vector_registers >= 32 else 3)
-    tiling = _Tiling(
-        k_major, small_m, ceil_div(small, passes), ceil_div(_TILE, passes), lanes if n >= lanes else floor_power(n)
-    )
+    rows = ceil_div(small, passes)
+    store_lanes = lanes if n >= lanes else floor_power(n)
+    tiling = _Tiling(k_major, small_m, rows, ceil_div(_TILE, passes), store_lanes, k_major and bool(small % rows))
     wanted = ceil_div((tuning.CPU_TASKS_PER_CORE if k_major else 1) * capabilities.compute_units, prod(batch))
     wanted *= ceil_div(large, wanted * tiling.max_task_rows)
     task_rows = least(ceil_div(large, wanted * lanes) * lanes, large)
     x = x if k_major or small_m else sources.reshape(x, (*batch, m, x.shape[-1]))
-    arguments = Arguments(capabilities, largest_offset=sources.largest_offset(x, w, epilogue), divisibility=lanes)
+    # With offsets of 64 bits, LLVM steps pointers instead of computing each address of the dot products anew.
+    largest_offset = INDEX_LIMIT if k_major else sources.largest_offset(x, w, epilogue)
+    arguments = Arguments(capabilities, largest_offset=largest_offset, divisibility=lanes)
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling)
     tasks = ceil_div(large, task_rows)
     counts = map(arguments.count, (m, task_rows, tasks))
@@ -144,29 +148,36 @@ def _by_dot_products(tiling: _Tiling, small: Matrix, large: Matrix, first: Value
     most = max(tuning.GEMM_SKINNY_CPU_MAX_N, *tuning.GEMM_SKINNY_CPU_MAX_M)
     sums = ir.private(ir.f32, (most + tiling.rows) * pitch)
     block = K_BLOCK * ir.capabilities().vector_lanes
+
+    def add(offset: Value, start: Value, row: Value, height: int) -> None:
+        span = (start, ir.minimum(start + block, k_end))
+        for at, total in enumerate(_dot_products(tiling, small, row, height, large, first + offset, span)):
+            place = (row + at) * pitch + offset
+            sums.store(place, total + ir.where(start == 0, 0.0, sums.load(place, _TILE)))
+
+    whole = ir.value_of(small.rows // tiling.rows * tiling.rows)
     for offset in ir.loop(0, rows, _TILE):
         for start in ir.loop(0, k_end, block):
-            for row in ir.loop(0, small.rows, tiling.rows):
-                span = (start, ir.minimum(start + block, k_end))
-                for at, total in enumerate(_dot_products(tiling, small, row, large, first + offset, span)):
-                    place = (row + at) * pitch + offset
-                    sums.store(place, total + ir.where(start == 0, 0.0, sums.load(place, _TILE)))
+            for row in ir.loop(0, whole, tiling.rows):
+                add(offset, start, row, tiling.rows)
+            if tiling.ragged:
+                add(offset, start, whole, tiling.rows - 1)
     return sums
 
 
 def _dot_products(
-    tiling: _Tiling, small: Matrix, row: Value, large: Matrix, first: Value, span: tuple[Value, Value]
+    tiling: _Tiling, small: Matrix, row: Value, height: int, large: Matrix, first: Value, span: tuple[Value, Value]
 ) -> list[Value]:
     """For each of a tile's rows of the small operand, a vector of its sums over a span of K."""
     lanes = ir.capabilities().vector_lanes
     k_end = large.source.shape[-1]
-    totals = [ir.Variable(0.0, lanes) for _ in range(tiling.rows * _TILE)]
+    totals = [ir.Variable(0.0, lanes) for _ in range(height * _TILE)]
 
     def step(ks: Value, valid: Value) -> None:
         def read(matrix: Matrix, number: Value) -> Value:
             return ir.where(valid, ir.cast(matrix.source[(*matrix.at(number), ks)], ir.f32), 0.0)
 
-        lefts = [read(small, row + at) for at in range(tiling.rows)]
+        lefts = [read(small, row + at) for at in range(height)]
         for at in range(_TILE):
             right = read(large, first + at)
             for left, total in zip(lefts, totals[at::_TILE]):
@@ -183,7 +194,7 @@ def _dot_products(
             step(ks, ks >= k_end // lanes * lanes)
     vectors = [total.value for total in totals] + [ir.splat(0.0, lanes)] * (-len(totals) % lanes)
     summed = [sum_each(vectors[at : at + lanes]) for at in range(0, len(vectors), lanes)]
-    places = (divmod(at * _TILE, lanes) for at in range(tiling.rows))
+    places = (divmod(at * _TILE, lanes) for at in range(height))
     return [ir.shuffle(summed[number], range(lane, lane + _TILE)) for number, lane in places]
 
 
