@@ -5,10 +5,12 @@ import re
 import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from functools import wraps
 
 import pytest
-from serving import client_of, fetch
+from serving import ENDLESS, client_of, fetch, pending
 
 from opwright.cli import main, serve
 from opwright.models import TextEncoder
@@ -33,27 +35,42 @@ def started(monkeypatch, chat_folder):
     return start
 
 
-@pytest.mark.long
-def test_it_serves_and_sigterm_lets_an_answer_finish(chat_folder):
-    flags = ["--model", chat_folder, "--device", "cpu", "--port", "0", "--max-streams", "1", "--context", "2000"]
+@contextmanager
+def running(folder, *words):
+    """The command's process, which has the key "secret", and its address."""
+    flags = ["--model", folder, "--device", "cpu", "--port", "0", "--max-streams", "1", *words]
     command = [sys.executable, "-m", "opwright", "serve", *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | {serve.KEY_VARIABLE: "secret"}, **pipes) as process:
         try:
-            url = re.fullmatch(r"Serving at (http://127\.0\.0\.1:\d+)/v1\n", process.stdout.readline())[1]
-            assert fetch(url, "/v1/models").status == 401
-            options = {"max_tokens": -1, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-            with client_of(url, "secret") as client:
-                chunks = client.completions.create(model="", prompt="a", n=2, stream=True, **options)
-                next(chunks)
-                process.send_signal(signal.SIGTERM)
-                assert list(chunks)[-1].usage.completion_tokens == 2 * 1999
-            assert process.wait(60) == 0
+            yield process, re.fullmatch(r"Serving at (http://127\.0\.0\.1:\d+)/v1\n", process.stdout.readline())[1]
         finally:
             process.kill()
+
+
+def test_it_serves_and_sigterm_lets_an_answer_finish(chat_folder):
+    with running(chat_folder, "--context", "2000") as (process, url), client_of(url, "secret") as client:
+        assert fetch(url, "/v1/models").status == 401
+        options = {"max_tokens": -1, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+        chunks = client.completions.create(model="", prompt="a", n=2, stream=True, **options)
+        next(chunks)
+        process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 2 * 1999
+        assert process.wait(60) == 0
         greeting, log = process.stdout.read(), process.stderr.read()
     assert f"curl {url}/v1/chat/completions" in greeting
     assert "/v1/completions 200" in log and "secret" not in greeting + log
+
+
+def test_ctrl_c_again_ends_it_without_a_traceback(chat_folder):
+    request = "/v1/completions", ENDLESS | {"stream": True}, {"authorization": "Bearer secret"}
+    with running(chat_folder, "--no-warm-up") as (process, url), pending(url, *request) as connection:
+        assert connection.getresponse().readline().startswith(b"data: ")
+        for _ in range(2):
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.5)  # or the two signals could merge
+        log = process.communicate(timeout=60)[1]
+    assert "/v1/completions 499" in log and "Traceback" not in log
 
 
 def test_the_flags_reach_the_model_and_the_limits(started, chat_folder, monkeypatch):

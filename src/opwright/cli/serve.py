@@ -92,6 +92,8 @@ def _serve(
     server = server_for(create_app(served, api_key=key, limits=limits, origins=origins), limits)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
+    # A second Ctrl-C cancels the running answers, and uvicorn would print a traceback for each.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.force_exit)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection would stall all streams while it searches the plans
