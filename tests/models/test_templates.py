@@ -1,5 +1,6 @@
 """The sandbox in which a chat template runs."""
 
+import subprocess
 import sys
 
 import pytest
@@ -21,6 +22,13 @@ def test_what_templates_rely_on():
 
 def test_marks_for_training_change_no_text():
     assert render_chat("a {%- generation %}{{ text }}{% endgeneration -%} c", {"text": "b"}) == "abc"
+
+
+def test_a_child_is_used_again_and_keeps_nothing(monkeypatch):
+    template = "{% set seen = namespace(text=text) %}{{ seen.text }}{{ other }}"
+    assert render_chat(template, {"text": "a", "other": "b"}) == "ab"
+    monkeypatch.delattr(subprocess, "Popen")
+    assert render_chat(template, {"text": "c"}) == "c"
 
 
 def test_a_long_conversation_fits():

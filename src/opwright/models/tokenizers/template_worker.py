@@ -1,23 +1,25 @@
-"""The child process of templates.py. It speaks JSON on standard input and output, and imports no opwright."""
+"""The child process of templates.py. It answers lines of JSON until one fails, and imports no opwright."""
 
 import contextlib
 import json
+import signal
 import sys
 import time
 from collections.abc import KeysView, ValuesView
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 
 def _limit(seconds: int, memory: int) -> None:
+    """Only the soft limits are set, since a hard one could not be raised again for the next request."""
     if sys.platform != "win32":
         import resource
 
-        # The time spent so far, on imports and the request, is not the template's.
+        # The time spent so far, on imports and requests, is not the template's.
         seconds += round(time.process_time())
         for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, memory)):
             with contextlib.suppress(ValueError, OSError):  # already lower, or not offered by this system
-                resource.setrlimit(kind, (most, most))
+                resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
 
 
 def _refuse(message: str) -> NoReturn:
@@ -134,17 +136,23 @@ def _render(template: Any, variables: dict[str, Any], most: int) -> str:
     return "".join(chunks)
 
 
+@lru_cache(8)
+def _template(source: str, stand_ins: tuple[tuple[str, str], ...]) -> Any:
+    return _compile(_environment(_Masking(dict(stand_ins))), source)
+
+
 def _serve(request: dict[str, Any]) -> list[str]:
-    sys.path += request["path"]
-    environment = _environment(_Masking(request["stand_ins"]))
+    sys.path += [entry for entry in request["path"] if entry not in sys.path]
     _limit(request["seconds"], request["memory"])
-    template = _compile(environment, request["template"])
+    template = _template(request["template"], tuple(request["stand_ins"].items()))
     return [_render(template, variables, request["characters"]) for variables in request["runs"]]
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, whose end closes the input
     try:
-        print(json.dumps(_serve(json.load(sys.stdin.buffer))))
+        for line in sys.stdin.buffer:
+            print(json.dumps(_serve(json.loads(line))), flush=True)
     except MemoryError:
         sys.exit("it ran out of the memory that it may use")
     except Exception as error:
