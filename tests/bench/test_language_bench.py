@@ -113,17 +113,17 @@ def test_llama_bench_gets_the_same_work_in_every_round(program, tmp_path):
 
 def test_streams_decode_beside_llama_batched_bench(program, tmp_path):
     shutil.copy(program, program.with_name("llama-batched-bench"))
-    rows = run(program, streams=(1, 3))[:2]
+    rows = run(program, streams=(1, 3))[-2:]
     assert [(row.name, row.tokens, row.failures) for row in rows] == [("batched decode", n, {}) for n in (4, 12)]
     assert [row.seconds["llama.cpp"] for row in rows] == [[0.5] * 2, [1.5] * 2]
-    call = json.loads((tmp_path / "calls").read_text().splitlines()[0])
+    call = json.loads((tmp_path / "calls").read_text().splitlines()[-1])
     assert {"-npp": "4", "-ntg": "4", "-npl": "1,3", "-fa": "on", "-ngl": "0"}.items() <= call.items()
 
 
 def test_a_fault_in_a_batch_alone_is_caught(program, monkeypatch):
     linear = ow.linear
     monkeypatch.setattr(ow, "linear", lambda x, *rest: linear(x, *rest) * (-1 if len(x) == 4 else 1))
-    alone, batch = run(program, streams=(1, 3))[:2]
+    alone, batch = run(program, streams=(1, 3))[-2:]
     assert "opwright" in alone.seconds and "batched decode chose token" in batch.failures["opwright"]
     assert "llama-batched-bench" in batch.failures["llama.cpp"]
 

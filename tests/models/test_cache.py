@@ -52,7 +52,7 @@ def test_a_sequence_that_does_not_fit_leaves_the_memory_free(before):
     context = advance(cache, Context(cache, None), before * BLOCK)
     with pytest.raises(MemoryError, match=r"cache cannot grow to hold 3,840 tokens: .*small cannot allocate"):
         advance(cache, context, (60 - before) * BLOCK)
-    assert sizes(cache) == ({before + 1} if before else set()) and cache.table_width == 8
+    assert sizes(cache) == ({before + 1} if before else set())
 
 
 def test_a_fork_that_another_thread_makes_during_a_sweep_keeps_its_blocks(monkeypatch):

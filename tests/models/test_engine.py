@@ -275,12 +275,23 @@ def test_other_calls_get_their_turn_while_streams_run(model, alone):
     np.testing.assert_allclose(logits, alone.logits(ids(100)), atol=2e-4)
 
 
+def test_logits_make_streams_give_way_before_the_cache_grows(folder, alone):
+    model = as_on_a_gpu(ow.models.load(folder, "cpu", cache_tokens=512))
+    controls = {"ignore_eos": True, "frequency_penalty": 0.5}
+    generation = model.generate(ids(400), 90, **controls)
+    for _ in range(5):
+        next(generation)
+    np.testing.assert_allclose(model.logits(ids(300)), alone.logits(ids(300)), atol=2e-4)
+    assert model._runner.cache.state_of(0)[0].shape[1] == 512 + 64 and model.status().preemptions == 1
+    assert finished(generation) == finished(alone.generate(ids(400), 90, **controls))
+
+
 def test_nothing_is_traced_after_a_warm_up(folder, monkeypatch):
-    monkeypatch.setattr(options, "_CPU", options._CPU._replace(piece_counts=(1, 3)))
-    model = ow.models.load(folder, "cpu", max_streams=2, cache_tokens=192)
+    monkeypatch.setattr(options, "_CPU", options._CPU._replace(piece_counts=(1, 3), warm_widths=(8,)))
+    model = ow.models.load(folder, "cpu", max_streams=2, cache_tokens=640)
     model.warm_up()
     monkeypatch.setattr(ow, "linear", lambda *_: pytest.fail("a layer was traced"))
-    prompts = [ids(length) for length in (1, 20, 100, 33)] + [ids(100)[:90]]
+    prompts = [ids(length) for length in (1, 20, 100, 33, 510, 600)] + [ids(100)[:90]]
     for controls in ({}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 3, "logprobs": 2}, {"regex": "a+b"}):
         assert all(generation.finish_reason for generation in model.generate_many(prompts, 5, **controls))
 

@@ -46,7 +46,7 @@ def test_smollm2_says_the_same_on_every_device(smol, device):
 
 
 def test_smollm2_answers_and_stops_when_quantised(smol):
-    reply = ow.models.load(smol.path, "cpu", "auto").generate("What is the capital of France?", 64)
+    reply = ow.models.load(smol.path, "cpu", "auto").generate("Name the capital of France in one sentence.", 64)
     assert "Paris" in "".join(reply) and len(reply.tokens) < 64
 
 

@@ -11,13 +11,14 @@ import opwright as ow
 from opwright import cli
 
 MODULES = ("opwright", "opwright.lang", "opwright.lang.math", "opwright.models", "opwright.check", "opwright.onnx")
+MODULES += ("opwright.server", "opwright.ray")
 #: Of these classes only the members that docs/architecture.md lists are public.
 PARTLY_PUBLIC = {
     "Device": ("name", "backend", "description", "driver", "kind", "memory_bytes"),
     "DType": ("name", "itemsize"),
 }
 #: Users call these classes. They get the instances of all others from a function.
-CONSTRUCTED = ("Accuracy", "State", "Variable", "Embedding", "Generation", "Segment", "Report")
+CONSTRUCTED = ("Accuracy", "State", "Variable", "Embedding", "Generation", "Segment", "Report", "Limits")
 _NOT_BEHAVIOUR = ("__init__", "__post_init__", "__setattr__", "__delattr__", "__getnewargs__")
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 

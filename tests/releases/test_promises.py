@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,13 @@ from opwright import backends
 from opwright.check import records
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
-current = cache(surface.describe)
+
+
+@cache
+def current():
+    if os.environ.get("CI") != "true":
+        pytest.importorskip("ray", reason="some of the interface needs the extras")
+    return surface.describe()
 
 
 def recorded(file):

@@ -24,7 +24,6 @@ from opwright.models.llm.controls.answer import Answer
 from opwright.models.llm.controls.readers import Piece
 from opwright.models.llm.controls.request import Request
 from opwright.models.llm.engine.engine import Engine
-from opwright.models.llm.engine.options import Options
 from opwright.models.llm.engine.stream import Stream
 from opwright.models.llm.feeds import Part
 from opwright.models.llm.generation import start
@@ -91,7 +90,7 @@ class _Trial:
         self._history = tokens[:depth]
         self._runner = model._runner
         # An engine of its own, which takes nothing from the prefix cache: each test must compute all its tokens.
-        self._engine = Engine(model._network, self._runner, Options(1, prefix_cache=False), None)
+        self._engine = Engine(model._network, self._runner, model._engine.options._replace(prefix_cache=False), None)
         self._start = self._runner.context()
         self._runner.reserve(self._start, longest)
 
@@ -184,14 +183,13 @@ def measure(
     if loading.failures:
         yield loading
         return
-    if settings.streams:  # first, since the others give the cache a budget for one stream
-        yield from streams.measure(name, model, settings, _peer(model, settings, loading))
     for depth in settings.depths:
         rows = _rows(name, model, depth, settings)
         _compare(model, reference, depth, settings, *rows)
         for row in rows:
             row.ceiling_rate = ceilings.get(row.ceiling)
             yield row
+    yield from streams.measure(name, model, settings, _peer(model, settings, loading) if settings.streams else None)
 
 
 def _rows(name: str, model: LanguageModel, depth: int, settings: Settings) -> tuple[Row, Row, Row]:

@@ -61,7 +61,7 @@ def devices(args: Namespace) -> list[str] | None:
     return args.device.split(",") if args.device else None
 
 
-def load_options(args: Namespace, kind: type[Model]) -> dict[str, Any]:
+def load_options(args: Namespace, kind: type) -> dict[str, Any]:
     options: dict[str, Any] = {"threads": args.threads, "fallback": not args.no_fallback, "dtype": args.dtype}
     if kind is models.LanguageModel:
         options["quantize"] = None if args.quantize.lower() == "none" else args.quantize

@@ -82,8 +82,6 @@ class Cache:
         self.is_recurrent = "slots" in self._pools
         self.prefixes = Prefixes(self.windows, self.is_recurrent)
         self._copy_rows = ow.compile(_copy_rows)
-        #: The entries of a block table on the device. It only doubles, so that few plans are ever made again.
-        self.table_width = min(_LEAST_BLOCKS, self._most_blocks)
 
     def state_of(self, layer: int) -> tuple[State, ...]:
         kind = self._kinds[layer]
@@ -122,16 +120,10 @@ class Cache:
                 with suppress(OutOfMemoryError):
                     self._grow(pool, {each for each in (size, size // 2, size // 4) if each > pool.size})
 
-    def widen(self, length: int) -> None:
-        """Let a block table serve a sequence of this length."""
-        if blocks_of(length) > self.table_width:
-            self.table_width = self._rounded(blocks_of(length))
-
     def reserve(self, holding: Holding, length: int) -> None:
         """Make room for a sequence to reach this length, so that the cache grows once on the way."""
         for window in self.windows:
             self._ensure(window, holding.missing(window, length))
-        self.widen(length)
 
     def has_room(self, wanted: Sequence[tuple[Holding, int]]) -> bool:
         """Whether all these sequences can reach their lengths within the budget. If so, the room is made."""

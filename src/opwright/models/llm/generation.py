@@ -45,8 +45,8 @@ class Generation(Iterator[str]):
     _source: tuple[Engine, Stream] | None = field(default=None, repr=False, compare=False)
     #: A chat's message, which the answer is written into.
     _message: dict[str, Any] | None = field(default=None, repr=False, compare=False)
-    #: The latest update, and how many there have been.
-    _latest: Update | None = field(default=None, repr=False, compare=False)
+    #: The times of the first two updates, and how many there have been.
+    _first_seconds: list[float] = field(default_factory=list, repr=False, compare=False)
     _count: int = field(default=0, repr=False, compare=False)
 
     def __next__(self) -> str:
@@ -99,50 +99,46 @@ class Generation(Iterator[str]):
         return self._unread.popleft() if self._unread else None
 
     def _read_all(self) -> list[Update]:
-        updates: list[Update] = []
-        while (source := self._source) and (source[1].updates or (source[1].has_ended and not updates)):
-            if update := self._read_one():
-                updates.append(update)
-        if updates and updates[-1].finish_reason:
-            self._read_one()
+        """An error is kept for the next call, unless there is nothing else to read."""
+        if not (source := self._source):
+            return []
+        stream = source[1]
+        has_ended = stream.has_ended
+        updates = self._read(stream, len(stream.updates))
+        if updates[-1].finish_reason if updates else has_ended:
+            self._finish(stream)
         return updates
 
-    def _read_one(self) -> Update | None:
+    def _read_one(self) -> None:
         """Take in the next update. If there is none the stream has ended, and so does the generation."""
-        if not (source := self._source):
-            return None
-        stream = source[1]
-        if not stream.updates:
-            self._finish(stream)
-            return None
-        update = stream.updates.popleft()
-        self._time(update)
-        self.cached_tokens = stream.cached_tokens
-        if update.token is not None:
-            self.tokens.append(update.token)
-        if update.logprob:
-            self.logprobs.append(update.logprob)
-        self.tool_calls += update.calls
-        for piece in update.pieces:
-            self._add(piece)
-        return update
+        if (source := self._source) and not self._read(source[1], min(len(source[1].updates), 1)):
+            self._finish(source[1])
 
-    def _time(self, update: Update) -> None:
-        if self._latest is None:
-            self.prompt_seconds = update.seconds
-        elif self._count > 1:
-            self.decode_seconds += update.seconds - self._latest.seconds
-            self.decoded_tokens += 1
-        self._latest = update
-        self._count += 1
+    def _read(self, stream: Stream, count: int) -> list[Update]:
+        updates = [stream.updates.popleft() for _ in range(count)]
+        if updates:
+            self.cached_tokens = stream.cached_tokens
+            self.tokens += [each.token for each in updates if each.token is not None]
+            self.logprobs += [each.logprob for each in updates if each.logprob]
+            self.tool_calls += [call for each in updates for call in each.calls]
+            self._time(updates)
+            self._add([piece for each in updates for piece in each.pieces])
+        return updates
 
-    def _add(self, piece: Piece) -> None:
-        self._unread.append(piece)
-        if piece.kind == "text":
-            self.text += piece.text
-        else:
-            self.reasoning += piece.text
-        if self._message is not None:
+    def _time(self, updates: list[Update]) -> None:
+        self._first_seconds += [each.seconds for each in updates[: 2 - len(self._first_seconds)]]
+        self._count += len(updates)
+        self.prompt_seconds = self._first_seconds[0]
+        self.decode_seconds = updates[-1].seconds - self._first_seconds[-1]
+        self.decoded_tokens = self._count - len(self._first_seconds)
+
+    def _add(self, pieces: list[Piece]) -> None:
+        self._unread += pieces
+        self.text += "".join([piece.text for piece in pieces if piece.kind == "text"])
+        self.reasoning += "".join([piece.text for piece in pieces if piece.kind != "text"])
+        if self._message is None:
+            return
+        for piece in pieces:
             name = "content" if piece.kind == "text" else "reasoning_content"
             self._message[name] = self._message.get(name, "") + piece.text
 

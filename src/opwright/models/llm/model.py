@@ -70,7 +70,8 @@ class LanguageModel:
         tokens = self._fitting(token_ids, self.context_length)
         context = self._runner.context()
         context.extend(tokens)
-        return self._runner.every(context, "logits", len(tokens))
+        with self._engine.room_for(context):
+            return self._runner.every(context, "logits", len(tokens))
 
     def sequence(self) -> TokenSequence:
         """Begin an empty sequence of tokens, to feed, rewind and fork."""
@@ -216,7 +217,7 @@ class LanguageModel:
         listed = token_ids.ndim > 0 if isinstance(token_ids, np.ndarray) else isinstance(token_ids, Sequence)
         if not listed or isinstance(token_ids, str):
             raise ArgumentTypeError(f"token_ids must be a sequence of integers, not {type(token_ids).__name__}")
-        tokens = [whole("a token id", token) for token in token_ids]
+        tokens = [token if type(token) is int else whole("a token id", token) for token in token_ids]
         size = self._vocabulary
         for token in tokens:
             if not 0 <= token < size:

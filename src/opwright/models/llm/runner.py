@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ from opwright.models.llm.network import Network
 from opwright.models.llm.plans import MOST_AHEAD, DecodeQueue, Forward, Insert, Output, Queued
 from opwright.models.llm.sampling import Head
 from opwright.models.llm.step import Layout
-from opwright.models.llm.tables import BlockTables
+from opwright.models.llm.tables import BlockTables, blocks_needed, widths_up_to
 
 
 class Runner:
@@ -47,9 +48,12 @@ class Runner:
         self.head_device = network.ends["output"].device
         #: Whether a lone sequence's head gets a plan of the whole model. That is a little faster, but slow to make.
         self.fuses_heads = True
+        #: The entries that a block table may have on the device. Attention is planned for that many, so a step takes
+        #: the least that will do.
+        self.table_widths = widths_up_to(architecture.context)
         #: It is held for a step. A caller that steps without pause passes the `gate` first, where others wait.
         self.lock = threading.RLock()
-        self.gate = threading.Lock()
+        self.gate = threading.RLock()
         self._architecture = architecture
         self._device = network.devices[0]
         self._traits = (self.cache.windows, bool(architecture.long_from), architecture.has_sections)
@@ -158,7 +162,7 @@ class Runner:
         array, tables = self._tables_of(members)
         known, awaited = ((), tokens) if isinstance(tokens, Tensor) else (tokens, None)
         feeds = decode_feeds(layout, members, array, known, randoms)
-        key = (layout, self.cache.table_width)
+        key = (layout, tables.shape)
         fused = head if layout.rows == 1 and (self.fuses_heads or (key, head) in self._closures) else None
         queue: DecodeQueue | None = self._closures.get((key, fused))
         if queue is None:
@@ -188,7 +192,7 @@ class Runner:
         return chosen
 
     def _tables_of(self, members: Members) -> tuple[NDArray[np.int32], Tensor]:
-        shape = (len(members), self.cache.table_width)
+        shape = (len(members), self.table_widths[bisect_left(self.table_widths[:-1], blocks_needed(members))])
         if shape not in self._tables:
             self._tables[shape] = BlockTables(self.cache.windows, *shape, self._device)
         return self._tables[shape].array, self._tables[shape].updated(members)

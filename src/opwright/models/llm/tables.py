@@ -8,6 +8,22 @@ from numpy.typing import NDArray
 import opwright as ow
 from opwright import Device, Tensor
 from opwright.models.llm.feeds import Members
+from opwright.models.llm.holding import blocks_of
+
+_LEAST_WIDTH = 8
+
+
+def widths_up_to(context: int) -> list[int]:
+    """Powers of two, and then the blocks of a whole context."""
+    most = blocks_of(context)
+    return [1 << power for power in range(most.bit_length()) if _LEAST_WIDTH <= 1 << power < most] + [most]
+
+
+def blocks_needed(members: Members) -> int:
+    """By the longest sequence. All of a prompt counts, so that its steps share their plans."""
+    contexts = [part.context for part in members if part]
+    held = (len(table) for context in contexts for table in context.holding.tables.values())
+    return max(blocks_of(max(len(context.tokens) for context in contexts)), max(held, default=0))
 
 
 class BlockTables:

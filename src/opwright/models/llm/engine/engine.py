@@ -5,14 +5,15 @@ reaches no other stream. On a GPU the next round is launched before the last one
 while the streams stay the same, before they have even been chosen.
 """
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
 from opwright.errors import OutOfMemoryError
+from opwright.models.llm.context import Context
 from opwright.models.llm.engine.driver import Driver
 from opwright.models.llm.engine.options import Habits, Options, affordable_tokens
 from opwright.models.llm.engine.rounds import Choices, Launcher, Round, context_of
@@ -103,6 +104,21 @@ class Engine:
             stream.end()
             if stream.ticket:
                 self._driver.ring()
+
+    @contextmanager
+    def room_for(self, context: Context) -> Iterator[None]:
+        """For a sequence that is no stream. If the cache is full, streams give way, so that it need not grow."""
+        with ExitStack() as paused:
+            paused.enter_context(self.runner.gate)
+            paused.enter_context(self.runner.lock)
+            running = self.scheduler.tidy()
+            count = len(running)
+            while running and not self.runner.cache.has_room([(context.holding, len(context.tokens))]):
+                self.scheduler.preempt(running.pop())
+                self._launcher.forget()
+            if len(running) == count:
+                paused.close()
+            yield
 
     def status(self) -> Status:
         scheduler = self.scheduler

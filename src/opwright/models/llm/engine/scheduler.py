@@ -81,7 +81,9 @@ class Scheduler:
         """The streams of a round under way, if they would all be scheduled again after its steps, and no other."""
         streams = _alive(tickets)
         is_full = len(streams) >= min(self.max_streams, self._full_with or self.max_streams)
-        if len(streams) < len(tickets) or ((self._waiting or self._arrivals) and not is_full):
+        if not len(streams) == len(tickets) == len(self._running) or (
+            (self._waiting or self._arrivals) and not is_full
+        ):
             return []
         return streams if not any(map(_lags, streams)) and self._have_room(streams, steps) else []
 

@@ -1,6 +1,6 @@
 """Runs each kind of step once, so that no request ever waits for a plan to be traced or a kernel to be compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,10 +10,12 @@ from opwright.models.llm.context import Context
 from opwright.models.llm.controls.request import Sampling
 from opwright.models.llm.engine.engine import Engine
 from opwright.models.llm.feeds import BUCKETS, Groups, Part, padded_batch
+from opwright.models.llm.holding import blocks_of
 from opwright.models.llm.plans import Output
 from opwright.models.llm.runner import Runner
 from opwright.models.llm.sampling import Row, Sampler
 from opwright.models.llm.state import CHUNK
+from opwright.models.llm.tables import widths_up_to
 
 #: The first two are the usual ones. Together they take every stage of a head.
 _ROWS = (
@@ -33,19 +35,37 @@ def warm_up(engine: Engine, context_length: int) -> None:
     with runner.gate, runner.lock:
         runner.cache.allocate(tokens, streams)
         runner.cache.keep_size()
-        runner.cache.widen(context_length)
-        _warm_prompts(runner, context_length)
-        for groups in _mixes(engine):
-            for first in _batches(groups[0][0]):
-                runner.step([Part(_context(runner, 2), 2)], Output("logits", first=first), groups=groups)
-            runner.step([Part(_context(runner, 2), 2)], Output(), groups=groups)
-        for count in _batches(rows):
-            _warm_decodes(runner, count)
+        for _ in _each_width(runner, engine.habits.warm_widths, context_length):
+            _warm_prompts(runner, context_length)
+            _warm_mixes(engine)
+            for count in _batches(rows):
+                _warm_decodes(runner, count)
         if engine.speculator and (draft := engine.speculator.draft):
             draft.cache.allocate(min(tokens, 2 * context_length), streams)
-            draft.cache.widen(min(context_length, draft.context_length))
-            _warm_prompts(draft, min(context_length, draft.context_length))
-            _warm_decodes(draft, 1)
+            for _ in _each_width(draft, engine.habits.warm_widths, min(context_length, draft.context_length)):
+                _warm_prompts(draft, min(context_length, draft.context_length))
+                _warm_decodes(draft, 1)
+
+
+def _each_width(runner: Runner, widths: Sequence[int], context_length: int) -> Iterator[None]:
+    """Make each the only width of the runner's tables for a while. From then on it has those and no others."""
+    most = blocks_of(runner.context_length)
+    enough = next(width for width in widths_up_to(runner.context_length) if width >= blocks_of(context_length))
+    kept = [*(width for width in widths if width < enough), enough]
+    try:
+        for width in kept:
+            runner.table_widths = [width]
+            yield
+    finally:
+        runner.table_widths = sorted({*kept, most})
+
+
+def _warm_mixes(engine: Engine) -> None:
+    runner = engine.runner
+    for groups in _mixes(engine):
+        for first in _batches(groups[0][0]):
+            runner.step([Part(_context(runner, 2), 2)], Output("logits", first=first), groups=groups)
+        runner.step([Part(_context(runner, 2), 2)], Output(), groups=groups)
 
 
 def _batches(most: int) -> list[int]:
