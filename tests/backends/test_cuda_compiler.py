@@ -50,7 +50,7 @@ CALLS = {
     **{f"{name} matvec": (ow.linear, [((1, 4096), F32), ((4096, 4096), name)], {"matvec"}) for name in COMMON},
     "matvec with a table": (ow.linear, [((1, 4096), F32), ((4096, 4096), "nvfp4")], {"matvec"}),
     "deep matvec": (ow.linear, [((2, 28672), F32), ((256, 28672), "q4_k")], {"matvec"}),
-    "skinny quantised matmul": (ow.linear, [((8, 4096), F32), ((4096, 4096), "q6_k")], {"tile matmul"}),
+    "skinny quantised matmul": (ow.linear, [((12, 4096), F32), ((4096, 4096), "q6_k")], {"tile matmul"}),
     "portable matmul": (ow.matmul, [((300, 500), F32), ((500, 700), F32)], {"matmul"}),
     "tile matmul": (ow.linear, [((4096, 1024), F16), ((4096, 1024), F16)], {"tile matmul"}),
     "odd tile matmul": (ow.matmul, [((301, 1999), F16), ((1999, 503), F16)], {"tile matmul"}),

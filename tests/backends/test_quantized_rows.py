@@ -49,15 +49,33 @@ def test_each_skinny_tiling_with_ragged_extents(monkeypatch, tiling):
     assert "tile matmul" in assert_exact(gpu("wgmma"), tiling.m + 3, tiling.n + 4, tiling.k + 96)
 
 
+@pytest.mark.parametrize(("kind", "tokens"), [("wgmma", 8), ("known layout", 16)])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_each_slice_of_a_long_row_has_its_own_scale(monkeypatch, kind, tokens, splits):
+    """Each row has one slice of four that is far larger than the others, and its weights there are ignored."""
+    force(monkeypatch, qgemm_mma_sync.Tiling(tokens, 16, 16, 4, 2), splits)
+    x, w = activations(10, 2048), activations(20, 2048)
+    w[:, 5::32] *= np.arange(64) % 7 == 0
+    w[:, 6::32] = 127  # so that q8_0's scales are 1
+    x[:, 6::32] = 0
+    x *= np.float32([[1], [2**-70], [2**60], [1], [4]] * 2)
+    x.reshape(10, 4, 4, 128)[:, :, 2] *= 2.0**45
+    w.reshape(20, 4, 4, 128)[:, :, 2] = 0
+    ours = ow.quantize(ow.tensor(w, device="cpu"), "q8_0").to(gpu(kind))
+    found = ow.compile(lambda x, w: ow.linear(-x, w))(ow.tensor(x, device=gpu(kind)), ours)
+    assert_array_equal(found.numpy(), -x.astype("f8") @ w.T)
+
+
 def test_a_skinny_tiling_on_cooperative_matrices(monkeypatch):
     force(monkeypatch, qgemm_mma_sync.Tiling(32, 32, 32, 2, 2))
     assert "tile matmul" in assert_exact(gpu("known layout"), 27, 35, 608)
 
 
+@pytest.mark.parametrize(("kind", "tokens"), [("wgmma", 8), ("known layout", 16)])
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_each_format_is_dequantised_exactly(monkeypatch, format_name):
-    force(monkeypatch, qgemm_mma_sync.Tiling(8, 16, 16, 2, 2))
-    assert "tile matmul" in assert_exact(gpu("wgmma"), 5, 17, 256, format_name)
+def test_each_format_is_dequantised_exactly(monkeypatch, format_name, kind, tokens):
+    force(monkeypatch, qgemm_mma_sync.Tiling(tokens, 16, 16, 2, 2))
+    assert "tile matmul" in assert_exact(gpu(kind), tokens - 3, 17, 256, format_name)
 
 
 @pytest.mark.parametrize(

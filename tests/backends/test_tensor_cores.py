@@ -17,7 +17,7 @@ if os.environ.get("CI") != "true":
 
 import simulator
 
-_VULKAN = {"wgmma": False, "mma_sync": False, "native_bf16": False, "shared_bytes": 48 << 10}
+_VULKAN = {"wgmma": False, "mma_sync": False, "native_bf16": False, "picks_bytes": False, "shared_bytes": 48 << 10}
 #: Each kind of GPU, as the limits that turn an H100 into it.
 KINDS = {
     "wgmma": {},
@@ -107,7 +107,9 @@ def test_quantized_weights_whose_k_is_no_multiple_of_128(kind):
     assert_quantized_gemm(gpu(kind), 140, 40, 864)
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("wgmma", 140), ("mma.sync", 8), ("opaque layout", 140)])
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("wgmma", 140), ("mma.sync", 8), ("known layout", 12), ("opaque layout", 140)]
+)
 def test_fp8_weights(kind, rows):
     """Each row of x picks one column, and the columns hold every finite code."""
     codes = np.random.default_rng(0).permutation(np.resize(np.setdiff1d(range(256), [127, 255]), 256 * 40))
@@ -239,6 +241,20 @@ def test_paged_attention_reads_only_its_own_keys(kind, name):
     )
     arrays = (np.nan_to_num(x.numpy().astype(np.float64)) for x in (q, k, v))
     np.testing.assert_allclose(found, attend(*arrays, table, lengths, ow.attention.definition.reference), atol=4e-3)
+
+
+@pytest.mark.parametrize("dim", tuning.FLASH_MMA_RAGGED_TILINGS)
+def test_accurate_decode_of_several_sequences(dim):
+    rng = np.random.default_rng(0)
+    q, (k, v) = rng.normal(size=(3, 4, 1, dim)).astype("f4"), rng.normal(size=(2, 1, 3072, dim)).astype("f2")
+    arrays = (q, k, v, rng.permutation(48).astype(np.int32).reshape(3, -1), np.int32([700, 0, 65]))
+
+    def attend(q, k, v, table, lengths, function=ow.attention):
+        return function(q, k, v, block_table=table, block_size=64, length=lengths)
+
+    found = on_tensor_cores(attend, *(ow.tensor(x, device=gpu("wgmma")) for x in arrays))
+    expected = attend(*(x.astype("f8") for x in arrays[:3]), *arrays[3:], ow.attention.definition.reference)
+    np.testing.assert_allclose(found, expected, atol=3e-6)
 
 
 @pytest.mark.parametrize("kind", ["wgmma", "mma.sync", "known layout"])

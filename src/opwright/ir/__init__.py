@@ -23,6 +23,7 @@ from opwright.ir.target import Capabilities
 from opwright.ir.threads import (
     any_thread,
     barrier,
+    brief,
     group_id,
     group_size,
     reduce_lane_group,
@@ -52,6 +53,7 @@ __all__ = [
     "bitcast",
     "bits_of",
     "boolean",
+    "brief",
     "capabilities",
     "cast",
     "ceil",

@@ -40,7 +40,7 @@ class Builder:
         self.keys: list[list[object]] = [[]]
         self.releases = [Release.NOTHING]
         self.constants: dict[object, Value] = {}
-        self.left_a_loop = False
+        self.left_a_loop = self.is_brief = False
         #: Shared arrays that no thread reads any more, by their dtype and size.
         self.spare: dict[tuple[DType, int], list[Any]] = {}
 

@@ -40,7 +40,7 @@ def build_kernel(
         body()
         if len(builder.blocks) != 1 or builder.left_a_loop:
             raise KernelError(f"{name}: a loop was left with break or return")
-    kernel = finish(Kernel(name, list(buffers), list(scalars), [], group_size, builder.blocks[0]))
+    kernel = finish(Kernel(name, list(buffers), list(scalars), [], group_size, builder.blocks[0], builder.is_brief))
     verify(kernel, capabilities)
     return kernel
 

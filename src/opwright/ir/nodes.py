@@ -219,6 +219,8 @@ class Kernel:
     arrays: list[Array]
     group_size: int
     body: list[Value]
+    #: See `ir.brief`.
+    is_brief: bool = False
 
 
 def walk(block: list[Value]) -> list[Value]:

@@ -41,6 +41,11 @@ def barrier() -> None:
         builder.append("barrier")
 
 
+def brief() -> None:
+    """A hint that this kernel is small and short. The next may start beside it at once, to load its weights."""
+    builder.current().is_brief = True
+
+
 def shuffle_xor(x: Value, mask: int) -> Value:
     """`x` as thread `thread_id() ^ mask` has it. The mask is below the subgroup size, and all its threads take part."""
     if x.dtype.itemsize == 8:

@@ -77,6 +77,7 @@ INLINE void mma_store(float* tile, int stride, const Accumulator& s) {
 """
 
 _FRAGMENT_ROLES = {"a": "false, false", "a_transposed": "true, true", "b": "true, false", "b_transposed": "false, true"}
+_LAUNCH_NEXT = 'asm volatile("griddepcontrol.launch_dependents;");'
 _REINTERPRET = {"float32": "__int_as_float", "float64": "__longlong_as_double"}
 
 
@@ -96,6 +97,7 @@ class CudaPrinter(CPrinter):
         self.maps = {id(each): f"map{number}" for number, each in enumerate(tensor_maps(kernel))}
         self.waits: set[Value] = set()
         self.hints = _hint_loads(kernel.body) if overlap else set()
+        self.launches_next_at_once = overlap and kernel.is_brief
         self.waits_at_end = overlap and not _place_waits(kernel.body, self.waits, self.hints)
 
     def open_kernel(self) -> None:
@@ -112,6 +114,8 @@ class CudaPrinter(CPrinter):
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * tensor_cores})"
         self.line(f'extern "C" __global__ void {bounds} {kernel.name}({", ".join(parameters)}) {{')
         self.line("  extern __shared__ __align__(1024) char memory[];")
+        if self.launches_next_at_once:
+            self.line(_LAUNCH_NEXT)
         offset = 0
         for array, name in sorted(self.array_names.items(), key=lambda item: item[0] is not self.swizzled):
             kind = self.type(array.stored)
@@ -130,7 +134,7 @@ class CudaPrinter(CPrinter):
 
     def wait(self) -> None:
         self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
-        self.line('asm volatile("griddepcontrol.launch_dependents;");')
+        self.line(_LAUNCH_NEXT)
 
     def statement(self, value: Value, args: list[str]) -> None:
         if value in self.waits:

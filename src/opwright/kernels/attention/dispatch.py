@@ -1,7 +1,7 @@
 """Picks the FlashAttention kernel. The first row that applies:
 
     a CPU                           flash_cpu
-    Hopper                          flash_wgmma, but for decode of a few wide heads
+    Hopper                          flash_wgmma, but for some kinds of decode
     MMA with a known layout         flash_mma_registers
     other tensor cores              flash_mma, for prefill
     any other                       flash_simt
@@ -9,6 +9,8 @@
 Tensor cores serve prefill, and decode of a long cache or of many heads, if `Precision` finds that they can take K
 and V.
 """
+
+from math import prod
 
 from opwright.ir import Capabilities
 from opwright.kernels import tuning
@@ -35,7 +37,7 @@ def plan_attention(planner: Planner, problem: Attention) -> None:
         return
     if problem.q.shape[-1] > tuning.FLASH_TILE_FUSED_QUERY_MAX_DIM and not isinstance(problem.q, Stored):
         problem.q = materialize(planner, problem.q)
-    if _suits_wgmma(capabilities, problem) and (
+    if _suits_wgmma(capabilities, problem, precision) and (
         on_hopper := flash_wgmma.choose_tiling(capabilities, problem, precision)
     ):
         flash_wgmma.plan(planner, problem, precision, on_hopper)
@@ -61,7 +63,15 @@ def _is_large_decode(capabilities: Capabilities, problem: Attention) -> bool:
     return rows >= tuning.FLASH_TILE_DECODE_MIN_ROWS and (long_cache or many_heads)
 
 
-def _suits_wgmma(capabilities: Capabilities, problem: Attention) -> bool:
-    """One tile of wide rows is faster in warps that share its columns."""
-    one_tile = ample(problem.q.shape[-2]) * problem.gqa_group <= WARP_ROWS
-    return capabilities.wgmma and not (one_tile and problem.q.shape[-1] >= tuning.FLASH_WIDE_HEAD)
+def _suits_wgmma(capabilities: Capabilities, problem: Attention, precision: Precision) -> bool:
+    """One tile of wide rows is faster in warps that share its columns.
+
+    So it is in the accurate mode once there are many workgroups, since one with wgmma is slow to start.
+    """
+    if not capabilities.wgmma or ample(problem.q.shape[-2]) * problem.gqa_group > WARP_ROWS:
+        return capabilities.wgmma
+    dim: int = problem.q.shape[-1]
+    is_split = problem.most_keys > tuning.FLASH_UNSPLIT_KEYS and (problem.ragged or dim > 64)
+    columns = typical(prod(problem.k.shape[:-2]) * dim)
+    many = is_split or columns > tuning.FLASH_WGMMA_DECODE_COLUMNS * capabilities.compute_units
+    return dim < tuning.FLASH_WIDE_HEAD and not (precision.promotes and many)

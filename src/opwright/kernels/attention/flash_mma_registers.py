@@ -71,6 +71,8 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
     """The first of the table that fits shared memory and the registers, and that the problem can fill."""
     rows = ample(problem.q.shape[-2]) * problem.gqa_group
     shapes = (tuning.FLASH_MMA_ONE_TILE_TILINGS if rows <= WARP_ROWS else ()) + tuning.FLASH_MMA_REGISTER_TILINGS
+    if rows <= WARP_ROWS and problem.ragged and capabilities.mma_sync and precision.promotes:
+        shapes = tuning.FLASH_MMA_RAGGED_TILINGS.get(int(problem.q.shape[-1]), ()) + shapes
     for widest, shape in product((512, 256, 128, 64), shapes):
         slices = ceil_div(problem.v.shape[-1], widest)
         unit = max(32, shape[-1] * _SIDE)

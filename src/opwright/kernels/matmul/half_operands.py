@@ -23,7 +23,7 @@ from opwright.kernels.matmul.activation_quantization import magnitude_bits
 from opwright.kernels.matmul.tile_loaders import CHUNK, f16_scale
 from opwright.kernels.reduce.row import Row, Term
 from opwright.kernels.reduce.rows import materialize, plan_rows
-from opwright.sizes import divides, gcd, same, typical
+from opwright.sizes import divides, gcd, is_open, same, typical
 
 
 class Operand(NamedTuple):
@@ -156,6 +156,11 @@ def _zero(at: At, out: Stored, first: Value) -> None:
     out[(*at[:-1], ir.ramp(ir.assume(first + 2 * at[-1], 0, None, 2), 2))] = 0.0
 
 
+def are_few(capabilities: Capabilities, x: Source) -> bool:
+    """Whether its rows are so few that latency, and not bandwidth, bounds their conversion."""
+    return not is_open(x.shape[-1]) and typical(prod(x.shape)) <= tuning.GEMM_FEW_ELEMENTS * capabilities.compute_units
+
+
 def scaled_to_f16(planner: Planner, x: Source, step: int = 1, layout: type[Stored] = Stored) -> tuple[Stored, Stored]:
     """An f16 copy with each row scaled to fit f16's range, and the factors that undo the scaling.
 
@@ -168,7 +173,9 @@ def scaled_to_f16(planner: Planner, x: Source, step: int = 1, layout: type[Store
     target = layout(**vars(target))
     plan_each(planner, Formula(_zero), (*outer, (padded - k) // 2), (target, k), vectors=False)
     rows = Rowwise(ir.f16, x.shape, Formula(_scale_row), (x, scales_target))
-    plan_rows(planner, rows, Epilogue.into(replace(target, shape=x.shape)))
+    plan_rows(
+        planner, rows, Epilogue.into(replace(target, shape=x.shape)), few=step > 1 and are_few(planner.capabilities, x)
+    )
     return converted, scales
 
 

@@ -7,18 +7,24 @@ steps of K for the same rows of weights, and their sums are added in a fixed ord
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, Capabilities, Int, Value, mma
-from opwright.kernels.core.launch import Planner
-from opwright.kernels.core.sources import At, Source, Stored
-from opwright.kernels.matmul.half_operands import scaled_to_f16
+from opwright.ir import Array, Capabilities, Int, Operand, Value, mma
+from opwright.kernels import tuning
+from opwright.kernels.core import views
+from opwright.kernels.core.binding import bind
+from opwright.kernels.core.formula import Formula
+from opwright.kernels.core.launch import Arguments, Planner
+from opwright.kernels.core.sources import At, Indexed, Source, Stored
+from opwright.kernels.matmul.half_operands import are_few, scaled_to_f16
 from opwright.kernels.matmul.operands import Matrix
 from opwright.kernels.matmul.tile_loaders import CHUNK, Store
-from opwright.kernels.matmul.weight_fragments import STEP_K, WeightLoader
+from opwright.kernels.matmul.weight_fragments import STEP_K, WeightLoader, crosses
+from opwright.kernels.reduce.row import has_row_formula
 from opwright.quant.formats import UNIT
 from opwright.sizes import gcd
 
@@ -52,10 +58,17 @@ class Tiling(NamedTuple):
     def shared_words(self) -> int:
         return self.split_k * self.m * (self.n + _PAD)
 
-    def converted(self, planner: Planner, x: Source) -> tuple[Source, Stored]:
-        """`x` as `multiply` reads it, and the scales of its rows."""
-        stored, scales = scaled_to_f16(planner, x, STEP_K, _FragmentOrder)
-        return _FragmentOrder(**vars(stored)), scales
+    def converted(self, planner: Planner, x: Source) -> tuple[Source, Stored | None]:
+        """`x` as `multiply` reads it, and the scales of its rows, unless it has scales that `multiply` applies."""
+        *outer, k = x.shape
+        is_long = k >= tuning.QGEMM_MMA_SYNC_MIN_SLICED_K and k % self.k == 0
+        if not is_long or has_row_formula(x) or not are_few(planner.capabilities, x):
+            stored, scales = scaled_to_f16(planner, x, STEP_K, _FragmentOrder)
+            return _FragmentOrder(**vars(stored)), scales
+        slices = Indexed(x.dtype, (*outer, self.split_k, k // self.split_k), Formula(_of_slice), (x, self.split_k))
+        stored, scales = scaled_to_f16(planner, slices, STEP_K, _SlicesInFragmentOrder)
+        stored = replace(stored, shape=x.shape, strides=views.contiguous_strides(x.shape))
+        return _FragmentOrder(**vars(stored), slice_scales=scales), None
 
     def multiply(
         self, x: Matrix, w: Matrix, origin: tuple[Value, Value], shared: Array, lanes: int, store: Store
@@ -65,12 +78,12 @@ class Tiling(NamedTuple):
         quad = ir.thread_id() % _WARP // 4
         k_slice = warp % self.split_k
         columns = [warp // self.split_k * self.warp_n + at + quad for at in range(0, self.warp_n, _ROWS // 2)]
-        totals = _main_loop(x, origin[0], w, [origin[1] + column for column in columns], k_slice, self)
+        totals, scales = _main_loop(x, origin[0], w, [origin[1] + column for column in columns], k_slice, self)
         stride = self.n + _PAD
         for number, column in enumerate(columns):
-            for first, pair in zip(range(0, self.m, _TOKENS), totals[number // 2].pairs(number % 2)):
+            for first, pair, scale in zip(range(0, self.m, _TOKENS), totals[number // 2].pairs(number % 2), scales):
                 rows = ir.ramp(k_slice * self.m + first + ir.thread_id() % 4 * 2, 2)
-                shared[rows * stride + column] = ir.bitcast(pair, ir.u32)
+                shared[rows * stride + column] = ir.bitcast(pair if scale is None else pair * scale, ir.u32)
         ir.barrier()
         vectors = self.m * self.n // lanes
         whole, rest = divmod(vectors, ir.group_size())
@@ -100,11 +113,35 @@ def tilings(capabilities: Capabilities, table: Mapping[Any, float]) -> dict[Tili
     return {tiling: time for tiling, time in times.items() if capabilities.mma_registers and fits(tiling)}
 
 
+@dataclass(eq=False)
 class _FragmentOrder(Stored):
     """Stored as [step][chunk][token][unit][8], so that a warp's load of B fragments is 512 consecutive bytes.
 
     An access must lie within one chunk.
     """
+
+    #: [tokens..., slices of split-K]
+    slice_scales: Stored | None = None
+
+    def _children(self) -> Sequence[Source]:
+        return () if self.slice_scales is None else (self.slice_scales,)
+
+    def _bound_fields(self, arguments: Arguments) -> dict[str, Any]:
+        return super()._bound_fields(arguments) | {
+            "slice_scales": self.slice_scales and bind(self.slice_scales, arguments)
+        }
+
+    def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
+        *outer, ks = self._position(at)
+        if not crosses(ir.capabilities()):
+            super().__setitem__(at, value)
+            return
+        values = ir.splat(ir.value_of(value), ks.lanes)
+        if ks.lanes % 4 == 0:
+            super().__setitem__(at, ir.shuffle(values, [_crossed(lane) for lane in range(ks.lanes)]))
+            return
+        for lane in range(ks.lanes):
+            super().__setitem__((*outer, _crossed(ir.lane(ks, lane))), ir.lane(values, lane))
 
     def _offset(self, at: At) -> Value:
         k = ir.lane(at[-1], 0)
@@ -117,6 +154,29 @@ class _FragmentOrder(Stored):
         for position, extent in zip(token, self.shape):
             number = number * extent + position
         return (number * UNIT + unit * CHUNK) + ir.cast(chunk, self.index) * (prod(self.shape[:-1]) * UNIT)
+
+
+class _SlicesInFragmentOrder(_FragmentOrder):
+    """The same memory, written as [tokens..., slices, the K of a slice]."""
+
+    def _offset(self, at: At) -> Value:
+        *tokens, slices, length = self.shape
+        whole = replace(_FragmentOrder(**vars(self)), shape=(*tokens, slices * length))
+        return whole._offset((*at[:-2], _k_in_slice(at, slices)))
+
+
+def _k_in_slice(at: At, slices: Int) -> Value:
+    """Slices take turns at the steps. A vector lies within a step."""
+    first = ir.lane(at[-1], 0)
+    return at[-1] + (first // STEP_K * (slices - 1) + at[-2]) * STEP_K
+
+
+def _of_slice(at: At, x: Source, slices: Int) -> Value:
+    return x[(*at[:-2], _k_in_slice(at, slices))]
+
+
+def _crossed(k: Any) -> Any:
+    return k // 4 * 4 + k % 2 * 2 + k // 2 % 2
 
 
 class _TokenLoader:
@@ -176,11 +236,13 @@ class _CooperativeStrip:
 
 def _main_loop(
     x: Matrix, m0: Value, w: Matrix, rows: Sequence[Value], k_slice: Value, tiling: Tiling
-) -> list[_Strip | _CooperativeStrip]:
+) -> tuple[list[_Strip | _CooperativeStrip], list[Value | None]]:
+    """The sums, and the scales of this thread's pair of each 8 tokens."""
     first, stop = x.k_span or (0, x.source.shape[-1])
     own = k_slice * STEP_K
     weights = WeightLoader(w, rows, first + own, stop, tiling.k)
     tokens = _TokenLoader(x, m0, first + own, tiling)
+    scales = [_pair_scales(x, m0 + at + ir.thread_id() % 4 * 2, k_slice) for at in range(0, tiling.m, _TOKENS)]
     strip = _Strip if ir.capabilities().mma_sync else _CooperativeStrip
     totals = [strip(tiling.m) for _ in rows[::2]]
     for start in ir.loop(first, stop, tiling.k, runs=True, unroll=0):
@@ -190,4 +252,10 @@ def _main_loop(
             for number, total in enumerate(totals):
                 for half, a in enumerate(weights.fragments(loaded[2 * number : 2 * number + 2], chunk)):
                     total.mma(a, [ir.shuffle(b, (2 * half, 2 * half + 1)) for b in bs])
-    return totals
+    return totals, scales
+
+
+def _pair_scales(x: Matrix, first: Value, k_slice: Value) -> Value | None:
+    assert isinstance(x.source, _FragmentOrder)
+    scales = x.source.slice_scales
+    return None if scales is None else ir.pack([scales[(*x.at(first + token), k_slice)] for token in range(2)])

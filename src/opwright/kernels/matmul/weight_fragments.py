@@ -8,7 +8,7 @@ is.
 from collections.abc import Sequence
 
 from opwright import ir
-from opwright.ir import Int, Value
+from opwright.ir import Capabilities, Int, Value
 from opwright.ir.instructions import mad_f16x2, pick_bytes
 from opwright.kernels.core.sources import Quantized
 from opwright.kernels.matmul.operands import Matrix
@@ -65,17 +65,28 @@ def dequantize(packing: Packing, loaded: Sequence[Value], first: int) -> list[Va
     factors = packing.factors(loaded)[first // form.group]
     words = packing.codes(loaded)[first // 4 : (first + CHUNK) // 4]
     if form.is_fp8:
-        return [mad_f16x2(_fp8_pair(word, at), _twice(factors.scale), 0) for word in words for at in (0, 2)]
+        return [mad_f16x2(_from_fp8(pair), _twice(factors.scale), 0) for word in words for pair in _pairs(word, 0)]
     zero, rest = _whole_zero_point(form, factors)
     shift, scale, rest = (_twice(each) for each in (-_BIAS - zero, factors.scale, rest))
-    biased = (pick_bytes(word, _BIAS_BYTE, (at, 4, at + 1, 4)) for word in words for at in (0, 2))
+    biased = (pair for word in words for pair in _pairs(word, _BIAS_BYTE))
     return [mad_f16x2(mad_f16x2(pair, _ONES, shift), scale, rest) for pair in biased]
 
 
-def _fp8_pair(word: Value, at: int) -> Value:
-    """Two neighbouring codes as two f16."""
-    tops = pick_bytes(word, 0, (4, at, 4, at + 1))
-    return (tops & 0x80008000) | ((tops & 0x7F007F00) >> 1)
+def crosses(capabilities: Capabilities) -> bool:
+    """Whether each four elements along K go in the order 0, 2, 1, 3. A mask then makes a pair, with no byte picking."""
+    return not capabilities.picks_bytes
+
+
+def _pairs(word: Value, top: int) -> list[Value]:
+    """Four codes as two words of two f16, whose high bytes are `top`."""
+    if crosses(ir.capabilities()):
+        return [(word >> by) & 0x00FF00FF | top * 0x01000100 for by in (0, 8)]
+    return [pick_bytes(word, top, (at, 4, at + 1, 4)) for at in (0, 2)]
+
+
+def _from_fp8(pair: Value) -> Value:
+    """Two codes in the low bytes as two f16. Adding the sign bit to itself moves it to the top."""
+    return (pair << 7) + ((pair << 7) & 0x40004000)
 
 
 def _whole_zero_point(form: Format, factors: Factors) -> tuple[Value, Value]:

@@ -36,7 +36,7 @@ from opwright.kernels.core.map import (
 from opwright.kernels.core.sources import At, Epilogue, Reshaped, Rowwise, Source, Stored
 from opwright.kernels.core.transpose_gpu import transposed_axis
 from opwright.kernels.core.views import Shape
-from opwright.kernels.reduce.row import Row, RowTiling, has_row_formula, iterations, run_reductions
+from opwright.kernels.reduce.row import Row, RowTiling, has_row_formula, iterations, load_norm_weights, run_reductions
 from opwright.sizes import ample, computed, divides, gcd, is_open, most, typical
 
 #: The most values that one reduction may carry when its row is split.
@@ -51,10 +51,10 @@ class _Split(NamedTuple):
     target: Stored | None
 
 
-def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> None:
+def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None, few: bool = False) -> None:
     """Compute a source that holds row formulas. Its shape is theirs, with or without the last axis.
 
-    Each epilogue that is given stores one output.
+    Each epilogue that is given stores one output. `few` is for rows of a fixed width that a GPU must wait for.
     """
     stores = [each for each in epilogues if each]
     source = _with_long_rows_contiguous(planner, with_strips_stored(planner, source))
@@ -67,7 +67,7 @@ def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> 
     partials = [sources.scratch(ir.u64, (rows, splits, _PARTIAL_VALUES)) for _ in range(reductions * (splits > 1))]
     for stage in range(len(partials) + 1):
         last = stage == len(partials)
-        tiling = _tiling_for(planner, length, domain, source, stores)
+        tiling = _tiling_for(planner, length, domain, source, stores, few)
         reads_twice = reductions + (source.shape == domain) > 1
         if reads_twice and not (planner.capabilities.is_cpu or tiling.unrolled or partials or is_open(width)):
             tiling = _cache_in_registers(tiling, source, domain)
@@ -75,7 +75,7 @@ def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> 
             planner.capabilities,
             largest_offset=sources.largest_offset(source, *stores),
             divisibility=tiling.lanes,
-            fixed=is_large(rows * width) and rows > 1,
+            fixed=few or (is_large(rows * width) and rows > 1),
         )
         arguments.streams = planner.capabilities.is_cpu
         spec = (
@@ -85,6 +85,7 @@ def plan_rows(planner: Planner, source: Source, *epilogues: Epilogue | None) -> 
             tiling,
             planner.capabilities.is_cpu and may_be_short(width, tiling.lanes),
             () if planner.capabilities.is_cpu else _broadcast_axes(source, domain),
+            few and not partials and tiling.unrolled > 0 and not tiling.has_tail,
         )
         split = None
         if partials:
@@ -125,7 +126,9 @@ def materialize(planner: Planner, source: Source) -> Stored:
     return result
 
 
-def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, stores: list[Epilogue]) -> RowTiling:
+def _tiling_for(
+    planner: Planner, length: int, domain: Shape, source: Source, stores: list[Epilogue], few: bool
+) -> RowTiling:
     capabilities = planner.capabilities
     width = domain[-1]
     lanes = lanes_for(capabilities, width, (source, *stores))
@@ -134,11 +137,13 @@ def _tiling_for(planner: Planner, length: int, domain: Shape, source: Source, st
         two_vectors = divides(2 * lanes, width) or typical(width) >= 16 * lanes
         return RowTiling(1, 2 * lanes if two_vectors else lanes)
     elements = lanes
-    if typical(prod(domain)) >= tuning.FIXED_SIZES_MIN_ELEMENTS:  # it is bound by bandwidth, and not by latency
+    if (
+        not few and typical(prod(domain)) >= tuning.FIXED_SIZES_MIN_ELEMENTS
+    ):  # it is bound by bandwidth, and not by latency
         elements = min(widest_lanes((source, *stores)), ceil_power(ample(width)))
         largest = sources.heaviest(*_full_size_operands(source, domain))
         lanes = lanes if largest is None else gcd(lanes, sources.aligned_lanes(largest, -1))
-    steps = tuning.ROW_GPU_VECTORS if ample(length) > 32 * elements else 1
+    steps = tuning.ROW_GPU_VECTORS if ample(length) > (tuning.ROW_GPU_FEW_THREADS if few else 32) * elements else 1
     threads = planner.group_size(
         min(ceil_power(ceil_div(ample(length), elements * steps)), tuning.ROW_GPU_GROUP_SIZES[1])
     )
@@ -181,6 +186,7 @@ def _kernel(
     tiling: RowTiling,
     short: bool,
     broadcast_axes: tuple[int, ...],
+    few: bool,
     split: _Split | None,
     items: Value,
     per_group: Value,
@@ -192,6 +198,9 @@ def _kernel(
             for lanes in by_width(domain[-1], tiling.lanes, short):
                 _item(source, stores, domain, RowTiling(1, lanes), broadcast_axes, split, item, ir.value_of(True))
     else:
+        if few:
+            ir.brief()
+            load_norm_weights(source, Row((), domain[-1], tiling))
         _item(source, stores, domain, tiling, broadcast_axes, split, *lane_group_item(tiling.threads, items, group))
 
 

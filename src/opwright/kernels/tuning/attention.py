@@ -49,6 +49,10 @@ FLASH_MMA_ONE_TILE_TILINGS = (
     (4, 1, 32, True, 4),
     (4, 1, 16, True, 4),
 )
+#: With several sequences, fewer warps of 64 columns each do better. These come first then, by the head's dimension.
+FLASH_MMA_RAGGED_TILINGS = {64: ((1, 1, 64, True, 1),), 128: ((2, 1, 64, True, 2),)}
+#: The columns of KV heads for each SM that one wave of the wgmma kernel takes in an accurate decode.
+FLASH_WGMMA_DECODE_COLUMNS = 128
 #: From this many rows on, it pays to split a cache that is not of 16 bits into bf16 parts.
 FLASH_PARTS_MIN_ROWS = 32
 #: Heads run in sections whose K and V take at most this many bytes, and so stay in the L2 cache.

@@ -83,3 +83,5 @@ EXPERT_SHARING_THREADS = 768
 EXPERT_SORT_GPU_GROUP = (4, 512)
 #: The fewest and the most rows in a tile of sorted copies.
 EXPERT_TILE_ROWS = ByFamily(cpu=(4, 64), gpu=(32, 128))
+#: Up to this many elements of `x` for each SM, its conversion to f16 is bound by latency.
+GEMM_FEW_ELEMENTS = 8192

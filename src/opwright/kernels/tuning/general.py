@@ -62,6 +62,8 @@ GEMV_GPU_MAX_K = 1 << 16
 ROW_MAX_UNROLLED = 8
 #: Vectors of a row that a GPU thread keeps in registers, if one workgroup can hold the whole row that way.
 ROW_GPU_VECTORS = 4
+#: Where latency is all that counts, up to this many threads share a row with one vector each.
+ROW_GPU_FEW_THREADS = 256
 #: Elements that a thread keeps of a longer row that is read twice. The rest is then likelier to stay in the L2 cache.
 ROW_GPU_CACHED_ELEMENTS = 32
 #: A broadcast operand of up to this many bytes stays cached between uses, while the other operands stream past it.

@@ -3,7 +3,7 @@
 #: Up to this M the GEMV, which unpacks the weights once for 8 tokens, beats a GEMM that passes them through shared
 #: memory. One that dequantises into registers wins much sooner, though it needs a launch to convert `x`.
 QMATVEC_GPU_MAX_M = 16
-QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS = 4
+QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS = 8
 QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC = 2
 #: By the tokens that share a unit of weights: the workgroup's size, and the units that a thread prefetches for its next
 #: iteration. One full workgroup on each SM quantises the activations the fewest times.
@@ -50,3 +50,5 @@ QGEMM_MMA_SYNC_TIMES = {
     (64, 64, 32, 2, 1): 330,
     (64, 128, 32, 2, 1): 540,
 }
+#: From this K on, an `x` that is no norm has a scale for each slice of split-K, so that many SMs can convert one row.
+QGEMM_MMA_SYNC_MIN_SLICED_K = 2048
