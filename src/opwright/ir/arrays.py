@@ -86,6 +86,10 @@ class Array:
         """Hint that an element will be read soon. The index may be out of bounds."""
         builder.append("prefetch", self.stored, 1, (_index(index),), self)
 
+    def claim(self, index: Int) -> None:
+        """On a CPU, hint that an element will be written soon, so that other cores give up its cache line."""
+        builder.append("claim", self.stored, 1, (_index(index),), self)
+
     def __getitem__(self, at: Int) -> Value:
         index = _index(at)
         if index.lanes == 1:

@@ -41,11 +41,11 @@ def narrow_dots(starts: Sequence[Operand], codes: Sequence[Value], rows: Rows, s
         magnitudes = _emit("sign_bytes", code, code) if signed else code
         for number, row in enumerate(rows):
             word = _emit("sign_bytes", row[at], code) if signed else row[at]
-            sums[number] = _emit("dot_pairs", sums[number], magnitudes, word)
+            sums[number] = _emit("dot_pairs", sums[number], magnitudes, word, chained=len(rows) > 1)
     return [_emit("add_halves", total) for total in sums]
 
 
-def _emit(op: str, *operands: Value) -> Value:
+def _emit(op: str, *operands: Value, chained: bool = False) -> Value:
     """These keep their order, and stay vectors even if all their lanes are equal, since they have no scalar form."""
     lanes = builder.capabilities().vector_lanes
-    return builder.append(op, i32, lanes, tuple(splat(cast(x, i32), lanes) for x in operands))
+    return builder.append(op, i32, lanes, tuple(splat(cast(x, i32), lanes) for x in operands), chained)

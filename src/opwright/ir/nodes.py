@@ -16,7 +16,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | bitcast, assume | a | | The same bits. `assume` only carries facts. |
 | native | operands | name | The device's own function of that C name, of unknown accuracy |
 | dot | sum, n words, n words | (low, high) | Adds products of bytes: those in low..high by signed ones above -128 |
-| dot_pairs | sum, word, word | | Adds two products of bytes to each half of the sum: see `byte_pairs.py` |
+| dot_pairs | sum, word, word | keep order | Adds two products of bytes to each half of the sum: see `byte_pairs.py` |
 | add_halves, sign_bytes | a; a, b | | The sum of both signed halves; a's bytes times the nonzero signs of b's |
 | dot_bf16 | sum, word, word | | Adds the products of two pairs of bf16, flushing subnormals: see `amx.py` |
 | lookup | word | table | Replaces each byte by that entry of a table of up to 16 bytes |
@@ -30,6 +30,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | amx_zero, amx_multiply(_bytes) | | tile; (tile, a, b) | Clears a CPU's tile register; adds a b to it: see `amx.py` |
 | amx_load, amx_store | index | (array, stride, tile, ...) | Moves a tile from or to an array |
 | stream | index, value | array | On a CPU, a store that bypasses the caches if it is aligned |
+| claim | index | array | On a CPU, a prefetch for writing |
 | store_max | index, value | array | Raises an int32 of a buffer to at least the value, atomically |
 | store_add | index, value | array | Adds to an int32 of a buffer, atomically |
 | variable, get, set | first value; variable; variable, value | | |
@@ -76,7 +77,8 @@ EFFECTS = frozenset({
     "tma_load", "tma_store", "tma_wait", "tma_fence", "mbarrier_init", "mbarrier_arrive", "mbarrier_expect",
     "mbarrier_copies", "mbarrier_wait", "sync_warp", "sync_warpgroup", "sync_registers",
 })  # fmt: skip
-EFFECTS |= {"stream", "amx_zero", "amx_multiply", "amx_multiply_bytes", "amx_load", "amx_store"}  # only on a CPU
+# Only on a CPU:
+EFFECTS |= {"stream", "claim", "amx_zero", "amx_multiply", "amx_multiply_bytes", "amx_load", "amx_store"}
 #: The prefixes of the instructions in `tma.py`.
 TMA = ("tma_", "mbarrier_", "sync_")
 _ARRAY_FIRST = frozenset({"mma_load", "mma_store", "async_copy", "wgmma", "tma_load", "tma_store"})
@@ -239,6 +241,6 @@ def has_barrier(block: list[Value]) -> bool:
 
 def array_of(value: Value) -> Array | None:
     """The array that an instruction reads or writes, if any."""
-    if value.op in ("load", "gather", "store", "stream", "store_max", "store_add", "prefetch"):
+    if value.op in ("load", "gather", "store", "stream", "store_max", "store_add", "prefetch", "claim"):
         return value.attr  # type: ignore[no-any-return]
     return value.attr[0] if value.op in _ARRAY_FIRST else None

@@ -61,7 +61,7 @@ def _check_instruction(value: Value, capabilities: Capabilities) -> None:
     if value.op.startswith(("wgmma", *TMA)) and not capabilities.wgmma:
         raise KernelError("the device has no wgmma instruction")
     array = array_of(value)
-    if array is None or value.op in ("prefetch", "wgmma"):
+    if array is None or value.op in ("prefetch", "claim", "wgmma"):
         return
     if value.op in ("store", "stream", "store_max", "store_add") and not array.writable:
         raise KernelError("it stores to an array that is not writable")

@@ -43,7 +43,7 @@ def _vnni(out: Function, total: str, pairs: list[tuple[str, str]], lanes: int) -
     return total
 
 
-def print_byte_pairs(out: Function, op: str, args: list[str], lanes: int) -> str:
+def print_byte_pairs(out: Function, op: str, args: list[str], lanes: int, chained: bool) -> str:
     """An instruction of `ir/byte_pairs.py`, on typed vectors of 8 or 16 words."""
     words, shorts, octets = (vector(f"i{bits}", 32 * lanes // bits) for bits in (32, 16, 8))
     pattern = "llvm.x86.avx2.{0}" if lanes == 8 else "llvm.x86.avx512.{1}.512"
@@ -61,8 +61,8 @@ def print_byte_pairs(out: Function, op: str, args: list[str], lanes: int) -> str
         return out.emit(f"bitcast {octets} {signed} to {words}")
     products = out.call(shorts, pattern.format("pmadd.ub.sw", "pmaddubs.w"), left, right)
     total = out.emit(f"add {seen_as(shorts, args[0])}, {products}")
-    # An empty instruction hides the sum. LLVM would else regroup a chain of them as a tree, and run out of registers.
-    total = out.emit(f'call {shorts} asm "", "=v,0"({shorts} {total}) nounwind memory(none)')
+    if chained:  # an empty instruction hides the sum, or LLVM would regroup it as a tree and run out of registers
+        total = out.emit(f'call {shorts} asm "", "=v,0"({shorts} {total}) nounwind memory(none)')
     return out.emit(f"bitcast {shorts} {total} to {words}")
 
 

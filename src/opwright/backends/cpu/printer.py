@@ -146,9 +146,9 @@ class _Printer(Function):
                 mask = f"{vector('i1', value.lanes)} splat (i1 true)"
                 name = f"llvm.masked.gather.{_suffix(value.dtype, value.lanes)}.v{value.lanes}p0"
                 return self.call(kind, name, pointers, f"i32 {size}", mask, f"{kind} poison")
-            case "prefetch":  # into the L2 cache, which keeps more misses in flight than the L1
+            case "prefetch" | "claim":  # into the L2 cache, which keeps more misses in flight than the L1
                 pointer = f"ptr {self.address(value.attr, args[0])}"
-                self.call("void", "llvm.prefetch.p0", pointer, "i32 0", "i32 2", "i32 1")
+                self.call("void", "llvm.prefetch.p0", pointer, f"i32 {int(value.op == 'claim')}", "i32 2", "i32 1")
             case "variable":
                 cell = self.local(kind)
                 self.line(f"store {self.typed(args[0])}, ptr {cell}")
@@ -232,7 +232,7 @@ class _Printer(Function):
             case "dot":
                 return print_dot(self, self.processor, [self.name(arg) for arg in value.args], value.lanes, value.attr)
             case "dot_pairs" | "add_halves" | "sign_bytes":
-                return print_byte_pairs(self, op, args, value.lanes)
+                return print_byte_pairs(self, op, args, value.lanes, value.attr)
             case "dot_bf16":
                 pairs = (f"<32 x bfloat> {self.emit(f'bitcast {words} to <32 x bfloat>')}" for words in args[1:])
                 return self.call(kind, "llvm.x86.avx512bf16.dpbf16ps.512", args[0], *pairs)

@@ -138,6 +138,10 @@ class Stored(Source):
     def prefetch(self, at: Sequence[Int]) -> None:
         self.buffer.prefetch(self._offset(self._position(at)))
 
+    def claim(self, at: Sequence[Int]) -> None:
+        """On a CPU, hint that one element will be written soon."""
+        self.buffer.claim(self._offset(self._position(at)))
+
     def __setitem__(self, at: Int | Sequence[Int], value: Operand) -> None:
         offset = self._offset(self._position(at))
         if self.uncached and offset.op == "ramp" and _is_aligned_run(offset):

@@ -158,6 +158,8 @@ def _kernel(
     def run(sibling: Sibling, group: Value) -> None:
         first = flat_id(group * per_task, per_task.dtype)
         for block in ir.loop(first, ir.minimum(first + per_task, ceil_div(sibling.n, lanes)), runs=True):
+            if tiling.m > 1:
+                _claim_results(sibling, tile, block)
             (_gemv if tiling.m == 1 else _gemm)(activations, sibling, block, accumulators, tile)
             for token in ir.loop(tile.height):
                 at = views.unravel(tile.result_row(token), sibling.epilogue.target.shape[:-1])
@@ -165,6 +167,16 @@ def _kernel(
 
     with ir.when(tile.height > 0) if tiling.grouping else nullcontext():
         branch_on_group(ir.group_id() % tasks_per_tile, counts, siblings, run)
+
+
+def _claim_results(sibling: Sibling, tile: _Tile, block: Value) -> None:
+    """Another core may hold their cache lines. A store that waited for one would hold up those to the accumulators."""
+    epilogue = sibling.epilogue
+    column = block * sibling.weights.packing.interleave
+    for token in ir.loop(tile.height):
+        at = (*views.unravel(tile.result_row(token), epilogue.target.shape[:-1]), column)
+        epilogue.target.claim(at)
+        epilogue.source.prefetch(at)
 
 
 def _units(sibling: Sibling, item: Int, block: Value) -> Iterator[tuple[Value, list[Value]]]:
