@@ -60,9 +60,10 @@ def _encode_reference(x: Array, format: str, saturate: bool = True, rounding: st
 
 def _edges(format: str) -> Any:
     """Every value and every tie of a format, the float32 numbers beside those, and what is not finite."""
-    finite = np.unique(_values(format)[np.isfinite(_values(format))])
+    # Which of the two zeros a sort keeps depends on the processor. Adding 0 makes it the positive one.
+    finite = np.unique(_values(format)[np.isfinite(_values(format))] + 0.0)
     finite = np.append(finite, 2 * finite[-1] - finite[-2])
-    marks = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, [0]]).astype(np.float32)
+    marks = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, [-0.0]]).astype(np.float32)
     beside = [np.nextafter(marks, np.float32(way)) for way in (-np.inf, np.inf)]
     return literal(np.concatenate([marks, *beside, [np.inf, -np.inf, np.nan]]), "float32")
 
