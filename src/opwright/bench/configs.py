@@ -22,6 +22,9 @@ _LLAMA_3_2 = _LLAMA_3 | {
     "original_max_position_embeddings": 8192,
     "rope_scaling": {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4},
 }
+_LLAMA_3_1 = _LLAMA_3_2 | {
+    "rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+}
 _GEMMA_3 = {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8}}
 
 #: For each mix, its name in `convert`, whose choice of types is llama.cpp's. In the last the experts are MXFP4.
@@ -31,6 +34,7 @@ SHAPES = {
     "llama-3.2-1b": _config("llama", (16, 2048, 32, 8, 8192, 128256, 131072), True, **_LLAMA_3_2),
     "llama-3.2-3b": _config("llama", (28, 3072, 24, 8, 8192, 128256, 131072), True, **_LLAMA_3_2),
     "llama-3-8b": _config("llama", (32, 4096, 32, 8, 14336, 128256, 8192), False, **_LLAMA_3),
+    "llama-3.1-8b": _config("llama", (32, 4096, 32, 8, 14336, 128256, 131072), False, **_LLAMA_3_1),
     "mixtral-8x7b": _config("mixtral", (32, 4096, 32, 8, 14336, 32000, 32768), False),
     "gemma-2-9b": _config("gemma2", (42, 3584, 16, 8, 14336, 256000, 8192), True),
     "gemma-3-1b": _config("gemma3_text", (26, 1152, 4, 1, 6912, 262144, 32768), True, sliding_window=512),
