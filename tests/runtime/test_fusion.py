@@ -181,6 +181,14 @@ def test_an_activation_between_dense_products_is_the_first_one_s_epilogue():
     assert [launch.operators for launch in launches] == [("linear", "gelu"), ("linear",)]
 
 
+@pytest.mark.parametrize(("rows", "place"), [(8, 0), (100, -1)])
+def test_an_activation_between_quantised_products_of_few_rows_is_an_epilogue(rows, place):
+    x = ow.ones((rows, 64), device="cpu")
+    ws = [ow.quantize(ow.ones((64, 64), device="cpu"), "q8_0") for _ in range(3)]
+    block = ow.compile(lambda x, gate, up, down: ow.linear(ow.silu(ow.linear(x, gate)) * ow.linear(x, up), down))
+    assert "silu" in block.explain(x, *ws).kernels[place].operators
+
+
 def test_a_cast_to_halves_before_a_product_is_an_epilogue_where_it_can_be():
     x, w = normal(8, 8), normal(8, 8).astype(np.float16)
 

@@ -220,3 +220,14 @@ def test_to_blocks_gives_what_a_file_holds(dtype):
     np.testing.assert_array_equal(ow.from_blocks(blocks, dtype, x.shape), expected)
     with pytest.raises(TypeError, match=r"to_blocks: .*q8_0"):
         ow.to_blocks(ow.quantize(x, "q8_0"), dtype)
+
+
+def test_numpy_later_gives_the_values_of_its_own_moment(device):
+    x = ow.tensor(np.arange(64).reshape(2, 32), "float32", device)
+    state = ow.State(x)
+    tensors = [x, x.T[1:], x.astype("bfloat16"), ow.quantize(x, "q8_0"), x[:0], state.value]
+    expected = [each.numpy() for each in tensors]
+    awaited = [each.numpy_later() for each in tensors]
+    state.assign(-x)
+    for values, array in zip(awaited * 2, expected * 2):
+        np.testing.assert_array_equal(values(), array, strict=True)

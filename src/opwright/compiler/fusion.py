@@ -5,6 +5,7 @@
 3. An elementwise kernel that is the only reader of a matmul or a row formula becomes that one's epilogue.
 4. Any other that a norm is the first to read, such as a residual add, becomes a second output of the norm's kernel.
 5. A norm of a few tokens that only GEMVs read is computed again in each of their kernels, which saves its launch.
+6. An activation between quantised matmuls of few rows is the first one's epilogue, where all cores share the work.
 """
 
 from bisect import bisect_right
@@ -27,6 +28,8 @@ _MOST_SIBLINGS = 4
 #: A norm is computed again in each reader for up to this many rows. A dense reader does so for each of its outputs.
 _MOST_REPEATED_ROWS = 4
 _MOST_DENSE_OUTPUTS = 512
+#: Up to this many rows, a matmul's input is prepared by few cores, or by each of them again.
+_MOST_DECODED_ROWS = 64
 
 
 @dataclass(eq=False)
@@ -190,6 +193,8 @@ class _Fuser:
             return False
         if (producer := self.narrowed_result(node)) and not (role.aligned and _is_last_result(producer, kernel)):
             return False
+        if role.staged and not cheap and self.is_activation(node):
+            return False
         if node.kind == "rows" and not (role.staged and node.shape == node.operands[0].shape):
             return False
         if self.writes.between((tensor for _, tensor in node.tensors()), node.number, kernel.position):
@@ -227,6 +232,18 @@ class _Fuser:
         if any(isinstance(other._base, Node) and other._base.number > producer.number for other in others):
             return None
         return producer if producer.dtype is f32 and len(self.uses[producer]) == 1 and _is_whole(x, producer) else None
+
+    def is_activation(self, node: Node) -> bool:
+        """Whether it is a function of only the result of a quantised matmul of few rows, which nothing else reads."""
+        if node.kind != "elementwise" or len(tensors := node.tensors()) != 1:
+            return False
+        x = tensors[0][1]
+        producer = x._base
+        if not (isinstance(producer, Node) and _is_plain_matmul(producer) and len(producer.operands) == 2):
+            return False
+        few = typical(node.size) <= _MOST_DECODED_ROWS * typical(node.shape[-1])
+        alone = len(self.uses[producer]) == 1 and producer not in self.outputs and _is_whole(x, producer)
+        return few and alone and isinstance(producer.operands[1].dtype, Format) and x.shape == node.shape
 
     def role(self, node: Node, uses: list[_Use]) -> _Role:
         copies = 0

@@ -1,6 +1,7 @@
 """Moves tensors between the host and devices."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -84,11 +85,16 @@ def to_numpy(x: Tensor) -> NDArray[Any]:
 
 
 def to_numpy_later(x: Tensor) -> Callable[[], NDArray[Any]]:
-    """For a contiguous tensor of a NumPy dtype, which is no state's. Call the result once, to wait for the values."""
-    assert x._region and x._layout.contiguous and not x._layout.mutable
+    is_plain = not (isinstance(x.dtype, Format) or x.dtype is ir.bf16)
+    if x._region is None or not x.size or active.trace is not None:
+        return to_numpy(x).view
+    if not (is_plain and x._layout.contiguous and not x._layout.mutable):
+        x = copy(x) if is_plain else _as_float32(x)
+    assert x._region
     data = np.empty(x.nbytes, np.uint8)
     wait = x.device.read_later(x._region, data)
 
+    @cache
     def values() -> NDArray[Any]:
         wait()
         return data.view(plain_dtype(x.dtype).storage).reshape(x.shape)

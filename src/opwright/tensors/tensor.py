@@ -84,6 +84,10 @@ class Tensor:
         """A copy on the host. bfloat16 and quantised tensors come back as float32."""
         return ow.interchange.to_numpy(self)
 
+    def numpy_later(self) -> Callable[[], NDArray[Any]]:
+        """A function that gives what `numpy()` would now. On CUDA and Vulkan it waits for no work that comes later."""
+        return ow.interchange.to_numpy_later(self)
+
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:

@@ -206,7 +206,7 @@ class Engine:
 
     def _steps(self, streams: list[Stream], queued: int = 0) -> int:
         """How many more decode steps to queue. A grammar's mask depends on the token before, so then none is ahead."""
-        if any(stream.is_constrained for stream in streams) or all(len(stream.chosen) < 2 for stream in streams):
+        if any(each.is_constrained for each in streams) or all(len(each.chosen) + queued < 2 for each in streams):
             return 1 - queued
         left = min(min(stream.left, context_of(stream).steps_left()) for stream in streams)
         steps = min(self._ahead, self.most_ahead, left - queued)

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opwright import Tensor
-from opwright.interchange.transfer import to_numpy_later
 from opwright.models.llm.context import Context
 from opwright.models.llm.controls.request import Sampling
 from opwright.models.llm.engine.options import Habits
@@ -78,7 +77,7 @@ class Launcher:
         tokens = [part.context.tokens[-1] for part in parts] if after is None or after.tokens is None else after.tokens
         sampler = self._sampler(streams)
         queued = self._runner.queue(parts, tokens, sampler.head, sampler.arguments, randoms)
-        return Round(_tickets(streams), to_numpy_later(queued.choices), steps, tokens=queued.tokens)
+        return Round(_tickets(streams), queued.choices.numpy_later(), steps, tokens=queued.tokens)
 
     def verifies(self, streams: list[Stream], drafts: Sequence[Sequence[int]]) -> Round:
         """Each guess is a row of one decode step, as if it were the last token of a sequence of its own."""
@@ -95,7 +94,7 @@ class Launcher:
             randoms += stream.randoms(count)
         sampler = self._sampler(owners)
         queued = self._runner.queue(parts, tokens, sampler.head, sampler.arguments, np.array([randoms], np.uint32))
-        return Round(_tickets(streams), to_numpy_later(queued.choices), 1, drafts)
+        return Round(_tickets(streams), queued.choices.numpy_later(), 1, drafts)
 
     def prompts(self, prompting: list[Stream], decoding: list[Stream]) -> Round:
         """One step, in which pieces of the prompts ride along with the decodes."""
