@@ -66,6 +66,15 @@ def test_each_slice_of_a_long_row_has_its_own_scale(monkeypatch, kind, tokens, s
     assert_array_equal(found.numpy(), -x.astype("f8") @ w.T)
 
 
+@pytest.mark.parametrize("m", [8, 32])
+def test_small_tiles_take_the_place_of_two_waves(monkeypatch, m):
+    monkeypatch.setattr(tuning, "QGEMM_SMALL_TILES_MIN_K", 256)
+    force(monkeypatch, large := qgemm_mma_sync.Tiling(m, 32, 32, 2, 1))
+    assert "tile matmul" in assert_exact(gpu("wgmma"), m - 1, 140, 416)
+    sizes = gemm_tensor_cores.Sizes((), m, (140,), 416)
+    assert gemm_tensor_cores._or_smaller(gpu("wgmma").capabilities, sizes, large) != large
+
+
 def test_a_skinny_tiling_on_cooperative_matrices(monkeypatch):
     force(monkeypatch, qgemm_mma_sync.Tiling(32, 32, 32, 2, 2))
     assert "tile matmul" in assert_exact(gpu("known layout"), 27, 35, 608)

@@ -154,4 +154,5 @@ class OpenClDevice(Device):
         return OpenClProgram(self._driver, steps, slots, self.capabilities.max_groups)
 
     def synchronize(self) -> None:
-        self._driver.call("clFinish", self._driver.queue.int_ptr)
+        with self._driver.entered():
+            self._driver.call("clFinish", self._driver.queue.int_ptr)

@@ -82,7 +82,7 @@ class Driver:
         self._queue: Any = None
 
     def entered(self) -> threading.RLock:
-        """The lock that keeps one thread's steps together in the queue."""
+        """The lock that keeps one thread's steps together. NVIDIA's driver can crash if two threads use the queue."""
         if os.getpid() != self._process:
             raise DeviceError("OpenCL does not work in a forked child: start processes with the spawn method")
         return self._lock
@@ -161,8 +161,9 @@ class Driver:
         if self.device.type & cl.device_type.CPU:  # PoCL ends the process if memory that it has put off is not there
             flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
-            buffer = cl.Buffer(self._context, flags, size)
-            cl.enqueue_migrate_mem_objects(queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
+            with self._lock:
+                buffer = cl.Buffer(self._context, flags, size)
+                cl.enqueue_migrate_mem_objects(queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
             if error.code in (*_NO_MEMORY, _STATUS.OUT_OF_RESOURCES, _STATUS.INVALID_BUFFER_SIZE):
                 raise OutOfMemoryError(f"{self.name} cannot allocate {size:,} bytes") from None
@@ -171,4 +172,5 @@ class Driver:
 
     def copy(self, name: str, buffer: int, offset: int, host: int, size: int) -> None:
         """Read or write a buffer, and wait for it."""
-        self.call(name, self.queue.int_ptr, buffer, True, offset, size, host, 0, None, None)
+        with self.entered():
+            self.call(name, self.queue.int_ptr, buffer, True, offset, size, host, 0, None, None)

@@ -56,9 +56,22 @@ def plan_quantized(planner: Planner, x: Source, matmuls: Sequence[tuple[Source, 
     """Quantisation's own error is far above that of the tensor cores' rounding, so one accumulator is enough."""
     sizes = Sizes.of(x, [w for w, _ in matmuls])
     tiling, splits = fastest(planner.capabilities, sizes, _dequantizing_tilings(planner.capabilities))
+    tiling = tiling if splits > 1 else _or_smaller(planner.capabilities, sizes.typical(), tiling)
     x, scales = _as_f16(planner, x, tiling)
     rescaled = [(Operand(w), Rescaled.of(each, scales, of_x=True) if scales else each) for w, each in matmuls]
     _plan_split(planner, Operand(x), rescaled, sizes, tiling, splits)
+
+
+def _or_smaller(capabilities: Capabilities, sizes: Sizes, tiling: Tiling) -> Tiling:
+    """Small tiles that all run at once, in place of a few waves of large ones over few rows."""
+    waves = ceil_div(sizes.tiles(tiling), capabilities.compute_units)
+    streams = sizes.m <= tiling.m and sizes.k >= tuning.QGEMM_SMALL_TILES_MIN_K
+    if not (capabilities.wgmma and streams and 1 < waves <= tuning.QGEMM_SMALL_TILES_MOST_WAVES):
+        return tiling
+    if shape := tuning.QGEMM_MMA_SYNC_SMALL_TILES.get(tiling.m):
+        return qgemm_mma_sync.Tiling(*shape)
+    small = tuning.GEMM_WGMMA_DEQUANT_SMALL_TILES.get(tiling.m)
+    return gemm_wgmma_dequant.Tiling(*small) if small else tiling
 
 
 def takes_grouped(planner: Planner, x: Source, w: Source) -> bool:

@@ -21,7 +21,6 @@ GEMM_WGMMA_DEQUANT_TIMES = {
     (256, 128, 1, 3): 860,
     (128, 128, 1, 4): 590,
     (64, 128, 2, 4): 385,
-    (32, 256, 1, 4): 610,
     (32, 128, 2, 4): 320,
     (128, 64, 2, 3): 320,
     (64, 64, 2, 4): 250,
@@ -51,5 +50,11 @@ QGEMM_MMA_SYNC_TIMES = {
     (64, 64, 32, 2, 1): 330,
     (64, 128, 32, 2, 1): 540,
 }
+#: Each wave of large tiles leaves the memory idle as it starts and ends. So where there would be a few waves, and K is
+#: at least this, small tiles that all run at once are faster. They are for Hopper, and keyed by M.
+QGEMM_SMALL_TILES_MIN_K = 4096
+QGEMM_SMALL_TILES_MOST_WAVES = 3
+QGEMM_MMA_SYNC_SMALL_TILES = {8: (8, 16, 16, 4, 2)}
+GEMM_WGMMA_DEQUANT_SMALL_TILES = {32: (32, 64, 1, 4)}
 #: From this K on, an `x` that is no norm has a scale for each slice of split-K, so that many SMs can convert one row.
 QGEMM_MMA_SYNC_MIN_SLICED_K = 2048

@@ -46,7 +46,8 @@ class Runner:
         self.context_length = architecture.context
         #: Where the logits lie.
         self.head_device = network.ends["output"].device
-        #: Whether a lone sequence's head gets a plan of the whole model. That is a little faster, but slow to make.
+        #: Whether the head of a lone sequence, or of a greedy batch, gets a plan of the whole model. That is a little
+        #: faster, but slow to make.
         self.fuses_heads = True
         #: The entries that a block table may have on the device. Attention is planned for that many, so a step takes
         #: the least that will do.
@@ -163,7 +164,8 @@ class Runner:
         known, awaited = ((), tokens) if isinstance(tokens, Tensor) else (tokens, None)
         feeds = decode_feeds(layout, members, array, known, randoms)
         key = (layout, tables.shape)
-        fused = head if layout.rows == 1 and (self.fuses_heads or (key, head) in self._closures) else None
+        is_usual = layout.rows == 1 or head == Head()
+        fused = head if (self.fuses_heads and is_usual) or (key, head) in self._closures else None
         queue: DecodeQueue | None = self._closures.get((key, fused))
         if queue is None:
             queue = self._closures[key, fused] = DecodeQueue(self._forward, layout, fused, len(feeds[0]), tables)

@@ -102,7 +102,7 @@ def _warm_decodes(runner: Runner, count: int) -> None:
     logits = runner.step([Part(_context(runner, 2), 2)], Output("logits", first=1))
     logits = ow.copy(ow.broadcast_to(logits, (count, runner.vocabulary)))
     for number, row in enumerate(_ROWS):
-        runner.fuses_heads = number < 2
+        runner.fuses_heads = count == 1 and number < 2
         sampler = Sampler([row] * count, runner.vocabulary, runner.head_device)
         runner.choose(logits, sampler.head, sampler.arguments, randoms[0])
         parts = [Part(_context(runner, 1), 1)]
