@@ -97,6 +97,18 @@ def test_a_draft_that_is_wrong_is_rarely_asked(folder, plain, tmp_path, even_clo
     assert found == answer(plain, prose(30), 400)
 
 
+def test_a_draft_that_is_wrong_reads_few_prompts(folder, tmp_path, even_clock, monkeypatch):
+    model = ow.models.load(folder, "cpu", draft=write_model(tmp_path, num_hidden_layers=1))
+    draft = model._engine.speculator.draft
+    context = draft.context
+    monkeypatch.setattr(draft, "context", lambda: even_clock.__setitem__(0, even_clock[0] + 10) or context())
+    answer(model, prose(20), 20)
+    start = even_clock[0]
+    for length in range(30, 50):
+        answer(model, prose(length), 40)
+    assert even_clock[0] - start < 1.05 * 20 * 39
+
+
 def test_a_real_model_that_copies_takes_few_steps(smol, even_clock):
     text = "The committee met on Tuesday, approved the budget for the new library, and adjourned before noon. " * 3
     model = ow.models.load(smol.path, "cpu", "auto", speculate=True)

@@ -26,8 +26,6 @@ from opwright.models.llm.runner import Runner
 
 #: About how long a token may wait to be shown because steps are queued ahead.
 _AHEAD_SECONDS = 0.008
-#: And for each stream so much more, which is about what a round costs the host.
-_STREAM_SECONDS = 0.0001
 
 
 @dataclass(frozen=True)
@@ -215,7 +213,7 @@ class Engine:
     def _learn(self, latest: Round, choices: list[Choices], seconds: float) -> None:
         self.scheduler.counts["generated_tokens"] += sum(len(columns) for _, columns in choices)
         if latest.steps and not latest.drafts:
-            steps = (_AHEAD_SECONDS + _STREAM_SECONDS * len(choices)) * latest.steps / seconds
+            steps = (_AHEAD_SECONDS + self.habits.stream_seconds * len(choices)) * latest.steps / seconds
             self._ahead = max(1, int(steps) + self.habits.overlaps)
         if self.speculator and latest.steps:
             self.speculator.learn(latest, choices, seconds)

@@ -48,6 +48,8 @@ class Habits(NamedTuple):
     warm_tokens: int
     #: The widths of block tables that `warm_up` compiles for, beside that of a whole context.
     warm_widths: tuple[int, ...]
+    #: A run of decode steps is so much longer for each stream, so that the host's work on a round stays a small part.
+    stream_seconds: float
     #: Whether the device works on while the host does other things.
     overlaps: bool
     #: Whether a round can be collected while the next one runs.
@@ -58,8 +60,19 @@ class Habits(NamedTuple):
         return _GPU._replace(chains=device.reads_early) if device.kind == "gpu" else _CPU
 
 
-_GPU = Habits(64, 64, (1, 2, 3, 5, 7, 11, 15), verified_rows=16, warm_tokens=4096, warm_widths=(8, 64), overlaps=True)
-_CPU = Habits(16, 16, (1, 2, 3, 5, 7), verified_rows=8, warm_tokens=1024, warm_widths=(), overlaps=False)
+_GPU = Habits(
+    64,
+    64,
+    (1, 2, 3, 5, 7, 11, 15),
+    verified_rows=16,
+    warm_tokens=4096,
+    warm_widths=(8, 64),
+    stream_seconds=1e-4,
+    overlaps=True,
+)
+_CPU = Habits(
+    16, 16, (1, 2, 3, 5, 7), verified_rows=8, warm_tokens=1024, warm_widths=(), stream_seconds=3.5e-3, overlaps=False
+)
 
 
 def affordable_tokens(network: Network, cache: Cache, streams: int) -> int:

@@ -4,7 +4,8 @@ Each place in an answer has its own random bits, and a guess counts only if the 
 them. So the answer is the one that it would be anyway. A draft model samples with the same bits, which in the
 exponential race of `ow.sample` makes it agree as often as its distribution allows.
 
-Each stream has an account of the time that guessing has saved, and guesses only while that is not overdrawn.
+Each stream has an account of the time that guessing has saved, and guesses only while that is not overdrawn. A draft
+model must first read a stream's prompt, which no new account could pay for. So it has one of its own, over all streams.
 """
 
 from array import array
@@ -29,6 +30,8 @@ from opwright.models.llm.sampling import Row, Sampler
 #: The share of the plain steps' time that may be lost on guesses, and the most steps' time that an account saves up.
 _ALLOWANCE = 0.02
 _MOST_CREDIT = 4.0
+#: The most seconds that a draft model saves up.
+_MOST_FUNDS = 5.0
 #: N-gram lookup: if so many of the last tokens have occurred before, so many of those that followed are guessed.
 _LOOKUPS = ((16, 15), (6, 7), (3, 3))
 #: The fewest guesses that are worth a round, which is also what a draft model begins with.
@@ -55,6 +58,8 @@ class Speculator:
         self.draft = draft
         self._most_rows = habits.verified_rows
         self._counts = counts
+        #: The draft model's account, in seconds.
+        self._funds = 0.0
         #: The time of a plain step, by its rows.
         self._step_seconds: dict[int, float] = {}
         #: The kinds of round that have run. The first of each compiles, so its time says nothing.
@@ -67,11 +72,16 @@ class Speculator:
         if self._most_guesses(streams) < _FEW:
             return False
         solvent = [stream for stream in streams if _guesses_of(stream).credit >= 0]
-        return any(self.draft or _is_hot(stream) or looked_up(_searchable(stream), _FEW) for stream in solvent)
+        return any(self._may_draft(each) or _is_hot(each) or looked_up(_searchable(each), _FEW) for each in solvent)
 
     def plain_steps(self, streams: list[Stream], steps: int) -> int:
         """Fewer while guesses have lately been right, as in a copy that has just skipped a word."""
         return min(steps, _FEW - 1) if any(map(_is_hot, streams)) and self.may_guess(streams) else steps
+
+    def _may_draft(self, stream: Stream) -> bool:
+        """Once a prompt has been read, right guesses may go on to earn that back."""
+        guesses = _guesses_of(stream)
+        return self.draft is not None and (self._funds >= 0 or (guesses.context is not None and guesses.is_lucky))
 
     def _most_guesses(self, streams: list[Stream]) -> int:
         if not streams or any(each.is_constrained or each.answer.request.sampling.penalises for each in streams):
@@ -90,8 +100,14 @@ class Speculator:
         """Settle the accounts for a round that has been collected."""
         rows = padded_batch(len(latest.tickets))
         kind = (rows, padded_batch(len(latest.tickets) + sum(map(len, latest.drafts))), self._has_drafted)
-        is_timed = kind in self._known and not self._has_read_prompt
+        is_known = kind in self._known
+        is_timed = is_known and not self._has_read_prompt
         self._known.add(kind)
+        if not latest.drafts:
+            self._funds = min(self._funds + _ALLOWANCE * seconds, _MOST_FUNDS)
+        elif is_known and self._has_drafted:
+            tokens = sum(len(columns) for _, columns in choices) / len(latest.tickets)
+            self._funds += tokens * self._step_seconds[rows] - seconds
         self._has_drafted = self._has_read_prompt = False
         if latest.drafts:
             self._settle(latest, dict(choices), seconds / self._step_seconds[rows] - 1 if is_timed else 0.0)
@@ -124,7 +140,7 @@ class Speculator:
         if not guesses.is_lucky:
             most = min(most, _FEW if guesses.credit < 1 else 2 * _FEW + 1)
         found = looked_up(_searchable(stream), most)
-        if found or not self.draft:
+        if found or not (self.draft and self._may_draft(stream)):
             return found
         return self._drafted(self.draft, stream, guesses, min(most, 2 * _FEW + 1) if guesses.is_lucky else _FEW)
 
