@@ -2,8 +2,12 @@
 
 import asyncio
 import gc
+import itertools
 import json
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +17,8 @@ from tiny import finished, prose, write_model
 
 import opwright as ow
 from opwright.errors import OutOfMemoryError
-from opwright.models.llm.engine import options, scheduler
+from opwright.models.llm.engine import engine, options, scheduler
+from opwright.models.llm.engine import stream as stream_module
 from opwright.models.llm.engine.rounds import Launcher, Round
 from opwright.models.llm.runner import Runner
 
@@ -252,6 +257,60 @@ def test_a_batch_that_is_too_large_for_the_memory_is_halved(folder, monkeypatch)
     model = ow.models.load(folder, "cpu")
     prompts = list(map(ids, LENGTHS))
     assert_greedy(model, prompts, model.generate_many(prompts, 20, ignore_eos=True), 20)
+
+
+def test_a_slow_grammar_ends_only_beside_others(model, alone, monkeypatch):
+    clock = itertools.count(step=0.1)
+    monkeypatch.setattr(stream_module, "thread_time", lambda: next(clock))
+    assert len("".join(model.generate(prose(7), 30, regex="a{20}"))) == 20
+    error, text = read_together([model.generate(prose(7), 30, regex="a{20}"), model.generate(prose(8), 60)])
+    assert "too slow beside other requests" in str(error) and text == "".join(alone.generate(prose(8), 60))
+
+
+def test_a_reader_s_pause_is_not_decoding_time(model, monkeypatch):
+    paused = [0.0]
+    monkeypatch.setattr(engine, "perf_counter", lambda: time.perf_counter() + paused[0])
+    generation = model.generate(prose(7), 100, ignore_eos=True)
+    for _ in generation:
+        paused[0] += 1e4
+    assert 0 < generation.decode_seconds < 1e4
+    model._engine._idle_seconds -= paused[0]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_a_short_prompt_does_not_wait_for_long_ones(tmp_path, name):
+    pytest.importorskip("transformers")
+    write_variant(tmp_path, name)
+    model = ow.models.load(tmp_path, "cpu")
+    *long, short = model.generate_many([ids(600, 1), ids(600, 2), ids(600, 3), ids(5)], 1)
+    assert short.prompt_seconds < min(each.prompt_seconds for each in long)
+
+
+def test_recurrent_streams_are_let_in_only_if_their_states_fit(tmp_path):
+    pytest.importorskip("transformers")
+    write_variant(tmp_path, "qwen3.5")
+    model = ow.models.load(tmp_path, "cpu", cache_tokens=2048)
+    model.generate_many([ids(20, seed) for seed in range(24)], 30, ignore_eos=True)
+    assert model.status().preemptions == 0
+
+
+def test_it_works_in_a_forked_child_and_as_the_interpreter_ends(folder):
+    code = f"""
+import atexit, os, threading
+atexit.register(lambda: print(len(model.generate_many([[1], [2]], 3))))
+import opwright as ow
+model = ow.models.load({str(folder)!r}, "cpu")
+model.generate_many([[1], [2]], 3)
+thread = threading.Thread(target=model.generate_many, args=([[3] * 900, [4] * 900], 200), kwargs=dict(ignore_eos=True))
+thread.start()
+while not model.status().running and thread.is_alive():
+    pass
+if not (child := os.fork()):
+    os._exit(len(model.generate_many([[5], [6], [7]], 3)))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert done.stdout.split() == ["3", "2"], done.stderr
 
 
 def test_a_cancelled_task_leaves_the_others_running(model, alone):

@@ -128,7 +128,7 @@ class Cache:
     def has_room(self, wanted: Sequence[tuple[Holding, int]]) -> bool:
         """Whether all these sequences can reach their lengths within the budget. If so, the room is made."""
         for key, pool in self._pools.items():
-            count = len(wanted) if key == "slots" else sum(holding.missing(key, length) for holding, length in wanted)
+            count = sum(each.missing_slots() if key == "slots" else each.missing(key, size) for each, size in wanted)
             if count > len(pool.free) and len(self._held(key)) + count > max(pool.budget, pool.size):
                 return False
             try:

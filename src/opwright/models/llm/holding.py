@@ -66,6 +66,10 @@ class Holding:
             blocks = min(blocks, most_held(window, length) - sum(map(bool, table)))
         return max(blocks, 0)
 
+    def missing_slots(self) -> int:
+        """A running sequence has the states before and after its latest step, and the one that the next writes."""
+        return 3 - len({self.current.slot, self.previous.slot, self.next_slot} - {NOWHERE})
+
     def has_windows(self, length: int) -> bool:
         """Whether every window still has what the token at this position sees."""
         tables = self.tables.items()

@@ -31,7 +31,7 @@ def sampling(body: Fields, *length_keys: str, default_length: int = -1) -> Optio
     if options.get("top_p") == 0:  # the likeliest token alone
         options |= {"top_p": 1.0, "temperature": 0.0}
     seed = body.get("seed", int, -1)
-    options["seed"] = None if seed < 0 else seed
+    options["seed"] = None if seed == -1 else seed % (1 << 63) if seed < 0 else seed
     lengths = (body.integer(key, -1, sys.maxsize) for key in length_keys)
     length = next((length for length in lengths if length is not None), default_length)
     options["max_tokens"] = sys.maxsize if length == -1 else length

@@ -19,12 +19,21 @@ class Driver:
     def __init__(self, work: Callable[[], bool]) -> None:
         """`work` is a method, and is called until it returns False."""
         self._work: Callable[[], Callable[[], bool] | None] = weakref.WeakMethod(work)
+        #: Once the interpreter is ending there is no thread, and the main one works when it rings.
+        self._last_work: Callable[[], Callable[[], bool] | None] | None = None
+        self.forget_thread()
+        self._all.add(self)
+
+    def forget_thread(self) -> None:
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._all.add(self)
 
     def ring(self) -> None:
+        if self._last_work and threading.current_thread() is threading.main_thread():
+            while (work := self._last_work()) and work():
+                pass
+            return
         with self._lock:
             self._bell.put(None)
             if not (self._thread and self._thread.is_alive()):
@@ -55,7 +64,7 @@ class Driver:
     def _stop_all() -> None:
         """A kernel that still ran would lose its memory under it."""
         for driver in list(Driver._all):
-            driver._work = lambda: None
+            driver._last_work, driver._work = driver._work, lambda: None
             driver._bell.put(None)
             if thread := driver._thread:
                 thread.join()

@@ -5,6 +5,9 @@ reaches no other stream. On a GPU the next round is launched before the last one
 while the streams stay the same, before they have even been chosen.
 """
 
+import os
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -68,7 +71,8 @@ class Engine:
         self._round: Round | None = None
         self._ahead = 1
         #: The engine's clock stands still while it has no work. These are by that clock.
-        self._idle_seconds = self._rested_at = self._launched_at = 0.0
+        self._idle_seconds = self._rested_at = self._launched_at = self._round_seconds = 0.0
+        _ENGINES.add(self)
 
     def wait(self, stream: Stream) -> None:
         """Until the stream has news."""
@@ -122,6 +126,11 @@ class Engine:
         scheduler = self.scheduler
         return Status(*scheduler.sizes(), scheduler.max_streams, *self.runner.cache.usage(), **scheduler.counts.copy())
 
+    def forget_threads(self) -> None:
+        """In a forked child, which has none of them."""
+        self._waiters.clear()
+        self._driver.forget_thread()
+
     def _expect(self, stream: Stream, waiter: Any) -> bool:
         """Ask for the waiter to be woken. False if the news has come meanwhile."""
         self._waiters[stream] = waiter
@@ -139,8 +148,9 @@ class Engine:
         with self.runner.gate:
             pass
         with self.runner.lock:
-            if self._round is None:
-                self._idle_seconds = perf_counter() - self._rested_at
+            # A round that nobody has waited for is taken to have lasted as long as the one before.
+            working = self._round_seconds if self._round else 0.0
+            self._idle_seconds = max(self._idle_seconds, perf_counter() - self._rested_at - working)
             try:
                 if self._waiters or (only and self.scheduler.has_only(only)):
                     self._advance(only)
@@ -161,18 +171,27 @@ class Engine:
         self._learn(latest, choices, times[1] - times[0])
         if self._round:
             self._launched_at = times[1]
-            _deliver(choices, *times)
+            self._deliver(choices, *times)
             return
         # A grammar needs its token before the next step. A first token is not kept waiting for a plan to compile.
         later = [each for each in choices if self.habits.overlaps and not each[0].is_constrained]
         if all(len(stream.chosen) == 1 for stream, _ in later):
             later = []
-        _deliver(choices if not later else [each for each in choices if each[0].is_constrained], *times)
+        self._deliver(choices if not later else [each for each in choices if each[0].is_constrained], *times)
         try:
             if later:
                 self._launch(only)
         finally:
-            _deliver(later, *times)
+            self._deliver(later, *times)
+
+    def _deliver(self, choices: Sequence[Choices], start: float, stop: float) -> None:
+        for stream, columns in choices:
+            if stream.has_ended:
+                continue
+            if stream.is_constrained and not self.scheduler.has_only(stream):
+                stream.deliver_within_budget(columns, start, stop)
+            else:
+                stream.deliver(columns, start, stop)
 
     def _following(self, latest: Round) -> Round | None:
         """Launch a run of steps behind one that is under way. A recurrent state would lose the end of the first."""
@@ -211,8 +230,9 @@ class Engine:
         return self.speculator.plain_steps(streams, steps) if self.speculator else steps
 
     def _learn(self, latest: Round, choices: list[Choices], seconds: float) -> None:
+        self._round_seconds = seconds
         self.scheduler.counts["generated_tokens"] += sum(len(columns) for _, columns in choices)
-        if latest.steps and not latest.drafts:
+        if latest.steps and not latest.drafts and seconds > 0:
             steps = (_AHEAD_SECONDS + self.habits.stream_seconds * len(choices)) * latest.steps / seconds
             self._ahead = max(1, int(steps) + self.habits.overlaps)
         if self.speculator and latest.steps:
@@ -248,14 +268,33 @@ class Engine:
                 loop.call_soon_threadsafe(_resolve, waiting)
 
 
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+_paused_for_fork = threading.local()
+
+
+def _before_fork() -> None:
+    """Wait for the steps under way, which a child would see half done, with their locks held for ever."""
+    _paused_for_fork.locks = locks = ExitStack()
+    for engine in list(_ENGINES):
+        locks.enter_context(engine.runner.gate)
+        locks.enter_context(engine.runner.lock)
+
+
+def _after_fork() -> None:
+    _paused_for_fork.locks.close()
+
+
+def _in_child() -> None:
+    for engine in _ENGINES:
+        engine.forget_threads()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+
 def _has_news(stream: Stream) -> bool:
     return stream.has_ended or bool(stream.updates and not stream.is_batch)
-
-
-def _deliver(choices: Sequence[Choices], start: float, stop: float) -> None:
-    for stream, columns in choices:
-        if not stream.has_ended:
-            stream.deliver(columns, start, stop)
 
 
 def _resolve(futures: Iterable[Any]) -> None:

@@ -5,6 +5,7 @@ It is launched, and collected later. Meanwhile the host is free.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,7 @@ class Launcher:
         self._runner = runner
         self._habits = habits
         self._latest: tuple[list[weakref.ref[Stream]], Sampler] | None = None
+        self._turns = cycle((True, False))
 
     def decodes(self, streams: list[Stream], steps: int, after: Round | None = None) -> Round:
         """It may go on `after` a run of the same streams that is still under way."""
@@ -123,16 +125,20 @@ class Launcher:
         self._latest = None
 
     def _shares(self, prompting: list[Stream]) -> tuple[dict[Stream, list[Part]], tuple[int, int]]:
-        """The parts that each prompt gets of the step's budget, and the group that holds them all."""
+        """The parts that each prompt gets of the step's budget, and the group that holds them all.
+
+        The oldest prompt gets half, and the shortest come next.
+        """
         piece, counts = self._habits.piece, self._habits.piece_counts
         if self._runner.cache.is_recurrent:  # its state goes from token to token, so a step takes one part
             sizes = [piece * count for count in counts if piece * count <= CHUNK]
-            tokens = min(_next_chunk(prompting[0]), sizes[-1])
-            return {prompting[0]: [Part(context_of(prompting[0]), tokens)]}, (1, _at_least(tokens, sizes))
-        chunks = {stream: _next_chunk(stream) for stream in prompting}
+            stream = prompting[0] if next(self._turns) else min(prompting, key=_pending)
+            tokens = min(_next_chunk(stream), sizes[-1])
+            return {stream: [Part(context_of(stream), tokens)]}, (1, _at_least(tokens, sizes))
+        chunks = {stream: _next_chunk(stream) for stream in (prompting[0], *sorted(prompting[1:], key=_pending))}
         pieces = dict.fromkeys(prompting, 0)
         left = counts[-1]
-        for most in (left // 2, left):  # at first only half, so that a long prompt leaves room for short ones
+        for most in (left // 2, left):
             for stream, chunk in chunks.items():
                 more = min(min(most, -(-chunk // piece)) - pieces[stream], left)
                 pieces[stream] += more
@@ -166,6 +172,10 @@ def context_of(stream: Stream) -> Context:
 
 def _tickets(streams: list[Stream]) -> list[Any]:
     return [stream.ticket for stream in streams]
+
+
+def _pending(stream: Stream) -> int:
+    return context_of(stream).pending
 
 
 def _next_chunk(stream: Stream) -> int:

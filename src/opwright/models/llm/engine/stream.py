@@ -4,10 +4,12 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
+from time import thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.errors import ArgumentError
 from opwright.models.llm.context import Context
 from opwright.models.llm.controls.answer import Answer, FinishReason
 from opwright.models.llm.controls.readers import Piece
@@ -16,6 +18,10 @@ from opwright.models.llm.vision.prompt import Prompt
 
 #: Random bits are drawn for this many tokens at a time.
 _DRAWN_AHEAD = 64
+#: All streams wait while a grammar's mask is made. So beside others one may take this much processor time a token,
+#: and so much more in a burst. A JSON schema's masks take a small part of that.
+_MASK_SECONDS = 0.005
+_MASK_BURST_SECONDS = 0.3
 
 
 class Update(NamedTuple):
@@ -62,6 +68,7 @@ class Stream:
         #: What speculation keeps for it.
         self.guesses: Any = None
         self._randoms: list[int] = []
+        self._mask_debt = 0.0
 
     @property
     def left(self) -> int:
@@ -115,6 +122,14 @@ class Stream:
             if answer.finish_reason:
                 self.end()
                 return
+
+    def deliver_within_budget(self, choices: Sequence[Sequence[int]], start: float, stop: float) -> None:
+        """As `deliver`, but a grammar that keeps other streams waiting ends its own."""
+        before = thread_time()
+        self.deliver(choices, start, stop)
+        self._mask_debt = max(self._mask_debt + thread_time() - before - _MASK_SECONDS, 0.0)
+        if self._mask_debt > _MASK_BURST_SECONDS and not self.has_ended:
+            self.end(ArgumentError("the grammar or schema is too slow beside other requests, and may be ambiguous"))
 
     def end(self, error: BaseException | None = None) -> None:
         self.error = self.error or error
