@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
         "docs/adding-an-operator.md",
         "docs/quantisation.md",
         "docs/encoders.md",
+        pytest.param("docs/batching.md", id="docs/batching.md with smollm2"),
         "docs/onnx.md",
         "docs/pytorch.md",
         pytest.param("docs/controls.md", marks=pytest.mark.slow),
