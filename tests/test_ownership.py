@@ -209,6 +209,8 @@ def poison_idle_memory(device):
 
 
 def take_a_walk(seed, steps, device, folder=None):
+    gc.collect()
+    gc.freeze()  # or each of the walk's collections would search all that earlier tests have compiled
     gc.disable()  # so that a seed decides when it runs
     try:
         for each in (device, ow.device("cpu")):

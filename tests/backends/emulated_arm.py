@@ -5,6 +5,7 @@ The device's memory is a file, which this process and the executable both map.
 
 import mmap
 import os
+import shutil
 import subprocess
 from itertools import count
 
@@ -49,6 +50,11 @@ _start:
     svc 0
 """
 _STOP = f"mov x0, 0\nmov x8, {_EXIT}\nsvc 0\n"
+
+
+def _run(program, *arguments, **options):
+    """With a full path and `close_fds` off, Python spawns. Once dpctl is imported it would fork a large worker."""
+    subprocess.run([shutil.which(program), *arguments], close_fds=False, check=True, **options)
 
 
 class EmulatedArm(CpuDevice):
@@ -100,8 +106,8 @@ class _Executable(Program):
         calls = [f"launch {s.header.name}, {at.address}, {s.groups}\n" for s, at in zip(steps, self.arguments)]
         self.path = device.folder / f"{next(device.numbers)}.elf"
         start = self.path.with_suffix(".o")
-        subprocess.run([ASSEMBLER, "-o", start], input="".join([_START, *calls, _STOP]), text=True, check=True)
-        subprocess.run([LINKER, "-o", self.path, start, *{step.function for step in steps}], check=True)
+        _run(ASSEMBLER, "-o", start, input="".join([_START, *calls, _STOP]), text=True)
+        _run(LINKER, "-o", self.path, start, *{step.function for step in steps})
 
     def run(self, slots):
         for step, words in zip(self.steps, self.arguments):
@@ -112,4 +118,4 @@ class _Executable(Program):
             self.device.write((words, 0), np.frombuffer(step._replace(buffers=regions).words(), np.uint8))
         with self.device.file.open("r+b", buffering=0) as file:
             file.seek(self.device.used)
-            subprocess.run([EMULATOR, "-cpu", self.device.processor.model, self.path], stdin=file, check=True)
+            _run(EMULATOR, "-cpu", self.device.processor.model, self.path, stdin=file)
