@@ -20,8 +20,8 @@ from opwright.ops.definition import OPERATORS
 ROOT = Path(opwright.__file__).parent
 #: Each may import itself and those before it.
 LAYERS = (
-    *("errors", "lifetime", "sizes", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime", "lang"),
-    *("schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "onnx", "models"),
+    *("system", "errors", "lifetime", "sizes", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime"),
+    *("lang", "schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "onnx", "models"),
     *("server", "ray", "bench", "cli"),
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
@@ -94,7 +94,7 @@ def named_operators(tree, names):
 def private_uses(tree):
     for name in imports(tree):
         package, part, *_ = *name.split("."), ""
-        if package == "opwright" and part not in ("", "errors", "lifetime", *opwright.__all__):
+        if package == "opwright" and part not in ("", "system", "errors", "lifetime", *opwright.__all__):
             yield name
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
