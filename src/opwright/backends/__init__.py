@@ -9,12 +9,12 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from opwright import system
 from opwright.backends.device import Device
 from opwright.errors import ArgumentError, ArgumentTypeError, DeviceError, how_to_install
 
 #: In order of preference, where two back ends serve one device.
 BACKENDS = ("cuda", "vulkan", "sycl", "opencl", "cpu")
-_GPU_FILES = ("dri/renderD*", "nvidia*", "nvgpu", "nvhost-gpu", "kfd", "dxg", "mali*", "kgsl*", "galcore", "pvr*")
 _KINDS = ("gpu", "integrated", "cpu", "software")
 
 
@@ -51,7 +51,7 @@ def _after_fork() -> None:
     _loading.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.register_at_fork(after_in_child=_after_fork)
 
 
 def _discover(backend: str) -> Status:
@@ -82,7 +82,7 @@ def in_use() -> list[Device]:
 @cache
 def _may_have_gpu() -> bool:
     """Without a GPU's device file the other back ends have only software drivers, which are large and slow to load."""
-    return sys.platform != "linux" or any(glob.glob(f"/dev/{pattern}") for pattern in _GPU_FILES)
+    return system.may_have_gpu()
 
 
 def default_device() -> Device:

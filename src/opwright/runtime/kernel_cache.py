@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+from opwright import system
 from opwright.backends.device import Device, Header, Program, Step
 from opwright.errors import Error, KernelError, debug, debug_level
 from opwright.ir import Kernel
@@ -137,4 +138,4 @@ def _after_fork() -> None:
 
 
 _forking = threading.local()
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
+system.register_at_fork(before=_before_fork, after_in_parent=_after_fork)

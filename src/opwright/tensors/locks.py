@@ -1,8 +1,9 @@
 """Locks that a forked child can take, whichever thread of its parent held them."""
 
-import os
 import threading
 from weakref import WeakSet
+
+from opwright import system
 
 
 class Guarded:
@@ -21,4 +22,4 @@ def _renew() -> None:
         owner._lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew)
+system.register_at_fork(after_in_child=_renew)

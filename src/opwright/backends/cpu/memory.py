@@ -2,11 +2,11 @@
 
 import contextlib
 import mmap
-import os
 import threading
 
 import numpy as np
 
+from opwright import system
 from opwright.backends.device import ALIGNMENT, Memory
 
 _HUGE_PAGE = 2 << 20
@@ -43,7 +43,7 @@ class Heap:
     def __init__(self) -> None:
         self._slab: _Slab | None = None
         self._new_lock()
-        os.register_at_fork(after_in_child=self._new_lock)
+        system.register_at_fork(after_in_child=self._new_lock)
 
     def _new_lock(self) -> None:
         self._lock = threading.Lock()

@@ -1,7 +1,6 @@
 """The worker pool: Python starts its threads and puts them to sleep, and `pool.ll` does the rest."""
 
 import ctypes
-import os
 import struct
 import threading
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opwright import system
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.host import host_processor
 from opwright.backends.device import Program, Region, Slot, Step
@@ -35,7 +35,7 @@ class Pool:
         self._words = np.zeros((MAX_THREADS + 4) * _LINE_WORDS, np.int64)
         self.address = -(-self._words.ctypes.data // 128) * 128
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        system.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._words[:] = 0

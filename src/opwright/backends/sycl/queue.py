@@ -12,6 +12,7 @@ import dpctl
 
 from opwright.backends.device import ALIGNMENT
 from opwright.errors import DeviceError
+from opwright.system.libraries import linked_by
 
 _P, _N = c_void_p, c_size_t
 #: The result and the parameters of each function that Python calls.
@@ -30,7 +31,7 @@ _COMPLETE = 3
 
 @cache
 def library() -> ctypes.CDLL:
-    found = ctypes.CDLL("DPCTLSyclInterface.dll" if os.name == "nt" else dpctl._sycl_queue.__file__)
+    found = linked_by(dpctl._sycl_queue.__file__, "DPCTLSyclInterface.dll")
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(found, name)
         function.restype, function.argtypes = result, parameters

@@ -5,7 +5,6 @@ reaches no other stream. On a GPU the next round is launched before the last one
 while the streams stay the same, before they have even been chosen.
 """
 
-import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
+from opwright import system
 from opwright.errors import OutOfMemoryError
 from opwright.models.llm.context import Context
 from opwright.models.llm.engine.driver import Driver
@@ -290,7 +290,7 @@ def _in_child() -> None:
     _after_fork()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+system.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 def _has_news(stream: Stream) -> bool:
