@@ -1,9 +1,7 @@
 """Finds devices. A back end is a package here whose `discover()` lists its devices, imported only when needed."""
 
 import dataclasses
-import glob
 import os
-import sys
 import threading
 from functools import cache
 from importlib import import_module
