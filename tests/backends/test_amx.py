@@ -175,5 +175,5 @@ def test_the_instructions_compile_for_sapphire_rapids(names):
 def test_a_refusal_turns_amx_off(monkeypatch):
     monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: dict.fromkeys(AMX_FEATURES, True))
     for permitted in (True, False):
-        monkeypatch.setattr(host, "_permit_amx", lambda permitted=permitted: permitted)
+        monkeypatch.setattr(host.processors, "permit_amx", lambda permitted=permitted: permitted)
         assert host.host_processor().capabilities(1, 1).amx == permitted

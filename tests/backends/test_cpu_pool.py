@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from opwright import ir
-from opwright.backends.cpu import host, pool
+from opwright.backends.cpu import pool
 from opwright.backends.cpu.device import CpuDevice
 from opwright.backends.device import Header, Slot, Step
 from opwright.errors import ArgumentError
 from opwright.ir.kernel import buffer, build_kernel, scalar
+from opwright.system import processors
 
 SIZES = (1, 2, 3, 97, 5, 64, 1, 97)
 
@@ -34,7 +35,7 @@ def counting_function():
 
 def counts_are_right(threads, runs=50):
     device = CpuDevice()
-    with mock.patch.object(host, "usable_cores", return_value=pool.MAX_THREADS):  # as on a larger machine
+    with mock.patch.object(processors, "usable_cores", return_value=pool.MAX_THREADS):  # as on a larger machine
         device.threads = threads
     steps = [Step(*counting_function(), size, (Slot(0, 0),), (n + 1,), True) for n, size in enumerate(SIZES)]
     counts, memory, program = np.zeros(100, np.int32), device.allocate(400), device.record(steps, 1)
@@ -46,7 +47,7 @@ def counts_are_right(threads, runs=50):
 
 
 def test_every_group_runs_once_with_any_number_of_threads():
-    for threads in (1, 2, 3, host.usable_cores() + 9, 2):
+    for threads in (1, 2, 3, processors.usable_cores() + 9, 2):
         assert counts_are_right(threads), threads
 
 
@@ -54,7 +55,7 @@ def test_no_more_threads_run_than_there_are_processors(monkeypatch):
     device, woken = CpuDevice(), []
     program = device.record([Step(*counting_function(), 100, (Slot(0, 0),), (1,), True)], 1)
     monkeypatch.setattr(pool.Pool, "wake", lambda self, threads: woken.append(threads))
-    monkeypatch.setattr(host, "usable_cores", lambda hyperthreads: 4)
+    monkeypatch.setattr(processors, "usable_cores", lambda hyperthreads: 4)
     for count in (64, 3):
         device.threads = count
         program.run([(device.allocate(400), 0)])
@@ -114,35 +115,6 @@ def test_idle_workers_stop_using_the_processor_and_wake_again():
 def test_a_bad_thread_count_is_refused(count):
     with pytest.raises(ArgumentError, match=f"not {count}"):
         CpuDevice().threads = count
-
-
-SIBLINGS = {f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}\n" for n in range(8)}
-QUOTA, PERIOD = "fs/cgroup/cpu/cpu.cfs_quota_us", "fs/cgroup/cpu/cpu.cfs_period_us"
-
-
-@pytest.mark.parametrize(
-    ("allowed", "files", "cores"),
-    [
-        (range(8), {}, 8),
-        (range(8), SIBLINGS, 4),
-        ({0, 4, 5}, SIBLINGS, 2),
-        (range(8), {"fs/cgroup/cpu.max": "max 100000\n"}, 8),
-        (range(8), {"fs/cgroup/cpu.max": "250000 100000\n"}, 3),
-        (range(8), {"fs/cgroup/cpu.max": "1000 100000\n"}, 1),
-        (range(8), {"fs/cgroup/cpu.max": "600000 100000\n", **SIBLINGS}, 4),
-        (range(8), {QUOTA: "-1\n", PERIOD: "100000\n"}, 8),
-        (range(8), {QUOTA: "200000\n", PERIOD: "100000\n"}, 2),
-        (range(8), {QUOTA: "200000", PERIOD: "100000"}, 2),
-        (range(8), {QUOTA: "200000\n"}, 8),
-        (range(8), {"fs/cgroup/cpu.max": "200000 0\n"}, 8),
-    ],
-)
-def test_cores_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, allowed, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert host.usable_cores(tmp_path) == cores
 
 
 def test_workers_have_room_whatever_stack_the_program_chose():

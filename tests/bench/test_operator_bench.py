@@ -78,7 +78,7 @@ def test_a_wrong_peer_is_reported_and_not_timed(wrong, reason):
 def test_inputs_rotate_until_they_exceed_the_cache(monkeypatch):
     seen, workload = [], SMALL["pad_reflect_1d"]("float32")
     monkeypatch.setattr(operators, "_LEAST_FOOTPRINT", 3 * workload.bytes_moved)
-    monkeypatch.setattr(operators, "_cpu_cache_bytes", lambda: 0)
+    monkeypatch.setattr(operators, "cache_bytes", lambda: 0)
     measure(replace(workload, numpy=lambda x: seen.append(x.tobytes()) or workload.numpy(x), torch=None, onnx=()))
     assert len(set(seen[-3:])) == len(set(seen)) == 3
 

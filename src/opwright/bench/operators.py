@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from opwright.bench.timing import Sampler, batched, interleave, on_gpu, warm_up
 from opwright.bench.verify import Check
 from opwright.bench.workloads import Workload
 from opwright.compiler.signature import leaves
+from opwright.system.processors import cache_bytes
 
 #: One pass over all the sets of inputs moves at least this much, which is twice any GPU's cache.
 _LEAST_FOOTPRINT = 256 << 20
@@ -41,7 +41,7 @@ def measure(name: str, workload: Workload, device: Device, settings: Settings) -
 
 def sets_needed(bytes_moved: int, gpu: bool) -> int:
     """How many sets of inputs calls must take in turn, for none to stay in a cache."""
-    return math.ceil(max(_LEAST_FOOTPRINT, 0 if gpu else 2 * _cpu_cache_bytes()) / bytes_moved)
+    return math.ceil(max(_LEAST_FOOTPRINT, 0 if gpu else 2 * cache_bytes()) / bytes_moved)
 
 
 def compare(
@@ -93,18 +93,6 @@ def _rotating(contender: Contender) -> Callable[[], object]:
         results[turn] = calls[turn]()
 
     return call
-
-
-def _cpu_cache_bytes() -> int:
-    """The size of all the caches together, each counted once, or 0 if the system does not tell."""
-    try:
-        caches = {
-            (index.name, (index / "shared_cpu_list").read_text()): (index / "size").read_text()
-            for index in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*")
-        }
-        return 1024 * sum(int(size.strip().removesuffix("K")) for size in caches.values())
-    except (OSError, ValueError):
-        return 0
 
 
 def measure_import(settings: Settings) -> Row:

@@ -13,7 +13,6 @@ from threadpoolctl import threadpool_limits
 
 import opwright as ow
 from opwright import Device, Tensor
-from opwright.backends.cpu.host import usable_cores
 from opwright.check import values
 from opwright.models.formats.derived import loaded
 from opwright.models.formats.encodings import FLOATS
@@ -25,6 +24,7 @@ from opwright.models.llm.checkpoint import Checkpoint
 from opwright.models.llm.network import Network
 from opwright.models.llm.runner import Runner
 from opwright.ops.definition import Array
+from opwright.system.processors import usable_cores
 
 #: Weights that are dequantised at once: few enough to stay in the cache.
 _CHUNK_ELEMENTS = 1 << 19

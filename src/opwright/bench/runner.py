@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from opwright import backends
-from opwright.backends.cpu.host import usable_cores
 from opwright.backends.device import Device
 from opwright.bench import ggml, operators
 from opwright.bench.catalogue import OPERATORS
@@ -20,6 +19,7 @@ from opwright.bench.results import Row, Settings, Summary, summarized
 from opwright.bench.timing import on_gpu
 from opwright.bench.workloads import Entry
 from opwright.errors import ArgumentError, require
+from opwright.system.processors import performance_cores
 from opwright.tensors.storage import allocator_of
 
 #: What can be asked for besides models. "all" stands for all that follow it.
@@ -43,7 +43,7 @@ def resolved(settings: Settings) -> Settings:
     require("ggml" not in settings.only or settings.libggml, "the peer ggml needs --libggml")
     for peer in set(settings.only) - {"ggml"}:
         require(find_spec(peer), f"the peer {peer} is not installed")
-    return replace(settings, threads=settings.threads or usable_cores())
+    return replace(settings, threads=settings.threads or performance_cores())
 
 
 def run(devices: Sequence[Device], names: Sequence[str], models: Sequence[str], settings: Settings) -> Iterator[Row]:

@@ -5,13 +5,13 @@ from contextlib import closing
 from pathlib import Path
 
 from opwright import backends
-from opwright.backends.cpu.host import usable_cores
 from opwright.check.job import Job, load_operators
 from opwright.check.report import Report
 from opwright.check.runner import Progress, run_trials
 from opwright.check.selection import Selection, find_operators
 from opwright.check.workers import Workers
 from opwright.errors import require
+from opwright.system.processors import usable_cores
 
 #: Each worker holds a driver and its compiler in memory.
 _MOST_WORKERS = 8

@@ -16,6 +16,7 @@ from opwright.backends.device import Bytes, Device, Header, Memory, Program, Reg
 from opwright.backends.sharing import Sharing
 from opwright.errors import OutOfMemoryError, require
 from opwright.ir import Kernel
+from opwright.system import processors
 
 _heap = Heap()
 #: One type for every size, since ctypes keeps each that it makes.
@@ -31,11 +32,12 @@ class CpuDevice(Device):
     def __init__(self, processor: host.Processor | None = None) -> None:
         """`processor` is the host's by default. Tests pass one with fewer features."""
         self.processor = processor or host.host_processor()
-        self.description = host.description()
+        architecture = self.processor.triple.partition("-")[0]
+        self.description = processors.description() or f"{architecture} {self.processor.model}"
         self.driver = f"llvmlite {llvmlite.__version__}"
-        self.memory_bytes = host.memory_bytes()
+        self.memory_bytes = processors.memory_bytes()
         #: The threads that were asked for, and those that run. Programs share the list, so they see a change.
-        self._threads = [min(host.usable_cores(), MAX_THREADS)] * 2
+        self._threads = [min(processors.performance_cores(), MAX_THREADS)] * 2
         self.capabilities = self.processor.capabilities(self._threads[0], self.memory_bytes)
         self.target = " ".join([self.driver, *self.processor[:2], *sorted(self.processor.features)])
 
@@ -51,7 +53,7 @@ class CpuDevice(Device):
             f"threads must be 1 to {MAX_THREADS}, not {count!r}",
         )
         # A thread with no processor of its own would hold up each step until it got its turn.
-        self._threads[:] = int(count), min(int(count), host.usable_cores(hyperthreads=True))
+        self._threads[:] = int(count), min(int(count), processors.usable_cores(hyperthreads=True))
 
     def allocate(self, size: int) -> Memory:
         try:

@@ -19,9 +19,7 @@ _LLVM_BYTES_PER_CHARACTER = 64
 def _machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # A model's name implies features that a virtual machine may hide, so those that are absent are named too.
-    absent = {"avx", "avx2", "avx512f", "fma", "f16c"} - processor.features if processor.is_x86 else set()
-    features = ",".join([*(f"+{name}" for name in sorted(processor.features)), *(f"-{name}" for name in absent)])
+    features = ",".join([*map("+{}".format, sorted(processor.features)), *map("-{}".format, processor.absent)])
     target = llvm.Target.from_triple(processor.triple)
     return target.create_target_machine(cpu=processor.model, features=features, opt=2, jit=True)
 
