@@ -41,7 +41,7 @@ _FRAGMENT_ROLES = {
 _BY_ROWS = (0, 1, 4, 5, 2, 3, 6, 7)
 _ELEMENT_ORDERS = {_USE_A: _BY_ROWS, _USE_B: tuple(range(8)), _USE_ACCUMULATOR: _BY_ROWS}
 _BFLOAT16_ENCODING = 0
-_INFINITY = 0x7F800000
+_INFINITY, _ONE, _MINUS_ZERO = 0x7F800000, 0x3F800000, 0x80000000
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class Dialect:
     subgroup_size: int = 1
     #: Lavapipe 22.3 compares an integer as unsigned if it can trace it back to a sign extension to 64 bits.
     hides_sign_extension: bool = False
+    #: MoltenVK turns an exact add, subtraction or multiplication into a call of a Metal function that is not optimised.
+    #: It leaves `Fma` alone, which an Apple GPU runs as fast, so that stands in for all three.
+    only_fma: bool = False
 
     def full_subgroups(self, kernel: Kernel) -> bool:
         """Whether the kernel's pipeline must ask for full subgroups."""
@@ -89,6 +92,10 @@ class _ShaderEmitter(Emitter):
             module.require(Capability.VulkanMemoryModel)
             module.require(Capability.CooperativeMatrixKHR, extension="SPV_KHR_cooperative_matrix")
         *arguments, self.first_group = self.load_arguments()
+        if self.dialect.only_fma:
+            self.one, self.minus_zero = (
+                self.op("Bitcast", f32, self.hidden(module.constant(bits), u32)) for bits in (_ONE, _MINUS_ZERO)
+            )
         self.addresses = {array.slot: address for array, address in zip(kernel.buffers, arguments)}
         self.ids.update(zip(kernel.scalars, arguments[len(kernel.buffers) :]))
         for array in kernel.arrays:
@@ -162,8 +169,14 @@ class _ShaderEmitter(Emitter):
 
     def hidden(self, word: Id, dtype: DType) -> Id:
         """The same integer, xor-ed with a zero that the driver's optimiser cannot see through."""
-        zero = self.op("UConvert", dtype, self.op("ShiftRightLogical", u32, self.first_group, self.module.constant(31)))
-        return self.op("BitwiseXor", dtype, word, zero)
+        zero = self.op("ShiftRightLogical", u32, self.first_group, self.module.constant(31))
+        return self.op("BitwiseXor", dtype, word, zero if dtype is u32 else self.op("UConvert", dtype, zero))
+
+    def as_fma(self, op: str, a: Id, b: Id) -> Id:
+        """a * b - 0 or a * 1 + b, which round once. The constants are hidden, so even fast math cannot reorder it."""
+        if op == "mul":
+            return self.exact(self.call("fma", f32, a, b, self.minus_zero))
+        return self.exact(self.call("fma", f32, a, self.one, b if op == "add" else self.op("FNegate", f32, b)))
 
     def sign_extended(self, value: Value, target: DType) -> Id:
         """OpSConvert by other means: zero-extend, flip the sign bit, and subtract it."""
@@ -196,6 +209,8 @@ class _ShaderEmitter(Emitter):
                 return self.op("GroupNonUniformShuffleXor", value.dtype, scope, args[0], mask)
             case "lt" | "le" | "eq" | "ne" if value.args[0].dtype.is_float:
                 return self.compare(value, args)
+            case "add" | "sub" | "mul" if value.dtype is f32 and self.dialect.only_fma:
+                return self.as_fma(value.op, *args)
             case "div" | "rem" if value.dtype.bits == 64:
                 # NVIDIA's compiler otherwise gives neighbouring divisions each other's results, in some of their uses.
                 return self.hidden(self.arithmetic(value, args), u64)

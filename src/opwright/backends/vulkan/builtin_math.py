@@ -1,6 +1,7 @@
 """SPIR-V's arithmetic and the GLSL.std.450 instructions, with the precision that Vulkan requires of them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -162,7 +163,8 @@ class VulkanBuiltins(Builtins):
 
     def _in_half(self, call: Call) -> Launch:
         kernel, block = converting_kernel(self, call)
-        compute_in_half(module := shader_module(kernel, self.device.capabilities, self.device.dialect))
+        dialect = replace(self.device.dialect, only_fma=False)  # whose constants are float32
+        compute_in_half(module := shader_module(kernel, self.device.capabilities, dialect))
         header = Header.of(kernel)
         return Launch(self.device.function({kernel.name: Shader(module.binary(), False, False)}, header), header, block)
 
