@@ -1,18 +1,21 @@
-"""Compiles kernels to cubins with NVRTC, which needs no GPU."""
+"""Compiles kernels with NVRTC, which needs no GPU.
+
+The result is a cubin, which any driver of the same major version loads. PTX would need a driver as new as NVRTC.
+"""
 
 from collections.abc import Sequence
 
-from cuda.bindings import nvrtc
-
 from opwright.backends.cuda import tma, wgmma
 from opwright.backends.cuda.printer import PRELUDE, CudaPrinter
-from opwright.errors import DeviceError, KernelError, how_to_install
+from opwright.backends.cuda.toolkit import nvrtc
+from opwright.errors import KernelError
 from opwright.ir import Capabilities, Kernel
 from opwright.ir.scalarize import scalarize
 
-OLDEST_ARCHITECTURE = 75
 #: Only this architecture has wgmma.
 _HOPPER = 90
+#: These have no arithmetic on f16, or as sm_61 a 64th of float32's.
+_WITHOUT_F16X2 = (50, 52, 61)
 
 
 def can_overlap(architecture: int) -> bool:
@@ -21,6 +24,8 @@ def can_overlap(architecture: int) -> bool:
 
 
 def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, architecture: int) -> Capabilities:
+    has_dp4a = architecture >= 61
+    has_mma = architecture >= 75  # Volta's tensor cores have another shape, and no `ldmatrix`
     return Capabilities(
         compute_units=compute_units,
         max_group_size=1024,
@@ -34,24 +39,16 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
         native_bf16=architecture >= 80,
         quick_math=True,
         native_fma=True,
-        native_dot=True,
-        unsigned_dot=True,
+        native_dot=has_dp4a,
+        unsigned_dot=has_dp4a,
         picks_bytes=True,
-        native_f16x2=True,
-        mma_shape=(16, 16, 16),
+        native_f16x2=architecture not in _WITHOUT_F16X2,
+        mma_shape=(16, 16, 16) if has_mma else None,
         mma_bf16=architecture >= 80,
-        mma_registers=True,
+        mma_registers=has_mma,
         mma_sync=architecture >= 80,
         wgmma=architecture == _HOPPER,
     )
-
-
-def version() -> str:
-    try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except Exception as error:  # the bindings raise their loader's own types
-        raise DeviceError(f"NVRTC is missing; {how_to_install('cuda')}") from error
-    return f"{major}.{minor}"
 
 
 def source(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int) -> str:

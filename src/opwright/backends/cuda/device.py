@@ -1,60 +1,55 @@
 """A CUDA device: its context, memory and modules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.backends.cuda import compiler
+from opwright.backends.cuda import compiler, toolkit
+from opwright.backends.cuda.cards import Card
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu
 from opwright.backends.cuda.mailbox import CudaMailbox
 from opwright.backends.cuda.program import CudaProgram
 from opwright.backends.cuda.sharing import CudaSharing
-from opwright.backends.cuda.staging import Staging
+from opwright.backends.cuda.staging import Ring, Staging
 from opwright.backends.device import CHUNK_BYTES, Bytes, Device, Header, Mailbox, Memory, Program, Region, Step
-from opwright.errors import DeviceError, OutOfMemoryError
+from opwright.errors import OutOfMemoryError
 from opwright.ir import Kernel
 
 _STATIC_SHARED_BYTES = 48 * 1024
-
-
-def find_devices() -> Iterator["CudaDevice"]:
-    try:
-        result = cu.cuInit(0)
-    except Exception as error:  # the bindings raise their loader's own types
-        raise DeviceError("no NVIDIA driver was found: install one, of release 580 or later") from error
-    check(result)
-    driver = check(cu.cuDriverGetVersion())
-    nvrtc = compiler.version()
-    if driver // 1000 < int(nvrtc.partition(".")[0]):
-        raise DeviceError(f"the NVIDIA driver serves CUDA {driver // 1000} and NVRTC is {nvrtc}: update the driver")
-    for index in range(check(cu.cuDeviceGetCount())):
-        device = CudaDevice(index, f"CUDA {driver // 1000}.{driver % 1000 // 10}, NVRTC {nvrtc}")
-        if device.architecture >= compiler.OLDEST_ARCHITECTURE:
-            yield device
+#: The driver puts a copy of up to this much pageable memory into the stream itself, which is sooner done than DMA.
+_INLINE_BYTES = 64 * 1024
+#: From this version of CUDA on, a graph can hold a programmatic dependent launch.
+_GRAPHS_OVERLAP = (12, 3)
 
 
 class CudaDevice(Device):
     backend = "cuda"
     reads_early = True
 
-    def __init__(self, index: int, driver: str) -> None:
-        handle = check(cu.cuDeviceGet(index))
+    def __init__(self, card: Card) -> None:
+        handle = check(cu.cuDeviceGet(card.ordinal))
 
         def attribute(name: str) -> int:
             key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(check(cu.cuDeviceGetAttribute(key, handle)))
 
-        self.name = f"cuda:{index}"
-        self.description = check(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
-        self.driver = driver
+        self.name = f"cuda:{card.ordinal}"
+        self.description = card.name
+        self.driver = "CUDA {}.{}, NVRTC {}.{}".format(*card.cuda, *toolkit.nvrtc_version())
         self.kind = "integrated" if attribute("INTEGRATED") else "gpu"
         self.memory_bytes = int(check(cu.cuDeviceTotalMem(handle)))
-        self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        compute_units, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.architecture = card.architecture
+        compute_units = attribute("MULTIPROCESSOR_COUNT")
+        shared_bytes = max(
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), _STATIC_SHARED_BYTES
+        )  # Volta began opting in
         self.capabilities = compiler.capabilities_of(compute_units, shared_bytes, self.memory_bytes, self.architecture)
-        self.target = f"sm_{self.architecture} {driver}"
+        self.target = f"sm_{self.architecture} {self.driver}"
+        self._overlaps = compiler.can_overlap(self.architecture) and card.cuda >= _GRAPHS_OVERLAP
         self._context = Context(handle)
         self._staging = Staging()
+        self._pageable_ring = Ring(pinned=False)
+        self._pinned_ring = Ring(pinned=True)
         #: Idle ones for `read_later`, by their size, since pinned memory is slow to allocate.
         self._mailboxes: dict[int, list[CudaMailbox]] = {}
         self.sharing = CudaSharing(self._context)
@@ -73,12 +68,13 @@ class CudaDevice(Device):
             check(cu.cuMemFree(memory.address))
 
     def write(self, region: Region, data: Bytes) -> None:
+        address = region[0].address + region[1]
         with self._context as stream:
-            check(cu.cuMemcpyHtoDAsync(region[0].address + region[1], host := data.ctypes.data, data.size, stream))
-            # By now the driver has staged pageable memory. Pinned memory, which it knows, it reads when it copies.
-            wanted = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
-            if int(check(cu.cuPointerGetAttributes(1, wanted, host))[0]):
-                check(cu.cuStreamSynchronize(stream))
+            if data.size > CHUNK_BYTES:
+                _copy_now(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.size, stream)
+            elif data.size:
+                ring = self._pageable_ring if data.size <= _INLINE_BYTES else self._pinned_ring
+                ring.write(address, data, stream)
 
     def write_from(self, region: Region, size: int, fill: Callable[[Bytes], None]) -> None:
         if size < CHUNK_BYTES:
@@ -89,8 +85,7 @@ class CudaDevice(Device):
 
     def read(self, region: Region, data: Bytes) -> None:
         with self._context as stream:
-            check(cu.cuMemcpyDtoHAsync(data.ctypes.data, region[0].address + region[1], data.size, stream))
-            check(cu.cuStreamSynchronize(stream))
+            _copy_now(cu.cuMemcpyDtoHAsync, data.ctypes.data, region[0].address + region[1], data.size, stream)
 
     def read_later(self, region: Region, data: Bytes) -> Callable[[], None]:
         size = 1 << data.size.bit_length()
@@ -125,7 +120,7 @@ class CudaDevice(Device):
         return function
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
-        return CudaProgram(steps, self._context, compiler.can_overlap(self.architecture))
+        return CudaProgram(steps, self._context, self._overlaps)
 
     def synchronize(self) -> None:
         with self._context as stream:
@@ -146,3 +141,11 @@ class CudaDevice(Device):
             finally:
                 cu.cuEventDestroy(start)
                 cu.cuEventDestroy(stop)
+
+
+def _copy_now(copy: Callable[..., Any], target: int, source: int, size: int, stream: Any) -> None:
+    """It waits even if it is interrupted, since the host's array may then be freed."""
+    try:
+        check(copy(target, source, size, stream))
+    finally:
+        check(cu.cuStreamSynchronize(stream))
