@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+from opwright.system.libraries import file_name
+
 _DRIVER_LIST = "OCL_ICD_FILENAMES"
+_RUNTIME = file_name("libintelocl.so", "intelocl64.dll")
 
 
 @contextmanager
@@ -15,9 +18,9 @@ def intel_runtime_listed() -> Iterator[None]:
         files = metadata.files("intel-opencl-rt") or []
     except metadata.PackageNotFoundError:
         files = []
-    paths = [os.path.normpath(str(file.locate())) for file in files if file.name == "libintelocl.so"]
+    paths = [os.path.normpath(str(file.locate())) for file in files if file.name == _RUNTIME]
     before = os.environ.get(_DRIVER_LIST)
-    if paths and "libintelocl" not in (before or ""):
+    if paths and _RUNTIME not in (before or ""):
         os.environ[_DRIVER_LIST] = os.pathsep.join([before, *paths] if before else paths)
     try:
         yield

@@ -1,7 +1,5 @@
 """Sets a workload up in opwright and in each peer that is installed, on the same hardware and thread count."""
 
-import ctypes
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,11 +23,11 @@ from opwright.bench.workloads import Array, Workload
 from opwright.check.on_host import BFloat16, Blocks
 from opwright.check.peers.common import require_fit
 from opwright.quant.formats import FORMATS
+from opwright.system import libraries
 from opwright.tensors.dtypes import plain_dtype
 from opwright.tensors.mirror import read
 
 Inputs = Sequence[tuple[Any, ...]]
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # options of glibc's mallopt
 #: ONNX operators that are newer than opset 18, which older releases of ONNX Runtime are given.
 _OPSET_23 = {"Attention", "Gelu", "RMSNormalization"}
 
@@ -100,9 +98,7 @@ def numpy_threads_are_set() -> bool:
 @cache
 def _keep_freed_memory() -> None:
     """PyTorch and NumPy allocate each result, and glibc would make them fault its pages in again on every call."""
-    if os.name == "posix" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    libraries.keep_freed_memory()
 
 
 def _opwright(workload: Workload, device: Device, sets: Inputs) -> Contender:

@@ -61,8 +61,9 @@ def write(report: Report, folder: Path) -> Path:
         rows.append(f"{json.dumps(name)}: {json.dumps(entry)}")
     words = re.findall(r"[a-z0-9]+", re.sub(r"\(.*?\)|@.*", " ", device.description.lower()))
     path = folder / f"{'-'.join([device.backend, *words[:6]])}.json"
+    text = "\n".join(["{", *lines, '"operators": {', ",\n".join(rows), "}}", ""])
     try:
-        path.write_text("\n".join(["{", *lines, '"operators": {', ",\n".join(rows), "}}", ""]), encoding="utf-8")
+        path.write_text(text, encoding="utf-8", newline="\n")
     except OSError as error:
         raise ArgumentError(f"--record: cannot write {str(path)!r}: {error.strerror}") from None
     return path

@@ -1,7 +1,6 @@
 """What a run found."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from opwright.check.judge import Element
 from opwright.check.trials import Trial
 from opwright.ops.definition import PLAIN
 from opwright.quant.formats import ALL_FORMATS
+from opwright.system.console import command_line
 
 FORMAT = 1
 #: "differs" is a documented difference of definition in another library. "not run" is an operator that it lacks.
@@ -81,7 +81,8 @@ class Report:
         pattern = f"^{re.escape(outcome.trial.name)}$"
         if not self.command:
             return f"case={pattern!r}, seed={self.seed}"
-        return shlex.join([*self.command, "--seed", str(self.seed), "--op", outcome.trial.operator, "--case", pattern])
+        options = ["--seed", str(self.seed), "--op", outcome.trial.operator, "--case", pattern]
+        return command_line([*self.command, *options])
 
     def details(self, outcome: Outcome) -> list[str]:
         lines = [outcome.message, outcome.call and f"input:  {outcome.call}"]

@@ -2,22 +2,23 @@
 
 import gc
 import os
-import resource
 import signal
-import sys
 import threading
-from multiprocessing.connection import Connection
+
+from opwright.system.children import Connection, connection_to_parent
+from opwright.system.console import take_stdin
+from opwright.system.limits import crash_quietly
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
+def _end_with_parent(stdin: int) -> None:
+    os.read(stdin, 1)
     os._exit(1)
 
 
 def serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    crash_quietly()
+    threading.Thread(target=_end_with_parent, args=(take_stdin(),), daemon=True).start()
     examiner = connection.recv().examiner()
     gc.freeze()  # building kernels makes many objects, and would have the collector search the old ones again and again
     gc.set_threshold(20_000)
@@ -35,4 +36,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(connection_to_parent())

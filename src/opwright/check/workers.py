@@ -1,14 +1,13 @@
 """Runs trials in other processes, so that a driver's crash or hang fails one trial and the run goes on."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 from time import monotonic
 from typing import Any
 
@@ -16,6 +15,7 @@ from opwright.check.job import Job
 from opwright.check.report import Outcome
 from opwright.check.trials import Trial
 from opwright.errors import DeviceError
+from opwright.system import children
 
 #: Starting, surveying and compiling a batch have at least this long, whatever the limit for a trial.
 _SETUP_SECONDS = 120.0
@@ -25,19 +25,16 @@ _Task = tuple[Sequence[Trial], bool] | frozenset[str]
 
 class _Worker:
     def __init__(self, job: Job) -> None:
-        self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-P", "-m", "opwright.check.worker", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "opwright.check.worker"]
         # Its standard input closes when this process ends, in whatever way, and that ends it too.
-        self._process = subprocess.Popen(
+        self._process, self.connection = children.start_connected(
             command,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            pass_fds=[theirs.fileno()],
             env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # its idle threads would spin on the other workers' cores
         )
-        theirs.close()
         self.send(job)
         #: "starting", "idle", "surveying", "compiling" or "running".
         self.state = "starting"
@@ -59,8 +56,7 @@ class _Worker:
         with self._log:
             self._log.seek(max(0, self._log.seek(0, 2) - 2000))
             last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        code = self._process.returncode
-        return ": ".join([(signal.strsignal(-code) or "a signal") if code < 0 else f"exit status {code}", *last])
+        return ": ".join([children.ending(self._process.returncode), *last])
 
 
 class Workers:
@@ -68,7 +64,7 @@ class Workers:
 
     def __init__(self, job: Job, count: int, timeout: float) -> None:
         self._job = job
-        self._count = count
+        self._count = min(count, children.MOST_AWAITED)
         self._timeout = timeout
         self._workers: list[_Worker] = []
         self._unplannable: frozenset[str] = frozenset()

@@ -15,6 +15,7 @@ from typing import NoReturn
 import opwright
 from opwright.cli.display import complain
 from opwright.errors import ArgumentError, Error
+from opwright.system import console
 
 #: The summaries are here so that only the command that is called need be imported.
 _COMMANDS = {
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0 for good, 1 if a check failed, and 2 for bad usage or input."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+    console.use_unicode_output()
     try:
         with _interruptible(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(Warning(f"warning: {message}"))
@@ -49,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _dispatch(list(sys.argv[1:] if argv is None else argv))
             finally:
                 _flush()
-    except BrokenPipeError:
-        return 128 + signal.SIGPIPE
     except (Error, OSError) as error:  # an OSError is the machine's, such as a full disk under the output
+        if console.is_closed_pipe(error):
+            return console.CLOSED_PIPE_STATUS
         complain(error)
         return 2
     except (MemoryError, ImportError) as error:  # a library's code takes memory too

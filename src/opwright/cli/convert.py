@@ -12,6 +12,7 @@ from opwright import models
 from opwright.cli.display import progress_bar
 from opwright.models.llm.recipes import FILE_TYPES
 from opwright.models.llm.vision.convert import mmproj_path
+from opwright.system.console import HANG_UPS, INTERRUPTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +37,7 @@ def run(args: argparse.Namespace) -> int:
 @contextmanager
 def _unwinding() -> Iterator[None]:
     """Turn fatal signals into `SystemExit`, so that the partial file is removed on the way out."""
-    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    stops = [number for number in signal.Signals if number.name in names]  # Windows has no SIGHUP
+    stops = (*INTERRUPTS, *HANG_UPS) if threading.current_thread() is threading.main_thread() else ()
     fatal = [number for number in stops if signal.getsignal(number) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -44,6 +44,6 @@ def require_place(option: str, path: Path) -> None:
 
 def save(option: str, path: Path, text: str) -> None:
     try:
-        path.write_text(text, encoding="utf-8")
+        path.write_text(text, encoding="utf-8", newline="\n")
     except OSError as error:
         raise ArgumentError(f"{option}: cannot write {str(path)!r}: {error.strerror}") from None

@@ -17,7 +17,7 @@ from opwright.cli.prompt import input_is_redirected, piped_lines, read_prompt
 from opwright.cli.terminal import noting_ctrl_c, typed_messages
 from opwright.errors import ArgumentError, ModelError, require
 from opwright.models.llm.vision.pictures import picture_of
-from opwright.models.media.opening import STDIN
+from opwright.system.console import STDIN
 
 Part = dict[str, Any]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,6 @@ import gc
 import json
 import logging
 import os
-import shlex
 import signal
 import socket
 import sys
@@ -21,6 +20,7 @@ from opwright.server.catalog import Model, Task, task_of
 from opwright.server.guard import is_loopback, require_key
 from opwright.server.records import log
 from opwright.server.running import listen, server_for, url_of
+from opwright.system import console
 
 KEY_VARIABLE = "OPWRIGHT_API_KEY"
 #: The engine's thread waits so long for the GIL while the event loop has it, and its device may idle meanwhile.
@@ -97,7 +97,7 @@ def _serve(
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection would stall all streams while it searches the plans
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in console.INTERRUPTS:
         # uvicorn raises the signal again once it has shut down, which would end the process with a failure.
         signal.signal(number, server.handle_exit)
     print(_greeting(served, url_of(listener), key is not None), flush=True)
@@ -108,6 +108,6 @@ def _greeting(served: Mapping[str, Model], url: str, has_key: bool) -> str:
     lines = [f"Serving at {url}/v1"]
     lines += [f"  {name}: {task_of(name, model)} on {model.device}" for name, model in served.items()]
     route, body = _EXAMPLES[task_of(*next(iter(served.items())))]
-    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' * has_key
-    data = f"-d {shlex.quote(json.dumps(body))}" if body else "-F file=@talk.mp3"
+    key = f' -H "Authorization: Bearer {console.variable(KEY_VARIABLE)}"' * has_key
+    data = console.command_line(["-d", json.dumps(body)]) if body else "-F file=@talk.mp3"
     return "\n".join([*lines, f"Try: curl {url}/v1/{route}{key} {data}"])

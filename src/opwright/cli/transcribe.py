@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from opwright import models
 from opwright.cli.model_options import add_model_options, load_model
 from opwright.models.media.audio import require_audio_libraries
-from opwright.models.media.opening import STDIN
+from opwright.system.console import STDIN
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 

@@ -1,7 +1,6 @@
 """Runs the app in uvicorn."""
 
 import asyncio
-import os
 import socket
 from typing import Any
 
@@ -26,8 +25,8 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:  # a TypeError is a name that cannot be encoded
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else "no such host"
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # what `bind` itself raised
+        reason = "no such host" if isinstance(cause, socket.gaierror | TypeError) else cause.strerror
         raise ArgumentError(f"cannot listen on {host} port {port}: {reason}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; Nagle would delay tokens
     return listener

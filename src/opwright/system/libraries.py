@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
-#: The file of Intel's OpenCL runtime for CPUs.
-INTEL_OPENCL = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
 #: The functions of math.h that a kernel may name, or that LLVM calls where the processor lacks an instruction.
 _MATH = """
     acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fdim floor fma fmax fmin
@@ -15,6 +13,11 @@ _MATH = """
     tgamma trunc
 """
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # options of glibc's mallopt
+
+
+def file_name(unix: str, windows: str) -> str:
+    """The name that a library's file has here."""
+    return windows if sys.platform == "win32" else unix
 
 
 def linked_by(extension: str, dll: str) -> ctypes.CDLL:

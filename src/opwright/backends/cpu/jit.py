@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 
 from opwright.backends.cpu.host import Processor, host_processor
 from opwright.errors import KernelError, require_memory
+from opwright.system.libraries import runtime_symbols
 
 #: LLVM's context is not safe to share between threads.
 _lock = threading.RLock()
@@ -31,7 +32,7 @@ def _optimized(text: str, processor: Processor) -> Any:
     machine = _shared_machine(processor)
     try:
         module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{text}')
-        module.triple = processor.triple
+        module.triple = machine.triple  # for Windows it asks for ELF objects, which are all that MCJIT links there
         module.verify()
     except RuntimeError as error:
         raise KernelError(f"LLVM rejects a kernel: {error}") from None
@@ -57,6 +58,8 @@ def assembly(text: str, processor: Processor) -> str:
 
 @cache
 def _engine() -> Any:
+    for name, address in runtime_symbols().items():
+        llvm.add_symbol(name, address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_processor()))
     engine.detach = engine.close = engine._dispose = lambda: None  # workers may run its code until the process ends
     return engine

@@ -1,6 +1,5 @@
 """Host memory, in huge pages where the system has them. In small pages, streaming weights takes up to twice as long."""
 
-import contextlib
 import mmap
 import threading
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from opwright import system
 from opwright.backends.device import ALIGNMENT, Memory
+from opwright.system import pages
 
 _HUGE_PAGE = 2 << 20
 #: Allocations from this size up are cut from slabs, so that those smaller than a huge page can share one.
@@ -17,15 +17,11 @@ _SLAB = 16 << 20
 
 class _Slab:
     def __init__(self, size: int) -> None:
-        self.pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.pages = pages.map_private(size + _HUGE_PAGE)
         self.address = np.frombuffer(self.pages, np.uint8).ctypes.data
         self.used = -self.address % _HUGE_PAGE
         self.end = self.used + size
-        self.advise("MADV_HUGEPAGE", self.used, size // _HUGE_PAGE * _HUGE_PAGE)
-
-    def advise(self, advice: str, start: int, size: int) -> None:
-        with contextlib.suppress(AttributeError, OSError):
-            self.pages.madvise(getattr(mmap, advice), start, size)
+        pages.prefer_huge(self.pages, self.used, size // _HUGE_PAGE * _HUGE_PAGE)
 
     def take(self, size: int) -> Memory:
         memory = Memory(size, self.address + self.used, self)
@@ -62,4 +58,4 @@ class Heap:
     def free(self, memory: Memory) -> None:
         slab, memory.handle = memory.handle, None
         if isinstance(slab, _Slab):
-            slab.advise("MADV_DONTNEED", memory.address - slab.address, _in_pages(memory.size))
+            pages.discard(slab.pages, memory.address - slab.address, _in_pages(memory.size))

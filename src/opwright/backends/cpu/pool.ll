@@ -6,7 +6,7 @@
 ; A thread takes groups from its own share, then from the others'. So a step finishes even if no worker turns up.
 ; It reads the step's fields only after it has claimed a group, when the step cannot yet be over.
 
-declare i32 @sched_yield()
+declare i32 @opwright_yield() ; the system's call that lets another thread run
 
 define internal ptr @share(ptr %pool, i64 %thread) {
   %line = add i64 %thread, 3
@@ -71,7 +71,7 @@ define internal void @pause(i64 %round) {
   %long = icmp eq i64 %phase, 511
   br i1 %long, label %yield, label %out
 yield:
-  %ignored = call i32 @sched_yield()
+  %ignored = call i32 @opwright_yield()
   br label %out
 out:
   ret void

@@ -12,7 +12,7 @@ import numpy as np
 
 from opwright import system
 from opwright.backends.cpu import jit
-from opwright.backends.cpu.host import host_processor
+from opwright.backends.cpu.host import Processor, host_processor
 from opwright.backends.device import Program, Region, Slot, Step
 
 MAX_THREADS = 1024
@@ -21,14 +21,26 @@ _PATIENCE = 20000
 _LINE_WORDS = 16
 #: A kernel keeps up to a megabyte of arrays on the stack, and the program may have chosen less for its own threads.
 _STACK_BYTES = 4 << 20
+#: By architecture: an intrinsic that eases a spinning core, with its parameter's type and value.
+#: Most Arm cores do nothing for `yield`, while `isb` waits about as long as x86's `pause`.
+_SPIN_HINTS = {
+    "x86_64": ("llvm.x86.sse2.pause", "", ""),
+    **dict.fromkeys(("aarch64", "arm64"), ("llvm.aarch64.isb", "i32", " 15")),
+}
+
+
+def native_source(processor: Processor) -> str:
+    text = Path(__file__).with_name("pool.ll").read_text(encoding="utf-8")
+    if not (hint := _SPIN_HINTS.get(processor.triple.partition("-")[0])):
+        return text.replace("  RELAX", "")
+    name, kind, value = hint
+    return text.replace("  RELAX", f"  call void @{name}({kind}{value})") + f"declare void @{name}({kind})"
 
 
 class Pool:
     def __init__(self) -> None:
         processor = host_processor()
-        text = Path(__file__).with_name("pool.ll").read_text()
-        text = text.replace("  RELAX", "  call void @llvm.x86.sse2.pause()" if processor.is_x86 else "")
-        jit.link(jit.compile_object(text + "declare void @llvm.x86.sse2.pause()" * processor.is_x86, processor))
+        jit.link(jit.compile_object(native_source(processor), processor))
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self.run = ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_char_p, word)(jit.address_of("opwright_run"))
         self._work = ctypes.CFUNCTYPE(None, pointer, word, word)(jit.address_of("opwright_worker"))

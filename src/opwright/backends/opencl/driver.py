@@ -18,6 +18,7 @@ import pyopencl as cl
 
 from opwright.errors import DeviceError, Error, KernelError, OutOfMemoryError
 from opwright.lifetime import releasing
+from opwright.system.libraries import linked_by, preloaded
 
 _P, _N, _U = c_void_p, c_size_t, c_uint32
 #: The result and the parameters of each function that is called.
@@ -52,7 +53,7 @@ _BAD_KERNEL = (
 @cache
 def entry(name: str) -> Any:
     """The C function that pyopencl itself would call: a preloaded library, such as Oclgrind's, comes first."""
-    function = getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(cl._cl.__file__), name)
+    function = preloaded(name) or getattr(linked_by(cl._cl.__file__, "OpenCL.dll"), name)
     function.restype, function.argtypes = _SIGNATURES[name][0], _SIGNATURES[name][1:]
     return function
 

@@ -23,6 +23,7 @@ from opwright.compiler.precision import Mode
 from opwright.errors import Error, require
 from opwright.kernels.core.launch import Launch
 from opwright.runtime.kernel_cache import kernel_cache_of
+from opwright.system.children import MOST_AWAITED
 
 #: A sample is a batch of calls that takes about this long.
 _GPU_BATCH_SECONDS = 0.004
@@ -62,7 +63,7 @@ def launches(drawn: Drawn, device: Device, precision: Mode) -> list[Launch]:
 def prepare(device: Device, sweep: Sweep, settings: Settings) -> list[Prepared]:
     """Other processes fill the disk cache with the kernels, while this one computes the references."""
     budget = drawing.GPU if on_gpu(device) else drawing.CPU
-    processes = min(settings.threads or 1, sweep.count // _WORKLOADS_PER_PROCESS)
+    processes = min(settings.threads or 1, sweep.count // _WORKLOADS_PER_PROCESS, MOST_AWAITED)
     if processes < 2:
         return _with_references(sweep, budget)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:

@@ -17,6 +17,7 @@ from opwright.check.peers.common import needs
 from opwright.errors import ArgumentError, require
 from opwright.ops.definition import Array
 from opwright.quant.formats import FORMATS
+from opwright.system.libraries import SUFFIX
 
 Node = c_void_p
 SINGLE = ("float32",)
@@ -72,7 +73,8 @@ def extents(shape: Sequence[int]) -> list[c_int64]:
 class Library:
     def __init__(self, path: Path) -> None:
         """`path` is libggml or libggml-cpu, or their folder."""
-        file = next(iter(sorted(path.glob("libggml.*"))), path / "libggml.so") if path.is_dir() else path
+        found = [*sorted(path.glob("libggml.*")), *path.glob(f"ggml{SUFFIX}"), path / f"libggml{SUFFIX}"]
+        file = found[0] if path.is_dir() else path
         require(file.is_file(), f"--against: there is no file {str(file)!r}")
         self.path = file.absolute()
         #: The rows of ggml's operator table that have been computed.

@@ -9,8 +9,7 @@ from importlib import import_module
 from typing import IO, Any
 
 from opwright.errors import ArgumentError, ArgumentTypeError, MissingLibraryError, how_to_install, require
-
-STDIN = "/dev/stdin"
+from opwright.system.console import STDIN, can_seek
 
 
 def library(module: str, extra: str) -> Any:
@@ -34,7 +33,7 @@ def open_media(argument: str, path: str | os.PathLike[str]) -> Iterator[IO[bytes
         # Standard input may be a socket, which cannot be opened by name.
         with open(0 if path == STDIN else os.path.expanduser(path), "rb", closefd=path != STDIN) as file:
             require(file.peek(1), f"{path} is empty")
-            if file.seekable():
+            if can_seek(file):
                 yield file
                 return
             with tempfile.TemporaryFile() as copy:

@@ -1,25 +1,26 @@
-"""The child process of templates.py. It answers lines of JSON until one fails, and imports no opwright."""
+"""The child process of templates.py. It answers lines of JSON until one fails, and imports no opwright.
 
-import contextlib
+Its argument is the path of system/limits.py.
+"""
+
 import json
+import re
+import runpy
 import signal
 import sys
 import time
-from collections.abc import KeysView, ValuesView
+from collections.abc import Callable, KeysView, ValuesView
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 
-def _limit(seconds: int, memory: int) -> None:
-    """Only the soft limits are set, since a hard one could not be raised again for the next request."""
-    if sys.platform != "win32":
-        import resource
+def _strftime(form: str) -> str:
+    """Templates use glibc's `%-d`, a number with no padding, which not every C library has."""
 
-        # The time spent so far, on imports and requests, is not the template's.
-        seconds += round(time.process_time())
-        for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, memory)):
-            with contextlib.suppress(ValueError, OSError):  # already lower, or not offered by this system
-                resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+    def unpadded(field: re.Match[str]) -> str:
+        return (time.strftime(f"%{field[1]}").lstrip("0 ") or "0") if field[1] else field[0]
+
+    return time.strftime(re.sub(r"%%|%-([a-zA-Z])", unpadded, form))
 
 
 def _refuse(message: str) -> NoReturn:
@@ -110,7 +111,7 @@ def _environment(masking: _Masking) -> Any:
 
     environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation])
     environment.filters |= {"tojson": masking.to_json, "replace": masking.replace, "unmask": masking.unmask}
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: time.strftime(form)}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _strftime}
     return environment
 
 
@@ -141,18 +142,19 @@ def _template(source: str, stand_ins: tuple[tuple[str, str], ...]) -> Any:
     return _compile(_environment(_Masking(dict(stand_ins))), source)
 
 
-def _serve(request: dict[str, Any]) -> list[str]:
+def _serve(request: dict[str, Any], limit: Callable[[int, int], object]) -> list[str]:
     sys.path += [entry for entry in request["path"] if entry not in sys.path]
-    _limit(request["seconds"], request["memory"])
+    limit(request["seconds"], request["memory"])
     template = _template(request["template"], tuple(request["stand_ins"].items()))
     return [_render(template, variables, request["characters"]) for variables in request["runs"]]
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, whose end closes the input
+    limit = runpy.run_path(sys.argv[1])["limit"]
     try:
         for line in sys.stdin.buffer:
-            print(json.dumps(_serve(json.loads(line))), flush=True)
+            print(json.dumps(_serve(json.loads(line), limit)), flush=True)
     except MemoryError:
         sys.exit("it ran out of the memory that it may use")
     except Exception as error:

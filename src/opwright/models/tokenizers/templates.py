@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from opwright.errors import ModelError
+from opwright.system import limits
 
 MAX_CPU_SECONDS = 2
 MAX_WALL_SECONDS = 20  # generous, so that a busy machine does not fail a good template
-MAX_MEMORY_BYTES = 192 << 20  # where the system enforces it, as Linux does; large inputs add to it
+MAX_MEMORY_BYTES = 192 << 20  # where the system enforces it, as Linux and Windows do; large inputs add to it
 MAX_ADDED_CHARACTERS = 1 << 20  # beyond twice the input
 #: A larger request gets a child of its own, since a kept one has a lower limit on its memory.
 _MOST_SHARED_BYTES = 1 << 20
@@ -69,7 +70,14 @@ def _idle_child() -> _Child | None:
 
 
 def _new_child() -> _Child:
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("template_worker.py"))]
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-Xutf8",
+        str(Path(__file__).with_name("template_worker.py")),
+        limits.__file__,
+    ]
     try:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
@@ -90,8 +98,8 @@ def _ask(child: _Child, request: dict[str, Any]) -> list[str]:
     finally:
         timer.cancel()
     if child.wait() < 0 or not cause:
-        limits = f"{MAX_CPU_SECONDS} s of processor time, and {MAX_WALL_SECONDS} s in all"
-        raise ModelError(f"the model's chat template was stopped: it may use {limits}")
+        allowance = f"{MAX_CPU_SECONDS} s of processor time, and {MAX_WALL_SECONDS} s in all"
+        raise ModelError(f"the model's chat template was stopped: it may use {allowance}")
     raise ModelError(f"the model's chat template failed: {cause}")
 
 

@@ -1,0 +1,30 @@
+"""Memory straight from the system, and advice about it. Advice that the system does not take changes nothing."""
+
+import ctypes
+import mmap
+import sys
+from contextlib import suppress
+
+
+def map_private(size: int) -> mmap.mmap:
+    """Zeroed pages, which a forked child does not share."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def prefer_huge(pages: mmap.mmap, start: int, size: int) -> None:
+    """Only Linux gives huge pages to a program with no special right."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):  # Python or the kernel was built without them
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def discard(pages: mmap.mmap, start: int, size: int) -> None:
+    """Give these pages back to the system. Their contents are lost."""
+    if sys.platform == "win32":
+        first = ctypes.c_char.from_buffer(pages, start)
+        ctypes.windll.kernel32.DiscardVirtualMemory(ctypes.byref(first), ctypes.c_size_t(size))
+    else:
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, start, size)
