@@ -5,6 +5,8 @@ import mmap
 import sys
 from contextlib import suppress
 
+_MEM_RESET, _PAGE_READWRITE = 0x80000, 0x4
+
 
 def map_private(size: int) -> mmap.mmap:
     """Zeroed pages, which a forked child does not share."""
@@ -23,8 +25,9 @@ def prefer_huge(pages: mmap.mmap, start: int, size: int) -> None:
 def discard(pages: mmap.mmap, start: int, size: int) -> None:
     """Give these pages back to the system. Their contents are lost."""
     if sys.platform == "win32":
-        first = ctypes.c_char.from_buffer(pages, start)
-        ctypes.windll.kernel32.DiscardVirtualMemory(ctypes.byref(first), ctypes.c_size_t(size))
+        span = ctypes.byref(ctypes.c_char.from_buffer(pages, start)), ctypes.c_size_t(size)
+        ctypes.windll.kernel32.VirtualAlloc(*span, _MEM_RESET, _PAGE_READWRITE)
+        ctypes.windll.kernel32.VirtualUnlock(*span)  # takes pages that are not locked out of the working set
     else:
         with suppress(OSError):
             pages.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, start, size)

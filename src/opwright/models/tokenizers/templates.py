@@ -70,14 +70,8 @@ def _idle_child() -> _Child | None:
 
 
 def _new_child() -> _Child:
-    command = [
-        sys.executable,
-        "-I",
-        "-S",
-        "-Xutf8",
-        str(Path(__file__).with_name("template_worker.py")),
-        limits.__file__,
-    ]
+    worker = Path(__file__).with_name("template_worker.py")
+    command = [sys.executable, "-I", "-S", "-Xutf8", str(worker), limits.__file__]
     try:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
