@@ -32,7 +32,7 @@ def _devices():
 
 def _missing_drivers():
     for name, (backend, words) in SOFTWARE_DRIVERS.items():
-        found, problem = backends.status(backend)
+        found, problem, _ = backends.status(backend)
         if not any(word in f"{device.description} {device.driver}".lower() for device in found for word in words):
             yield f"{name} ({problem or 'its driver is not installed'})"
 
@@ -43,6 +43,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["OPWRIGHT_NO_FALLBACK"] = "1"
+    os.environ["OPWRIGHT_CALIBRATE"] = "0"  # a path that is slow on a software driver must still be tested
     # PoCL would otherwise spend most of each build on vectorising the loop over a group's threads.
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
     if not os.environ.get("OPWRIGHT_CACHE"):

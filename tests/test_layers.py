@@ -22,7 +22,7 @@ ROOT = Path(opwright.__file__).parent
 LAYERS = (
     *("system", "errors", "lifetime", "sizes", "ir", "quant", "backends", "kernels", "tensors", "compiler", "runtime"),
     *("lang", "schedules", "ops", "passes", "interchange", "graph", "check", "frontends", "onnx", "models"),
-    *("server", "ray", "bench", "cli"),
+    *("server", "ray", "bench", "tune", "cli"),
 )
 #: The first layer that may use the package's own namespace, which imports the operators.
 PUBLIC = "check"

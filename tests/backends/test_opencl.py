@@ -30,7 +30,7 @@ NVIDIA = SimpleNamespace(
 
 @pytest.fixture
 def opencl():
-    found, problem = backends.status("opencl")
+    found, problem, _ = backends.status("opencl")
     if not found:
         pytest.skip(problem)
     return found[0]

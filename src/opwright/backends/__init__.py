@@ -1,4 +1,8 @@
-"""Finds devices. A back end is a package here whose `discover()` lists its devices, imported only when needed."""
+"""Finds devices.
+
+A back end is a package here, imported only when needed. Its `discover()` lists its devices, and in place of each one
+that it cannot use, a sentence that says why.
+"""
 
 import dataclasses
 import os
@@ -20,6 +24,8 @@ class Status(NamedTuple):
     devices: tuple[Device, ...]
     #: Why there are none, and what to install.
     problem: str = ""
+    #: If there are some, a sentence on each further one that cannot be used.
+    ruled_out: tuple[str, ...] = ()
 
 
 _found: dict[str, Status] = {}
@@ -59,7 +65,11 @@ def _discover(backend: str) -> Status:
         return Status((), f"the package {error.name} is missing; {how_to_install(backend)}")
     except Exception as error:  # a broken driver can raise anything, and must disable only its own back end
         return Status((), " ".join(str(error).split()) or type(error).__name__)
-    return Status(found, "" if found else "its driver lists no usable device")
+    usable = tuple(each for each in found if isinstance(each, Device))
+    ruled_out = tuple(each for each in found if isinstance(each, str))
+    if not usable:
+        return Status((), "; ".join(ruled_out) or "its driver lists no usable device")
+    return Status(usable, "", ruled_out)
 
 
 def _rank(device: Device) -> int:
@@ -84,7 +94,7 @@ def _may_have_gpu() -> bool:
 
 
 def default_device() -> Device:
-    """The device that OPWRIGHT_DEVICE names, else the fastest real one."""
+    """The device that OPWRIGHT_DEVICE names, else the first real GPU that beats the CPU, else the CPU."""
     if name := os.environ.get("OPWRIGHT_DEVICE"):
         try:
             return find_device(name)
@@ -93,11 +103,13 @@ def default_device() -> Device:
     found: list[Device] = []
     for backend in BACKENDS if _may_have_gpu() or not status("cpu").devices else ("cpu",):
         found += status(backend).devices
-        if any(device.kind == "gpu" for device in found):
-            break  # nothing outranks it, so the other drivers need not load
+        for device in status(backend).devices:
+            if device.kind == "gpu" and device.calibration.beats_the_cpu:
+                return device  # nothing outranks it, so the other drivers need not load
     if not found:
         raise DeviceError(f"no device is usable; cpu: {status('cpu').problem}")
-    return min(found, key=_rank)
+    found.sort(key=_rank)
+    return next((each for each in found if each.kind == "cpu" or each.calibration.beats_the_cpu), found[0])
 
 
 def find_device(device: Device | str | None) -> Device:
@@ -110,7 +122,7 @@ def find_device(device: Device | str | None) -> Device:
         raise ArgumentTypeError(f"device must be a name such as 'cpu' or a Device, not {device!r}")
     backend = device.partition(":")[0]
     if backend in BACKENDS:
-        found, problem = status(backend)
+        found, problem, _ = status(backend)
         if not found:
             raise DeviceError(f"device {device!r} is unavailable: {problem}")
         for candidate in sorted(found, key=_rank):
@@ -130,7 +142,4 @@ def set_threads(count: int) -> None:
 
 def limited(device: Device, **limits: Any) -> Device:
     """A twin of a device with lower capabilities, for testing the code that a lesser device would get."""
-    twin = object.__new__(type(device))
-    vars(twin).update(vars(device))
-    twin.capabilities = dataclasses.replace(device.capabilities, **limits)
-    return twin
+    return device.twin(dataclasses.replace(device.capabilities, **limits))

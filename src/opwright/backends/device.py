@@ -7,11 +7,11 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,9 @@ from numpy.typing import NDArray
 from opwright.backends.sharing import Sharing
 from opwright.ir import Capabilities, DType, Int, Kernel, Value
 from opwright.ir.tma import TensorMap, tensor_maps
+
+if TYPE_CHECKING:
+    from opwright.backends.calibration import Calibration
 
 #: Every allocation starts on a multiple of this many bytes.
 ALIGNMENT = 64
@@ -77,13 +80,27 @@ class Header(NamedTuple):
     group_size: int
     shared_bytes: int
     tensor_maps: Sequence[MapHeader] | None = None
+    #: About how many a thread runs. A loop whose bounds are not constants counts once.
+    instructions: int = 0
 
     @staticmethod
     def of(kernel: Kernel) -> "Header":
         shared = sum(padded_bytes(array.size, array.dtype) for array in kernel.arrays if array.space == "shared")
         codes = "".join(_SCALAR_CODES[scalar.dtype.name] for scalar in kernel.scalars)
         maps = [*map(_map_header, tensor_maps(kernel))] or None
-        return Header(kernel.name, len(kernel.buffers), codes, kernel.group_size, shared, maps)
+        return Header(kernel.name, len(kernel.buffers), codes, kernel.group_size, shared, maps, _count(kernel.body))
+
+
+def _count(block: list[Value]) -> int:
+    total = 0
+    for value in block:
+        if value.op == "loop":
+            start, stop, step = (arg.low for arg in value.args)
+            counted = all(arg.op == "const" for arg in value.args)
+            total += _count(value.body) * (len(range(start, stop, step)) if counted else 1)
+        else:
+            total += max(_count(value.body), _count(value.orelse)) if value.op == "if" else value.lanes
+    return total
 
 
 def symbol(name: str) -> str:
@@ -108,6 +125,8 @@ class Step(NamedTuple):
     scalars: tuple[float, ...]
     #: False if it touches nothing that the steps since the last barrier wrote, and writes nothing that they read.
     barrier: bool
+    #: An estimate of its time, if the device has a watchdog.
+    seconds: float = 0.0
 
     def words(self) -> bytes:
         """The arguments at 8 bytes each: addresses, with 0 for a slot, then scalars."""
@@ -149,7 +168,8 @@ class Device(ABC):
     driver: str
     kind: Kind
     memory_bytes: int
-    capabilities: Capabilities
+    #: What its driver says that it can do. Kernels read `capabilities`.
+    claimed: Capabilities
     #: All that a binary depends on besides its kernels and the capabilities.
     target: str
     #: What the driver claims of its rounding and subnormals, if they may differ from IEEE 754's defaults.
@@ -160,6 +180,32 @@ class Device(ABC):
     reads_early = False
     #: Whether `compile` is best called from several threads at once.
     _compiles_in_parallel = True
+
+    @cached_property
+    def calibration(self) -> "Calibration":
+        from opwright.backends.calibration import calibration_of
+
+        return calibration_of(self)
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        """What the driver claims, less what measuring rules out. It waits until the device is used."""
+        return self.confirmed(self.calibration.applied(self.claimed))
+
+    def confirmed(self, capabilities: Capabilities) -> Capabilities:
+        """Without anything that the back end only guessed, and finds to be untrue."""
+        return capabilities
+
+    @cached_property
+    def has_watchdog(self) -> bool:
+        """Whether the system may reset it if one submission takes seconds: see `submissions.py`."""
+        return self.kind in ("gpu", "integrated")
+
+    def twin(self, capabilities: Capabilities) -> Self:
+        """The same device and queue, for which kernels are planned and built with other capabilities."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), capabilities=capabilities)
+        return twin
 
     def __repr__(self) -> str:
         return self.name

@@ -36,7 +36,7 @@ def encode(values: Any, dtype: str) -> Array:
 def decode(stored: Array, dtype: str) -> Array:
     """Floats as float64, quantised blocks as `Dequantized`, and the others as they are."""
     if dtype in ALL_FORMATS:
-        return _dequantize(stored, ALL_FORMATS[dtype]).astype(np.float64).view(Dequantized)
+        return decode_blocks(stored, ALL_FORMATS[dtype]).astype(np.float64).view(Dequantized)
     if dtype == "bfloat16":
         stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
@@ -47,7 +47,7 @@ def decode(stored: Array, dtype: str) -> Array:
 
 
 def as_float32(stored: Array, dtype: str) -> Array:
-    return _dequantize(stored, ALL_FORMATS[dtype]) if dtype in ALL_FORMATS else decode(stored, dtype).astype(np.float32)
+    return decode_blocks(stored, ALL_FORMATS[dtype]) if dtype in ALL_FORMATS else decode(stored, dtype).astype(np.float32)
 
 
 def bits(stored: Array) -> Array:
@@ -58,7 +58,7 @@ def is_float(dtype: str) -> bool:
     return dtype in DTYPES and DTYPES[dtype].is_float
 
 
-def _dequantize(blocks: Array, form: Format) -> Array:
+def decode_blocks(blocks: Array, form: Format) -> Array:
     """By the format's own library, which shares nothing with opwright's decoders."""
     from gguf import GGMLQuantizationType
     from gguf.quants import dequantize

@@ -24,6 +24,8 @@ _COMMANDS = {
     "ulp": "measure the worst error of each math function",
     "support": "write the table of operators from the records of real runs",
     "bench": "time operators and models",
+    "tune": "search for the tilings that are fastest on a GPU, and keep them",
+    "report": "write a device's facts, check and speed as one file, for a bug report",
     "run": "run an ONNX model, time it, and compare it with ONNX Runtime",
     "generate": "stream a language model's answer to a prompt",
     "serve": "serve models over HTTP, with OpenAI's API",
@@ -85,7 +87,7 @@ def _dispatch(words: list[str]) -> int:
             command.description = module.__doc__
             module.add_arguments(command)
     args = parser.parse_args(words)
-    if called in ("check", "bench"):  # their results must be those of the device that they name
+    if called in ("check", "bench", "report"):  # their results must be those of the device that they name
         os.environ["OPWRIGHT_NO_FALLBACK"] = "1"
     return int(module.run(args))
 

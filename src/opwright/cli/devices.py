@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from opwright import backends
+from opwright.backends import calibration
 from opwright.backends.device import Device
 from opwright.cli.display import table
 
@@ -21,12 +22,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     one = args.device is not None
     devices = [backends.find_device(args.device)] if one else backends.devices()
-    problems = {name: backends.status(name).problem for name in (() if one else backends.BACKENDS)}
-    problems = {name: problem for name, problem in problems.items() if problem}
+    problems, ruled_out = ({}, []) if one else unusable()
     default = None if one or not devices else backends.default_device().name
     if args.json:
-        report = {"format": 1, "default": default, "devices": list(map(_facts, devices)), "unavailable": problems}
-        print(json.dumps(report, indent=2))
+        report = {"format": 1, "default": default, "devices": list(map(facts, devices)), "unavailable": problems}
+        print(json.dumps({**report, "ruled_out": ruled_out}, indent=2))
         return 0
     rows = [["device", "kind", "memory", "description", "driver"]]
     for device in devices:
@@ -36,7 +36,9 @@ def run(args: Namespace) -> int:
     parts = [table(rows), table([["device", "float mode, as its driver claims"], *modes]) if modes else ""]
     if one:
         parts.append(table([[name, str(value)] for name, value in _capabilities(devices[0]).items()]))
-    parts.append("\n".join(f"{name} is unavailable: {problem}" for name, problem in problems.items()))
+    known = [(device, device.calibration if one else calibration.known(device)) for device in devices]
+    parts.append("\n".join(text for device, found in known if found for text in found.notices(device)))
+    parts.append("\n".join([*(f"{name} is unavailable: {problem}" for name, problem in problems.items()), *ruled_out]))
     print("\n\n".join(filter(None, parts)))
     return 0
 
@@ -45,10 +47,24 @@ def _mode_text(device: Device) -> str:
     return ", ".join(f"{name} {value}" for name, value in device.float_mode.items())
 
 
-def _facts(device: Device) -> dict[str, Any]:
-    facts = {key: getattr(device, key) for key in ("name", "backend", "kind", "description", "driver", "memory_bytes")}
-    return {**facts, "float_mode": device.float_mode or None, "capabilities": _capabilities(device)}
+def unusable() -> tuple[dict[str, str], list[str]]:
+    """Why each back end has no device, if it has none, and a sentence on each card that the others rule out."""
+    statuses = {name: backends.status(name) for name in backends.BACKENDS}
+    ruled_out = [f"{name}: {text}" for name, status in statuses.items() for text in status.ruled_out]
+    return {name: status.problem for name, status in statuses.items() if status.problem}, ruled_out
+
+
+def about(device: Device) -> dict[str, Any]:
+    """What is known without using it."""
+    return {key: getattr(device, key) for key in ("name", "backend", "kind", "description", "driver", "memory_bytes")}
+
+
+def facts(device: Device) -> dict[str, Any]:
+    measured = {"capabilities": _capabilities(device), "calibration": asdict(device.calibration)}
+    return {**about(device), "float_mode": device.float_mode or None, **measured}
 
 
 def _capabilities(device: Device) -> dict[str, Any]:
-    return {_REPORTED_AS.get(name, name): value for name, value in asdict(device.capabilities).items()}
+    fields = asdict(device.capabilities)
+    del fields["tuned"]  # the calibration has it
+    return {_REPORTED_AS.get(name, name): value for name, value in fields.items()}

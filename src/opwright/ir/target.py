@@ -1,6 +1,8 @@
 """What a device can do. Kernels read this record and never a back end's name."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Capabilities:
     #: The size of a warp: the threads that `shuffle_xor` spans. With 1, reductions go through shared memory.
     subgroup_size: int = 1
     shared_bytes: int = 16384
+    #: The 32-bit registers beyond which a GPU's thread spills, or leaves too few others running: 256, 128 or 64.
+    thread_registers: int = 256
     #: The largest single allocation.
     max_allocation: int = 1 << 27
     #: The arguments that one kernel may take, at 8 bytes each. OpenCL promises 1,024 bytes.
@@ -38,6 +42,10 @@ class Capabilities:
     unsigned_dot: bool = False
     #: A CPU's `dot` of whole bytes is one instruction (VNNI, `sdot`). AVX2 alone takes several.
     byte_dot: bool = False
+    #: Arm's int8 matrix product (`i8mm.py`) exists too.
+    i8mm: bool = False
+    #: A CPU's products take a factor from any lane of a register, as Arm's do. x86's broadcast it from memory.
+    multiplies_by_lane: bool = False
     #: The `lookup` instruction exists for a whole vector. If not, it is written out with masks.
     native_lookup: bool = False
     #: A CPU's tile registers and their bf16 product (`amx.py`) exist. Then vectors have 16 lanes.
@@ -64,10 +72,17 @@ class Capabilities:
     wgmma: bool = False
     #: The driver may take minutes over a long unrolled kernel, as those of OpenCL and SYCL on a CPU do.
     slow_compiler: bool = False
+    #: What `opwright tune` found for tables of `kernels/tuning`, by name. No binary depends on it but through its key.
+    tuned: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
 
     @property
     def is_cpu(self) -> bool:
         return self.vector_lanes > 1
+
+    @property
+    def has_i8mm(self) -> bool:
+        """It is switched off with the dot product that it extends."""
+        return self.i8mm and self.native_dot and self.byte_dot
 
     @property
     def adds_byte_pairs(self) -> bool:

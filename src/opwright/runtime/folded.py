@@ -6,16 +6,17 @@ in their inputs' shapes, hold one copy of each packed weight. It is freed with t
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from opwright.backends.device import Device, Region, Step
+from opwright.backends.device import Device, Header, Region, Step
 from opwright.compiler import arena
 from opwright.compiler.constants import bytes_of
 from opwright.kernels.core.formula import FOREIGN
 from opwright.kernels.core.launch import Launch, Ref
 from opwright.runtime.disk_cache import digest
+from opwright.runtime.estimate import estimated_seconds
 from opwright.runtime.kernel_cache import kernel_cache_of
 from opwright.tensors.storage import Storage, allocator_of
 
@@ -92,9 +93,11 @@ def _run(device: Device, launches: Sequence[Launch], results: dict[Hashable, Sto
             return arenas[number].memory, start + ref.offset
         return (ref.buffer if isinstance(ref.buffer, Storage) else results[ref.buffer]).memory, ref.offset
 
+    def step(launch: Launch, function: Any, header: Header) -> Step:
+        buffers = tuple(map(region, launch.arguments.refs))
+        seconds = estimated_seconds(device, launch, header, int)
+        return Step(function, header, launch.groups, buffers, tuple(launch.arguments.values), True, seconds)
+
     cache = kernel_cache_of(device)
-    steps = [
-        Step(*loaded, launch.groups, tuple(map(region, launch.arguments.refs)), tuple(launch.arguments.values), True)
-        for launch, loaded in zip(launches, cache.load(launches))
-    ]
+    steps = [step(launch, *loaded) for launch, loaded in zip(launches, cache.load(launches))]
     cache.record(steps, 0).run([])

@@ -18,6 +18,7 @@ from opwright.compiler.placement import NoRoom
 from opwright.compiler.trace import Node
 from opwright.errors import OutOfMemoryError
 from opwright.kernels.core.launch import Launch
+from opwright.runtime.estimate import estimated_seconds
 from opwright.runtime.faults import EarlyFaults, Faults, new_faults
 from opwright.runtime.folded import Folded, fold
 from opwright.runtime.kernel_cache import Loaded, kernel_cache_of
@@ -220,7 +221,9 @@ class Plan:
         launch = self.launches[at]
         buffers = tuple([self._resolve(ref.buffer, self._bound(ref.offset)) for ref in launch.arguments.refs])
         scalars = tuple(map(self._bound, launch.arguments.values))
-        return Step(*self._loaded[at], self._bound(launch.groups), buffers, scalars, self._memory.barriers[at])
+        function, header = self._loaded[at]
+        seconds = estimated_seconds(self.device, launch, header, self._bound)
+        return Step(function, header, self._bound(launch.groups), buffers, scalars, self._memory.barriers[at], seconds)
 
     def _resolve(self, buffer: Hashable, offset: int) -> Region | Slot:
         if isinstance(buffer, Storage):

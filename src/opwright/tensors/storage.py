@@ -96,21 +96,30 @@ class Allocator(Guarded):
                 memory = self._from_driver(size)
             except OutOfMemoryError:
                 gc.collect()  # tensors that only a cycle still holds
-                self.release()
+                for each in self._sharers():
+                    each._release_idle()
                 memory = self._from_driver(size)
             self._peak_bytes = max(self._peak_bytes, self.held_bytes - self.idle_bytes())
             return memory
 
     def _from_driver(self, size: int) -> Memory:
         # A driver or an operating system may promise more than it has, and end the process when that is touched.
-        if self.held_bytes + size > self.device.memory_bytes:
-            raise OutOfMemoryError(
-                f"{self.device} cannot allocate {size:,} bytes: {self.held_bytes:,} of its"
-                f" {self.device.memory_bytes:,} are in use"
-            )
+        for owners in ([self], self._sharers()):
+            held = sum(each.held_bytes for each in owners)
+            if held + size > (most := max(each.device.memory_bytes for each in owners)):
+                whose = "its" if len(owners) == 1 else "the host's"
+                raise OutOfMemoryError(
+                    f"{self.device} cannot allocate {size:,} bytes: {held:,} of {whose} {most:,} are in use"
+                )
         memory = self.device.allocate(size)
         self.held_bytes += size
         return memory
+
+    def _sharers(self) -> list["Allocator"]:
+        """Itself, and the others that draw on the same memory: an integrated GPU's is the CPU's."""
+        shared = ("cpu", "integrated")
+        others = [each for each in _allocators.copy().values() if each is not self and each.device.kind in shared]
+        return [self, *others] if self.device.kind in shared else [self]
 
     def idle_bytes(self) -> int:
         return sum([size * len(free) for size, free in self.free_lists.copy().items() if free])
@@ -127,6 +136,14 @@ class Allocator(Guarded):
                     self.held_bytes -= size
                     del self.leases[memory]
                     self.device.free(memory)
+
+    def _release_idle(self) -> None:
+        """As `release`, unless another thread is inside. That one may be waiting for the caller's allocator."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self.release()
+            finally:
+                self._lock.release()
 
 
 def too_large(nbytes: int, device: Device) -> str:

@@ -43,7 +43,7 @@ class CudaDevice(Device):
         shared_bytes = max(
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), _STATIC_SHARED_BYTES
         )  # Volta began opting in
-        self.capabilities = compiler.capabilities_of(compute_units, shared_bytes, self.memory_bytes, self.architecture)
+        self.claimed = compiler.capabilities_of(compute_units, shared_bytes, self.memory_bytes, self.architecture)
         self.target = f"sm_{self.architecture} {self.driver}"
         self._overlaps = compiler.can_overlap(self.architecture) and card.cuda >= _GRAPHS_OVERLAP
         self._context = Context(handle)

@@ -87,7 +87,7 @@ class OpenClDevice(Device):
             return _dialect_of(self._driver)
 
     @cached_property
-    def capabilities(self) -> Capabilities:  # type: ignore[override]
+    def claimed(self) -> Capabilities:  # type: ignore[override]
         handle = self._driver.device
         found = self.dialect
         nvidia = nvidia_architecture(handle)
@@ -98,6 +98,7 @@ class OpenClDevice(Device):
             max_groups=(2**31 - 1) // (1 if nvidia else group_limit),  # some drivers count threads in 32 bits
             subgroup_size=preferred_subgroup(found.subgroup_sizes),
             shared_bytes=handle.local_mem_size - (_NVIDIA_RESERVED_BYTES if nvidia else 0),
+            thread_registers=64 if handle.vendor_id == _INTEL and self.kind != "software" else 256,
             max_allocation=handle.max_mem_alloc_size,
             max_arguments=min(handle.max_parameter_size // 8, 255),  # many drivers compile by way of SPIR-V
             float64="cl_khr_fp64" in handle.extensions.split(),

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from opwright.backends.device import Program, Region, Slot, Step, symbol
 from opwright.backends.native_calls import Call, CallTable, Word
 from opwright.backends.opencl.driver import Driver, Handle, entry
+from opwright.backends.submissions import Part, submissions
 
 #: A slot is three words: its memory object, its offset, and its allocation's serial number.
 _OBJECT, _OFFSET, _SERIAL, _SLOT_WORDS = range(4)
 #: Drivers hold launches back until a flush, so the device starts on these while the rest are queued.
-_FLUSH_STEPS = 32
+_FLUSH_LAUNCHES = 32
 
 
 class OpenClProgram(Program):
@@ -23,13 +24,14 @@ class OpenClProgram(Program):
         self._calls: list[Call] = []
         self._actions: list[str] = []
         self._patches: list[tuple[int, Word]] = []
-        for number, step in enumerate(steps, 1):
-            kernel = driver.kernel(step.function, symbol(step.header.name))
-            self._kept.append(kernel)
-            self._bind(kernel, step)
-            self._launch(kernel, step, max_groups)
-            if number % _FLUSH_STEPS == 0 or number == len(steps):
-                self._add("clFlush", step, self._queue)
+        for submission in submissions(steps, max_groups, _FLUSH_LAUNCHES):
+            for part in submission:
+                if part.first == 0:
+                    kernel = driver.kernel(part.step.function, symbol(part.step.header.name))
+                    self._kept.append(kernel)
+                    self._bind(kernel, part.step)
+                self._launch(kernel, part)
+            self._add("clFlush", part.step, self._queue)
         self._table = CallTable(self._calls, _SLOT_WORDS * slots, self._patches)
 
     def _add(self, name: str, step: Step, *arguments: int, watches: int | None = None) -> None:
@@ -60,16 +62,17 @@ class OpenClProgram(Program):
         self._patches.append((cell, word))
         self._add("clSetKernelArg", step, kernel.pointer, position, 8, cell, watches=watches)
 
-    def _launch(self, kernel: Handle, step: Step, max_groups: int) -> None:
-        """A grid above the limit is folded into several launches, so there are no spare groups to skip."""
+    def _launch(self, kernel: Handle, part: Part) -> None:
+        """A kernel's last argument is its first workgroup."""
+        step, first, groups = part
         position = 2 * len(step.buffers) + len(step.scalars)
         size = step.header.group_size
-        self._driver.set_argument(kernel, position, bytes(4))
-        for first in range(0, step.groups, max_groups):
-            if step.groups > max_groups:
-                self._add("clSetKernelArg", step, kernel.pointer, position, 4, self._cell(first))
-            threads = self._cell(min(max_groups, step.groups - first) * size)
-            self._add("clEnqueueNDRangeKernel", step, self._queue, kernel.pointer, 1, 0, threads, self._cell(size))
+        if groups == step.groups:
+            self._driver.set_argument(kernel, position, bytes(4))
+        else:
+            self._add("clSetKernelArg", step, kernel.pointer, position, 4, self._cell(first))
+        threads = self._cell(groups * size)
+        self._add("clEnqueueNDRangeKernel", step, self._queue, kernel.pointer, 1, 0, threads, self._cell(size))
 
     def run(self, slots: Sequence[Region]) -> None:
         words = [word for memory, offset in slots for word in (memory.address, offset, memory.handle.serial)]

@@ -58,12 +58,13 @@ class SyclDevice(Device):
         #: The sizes that a kernel can ask for. `shuffle_xor` is an instruction of Intel's.
         self.subgroup_sizes: tuple[int, ...] = tuple(handle.sub_group_sizes) if "Intel" in handle.vendor else ()
         group = min(handle.max_work_group_size, 1024 if handle.has_aspect_cpu else 256)
-        self.capabilities = Capabilities(
+        self.claimed = Capabilities(
             compute_units=handle.max_compute_units if handle.has_aspect_cpu else max(1, handle.max_compute_units // 8),
             max_group_size=group,
             max_groups=(2**31 - 1) // group,  # the runtime wants a launch's threads to fit an int
             subgroup_size=16 if 16 in self.subgroup_sizes else min(self.subgroup_sizes, default=1),
             shared_bytes=min(handle.local_mem_size, 65536),
+            thread_registers=256 if handle.has_aspect_cpu else 64,  # on Intel's GPUs, in a subgroup of 16
             max_allocation=handle.max_mem_alloc_size,
             float64=handle.has_aspect_fp64,
             native_half=handle.has_aspect_fp16 and "Intel" in handle.vendor,  # subnormal halves are optional elsewhere

@@ -4,7 +4,7 @@ from opwright.backends.device import Device
 from opwright.errors import DeviceError
 
 
-def discover() -> list[Device]:
+def discover() -> list[Device | str]:
     try:
         from opwright.backends.vulkan.device import find_devices
     except OSError as error:  # the bindings open the loader when they are imported

@@ -6,7 +6,10 @@ from typing import Any
 
 from opwright.backends.spirv.shader import Dialect
 from opwright.backends.vulkan.driver import NULL, create, ffi, lib, listed, pointer, text, vk
+from opwright.backends.vulkan.heaps import Heaps, room_in_budget
+from opwright.backends.vulkan.subgroups import Offer
 from opwright.ir import Capabilities
+from opwright.system import processors
 
 VERSION_1_2, VERSION_1_3 = (1 << 22 | minor << 12 for minor in (2, 3))
 #: The size of the uniform block that holds one launch's arguments.
@@ -17,6 +20,13 @@ _BFLOAT16 = "VK_KHR_shader_bfloat16"
 #: The bindings predate that extension. This is the number of both its structure of features and its component type.
 _BFLOAT16_CODE = 1000141000
 _SUBSET = "VK_KHR_portability_subset"
+_BUDGET = "VK_EXT_memory_budget"
+_NVIDIA, _INTEL = 0x10DE, 0x8086
+_AMD_CORES = "VK_AMD_shader_core_properties"
+#: From RDNA 2 on, a SIMD holds this many subgroups. No earlier generation has the same number.
+_RDNA2_WAVES = 16
+#: Part of Vulkan 1.3. Older releases of MoltenVK have it as an extension.
+_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 #: For each structure of features, those that every kernel may need and those that are used where present.
 _FEATURES = {
     "Features": (("shaderInt64", "shaderInt16"), ()),
@@ -26,6 +36,7 @@ _FEATURES = {
         ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     ),
     "Vulkan13Features": ((), ("subgroupSizeControl", "computeFullSubgroups", "shaderIntegerDotProduct")),
+    "SubgroupSizeControlFeatures": ((), ("subgroupSizeControl", "computeFullSubgroups")),
     "CooperativeMatrixFeaturesKHR": ((), ("cooperativeMatrix",)),
 }
 #: Where a vendor tells the number of compute units.
@@ -70,8 +81,8 @@ class Adapter:
         self.v11 = self._query("Vulkan11Properties")
         self.v12 = self._query("Vulkan12Properties")
         self.v13: Any = self._query("Vulkan13Properties") if self.version >= VERSION_1_3 else None
-        self.memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
-        lib.vkGetPhysicalDeviceMemoryProperties(self.handle, self.memory)
+        self.subgroups = self._subgroups()
+        self.heaps = Heaps.of(self.handle, self.type == lib.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU)
         families = listed(lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", self.handle)
         usable = [at for at, family in enumerate(families) if family.queueFlags & lib.VK_QUEUE_COMPUTE_BIT]
         # A queue that cannot draw does not wait behind the desktop.
@@ -88,9 +99,12 @@ class Adapter:
         return found
 
     def _features(self, name: str) -> list[str]:
-        if (name == "Vulkan13Features" and self.version < VERSION_1_3) or (
-            "KHR" in name and _COOPERATIVE_MATRIX not in self.extensions
-        ):
+        exists = {
+            "Vulkan13Features": self.version >= VERSION_1_3,
+            "SubgroupSizeControlFeatures": self.version < VERSION_1_3 and _SIZE_CONTROL in self.extensions,
+            "CooperativeMatrixFeaturesKHR": _COOPERATIVE_MATRIX in self.extensions,
+        }
+        if not exists.get(name, True):
             return []
         if name == "Features":
             offered = ffi.new("VkPhysicalDeviceFeatures*")
@@ -107,7 +121,8 @@ class Adapter:
         enabled = {name: _structure(name, **dict.fromkeys(on, 1)) for name, on in self.features.items() if on}
         core, *chain = enabled.values()
         chain += [_bfloat16_features(True)] * self._has_bfloat16()
-        extensions = self.extensions & {_COOPERATIVE_MATRIX, _SUBSET, *[_BFLOAT16] * self._has_bfloat16()}
+        wanted = {_COOPERATIVE_MATRIX, _SUBSET, _BUDGET, _SIZE_CONTROL, *[_BFLOAT16] * self._has_bfloat16()}
+        extensions = self.extensions & wanted
         for structure, following in pairwise(chain):
             structure.pNext = pointer(following)
         # A list copies its structures but not the arrays that they own, so this one must outlive the call by name.
@@ -120,16 +135,13 @@ class Adapter:
         )
         return create("Device", self.handle, info)
 
-    def memory_type(self, allowed: int, needed: int, wanted: int, unwanted: int) -> int:
-        """The best memory type among the `allowed` bits that has the `needed` properties."""
-        flags = {at: self.memory.memoryTypes[at].propertyFlags for at in range(self.memory.memoryTypeCount)}
-        usable = [at for at in flags if allowed >> at & 1 and flags[at] & needed == needed]
-        return min(usable, key=lambda at: (~flags[at] & wanted, flags[at] & unwanted))
+    def room(self, heap: int) -> int:
+        """The bytes that a heap can still give. Past its budget a driver pages, or takes memory from the desktop."""
+        return room_in_budget(self.handle, heap) if _BUDGET in self.extensions else self.heaps.sizes[heap]
 
     @property
     def memory_bytes(self) -> int:
-        heaps = (self.memory.memoryHeaps[at] for at in range(self.memory.memoryHeapCount))
-        return max(int(heap.size) for heap in heaps if heap.flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        return self.heaps.total_bytes(processors.memory_bytes())
 
     @property
     def driver(self) -> str:
@@ -141,38 +153,55 @@ class Adapter:
         properties = self._properties
         return f"{properties.vendorID:x}-{properties.deviceID:x}-{bytes(properties.pipelineCacheUUID).hex()}"
 
-    @property
-    def varies_subgroups(self) -> bool:
-        """Whether the driver chooses among subgroup sizes, unless a pipeline names one."""
-        return self.v13 is not None and bool(self.v13.minSubgroupSize != self.v13.maxSubgroupSize)
-
-    def _subgroup_size(self) -> int:
+    def _subgroups(self) -> Offer:
         compute = lib.VK_SHADER_STAGE_COMPUTE_BIT
-        usable = (
-            self.has("computeFullSubgroups")
-            and self.v11.subgroupSupportedStages & compute
-            and self.v11.subgroupSupportedOperations & lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
-            and (not self.varies_subgroups or self.v13.requiredSubgroupSizeStages & compute)
-        )
-        return int(self.v11.subgroupSize) if usable else 1
+        vendor = self._properties.vendorID
+        default = self.v11.subgroupSize
+        if not self.has("computeFullSubgroups"):
+            return Offer(vendor, default, default, default, is_usable=False, takes_requests=False)
+        control = self.v13 or self._query("SubgroupSizeControlProperties")
+        shuffles = self.v11.subgroupSupportedOperations & lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        is_usable = bool(shuffles and self.v11.subgroupSupportedStages & compute)
+        takes_requests = self.has("subgroupSizeControl") and bool(control.requiredSubgroupSizeStages & compute)
+        self._most_subgroups = control.maxComputeWorkgroupSubgroups
+        return Offer(vendor, default, control.minSubgroupSize, control.maxSubgroupSize, is_usable, takes_requests)
 
-    def _widths(self, control: str, independence: int) -> tuple[int, ...]:
+    def _widths(self, control: str, independence: int, wanted: tuple[int, ...] = (16, 32, 64)) -> tuple[int, ...]:
         """The float widths that can be given a control. Some devices set it only for several widths at once."""
         together: dict[int, list[tuple[int, ...]]] = {
             lib.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL: [(16,), (32,), (64,)],
             lib.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY: [(32,), (16, 64)],
         }
         groups = together.get(independence, [(16, 32, 64)])
-        offered = {width for width in (16, 32, 64) if getattr(self.v12, f"shader{control}Float{width}")}
+        offered = {width for width in wanted if getattr(self.v12, f"shader{control}Float{width}")}
         return tuple(width for group in groups if offered.issuperset(group) for width in group)
 
+    def _is_amd_before_rdna2(self) -> bool:
+        if _AMD_CORES not in self.extensions:
+            return False
+        return bool(self._query("ShaderCorePropertiesAMD").wavefrontsPerSimd != _RDNA2_WAVES)
+
+    def _thread_registers(self) -> int:
+        """Only NVIDIA's GPUs, and AMD's from RDNA 2 on, run well with 256. Intel's have 64 in a subgroup of 16."""
+        if self.type == lib.VK_PHYSICAL_DEVICE_TYPE_CPU:
+            return 256
+        if _AMD_CORES not in self.extensions:
+            return {_NVIDIA: 256, _INTEL: 64}.get(self._properties.vendorID, 128)
+        # Before Mesa 23, RADV uses only 128 of RDNA 3's, which is the first generation with this dot product.
+        is_old_radv = self.v12.driverID == lib.VK_DRIVER_ID_MESA_RADV and self._properties.driverVersion >> 22 < 23
+        is_rdna3 = self.v13 and self.v13.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+        return 128 if self._is_amd_before_rdna2() or (is_old_radv and is_rdna3) else 256
+
     def dialect(self) -> Dialect:
+        # There `mad` is one instruction only as `v_mad_f32`, which rounds as two would but flushes subnormals.
+        subnormals = (16, 64) if self._is_amd_before_rdna2() else (16, 32, 64)
         return Dialect(
             nearest_even=self._widths("RoundingModeRTE", self.v12.roundingModeIndependence),
-            keeps_subnormals=self._widths("DenormPreserve", self.v12.denormBehaviorIndependence),
+            keeps_subnormals=self._widths("DenormPreserve", self.v12.denormBehaviorIndependence, subnormals),
             keeps_specials=self._widths("SignedZeroInfNanPreserve", lib.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL),
-            subgroup_size=self._subgroup_size(),
+            subgroup_size=self.subgroups.size,
             hides_sign_extension=self.v12.driverID == lib.VK_DRIVER_ID_MESA_LLVMPIPE,
+            only_fma=self.v12.driverID == lib.VK_DRIVER_ID_MOLTENVK,
         )
 
     def _has_bfloat16(self) -> bool:
@@ -209,9 +238,11 @@ class Adapter:
     def capabilities(self) -> Capabilities:
         dialect = self.dialect()
         limits = self.limits
-        group = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024)
-        if self.varies_subgroups and dialect.subgroup_size > 1:
-            group = min(group, self.v13.maxComputeWorkgroupSubgroups * dialect.subgroup_size)
+        registers = self._thread_registers()
+        useful = 1024 if registers == 256 else 512  # a workgroup's threads share one compute unit's registers
+        group = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], useful)
+        if self.subgroups.requested:
+            group = min(group, self._most_subgroups * dialect.subgroup_size)
         largest = min(self.v11.maxMemoryAllocationSize, self.memory_bytes)
         controls = (dialect.nearest_even, dialect.keeps_subnormals, dialect.keeps_specials)
         shapes = self._mma_shapes(lib.VK_COMPONENT_TYPE_FLOAT16_KHR) if dialect.subgroup_size > 1 else []
@@ -223,6 +254,7 @@ class Adapter:
             max_groups=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
             subgroup_size=dialect.subgroup_size,
             shared_bytes=limits.maxComputeSharedMemorySize,
+            thread_registers=registers,
             max_allocation=min(largest, self.v13.maxBufferSize if self.v13 else largest) // 256 * 256,
             max_arguments=ARGUMENT_BYTES // 8,
             float64=False,  # float64's math functions are the device's own, and Vulkan has none
@@ -231,5 +263,6 @@ class Adapter:
             native_fma=False,  # Vulkan lets Fma round twice
             native_dot=self.has("shaderIntegerDotProduct"),
             mma_shape=mma_shape,
+            mma_registers=mma_shape == (16, 16, 16) and dialect.subgroup_size == 32,  # a guess, which the device tries
             mma_bf16=self._has_bfloat16() and mma_shape in self._mma_shapes(_BFLOAT16_CODE),
         )

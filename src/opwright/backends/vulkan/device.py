@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from opwright.backends import fragment_layout
@@ -46,7 +46,7 @@ def _instance() -> Any:
     return instance[0]
 
 
-def find_devices() -> list["VulkanDevice"]:
+def find_devices() -> list["VulkanDevice | str"]:
     instance = _instance()
     try:
         handles = list(listed(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance))
@@ -54,9 +54,10 @@ def find_devices() -> list["VulkanDevice"]:
         raise DeviceError(f"{_NO_DRIVER} ({error})") from None
     adapters = [Adapter(instance, handle) for handle in handles]
     usable = [adapter for adapter in adapters if not adapter.problem]
+    ruled_out = [f"{each.name} is ruled out: {each.problem}" for each in adapters if each.problem]
     if not usable:
-        raise DeviceError("; ".join(f"{each.name} is ruled out: {each.problem}" for each in adapters) or _NO_DRIVER)
-    return [VulkanDevice(index, adapter) for index, adapter in enumerate(usable)]
+        raise DeviceError("; ".join(ruled_out) or _NO_DRIVER)
+    return [*(VulkanDevice(index, adapter) for index, adapter in enumerate(usable)), *ruled_out]
 
 
 class VulkanDevice(Device):
@@ -69,7 +70,7 @@ class VulkanDevice(Device):
         self.driver = adapter.driver
         self.kind = _KINDS.get(adapter.type, "integrated")
         self.memory_bytes = adapter.memory_bytes
-        self._claimed = adapter.capabilities()
+        self.claimed = adapter.capabilities()
         self.dialect = dialect = adapter.dialect()
         self.target = f"Vulkan {dialect}"
         #: What the driver promises. Where it promises nothing, it may do as it likes.
@@ -82,15 +83,10 @@ class VulkanDevice(Device):
         #: The pipelines that end with `loop_limit`'s canary.
         self._with_canary: set[Any] = set()
 
-    @cached_property
-    def capabilities(self) -> Capabilities:  # type: ignore[override]
-        """What the driver claims, and what a trial on the device adds to that. It waits until the device is used."""
-        claimed = self._claimed
-        if claimed.mma_shape != (16, 16, 16) or claimed.subgroup_size != 32:
-            return claimed
-        twin = object.__new__(VulkanDevice)
-        vars(twin).update(vars(self), capabilities=replace(claimed, mma_registers=True))
-        return twin.capabilities if fragment_layout.is_known(twin, twin.capabilities) else claimed
+    def confirmed(self, capabilities: Capabilities) -> Capabilities:
+        if capabilities.mma_registers and not fragment_layout.is_known(self.twin(capabilities), capabilities):
+            return replace(capabilities, mma_registers=False)
+        return capabilities
 
     def allocate(self, size: int) -> Memory:
         if size > (most := self.capabilities.max_allocation):

@@ -6,6 +6,7 @@ from typing import Any
 from opwright.backends.device import Memory
 from opwright.backends.vulkan.adapter import Adapter
 from opwright.backends.vulkan.driver import NULL, check, create, ffi, lib, pointer, vk
+from opwright.backends.vulkan.heaps import MemoryType
 from opwright.errors import OutOfMemoryError
 
 #: The most that Vulkan may ask of a uniform block's offset, and so the unit of all that is handed out.
@@ -18,8 +19,6 @@ _KERNELS = (
     | lib.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
     | lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
 )
-_LOCAL, _VISIBLE = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
-_COHERENT, _CACHED = lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT, lib.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 
 
 def rounded(size: int) -> int:
@@ -35,19 +34,36 @@ class Buffer:
         usage = _COPIES if staging else _COPIES | _KERNELS
         self.handle = create("Buffer", device, vk.VkBufferCreateInfo(size=size, usage=usage))
         self.memory = NULL
-        needs, memory = ffi.new("VkMemoryRequirements*"), ffi.new("VkDeviceMemory*")
+        needs = ffi.new("VkMemoryRequirements*")
         lib.vkGetBufferMemoryRequirements(device, self.handle, needs)
-        properties = (_VISIBLE | _COHERENT, _CACHED, _LOCAL) if staging else (_LOCAL, 0, _VISIBLE)
-        flags = vk.VkMemoryAllocateFlagsInfo(flags=0 if staging else lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        kind = adapter.memory_type(needs.memoryTypeBits, *properties)
-        info = vk.VkMemoryAllocateInfo(pNext=pointer(flags), allocationSize=needs.size, memoryTypeIndex=kind)
         try:
-            check(lib.vkAllocateMemory(device, pointer(info), NULL, memory))
-            self.memory = memory[0]
+            if staging:
+                self._allocate(adapter.heaps.for_staging(needs.memoryTypeBits), needs.size, 0)
+            else:
+                self._allocate_within_budget(adapter, needs)
             check(lib.vkBindBufferMemory(device, self.handle, self.memory, 0))
         except BaseException:
             Buffer.destroy(self)
             raise
+
+    def _allocate(self, kind: MemoryType, size: int, flags: int) -> None:
+        memory = ffi.new("VkDeviceMemory*")
+        options = vk.VkMemoryAllocateFlagsInfo(flags=flags)
+        info = vk.VkMemoryAllocateInfo(pNext=pointer(options), allocationSize=size, memoryTypeIndex=kind.number)
+        check(lib.vkAllocateMemory(self.device, pointer(info), NULL, memory))
+        self.memory = memory[0]
+
+    def _allocate_within_budget(self, adapter: Adapter, needs: Any) -> None:
+        cause = "no kind of its memory can hold a buffer"
+        for kind in adapter.heaps.for_tensors(needs.memoryTypeBits):
+            if needs.size > (room := adapter.room(kind.heap)):
+                cause = f"the driver's budget has room for {room:,}"
+                continue
+            try:
+                return self._allocate(kind, needs.size, lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+            except OutOfMemoryError as error:
+                cause = str(error)
+        raise OutOfMemoryError(cause)
 
     def mapped(self) -> Any:
         start = ffi.new("void**")

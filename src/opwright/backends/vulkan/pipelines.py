@@ -27,7 +27,7 @@ class Shader(NamedTuple):
 class Pipelines:
     def __init__(self, adapter: Adapter, device: Any) -> None:
         self._device = device
-        self._named_subgroup = adapter.dialect().subgroup_size if adapter.varies_subgroups else 0
+        self._named_subgroup = adapter.subgroups.requested
         binding = vk.VkDescriptorSetLayoutBinding(
             descriptorType=_ARGUMENTS, descriptorCount=1, stageFlags=lib.VK_SHADER_STAGE_COMPUTE_BIT
         )

@@ -5,20 +5,23 @@ When the slots move, a queued write patches the table, so runs that are still wa
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opwright.backends.device import Memory, Program, Region, Slot, Step
+from opwright.backends.submissions import Part, submissions
 from opwright.backends.vulkan.adapter import ARGUMENT_BYTES
 from opwright.backends.vulkan.context import Context
 from opwright.backends.vulkan.driver import check, lib, pointer, vk
 from opwright.backends.vulkan.memory import GRAIN
 from opwright.backends.vulkan.queue import before_program, between_steps, offset_in_block
+from opwright.ir.threads import MAX_GROUPS
 from opwright.lifetime import releasing
 
-#: Systems reset a device that spends seconds on one submission, so one ends after this many launches or threads.
-MAX_LAUNCHES, MAX_THREADS = 512, 1 << 28
+#: Drivers may count a launch's threads in 32 bits.
+_MAX_THREADS = 1 << 28
 
 _COMPUTE = lib.VK_PIPELINE_BIND_POINT_COMPUTE
 _REPLAYED = vk.VkCommandBufferBeginInfo(flags=lib.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
@@ -32,32 +35,17 @@ class Launch(NamedTuple):
     columns: int
     rows: int
 
-    @property
-    def threads(self) -> int:
-        return self.columns * self.rows * self.step.header.group_size
 
-
-def split_grid(step: Step, max_groups: int) -> Iterator[Launch]:
-    """Rectangles that cover a step's groups exactly."""
-    first = 0
-    most = MAX_THREADS // step.header.group_size
-    while first < step.groups:
-        groups = min(step.groups - first, most)
+def split_grid(part: Part, max_groups: int) -> Iterator[Launch]:
+    """Rectangles that cover a part's groups exactly."""
+    step, first, _ = part
+    stop = first + part.groups
+    while first < stop:
+        groups = min(stop - first, _MAX_THREADS // step.header.group_size)
         columns = min(groups, max_groups)
         rows = min(groups // columns, max_groups, 65535)
         yield Launch(step, first, columns, rows)
         first += columns * rows
-
-
-def submissions(launches: Sequence[Launch]) -> Iterator[range]:
-    start = threads = 0
-    for at, launch in enumerate(launches):
-        if at - start == MAX_LAUNCHES or threads + launch.threads > MAX_THREADS:
-            yield range(start, at)
-            start = at
-            threads = 0
-        threads += launch.threads
-    yield range(start, len(launches))
 
 
 class VulkanProgram(Program):
@@ -65,15 +53,18 @@ class VulkanProgram(Program):
         self._context = context
         self._commands: list[Any] = []
         self._addresses: list[int] | None = None
-        launches = [launch for step in steps for launch in split_grid(step, max_groups)]
-        starts = self._lay_out(launches)
+        batches = [
+            [x for part in each for x in split_grid(part, max_groups)] for each in submissions(steps, MAX_GROUPS)
+        ]
+        starts = self._lay_out([launch for batch in batches for launch in batch])
+        numbers = count()
         with context.entered():
             table = context.allocate(self._words.nbytes + ARGUMENT_BYTES)
             self._token = releasing(_release, context, table, self._commands)
             self._region = (table, 0)
             context.queue.write(self._region, self._words.view(np.uint8))
-            for part in submissions(launches):
-                self._record([(launches[at], offset_in_block((table, starts[at]))) for at in part])
+            for batch in batches:
+                self._record([(launch, offset_in_block((table, starts[next(numbers)]))) for launch in batch])
 
     def _lay_out(self, launches: list[Launch]) -> dict[int, int]:
         """Fill the table, and return where each launch's arguments start. Those with slots to patch are first."""

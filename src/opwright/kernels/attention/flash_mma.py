@@ -55,7 +55,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
         return None
     slices = ceil_div(problem.v.shape[-1], tuning.FLASH_MMA_MAX_COLUMNS)
     widths = (ceil_div(problem.q.shape[-1], _STRIP) * _STRIP, ceil_div(problem.v.shape[-1], slices * _STRIP) * _STRIP)
-    for keys in tuning.FLASH_MMA_BLOCK_KEYS:
+    for keys in tuning.for_device(capabilities, "FLASH_MMA_BLOCK_KEYS"):
         tiling = Tiling(_WARPS * shape[0], keys, *widths)
         fits = 4 * sum(tiling.words(capabilities, precision)) <= capabilities.shared_bytes
         if fits and _WARPS * warp_size <= capabilities.max_group_size and keys * shape[0] >= CHUNK * warp_size:
@@ -67,7 +67,8 @@ def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Til
     k, v = readable_cache(planner, problem, precision, tiling.keys)
     arguments, bound, grid, items, partial = divided(planner, problem, tiling.rows, tiling.columns, tiling.keys, 1)
     spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid.boxed(k, v))
-    planner.launch("tile attention", _kernel, spec, arguments, items, _WARPS * planner.capabilities.subgroup_size)
+    threads = _WARPS * planner.capabilities.subgroup_size
+    planner.launch("tile attention", _kernel, spec, arguments, items, threads, problem.terms)
     plan_combine(planner, problem, partial)
 
 

@@ -70,7 +70,9 @@ class Tiling(NamedTuple):
 def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Precision) -> Tiling | None:
     """The first of the table that fits shared memory and the registers, and that the problem can fill."""
     rows = ample(problem.q.shape[-2]) * problem.gqa_group
-    shapes = (tuning.FLASH_MMA_ONE_TILE_TILINGS if rows <= WARP_ROWS else ()) + tuning.FLASH_MMA_REGISTER_TILINGS
+    shapes = tuning.for_device(capabilities, "FLASH_MMA_REGISTER_TILINGS")
+    if rows <= WARP_ROWS:
+        shapes = tuning.FLASH_MMA_ONE_TILE_TILINGS + shapes
     if rows <= WARP_ROWS and problem.ragged and capabilities.mma_sync and precision.promotes:
         shapes = tuning.FLASH_MMA_RAGGED_TILINGS.get(int(problem.q.shape[-1]), ()) + shapes
     for widest, shape in product((512, 256, 128, 64), shapes):
@@ -91,7 +93,7 @@ def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Til
     k, v = readable_cache(planner, problem, precision, tiling.keys)
     arguments, bound, grid, items, splits = divided(planner, problem, tiling.rows, tiling.columns, tiling.keys, 2)
     spec = (bound, bind(k, arguments), bind(v, arguments), precision, tiling, grid.boxed(k, v))
-    planner.launch("tile attention", _kernel, spec, arguments, items, tiling.warps * _WARP)
+    planner.launch("tile attention", _kernel, spec, arguments, items, tiling.warps * _WARP, problem.terms)
     plan_combine(planner, problem, splits)
 
 

@@ -44,7 +44,7 @@ def plan(planner: Planner, problem: Attention) -> None:
     dim = problem.q.shape[-1]
     v_dim = problem.v.shape[-1]
     wide = max(dim, v_dim) >= tuning.FLASH_WIDE_HEAD and typical(problem.rows) <= capabilities.compute_units
-    size = planner.group_size(tuning.FLASH_SIMT_GROUP_SIZE * (2 if wide else 1))
+    size = planner.group_size(tuning.for_device(capabilities, "FLASH_SIMT_GROUP_SIZE") * (2 if wide else 1))
     lanes = gcd(dim, v_dim, 8)
     threads = min(ceil_power(max(dim, v_dim) // lanes), 32, size)
     # The final combination needs a row of shared memory for each head of each lane group.
@@ -62,7 +62,7 @@ def plan(planner: Planner, problem: Attention) -> None:
     arguments, bound = problem.bind(planner)
     decodes = splits == 1 and problem.q.shape[-2] == 1 and problem.window is None
     spec = (bound, _Tiling(threads, lanes, heads, splits, tuning.FLASH_SIMT_EARLY_KEYS if decodes else 0))
-    planner.launch("attention", _kernel, spec, arguments, groups * splits, size)
+    planner.launch("attention", _kernel, spec, arguments, groups * splits, size, problem.terms)
     plan_combine(planner, problem, partial)
 
 
@@ -74,7 +74,8 @@ def _heads_per_group(capabilities: Capabilities, problem: Attention, threads: in
     for_occupancy = possible_groups // (tuning.FLASH_SIMT_GROUPS_PER_SM * capabilities.compute_units)
     for_registers = tuning.FLASH_SIMT_MAX_COLUMNS // max(problem.q.shape[-1], problem.v.shape[-1])
     limits = (ceil_power(problem.gqa_group), threads, heads_that_fit, for_registers, for_occupancy)
-    return floor_power(max(1, min(tuning.FLASH_SIMT_MAX_HEADS, *limits)))
+    most = tuning.within_registers(capabilities, tuning.FLASH_SIMT_MAX_HEADS)
+    return floor_power(max(1, min(most, *limits)))
 
 
 def _columns(width: int, tiling: _Tiling) -> list[Value]:

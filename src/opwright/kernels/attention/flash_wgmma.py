@@ -152,7 +152,7 @@ def plan(planner: Planner, problem: Attention, precision: Precision, tiling: Til
     q = _query_loader(problem, precision, tiling, arguments)
     spec = (bound, q, *loaders, precision, tiling, grid, arguments.count(items), arguments.count(groups))
     threads = Roles(tiling.consumers, all(loader.tensor for loader in loaders)).threads
-    planner.launch("tile attention", _kernel, spec, arguments, groups, threads)
+    planner.launch("tile attention", _kernel, spec, arguments, groups, threads, problem.terms)
     plan_combine(planner, problem, partial)
 
 

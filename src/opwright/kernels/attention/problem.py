@@ -148,6 +148,12 @@ class Attention:
         return min(keys, typical(self.window)) if isinstance(self.window, int) else keys
 
     @property
+    def terms(self) -> tuple[int, ...]:
+        """As a `Launch` has them."""
+        keys = self.window if type(self.window) is int and self.window == self.most_keys else self.k.shape[-2]
+        return (*self.q.shape[:-1], keys, int(self.q.shape[-1]) + int(self.v.shape[-1]))
+
+    @property
     def ragged(self) -> bool:
         """Whether there are several sequences, each with a length of its own."""
         return self.length is not None and typical(prod(self.length.shape)) > 1

@@ -160,6 +160,8 @@ class Launch:
     operators: tuple[str, ...] = ()
     #: A length on the device says how much of its operands it reads, so its traffic is an upper bound.
     reads_less: bool = False
+    #: The factors of the most multiply-adds that it does, if those and not its traffic may set its time on a GPU.
+    terms: tuple[int, ...] = (0,)
     _key: str = field(default="", repr=False)
 
     @property
@@ -212,8 +214,9 @@ class Planner:
         arguments: Arguments,
         groups: int,
         size: int = 1,
+        terms: tuple[int, ...] = (0,),
     ) -> None:
-        self.launches.append(Launch(template, body, spec, arguments, groups, int(size)))
+        self.launches.append(Launch(template, body, spec, arguments, groups, int(size), terms=terms))
 
     def group_size(self, wanted: int) -> int:
         return min(wanted, floor_power(self.capabilities.max_group_size))

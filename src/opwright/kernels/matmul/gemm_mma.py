@@ -77,7 +77,7 @@ def tilings(capabilities: Capabilities, promotes: bool, copies: bool) -> dict[Ti
             and accumulator_registers <= 128
         )
 
-    table = tuning.GEMM_MMA_ASYNC_TIMES if copies else tuning.GEMM_MMA_TIMES
+    table = tuning.for_device(capabilities, "GEMM_MMA_ASYNC_TIMES" if copies else "GEMM_MMA_TIMES")
 
     def room(rows: int, k: int) -> int:
         return max(tile_words(capabilities, rows, k), tile_words(capabilities, k, rows))

@@ -100,7 +100,8 @@ def plan(
     lengths = (arguments.count(length, tile.k), arguments.count(computed(_block_length, k), tile.k))
     counts = _Counts._make((*map(arguments.count, (m, *grid)), *lengths))
     spec = (bind(x, arguments), bind(w, arguments), epilogue.bind(arguments), tiling, counts)
-    planner.launch("matmul", _kernel, spec, arguments, prod(batch) * prod(grid), tile.threads)
+    terms = (*batch, m, n, k, tuning.GEMM_SIMT_WIDE_TERM_COST if dtype.itemsize == 8 else 1)
+    planner.launch("matmul", _kernel, spec, arguments, prod(batch) * prod(grid), tile.threads, terms)
     if partial is not None:
         split_k.plan_combine(planner, partial, final)
 
@@ -119,14 +120,15 @@ def _loads(source: Source, batch_axes: int, k_major: bool, most_rows: int) -> _L
 def _choose(capabilities: Capabilities, dtype: DType, batch: int, m: int, n: int, k: int) -> tuple[_Tile, int]:
     """The tile, and the splits of K, with which the busiest compute unit finishes first."""
     units = capabilities.compute_units
+    times = tuning.for_device(capabilities, "GEMM_SIMT_TIMES")
 
     def nanoseconds(choice: tuple[_Tile, int]) -> float:
         tile, splits = choice
-        alone, among_others = tuning.GEMM_SIMT_TIMES[tile]
+        alone, among_others = times[tile]
         groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits
         terms = ceil_div(k, splits * tile.k) * tile.k + tuning.GEMM_SIMT_START_TERMS
         combining = tuning.GEMM_SIMT_COMBINE_NS + batch * m * n * splits / units if splits > 1 else 0
-        return terms * ((alone - among_others) + ceil_div(groups, units) * among_others) + combining
+        return float(terms * ((alone - among_others) + ceil_div(groups, units) * among_others) + combining)
 
     tiles = _tiles(capabilities, dtype, _is_large(batch, m, n, k))
     counts = [count for count in tuning.GEMM_SIMT_SPLITS if count == 1 or (dtype is ir.f32 and count * K_BLOCK <= k)]
@@ -141,10 +143,11 @@ def _tiles(capabilities: Capabilities, dtype: DType, large_blocks: bool) -> list
     """Those that the device has room for. Elements of 64 bits would take too many registers in large blocks."""
     return [
         tile
-        for tile in map(_Tile._make, tuning.GEMM_SIMT_TIMES)
+        for tile in map(_Tile._make, tuning.for_device(capabilities, "GEMM_SIMT_TIMES"))
         if tile.threads <= capabilities.max_group_size
         and tile.shared_bytes(dtype) <= capabilities.shared_bytes
         and (tile.block_m == tile.block_n == _LANES or (large_blocks and dtype.itemsize == 4))
+        and tile.block_m * tile.block_n <= tuning.within_registers(capabilities, tuning.GEMM_SIMT_MAX_BLOCK)
     ]
 
 

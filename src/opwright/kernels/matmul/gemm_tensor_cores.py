@@ -126,9 +126,10 @@ def _fastest_grouped(planner: Planner, sizes: Sizes, routing: Routing, quantized
 
 
 def _dequantizing_tilings(capabilities: Capabilities) -> dict[Any, float]:
-    times: dict[Any, float] = {**gemm_wgmma_dequant.tilings(capabilities, tuning.GEMM_WGMMA_DEQUANT_TIMES)}
+    on_hopper = tuning.for_device(capabilities, "GEMM_WGMMA_DEQUANT_TIMES")
+    times: dict[Any, float] = {**gemm_wgmma_dequant.tilings(capabilities, on_hopper)}
     times = times or {**gemm_mma.tilings(capabilities, promotes=False, copies=False)}
-    return times | qgemm_mma_sync.tilings(capabilities, tuning.QGEMM_MMA_SYNC_TIMES)
+    return times | qgemm_mma_sync.tilings(capabilities, tuning.for_device(capabilities, "QGEMM_MMA_SYNC_TIMES"))
 
 
 def _as_f16(planner: Planner, x: Source, tiling: Tiling) -> tuple[Source, Stored | None]:
@@ -219,7 +220,7 @@ def _plan_tiles(
     grid = Grid.of(sizes, tiling.m, tiling.n, splits, arguments)
     spec = (x._replace(source=bind(x.source, arguments)), bound, tiling, grid, grouping and grouping.bind(arguments))
     size = tiling.threads(planner.capabilities)
-    planner.launch("tile matmul", _kernel, spec, arguments, sizes.tiles(tiling) * splits, size)
+    planner.launch("tile matmul", _kernel, spec, arguments, sizes.tiles(tiling) * splits, size, sizes.terms)
 
 
 def _kernel(

@@ -63,7 +63,7 @@ def tilings(capabilities: Capabilities, promotes: bool) -> dict[Tiling, float]:
         most = 192 if tiling.consumers < 3 else 96
         return 4 * tiling.shared_words <= capabilities.shared_bytes and registers <= most
 
-    times = {Tiling(*shape): time for shape, time in tuning.GEMM_WGMMA_TIMES.items()}
+    times = {Tiling(*shape): time for shape, time in tuning.for_device(capabilities, "GEMM_WGMMA_TIMES").items()}
     return {tiling: time for tiling, time in times.items() if fits(tiling)}
 
 
@@ -132,7 +132,7 @@ def plan(
     spec = (*loaders, epilogue.bind(arguments), results, gcd(n, 2), tiling, form, grid)
     threads = Roles(tiling.consumers, all(loader.tensor for loader in loaders)).threads
     counts = (arguments.count(items), arguments.count(groups))
-    planner.launch("tile matmul", _kernel, (*spec, *counts), arguments, groups, threads)
+    planner.launch("tile matmul", _kernel, (*spec, *counts), arguments, groups, threads, sizes.terms)
 
 
 def _kernel(

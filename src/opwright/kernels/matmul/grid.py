@@ -46,6 +46,11 @@ class Sizes(NamedTuple):
         """What a tiling is chosen for."""
         return Sizes(tuple(map(typical, self.batch)), ample(self.m), tuple(map(ample, self.n)), typical(self.k))
 
+    @property
+    def terms(self) -> tuple[int, ...]:
+        """As a `Launch` has them."""
+        return (*self.batch, self.m, sum(self.n[1:], self.n[0]), self.k)
+
     def split_length(self, splits: int) -> int:
         return ceil_div(self.k, splits * _SPLIT_STEP) * _SPLIT_STEP
 

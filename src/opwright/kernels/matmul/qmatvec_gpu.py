@@ -47,9 +47,13 @@ class _Tiling(NamedTuple):
 
 def max_m(capabilities: Capabilities) -> int:
     """The largest M for which this kernel beats the device's GEMM."""
+    return int(tuning.for_device(capabilities, max_m_name(capabilities)))
+
+
+def max_m_name(capabilities: Capabilities) -> str:
     if capabilities.mma_sync:
-        return tuning.QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC
-    return tuning.QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS if capabilities.mma_registers else tuning.QMATVEC_GPU_MAX_M
+        return "QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC"
+    return "QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS" if capabilities.mma_registers else "QMATVEC_GPU_MAX_M"
 
 
 def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
@@ -72,7 +76,8 @@ def plan(planner: Planner, x: Source, siblings: Sequence[Sibling]) -> None:
     bound = tuple(sibling.bind(arguments) for sibling in siblings)
     tiles = items * ceil_div(m, tiling.tokens)
     spec = (inputs, fits, bound, tiling, fan_out, arguments.size(m, outer=True), arguments.size(tiles, outer=True))
-    planner.launch("matvec", _kernel, spec, arguments, tiles * sum(tiling.groups_each), size)
+    terms = (items, m, sum(sibling.n for sibling in siblings), x.shape[-1])
+    planner.launch("matvec", _kernel, spec, arguments, tiles * sum(tiling.groups_each), size, terms)
 
 
 def _plan_quantize(planner: Planner, x: Source) -> Stored:
@@ -95,13 +100,13 @@ def _choose(planner: Planner, items: int, m: int, units: int, siblings: Sequence
     The lane group is the widest that wastes little on padding K. Siblings share the SMs in proportion to their bytes.
     """
     tokens = 1 if planner.capabilities.slow_compiler else min(ceil_power(m), max(tuning.QMATVEC_GPU_TILES))
-    full_size, in_flight = tuning.QMATVEC_GPU_TILES[tokens]
+    full_size, in_flight, groups_per_unit = tuning.for_device(planner.capabilities, "QMATVEC_GPU_TILES")[tokens]
     widest = planner.capabilities.subgroup_size if planner.capabilities.subgroup_size > 1 else 8
     candidates = (threads for threads in (32, 16, 8, 4, 2, 1) if threads <= widest)
     padded_limit = tuning.QMATVEC_GPU_MAX_PADDING * units
     threads = next(count for count in candidates if ceil_div(units, count) * count <= padded_limit or count <= 4)
     costs = [sibling.item_bytes for sibling in siblings]
-    groups = planner.capabilities.compute_units * (full_size // planner.group_size(full_size))
+    groups = planner.capabilities.compute_units * groups_per_unit * (full_size // planner.group_size(full_size))
     shares = _shares(groups, costs) if items == 1 else _shares_of_an_item(groups, costs, items)
     group_rows = [ceil_div(sibling.n, share) for sibling, share in zip(siblings, shares)]
     useful_threads = max(64, max(group_rows) * threads, tokens * units * UNIT // GPU_LANES)
@@ -112,6 +117,9 @@ def _choose(planner: Planner, items: int, m: int, units: int, siblings: Sequence
     rows_each = ceil_div(max(group_rows), size // threads)
     # Several tokens make the loads of activations the larger cost, so rows that share those come before unrolling.
     longest = in_flight + 1 if tokens == 1 else max(1, in_flight // ceil_power(rows_each))
+    # Where `dp4a` is emulated, each unit that tokens share is held as 32 integers.
+    if planner.capabilities.thread_registers < tuning.QMATVEC_GPU_SEVERAL_UNITS_REGISTERS[tokens > 1]:
+        in_flight = longest = 1
     # The largest unrolling that pads a thread's units by at most an eighth.
     unrolls = range(min(units_per_thread, longest), 0, -1)
     unroll = next(count for count in unrolls if -units_per_thread % count <= units_per_thread // 8)

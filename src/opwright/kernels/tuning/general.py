@@ -36,6 +36,8 @@ GEMM_SIMT_TIMES = {
 }
 #: A smaller product, in multiplications, keeps to blocks of 4 x 4, which compile several times faster.
 GEMM_SIMT_LARGE_BLOCKS_MIN_TERMS = 1 << 27
+#: On most cards a multiply-add of 64 bits takes as long as up to this many of 32.
+GEMM_SIMT_WIDE_TERM_COST = 32
 #: A tile's first loads and its stores take as long as this many terms.
 GEMM_SIMT_START_TERMS = 32
 #: The numbers of splits of K that are weighed, and the least time of the launch that combines them.

@@ -5,9 +5,9 @@
 QMATVEC_GPU_MAX_M = 16
 QMATVEC_GPU_MAX_M_BESIDE_MMA_REGISTERS = 8
 QMATVEC_GPU_MAX_M_BESIDE_MMA_SYNC = 2
-#: By the tokens that share a unit of weights: the workgroup's size, and the units that a thread prefetches for its next
-#: iteration. One full workgroup on each SM quantises the activations the fewest times.
-QMATVEC_GPU_TILES = {1: (1024, 2), 2: (1024, 2), 4: (1024, 2), 8: (512, 4)}
+#: By the tokens that share a unit of weights: the workgroup's size, the units that a thread prefetches for its next
+#: iteration, and the workgroups on each SM. One full workgroup there quantises the activations the fewest times.
+QMATVEC_GPU_TILES = {1: (1024, 2, 1), 2: (1024, 2, 1), 4: (1024, 2, 1), 8: (512, 4, 1)}
 #: Every workgroup quantises all its tokens' activations. Above this many, a launch that does it once is faster. The
 #: second number is for those that are the result of a formula, such as SwiGLU.
 QMATVEC_GPU_MAX_FUSED_ACTIVATIONS = (32768, 8192)

@@ -1,0 +1,191 @@
+"""What has been measured of a device: which fast paths to leave off, how fast it is, and its own tilings.
+
+A driver's claims only name candidates. On first use of a device and driver that the project has no record of,
+`opwright.tune.calibrate` checks and times them, and the result is stored. That runs in a process of its own, since a
+driver may crash or hang on the very path that is in doubt.
+"""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from opwright.backends import fast_paths
+from opwright.backends.cache_files import cache_folder, write_whole
+from opwright.backends.device import Device
+from opwright.errors import DeviceError, warn
+from opwright.ir import Capabilities
+
+FORMAT = 1
+#: Bytes a second, and multiply-adds a second by template. A device that is not measured is taken for a weak one.
+WEAK_RATES = {"bytes": 1e10, "matmul": 5e10, "matvec": 1e10, "attention": 1e10, "tile attention": 1e10}
+_HOPPER_RATES = {
+    "bytes": 2e12,
+    "matmul": 1e13,
+    "matvec": 2e12,
+    "attention": 1e12,
+    "tile matmul": 5e13,
+    "tile attention": 1e13,
+}
+#: "back end, description, driver" of those on which the whole check has passed with every fast path.
+_ON_RECORD = {
+    r"cuda, NVIDIA H[12]00.*, CUDA 13\.0, NVRTC 13\.\d+": _HOPPER_RATES,
+    r"(vulkan|opencl), NVIDIA H[12]00.*, .*NVIDIA.* 580\..*": _HOPPER_RATES,
+    r"vulkan, llvmpipe.*, .*Mesa 22\.3\..*": WEAK_RATES,
+    r"(opencl|sycl), .*, Intel\(R\) OpenCL 2026\..*": WEAK_RATES,
+    r"opencl, pthread-.*, Portable Computing Language 3\.1\b.*": WEAK_RATES,
+}
+#: A path takes a second or two. One that takes this long has hung, or compiles too slowly to be of use.
+_HUNG_SECONDS = 30
+#: What is tried before any fast path.
+PORTABLE = "portable kernels"
+
+
+@dataclass(frozen=True)
+class Calibration:
+    #: The fast paths that the driver offered.
+    paths: list[str]
+    #: Those that are switched off, each with the reason.
+    off: dict[str, str] = field(default_factory=dict)
+    rates: dict[str, float] = field(default_factory=WEAK_RATES.copy)
+    #: How many times as fast as the CPU it is, if that was measured.
+    speedup: float | None = None
+    #: Why it is not to be trusted even without its fast paths, if it is not.
+    fault: str = ""
+    #: What `opwright tune` found, by the name of the table that it replaces. A table's rows are lists.
+    tuned: dict[str, Any] = field(default_factory=dict)
+    #: "measured", "on record", or "assumed" if neither.
+    basis: str = "measured"
+
+    def applied(self, claimed: Capabilities) -> Capabilities:
+        tuned = {name: _tuples(value) for name, value in self.tuned.items()}
+        return replace(fast_paths.without(claimed, self.off), tuned=tuned)
+
+    @property
+    def beats_the_cpu(self) -> bool:
+        return not self.fault and (self.speedup is None or self.speedup > 1)
+
+    def notices(self, device: Device) -> list[str]:
+        """What its user should know."""
+        if self.fault:
+            return [f"{device} is not chosen by default, and has no fast paths: {self.fault}"]
+        found = [f"{device} does without {path}: {reason}" for path, reason in self.off.items()]
+        if not self.beats_the_cpu:
+            found.append(f"{device} is not chosen by default: it has {self.speedup:.0%} of the CPU's speed")
+        return found
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _identity(device: Device) -> str:
+    return f"{device.backend}, {device.description}, {device.driver}"
+
+
+def path_of(device: Device) -> Path:
+    return cache_folder() / "devices" / f"{hashlib.sha256(_identity(device).encode()).hexdigest()[:32]}.json"
+
+
+def calibration_of(device: Device) -> Calibration:
+    return known(device) or _on_first_use(device, fast_paths.offered(device.claimed))
+
+
+def known(device: Device) -> Calibration | None:
+    """The stored one, else that of a device on record. OPWRIGHT_CALIBRATE=0 takes any driver at its word."""
+    if device.kind == "cpu":  # it has no driver
+        return Calibration([], basis="on record")
+    paths = fast_paths.offered(device.claimed)
+    trusts = os.environ.get("OPWRIGHT_CALIBRATE") == "0"
+    if not trusts and (found := _stored(device, paths)):
+        return found
+    for pattern, rates in _ON_RECORD.items():
+        if re.fullmatch(pattern, _identity(device)):
+            return Calibration(paths, rates=rates, basis="on record")
+    return Calibration(paths, basis="assumed") if trusts else None
+
+
+def _stored(device: Device, paths: list[str]) -> Calibration | None:
+    """None if it is missing or damaged, or if the device now offers other paths."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path_of(device).read_bytes())
+        found = Calibration(**stored["calibration"])
+        if stored["format"] == FORMAT and found.paths == paths and found.rates["matmul"] * found.rates["bytes"] > 0:
+            return found
+    return None
+
+
+def store(device: Device, calibration: Calibration) -> None:
+    path = path_of(device)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record = {"format": FORMAT, "device": _identity(device), "calibration": asdict(calibration)}
+    write_whole(path, json.dumps(record).encode())
+
+
+def _on_first_use(device: Device, paths: list[str]) -> Calibration:
+    """Of several processes one measures, and the others wait for it."""
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        with suppress(OSError):  # a cache that cannot be written costs only time
+            stack.enter_context(FileLock(path_of(device).with_suffix(".lock")))
+        if found := _stored(device, paths):
+            return found
+        try:
+            found = measured(device)
+        except (DeviceError, OSError) as error:
+            warn(f"{device} does without its fast paths for now, as it cannot be measured: {error}")
+            return Calibration(paths, dict.fromkeys(paths, "it could not be measured"), basis="assumed")
+        with suppress(OSError):
+            store(device, found)
+    for notice in found.notices(device):
+        warn(f"{notice} (`opwright tune` measures it again)")
+    return found
+
+
+def measured(device: Device) -> Calibration:
+    """Measure it now. A path that ends the measuring process is switched off, and another process starts afresh."""
+    paths = fast_paths.offered(device.claimed)
+    off: dict[str, str] = {}
+    while True:
+        match _run_worker(device, off):
+            case {"calibration": found}:
+                return Calibration(**found)
+            case {"trying": path, "ending": ending} if path in paths and path not in off:
+                off[path] = ending
+            case {"trying": path, "ending": ending} if path == PORTABLE:
+                return Calibration(paths, dict.fromkeys(paths, ending), fault=f"with portable kernels, {ending}")
+            case message:
+                raise DeviceError(message["ending"])
+
+
+def _run_worker(device: Device, off: dict[str, str]) -> dict[str, Any]:
+    """Its last message, with how it ended."""
+    import subprocess
+    import tempfile
+
+    from opwright.system import children
+
+    with tempfile.TemporaryDirectory() as folder:
+        messages = Path(folder, "message.json")  # not its output, where drivers write too
+        messages.write_bytes(b"{}")
+        command = [sys.executable, "-P", "-m", "opwright.tune.calibrate", device.name, json.dumps(off), messages]
+        environment = {**os.environ, "OPWRIGHT_CALIBRATE": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=environment) as worker:
+            try:
+                seen = None
+                while worker.poll() is None and seen != (seen := messages.stat().st_mtime_ns):
+                    with suppress(subprocess.TimeoutExpired):
+                        worker.wait(_HUNG_SECONDS)
+                status = worker.poll()
+            finally:
+                worker.kill()
+        hung = f"the driver takes over {_HUNG_SECONDS} s on a few kernels"
+        ending = hung if status is None else f"the driver ends the process ({children.ending(status)})"
+        return {"ending": ending, **json.loads(messages.read_bytes())}

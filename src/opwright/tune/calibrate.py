@@ -1,0 +1,212 @@
+"""Checks and times a device's fast paths, one on top of the other, beginning with none.
+
+`backends/calibration.py` runs this file as a program. It says which path it is about to try, in case that ends it.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from math import prod
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from opwright.backends import fast_paths, find_device
+from opwright.backends.cache_files import write_whole
+from opwright.backends.calibration import PORTABLE, WEAK_RATES, Calibration
+from opwright.backends.device import Device
+from opwright.errors import DeviceError, KernelError
+from opwright.ir import Capabilities
+from opwright.tune import probes
+from opwright.tune.probes import Probe
+from opwright.tune.runs import Rig, Run, slowdown
+
+#: Times of short kernels differ by less than this from one try to the next.
+_NOISE = 1.15
+#: No gain on other work makes up for this.
+_HOPELESS = 1.5
+#: From this many multiply-adds a second on, a device needs the largest probes to be busy.
+_FAST_RATE = 1e12
+
+
+class Scale(NamedTuple):
+    """The sizes of the probes, for a device of some speed."""
+
+    #: The rows of a prefill, and the side of a square weight matrix.
+    tokens: int
+    width: int
+    #: The shape of the weights for decode. A GPU's must not fit a cache.
+    decode_shape: tuple[int, int]
+
+    def dense(self, dtype: str) -> Probe:
+        return probes.dense_matmul(dtype, self.tokens, self.width, self.width)
+
+    def prefill(self) -> Probe:
+        return probes.quantized_matmul(self.tokens, self.width, self.width)
+
+    def decode(self, tokens: int = 1) -> Probe:
+        return probes.quantized_matmul(tokens, *self.decode_shape)
+
+    def attention(self) -> Probe:
+        return probes.attention(max(4, self.width // 128), self.tokens, self.tokens)
+
+    def conversions(self) -> Probe:
+        return probes.conversions(4 * self.tokens)
+
+    def probes_of(self, path: str) -> list[Probe]:
+        """Those whose kernels a fast path changes."""
+        match path:
+            case "f16 instructions":
+                return [self.conversions()]
+            case "subgroups":
+                return [probes.softmax(4 * self.tokens)]
+            case "int8 dot products":
+                return [self.decode()]
+            case "bf16 tensor cores":
+                return [self.dense("bfloat16")]
+            case "fragments in registers":
+                return [self.attention(), self.decode(16)]
+        return [self.prefill(), self.dense("float16"), self.attention()]
+
+
+SMALL = Scale(128, 512, (512, 4096))
+MEDIUM = Scale(512, 2048, (32768, 4096))
+LARGE = Scale(2048, 4096, (32768, 4096))
+
+
+def scale_of(device: Device, rate: float = 0) -> Scale:
+    """`rate` is that of its float32 matmul."""
+    return SMALL if device.kind == "software" else MEDIUM if rate < _FAST_RATE else LARGE
+
+
+def calibrate(device: Device, off: Mapping[str, str], announce: Callable[[str], None]) -> Calibration:
+    """The paths in `off` are not tried. `announce` is told of each other one first."""
+    paths = fast_paths.offered(device.claimed)
+    announce(PORTABLE)
+    capabilities = fast_paths.without(device.claimed, paths)
+    portable = device.twin(capabilities)
+    rig = Rig(portable)
+    (matmul,) = first = rig.runs([scale_of(device).dense("float32")], capabilities)
+    if fault := _fault(first):
+        return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
+    rate = matmul.probe.work / matmul.seconds()
+    scale = scale_of(device, rate)
+    # Or the probes themselves would be cut into submissions as for a weak device.
+    portable.calibration = Calibration(paths, rates={x: y * rate / WEAK_RATES["matmul"] for x, y in WEAK_RATES.items()})
+    trials = _Trials(device, rig, scale, off)
+    for number, path in enumerate(paths):
+        wanted = fast_paths.without(device.claimed, [*trials.off, *paths[number + 1 :]])
+        if path in fast_paths.offered(wanted):
+            announce(path)
+            trials.try_path(path, device.confirmed(wanted))
+    announce(PORTABLE)
+    return trials.concluded(paths)
+
+
+def _fault(runs: Sequence[Run]) -> str:
+    for run in runs:
+        try:
+            if not run.is_right:
+                return f"its {run.probe.name} is wrong"
+        except KernelError as error:
+            return f"its {run.probe.name} does not build: {str(error).splitlines()[0]}"
+    return ""
+
+
+class _Trials:
+    def __init__(self, device: Device, rig: Rig, scale: Scale, off: Mapping[str, str]) -> None:
+        self.off = dict(off)
+        self._device = device
+        self._rig = rig
+        self._scale = scale
+        self._capabilities = fast_paths.without(device.claimed, fast_paths.offered(device.claimed))
+        #: For each probe, its run with the last path that passed.
+        self._accepted: dict[Probe, Run] = {}
+        #: Paths that are slower by themselves, but may pay through one that builds on them.
+        self._on_probation: dict[str, str] = {}
+
+    def try_path(self, path: str, wanted: Capabilities) -> None:
+        if wanted == self._capabilities:
+            return
+        runs = self._rig.runs(self._scale.probes_of(path), wanted)
+        ratios = []
+        for run in runs:
+            if fault := _fault([run]):
+                self.off[path] = fault
+                return
+            ratios.append(self._slowdown(run))
+            if ratios[-1] > _HOPELESS:
+                break  # a driver that emulates a path may also take very long to compile it
+        if (ratio := geometric_mean(ratios)) > _NOISE or ratios[-1] > _HOPELESS:
+            offered = fast_paths.offered(self._device.claimed)
+            is_needed = any(each.needs == path and each.name in offered for each in fast_paths.FAST_PATHS)
+            verdicts = self._on_probation if is_needed and ratios[-1] <= _HOPELESS else self.off
+            verdicts[path] = f"kernels take {max(ratio, ratios[-1]):.1f} times as long with it"
+        if path not in self.off:
+            self._capabilities = wanted
+            self._accepted.update((run.probe, run) for run in runs)
+
+    def _slowdown(self, run: Run) -> float:
+        """Against the same probe without the path. A loss is timed twice, and none counts against a wrong rival."""
+        rivals = self._runs([run.probe])
+        self._accepted[run.probe] = rivals[0]
+        if _fault(rivals):
+            return 1.0
+        ratio = slowdown([run], rivals)
+        return min(ratio, slowdown([run], rivals)) if ratio > _NOISE else ratio
+
+    def _runs(self, chosen: Sequence[Probe]) -> list[Run]:
+        """An earlier run stands in for a new one, whose kernels would be the same."""
+        return [self._accepted.get(run.probe, run) for run in self._rig.runs(chosen, self._capabilities)]
+
+    def _end_probation(self) -> None:
+        for path, reason in reversed(self._on_probation.items()):
+            used = fast_paths.offered(self._capabilities)
+            if not any(each.needs == path and each.name in used for each in fast_paths.FAST_PATHS):
+                self.off[path] = reason
+                self._capabilities = fast_paths.without(self._capabilities, [path])
+                self._accepted.clear()
+
+    def concluded(self, paths: list[str]) -> Calibration:
+        """With the device's rates, and its speed beside the CPU's."""
+        self._end_probation()
+        scale = self._scale
+        chosen = [scale.dense("float32"), scale.prefill(), scale.decode(), scale.attention(), scale.conversions()]
+        runs = self._runs(chosen)
+        if fault := _fault(runs):
+            return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
+        speeds = [run.probe.work / run.seconds() for run in runs]
+        rates = {"bytes": speeds[-1]}
+        for run, speed in zip(runs[:-1], speeds):
+            template = max(run.launches, key=lambda launch: prod(launch.terms)).template
+            rates[template] = min(speed, rates.get(template, speed))
+        rates.setdefault("attention", rates["matmul"] * WEAK_RATES["attention"] / WEAK_RATES["matmul"])
+        if self._device.kind == "software":  # it is never the default
+            return Calibration(paths, self.off, rates)
+        return Calibration(paths, self.off, rates, geometric_mean(x / y for x, y in zip(speeds, _cpu_speeds())))
+
+
+def _cpu_speeds() -> list[float]:
+    cpu = find_device("cpu")
+    runs = Rig(cpu).runs([MEDIUM.dense("float32"), MEDIUM.prefill(), MEDIUM.decode()], cpu.capabilities)
+    return [run.probe.work / run.seconds() for run in runs]
+
+
+def _main(name: str, off: str, file: str) -> None:
+    message: dict[str, object] = {}
+
+    def say(**news: object) -> None:
+        message.update(news)
+        write_whole(Path(file), json.dumps(message).encode())
+
+    try:
+        say(calibration=asdict(calibrate(find_device(name), json.loads(off), lambda path: say(trying=path))))
+    except DeviceError as error:
+        say(ending=str(error))
+    except Exception as error:  # such as a lack of memory, which says nothing of the path that met it
+        say(trying=None, ending=str(error) or type(error).__name__)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
