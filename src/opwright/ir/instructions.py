@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from opwright.ir import builder, byte_pairs
+from opwright.ir import builder, byte_pairs, i8mm
 from opwright.ir.arithmetic import binary, bitcast, cast, emit, float_type, splat, where
 from opwright.ir.nodes import Operand, Value
 from opwright.ir.types import f16, f32, i32, u32
@@ -67,8 +67,11 @@ def dot(total: Operand, codes: Sequence[Value], words: Sequence[Value], low: int
 
 def dots(codes: Sequence[Value], rows: Sequence[Sequence[Value]], low: int, high: int) -> list[Value]:
     """The `dot` of the same codes with each row of words, whose bytes are all above -128."""
-    if builder.capabilities().adds_byte_pairs:
+    has = builder.capabilities()
+    if has.adds_byte_pairs:
         return byte_pairs.dots(codes, rows, low, high)
+    if has.has_i8mm and len(rows) % 2 == len(codes) % 2 == 0 and high < 128:
+        return i8mm.dots(codes, rows)
     return [dot(0, codes, words, low, high) for words in rows]
 
 

@@ -18,6 +18,7 @@ Every instruction is a `Value`, and an instruction's operands always have the ty
 | dot | sum, n words, n words | (low, high) | Adds products of bytes: those in low..high by signed ones above -128 |
 | dot_pairs | sum, word, word | keep order | Adds two products of bytes to each half of the sum: see `byte_pairs.py` |
 | add_halves, sign_bytes | a; a, b | | The sum of both signed halves; a's bytes times the nonzero signs of b's |
+| i8mm | sum, a, b | | Adds the product of two 2 x 8 matrices of signed bytes: see `i8mm.py` |
 | dot_bf16 | sum, word, word | | Adds the products of two pairs of bf16, flushing subnormals: see `amx.py` |
 | lookup | word | table | Replaces each byte by that entry of a table of up to 16 bytes |
 | pick_bytes | a, b, selector | | Four of the eight bytes of a then b, by the selector's low nibbles, each below 8 |

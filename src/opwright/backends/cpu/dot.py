@@ -11,7 +11,7 @@ def print_dot(out: Function, processor: Processor, args: list[str], lanes: int, 
     low, high = bounds
     pairs = list(zip(args[1 : 1 + count], args[1 + count :]))
     if "dotprod" in processor.features and lanes == 4 and high < 128:
-        return _neon(out, total, pairs)
+        return print_neon(out, "sdot", total, pairs)
     has_vnni = "avx512vnni" in processor.features or ("avxvnni" in processor.features and lanes == 8)
     if not has_vnni or lanes not in (8, 16) or low < 0:
         raise KernelError(f"this processor has no dot for {lanes} lanes of bytes in {low}..{high}")
@@ -29,10 +29,12 @@ def print_lookup(out: Function, processor: Processor, word: str, lanes: int, tab
     return out.emit(f"bitcast {kind} {found} to {vector('i32', lanes)}")
 
 
-def _neon(out: Function, total: str, pairs: list[tuple[str, str]]) -> str:
+def print_neon(out: Function, instruction: str, total: str, pairs: list[tuple[str, str]]) -> str:
+    """`sdot` or `smmla`, once for each pair of operands."""
+    name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
     for pair in pairs:
         left, right = (f"<16 x i8> {out.emit(f'bitcast <4 x i32> {word} to <16 x i8>')}" for word in pair)
-        total = out.call("<4 x i32>", "llvm.aarch64.neon.sdot.v4i32.v16i8", f"<4 x i32> {total}", left, right)
+        total = out.call("<4 x i32>", name, f"<4 x i32> {total}", left, right)
     return total
 
 

@@ -49,6 +49,8 @@ class Processor(NamedTuple):
             native_dot=has("avx2") or has("dotprod"),
             unsigned_dot=has("avx2"),
             byte_dot=has("avx512vnni") or (has("avxvnni") and not wide) or has("dotprod"),
+            i8mm=has("i8mm"),
+            multiplies_by_lane=arm,
             native_lookup=has("ssse3") or arm,
             amx=wide and has("amx-tile") and has("amx-bf16"),
             amx_int8=has("amx-int8"),

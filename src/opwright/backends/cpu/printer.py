@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from opwright.backends.cpu import amx
-from opwright.backends.cpu.dot import print_byte_pairs, print_dot, print_lookup
+from opwright.backends.cpu.dot import print_byte_pairs, print_dot, print_lookup, print_neon
 from opwright.backends.cpu.host import Processor
 from opwright.backends.cpu.text import Function, vector
 from opwright.ir import Array, DType, Kernel, Value, boolean, f16, f32
@@ -231,6 +231,9 @@ class _Printer(Function):
                 return self.cast(value)
             case "dot":
                 return print_dot(self, self.processor, [self.name(arg) for arg in value.args], value.lanes, value.attr)
+            case "i8mm":
+                total, a, b = map(self.name, value.args)
+                return print_neon(self, "smmla", total, [(a, b)])
             case "dot_pairs" | "add_halves" | "sign_bytes":
                 return print_byte_pairs(self, op, args, value.lanes, value.attr)
             case "dot_bf16":

@@ -6,6 +6,9 @@ product apply the weights' zero point and minimum once for each group.
 
 Where products are summed in 16 bits (`ir/byte_pairs.py`), those sums can start from the zero point's share, which saves
 a step for every unit and token. The header then holds these *starts* in place of the two sums of 16.
+
+Arm's i8mm multiplies two tokens at once (`ir/i8mm.py`). Their units are then *paired*: two words of the first token's
+codes and two of the second's take turns, and both headers follow.
 """
 
 from collections.abc import Callable, Sequence
@@ -73,7 +76,13 @@ def magnitude_bits(x: Value) -> Value:
 
 
 def quantize_row(
-    row: Row, source: Source, array: Array, layout: Layout, spare_warps: bool = False, starts: Starts | None = None
+    row: Row,
+    source: Source,
+    array: Array,
+    layout: Layout,
+    spare_warps: bool = False,
+    starts: Starts | None = None,
+    paired: bool = False,
 ) -> None:
     """A CPU thread takes a whole unit at a time. On a GPU four threads share one, and reduce by shuffles.
 
@@ -82,7 +91,7 @@ def quantize_row(
     for chunk, value in chunks(row, source):
         with ir.when(chunk.valid) if spare_warps else nullcontext():
             if value.lanes == UNIT:
-                _store_unit(chunk, ir.cast(value, ir.f32), array, layout, starts)
+                _store_unit(chunk, ir.cast(value, ir.f32), array, layout, starts, paired)
             else:
                 _store_quarter_unit(chunk, ir.cast(value, ir.f32), array, layout)
 
@@ -96,11 +105,17 @@ def _scales(value: Value) -> tuple[Value, Value]:
     return largest * (1 / 127), ir.where(largest > _TINY, 127.0 / largest, 0.0)
 
 
-def _store_unit(chunk: Chunk, value: Value, array: Array, layout: Layout, starts: Starts | None) -> None:
+def _store_unit(chunk: Chunk, value: Value, array: Array, layout: Layout, starts: Starts | None, paired: bool) -> None:
     scale, reciprocal = _scales(value)
     codes = ir.cast(ir.rint(value * reciprocal), ir.i32)
     unit = ir.lane(chunk.at[-1], 0) // UNIT
-    array.store(layout(unit, 0), ir.bitcast(ir.cast(codes, ir.i8), ir.u32))
+    first = layout(unit, 0)
+    words = ir.bitcast(ir.cast(codes, ir.i8), ir.u32)
+    if paired:
+        for at in range(0, words.lanes, 2):
+            array.store(first + 2 * at, ir.shuffle(words, (at, at + 1)))
+    else:
+        array.store(first, words)
     halves = _half_sums(codes)
     sums = [halves[0] + halves[1], halves[2] + halves[3]]
     header = [ir.bits_of(x) for x in (scale, *(ir.cast(total, ir.f32) for total in (*sums, sums[0] + sums[1])))]
@@ -138,11 +153,26 @@ def _store_quarter_unit(chunk: Chunk, value: Value, array: Array, layout: Layout
 
 
 def load_unit(array: Array, layout: Layout, unit: Int) -> Unit:
-    if ir.capabilities().is_cpu:  # one at a time, since each is broadcast straight from memory
+    has = ir.capabilities()
+    if has.is_cpu and not has.multiplies_by_lane:  # one at a time, since each is broadcast straight from memory
         items = [array[layout(unit, at // 4) + at % 4] for at in range(UNIT_WORDS)]
     else:
         wide = [array.load(layout(unit, part), 4) for part in range(3)]
         items = [ir.lane(wide[at // 4], at % 4) for at in range(UNIT_WORDS)]
+    return _unit(items)
+
+
+def load_pair(array: Array, layout: Layout, unit: Int) -> list[Unit]:
+    """The paired units of two tokens, given the layout of the first."""
+    vectors = [array.load(layout(unit, 0) + at, 4) for at in range(0, 2 * UNIT_WORDS, 4)]
+    units = []
+    for token, header in enumerate(vectors[4:]):
+        codes = [ir.lane(vector, 2 * token + at) for vector in vectors[:4] for at in range(2)]
+        units.append(_unit([*codes, *(ir.lane(header, at) for at in range(4))]))
+    return units
+
+
+def _unit(items: Sequence[Value]) -> Unit:
     scale, *sums = (ir.bitcast(item, ir.f32) for item in items[8:])
     return Unit(items[:8], scale, sums)
 

@@ -1,18 +1,20 @@
 """Int8 GEMM on a CPU, with exact int32 sums: packed panels of `w`, and a microkernel that runs over all of K.
 
-With VNNI or Arm's `sdot`, a lane multiplies four bytes, and AMX reads the same panels as tiles. Other processors
-multiply pairs that are widened to 16 bits (`pmaddwd`), since `pmaddubsw` saturates on whole bytes.
+With VNNI or Arm's `sdot`, a lane multiplies four bytes, and AMX reads the same panels as tiles. Arm's i8mm
+multiplies eight bytes of two rows by those of two columns. Other processors multiply pairs that are widened to 16 bits
+(`pmaddwd`), since `pmaddubsw` saturates on whole bytes.
 
 `w` is packed by a launch of its own, which for constant weights runs only once, and stays one byte an element. Each
 task packs its rows of `x`, and takes them through panels.
 """
 
+from collections.abc import Iterator
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from opwright import ir
-from opwright.ir import Array, DType, Value
+from opwright.ir import Array, DType, Value, i8mm
 from opwright.ir.amx import SIDE, Tile
 from opwright.kernels import tuning
 from opwright.kernels.core import sources, views
@@ -36,7 +38,7 @@ class _Tiling(NamedTuple):
     lanes: int
     #: The register tile is this many vectors wide.
     vectors: int
-    #: The terms that a lane takes in one step: 4 bytes, or 2 that are widened.
+    #: The terms that a lane takes in one step: 4 bytes, 8 with i8mm, or 2 that are widened.
     terms: int
     #: The most rows of a task, and the elements from one packed row to the next.
     mc: int
@@ -77,12 +79,12 @@ def plan(planner: Planner, x: Source, w: Source, epilogue: Epilogue) -> None:
 def _tiling(capabilities: ir.Capabilities, m: int, w: Source) -> _Tiling:
     *_, n, k = w.shape
     lanes = capabilities.vector_lanes
-    terms = 4 if gemm_int8.has_byte_dot(capabilities) else 2
+    terms = 8 if capabilities.has_i8mm else 4 if gemm_int8.has_byte_dot(capabilities) else 2
     room = next(1 << bits for bits in range(8, 16) if k <= 1 << bits)
     amx = capabilities.amx and capabilities.amx_int8 and terms == 4 and room <= tuning.GEMM_INT8_AMX_MAX_K
     amx = amx and all(ample(extent) >= least for extent, least in zip((m, n, k), tuning.GEMM_INT8_AMX_MIN_SHAPE))
     vectors = 4 if capabilities.vector_registers >= 32 and ample(n) > 2 * lanes and not amx else 2
-    rows = min(tuning.GEMM_INT8_CPU_BLOCK_BYTES // (room * 4 // terms), tuning.GEMM_INT8_CPU_MAX_ROWS)
+    rows = min(tuning.GEMM_INT8_CPU_BLOCK_BYTES // (room * (2 if terms == 2 else 1)), tuning.GEMM_INT8_CPU_MAX_ROWS)
     mr = 2 * SIDE if amx else _MR
     mc = mr * max(rows // mr, 1 if room > 8192 and amx else 2)
     pitch = room + sources.LINE_BYTES  # so that the rows fall in different cache sets
@@ -94,7 +96,7 @@ def _packed_w(planner: Planner, w: Source, tiling: _Tiling) -> Stored:
     *batch, n, k = w.shape
     steps = ceil_div(k, tiling.terms * SIDE) * SIDE if tiling.amx else ceil_div(k, tiling.terms)
     shape = (*batch, ceil_div(n, tiling.nr), steps, tiling.nr)
-    target, panels = sources.scratch(ir.i32 if tiling.terms == 4 else ir.i16, shape)
+    target, panels = sources.scratch({2: ir.i16, 4: ir.i32, 8: ir.i64}[tiling.terms], shape)
     plan_each(planner, Formula(_pack_w), shape, (target, w, (tiling.nr, tiling.terms), divides(tiling.nr, n)))
     return panels
 
@@ -103,7 +105,12 @@ def _pack_w(at: At, out: Stored, w: Source, fixed: tuple[int, int], whole: bool)
     *outer, panel, step, column = at
     nr, terms = fixed
     n = panel * nr + column
-    out[at] = gemm_int8.padded_word(w, (*outer, n if whole else ir.minimum(n, w.shape[-2] - 1)), step * terms, terms)
+    row = (*outer, n if whole else ir.minimum(n, w.shape[-2] - 1))
+    if terms == 8:
+        low, high = (ir.cast(gemm_int8.padded_word(w, row, step * terms + first, 4), ir.i64) for first in (0, 4))
+        out[at] = low & 0xFFFFFFFF | high << 32
+    else:
+        out[at] = gemm_int8.padded_word(w, row, step * terms, terms)
 
 
 def _kernel(
@@ -130,9 +137,9 @@ def _kernel(
                 _multiply_tiles(tiling, packed, row, panels, (*outer, panel), sums)
             for lower, height in zip((0, *_HEIGHTS), () if tiling.amx else _HEIGHTS):
                 with ir.when((left > lower) & (left <= height)):
-                    totals = _microkernel(tiling, packed, row, height, panels, (*outer, panel))
-                    for number, total in enumerate(totals):
-                        sums.store(number * tiling.lanes, total.value)
+                    multiply = _microkernel_i8mm if tiling.terms == 8 else _microkernel
+                    for number, total in enumerate(multiply(tiling, packed, row, height, panels, (*outer, panel))):
+                        sums.store(number * tiling.lanes, total)
             for at in ir.loop(left, runs=True):
                 place = block.at(epilogue.target, row + at)
                 _store_row(epilogue, tiling, place, flat_id(panel * tiling.nr, m.dtype), sums, at * tiling.nr)
@@ -140,7 +147,7 @@ def _kernel(
 
 def _packed_x(x: Source, block: Block, tiling: _Tiling) -> Array:
     """The block's rows. What lies past the end of K meets zeros in `w`, and sums past the end of M are dropped."""
-    packed = ir.private(x.dtype if tiling.terms == 4 else ir.i16, tiling.mc * tiling.pitch)
+    packed = ir.private(ir.i16 if tiling.terms == 2 else x.dtype, tiling.mc * tiling.pitch)
     k = x.shape[-1]
     for row in ir.loop(block.height, runs=True):
         place = block.at(x, row)
@@ -152,9 +159,7 @@ def _packed_x(x: Source, block: Block, tiling: _Tiling) -> Array:
     return packed
 
 
-def _microkernel(
-    tiling: _Tiling, packed: Array, row: Value, height: int, panels: Stored, panel: At
-) -> list[ir.Variable]:
+def _microkernel(tiling: _Tiling, packed: Array, row: Value, height: int, panels: Stored, panel: At) -> Iterator[Value]:
     """The sums of one register tile, as [row][vector]."""
     lanes = tiling.lanes
     totals = [ir.Variable(0, lanes) for _ in range(height * tiling.vectors)]
@@ -171,7 +176,27 @@ def _microkernel(
                     total.value = ir.dot(total.value, [word], [column], packed.dtype.min, packed.dtype.max)
                 else:
                     total.value += _pair_sums(ir.bitcast(word, ir.i16), ir.bitcast(column, tiling.w_dtype))
-    return totals
+    return (total.value for total in totals)
+
+
+def _microkernel_i8mm(
+    tiling: _Tiling, packed: Array, row: Value, height: int, panels: Stored, panel: At
+) -> Iterator[Value]:
+    """As `_microkernel`. Until the end, a vector holds the sums of two rows and two columns."""
+    lanes = tiling.lanes
+    totals = [[ir.Variable(0, lanes) for _ in range(0, tiling.nr, 2)] for _ in range(0, height, 2)]
+    origin = ir.cast(panels._offset((*panel, ir.value_of(0), ir.value_of(0))), ir.i64)
+    first = ir.cast(row * tiling.pitch, ir.i64)
+    for step in ir.loop(ir.cast(panels.shape[-2], ir.i64), runs=True):
+        rows = [packed.load(first + step * tiling.terms + at * tiling.pitch, tiling.terms) for at in range(height)]
+        pairs = [ir.bitcast(ir.concatenate(rows[at : at + 2]), ir.i32) for at in range(0, height, 2)]
+        for at, column in enumerate(zip(*totals)):
+            columns = ir.bitcast(panels.buffer.load(origin + step * tiling.nr + 2 * at, 2), ir.i32)
+            for pair, total in zip(pairs, column):
+                total.value = i8mm.multiply(total.value, pair, columns)
+    for strip in totals:
+        upper, lower = zip(*(i8mm.rows_of(left.value, right.value) for left, right in zip(strip[::2], strip[1::2])))
+        yield from (*upper, *lower)
 
 
 def _multiply_tiles(tiling: _Tiling, packed: Array, row: Value, panels: Stored, panel: At, sums: Array) -> None:

@@ -1,4 +1,4 @@
-"""Quantised GEMV and GEMM on a CPU, by int8 dot products (VNNI, or its like).
+"""Quantised GEMV and GEMM on a CPU, by int8 dot products (VNNI, or Arm's `sdot` and i8mm).
 
 One launch quantises the activations. In the next, each task takes some blocks of weight rows, for one tile of tokens. A
 block is as many interleaved rows as a vector has lanes, so each lane accumulates an output of its own and there is no
@@ -20,7 +20,7 @@ from opwright.kernels.core.map import flat_id
 from opwright.kernels.core.merge import branch_on_group
 from opwright.kernels.core.sources import LINE_BYTES, Source, Stored
 from opwright.kernels.matmul import activation_quantization
-from opwright.kernels.matmul.activation_quantization import UNIT_WORDS, Starts
+from opwright.kernels.matmul.activation_quantization import UNIT_WORDS, Starts, Unit
 from opwright.kernels.matmul.expert_sort import Grouping
 from opwright.kernels.matmul.siblings import Sibling
 from opwright.kernels.reduce.row import Row, RowTiling
@@ -41,6 +41,7 @@ class _Form(NamedTuple):
     interleave: int
     step: int
     starts: Starts | None
+    paired: bool = False
 
 
 def plan(planner: Planner, x: Source, siblings: Sequence[Sibling], grouping: Grouping | None = None) -> None:
@@ -72,9 +73,10 @@ def plan(planner: Planner, x: Source, siblings: Sequence[Sibling], grouping: Gro
 def _form(capabilities: ir.Capabilities, tokens: int, starts: Starts | None) -> _Form:
     if tokens == 1:
         return _Form(1, 1, starts)
-    tiles = tuning.QMATMUL_CPU_TILES[capabilities.adds_byte_pairs]
+    paired = capabilities.has_i8mm
+    tiles = tuning.QMATMUL_I8MM_TILES if paired else tuning.QMATMUL_CPU_TILES[capabilities.adds_byte_pairs]
     interleave = next((m for m in tiles if m >= ample(tokens)), tuning.QMATMUL_CPU_TILE_M)
-    return _Form(interleave, tiles[interleave], starts)
+    return _Form(interleave, tiles[interleave], starts, paired)
 
 
 def _plan_quantize(planner: Planner, x: Source, form: _Form) -> Stored:
@@ -96,14 +98,21 @@ def _layout(units: int, tile_m: int, tile: Int, token: Int) -> activation_quanti
     return lambda unit, part: ir.value_of(((tile * units + unit) * tile_m + token) * UNIT_WORDS + 4 * part)
 
 
+def _paired_layout(units: int, tile_m: int, tile: Int, token: Int) -> activation_quantization.Layout:
+    """Where the codes and the header of one token of a pair start."""
+    pair = _layout(units, tile_m, tile, token - token % 2)
+    return lambda unit, part: pair(unit, 2 * part) + token % 2 * (4 if part == 2 else 2)
+
+
 def _quantize(x: Source, activations: Array, form: _Form, tokens: Value, per_task: int) -> None:
     """The padding repeats the last token."""
     first = flat_id(ir.cast(ir.group_id(), tokens.dtype) * per_task, tokens.dtype)
     padded = (tokens - 1) // form.step * form.step + form.step
     for token in ir.loop(first, ir.minimum(first + per_task, padded), runs=True):
         row = Row(views.unravel(ir.minimum(token, tokens - 1), x.shape[:-1]), x.shape[-1], RowTiling(1, UNIT))
-        layout = _layout(x.shape[-1] // UNIT, form.interleave, token // form.interleave, token % form.interleave)
-        activation_quantization.quantize_row(row, x, activations, layout, starts=form.starts)
+        place = (x.shape[-1] // UNIT, form.interleave, token // form.interleave, token % form.interleave)
+        layout = _paired_layout(*place) if form.paired else _layout(*place)
+        activation_quantization.quantize_row(row, x, activations, layout, starts=form.starts, paired=form.paired)
 
 
 class _Tiling(NamedTuple):
@@ -221,21 +230,28 @@ def _gemm(activations: Array, sibling: Sibling, block: Value, accumulators: Arra
     """The weights stay in registers and the accumulators in the L1 cache, so one loop serves any number of tokens."""
     packing = sibling.weights.packing
     lanes = packing.interleave
-    _, step, starts = tile.form
+    _, step, starts, _ = tile.form
     for first in ir.loop(0, tile.height, step):
         for at in range(step):
             accumulators.store((first + at) * lanes, ir.splat(0.0, lanes))
     for first, unit, loaded in _steps(sibling, block, tile):
         tokens = [first + at for at in range(step)]
-        quantized = [activation_quantization.load_unit(activations, tile.layout(token), unit) for token in tokens]
+        quantized = _load_units(activations, tile, tokens, unit)
         totals = [accumulators.load(token * lanes, lanes) for token in tokens]
         for token, total in zip(tokens, activation_quantization.dot_units(totals, packing, loaded, quantized, starts)):
             accumulators.store(token * lanes, total)
 
 
+def _load_units(activations: Array, tile: _Tile, tokens: Sequence[Value], unit: Value) -> list[Unit]:
+    if tile.form.paired:
+        pairs = (activation_quantization.load_pair(activations, tile.layout(token), unit) for token in tokens[::2])
+        return [each for pair in pairs for each in pair]
+    return [activation_quantization.load_unit(activations, tile.layout(token), unit) for token in tokens]
+
+
 def _steps(sibling: Sibling, block: Value, tile: _Tile) -> Iterator[tuple[Value, Value, list[Value]]]:
     """Loop over each step's first token and each unit."""
-    interleave, step, _ = tile.form
+    interleave, step, *_ = tile.form
     if interleave == step > 1:
         # One step has all the tokens, so its loop goes outside. It remains a loop because LLVM schedules the
         # accumulators' loads and stores badly if their places are constants.

@@ -70,6 +70,8 @@ QMATMUL_CPU_TILES = (
     {16: 1, QMATMUL_CPU_TILE_M: 1},
     {2: 2, 4: 4, 6: 6, 8: 8, 12: 4, 16: 8, 20: 4, QMATMUL_CPU_TILE_M: 8},
 )
+#: The same with Arm's i8mm, which takes tokens in pairs.
+QMATMUL_I8MM_TILES = {16: 2, QMATMUL_CPU_TILE_M: 4}
 #: With more tokens, FP8 weights are dequantised as the float GEMM packs them.
 QMATMUL_CPU_FP8_MAX_M = 64
 #: The fewest activations in a task that quantises them.
