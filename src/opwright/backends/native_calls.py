@@ -1,13 +1,16 @@
 """Replays recorded calls into a driver's C interface, with no Python between them.
 
-Arguments are integers and pointers. Every function is passed `MAX_ARGUMENTS` words, which the C conventions of
-x86-64 and AArch64 allow. The caller keeps alive whatever they point to.
+Arguments are integers and pointers, and the caller keeps alive whatever they point to. Every function is passed
+`MAX_ARGUMENTS` words, since in the C conventions of x86-64 and AArch64 it is the caller that removes them. With no
+floats among them, an argument's place follows from its position alone, on Windows too. The exception is Apple's arm64,
+where those on the stack take only their own size. So a narrow argument after the eighth must be a `Narrow`.
 """
 
 import ctypes
+import operator
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -21,6 +24,7 @@ _RETURNS = ("status", "pointer", "nothing")
 #: A row holds the function, what it returns, the word that it watches and its result, then the arguments.
 _RESULT, _ARGUMENTS = 3, 4
 _ROW = _ARGUMENTS + MAX_ARGUMENTS
+_ARM_REGISTERS = 8
 
 
 class Word(NamedTuple):
@@ -36,9 +40,19 @@ class Result(NamedTuple):
     call: int
 
 
+class Narrow(NamedTuple):
+    """An integer of 1, 2 or 4 bytes."""
+
+    value: int
+    size: int = 4
+
+
+Argument = int | Narrow | Word | Result
+
+
 class Call(NamedTuple):
     function: int
-    arguments: Sequence[int | Word | Result]
+    arguments: Sequence[Argument]
     #: A "status" is a 32-bit integer that is 0 for success. A "pointer" is null for failure.
     returns: Literal["status", "pointer", "nothing"] = "status"
     #: If given, the call is skipped while this word is what it was in the last run, provided that run succeeded.
@@ -53,6 +67,22 @@ class Failure(NamedTuple):
 
 def address_of(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+@cache
+def _packs_stack() -> bool:
+    processor = host_processor()
+    return processor.is_arm and "-apple-" in processor.triple
+
+
+def _places(arguments: Sequence[Argument]) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each argument in the words that are passed. It is aligned to that size."""
+    end = 0
+    for position, argument in enumerate(arguments):
+        size = argument.size if isinstance(argument, Narrow) and position >= _ARM_REGISTERS and _packs_stack() else 8
+        offset = end + -end % size
+        end = offset + size
+        yield offset, size
 
 
 class CallTable:
@@ -77,13 +107,15 @@ class CallTable:
                 _RETURNS.index(call.returns),
                 -1 if call.watches is None else call.watches,
             )
-            for at, argument in enumerate(call.arguments):
+            for argument, (offset, size) in zip(call.arguments, _places(call.arguments)):
+                at = offset // 8
                 if isinstance(argument, Result):
                     self._rows[row, _ARGUMENTS + at] = start + 8 * (argument.call * _ROW + _RESULT)
                 elif isinstance(argument, Word):
                     patches.append((first_cell + 8 * (row * MAX_ARGUMENTS + at), argument))
                 else:
-                    self._cells[row, at] = argument % 2**64
+                    value = operator.index(argument.value if isinstance(argument, Narrow) else argument)
+                    self._cells[row, at] |= value % 256**size << offset % 8 * 8
         self._patches = np.array([*((address, *word) for address, word in patches), (0, 0, 0)], np.int64)
         self._addresses = (self._patches.ctypes.data, start)
 
