@@ -1,6 +1,7 @@
 """An Arm processor as a device: each program is linked into an executable, and runs under qemu-user.
 
-The device's memory is a file, which this process and the executable both map.
+It compiles natively, which is many times quicker than in an emulated Python. The device's memory is a file, which
+this process and the executable both map.
 """
 
 import mmap
@@ -13,7 +14,6 @@ import numpy as np
 
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.device import CpuDevice
-from opwright.backends.cpu.host import Processor
 from opwright.backends.device import ALIGNMENT, Memory, Program, Slot
 
 ASSEMBLER, LINKER, EMULATOR = "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64"
@@ -58,9 +58,10 @@ def _run(program, *arguments, **options):
 
 
 class EmulatedArm(CpuDevice):
-    def __init__(self, model, features, folder):
-        """`model` is a core that both LLVM and qemu know. qemu faults on an instruction that the core lacks."""
-        super().__init__(Processor("aarch64-unknown-linux-gnu", model, frozenset(features)))
+    def __init__(self, core, processor, folder):
+        """`core` is qemu's name for the processor. qemu faults on an instruction that the core lacks."""
+        super().__init__(processor)
+        self.core = core
         self.folder, self.file = folder, folder / "memory"
         with self.file.open("w+b") as file:
             file.truncate(SIZE)
@@ -118,4 +119,4 @@ class _Executable(Program):
             self.device.write((words, 0), np.frombuffer(step._replace(buffers=regions).words(), np.uint8))
         with self.device.file.open("r+b", buffering=0) as file:
             file.seek(self.device.used)
-            _run(EMULATOR, "-cpu", self.device.processor.model, self.path, stdin=file)
+            _run(EMULATOR, "-cpu", self.device.core, self.path, stdin=file)
