@@ -71,6 +71,19 @@ def test_copies_at_any_offset_take_effect_at_once(device):
     device.free(memory)
 
 
+def test_writes_of_any_size_behind_queued_work_keep_their_bytes(device):
+    sizes = [*[7] * 20, *[60_001] * 150, *[700_001] * 15, 3_000_001, 5]
+    wanted = np.random.default_rng(0).integers(256, size=sum(sizes), dtype=np.uint8)
+    memory, scratch = device.allocate(wanted.size), upload(device, [0] * COUNT)
+    device.record([step_maker(device)(Slot(0, 0), Slot(0, 0))] * 300, 1).run([(scratch, 0)])
+    for size, end in zip(sizes, np.cumsum(sizes).tolist()):
+        device.write((memory, end - size), data := wanted[end - size : end].copy())
+        data[:] = 0
+    device.read((memory, 0), found := np.empty_like(wanted))
+    device.free(memory)
+    assert np.array_equal(found, wanted)
+
+
 def test_a_failed_allocation_leaves_the_device_working(device):
     with pytest.raises(OutOfMemoryError, match="cannot allocate"):
         device.allocate(1 << 60)

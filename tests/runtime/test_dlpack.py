@@ -248,7 +248,8 @@ def test_on_cuda_the_thread_keeps_its_own_context():
         pytest.skip("left out: there is no CUDA device")
     from opwright.backends.cuda.driver import check, cu
 
-    theirs = check(cu.cuCtxCreate(None, 0, check(cu.cuDeviceGet(0))))
+    options = (None, 0) if cu.CUDA_VERSION >= 13000 else (0,)
+    theirs = check(cu.cuCtxCreate(*options, check(cu.cuDeviceGet(0))))
     try:
         np.testing.assert_array_equal((ow.tensor(GRID, device="cuda:0") + 1).numpy(), GRID + 1)
         assert int(check(cu.cuCtxGetCurrent())) == int(theirs)
