@@ -116,6 +116,8 @@ def _arguments(planner: Planner, product: _Product, epilogue: Epilogue) -> Argum
 
 def _plan_along_k(planner: Planner, product: _Product, epilogue: Epilogue, lanes: int) -> None:
     rows, wide_runs = tuning.GEMV_GPU_BLOCKS[product.vector_count > 2]
+    if product.vector_count > 1:
+        wide_runs = tuning.within_registers(planner.capabilities, wide_runs)
     elements = widest_lanes((product.matrix,)) * wide_runs
     threads = planner.group_size(min(ceil_power(ceil_div(product.k, elements)), tuning.GEMV_GPU_GROUP_SIZES[1]))
     tiling = _Tiling(threads, min(elements // lanes, ceil_div(product.k, threads * lanes)), lanes, rows)
@@ -177,7 +179,9 @@ def _planned_across_rows(planner: Planner, product: _Product, epilogue: Epilogue
     size = planner.group_size(tuning.GEMV_GPU_GROUP_SIZES[1])
     narrow = 1 if lanes == widest else 2  # narrow loads need more threads to fill a sector, and more registers
     threads = min(ceil_power(ceil_div(ample(product.rows), widest)), tuning.GEMV_GPU_THREADS_ACROSS * narrow, size)
-    lines = tuning.GEMV_GPU_LINES_ACROSS // narrow
+    lines = tuning.within_registers(planner.capabilities, tuning.GEMV_GPU_LINES_ACROSS // narrow)
+    if product.vector_count > 2:  # their sums take more registers
+        lines = tuning.within_registers(planner.capabilities, lines)
     tiling = _Tiling(threads, widest // lanes, lanes, max(1, min(lines, floor_power(product.k) * threads // size)))
     step = size // threads * tiling.lines
     blocks = ceil_div(product.rows, tiling.width)

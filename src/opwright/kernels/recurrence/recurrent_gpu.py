@@ -40,13 +40,15 @@ def plan(planner: Planner, problem: Recurrence) -> None:
     # Over few tokens the state is most of the traffic, so vectors follow its last axis and a warp's accesses coalesce.
     vector_columns = problem.rule.keys_first and not is_long
     key_lanes = 1 if vector_columns else gcd(keys, 4)
-    width = gcd(values, 4 if vector_columns or keys <= 128 else 2)
+    width = gcd(values, 4 if vector_columns or keys <= tuning.within_registers(capabilities, 128) else 2)
     per_sm = tuning.RECURRENCE_GPU_BATCHED_THREADS if is_long else tuning.RECURRENCE_GPU_THREADS
     wanted_threads = per_sm * capabilities.compute_units
     while not vector_columns and width > 1 and typical(columns) // width * threads < wanted_threads:
         width //= 2
     words = sum(width if name in BY_VALUE else ceil_div(x.shape[-1], threads) for name, x in problem.terms.items())
-    tokens_that_fit = max(tuning.RECURRENCE_GPU_BATCH_REGISTERS * 4 // (words * problem.out.dtype.itemsize), 1)
+    # The state and the arithmetic need their registers in any case, so only the batch can give any up.
+    registers = tuning.RECURRENCE_GPU_BATCH_REGISTERS - (tuning.FULL_REGISTERS - capabilities.thread_registers)
+    tokens_that_fit = max(registers * 4 // (words * problem.out.dtype.itemsize), 1)
     batch = floor_power(min(tokens_that_fit, tuning.RECURRENCE_GPU_BATCH)) if is_long else 1
     arguments, bound = problem.bind(planner)
     spec = (bound, _Tiling(threads, key_lanes, width, vector_columns, batch), arguments.count(columns // width))
