@@ -1,0 +1,57 @@
+"""The check passes in Intel's subgroups of 16 and AMD's of 64, with the smaller tilings that those GPUs get.
+
+Intel's OpenCL runtime for CPUs builds each kernel for the size that it asks for.
+"""
+
+import pytest
+from vendor_tools import missing
+
+from opwright import backends
+from opwright.backends.spirv.emitter import uses_subgroups
+from opwright.check.api import examine_all
+from opwright.check.calls import Unsupported
+from opwright.check.on_device import OnDevice
+from opwright.check.selection import Selection, find_operators
+from opwright.check.support import built_in
+
+GPUS = {
+    16: {"thread_registers": 64, "max_group_size": 512, "shared_bytes": 32 << 10},
+    64: {"thread_registers": 128, "max_group_size": 512, "shared_bytes": 32 << 10},
+}
+#: An operator for each template that shuffles.
+SAMPLE = ["attention", "cumsum", "gated_delta_net", "linear", "route_experts", "softmax", "sort"]
+
+
+class OnlyWithSubgroups(OnDevice):
+    """Leaves out the calls whose kernels have no shuffle."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self._shuffles = {}
+
+    def _plan(self, call):
+        plan = super()._plan(call)
+        for launch in plan.launches:
+            if launch.key not in self._shuffles:
+                self._shuffles[launch.key] = uses_subgroups(launch.build("kernel"))
+        if not any(self._shuffles[launch.key] for launch in plan.launches):
+            raise Unsupported("it uses no subgroup")
+        return plan
+
+
+def checked(size, operators, selection, **limits):
+    """The trials that ran."""
+    devices = (device for device in backends.status("opencl").devices if "intel" in device.driver.lower())
+    device = next((x for x in devices if x.kind == "software"), None) or missing("Intel's runtime", "intel-opencl-rt")
+    subject = OnlyWithSubgroups(backends.limited(device, subgroup_size=size, **GPUS[size], **limits))
+    report = examine_all(subject, find_operators(operators), selection)
+    assert report.passed, report
+    return [each.trial for each in report.outcomes if each.status == "passed" and each.trial.size != "reject"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", GPUS)
+def test_every_operator_that_uses_them(size):
+    trials = checked(size, built_in(), Selection())
+    print(f"{len(trials)} trials of {len({trial.operator for trial in trials})} operators in subgroups of {size}")
+    assert {trial.operator for trial in trials} > set(SAMPLE)

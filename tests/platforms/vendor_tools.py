@@ -1,0 +1,18 @@
+"""Finds the tools that stand in for other vendors' GPUs. CI on Debian must have them all."""
+
+import os
+import platform
+import shutil
+import sys
+
+import pytest
+
+
+def missing(what, package):
+    needed = os.environ.get("CI") == "true" and sys.platform == "linux"
+    end = pytest.fail if needed and platform.freedesktop_os_release()["ID"] == "debian" else pytest.skip
+    end(f"{what} is missing: it comes from {package}")
+
+
+def program(name, package):
+    return shutil.which(name) or missing(name, package)
