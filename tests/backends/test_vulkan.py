@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 from kernels_by_hand import run_kernel
 
+import opwright as ow
 from opwright import backends, ir
+from opwright.backends import submissions
 from opwright.backends.device import ALIGNMENT, Header, Slot, Step
 from opwright.errors import DeviceError, KernelError, OutOfMemoryError
 from opwright.ir.kernel import buffer, build_kernel, scalar
@@ -20,9 +22,10 @@ from opwright.ir.kernel import buffer, build_kernel, scalar
 if not backends.status("vulkan").devices:
     pytest.skip(backends.status("vulkan").problem, allow_module_level=True)
 
-from opwright.backends.vulkan import adapter, pipelines, program, queue
+from opwright.backends.vulkan import adapter, heaps, pipelines, program, queue
 from opwright.backends.vulkan.device import find_devices
 from opwright.backends.vulkan.driver import lib
+from opwright.backends.vulkan.subgroups import Offer
 
 ALSO_VALIDATED = ("spirv", "instructions", "one_thread", "cooperation", "programs")
 VALIDATION = {
@@ -86,7 +89,7 @@ def test_queued_runs_keep_their_own_slots(vulkan):
 
 
 def test_a_long_program_is_split_and_stays_in_order(vulkan):
-    step, count = stepper(vulkan), 2 * program.MAX_LAUNCHES + 5
+    step, count = stepper(vulkan), 2 * submissions.MOST_LAUNCHES + 5
     region = upload(vulkan, np.zeros(1, np.uint32))
     long = vulkan.record([step(Slot(0, 0), Slot(0, 0), n) for n in range(count)], 1)
     assert len(long._commands) == 3
@@ -108,13 +111,11 @@ def test_a_folded_grid_runs_each_group_once(vulkan, max_groups, groups):
     np.testing.assert_array_equal(download(twin, region, x.size), x)
 
 
-def test_a_huge_grid_is_spread_over_submissions():
-    step = Step(None, Header("huge", 0, "", 256, 0), 2**22 + 3, (), (), True)
-    launches = list(program.split_grid(step, 65535))
-    assert [x.first for x in launches[1:]] + [step.groups] == [x.first + x.columns * x.rows for x in launches]
-    parts = list(program.submissions(launches))
-    assert [at for part in parts for at in part] == list(range(len(launches)))
-    assert all(0 < sum(launches[at].threads for at in part) <= program.MAX_THREADS for part in parts)
+def test_a_huge_grid_is_spread_over_launches():
+    step = Step(None, Header("huge", 0, "", 256, 0), 2**24 + 8, (), (), True)
+    launches = list(program.split_grid(submissions.Part(step, 5, step.groups - 5), 65535))
+    assert [x.first for x in launches] + [step.groups] == [5] + [x.first + x.columns * x.rows for x in launches]
+    assert all(x.columns * x.rows * 256 < 2**31 for x in launches)
 
 
 def test_many_arguments(vulkan):
@@ -256,6 +257,67 @@ def test_a_failed_allocation_leaves_the_device_working(vulkan, monkeypatch):
         patch.setattr("opwright.backends.vulkan.memory.lib", Failing("vkAllocateMemory", -2))
         vulkan.allocate(100 << 20)
     assert download(vulkan, upload(vulkan, np.array([5], np.uint32)), 1)[0] == 5
+
+
+def test_memory_fills_to_the_budget_and_no_further(vulkan, monkeypatch):
+    real = vulkan._context._adapter
+    assert 0 < real.room(real.heaps.for_tensors()[0].heap) <= vulkan.memory_bytes
+    monkeypatch.setattr(real, "room", lambda heap: 100 << 20)
+    vulkan.free(vulkan.allocate(99 << 20))
+    with pytest.raises(OutOfMemoryError, match="budget has room for 104,857,600"):
+        vulkan.allocate(101 << 20)
+
+
+GIB = 1 << 30
+#: The flags of local, host-visible and cached memory, each with its heap.
+AMD_TYPES = [(1, 0), (6, 1), (7, 2), (14, 1)]
+
+
+@pytest.mark.parametrize(
+    ("types", "sizes", "is_unified", "chosen", "total"),
+    [
+        (AMD_TYPES, [8 * GIB, 16 * GIB, GIB // 4], False, [0], 8 * GIB),  # a card never spills to the host
+        (AMD_TYPES, [GIB // 2, 16 * GIB, GIB // 4], True, [0, 1], 16.5 * GIB),  # an APU with a small carve-out
+        (AMD_TYPES, [96 * GIB, 16 * GIB, GIB // 4], True, [0, 1], 96 * GIB),  # and one with most of the memory
+        (AMD_TYPES, [30 * GIB, 30 * GIB, GIB // 4], True, [0, 1], 32 * GIB),  # two views of the same memory
+        ([(1, 0), (7, 0), (15, 0)], [24 * GIB], True, [0], 24 * GIB),  # Intel and Apple
+    ],
+)
+def test_an_integrated_gpu_uses_all_its_memory_and_counts_it_once(types, sizes, is_unified, chosen, total):
+    found = heaps.Heaps([heaps.MemoryType(at, *each) for at, each in enumerate(types)], sizes, is_unified)
+    assert [each.number for each in found.for_tensors()] == chosen
+    assert found.total_bytes(32 * GIB) == total
+
+
+@pytest.mark.parametrize(
+    ("offer", "size", "requested"),
+    [
+        ((0x10DE, 32, 32, 32, True, True), 32, 0),
+        ((0x1002, 64, 32, 64, True, True), 32, 32),  # RDNA
+        ((0x1002, 64, 64, 64, True, False), 64, 0),  # GCN
+        ((0x8086, 32, 8, 32, True, True), 16, 16),
+        ((0x106B, 32, 4, 32, True, False), 32, 0),  # MoltenVK on Apple's GPU
+        ((0x8086, 32, 8, 32, True, False), 1, 0),  # and on Intel's
+        ((0x5143, 64, 64, 128, True, True), 64, 64),  # Adreno
+        ((0x10DE, 32, 32, 32, False, True), 1, 0),
+    ],
+)
+def test_the_subgroup_suits_the_vendor(offer, size, requested):
+    assert (Offer(*offer).size, Offer(*offer).requested) == (size, requested)
+
+
+@pytest.mark.parametrize(
+    ("shape", "subgroup", "shared_bytes"),
+    [((16, 16, 16), 32, 32768), ((16, 16, 16), 64, 65536), ((8, 16, 16), 16, 49152), ((8, 8, 16), 16, 32768)],
+)
+def test_attention_takes_the_tensor_cores_of_amd_and_intel(vulkan, shape, subgroup, shared_bytes):
+    limits = {"mma_shape": shape, "mma_registers": False, "subgroup_size": subgroup, "shared_bytes": shared_bytes}
+    twin = backends.limited(vulkan, **limits)
+    for dim in (64, 128):
+        q = ow.tensor(np.zeros((4, 64, dim), np.float16), device=twin)
+        launches = ow.compile(lambda q: ow.attention(q, q, q, causal=True))._launches(q)
+        assert [launch.template for launch in launches] == ["tile attention"]
+        assert Header.of(launches[0].build("attention")).shared_bytes <= shared_bytes
 
 
 def test_a_failed_build_names_the_kernel(vulkan, monkeypatch):

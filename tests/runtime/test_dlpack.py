@@ -218,7 +218,7 @@ def test_the_driver_calls_that_order_two_streams(monkeypatch, stream, handle):
 @pytest.mark.skipif(not find_spec("cuda"), reason="left out: the extra [cuda] is not installed")
 def test_letting_go_never_waits_for_the_context_amid_a_capture(monkeypatch):
     """CUDA would refuse the wait and spoil the capture."""
-    from opwright.backends.cuda.device import Context, CudaProgram, cu
+    from opwright.backends.cuda.device import Context, CudaProgram, Part, cu
 
     calls, context = [], Context(0)
     other = threading.Thread(target=context.wait_for_all)
@@ -237,7 +237,7 @@ def test_letting_go_never_waits_for_the_context_amid_a_capture(monkeypatch):
     ):
         monkeypatch.setattr(cu, name, lambda *_, name=name: calls.append(name) or (0, 55))
     monkeypatch.setattr(cu, "cuLaunchKernel", launch)
-    CudaProgram([Step(0, Header("k", 0, "i", 32, 0), 1, (), (1,), True)] * 3, context, False).run([])
+    CudaProgram([Part(Step(0, Header("k", 0, "i", 32, 0), 1, (), (1,), True), 0, 1)] * 3, context, False).run([])
     other.join()
     assert calls.index("cuStreamEndCapture") < calls.index("cuCtxSynchronize")
     assert "collecting: False" in calls and gc.isenabled()

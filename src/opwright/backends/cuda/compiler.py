@@ -51,13 +51,16 @@ def capabilities_of(compute_units: int, shared_bytes: int, memory_bytes: int, ar
     )
 
 
-def source(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int) -> str:
-    printers = (CudaPrinter(scalarize(kernel, capabilities), can_overlap(architecture)) for kernel in kernels)
+def source(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int, in_parts: bool = False) -> str:
+    printers = (CudaPrinter(scalarize(kernel, capabilities), can_overlap(architecture), in_parts) for kernel in kernels)
     return "\n\n".join(printer.text() for printer in printers)
 
 
-def compile_cubin(kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int) -> bytes:
-    text = PRELUDE + wgmma.PRELUDE + tma.PRELUDE * capabilities.wgmma + source(kernels, capabilities, architecture)
+def compile_cubin(
+    kernels: Sequence[Kernel], capabilities: Capabilities, architecture: int, in_parts: bool = False
+) -> bytes:
+    text = PRELUDE + wgmma.PRELUDE + tma.PRELUDE * capabilities.wgmma
+    text += source(kernels, capabilities, architecture, in_parts)
     target = f"sm_{architecture}{'a' * capabilities.wgmma}"
     options = [f"--gpu-architecture={target}".encode(), b"--fmad=false", b"--std=c++17", b"-w"]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], [])

@@ -8,10 +8,11 @@ from opwright.backends.cuda.cards import Card
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu
 from opwright.backends.cuda.mailbox import CudaMailbox
-from opwright.backends.cuda.program import CudaProgram
+from opwright.backends.cuda.program import CudaProgram, Submissions
 from opwright.backends.cuda.sharing import CudaSharing
 from opwright.backends.cuda.staging import Ring, Staging
 from opwright.backends.device import CHUNK_BYTES, Bytes, Device, Header, Mailbox, Memory, Program, Region, Step
+from opwright.backends.submissions import Part, submissions
 from opwright.errors import OutOfMemoryError
 from opwright.ir import Kernel
 
@@ -44,7 +45,8 @@ class CudaDevice(Device):
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), _STATIC_SHARED_BYTES
         )  # Volta began opting in
         self.claimed = compiler.capabilities_of(compute_units, shared_bytes, self.memory_bytes, self.architecture)
-        self.target = f"sm_{self.architecture} {self.driver}"
+        self.has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))  # as a card that drives a display has
+        self.target = f"sm_{self.architecture} {self.driver}{', in parts' * self.has_watchdog}"
         self._overlaps = compiler.can_overlap(self.architecture) and card.cuda >= _GRAPHS_OVERLAP
         self._context = Context(handle)
         self._staging = Staging()
@@ -102,10 +104,10 @@ class CudaDevice(Device):
         return wait
 
     def source(self, kernels: Sequence[Kernel]) -> str:
-        return compiler.source(kernels, self.capabilities, self.architecture)
+        return compiler.source(kernels, self.capabilities, self.architecture, self.has_watchdog)
 
     def compile(self, kernels: Sequence[Kernel]) -> bytes:
-        return compiler.compile_cubin(kernels, self.capabilities, self.architecture)
+        return compiler.compile_cubin(kernels, self.capabilities, self.architecture, self.has_watchdog)
 
     def load(self, binary: bytes) -> Any:
         with self._context:
@@ -120,7 +122,11 @@ class CudaDevice(Device):
         return function
 
     def record(self, steps: Sequence[Step], slots: int) -> Program:
-        return CudaProgram(steps, self._context, self._overlaps)
+        if not self.has_watchdog:
+            return CudaProgram([Part(step, 0, step.groups) for step in steps], self._context, self._overlaps)
+        batches = submissions(steps, self.capabilities.max_groups)
+        programs = [CudaProgram(parts, self._context, self._overlaps) for parts in batches]
+        return programs[0] if len(programs) == 1 else Submissions(programs, self._context)
 
     def synchronize(self) -> None:
         with self._context as stream:

@@ -89,9 +89,13 @@ class CudaPrinter(CPrinter):
     }  # fmt: skip
     long_suffix = "ll"
 
-    def __init__(self, kernel: Kernel, overlap: bool) -> None:
-        """`overlap` is programmatic dependent launch: it may start while the kernel before runs, and waits late."""
+    def __init__(self, kernel: Kernel, overlap: bool, in_parts: bool = False) -> None:
+        """`overlap` is programmatic dependent launch: it may start while the kernel before runs, and waits late.
+
+        With `in_parts` its last argument is its first workgroup, so that its grid can be cut.
+        """
         super().__init__(kernel)
+        self.in_parts = in_parts
         #: The array of wgmma's operands. It comes first in shared memory, since the swizzle needs 1,024-byte alignment.
         self.swizzled = next((value.attr[0] for value in walk(kernel.body) if value.op == "wgmma"), None)
         self.maps = {id(each): f"map{number}" for number, each in enumerate(tensor_maps(kernel))}
@@ -109,6 +113,7 @@ class CudaPrinter(CPrinter):
         parameters = [f"char* {'__restrict__ ' * (array.slot in restricted)}b{array.slot}" for array in kernel.buffers]
         parameters += [f"{self.type(scalar.dtype)} p{scalar.attr}" for scalar in kernel.scalars]
         parameters += [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]
+        parameters += ["unsigned first_group"] * self.in_parts
         # Unless one block for each SM is enough, ptxas saves registers by sinking prefetched loads to their uses.
         tensor_cores = any(value.op in ("mma_multiply", "mma_sync", "wgmma") for value in walk(kernel.body))
         bounds = f"__launch_bounds__({kernel.group_size}{', 1' * tensor_cores})"
@@ -144,7 +149,7 @@ class CudaPrinter(CPrinter):
     def special(self, value: Value, args: list[str]) -> str | None:
         match value.op:
             case "group_id":
-                return "blockIdx.x"
+                return "(first_group + blockIdx.x)" if self.in_parts else "blockIdx.x"
             case "thread_id":
                 return "threadIdx.x"
             case "load" if value in self.hints:  # past L1, where a stale line would outlive the wait

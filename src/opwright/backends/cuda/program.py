@@ -8,7 +8,8 @@ import numpy as np
 from opwright.backends.cuda.context import Context
 from opwright.backends.cuda.driver import check, cu, undisturbed
 from opwright.backends.cuda.tensor_maps import TensorMap
-from opwright.backends.device import Program, Region, Slot, Step
+from opwright.backends.device import Program, Region, Slot
+from opwright.backends.submissions import Part
 from opwright.lifetime import releasing
 
 #: Below this many steps a graph saves less than it costs to rebind.
@@ -16,14 +17,16 @@ _GRAPH_STEPS = 3
 
 
 class _Launch:
-    """A step's arguments, laid out as the driver reads them."""
+    """A part's arguments, laid out as the driver reads them. Only a kernel that runs in parts reads the last."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
-        self.words = np.frombuffer(bytearray(step.words()), np.uint64)
+    def __init__(self, part: Part) -> None:
+        self.step = step = part.step
+        self.groups = part.groups
+        self.words = np.frombuffer(bytearray(step.words() + part.first.to_bytes(8, "little")), np.uint64)
         self.maps = [TensorMap(header, step) for header in step.header.tensor_maps or ()]
         first = self.words.ctypes.data
-        pointers = [*range(first, first + self.words.nbytes, 8), *(each.pointer for each in self.maps)]
+        last = first + self.words.nbytes - 8
+        pointers = [*range(first, last, 8), *(each.pointer for each in self.maps), last]
         self.pointers = np.array(pointers, np.uint64)
         self.arguments = self.pointers.ctypes.data
         self.slots = [(at, *buffer) for at, buffer in enumerate(step.buffers) if isinstance(buffer, Slot)]
@@ -35,15 +38,15 @@ class _Launch:
             each.point_at(int(self.words[each.buffer]))
 
     def describe(self, record: Any) -> Any:
-        record.gridDimX, record.blockDimX = self.step.groups, self.step.header.group_size
+        record.gridDimX, record.blockDimX = self.groups, self.step.header.group_size
         record.gridDimY = record.gridDimZ = record.blockDimY = record.blockDimZ = 1
         record.sharedMemBytes = self.step.header.shared_bytes
         return record
 
     def launch(self, stream: Any, overlap: bool = False) -> None:
-        function, header, groups = self.step[:3]
+        function, header = self.step[:2]
         if not overlap:
-            geometry = (groups, 1, 1, header.group_size, 1, 1, header.shared_bytes)
+            geometry = (self.groups, 1, 1, header.group_size, 1, 1, header.shared_bytes)
             check(cu.cuLaunchKernel(function, *geometry, stream, self.arguments, 0))
             return
         attribute = cu.CUlaunchAttribute()
@@ -55,9 +58,9 @@ class _Launch:
 
 
 class CudaProgram(Program):
-    def __init__(self, steps: Sequence[Step], context: Context, overlap: bool) -> None:
+    def __init__(self, parts: Sequence[Part], context: Context, overlap: bool) -> None:
         self._executable = None
-        self._launches = [_Launch(step) for step in steps]
+        self._launches = [_Launch(part) for part in parts]
         self._context = context
         self._overlap = overlap
         self._addresses: list[int] = []
@@ -115,6 +118,20 @@ class CudaProgram(Program):
             launch.bind(addresses)
             check(cu.cuGraphExecKernelNodeSetParams(self._executable, node, parameters))
         self._addresses = addresses
+
+
+class Submissions(Program):
+    """Programs that reach the card one by one. On Windows the driver would otherwise gather them into one batch."""
+
+    def __init__(self, programs: Sequence[CudaProgram], context: Context) -> None:
+        self._programs = programs
+        self._context = context
+
+    def run(self, slots: Sequence[Region]) -> None:
+        for program in self._programs:
+            program.run(slots)
+            with self._context as stream:
+                cu.cuStreamQuery(stream)  # which sends the batch, and does not wait
 
 
 def _destroy(executable: Any, graph: Any) -> None:

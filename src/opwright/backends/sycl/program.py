@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from opwright.backends.device import Program, Region, Slot, Step
 from opwright.backends.native_calls import Call, CallTable, Result, Word, address_of
+from opwright.backends.submissions import parts
 from opwright.backends.sycl.queue import Queue, library
 
 #: dpctl's DPCTLKernelArgType, for each `struct` format character.
@@ -24,8 +25,8 @@ class SyclProgram(Program):
         submit, release = (address_of(library(), name) for name in ("DPCTLQueue_SubmitNDRange", "DPCTLEvent_Delete"))
         calls: list[Call] = []
         for step in steps:
-            for first in range(0, step.groups, max_groups):
-                arguments = self._arguments(step, first, min(max_groups, step.groups - first))
+            for part in parts(step, max_groups):  # the runtime submits each launch by itself
+                arguments = self._arguments(*part)
                 calls += [Call(submit, arguments, "pointer"), Call(release, [Result(len(calls))], "nothing")]
                 self._names += [step.header.name] * 2
         self._table = CallTable(calls, slots, self._patches)
