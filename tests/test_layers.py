@@ -36,6 +36,18 @@ UPWARD = {
 }
 FRAMEWORKS = {"torch", "triton", "cupy"}
 DRIVERS = {"llvmlite", "cuda", "vulkan", "pyopencl", "dpctl"}
+#: Modules and names that only some systems have, or that ask which system this is.
+OF_ONE_SYSTEM = re.compile(
+    r"""(resource|fcntl|termios|tty|pty|pwd|grp|readline|curses|select|shlex|winreg|msvcrt|_winapi)(\..*)?
+    |sys\.(platform|getwindowsversion)|platform\.(system|uname|mac_ver|win32_ver|libc_ver)
+    |os\.(name|uname|fork\w*|register_at_fork|sysconf|sched_\w+|[gs]ete?[ug]id|killpg|setsid|nice|wait\w*|getloadavg
+        |p(read|write)v?|posix_\w+|mkfifo|fchmod|chown|statvfs|symlink|add_dll_directory|O_(NONBLOCK|CLOEXEC|BINARY))
+    |signal\.(SIG(?!INT$|TERM$|_)\w+|strsignal|alarm|pause|setitimer|pthread_\w+)
+    |mmap\.(MAP|MADV|PROT)_\w+
+    |ctypes\.(c_u?long|windll|WinDLL|wintypes)
+    |socket\.AF_UNIX|time\.clock_gettime\w*|multiprocessing\.connection\.(Pipe)?Connection""",
+    re.VERBOSE,
+)
 CORE_TYPES = (opwright.Tensor, opwright.State, type(opwright.compile(len)))
 
 
@@ -105,6 +117,30 @@ def private_uses(tree):
                 yield f".{node.attr}"
 
 
+def uses_of_one_system(tree):
+    dotted = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    modules = {name.partition(".")[0] for name in imports(tree)}
+    names = (name for name in (*imports(tree), *dotted) if name.partition(".")[0] in modules)
+    yield from filter(OF_ONE_SYSTEM.fullmatch, names)
+    yield from (text for text in strings(tree) if re.match(r"/(dev|proc|sys|tmp|etc|usr)(/|$)", text))
+    for node in ast.walk(tree):
+        words = {getattr(node, field, None) for field in ("attr", "arg")}
+        yield from words & {"madvise", "add_signal_handler", "pass_fds", "preexec_fn", "creationflags"}
+        if isinstance(node, ast.Call) and "CDLL" in (getattr(node.func, field, None) for field in ("id", "attr")):
+            yield from (ast.unparse(node) for file in node.args[:1] if isinstance(file, ast.Constant))
+
+
+def text_in_the_locales_encoding(tree):
+    """Calls that leave the encoding to the system, which on Windows is an old code page."""
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+        options = {keyword.arg for keyword in call.keywords}
+        modes = [text for arg in call.args for text in strings(arg) if re.fullmatch(r"[rwax][bt+]*", text)]
+        opens = name == "open" and isinstance(call.func, ast.Name) and not any("b" in mode for mode in modes)
+        if (opens or name in ("read_text", "write_text")) and "encoding" not in options:
+            yield ast.unparse(call)
+
+
 def faults(rule, *layers):
     assert sources(*layers)
     return {path: found for path, tree in sources(*layers).items() if (found := sorted(rule(tree)))}
@@ -154,6 +190,14 @@ def test_back_ends_name_no_operator():
     assert not faults(lambda tree: named_operators(tree, names), "backends")
 
 
+def test_only_one_package_knows_the_system():
+    assert not faults(uses_of_one_system, "__init__", *(layer for layer in LAYERS if layer != "system"))
+
+
+def test_text_files_name_their_encoding():
+    assert not faults(text_in_the_locales_encoding, *(layer for layer in LAYERS if layer != "system"))
+
+
 def test_models_use_only_the_public_interface():
     assert not faults(private_uses, "models")
 
@@ -179,6 +223,18 @@ def test_models_use_only_the_public_interface():
         (private_uses, "from opwright.compiler.trace import Node"),
         (private_uses, "ow.graph.trace"),
         (private_uses, "weight._layout"),
+        (uses_of_one_system, "import resource"),
+        (uses_of_one_system, "from os import register_at_fork"),
+        (uses_of_one_system, "import sys\nfast = sys.platform.startswith('linux')"),
+        (uses_of_one_system, "import signal\nstatus = 128 + signal.SIGPIPE"),
+        (uses_of_one_system, "from ctypes import c_long"),
+        (uses_of_one_system, "ctypes.CDLL(None).syscall(1)"),
+        (uses_of_one_system, "CDLL('libcuda.so.1')"),
+        (uses_of_one_system, "Popen(command, pass_fds=[3])"),
+        (uses_of_one_system, "pages.madvise(4)"),
+        (uses_of_one_system, "Path(f'/proc/{pid}/maps')"),
+        (text_in_the_locales_encoding, "open(path, 'w')"),
+        (text_in_the_locales_encoding, "path.read_text()"),
     ],
 )
 def test_the_rules_notice_a_breach(rule, code):

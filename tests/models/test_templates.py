@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -18,6 +19,12 @@ def render_chat(template, variables):
 def test_what_templates_rely_on():
     template = "{% for x in xs %}\n  {{ x | tojson }}\n  {% break %}\n{% endfor %}{{ strftime_now('%Y') | length }}"
     assert render_chat(template, {"xs": [{"b": "<é>", "a": 1}, 2]}) == '  {"b": "<é>", "a": 1}\n4'
+
+
+def test_a_date_may_have_unpadded_numbers():
+    days = [time.localtime().tm_mday]
+    text = render_chat("{{ strftime_now('%-d %%-d') }}", {})
+    assert text in [f"{day} %-d" for day in (*days, time.localtime().tm_mday)]
 
 
 def test_marks_for_training_change_no_text():
