@@ -253,3 +253,9 @@ except Exception as error:
 def test_opencl_functions_are_found_in_the_loader_of_pyopencls_wheel(windows):
     code = "from opwright.backends.opencl.driver import entry; print(entry('clFinish')(None))"
     assert windows.python("-c", code) == "-36\n"  # CL_INVALID_COMMAND_QUEUE
+
+
+def test_native_calls_follow_the_calling_convention(windows):
+    code = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]]()"
+    test = "test_narrow_arguments_reach_a_callee_with_its_true_signature"
+    windows.python("-c", code, Path(__file__).with_name("test_calling_convention.py"), test)
