@@ -1,7 +1,7 @@
-"""Compiles the checker's kernels for cards that only NVRTC 12 serves. Run it with the extra [cuda12] on the path.
+"""Compiles the checker's kernels for cards that only NVRTC 12 serves. It needs tests/ and [cuda12] on the path.
 
     python nvrtc12.py variants 61 70    one kernel for each variant of each template
-    python nvrtc12.py sample 61         also every kernel of the checker's sample, which takes many minutes
+    python nvrtc12.py sample 61         also every kernel of the checker's sample, which takes minutes
 
 It prints what it compiled, as JSON.
 """
@@ -26,6 +26,7 @@ from opwright.check.variants import variant
 GPUS = {50: (5, 48 << 10), 52: (16, 48 << 10), 60: (56, 48 << 10), 61: (20, 48 << 10), 70: (80, 96 << 10)}
 OPERATORS = find_operators(())
 _UNIT_KERNELS = 50
+_DRIVE_DISPLAYS = (50, 52, 61)
 
 
 def stand_in(architecture):
@@ -44,7 +45,7 @@ def launches(subject, chosen):
 def build(planned, capabilities, architecture):
     for start in range(0, len(planned), _UNIT_KERNELS):
         kernels = [launch.build(f"kernel{at}") for at, launch in enumerate(planned[start : start + _UNIT_KERNELS])]
-        cubin = compiler.compile_cubin(kernels, capabilities, architecture)
+        cubin = compiler.compile_cubin(kernels, capabilities, architecture, in_parts=architecture in _DRIVE_DISPLAYS)
         assert cubin.startswith(b"\x7fELF")
         for header in map(Header.of, kernels):
             assert f".text.{header.name}\0".encode() in cubin
