@@ -15,6 +15,7 @@ import gguf
 import numpy as np
 import pytest
 from emulated_arm import EMULATOR, LINKER, EmulatedArm
+from vendor_tools import missing, program
 
 import opwright as ow
 from opwright.backends.cpu import jit, pool
@@ -47,9 +48,9 @@ CORES = {
 
 
 def arm_python(core, *arguments):
-    if not (shutil.which(LINKER) and shutil.which(EMULATOR) and (ROOT / ".venv/arm").exists()):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("left out: install qemu-user and binutils-aarch64-linux-gnu, and run scripts/setup-arm")
+    program(EMULATOR, "qemu-user")
+    if not (ROOT / ".venv/arm").exists():
+        missing("the aarch64 Python", "scripts/setup-arm")
     command = [ROOT / "scripts/arm-python", *arguments]
     done = subprocess.run(command, env={**os.environ, "QEMU_CPU": core}, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -107,6 +108,7 @@ def on(*cores):
 
 @pytest.fixture
 def arm(request, tmp_path, monkeypatch):
+    program(LINKER, "binutils-aarch64-linux-gnu")
     monkeypatch.setenv("OPWRIGHT_CACHE", str(tmp_path))  # so that every kernel is compiled, and its text can be read
     yield EmulatedArm(request.param, detected(request.param), tmp_path)
     shutil.rmtree(tmp_path)
