@@ -8,8 +8,9 @@ import pytest
 import opwright as ow
 from opwright import backends
 from opwright.backends import submissions
-from opwright.backends.calibration import WEAK_RATES, Calibration
+from opwright.backends.calibration import Calibration
 from opwright.backends.device import Header, Memory, Step
+from opwright.kernels.tuning import WEAK_RATES
 from opwright.tune import probes
 
 

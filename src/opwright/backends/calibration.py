@@ -22,24 +22,14 @@ from opwright.errors import DeviceError, warn
 from opwright.ir import Capabilities
 
 FORMAT = 1
-#: Bytes a second, and multiply-adds a second by template. A device that is not measured is taken for a weak one.
-WEAK_RATES = {"bytes": 1e10, "matmul": 5e10, "matvec": 1e10, "attention": 1e10, "tile attention": 1e10}
-_HOPPER_RATES = {
-    "bytes": 2e12,
-    "matmul": 1e13,
-    "matvec": 2e12,
-    "attention": 1e12,
-    "tile matmul": 5e13,
-    "tile attention": 1e13,
-}
 #: "back end, description, driver" of those on which the whole check has passed with every fast path.
-_ON_RECORD = {
-    r"cuda, NVIDIA H[12]00.*, CUDA 13\.0, NVRTC 13\.\d+": _HOPPER_RATES,
-    r"(vulkan|opencl), NVIDIA H[12]00.*, .*NVIDIA.* 580\..*": _HOPPER_RATES,
-    r"vulkan, llvmpipe.*, .*Mesa 22\.3\..*": WEAK_RATES,
-    r"(opencl|sycl), .*, Intel\(R\) OpenCL 2026\..*": WEAK_RATES,
-    r"opencl, pthread-.*, Portable Computing Language 3\.1\b.*": WEAK_RATES,
-}
+_ON_RECORD = (
+    r"cuda, NVIDIA H[12]00.*, CUDA 13\.0, NVRTC (12\.9|13\.\d+)",
+    r"(vulkan|opencl), NVIDIA H[12]00.*, .*NVIDIA.* 580\..*",
+    r"vulkan, llvmpipe.*, .*Mesa 22\.3\..*",
+    r"(opencl|sycl), .*, Intel\(R\) OpenCL 2026\..*",
+    r"opencl, pthread-.*, Portable Computing Language 3\.1\b.*",
+)
 #: A path takes a second or two. One that takes this long has hung, or compiles too slowly to be of use.
 _HUNG_SECONDS = 30
 #: What is tried before any fast path.
@@ -52,7 +42,8 @@ class Calibration:
     paths: list[str]
     #: Those that are switched off, each with the reason.
     off: dict[str, str] = field(default_factory=dict)
-    rates: dict[str, float] = field(default_factory=WEAK_RATES.copy)
+    #: As in `kernels/tuning/rates.py`, if they were measured.
+    rates: dict[str, float] = field(default_factory=dict)
     #: How many times as fast as the CPU it is, if that was measured.
     speedup: float | None = None
     #: Why it is not to be trusted even without its fast paths, if it is not.
@@ -104,18 +95,17 @@ def known(device: Device) -> Calibration | None:
     trusts = os.environ.get("OPWRIGHT_CALIBRATE") == "0"
     if not trusts and (found := _stored(device, paths)):
         return found
-    for pattern, rates in _ON_RECORD.items():
-        if re.fullmatch(pattern, _identity(device)):
-            return Calibration(paths, rates=rates, basis="on record")
+    if any(re.fullmatch(pattern, _identity(device)) for pattern in _ON_RECORD):
+        return Calibration(paths, basis="on record")
     return Calibration(paths, basis="assumed") if trusts else None
 
 
 def _stored(device: Device, paths: list[str]) -> Calibration | None:
     """None if it is missing or damaged, or if the device now offers other paths."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         stored = json.loads(path_of(device).read_bytes())
         found = Calibration(**stored["calibration"])
-        if stored["format"] == FORMAT and found.paths == paths and found.rates["matmul"] * found.rates["bytes"] > 0:
+        if stored["format"] == FORMAT and found.paths == paths and min(found.rates.values(), default=1) > 0:
             return found
     return None
 
@@ -174,7 +164,7 @@ def _run_worker(device: Device, off: dict[str, str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         messages = Path(folder, "message.json")  # not its output, where drivers write too
         messages.write_bytes(b"{}")
-        command = [sys.executable, "-P", "-m", "opwright.tune.calibrate", device.name, json.dumps(off), messages]
+        command = [sys.executable, "-P", "-m", "opwright.tune.worker", device.name, json.dumps(off), str(messages)]
         environment = {**os.environ, "OPWRIGHT_CALIBRATE": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         quiet = subprocess.DEVNULL
         with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=environment) as worker:

@@ -62,7 +62,7 @@ def run(args: Namespace) -> int:
 
 def _timed(device: Device) -> list[dict[str, Any]]:
     """The probes of a calibration, whose sizes suit the device."""
-    scale = scale_of(device, device.calibration.rates["matmul"])
+    scale = scale_of(device)
     dense = map(scale.dense, ("float32", "float16"))
     chosen = [*dense, scale.prefill(), scale.decode(), scale.attention(), scale.conversions()]
     return [

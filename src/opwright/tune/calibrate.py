@@ -1,23 +1,17 @@
-"""Checks and times a device's fast paths, one on top of the other, beginning with none.
+"""Checks and times a device's fast paths, one on top of the other, beginning with none."""
 
-`backends/calibration.py` runs this file as a program. It says which path it is about to try, in case that ends it.
-"""
-
-import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from math import prod
-from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from opwright.backends import fast_paths, find_device
-from opwright.backends.cache_files import write_whole
-from opwright.backends.calibration import PORTABLE, WEAK_RATES, Calibration
+from opwright.backends.calibration import PORTABLE, Calibration
 from opwright.backends.device import Device
-from opwright.errors import DeviceError, KernelError
+from opwright.errors import KernelError
 from opwright.ir import Capabilities
+from opwright.kernels.tuning import WEAK_RATES
+from opwright.runtime.estimate import rates_of
 from opwright.tune import probes
 from opwright.tune.probes import Probe
 from opwright.tune.runs import Rig, Run, slowdown
@@ -75,8 +69,9 @@ MEDIUM = Scale(512, 2048, (32768, 4096))
 LARGE = Scale(2048, 4096, (32768, 4096))
 
 
-def scale_of(device: Device, rate: float = 0) -> Scale:
-    """`rate` is that of its float32 matmul."""
+def scale_of(device: Device, rate: float | None = None) -> Scale:
+    """`rate` is that of its float32 matmul, by default as it was calibrated."""
+    rate = rates_of(device)["matmul"] if rate is None else rate
     return SMALL if device.kind == "software" else MEDIUM if rate < _FAST_RATE else LARGE
 
 
@@ -87,7 +82,7 @@ def calibrate(device: Device, off: Mapping[str, str], announce: Callable[[str], 
     capabilities = fast_paths.without(device.claimed, paths)
     portable = device.twin(capabilities)
     rig = Rig(portable)
-    (matmul,) = first = rig.runs([scale_of(device).dense("float32")], capabilities)
+    (matmul,) = first = rig.runs([scale_of(device, 0).dense("float32")], capabilities)
     if fault := _fault(first):
         return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
     rate = matmul.probe.work / matmul.seconds()
@@ -191,22 +186,3 @@ def _cpu_speeds() -> list[float]:
     cpu = find_device("cpu")
     runs = Rig(cpu).runs([MEDIUM.dense("float32"), MEDIUM.prefill(), MEDIUM.decode()], cpu.capabilities)
     return [run.probe.work / run.seconds() for run in runs]
-
-
-def _main(name: str, off: str, file: str) -> None:
-    message: dict[str, object] = {}
-
-    def say(**news: object) -> None:
-        message.update(news)
-        write_whole(Path(file), json.dumps(message).encode())
-
-    try:
-        say(calibration=asdict(calibrate(find_device(name), json.loads(off), lambda path: say(trying=path))))
-    except DeviceError as error:
-        say(ending=str(error))
-    except Exception as error:  # such as a lack of memory, which says nothing of the path that met it
-        say(trying=None, ending=str(error) or type(error).__name__)
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -50,7 +50,7 @@ class Search:
         self.tuned = dict(device.capabilities.tuned)
         self._usual = replace(device.capabilities, tuned={})
         self._rig = Rig(device)
-        self._scale = scale or scale_of(device, device.calibration.rates["matmul"])
+        self._scale = scale or scale_of(device)
         self._tried = 0
         self._wrong: list[str] = []
 

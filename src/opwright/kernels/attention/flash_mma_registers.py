@@ -79,7 +79,7 @@ def choose_tiling(capabilities: Capabilities, problem: Attention, precision: Pre
         slices = ceil_div(problem.v.shape[-1], widest)
         unit = max(32, shape[-1] * _SIDE)
         widths = (ceil_div(problem.q.shape[-1], unit) * unit, ceil_div(problem.v.shape[-1], slices * unit) * unit)
-        tiling = Tiling(*shape, *widths)
+        tiling = Tiling._make((*shape, *widths))
         groups = typical(prod(problem.k.shape[:-2])) * slices * ceil_div(rows, tiling.rows)
         fills = tiling.rows <= 64 or (rows > 64 and groups >= capabilities.compute_units)
         words = tiling.exchange_words + sum(tile_words(capabilities, *each) for each in tiling.shared_tiles(precision))

@@ -83,7 +83,7 @@ def tilings(capabilities: Capabilities, promotes: bool, copies: bool) -> dict[Ti
         return max(tile_words(capabilities, rows, k), tile_words(capabilities, k, rows))
 
     times = {
-        Tiling(*shape, promotes, room(shape[0], shape[2]), room(shape[1], shape[2])): time
+        Tiling._make((*shape, promotes, room(shape[0], shape[2]), room(shape[1], shape[2]))): time
         for shape, time in table.items()
     }
     return {tiling: time for tiling, time in times.items() if fits(tiling)}

@@ -14,6 +14,7 @@ from opwright.kernels.tuning.cpu import *  # noqa: F403
 from opwright.kernels.tuning.gemm import *  # noqa: F403
 from opwright.kernels.tuning.general import *  # noqa: F403
 from opwright.kernels.tuning.quantized import *  # noqa: F403
+from opwright.kernels.tuning.rates import *  # noqa: F403
 from opwright.kernels.tuning.registers import *  # noqa: F403
 from opwright.kernels.tuning.sequences import *  # noqa: F403
 from opwright.kernels.tuning.vision import *  # noqa: F403

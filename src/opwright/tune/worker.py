@@ -1,0 +1,30 @@
+"""Calibrates a device for `backends/calibration.py`. It notes each path first, in case that ends it."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from opwright.backends import find_device
+from opwright.backends.cache_files import write_whole
+from opwright.errors import DeviceError
+from opwright.tune.calibrate import calibrate
+
+
+def _main(name: str, off: str, file: str) -> None:
+    message: dict[str, object] = {}
+
+    def say(**news: object) -> None:
+        message.update(news)
+        write_whole(Path(file), json.dumps(message).encode())
+
+    try:
+        say(calibration=asdict(calibrate(find_device(name), json.loads(off), lambda path: say(trying=path))))
+    except DeviceError as error:
+        say(ending=str(error))
+    except Exception as error:  # such as a lack of memory, which says nothing of the path that met it
+        say(trying=None, ending=str(error) or type(error).__name__)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
