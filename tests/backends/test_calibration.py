@@ -46,7 +46,7 @@ def in_this_process(monkeypatch):
 
 def first_product(device):
     """The templates that a user's first product takes. It must be right."""
-    probe = probes.dense_matmul("float16", 48, 256, 2048)
+    probe = probes.quantized_matmul(48, 64, 512)
     operands = [operand(device) for operand in probe.operands]
     compiled = ow.compile(lambda x, w: ow.linear(x, w))
     assert probe.is_right(compiled(*operands).numpy())

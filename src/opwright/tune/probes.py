@@ -61,7 +61,7 @@ def _product_check(x: Array, w: Array, of_each: float, of_all: float = 0.0) -> C
 
 @cache
 def dense_matmul(dtype: str, m: int, n: int, k: int) -> Probe:
-    """Whole numbers, whose sums are exact in float32. They pass 2,048, so an accumulator of 16 bits would show."""
+    """Whole numbers, whose sums are exact in float32."""
     rng = np.random.default_rng(0)
     x, w = rng.integers(-3, 9, (_X_ROWS, k)), rng.integers(-4, 9, (_W_ROWS, k))
     operands = (_dense(x, m, dtype), _dense(w, n, dtype))
@@ -78,7 +78,7 @@ def _weights(n: int, k: int) -> tuple[Operand, Array]:
 
 @cache
 def quantized_matmul(m: int, n: int, k: int) -> Probe:
-    """Each block of `x` reaches 127, so that rounding it to 8 bits changes nothing."""
+    """Each block of `x` reaches 127, so rounding it to 8 bits changes nothing. An f16 accumulator would overflow."""
     weights, w = _weights(n, k)
     x = np.random.default_rng(0).integers(-127, 128, (_X_ROWS, k))
     x[:, ::32], x[:, 16::32] = 127, -127
