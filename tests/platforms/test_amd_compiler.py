@@ -67,10 +67,10 @@ def test_hoppers_tilings_would_spill(family, name):
     assert any(spills(compiler.build(kernel)) for kernel in kernels_of(name, hopper))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_variant_builds(family):
     compiler = Compiler(family)
     built = {name: compiler.build(kernel) for name, kernel in every_variant(compiler.capabilities)}
-    print(f"{len(built)} variants for {family}; these spill:", {x: spills(built[x]) for x in built if spills(built[x])})
     assert len(built) > 100 and all(each.instructions["s_endpgm"] for each in built.values())
+    assert not [name for name, each in built.items() if each.statistics["Scratch size"]]

@@ -3,6 +3,8 @@
 Intel's OpenCL runtime for CPUs builds each kernel for the size that it asks for.
 """
 
+from math import inf
+
 import pytest
 from vendor_tools import missing
 
@@ -23,13 +25,16 @@ SAMPLE = ["attention", "cumsum", "gated_delta_net", "linear", "route_experts", "
 
 
 class OnlyWithSubgroups(OnDevice):
-    """Leaves out the calls whose kernels have no shuffle."""
+    """Leaves out the calls whose kernels have no shuffle, and those of more than `largest` elements."""
 
-    def __init__(self, device):
+    def __init__(self, device, largest):
         super().__init__(device)
+        self._largest = largest
         self._shuffles = {}
 
     def _plan(self, call):
+        if call.size > self._largest:
+            raise Unsupported("it is too large")
         plan = super()._plan(call)
         for launch in plan.launches:
             if launch.key not in self._shuffles:
@@ -39,14 +44,32 @@ class OnlyWithSubgroups(OnDevice):
         return plan
 
 
-def checked(size, operators, selection, **limits):
-    """The trials that ran."""
+def stand_in(size):
+    """Its kernels are not optimised, since the compiler takes minutes to vectorise some of them 64 wide."""
     devices = (device for device in backends.status("opencl").devices if "intel" in device.driver.lower())
     device = next((x for x in devices if x.kind == "software"), None) or missing("Intel's runtime", "intel-opencl-rt")
-    subject = OnlyWithSubgroups(backends.limited(device, subgroup_size=size, **GPUS[size], **limits))
-    report = examine_all(subject, find_operators(operators), selection)
+
+    class Unoptimised(type(device)):
+        dialect = device.dialect._replace(flags=f"{device.dialect.flags} -cl-opt-disable")
+
+    twin = backends.limited(device, subgroup_size=size, slow_compiler=False, **GPUS[size])
+    twin.__class__ = Unoptimised
+    twin.target = f"{device.target} unoptimised"
+    return twin
+
+
+def checked(size, operators, selection, largest=inf):
+    """The trials that ran."""
+    report = examine_all(OnlyWithSubgroups(stand_in(size), largest), find_operators(operators), selection)
     assert report.passed, report
     return [each.trial for each in report.outcomes if each.status == "passed" and each.trial.size != "reject"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", GPUS)
+def test_a_sample(size):
+    trials = checked(size, SAMPLE, Selection(seed=size, share=0.08), largest=1 << 16)
+    assert {trial.operator for trial in trials} == set(SAMPLE)
 
 
 @pytest.mark.slow
