@@ -66,6 +66,8 @@ def test_a_bad_tensor_core_path_is_caught_on_first_use_and_only_then(plug_in, mo
     assert backends.default_device() is later
     assert main(["devices"]) == 0
     assert re.search(reason, capsys.readouterr().out)
+    assert main(["check", "--device", "cuda", "--op", "relu", "--case", "0/float32/transposed$", "--jobs", "0"]) == 0
+    assert re.search(reason, capsys.readouterr().err)
 
 
 def test_without_calibration_the_wrong_path_would_be_taken(plug_in, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 from models.tiny import finished, write_experts, write_model
 
 import opwright as ow
+from opwright.tensors import storage
 
 pytestmark = pytest.mark.filterwarnings("error::opwright.FallbackWarning")
 RAMP = np.arange(300, dtype=np.float32)
@@ -198,3 +199,16 @@ def test_experts_that_do_not_fit_move_before_any_layer_does(twin, tmp_path):
 def test_a_bad_placement_is_refused(tmp_path, options, words):
     with pytest.raises(ow.Error, match=words):
         ow.models.load(write_model(tmp_path), **{"device": "cpu"} | options)
+
+
+def test_an_integrated_gpu_and_the_cpu_count_their_memory_once(twin, monkeypatch):
+    monkeypatch.setattr(storage, "_allocators", {})
+    host, integrated, card = (twin(memory=8 << 20) for _ in range(3))
+    integrated.kind = "integrated"
+    card.kind = "gpu"
+    held = storage.allocator_of(host).allocate(5 << 20)
+    assert storage.allocator_of(card).allocate(5 << 20)
+    with pytest.raises(MemoryError, match="5,242,880 of the host's 8,388,608 are in use"):
+        storage.allocator_of(integrated).allocate(5 << 20)
+    del held  # it is now idle in the other allocator
+    assert storage.allocator_of(integrated).allocate(5 << 20)

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
 
+from opwright.backends import find_device
 from opwright.check import session
 from opwright.check.report import FORMAT, STATUSES, Report
 from opwright.check.selection import Selection
@@ -39,6 +40,7 @@ def run(args: Namespace) -> int:
     names = [name.strip() for names in args.op for name in names.split(",")]
     reports: list[Report] = []
     for job in session.jobs(args.device, args.against, names, args.load, args.seed):
+        notices = _notices(job.device)
         with progress_bar(desc=job.device or args.against, unit=" trials") as progress:
             report = session.run_job(job, selection, args.jobs, args.timeout, progress)
         if args.record:
@@ -47,6 +49,7 @@ def run(args: Namespace) -> int:
             print(f"recorded in {records.write(report, args.record)}", file=sys.stderr)
         if not args.json:
             print("\n" * bool(reports) + _text(report), flush=True)
+        sys.stderr.writelines(f"{notice}\n" for notice in notices)
         reports.append(report)
     _write(args, reports)
     if any(report.failures for report in reports):
@@ -54,6 +57,13 @@ def run(args: Namespace) -> int:
     for report in reports:
         require(report.tested, f"nothing was tested on {report.subject}: {_why_nothing(report, args.case)}")
     return 0
+
+
+def _notices(name: str | None) -> list[str]:
+    """A path that is switched off is not judged, so a pass says nothing of it."""
+    if name is None or not (device := find_device(name)).calibration.off:
+        return []
+    return [*device.calibration.notices(device), "With OPWRIGHT_CALIBRATE=0 the check judges those paths too."]
 
 
 def _require_sensible(args: Namespace) -> None:

@@ -81,6 +81,10 @@ def affordable_tokens(network: Network, cache: Cache, streams: int) -> int:
     for weight in network.weights.values():
         weights[weight.device] += weight.nbytes
     room = {device: _CACHE_SHARE * (device.memory_bytes - weights[device]) for device in set(network.devices)}
+    sharing = [device for device in {*weights, *room} if device.kind in ("cpu", "integrated")]  # the host's memory
+    if caching := [device for device in sharing if device in room]:
+        left = max(device.memory_bytes for device in sharing) - sum(weights[device] for device in sharing)
+        room |= {device: min(room[device], _CACHE_SHARE * left / len(caching)) for device in caching}
 
     def is_too_large(tokens: int) -> bool:
         return any(cache.bytes_for(tokens, streams, device) > size for device, size in room.items())
