@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -207,20 +209,28 @@ def test_an_onnx_model_with_external_weights(windows, tmp_path):
         np.testing.assert_array_equal(out["best"][:, 0], (x @ w).argmax(1))
 
 
-def test_the_server_streams_keeps_its_port_and_stops_on_ctrl_c(windows, model):
+def _reset_connections(port):
+    for _ in range(50):
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def test_the_server_outlives_resets_streams_keeps_its_port_and_stops_on_ctrl_c(windows, model):
     messages = [{"role": "user", "content": FOREIGN}]
     expected = "".join(ow.models.load(model, device="cpu").generate(messages, max_tokens=16, temperature=0))
     body = json.dumps({"messages": messages, "max_tokens": 16, "temperature": 0, "stream": True}).encode()
     flags = ("--model", model, "--quantize", "none", "--port", 0, "--no-warm-up")
     with windows.start("-m", "opwright", "serve", *flags) as server:
         url, port = re.match(r"Serving at (http://127\.0\.0\.1:(\d+)/v1)", server.stdout.readline().decode()).groups()
-        with urlopen(Request(f"{url}/chat/completions", body, {"Content-Type": "application/json"})) as reply:
+        _reset_connections(int(port))
+        request = Request(f"{url}/chat/completions", body, {"Content-Type": "application/json"})
+        with urlopen(request, timeout=300) as reply:
             chunks = [json.loads(line[6:]) for line in reply if line.startswith(b"data: {")]
         assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == expected
         refusal = windows.opwright("serve", "--port", port, status=2)
         assert "cannot listen" in refusal and "Unknown error" not in refusal
         server.send_signal(signal.SIGINT)
-        assert server.wait(60) == 0
+        assert server.wait(60) == 0 and b"Traceback" not in server.stderr.read()
 
 
 def test_a_pipe_is_copied_so_that_a_reader_can_seek(windows):

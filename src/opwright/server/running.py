@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from opwright.errors import ArgumentError, require
 from opwright.server.limits import Limits
+from opwright.system.event_loop import UVICORN_LOOP
 
 #: The most bytes in a request's line and headers.
 MOST_HEAD_BYTES = 64 << 10
@@ -44,6 +45,7 @@ def server_for(app: ASGIApp, limits: Limits) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         http=type("Protocol", (_BoundedProtocol,), {"limits": limits}),
+        loop=UVICORN_LOOP,
         ws="none",
         lifespan="off",
         log_config=None,
