@@ -84,6 +84,7 @@ def install(patch=setattr):
     for name in ("SMALL", "MEDIUM", "LARGE"):
         patch(calibrate, name, TINY)
     patch(runs, "batched", lambda call, clock, seconds: lambda: clock(call))  # its clock needs no warming up
+    patch(calibrate, "warm_up", lambda work: None)
     patch(calibration, "_HUNG_SECONDS", 600)
     absent = dict.fromkeys(("vulkan", "sycl", "opencl"), backends.Status((), "absent"))
     patch(backends, "_found", backends._found | absent | {"cuda": backends.Status((device := DoubtfulGpu(flaw),))})

@@ -13,7 +13,9 @@ import opwright as ow
 from opwright import backends
 from opwright.backends import calibration, fast_paths
 from opwright.cli import main
+from opwright.kernels import tuning
 from opwright.tune import calibrate, probes
+from opwright.tune.search import Search
 
 if os.environ.get("CI") != "true":
     pytest.importorskip("cuda.bindings")
@@ -124,6 +126,22 @@ def test_a_damaged_or_outdated_calibration_counts_as_none(plug_in, damage):
     assert calibration.known(device) is None
 
 
+FORMAT_1 = """{"format": 1, "device": "cuda, Doubtful GPU (none), a driver", "calibration": {
+"paths": ["f16 instructions", "subgroups", "int8 dot products", "tensor cores"], "off": {"f16 instructions": "slow"},
+"rates": {"bytes": 2e11, "matmul": 1e12}, "speedup": 4.5, "fault": "", "basis": "measured",
+"tuned": {"QMATVEC_GPU_TILES": [[1, [256, 2, 2]]], "FLASH_MMA_BLOCK_KEYS": [32, 64, 16], "QMATVEC_GPU_MAX_M": 4}}}"""
+
+
+def test_what_tune_stored_in_format_1_still_applies(plug_in):
+    path = calibration.path_of(device := plug_in("none"))
+    path.parent.mkdir()
+    path.write_text(FORMAT_1)
+    assert fast_paths.offered(device.capabilities) == ALL[1:]
+    assert tuning.for_device(device.capabilities, "QMATVEC_GPU_TILES") == {1: (256, 2, 2)}
+    assert tuning.for_device(device.capabilities, "FLASH_MMA_BLOCK_KEYS") == (32, 64, 16)
+    assert tuning.for_device(device.capabilities, "QMATVEC_GPU_MAX_M") == 4
+
+
 def test_the_devices_of_the_records_are_not_measured_but_other_drivers_are(plug_in):
     device = plug_in("none")
     for path in (Path(__file__).parents[2] / "records").glob("*.json"):
@@ -162,8 +180,6 @@ def test_tune_keeps_a_faster_tiling_and_drops_a_wrong_one(plug_in, in_this_proce
 
 def test_tune_measures_a_table_and_later_products_follow_it(plug_in, monkeypatch):
     """One tiling that Hopper's table lacks is by far the fastest here."""
-    from opwright.tune.search import Search
-
     device = plug_in("none")
     device.calibration = calibration.Calibration(ALL, {"tensor cores": "slow"})
     monkeypatch.setattr(type(device), "seconds", lambda self, step: 1e-6 if step.header.group_size == 256 else 1e-3)

@@ -11,6 +11,7 @@ import opwright as ow
 from opwright import backends
 from opwright.backends import fragment_layout
 from opwright.kernels import tuning
+from opwright.tune.search import FURTHER_TILINGS
 
 if os.environ.get("CI") != "true":
     pytest.importorskip("cuda.bindings")
@@ -64,14 +65,18 @@ def assert_gemm(x, w, ours_x, ours_w, precision="accurate"):
     np.testing.assert_array_equal(found, expected)
 
 
+def shapes_of(table):
+    return [*getattr(tuning, table), *FURTHER_TILINGS.get(table, ())]
+
+
 def tilings(*tables):
-    found = [(kind, table, shape) for kind, table in tables for shape in getattr(tuning, table)]
+    found = [(kind, table, shape) for kind, table in tables for shape in shapes_of(table)]
     return pytest.mark.parametrize(("kind", "table", "shape"), found, ids=str)
 
 
 @tilings(("wgmma", "GEMM_WGMMA_TIMES"), ("mma.sync", "GEMM_MMA_ASYNC_TIMES"), ("mma.sync", "GEMM_MMA_TIMES"))
 def test_each_dense_tiling_goes_round_its_stages(monkeypatch, kind, table, shape):
-    number = list(getattr(tuning, table)).index(shape)
+    number = shapes_of(table).index(shape)
     device = backends.limited(gpu(kind), mma_sync=table != "GEMM_MMA_TIMES")
     monkeypatch.setattr(tuning, table, {min(getattr(tuning, table)): 1e9} | {shape: 1})
     monkeypatch.setattr(tuning, "GEMM_SPLITS", (1,))

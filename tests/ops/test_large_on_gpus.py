@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
 from opwright.kernels import tuning
+from opwright.tune.search import FURTHER_TILINGS
 
 
 @pytest.fixture
@@ -119,7 +120,9 @@ def test_columns(gpu, shape):
     assert_allclose(run(lambda x: ow.var(x, -2), gpu, x)[0], expected, rtol=12 * 2.0**-24)
 
 
-@pytest.mark.parametrize(("number", "tile"), list(enumerate(tuning.GEMM_SIMT_TIMES)), ids=str)
+@pytest.mark.parametrize(
+    ("number", "tile"), list(enumerate([*tuning.GEMM_SIMT_TIMES, *FURTHER_TILINGS["GEMM_SIMT_TIMES"]])), ids=str
+)
 def test_every_tile_of_the_simt_gemm(gpu, monkeypatch, number, tile):
     """Layouts, extents that vectors divide or not, and split-K take turns."""
     monkeypatch.setattr(tuning, "GEMM_SIMT_TIMES", {tile: (1, 1)})

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from opwright.backends import fast_paths, find_device
 from opwright.backends.calibration import PORTABLE, Calibration
 from opwright.backends.device import Device
+from opwright.bench.timing import warm_up
 from opwright.errors import KernelError
 from opwright.ir import Capabilities
 from opwright.kernels.tuning import WEAK_RATES
 from opwright.runtime.estimate import rates_of
 from opwright.tune import probes
 from opwright.tune.probes import Probe
-from opwright.tune.runs import Rig, Run, slowdown
+from opwright.tune.runs import Rig, Run, compile_together, slowdown
 
 #: Times of short kernels differ by less than this from one try to the next.
 _NOISE = 1.15
@@ -46,7 +47,7 @@ class Scale(NamedTuple):
         return probes.attention(max(4, self.width // 128), self.tokens, self.tokens)
 
     def conversions(self) -> Probe:
-        return probes.conversions(4 * self.tokens)
+        return probes.conversions(8 * self.tokens)
 
     def probes_of(self, path: str) -> list[Probe]:
         """Those whose kernels a fast path changes."""
@@ -66,7 +67,7 @@ class Scale(NamedTuple):
 
 SMALL = Scale(128, 512, (512, 4096))
 MEDIUM = Scale(512, 2048, (32768, 4096))
-LARGE = Scale(2048, 4096, (32768, 4096))
+LARGE = Scale(1024, 4096, (32768, 4096))
 
 
 def scale_of(device: Device, rate: float | None = None) -> Scale:
@@ -125,12 +126,14 @@ class _Trials:
         if wanted == self._capabilities:
             return
         runs = self._rig.runs(self._scale.probes_of(path), wanted)
+        rivals = self._runs([run.probe for run in runs])
+        compile_together([*runs, *rivals])
         ratios = []
-        for run in runs:
+        for run, rival in zip(runs, rivals):
             if fault := _fault([run]):
                 self.off[path] = fault
                 return
-            ratios.append(self._slowdown(run))
+            ratios.append(self._slowdown(run, rival))
             if ratios[-1] > _HOPELESS:
                 break  # a driver that emulates a path may also take very long to compile it
         if (ratio := geometric_mean(ratios)) > _NOISE or ratios[-1] > _HOPELESS:
@@ -142,14 +145,13 @@ class _Trials:
             self._capabilities = wanted
             self._accepted.update((run.probe, run) for run in runs)
 
-    def _slowdown(self, run: Run) -> float:
+    def _slowdown(self, run: Run, rival: Run) -> float:
         """Against the same probe without the path. A loss is timed twice, and none counts against a wrong rival."""
-        rivals = self._runs([run.probe])
-        self._accepted[run.probe] = rivals[0]
-        if _fault(rivals):
+        self._accepted[run.probe] = rival
+        if _fault([rival]):
             return 1.0
-        ratio = slowdown([run], rivals)
-        return min(ratio, slowdown([run], rivals)) if ratio > _NOISE else ratio
+        ratio = slowdown([run], [rival])
+        return min(ratio, slowdown([run], [rival])) if ratio > _NOISE else ratio
 
     def _runs(self, chosen: Sequence[Probe]) -> list[Run]:
         """An earlier run stands in for a new one, whose kernels would be the same."""
@@ -168,7 +170,7 @@ class _Trials:
         self._end_probation()
         scale = self._scale
         chosen = [scale.dense("float32"), scale.prefill(), scale.decode(), scale.attention(), scale.conversions()]
-        runs = self._runs(chosen)
+        compile_together(runs := self._runs(chosen))
         if fault := _fault(runs):
             return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
         speeds = [run.probe.work / run.seconds() for run in runs]
@@ -179,10 +181,19 @@ class _Trials:
         rates.setdefault("attention", rates["matmul"] * WEAK_RATES["attention"] / WEAK_RATES["matmul"])
         if self._device.kind == "software":  # it is never the default
             return Calibration(paths, self.off, rates)
-        return Calibration(paths, self.off, rates, geometric_mean(x / y for x, y in zip(speeds, _cpu_speeds())))
+        return Calibration(paths, self.off, rates, _speedup(runs[:3]))
 
 
-def _cpu_speeds() -> list[float]:
+def _speedup(runs: Sequence[Run]) -> float:
+    """Over the CPU, in a float32 matmul, a prefill and a decode. A GPU that loses may only have been idling."""
     cpu = find_device("cpu")
-    runs = Rig(cpu).runs([MEDIUM.dense("float32"), MEDIUM.prefill(), MEDIUM.decode()], cpu.capabilities)
-    return [run.probe.work / run.seconds() for run in runs]
+    rivals = Rig(cpu).runs([MEDIUM.dense("float32"), MEDIUM.prefill(), MEDIUM.decode()], cpu.capabilities)
+    compile_together(rivals)
+    to_beat = _speed(rivals)
+    if _speed(runs) < to_beat:
+        warm_up(runs[0].sample)
+    return _speed(runs) / to_beat
+
+
+def _speed(runs: Sequence[Run]) -> float:
+    return geometric_mean(run.probe.work / run.seconds() for run in runs)

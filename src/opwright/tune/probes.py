@@ -41,6 +41,13 @@ def _is_near(found: Array, expected: Array, of_each: float, of_all: float = 0.0)
     return bool((np.abs(found - expected) <= bound).all())
 
 
+def _repeats(found: Array, expected: Array, of_each: float = 0.0, of_all: float = 0.0) -> bool:
+    """As `_is_near`, for a result that repeats the expected rows. Blocks with the first one's bits are not judged."""
+    first, *others = (found[at : at + len(expected)] for at in range(0, len(found), len(expected)))
+    blocks = [first, *(block for block in others if block.tobytes() != first[: len(block)].tobytes())]
+    return all(_is_near(block, expected[: len(block)].astype(np.float64), of_each, of_all) for block in blocks)
+
+
 def _repeated(rows: Array, count: int) -> Array:
     return np.resize(rows, (count, rows.shape[1]))
 
@@ -53,8 +60,7 @@ def _dense(rows: Array, count: int, dtype: str) -> Operand:
 def _product_check(x: Array, w: Array, of_each: float, of_all: float = 0.0) -> Callable[[Array], bool]:
     def is_right(found: Array) -> bool:
         expected = (x.astype(np.float64) @ w.T)[:, np.arange(found.shape[1]) % len(w)]
-        blocks = (found[at : at + len(x)] for at in range(0, len(found), len(x)))
-        return all(_is_near(block, expected[: len(block)], of_each, of_all) for block in blocks)
+        return _repeats(found, expected, of_each, of_all)
 
     return is_right
 
@@ -122,7 +128,7 @@ def softmax(rows: int) -> Probe:
     x = np.random.default_rng(0).standard_normal((_X_ROWS, 1024), np.float32)
 
     def is_right(found: Array) -> bool:
-        return _is_near(found, _repeated(_softmax(x), rows), 2.0**-16)
+        return _repeats(found, _softmax(x), 2.0**-16)
 
     return Probe("softmax", ow.softmax, (_dense(x, rows, "float32"),), is_right, 8 * rows * x.shape[1])
 
@@ -132,10 +138,10 @@ def conversions(rows: int) -> Probe:
     """From float16 and back, over its whole range, with ties and subnormals."""
     rng = np.random.default_rng(0)
     halves = rng.integers(0, 0x7800, (_X_ROWS, 1024)).astype(np.uint16).view(np.float16)
-    factors = (rng.integers(-32, 33, (_W_ROWS, 1024)) / 16).astype(np.float32)
+    factors = (rng.integers(-32, 33, halves.shape) / 16).astype(np.float32)
 
     def is_right(found: Array) -> bool:
-        return np.array_equal(found, (_repeated(halves, rows) * _repeated(factors, rows)).astype(np.float16))
+        return _repeats(found, (halves * factors).astype(np.float16))
 
     operands = (_dense(halves, rows, "float16"), _dense(factors, rows, "float32"))
     return Probe("conversions", lambda h, x: (h * x).astype("float16"), operands, is_right, 8 * rows * 1024)

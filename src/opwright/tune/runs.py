@@ -1,15 +1,18 @@
 """Runs probes on one device under different capabilities, and compares their times."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from statistics import geometric_mean
 
 import opwright as ow
 from opwright.backends.device import Device
 from opwright.bench.timing import Sampler, batched
+from opwright.errors import KernelError
 from opwright.ir import Capabilities
 from opwright.kernels.core.launch import Launch
 from opwright.runtime.compiled import Compiled
+from opwright.runtime.kernel_cache import kernel_cache_of
 from opwright.tensors.storage import allocator_of
 from opwright.tune.probes import Operand, Probe
 
@@ -22,11 +25,11 @@ class Run:
 
     def __init__(self, probe: Probe, twin: Device, operands: Sequence[ow.Tensor]) -> None:
         self.probe = probe
-        self._twin = twin
+        self.twin = twin
         self.operands = operands
         self._compiled = Compiled(lambda *given: probe.function(*given))
 
-    @property
+    @cached_property
     def launches(self) -> list[Launch]:
         return self._compiled._launches(*self.operands)
 
@@ -36,7 +39,7 @@ class Run:
 
     @cached_property
     def sample(self) -> Sampler:
-        return batched(partial(self._compiled, *self.operands), self._twin.time, _SAMPLE_SECONDS)
+        return batched(partial(self._compiled, *self.operands), self.twin.time, _SAMPLE_SECONDS)
 
     def seconds(self) -> float:
         """The best of a few samples, since whatever else the machine does can only add to one."""
@@ -65,6 +68,13 @@ class Rig:
             self._operands[operand] = operand(self._device)
         x = self._operands[operand]
         return ow.Tensor(x._base, x._layout.on(twin, x._layout.align), x._offset)
+
+
+def compile_together(runs: Sequence[Run]) -> None:
+    """A driver's compiler then works on several kernels at once. A kernel that fails does so again when it is run."""
+    for twin in dict.fromkeys(run.twin for run in runs):
+        with suppress(KernelError):
+            kernel_cache_of(twin).load([launch for run in runs if run.twin is twin for launch in run.launches])
 
 
 def slowdown(runs: Sequence[Run], rivals: Sequence[Run]) -> float:

@@ -91,7 +91,7 @@ class Search:
     def _attention(self) -> Iterator["_Question"]:
         scale = self._scale
         has = self._usual
-        chosen = [probes.attention(32, 1, scale.tokens), *[scale.attention()] * (has.mma_shape is None)]
+        chosen = [probes.attention(32, 1, scale.tokens // 2), *[scale.attention()] * (has.mma_shape is None)]
         yield _setting("SIMT attention", "FLASH_SIMT_GROUP_SIZE", (64, 128, 256, 512), chosen)
         if has.mma_shape and not has.wgmma:
             name = "FLASH_MMA_REGISTER_TILINGS" if has.mma_registers else "FLASH_MMA_BLOCK_KEYS"
@@ -118,11 +118,12 @@ class Search:
         """They keep the unit of the usual ones, in which the costs of split-K and of stores are also given."""
         tables = {name: dict(getattr(tuning, name)) for name in names}
         measured: dict[tuple[str, Shape], float] = {}
+        (yardstick,) = self._rig.runs([probe_of(None)], self._with({}))
         for name in names:
             for shape in (*tables[name], *FURTHER_TILINGS.get(name, ())):
-                is_skinny = name == "QGEMM_MMA_SYNC_TIMES"
+                probe = probe_of(shape[0] if name == "QGEMM_MMA_SYNC_TIMES" else None)
                 faults = len(self._wrong)
-                if time := self._tile_time(names, name, shape, probe_of(shape[0] if is_skinny else None)):
+                if time := self._tile_time(names, name, shape, probe, yardstick):
                     measured[name, shape] = time
                 elif len(self._wrong) > faults and len(tables[name]) > 1:
                     tables[name].pop(shape, None)
@@ -131,8 +132,11 @@ class Search:
             tables[name][shape] = _entry(name, shape, time * ratios[len(ratios) // 2])
         return {name: tuple(table.items()) for name, table in tables.items()}
 
-    def _tile_time(self, names: Sequence[str], name: str, shape: Shape, probe: Probe) -> float | None:
-        """The seconds of a tile on one compute unit, for each of K. None if it does not fit, or is wrong."""
+    def _tile_time(self, names: Sequence[str], name: str, shape: Shape, probe: Probe, yardstick: Run) -> float | None:
+        """The time of a tile on one compute unit, for each of K. None if it does not fit, or is wrong.
+
+        Its unit is the yardstick's time just then, since a GPU's clocks fall while kernels compile.
+        """
         forced = {each: {x: _entry(each, x, 1e12) for x in getattr(tuning, each)} for each in names}
         forced[name][shape] = _entry(name, shape, 1e-6)
         (run,) = self._rig.runs([probe], self._with({each: tuple(table.items()) for each, table in forced.items()}))
@@ -140,7 +144,7 @@ class Search:
             return None
         (m, k), (n, _) = (operand.shape for operand in run.operands)
         tiles = ceil_div(m, shape[0]) * ceil_div(n, shape[1])
-        return run.seconds() / ceil_div(tiles, self._usual.compute_units) / k
+        return slowdown([run], [yardstick]) / ceil_div(tiles, self._usual.compute_units) / k
 
     def _with(self, values: Tuned) -> Capabilities:
         return replace(self._usual, tuned={**self.tuned, **values})
