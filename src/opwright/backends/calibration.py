@@ -1,7 +1,7 @@
 """What has been measured of a device: which fast paths to leave off, how fast it is, and its own tilings.
 
 A driver's claims only name candidates. On first use of a device and driver that the project has no record of,
-`opwright.tune.calibrate` checks and times them, and the result is stored. That runs in a process of its own, since a
+`tune/calibrate.py` checks and times them, and the result is stored. That runs in a process of its own, since a
 driver may crash or hang on the very path that is in doubt.
 """
 
@@ -10,9 +10,11 @@ import json
 import os
 import re
 import sys
+import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
 from typing import Any
 
 from opwright.backends import fast_paths
@@ -156,26 +158,27 @@ def measured(device: Device) -> Calibration:
 
 def _run_worker(device: Device, off: dict[str, str]) -> dict[str, Any]:
     """Its last message, with how it ended."""
-    import subprocess
-    import tempfile
-
-    from opwright.system import children
-
     with tempfile.TemporaryDirectory() as folder:
         messages = Path(folder, "message.json")  # not its output, where drivers write too
         messages.write_bytes(b"{}")
         command = [sys.executable, "-P", "-m", "opwright.tune.worker", device.name, json.dumps(off), str(messages)]
         environment = {**os.environ, "OPWRIGHT_CALIBRATE": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        quiet = subprocess.DEVNULL
-        with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=environment) as worker:
+        with Popen(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, env=environment) as worker:
             try:
-                seen = None
-                while worker.poll() is None and seen != (seen := messages.stat().st_mtime_ns):
-                    with suppress(subprocess.TimeoutExpired):
-                        worker.wait(_HUNG_SECONDS)
-                status = worker.poll()
+                ending = _awaited(worker, messages)
             finally:
                 worker.kill()
-        hung = f"the driver takes over {_HUNG_SECONDS} s on a few kernels"
-        ending = hung if status is None else f"the driver ends the process ({children.ending(status)})"
         return {"ending": ending, **json.loads(messages.read_bytes())}
+
+
+def _awaited(worker: Popen[bytes], messages: Path) -> str:
+    """Wait until it ends, or has been silent for too long."""
+    from opwright.system import children
+
+    silent = written = 0
+    while silent < _HUNG_SECONDS:  # counted, since a clock would also run while a laptop sleeps
+        with suppress(TimeoutExpired):
+            return f"the driver ends the process ({children.ending(worker.wait(1))})"
+        before, written = written, messages.stat().st_mtime_ns
+        silent = silent + 1 if written == before else 0
+    return f"the driver takes over {_HUNG_SECONDS} s on a few kernels"

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from opwright.backends import find_device
-from opwright.backends.cache_files import write_whole
 from opwright.errors import DeviceError
 from opwright.tune.calibrate import calibrate
 
@@ -16,7 +15,7 @@ def _main(name: str, off: str, file: str) -> None:
 
     def say(**news: object) -> None:
         message.update(news)
-        write_whole(Path(file), json.dumps(message).encode())
+        Path(file).write_bytes(json.dumps(message).encode())
 
     try:
         say(calibration=asdict(calibrate(find_device(name), json.loads(off), lambda path: say(trying=path))))
