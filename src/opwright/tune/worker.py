@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opwright.backends import find_device
 from opwright.errors import DeviceError
+from opwright.system.limits import crash_quietly
 from opwright.tune.calibrate import calibrate
 
 
@@ -17,6 +18,7 @@ def _main(name: str, off: str, file: str) -> None:
         message.update(news)
         Path(file).write_bytes(json.dumps(message).encode())
 
+    crash_quietly()
     try:
         say(calibration=asdict(calibrate(find_device(name), json.loads(off), lambda path: say(trying=path))))
     except DeviceError as error:
