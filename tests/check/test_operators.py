@@ -21,7 +21,7 @@ RECORDS = Path(__file__).parents[2] / "records"
 SOFTWARE_SHARE = 0.08
 #: What lesser GPUs offer, and the operators whose templates read those limits.
 LESSER = {
-    "no subgroups": {"subgroup_size": 1, "max_group_size": 128, "shared_bytes": 16384},
+    "no subgroups": {"subgroup_size": 1, "max_group_size": 128, "shared_bytes": 16384, "thread_registers": 64},
     "no native arithmetic": {"native_half": False, "native_fma": False, "native_dot": False, "float64": False},
     "few groups": {"max_groups": 7},
 }

@@ -14,7 +14,7 @@ from opwright import backends, ir
 from opwright.backends.spirv.shader import Dialect, shader_module
 from opwright.check import ulp
 
-#: An M2. Debian's SPIRV-Cross predates the integer dot product, which later ones write out in place.
+#: An M2. Debian's SPIRV-Cross predates the integer dot product.
 APPLE = ir.Capabilities(
     compute_units=10,
     max_group_size=512,

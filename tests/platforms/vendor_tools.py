@@ -10,8 +10,10 @@ import pytest
 
 def missing(what, package):
     needed = os.environ.get("CI") == "true" and sys.platform == "linux"
-    end = pytest.fail if needed and platform.freedesktop_os_release()["ID"] == "debian" else pytest.skip
-    end(f"{what} is missing: it comes from {package}")
+    reason = f"{what} is missing: it comes from {package}"
+    if needed and platform.freedesktop_os_release()["ID"] == "debian":
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
 
 
 def program(name, package):

@@ -154,6 +154,7 @@ class _ShaderEmitter(Emitter):
                 module.modes.append(("ExecutionMode", function, ExecutionMode[name], width))
 
     def exact(self, result: Id) -> Id:
+        """`mad` gets the mark too. Without it a driver could reorder a chain of them, as in Cody-Waite reduction."""
         self.module.decorate(result, Decoration.NoContraction)
         return result
 
