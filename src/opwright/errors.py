@@ -70,7 +70,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """The warning points at the first caller outside the package."""
     level = 1
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opwright."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("opwright.", "functools")):
         level += 1
         frame = frame.f_back
     warnings.warn(message, category, stacklevel=level)

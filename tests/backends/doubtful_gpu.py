@@ -5,6 +5,7 @@ DOUBTFUL_GPU names the flaw, so that the process that calibrates it has the same
 
 import dataclasses
 import os
+import signal
 
 import numpy as np
 import simulator
@@ -19,8 +20,12 @@ TINY = calibrate.Scale(17, 256, (8, 256))
 _LIMITS = {"mma_registers": False, "mma_sync": False, "mma_bf16": False}
 
 
-def _has_mma(kernel):
+def has_mma(kernel):
     return any(value.op == "mma_multiply" for value in walk(kernel.body))
+
+
+def is_product(step):
+    return step.header.name.startswith(("mat", "tile", "att"))
 
 
 class _Program(simulator._Program):
@@ -30,7 +35,9 @@ class _Program(simulator._Program):
 
     def run(self, slots):
         device = self.device
-        if device.flaw == "crash" and any(_has_mma(step.function) for step in self.steps):
+        if device.flaw == "stopped":
+            os.kill(os.getpid(), signal.SIGTERM)
+        if device.flaw == "crash" and any(has_mma(step.function) for step in self.steps):
             os.abort()
         device.clock += sum(map(device.seconds, self.steps))
         if not device.timing:
@@ -52,10 +59,8 @@ class DoubtfulGpu(simulator.SimulatedGpu):
         self.timing = False
 
     def seconds(self, step):
-        factor = (3 if self.flaw == "slow" else 0.25) if _has_mma(step.function) else 1
-        return (
-            factor * (10 if self.flaw == "weak" else 1e-9) * step.header.name.startswith(("mat", "tile", "att")) + 1e-11
-        )
+        factor = (3 if self.flaw == "slow" else 0.25) if has_mma(step.function) else 1
+        return 1e-11 + factor * (10 if self.flaw == "weak" else 1e-9) * is_product(step)
 
     def time(self, work):
         """Nothing runs meanwhile."""

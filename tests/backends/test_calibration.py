@@ -110,9 +110,51 @@ def test_a_path_that_hangs_is_given_up(plug_in, monkeypatch, tmp_path):
 def test_a_device_that_cannot_be_measured_is_portable_and_tried_again(plug_in, tmp_path):
     device = plug_in("none")
     (tmp_path / "sitecustomize.py").write_text("")  # so the other process does not find it
-    with pytest.warns(UserWarning, match="does without its fast paths for now.*cuda:0"):
+    with pytest.warns(UserWarning, match="cannot be measured just now.*cuda:0"):
         assert fast_paths.offered(device.capabilities) == []
     assert calibration.known(device) is None
+    assert backends.default_device().name == "cpu"
+
+
+def test_a_calibration_that_is_stopped_is_no_verdict(plug_in):
+    device = plug_in("stopped")
+    with pytest.warns(UserWarning, match="cannot be measured just now: its process was stopped") as caught:
+        assert device.capabilities.mma_shape is None
+    assert calibration.known(device) is None and caught[0].filename == __file__
+
+
+def test_wrong_shuffles_in_attention_cost_only_the_subgroups(plug_in, in_this_process, monkeypatch):
+    device = plug_in("none")
+    shuffle = doubtful_gpu.simulator._Threads.shuffle_xor
+
+    def wrongly(self, value, active, x):
+        return x if self.launch.kernel.name.startswith("attention") else shuffle(self, value, active, x)
+
+    monkeypatch.setattr(doubtful_gpu.simulator._Threads, "shuffle_xor", wrongly)
+    with pytest.warns(UserWarning, match="does without subgroups: its attention"):
+        assert backends.default_device() is device
+    assert fast_paths.offered(device.capabilities) == ["f16 instructions", "int8 dot products"]
+
+
+@pytest.mark.parametrize(("factor", "stays"), [(1.05, False), (0.5, True)])
+def test_slow_tensor_cores_stay_only_if_a_path_on_them_makes_up(plug_in, monkeypatch, factor, stays):
+    device = plug_in("none")
+    device.claimed = replace(device.claimed, mma_registers=True)
+
+    def seconds(self, step):
+        on_tensor_cores = 1.4 * factor**self.capabilities.mma_registers if doubtful_gpu.has_mma(step.function) else 1
+        return 1e-12 + 1e-9 * on_tensor_cores * doubtful_gpu.is_product(step)
+
+    monkeypatch.setattr(type(device), "seconds", seconds)
+    assert ("tensor cores" not in calibrate.calibrate(device, {}, lambda path: None).off) == stays
+
+
+def test_new_code_measures_a_fault_again_and_keeps_the_tilings(plug_in, monkeypatch):
+    device = plug_in("none")
+    calibration.store(device, calibration.Calibration(ALL, {"subgroups": "wrong"}, tuned={"QMATVEC_GPU_MAX_M": 4}))
+    monkeypatch.setattr(calibration, "package_digest", lambda: "another")
+    monkeypatch.setattr(calibration, "measured", lambda device: calibration.Calibration(ALL))
+    assert device.calibration == calibration.Calibration(ALL, tuned={"QMATVEC_GPU_MAX_M": 4})
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:-9], lambda text: "[]", lambda text: text.replace("subg", "x")])
@@ -127,7 +169,7 @@ def test_a_damaged_or_outdated_calibration_counts_as_none(plug_in, damage):
 
 
 FORMAT_1 = """{"format": 1, "device": "cuda, Doubtful GPU (none), a driver", "calibration": {
-"paths": ["f16 instructions", "subgroups", "int8 dot products", "tensor cores"], "off": {"f16 instructions": "slow"},
+"paths": ["f16 instructions", "subgroups", "int8 dot products", "tensor cores"], "off": {},
 "rates": {"bytes": 2e11, "matmul": 1e12}, "speedup": 4.5, "fault": "", "basis": "measured",
 "tuned": {"QMATVEC_GPU_TILES": [[1, [256, 2, 2]]], "FLASH_MMA_BLOCK_KEYS": [32, 64, 16], "QMATVEC_GPU_MAX_M": 4}}}"""
 
@@ -136,7 +178,7 @@ def test_what_tune_stored_in_format_1_still_applies(plug_in):
     path = calibration.path_of(device := plug_in("none"))
     path.parent.mkdir()
     path.write_text(FORMAT_1)
-    assert fast_paths.offered(device.capabilities) == ALL[1:]
+    assert fast_paths.offered(device.capabilities) == ALL
     assert tuning.for_device(device.capabilities, "QMATVEC_GPU_TILES") == {1: (256, 2, 2)}
     assert tuning.for_device(device.capabilities, "FLASH_MMA_BLOCK_KEYS") == (32, 64, 16)
     assert tuning.for_device(device.capabilities, "QMATVEC_GPU_MAX_M") == 4

@@ -278,7 +278,7 @@ AMD_TYPES = [(1, 0), (6, 1), (7, 2), (14, 1)]
     [
         (AMD_TYPES, [8 * GIB, 16 * GIB, GIB // 4], False, [0], 8 * GIB),  # a card never spills to the host
         (AMD_TYPES, [GIB // 2, 16 * GIB, GIB // 4], True, [0, 1], 16.5 * GIB),  # an APU with a small carve-out
-        (AMD_TYPES, [96 * GIB, 16 * GIB, GIB // 4], True, [0, 1], 96 * GIB),  # and one with most of the memory
+        (AMD_TYPES, [96 * GIB, 16 * GIB, GIB // 4], True, [0, 1], 112 * GIB),  # and one with most of the memory
         (AMD_TYPES, [30 * GIB, 30 * GIB, GIB // 4], True, [0, 1], 32 * GIB),  # two views of the same memory
         ([(1, 0), (7, 0), (15, 0)], [24 * GIB], True, [0], 24 * GIB),  # Intel and Apple
     ],

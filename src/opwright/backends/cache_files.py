@@ -1,6 +1,8 @@
 """Where compiled code is kept on disk, and how processes that share it write there."""
 
+import hashlib
 import os
+from functools import cache
 from pathlib import Path
 
 
@@ -10,6 +12,18 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("opwright")
+
+
+@cache
+def package_digest() -> str:
+    """Of all its source, since any file may hold a formula."""
+    total = hashlib.sha256()
+    for folder, folders, names in os.walk(Path(__file__).parent.parent):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                total.update(file.read())
+    return total.hexdigest()
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -18,7 +18,7 @@ from subprocess import DEVNULL, Popen, TimeoutExpired
 from typing import Any
 
 from opwright.backends import fast_paths
-from opwright.backends.cache_files import cache_folder, write_whole
+from opwright.backends.cache_files import cache_folder, package_digest, write_whole
 from opwright.backends.device import Device
 from opwright.errors import DeviceError, warn
 from opwright.ir import Capabilities
@@ -54,6 +54,10 @@ class Calibration:
     tuned: dict[str, Any] = field(default_factory=dict)
     #: "measured", "on record", or "assumed" if neither.
     basis: str = "measured"
+
+    @staticmethod
+    def faulty(paths: list[str], fault: str) -> "Calibration":
+        return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
 
     def applied(self, claimed: Capabilities) -> Capabilities:
         tuned = {name: _tuples(value) for name, value in self.tuned.items()}
@@ -95,28 +99,33 @@ def known(device: Device) -> Calibration | None:
         return Calibration([], basis="on record")
     paths = fast_paths.offered(device.claimed)
     trusts = os.environ.get("OPWRIGHT_CALIBRATE") == "0"
-    if not trusts and (found := _stored(device, paths)):
-        return found
+    stored, is_current = (Calibration(paths), False) if trusts else _stored(device, paths)
+    if is_current:
+        return stored
     if any(re.fullmatch(pattern, _identity(device)) for pattern in _ON_RECORD):
-        return Calibration(paths, basis="on record")
+        return Calibration(paths, tuned=stored.tuned, basis="on record")
     return Calibration(paths, basis="assumed") if trusts else None
 
 
-def _stored(device: Device, paths: list[str]) -> Calibration | None:
-    """None if it is missing or damaged, or if the device now offers other paths."""
+def _stored(device: Device, paths: list[str]) -> tuple[Calibration, bool]:
+    """What is stored, and whether more than its tilings still holds.
+
+    It does not if the device now offers other paths, or if other code found a fault, which may have been that code's.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        stored = json.loads(path_of(device).read_bytes())
-        found = Calibration(**stored["calibration"])
-        if stored["format"] == FORMAT and found.paths == paths and min(found.rates.values(), default=1) > 0:
-            return found
-    return None
+        record = json.loads(path_of(device).read_bytes())
+        found = Calibration(**record["calibration"])
+        if record["format"] == FORMAT and min(found.rates.values(), default=1) > 0:
+            is_outdated = bool(found.off or found.fault) and record["code"] != package_digest()
+            return found, found.paths == paths and not is_outdated
+    return Calibration(paths), False
 
 
 def store(device: Device, calibration: Calibration) -> None:
     path = path_of(device)
     path.parent.mkdir(parents=True, exist_ok=True)
-    record = {"format": FORMAT, "device": _identity(device), "calibration": asdict(calibration)}
-    write_whole(path, json.dumps(record).encode())
+    record = {"format": FORMAT, "device": _identity(device), "code": package_digest()}
+    write_whole(path, json.dumps({**record, "calibration": asdict(calibration)}).encode())
 
 
 def _on_first_use(device: Device, paths: list[str]) -> Calibration:
@@ -126,15 +135,16 @@ def _on_first_use(device: Device, paths: list[str]) -> Calibration:
     with ExitStack() as stack:
         with suppress(OSError):  # a cache that cannot be written costs only time
             stack.enter_context(FileLock(path_of(device).with_suffix(".lock")))
-        if found := _stored(device, paths):
-            return found
+        stored, is_current = _stored(device, paths)
+        if is_current:
+            return stored
         try:
-            found = measured(device)
-        except (DeviceError, OSError) as error:
-            warn(f"{device} does without its fast paths for now, as it cannot be measured: {error}")
-            return Calibration(paths, dict.fromkeys(paths, "it could not be measured"), basis="assumed")
-        with suppress(OSError):
-            store(device, found)
+            found = replace(measured(device), tuned=stored.tuned)
+        except (DeviceError, OSError) as error:  # which may pass, so it is not stored
+            found = replace(Calibration.faulty(paths, f"it cannot be measured just now: {error}"), basis="assumed")
+        else:
+            with suppress(OSError):
+                store(device, found)
     for notice in found.notices(device):
         warn(f"{notice} (`opwright tune` measures it again)")
     return found
@@ -151,7 +161,7 @@ def measured(device: Device) -> Calibration:
             case {"trying": path, "ending": ending} if path in paths and path not in off:
                 off[path] = ending
             case {"trying": path, "ending": ending} if path == PORTABLE:
-                return Calibration(paths, dict.fromkeys(paths, ending), fault=f"with portable kernels, {ending}")
+                return Calibration.faulty(paths, f"with portable kernels, {ending}")
             case message:
                 raise DeviceError(message["ending"])
 
@@ -178,7 +188,9 @@ def _awaited(worker: Popen[bytes], messages: Path) -> str:
     silent = written = 0
     while silent < _HUNG_SECONDS:  # counted, since a clock would also run while a laptop sleeps
         with suppress(TimeoutExpired):
-            return f"the driver ends the process ({children.ending(worker.wait(1))})"
+            if children.was_stopped(status := worker.wait(1)):
+                raise DeviceError(f"its process was stopped ({children.ending(status)})")
+            return f"the driver ends the process ({children.ending(status)})"
         before, written = written, messages.stat().st_mtime_ns
         silent = silent + 1 if written == before else 0
     return f"the driver takes over {_HUNG_SECONDS} s on a few kernels"

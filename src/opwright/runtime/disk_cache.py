@@ -6,10 +6,9 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from opwright.backends.cache_files import cache_folder, write_whole
+from opwright.backends.cache_files import cache_folder, package_digest, write_whole
 from opwright.backends.device import Device, Header
 
 MOST_BYTES = 512 << 20
@@ -21,18 +20,6 @@ def digest(data: bytes | str) -> str:
     return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()[:32]
 
 
-@cache
-def _generator_digest() -> str:
-    """Any file of the package may hold a formula."""
-    total = hashlib.sha256()
-    for folder, folders, names in os.walk(Path(__file__).parent.parent):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                total.update(file.read())
-    return total.hexdigest()
-
-
 def root() -> Path:
     return cache_folder() / "kernels"
 
@@ -42,7 +29,7 @@ class DiskCache:
 
     def __init__(self, device: Device) -> None:
         #: All that a binary depends on besides its kernels.
-        self.identity = digest(f"{_generator_digest()} {device.backend} {device.target} {device.capabilities}")
+        self.identity = digest(f"{package_digest()} {device.backend} {device.target} {device.capabilities}")
         self._folder = root() / self.identity
         self._unchecked_bytes = MOST_BYTES
 

@@ -12,12 +12,13 @@ if sys.platform == "win32":
 else:
     from multiprocessing.connection import Connection
 
-__all__ = ["MOST_AWAITED", "Connection", "connection_to_parent", "ending", "start_connected"]
+__all__ = ["MOST_AWAITED", "Connection", "connection_to_parent", "ending", "start_connected", "was_stopped"]
 
 #: The most children that a process can wait for at once. Windows takes 64 handles, and Python needs some of them.
 MOST_AWAITED = 61 if sys.platform == "win32" else sys.maxsize
 #: On Windows a crash ends a process with an NTSTATUS, and errors' codes start here.
 _FIRST_NT_ERROR = 0xC0000000
+_CONTROL_C_EXIT = 0xC000013A
 
 
 def start_connected(command: list[str], **options: Any) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -35,6 +36,13 @@ def start_connected(command: list[str], **options: Any) -> tuple[subprocess.Pope
 
 def connection_to_parent() -> Connection:
     return Connection(int(sys.argv[-1]))
+
+
+def was_stopped(status: int) -> bool:
+    """Whether a child was ended from outside, as by Ctrl-C or a lack of memory, and did not crash."""
+    if sys.platform == "win32":
+        return status == _CONTROL_C_EXIT
+    return -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
 
 
 def ending(status: int) -> str:

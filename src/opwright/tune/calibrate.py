@@ -53,9 +53,9 @@ class Scale(NamedTuple):
         """Those whose kernels a fast path changes."""
         match path:
             case "f16 instructions":
-                return [self.conversions()]
+                return [self.conversions(), self.prefill()]
             case "subgroups":
-                return [probes.softmax(4 * self.tokens)]
+                return [probes.softmax(4 * self.tokens), self.decode(), self.attention()]
             case "int8 dot products":
                 return [self.decode()]
             case "bf16 tensor cores":
@@ -85,7 +85,7 @@ def calibrate(device: Device, off: Mapping[str, str], announce: Callable[[str], 
     rig = Rig(portable)
     (matmul,) = first = rig.runs([scale_of(device, 0).dense("float32")], capabilities)
     if fault := _fault(first):
-        return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
+        return Calibration.faulty(paths, fault)
     rate = matmul.probe.work / matmul.seconds()
     scale = scale_of(device, rate)
     # Or the probes themselves would be cut into submissions as for a weak device.
@@ -96,8 +96,12 @@ def calibrate(device: Device, off: Mapping[str, str], announce: Callable[[str], 
         if path in fast_paths.offered(wanted):
             announce(path)
             trials.try_path(path, device.confirmed(wanted))
-    announce(PORTABLE)
-    return trials.concluded(paths)
+    trials.end_probation()
+    # A fault that shows only with all the paths together is laid to the last, and the others are tried again.
+    last = (PORTABLE, *fast_paths.offered(trials.capabilities))[-1]
+    announce(last)
+    found = trials.concluded(paths)
+    return calibrate(device, {**trials.off, last: found.fault}, announce) if found.fault and last in paths else found
 
 
 def _fault(runs: Sequence[Run]) -> str:
@@ -116,14 +120,14 @@ class _Trials:
         self._device = device
         self._rig = rig
         self._scale = scale
-        self._capabilities = fast_paths.without(device.claimed, fast_paths.offered(device.claimed))
+        self.capabilities = fast_paths.without(device.claimed, fast_paths.offered(device.claimed))
         #: For each probe, its run with the last path that passed.
         self._accepted: dict[Probe, Run] = {}
         #: Paths that are slower by themselves, but may pay through one that builds on them.
         self._on_probation: dict[str, str] = {}
 
     def try_path(self, path: str, wanted: Capabilities) -> None:
-        if wanted == self._capabilities:
+        if wanted == self.capabilities:
             return
         runs = self._rig.runs(self._scale.probes_of(path), wanted)
         rivals = self._runs([run.probe for run in runs])
@@ -142,7 +146,7 @@ class _Trials:
             verdicts = self._on_probation if is_needed and ratios[-1] <= _HOPELESS else self.off
             verdicts[path] = f"kernels take {max(ratio, ratios[-1]):.1f} times as long with it"
         if path not in self.off:
-            self._capabilities = wanted
+            self.capabilities = wanted
             self._accepted.update((run.probe, run) for run in runs)
 
     def _slowdown(self, run: Run, rival: Run) -> float:
@@ -155,24 +159,26 @@ class _Trials:
 
     def _runs(self, chosen: Sequence[Probe]) -> list[Run]:
         """An earlier run stands in for a new one, whose kernels would be the same."""
-        return [self._accepted.get(run.probe, run) for run in self._rig.runs(chosen, self._capabilities)]
+        return [self._accepted.get(run.probe, run) for run in self._rig.runs(chosen, self.capabilities)]
 
-    def _end_probation(self) -> None:
-        for path, reason in reversed(self._on_probation.items()):
-            used = fast_paths.offered(self._capabilities)
-            if not any(each.needs == path and each.name in used for each in fast_paths.FAST_PATHS):
+    def end_probation(self) -> None:
+        """Each such path is timed again, with all that build on it."""
+        for path, reason in self._on_probation.items():
+            lesser = fast_paths.without(self.capabilities, [path])
+            gone = [each for each in fast_paths.offered(self.capabilities) if each not in fast_paths.offered(lesser)]
+            chosen = list(dict.fromkeys(probe for each in gone for probe in self._scale.probes_of(each)))
+            if gone and (len(gone) == 1 or slowdown(self._runs(chosen), self._rig.runs(chosen, lesser)) > 1):
                 self.off[path] = reason
-                self._capabilities = fast_paths.without(self._capabilities, [path])
+                self.capabilities = lesser
                 self._accepted.clear()
 
     def concluded(self, paths: list[str]) -> Calibration:
         """With the device's rates, and its speed beside the CPU's."""
-        self._end_probation()
         scale = self._scale
         chosen = [scale.dense("float32"), scale.prefill(), scale.decode(), scale.attention(), scale.conversions()]
         compile_together(runs := self._runs(chosen))
         if fault := _fault(runs):
-            return Calibration(paths, dict.fromkeys(paths, fault), fault=fault)
+            return Calibration.faulty(paths, fault)
         speeds = [run.probe.work / run.seconds() for run in runs]
         rates = {"bytes": speeds[-1]}
         for run, speed in zip(runs[:-1], speeds):

@@ -20,7 +20,9 @@ def _main(name: str, off: str, file: str) -> None:
 
     crash_quietly()
     try:
-        say(calibration=asdict(calibrate(find_device(name), json.loads(off), lambda path: say(trying=path))))
+        device = find_device(name)
+        device.synchronize()  # which opens it. A card that is busy is not faulty.
+        say(calibration=asdict(calibrate(device, json.loads(off), lambda path: say(trying=path))))
     except DeviceError as error:
         say(ending=str(error))
     except Exception as error:  # such as a lack of memory, which says nothing of the path that met it

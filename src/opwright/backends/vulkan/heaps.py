@@ -52,8 +52,9 @@ class Heaps(NamedTuple):
 
     def total_bytes(self, host_bytes: int) -> int:
         """Two heaps may both describe the host's memory. One that is larger than that was set aside by the firmware."""
-        sizes = [self.sizes[each.heap] for each in self.for_tensors()]
-        return min(sum(sizes), max(host_bytes, *sizes))
+        local, *other = (self.sizes[each.heap] for each in self.for_tensors())
+        set_aside = local if local > host_bytes else 0
+        return set_aside + min(local - set_aside + sum(other), host_bytes)
 
 
 def room_in_budget(handle: Any, heap: int) -> int:
