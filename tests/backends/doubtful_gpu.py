@@ -47,7 +47,8 @@ class _Program(simulator._Program):
 class DoubtfulGpu(simulator.SimulatedGpu):
     def __init__(self, flaw):
         super().__init__(None)
-        del self.capabilities
+        for name in ("capabilities", "calibration"):  # the CPU device's
+            vars(self).pop(name, None)
         self.claimed = dataclasses.replace(capabilities_of(4, 48 << 10, 1 << 30, 75), **_LIMITS)
         self.flaw = flaw
         self.backend = "cuda"

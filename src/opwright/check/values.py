@@ -47,7 +47,9 @@ def decode(stored: Array, dtype: str) -> Array:
 
 
 def as_float32(stored: Array, dtype: str) -> Array:
-    return decode_blocks(stored, ALL_FORMATS[dtype]) if dtype in ALL_FORMATS else decode(stored, dtype).astype(np.float32)
+    return (
+        decode_blocks(stored, ALL_FORMATS[dtype]) if dtype in ALL_FORMATS else decode(stored, dtype).astype(np.float32)
+    )
 
 
 def bits(stored: Array) -> Array:
