@@ -1,9 +1,10 @@
-"""A test that takes `device` runs on every usable device, or on those that OPWRIGHT_TEST_DEVICES lists."""
+"""A test that takes `device` runs on every usable back end, or on the devices that OPWRIGHT_TEST_DEVICES lists."""
 
 import gc
 import os
 import shutil
 import tempfile
+import zlib
 from functools import cache
 
 import pytest
@@ -46,6 +47,8 @@ def pytest_configure(config):
     os.environ["OPWRIGHT_CALIBRATE"] = "0"  # a path that is slow on a software driver must still be tested
     # PoCL would otherwise spend most of each build on vectorising the loop over a group's threads.
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+    # This halves what is left. Intel's runtime still optimises the same source.
+    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
     if not os.environ.get("OPWRIGHT_CACHE"):
         os.environ["OPWRIGHT_CACHE"] = folder = tempfile.mkdtemp(prefix="opwright-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -56,13 +59,22 @@ def pytest_sessionstart():
         raise pytest.UsageError(f"CI needs every software driver, and lacks {'; '.join(missing)}")
 
 
+def _devices_for(test):
+    """OpenCL drivers on a CPU take turns, unless they are named or the test is of a back end or of the check."""
+    twins = [device for device in _devices() if (device.backend, device.kind) == ("opencl", "software")]
+    if _named() or test.path.parent.name in ("backends", "check") or not twins:
+        return _devices()
+    chosen = twins[zlib.crc32(test.name.encode()) % len(twins)]
+    return [device for device in _devices() if device is chosen or device not in twins]
+
+
 def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     given = (
         mark.args[0].replace(",", " ").split() if isinstance(mark.args[0], str) else mark.args[0] for mark in marks
     )
     if "device" in metafunc.fixturenames and not any("device" in names for names in given):
-        metafunc.parametrize("device", _devices(), ids=str, indirect=True, scope="session")
+        metafunc.parametrize("device", _devices_for(metafunc.definition), ids=str, indirect=True, scope="session")
         metafunc.config.stash[_used_devices] = True
 
 

@@ -38,12 +38,10 @@ def test_every_operator(device, pytestconfig):
     assert not list(records.contradictions(report, records.read_all(RECORDS)))
 
 
-def gpu_style(subgroup_size=None):
-    """The first device that runs the GPU templates, with subgroups of this size if it is given."""
-    for device in backends.devices():
-        if not device.capabilities.is_cpu and subgroup_size in (None, device.capabilities.subgroup_size):
-            return device
-    return pytest.skip(f"left out: no device runs the GPU templates (subgroups: {subgroup_size or 'any'})")
+def gpu_style():
+    """The first device that runs the GPU templates."""
+    found = (device for device in backends.devices() if not device.capabilities.is_cpu)
+    return next(found, None) or pytest.skip("left out: no device runs the GPU templates")
 
 
 def check_templates(device):
@@ -61,14 +59,6 @@ def test_products_that_share_an_input_fit_a_gpu_without_subgroups():
     weights = [ow.quantize(ow.full((8, 4096), n, device="cpu"), "q8_0").to(device) for n in (127.0, 254.0, 508.0)]
     results = ow.compile(lambda x: [ow.linear(ow.rms_norm(x), w) for w in weights])(ow.ones(4096, device=device))
     assert [y.numpy()[-1] for y in results] == pytest.approx([4096 * n for n in (127, 254, 508)], rel=1e-4)
-
-
-@pytest.mark.parametrize("size", [8, 32])
-def test_subgroups_of_another_size(size):
-    """Intel's OpenCL runtime builds each kernel for the size that it asks for."""
-    able = (x for x in backends.devices() if x.backend == "opencl" and x.capabilities.subgroup_size > 1)
-    device = next((x for x in able if "intel" in x.driver.lower()), None)
-    check_templates(backends.limited(device, subgroup_size=size) if device else gpu_style(size))
 
 
 def test_a_lesser_processor():

@@ -1,4 +1,4 @@
-"""The check passes in Intel's subgroups of 16 and AMD's of 64, with the smaller tilings that those GPUs get.
+"""The check passes in subgroups of 8 to 64. Intel's 16 and AMD's 64 come with the smaller tilings of those GPUs.
 
 Intel's OpenCL runtime for CPUs builds each kernel for the size that it asks for.
 """
@@ -17,11 +17,13 @@ from opwright.check.selection import Selection, find_operators
 from opwright.check.support import built_in
 
 GPUS = {
+    8: {},
     16: {"thread_registers": 64, "max_group_size": 512, "shared_bytes": 32 << 10},
+    32: {},
     64: {"thread_registers": 128, "max_group_size": 512, "shared_bytes": 32 << 10},
 }
 #: An operator for each template that shuffles.
-SAMPLE = ["attention", "cumsum", "gated_delta_net", "linear", "route_experts", "softmax", "sort"]
+SAMPLE = ["argmax", "attention", "cumsum", "gated_delta_net", "linear", "rms_norm", "route_experts", "softmax", "sort"]
 
 
 class OnlyWithSubgroups(OnDevice):
@@ -68,7 +70,7 @@ def checked(size, operators, selection, largest=inf):
 @pytest.mark.long
 @pytest.mark.parametrize("size", GPUS)
 def test_a_sample(size):
-    trials = checked(size, SAMPLE, Selection(seed=size, share=0.08), largest=1 << 16)
+    trials = checked(size, SAMPLE, Selection(seed=size, share=0.14), largest=1 << 16)
     assert {trial.operator for trial in trials} == set(SAMPLE)
 
 

@@ -1,6 +1,6 @@
 """Measure a GPU again, then search for the tilings that are fastest on it. Later processes use what it finds.
 
-It takes a few minutes, in which the GPU should have no other work. A tiling is checked before it is timed.
+It takes a minute or more, in which the GPU should have no other work. A tiling is checked before it is timed.
 """
 
 from argparse import ArgumentParser, Namespace
