@@ -98,7 +98,7 @@ from opwright.check import records, session
 from opwright.check.selection import Selection
 
 (job,) = session.jobs("cpu", None, [], [], seed=0)
-report = session.run_job(job, Selection(share=0.03), workers=2, timeout=300, progress=None)
+report = session.run_job(job, Selection(), workers=2, timeout=300, progress=None)
 assert report.passed, report
 assert not list(records.contradictions(report, records.read_all(Path(sys.argv[1]))))
 print(*sorted(report.by_operator()))
@@ -106,7 +106,7 @@ print(*sorted(report.by_operator()))
 
 
 @pytest.mark.long
-def test_a_share_of_the_sample_has_every_operator_and_passes_in_workers(windows):
+def test_the_sample_passes_in_workers(windows):
     assert windows.python("-c", SAMPLE, ROOT / "records").split() == built_in()
 
 
