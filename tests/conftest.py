@@ -47,8 +47,6 @@ def pytest_configure(config):
     os.environ["OPWRIGHT_CALIBRATE"] = "0"  # a path that is slow on a software driver must still be tested
     # PoCL would otherwise spend most of each build on vectorising the loop over a group's threads.
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
-    # This halves what is left. Intel's runtime still optimises the same source.
-    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
     if not os.environ.get("OPWRIGHT_CACHE"):
         os.environ["OPWRIGHT_CACHE"] = folder = tempfile.mkdtemp(prefix="opwright-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -1,4 +1,4 @@
-"""Every operator on every device, through the runner that `opwright check` uses."""
+"""Every operator on every back end, through the runner that `opwright check` uses."""
 
 from pathlib import Path
 
@@ -30,11 +30,14 @@ ON_TEMPLATES = ["add", "argmax", "attention", "cast", "cumsum", "linear", "matmu
 
 def test_every_operator(device, pytestconfig):
     selection = Selection(share=pytestconfig.getoption("share"))
+    names = built_in()
     if device.kind == "software":
         selection = Selection(seed=backends.devices().index(device), share=SOFTWARE_SHARE)
-    report = examine_all(OnDevice(device), find_operators(built_in()), selection)
+        drivers = [x for x in backends.devices() if (x.backend, x.kind) == (device.backend, "software")]
+        names = names[drivers.index(device) :: len(drivers)]  # those of one back end share the operators out
+    report = examine_all(OnDevice(device), find_operators(names), selection)
     assert report.passed, report
-    assert sorted(report.by_operator()) == built_in()
+    assert sorted(report.by_operator()) == names
     assert not list(records.contradictions(report, records.read_all(RECORDS)))
 
 
