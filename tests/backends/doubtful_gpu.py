@@ -10,7 +10,7 @@ import signal
 import numpy as np
 import simulator
 
-from opwright import backends
+from opwright import backends, system
 from opwright.backends import calibration
 from opwright.backends.cuda.compiler import capabilities_of
 from opwright.ir.nodes import walk
@@ -94,5 +94,5 @@ def install(patch=setattr):
     patch(calibration, "_HUNG_SECONDS", 600)
     absent = dict.fromkeys(("vulkan", "sycl", "opencl"), backends.Status((), "absent"))
     patch(backends, "_found", backends._found | absent | {"cuda": backends.Status((device := DoubtfulGpu(flaw),))})
-    patch(backends, "_may_have_gpu", lambda: True)
+    patch(system, "may_have_gpu", lambda: True)
     return device

@@ -7,7 +7,6 @@ that it cannot use, a sentence that says why.
 import dataclasses
 import os
 import threading
-from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -87,12 +86,6 @@ def in_use() -> list[Device]:
         return [device for found in _found.values() for device in found.devices]
 
 
-@cache
-def _may_have_gpu() -> bool:
-    """Without a GPU's device file the other back ends have only software drivers, which are large and slow to load."""
-    return system.may_have_gpu()
-
-
 def default_device() -> Device:
     """The device that OPWRIGHT_DEVICE names, else the first real GPU that beats the CPU, else the CPU."""
     if name := os.environ.get("OPWRIGHT_DEVICE"):
@@ -101,7 +94,8 @@ def default_device() -> Device:
         except (ArgumentError, DeviceError) as error:
             raise type(error)(f"{error} (OPWRIGHT_DEVICE names it)") from None
     found: list[Device] = []
-    for backend in BACKENDS if _may_have_gpu() or not status("cpu").devices else ("cpu",):
+    # Without a GPU the other back ends have only software drivers, which are large and slow to load.
+    for backend in BACKENDS if system.may_have_gpu() or not status("cpu").devices else ("cpu",):
         found += status(backend).devices
         for device in status(backend).devices:
             if device.kind == "gpu" and device.calibration.beats_the_cpu:

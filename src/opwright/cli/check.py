@@ -37,9 +37,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     _require_sensible(args)
     selection = Selection(args.seed, args.full, args.case, foreign=args.against is not None)
-    names = [name.strip() for names in args.op for name in names.split(",")]
     reports: list[Report] = []
-    for job in session.jobs(args.device, args.against, names, args.load, args.seed):
+    for job in session.jobs(args.device, args.against, operator_names(args.op), args.load, args.seed):
         notices = _notices(job.device)
         with progress_bar(desc=job.device or args.against, unit=" trials") as progress:
             report = session.run_job(job, selection, args.jobs, args.timeout, progress)
@@ -66,8 +65,17 @@ def _notices(name: str | None) -> list[str]:
     return [*device.calibration.notices(device), "With OPWRIGHT_CALIBRATE=0 the check judges those paths too."]
 
 
+def operator_names(options: list[str]) -> list[str]:
+    """Each `--op` may name several, with commas."""
+    return [name.strip() for names in options for name in names.split(",")]
+
+
+def require_jobs(jobs: int | None) -> None:
+    require(jobs is None or 0 <= jobs <= 256, f"--jobs must be from 0 to 256, not {jobs}")
+
+
 def _require_sensible(args: Namespace) -> None:
-    require(args.jobs is None or 0 <= args.jobs <= 256, f"--jobs must be from 0 to 256, not {args.jobs}")
+    require_jobs(args.jobs)
     require(args.timeout > 0, f"--timeout must be positive, not {args.timeout:g}")
     for option, path in (("--junit", args.junit), ("--html", args.html)):
         if path is not None:

@@ -47,6 +47,11 @@ def _mode_text(device: Device) -> str:
     return ", ".join(f"{name} {value}" for name, value in device.float_mode.items())
 
 
+def named_or_first(name: str | None) -> Device:
+    """Without a name it is the first GPU, even one that is too slow or faulty to be the default."""
+    return backends.find_device(name or next(iter(backends.devices()), None))
+
+
 def unusable() -> tuple[dict[str, str], list[str]]:
     """Why each back end has no device, if it has none, and a sentence on each card that the others rule out."""
     statuses = {name: backends.status(name) for name in backends.BACKENDS}

@@ -15,9 +15,9 @@ from opwright import backends
 from opwright.backends.device import Device
 from opwright.check import session
 from opwright.check.selection import Selection
-from opwright.cli.devices import about, facts, unusable
+from opwright.cli.check import operator_names, require_jobs
+from opwright.cli.devices import about, facts, named_or_first, unusable
 from opwright.cli.display import progress_bar, require_place, save
-from opwright.errors import require
 from opwright.tune.calibrate import scale_of
 from opwright.tune.runs import Rig
 
@@ -36,9 +36,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     require_place("--output", args.output)
-    require(args.jobs is None or 0 <= args.jobs <= 256, f"--jobs must be from 0 to 256, not {args.jobs}")
-    device = backends.find_device(args.device or next(iter(backends.devices()), None))
-    (job,) = session.jobs(device.name, None, [name.strip() for x in args.op for name in x.split(",")], [], 0)
+    require_jobs(args.jobs)
+    device = named_or_first(args.device)
+    (job,) = session.jobs(device.name, None, operator_names(args.op), [], 0)
     report: dict[str, Any] = {"format": FORMAT, "opwright": ow.__version__}
 
     def add(**parts: object) -> None:

@@ -6,8 +6,8 @@ It takes a minute or more, in which the GPU should have no other work. A tiling 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from opwright import backends
 from opwright.backends import calibration, fast_paths
+from opwright.cli.devices import named_or_first
 from opwright.errors import require
 from opwright.tune.search import SUBJECTS, Search
 
@@ -20,8 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    devices = [backends.find_device(args.device)] if args.device else backends.devices()
-    device = next(iter(devices), None) or backends.default_device()
+    device = named_or_first(args.device)
     require(device.kind != "cpu", f"only a GPU has tilings to search, and {device} is none: see opwright devices")
     path = calibration.path_of(device)
     if args.reset:

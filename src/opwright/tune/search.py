@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from opwright.backends.device import Device
@@ -127,9 +128,9 @@ class Search:
                     measured[name, shape] = time
                 elif len(self._wrong) > faults and len(tables[name]) > 1:
                     tables[name].pop(shape, None)
-        ratios = sorted(_cost(tables[name][x]) / time for (name, x), time in measured.items() if x in tables[name])
+        ratios = [_cost(tables[name][x]) / time for (name, x), time in measured.items() if x in tables[name]]
         for (name, shape), time in measured.items() if ratios else ():
-            tables[name][shape] = _entry(name, shape, time * ratios[len(ratios) // 2])
+            tables[name][shape] = _entry(name, shape, time * median_high(ratios))
         return {name: tuple(table.items()) for name, table in tables.items()}
 
     def _tile_time(self, names: Sequence[str], name: str, shape: Shape, probe: Probe, yardstick: Run) -> float | None:
